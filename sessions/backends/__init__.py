@@ -1,0 +1,1 @@
+"""Model runtimes behind one protocol, and finding and converting what they load."""

@@ -1,0 +1,1 @@
+"""The llama.cpp runtime, in process, for GGUF files."""

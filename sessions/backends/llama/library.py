@@ -1,0 +1,75 @@
+"""The llama.cpp library: its log, and opening a GGUF file."""
+
+import ctypes
+import logging
+import os
+from collections import deque
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as llama
+
+from sessions.errors import StartError
+
+log = logging.getLogger(__name__)
+
+SPACE_PREFIX_KEY = "tokenizer.ggml.add_space_prefix"
+_ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
+
+# The library has one log for the process, and gives the reason for a failure nowhere else.
+_errors: deque[str] = deque(maxlen=8)
+
+
+def _on_log(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="replace").strip()
+    if level == _ERROR_LEVEL:
+        _errors.append(line)
+    log.debug("%s", line)
+
+
+_log_callback = llama.llama_log_callback(_on_log)
+
+
+@cache
+def initialise() -> None:
+    llama.llama_log_set(_log_callback, ctypes.c_void_p(0))
+    llama.llama_backend_init()
+
+
+def failure_reason() -> str:
+    """The first error logged since the last call; the later ones only follow from it."""
+    reason = _errors[0].split(": ", 1)[-1] if _errors else "llama.cpp gave no reason"
+    _errors.clear()
+    return " ".join(reason.split())
+
+
+def open_model(path: Path, params: llama.llama_model_params) -> Any:
+    """Load a GGUF file. Its tokenizer adds no leading space: `LlamaVocabulary` does that."""
+    initialise()
+    overrides = (llama.llama_model_kv_override * 2)()  # An empty key ends the list.
+    overrides[0].key = SPACE_PREFIX_KEY.encode()
+    overrides[0].tag = llama.LLAMA_KV_OVERRIDE_TYPE_BOOL
+    overrides[0].value.val_bool = False
+    params.kv_overrides = overrides
+    _errors.clear()
+    model = llama.llama_model_load_from_file(os.fsencode(path), params)
+    if not model:
+        raise StartError(f"Cannot load {path} as a GGUF model: {failure_reason()}.")
+    return model
+
+
+def metadata(model: Any, key: str) -> str | None:
+    """A value as the file has it, written as text."""
+    size = llama.llama_model_meta_val_str(model, key.encode(), b"", 0)
+    if size < 0:
+        return None
+    buffer = ctypes.create_string_buffer(size + 1)
+    llama.llama_model_meta_val_str(model, key.encode(), buffer, size + 1)
+    return buffer.value.decode(errors="replace")
+
+
+def architecture_number(model: Any, key: str) -> float | None:
+    """A hyperparameter such as `rope.freq_base`."""
+    value = metadata(model, f"{metadata(model, 'general.architecture')}.{key}")
+    return None if value is None else float(value)

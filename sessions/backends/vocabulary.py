@@ -1,0 +1,151 @@
+"""What the layers above know of a model: its tokens, and how text becomes them.
+
+Markup is the text of the tokens that give a prompt its structure. `defuse` puts a guard inside
+any markup in a user's text; `encode` cuts a prompt at the markup that is left, drops the guards
+and tokenises what lies between as plain text. Safe to use from any thread.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import lru_cache
+from itertools import groupby
+
+GUARD = "\ud800"
+"""Half of a surrogate pair, which no valid text holds."""
+
+_TAG = re.compile(r"<.+>|\[.+\]")
+_BARRED_TAG = re.compile(r"<[|｜].+[|｜]>")
+_THINK_TAGS = ("<think>", "</think>")  # Templates look for these in earlier replies.
+_ASCII_SPACE = " \t\n\r\v\f"
+_LONGEST_CACHED_RUN = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class AddedToken:
+    """A token that is matched as a whole before the text around it is tokenised."""
+
+    id: int
+    text: str
+    control: bool
+    strips_left: bool = False
+    strips_right: bool = False
+
+
+class Place(Enum):
+    """What a run of text follows. SentencePiece tokenizers add a space in some of these."""
+
+    START = auto()
+    AFTER_TOKEN = auto()
+    AFTER_TEXT = auto()
+
+
+class Vocabulary(ABC):
+    def __init__(
+        self,
+        *,
+        pieces: Sequence[bytes],
+        added: Iterable[AddedToken],
+        end_tokens: Iterable[int],
+        bos: int | None,
+        eos: int | None,
+        wants_bos: bool,
+        chat_template: str | None,
+        trained_context: int,
+    ) -> None:
+        self.pieces = pieces
+        """Each token's bytes. A control token has its text."""
+        self._added = {token.text: token for token in added if token.text}
+        self.control = frozenset(token.id for token in self._added.values() if token.control)
+        self.end_tokens = frozenset(end_tokens)
+        self.bos, self.eos = bos, eos
+        self.wants_bos = wants_bos and bos is not None
+        self.chat_template = chat_template
+        self.trained_context = trained_context
+
+        markup = [token for token in self._added.values() if self._is_markup(token)]
+        self._markup_ids = frozenset(token.id for token in markup)
+        self._markup_starts = {t.text[:n] for t in markup for n in range(1, len(t.text))}
+        self._longest_markup = max((len(token.text) for token in markup), default=1)
+        self._markup_openers = {token.text[0] for token in markup}
+        self._at_markup = re.compile(f"(?={_any_of(token.text for token in markup)})(.)", re.S)
+        self._at_added = re.compile(f"({_any_of(self._added)})")
+        self._longest_piece = max(map(len, pieces))
+        # Most of a conversation's prompt is the runs of its last turn.
+        self._cached_run = lru_cache(maxsize=4096)(self._encode_run)
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def text_of(self, token: int | None) -> str:
+        return "" if token is None else self.pieces[token].decode(errors="replace")
+
+    def fewest_tokens(self, characters: int) -> int:
+        """A lower bound, with which a huge text is refused without tokenising it."""
+        return characters // self._longest_piece
+
+    def defuse(self, text: str) -> str:
+        """Make `text` stay plain text in `encode`, whatever is put after it."""
+        if not any(opener in text for opener in self._markup_openers):
+            return text
+        text = self._at_markup.sub(rf"\1{GUARD}", text)
+        end = len(text.rstrip())  # A template may trim it.
+        for at in range(end - 1, max(end - self._longest_markup, -1), -1):
+            if text[at:end] in self._markup_starts:
+                return text[:end] + GUARD + text[end:]
+        return text
+
+    def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
+        """Tokenise a prompt. Markup becomes its token unless it was defused."""
+        parts = self._at_added.split(text)
+        runs, added = parts[::2], [self._added[part] for part in parts[1::2]]
+        tokens: list[int] = []
+        for index, run in enumerate(runs):
+            if index and added[index - 1].strips_right:
+                run = run.lstrip(_ASCII_SPACE)
+            if index < len(added) and added[index].strips_left:
+                run = run.rstrip(_ASCII_SPACE)
+            if run:
+                encode = self._cached_run if len(run) <= _LONGEST_CACHED_RUN else self._encode_run
+                tokens += encode(run, Place.AFTER_TOKEN if index else Place.START)
+            if index < len(added):
+                tokens.append(added[index].id)
+        if add_bos and self.bos is not None and tokens[:1] != [self.bos]:
+            tokens.insert(0, self.bos)
+        return tokens
+
+    def _encode_run(self, run: str, place: Place) -> Sequence[int]:
+        text = run.replace(GUARD, "")
+        tokens = self._tokenize(text, place)
+        if GUARD not in run or self._markup_ids.isdisjoint(tokens):
+            return tokens
+        # The runtime matched markup although told not to: hand it the halves one by one.
+        first, *rest = run.split(GUARD)
+        halves = (token for part in rest for token in self._tokenize(part, Place.AFTER_TEXT))
+        return [*self._tokenize(first, place), *halves]
+
+    @abstractmethod
+    def _tokenize(self, text: str, place: Place) -> Sequence[int]:
+        """The runtime's tokens for plain text, with no BOS or EOS."""
+
+    def _is_markup(self, token: AddedToken) -> bool:
+        """Some models leave their role tags unmarked, among ordinary tokens such as `<table>`."""
+        if token.control or _BARRED_TAG.fullmatch(token.text):
+            return True
+        is_tag = bool(_TAG.fullmatch(token.text)) and token.text not in _THINK_TAGS
+        return is_tag and token.text in (self.chat_template or "")
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of `texts`, shaped as a trie: a model can have thousands."""
+
+    def branches(tails: list[str]) -> str:
+        groups = groupby(filter(None, tails), key=lambda tail: tail[0])
+        options = [re.escape(head) + branches([t[1:] for t in group]) for head, group in groups]
+        if options and not tails[0]:
+            options.append("")
+        return f"(?:{'|'.join(options)})" if len(options) > 1 else "".join(options)
+
+    return branches(sorted(texts)) or "(?!)"

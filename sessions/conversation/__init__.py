@@ -1,0 +1,1 @@
+"""Stored conversations, and how one becomes a prompt."""

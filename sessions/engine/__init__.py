@@ -1,0 +1,1 @@
+"""Generation: batching, slots, sampling and stops, written once for every back end."""

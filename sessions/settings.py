@@ -1,0 +1,117 @@
+"""Every setting, declared once. Flags, variables, file keys and the docs derive from these."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+DEFAULT_ADAPTER = "default"
+"""The name of an adapter that was given without one."""
+
+
+def setting(default: T, description: str, *aliases: str, **bounds: float) -> T:
+    """`aliases` are further flags; `bounds` are pydantic's `ge`, `gt` and `le`."""
+    metadata = {"description": description, "aliases": aliases, **bounds}
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """What a back end needs to load a model."""
+
+    model: str = setting(
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "A hub id, a folder, a .gguf file, or OWNER/REPO:FILE.gguf.",
+        "-m",
+    )
+    lora: tuple[str, ...] = setting(
+        (),
+        "A PEFT folder or a GGUF adapter. PATH is the default for every request; "
+        "NAME=PATH is chosen by name. Repeatable.",
+        "-l",
+        "--lora-dir",
+    )
+    length: int = setting(
+        0, "Context per conversation. 0: the model's own, up to 8,192.", "-c", ge=0, le=2**24
+    )
+    scale: float = setting(1.0, "Linear RoPE scaling.", "-s", "--rope-scale", gt=0)
+    ntk_scale: float = setting(1.0, "NTK RoPE scaling.", "-A", gt=0)
+    rope_base: float = setting(0.0, "RoPE base frequency. 0: the model's own.", ge=0)
+    backend: Literal["auto", "llama.cpp"] = setting("auto", "The runtime.")
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "auto", "Where the model runs. cuda fails rather than run on the CPU."
+    )
+    slots: int = setting(4, "Conversations generating at once; the rest wait.", ge=1, le=256)
+    cache_dir: Path | None = setting(
+        None, "Folder for what can be rebuilt. Default: the user's cache folder."
+    )
+    threads: int = setting(
+        0, "Threads that generate. 0: the cores that this process may use.", ge=0, le=512
+    )
+    batch_size: int = setting(512, "The most prompt tokens in one step.", ge=1, le=65536)
+    cache_type: Literal["f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"] = setting(
+        "f16", "Number format of the attention cache."
+    )
+    tensor_split: tuple[float, ...] = setting((), "Each GPU's share of the model, such as 3,1.")
+    convert_to: Literal["q8_0", "f16"] = setting(
+        "q8_0", "llama.cpp: number format of a checkpoint converted to GGUF."
+    )
+    gpu_layers: int = setting(-1, "llama.cpp: layers on the GPU. -1: all.", ge=-1, le=65536)
+    batch_threads: int = setting(
+        0, "llama.cpp: threads for steps of several tokens. 0: as --threads.", ge=0, le=512
+    )
+    flash_attention: Literal["auto", "on", "off"] = setting("auto", "llama.cpp: flash attention.")
+    mmap: bool = setting(True, "llama.cpp: map the model's file into memory instead of copying it.")
+    mlock: bool = setting(False, "llama.cpp: keep the model from being swapped out.")
+    row_split: bool = setting(False, "llama.cpp: split over GPUs by rows instead of layers.")
+    numa: Literal["off", "distribute", "isolate", "numactl"] = setting(
+        "off", "llama.cpp: thread placement on a NUMA machine."
+    )
+    kv_offload: bool = setting(True, "llama.cpp: keep the attention cache on the GPU.")
+
+    @property
+    def cache_folder(self) -> Path:
+        from platformdirs import user_cache_path
+
+        return self.cache_dir or user_cache_path("sessions")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ModelSettings):
+    """What the service needs beside the model."""
+
+    model_name: str = setting("", "The `model` of replies. Default: from the model.", "-a")
+    ip: str = setting("127.0.0.1", "The address to listen on.", "--host")
+    port: int = setting(8013, "The port to listen on. 0: any free one.", ge=0, le=65535)
+    data_dir: Path | None = setting(
+        None, "Folder for the conversations. Default: the user's data folder."
+    )
+    template: str = setting("model", "The format of a conversation that names none.")
+    template_dir: Path | None = setting(None, "A folder of further formats, as TOML files.")
+    legacy: bool = setting(
+        False, "As the older servers: default affixes, and status 200 for an unknown uuid."
+    )
+    allow_origin: tuple[str, ...] = setting((), "A web origin that may call. Repeatable.")
+    allow_host: tuple[str, ...] = setting((), "A further Host name to answer to. Repeatable.")
+    max_body_bytes: int = setting(10 * 2**20, "Limit: size of a request body.", ge=1)
+    max_nesting: int = setting(64, "Limit: depth of JSON nesting.", ge=5, le=200)
+    max_messages: int = setting(10_000, "Limit: messages in one request.", ge=1)
+    max_stops: int = setting(64, "Limit: entries in a stop list.", ge=0)
+    max_stop_length: int = setting(1024, "Limit: characters in a stop string.", ge=1)
+    max_uuid_length: int = setting(256, "Limit: characters in a uuid.", ge=36)
+    max_metadata_bytes: int = setting(16 * 2**10, "Limit: size of a message's metadata.", ge=0)
+    max_waiting_per_conversation: int = setting(
+        16, "Limit: requests waiting for one conversation.", ge=0
+    )
+    max_waiting: int = setting(256, "Limit: requests waiting in all.", ge=0, le=10_000)
+    generation: dict[str, Any] = field(
+        default_factory=dict,
+        metadata={"description": "Defaults for the generation fields, as JSON.", "aliases": ()},
+    )
+
+    @property
+    def data_folder(self) -> Path:
+        from platformdirs import user_data_path
+
+        return self.data_dir or user_data_path("sessions")

@@ -1,0 +1,1 @@
+"""HTTP: the server, its guards and the routes."""

@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support import MODEL
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkpoint():
+    """The folder of the real model."""
+    from sessions.backends.lookup import find_model
+
+    return find_model(MODEL)
+
+
+@pytest.fixture(scope="session")
+def cache_dir(tmp_path_factory) -> Path:
+    """Shared, so that the real model is converted once in a run."""
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="session")
+def reference_tokenizer(checkpoint):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(checkpoint)
+
+
+@pytest.fixture(scope="session")
+def reference_model(checkpoint):
+    """Plain transformers in float32, the oracle for logits."""
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(checkpoint, dtype="float32").eval()

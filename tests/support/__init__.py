@@ -1,0 +1,3 @@
+"""What several test modules share."""
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
