@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
-from itertools import groupby
+from itertools import dropwhile, groupby
 
 GUARD = "\ud800"
 """Half of a surrogate pair, which no valid text holds."""
@@ -98,7 +98,10 @@ class Vocabulary(ABC):
         return text
 
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
-        """Tokenise a prompt. Markup becomes its token unless it was defused."""
+        """Tokenise a prompt. Markup becomes its token unless it was defused.
+
+        Under `add_bos` it starts with exactly one BOS.
+        """
         parts = self._at_added.split(text)
         runs, added = parts[::2], [self._added[part] for part in parts[1::2]]
         tokens: list[int] = []
@@ -112,8 +115,8 @@ class Vocabulary(ABC):
                 tokens += encode(run, Place.AFTER_TOKEN if index else Place.START)
             if index < len(added):
                 tokens.append(added[index].id)
-        if add_bos and self.bos is not None and tokens[:1] != [self.bos]:
-            tokens.insert(0, self.bos)
+        if add_bos and self.bos is not None:
+            return [self.bos, *dropwhile(lambda token: token == self.bos, tokens)]
         return tokens
 
     def _encode_run(self, run: str, place: Place) -> Sequence[int]:

@@ -50,7 +50,7 @@ def open_model(path: Path, params: llama.llama_model_params) -> Any:
     overrides = (llama.llama_model_kv_override * 2)()  # An empty key ends the list.
     overrides[0].key = SPACE_PREFIX_KEY.encode()
     overrides[0].tag = llama.LLAMA_KV_OVERRIDE_TYPE_BOOL
-    overrides[0].value.val_bool = False
+    overrides[0].value.val_bool = False  # type: ignore[union-attr]
     params.kv_overrides = overrides
     _errors.clear()
     model = llama.llama_model_load_from_file(os.fsencode(path), params)

@@ -31,7 +31,17 @@ _LOAD_MODES = {  # By (mmap, mlock).
     (True, True): llama.LLAMA_LOAD_MODE_MMAP_MLOCK,
 }
 # Values of ggml_type.
-_CACHE_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "bf16": 30}  # fmt: skip  # noqa: E501
+_CACHE_TYPES = {
+    "f32": 0,
+    "f16": 1,
+    "q4_0": 2,
+    "q4_1": 3,
+    "q5_0": 6,
+    "q5_1": 7,
+    "q8_0": 8,
+    "bf16": 30,
+}
+_NO_DEVICES = ctypes.c_void_p()  # An empty list, as a null pointer ends it.
 
 _CUDA_BUILD = (
     "rebuild it with: CMAKE_ARGS=-DGGML_CUDA=on pip install --force-reinstall --no-deps "
@@ -40,7 +50,7 @@ _CUDA_BUILD = (
 
 
 def for_model(settings: ModelSettings) -> llama.llama_model_params:
-    params = llama.llama_model_default_params()
+    params: llama.llama_model_params = llama.llama_model_default_params()
     params.n_gpu_layers = settings.gpu_layers if _uses_gpu(settings) else 0
     params.load_mode = _LOAD_MODES[settings.mmap, settings.mlock]
     if settings.row_split:
@@ -55,13 +65,10 @@ def for_model(settings: ModelSettings) -> llama.llama_model_params:
     return params
 
 
-_NO_DEVICES = ctypes.c_void_p()  # An empty list, as a null pointer ends it.
-
-
 def for_context(
     settings: ModelSettings, model: Any, context: int, batch_size: int
 ) -> llama.llama_context_params:
-    params = llama.llama_context_default_params()
+    params: llama.llama_context_params = llama.llama_context_default_params()
     if context * settings.slots >= 2**31:
         raise StartError(f"{settings.slots} slots of {context} tokens are too many. Lower either.")
     params.n_ctx = -(-context // 256) * 256 * settings.slots  # A slot is a multiple of 256 cells.

@@ -1,0 +1,3 @@
+"""What `gunicorn app:app` reads when started in this folder."""
+
+from sessions.web.gunicorn_config import *  # noqa: F403

@@ -1,0 +1,3 @@
+from sessions.cli import main
+
+main(prog_name="sessions")

@@ -1,0 +1,127 @@
+"""Where settings come from: flags beat `SESSIONS_*` variables, which beat the TOML file."""
+
+import json
+import logging
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import fields
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import TypeAdapter, ValidationError
+
+from sessions.errors import InvalidRequest, StartError
+from sessions.fields import GenerationFields
+from sessions.settings import Settings
+from sessions.validation import first_problem, fold_case
+
+log = logging.getLogger(__name__)
+
+_PREFIX = "SESSIONS_"
+_SHORTEST_CONTEXT = 16
+_TYPES: dict[str, Any] = {field.name: field.type for field in fields(Settings)}
+_NAMES = {name: name for name in _TYPES} | {
+    alias[2:].replace("-", "_"): field.name
+    for field in fields(Settings)
+    for alias in field.metadata["aliases"]
+    if alias.startswith("--")
+}
+
+
+def load_settings(
+    flags: Mapping[str, object] | None = None,
+    file: str | None = None,
+    environ: Mapping[str, str] = os.environ,
+) -> Settings:
+    given: dict[str, tuple[object, str]] = {}  # Each value, and how to name its source.
+    if file := file or environ.get(f"{_PREFIX}CONFIG"):
+        for key, value in read_toml(_home(file)).items():
+            if not (name := _name(key)):
+                raise StartError(f"{file} has the unknown key {key!r}.{_did_you_mean(key)}")
+            given[name] = value, f"{key} in {file}"
+    for variable, text in environ.items():
+        key = variable.removeprefix(_PREFIX)
+        if key in (variable, "CONFIG") or not text:
+            continue
+        if name := _name(key):
+            given[name] = text, variable
+        else:
+            log.warning("%s is no setting and has no effect.%s", variable, _did_you_mean(key))
+    for name, flag in (flags or {}).items():
+        given[name] = flag, "--" + name.replace("_", "-")
+
+    values = {name: _tidy(name, value, source) for name, (value, source) in given.items()}
+    try:
+        settings = TypeAdapter(Settings).validate_python(values)
+    except ValidationError as error:
+        field, problem = first_problem(error)
+        value, source = given[field.split("[")[0].split(".")[0]]
+        raise StartError(f"{source} {problem}, not {value!r}.") from None
+    if 0 < settings.length < _SHORTEST_CONTEXT:
+        raise StartError(f"{given['length'][1]} should be 0, or at least {_SHORTEST_CONTEXT}.")
+    _check_generation(settings)
+    return settings
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+        return tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig"))
+    except OSError as error:
+        raise StartError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise StartError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise StartError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _name(key: str) -> str | None:
+    return _NAMES.get(key.lower().replace("-", "_"))
+
+
+def _did_you_mean(key: str) -> str:
+    close = get_close_matches(key.lower(), _NAMES, n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def _home(path: str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's raises on ~nobody
+
+
+def _tidy(name: str, value: object, source: str) -> object:
+    """Turn what a flag, a variable or a loosely written file gives into the setting's shape."""
+    kind = _TYPES[name]
+    if get_origin(kind) is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return [part for item in items for part in _split(item)]
+    if get_origin(kind) is Literal:
+        return {"True": "on", "False": "off"}.get(str(value), fold_case(value))
+    if get_origin(kind) is dict and isinstance(value, str):
+        try:
+            return json.loads(value)
+        except ValueError:
+            raise StartError(f'{source} should be JSON, such as {{"temperature": 0.7}}.') from None
+    if Path in get_args(kind) and isinstance(value, str):
+        return _home(value) if value else None
+    if kind in (int, float) and str(value).lower() in ("true", "false", "inf", "infinity", "nan"):
+        raise StartError(f"{source} should be a number, not {value!r}.")
+    return str(value) if kind is str and isinstance(value, int | float) else value
+
+
+def _split(item: object) -> list[object]:
+    """A list may be one text with commas, unless that text is the path of something."""
+    if not isinstance(item, str) or (item and _home(item.split("=", 1)[-1]).exists()):
+        return [item]
+    return [part.strip() for part in item.split(",") if part.strip()]
+
+
+def _check_generation(settings: Settings) -> None:
+    try:
+        unknown = GenerationFields.parse(settings.generation, settings).ignored()
+    except InvalidRequest as error:
+        raise StartError(f"In the generation settings, {error}") from None
+    if unknown:
+        raise StartError(f"The generation settings have the unknown field {unknown[0]!r}.")

@@ -1,0 +1,126 @@
+"""The model's own Jinja chat template, in a sandbox that offers what transformers' does."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime
+from itertools import groupby, takewhile
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from sessions.backends.vocabulary import Vocabulary
+from sessions.conversation.formats import shown
+from sessions.conversation.records import Message
+from sessions.errors import InvalidRequest
+
+Turn = dict[str, str]
+
+_PROBE = "A probe of the system role"
+
+
+class ChatTemplate:
+    stops: tuple[str, ...] = ()
+
+    def __init__(self, source: str, vocabulary: Vocabulary) -> None:
+        """Raises ValueError if the template cannot render even one user message."""
+        self._vocabulary = vocabulary
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise
+        user, reply, system = _turn("user", "a"), _turn("assistant", "b"), _turn("system", _PROBE)
+        try:
+            self._template = environment.from_string(source)
+            self._run([user], "2000-01-01")
+        except Exception as error:
+            raise ValueError(str(error)) from None
+        # Some templates refuse a system message, and some drop it without a word.
+        self._takes_system = self._shows_probe([system, user])
+        self._takes_later_system = self._shows_probe([user, reply, system, user])
+        self._takes_several_system = self._shows_probe([_turn("system", "c"), system, user])
+
+    def render(self, messages: Sequence[Message], date: str) -> str:
+        defuse = self._vocabulary.defuse
+        said = (message for message in messages if message.content or message.role != "system")
+        turns = self._place_system([_turn(m.role, defuse(shown(m))) for m in said])
+        try:
+            return self._run(turns, date)
+        except Exception:  # The usual complaint is that roles must alternate.
+            try:
+                return self._run(_alternating(turns), date)
+            except Exception as error:
+                raise InvalidRequest(
+                    f"The model's chat template refuses this conversation: {error}. "
+                    "Give the conversation a named template instead."
+                ) from None
+
+    def _place_system(self, turns: list[Turn]) -> list[Turn]:
+        """Put system text where this template shows it, which may be a user's turn."""
+        system = list(takewhile(lambda turn: turn["role"] == "system", turns))
+        rest = turns[len(system) :]
+        if not self._takes_later_system:
+            rest = [_turn("user", t["content"]) if t["role"] == "system" else t for t in rest]
+        if not self._takes_system:
+            as_user = [_turn("user", turn["content"]) for turn in system]
+            return _merged(as_user + rest[:1]) + rest[1:]
+        return (system if self._takes_several_system else _merged(system)) + rest
+
+    def _shows_probe(self, turns: list[Turn]) -> bool:
+        try:
+            return _PROBE in self._run(turns, "2000-01-01")
+        except Exception:
+            return False
+
+    def _run(self, turns: list[Turn], date: str) -> str:
+        return self._template.render(
+            messages=turns,
+            tools=None,
+            documents=None,
+            add_generation_prompt=True,
+            bos_token=self._vocabulary.text_of(self._vocabulary.bos),
+            eos_token=self._vocabulary.text_of(self._vocabulary.eos),
+            strftime_now=datetime.fromisoformat(date).strftime,
+        )
+
+
+def _turn(role: str, content: str) -> Turn:
+    return {"role": role, "content": content}
+
+
+def _merged(turns: list[Turn]) -> list[Turn]:
+    runs = groupby(turns, key=lambda turn: turn["role"])
+    return [_turn(role, "\n\n".join(turn["content"] for turn in run)) for role, run in runs]
+
+
+def _alternating(turns: list[Turn]) -> list[Turn]:
+    """At most one system message, then user and assistant in turn, the user first."""
+    system = list(takewhile(lambda turn: turn["role"] == "system", turns))
+    rest = [
+        _turn("user", t["content"]) if t["role"] == "system" else t for t in turns[len(system) :]
+    ]
+    if rest and rest[0]["role"] == "assistant":
+        rest.insert(0, _turn("user", ""))
+    return _merged(system + rest)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks text for training, and means nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012 - as Jinja declares it
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)

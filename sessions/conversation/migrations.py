@@ -1,0 +1,57 @@
+"""The schema, as its history. Only ever append: a released function must not change."""
+
+from sqlite_utils import Database, Migrations
+
+migrations = Migrations("sessions")
+
+
+@migrations()
+def m001_conversations(db: Database) -> None:
+    db.executescript(
+        """
+        CREATE TABLE conversations (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            owner TEXT NOT NULL,
+            uuid TEXT NOT NULL,
+            template TEXT NOT NULL,
+            affixes TEXT,
+            settings TEXT NOT NULL,
+            overflow TEXT NOT NULL,
+            tools TEXT,
+            created TEXT NOT NULL,
+            updated TEXT NOT NULL,
+            message_count INTEGER NOT NULL DEFAULT 0,
+            window_start INTEGER,
+            window_date TEXT,
+            window_key TEXT,
+            UNIQUE (owner, uuid)
+        );
+        CREATE INDEX conversations_by_use ON conversations (owner, updated);
+
+        CREATE TABLE messages (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            conversation_id INTEGER NOT NULL REFERENCES conversations (id) ON DELETE CASCADE,
+            position INTEGER NOT NULL,
+            role TEXT NOT NULL,
+            content TEXT NOT NULL,
+            name TEXT,
+            metadata TEXT,
+            tool_calls TEXT,
+            tool_call_id TEXT,
+            reasoning TEXT,
+            query_id INTEGER,
+            stats TEXT,
+            created TEXT NOT NULL,
+            UNIQUE (conversation_id, position)
+        );
+
+        CREATE TRIGGER count_added_message AFTER INSERT ON messages BEGIN
+            UPDATE conversations SET message_count = message_count + 1
+            WHERE id = new.conversation_id;
+        END;
+        CREATE TRIGGER count_removed_message AFTER DELETE ON messages BEGIN
+            UPDATE conversations SET message_count = message_count - 1
+            WHERE id = old.conversation_id;
+        END;
+        """
+    )

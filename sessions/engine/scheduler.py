@@ -1,0 +1,52 @@
+"""What goes into the next step. It knows no model."""
+
+from collections.abc import Mapping
+
+from sessions.backends.base import BASE_MODEL, Chunk
+from sessions.engine.job import Job
+from sessions.engine.slots import Slot
+
+STEPS_PER_ADAPTER = 16
+"""A step holds one adapter, and a switch is not free, so adapters take turns of this length."""
+
+SHARED_CHUNK = 64
+"""Prompt tokens in a step while others are generating, who wait for all of it."""
+
+
+class Scheduler:
+    def __init__(self, batch_size: int) -> None:
+        self._batch_size = batch_size
+        self._adapter = BASE_MODEL
+        self._steps_left = 0
+
+    def next_step(self, running: Mapping[Job, Slot]) -> dict[Job, Chunk]:
+        """One token from each generating job, and a bounded part of the unread prompts."""
+        if suspect := next((job for job in running if job.suspect), None):
+            return {suspect: _chunk(suspect, running[suspect], self._batch_size)}
+        unread = {job: len(job.tokens) - len(slot.tokens) for job, slot in running.items()}
+        adapter = self._next_adapter(running)
+        jobs = [job for job in running if job.adapter == adapter]
+        step = {job: _chunk(job, running[job], 1) for job in jobs if unread[job] == 1}
+        room = self._batch_size - len(step)
+        if any(job.sampled for job in running):
+            room = min(room, SHARED_CHUNK)
+        # The shortest goes first, so that a chat's next line does not wait behind a long prompt.
+        for job in sorted((job for job in jobs if job not in step), key=unread.__getitem__):
+            if room > 0:
+                step[job] = _chunk(job, running[job], room)
+                room -= len(step[job].tokens)
+        return step
+
+    def _next_adapter(self, running: Mapping[Job, Slot]) -> str:
+        wanted = sorted({job.adapter for job in running})
+        if self._steps_left <= 0 or self._adapter not in wanted:
+            self._adapter = next((name for name in wanted if name > self._adapter), wanted[0])
+            self._steps_left = STEPS_PER_ADAPTER
+        self._steps_left -= 1
+        return self._adapter
+
+
+def _chunk(job: Job, slot: Slot, most: int) -> Chunk:
+    start = len(slot.tokens)
+    end = min(start + most, len(job.tokens))
+    return Chunk(slot.index, job.tokens[start:end], outputs=int(end == len(job.tokens)))

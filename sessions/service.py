@@ -1,0 +1,50 @@
+"""The object graph, built from the settings."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from sessions.backends.base import Backend
+from sessions.backends.loader import load_backend
+from sessions.backends.lookup import model_alias
+from sessions.conversation.conversations import Conversations
+from sessions.conversation.formats import Templates
+from sessions.conversation.store import Store
+from sessions.engine.local import Engine
+from sessions.errors import InvalidRequest, StartError
+from sessions.settings import Settings
+
+
+@dataclass(frozen=True)
+class Service:
+    settings: Settings
+    model_name: str
+    templates: Templates
+    store: Store
+    engine: Engine
+    conversations: Conversations
+
+    def close(self) -> None:
+        self.engine.close()
+        self.store.close()
+
+
+def build_service(
+    settings: Settings, load: Callable[[Settings], Backend] = load_backend
+) -> Service:
+    """Returns once the model can generate. What is quick to check comes before the model."""
+    with ExitStack() as undo:
+        try:
+            templates = Templates(settings.template_dir)
+            templates.get(settings.template)
+            store = Store(settings.data_folder)
+            undo.callback(store.close)
+            engine = Engine(partial(load, settings))
+            undo.callback(engine.close)
+            conversations = Conversations(store, templates, engine, settings)
+        except InvalidRequest as error:
+            raise StartError(f"In the settings: {error}") from None
+        undo.pop_all()
+    name = settings.model_name or model_alias(settings.model)
+    return Service(settings, name, templates, store, engine, conversations)

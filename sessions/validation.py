@@ -1,0 +1,86 @@
+"""Reading values as people type them, and saying in one sentence what is wrong with one."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    model_validator,
+)
+
+from sessions.errors import InvalidRequest
+from sessions.settings import Settings
+
+
+def refuse_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+def fold_case(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Number = Annotated[float, BeforeValidator(refuse_bool)]
+Integer = Annotated[int, BeforeValidator(refuse_bool)]
+
+
+class Fields(BaseModel):
+    """A JSON object from outside. Null means absent, and an unknown field is no error."""
+
+    model_config = ConfigDict(
+        extra="allow", allow_inf_nan=False, coerce_numbers_to_str=True, frozen=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            raise ValueError("should be an object")
+        tidy = {}
+        for key, value in body.items():
+            if value is not None:
+                folded = key.lower()
+                tidy[folded if key == folded or cls._respells(folded, body) else key] = value
+        return tidy
+
+    @classmethod
+    def _respells(cls, name: str, body: dict[str, Any]) -> bool:
+        aliases = [field.validation_alias for field in cls.model_fields.values()]
+        others = [c for alias in aliases if isinstance(alias, AliasChoices) for c in alias.choices]
+        return name not in body and (name in cls.model_fields or name in others)
+
+    @classmethod
+    def parse(cls, body: object, limits: Settings) -> Self:
+        try:
+            return cls.model_validate(body, context=limits)
+        except ValidationError as error:
+            field, problem = first_problem(error)
+            raise InvalidRequest(f"{field or 'The body'} {problem}.", field=field) from None
+
+    def ignored(self) -> list[str]:
+        """The unknown fields, nested ones as `outer.inner`."""
+        return list(dict.fromkeys(self._unknown()))
+
+    def _unknown(self) -> Iterator[str]:
+        yield from self.model_extra or ()
+        for name, value in vars(self).items():
+            for item in value if isinstance(value, list) else [value]:
+                if isinstance(item, Fields):
+                    yield from (f"{name}.{inner}" for inner in item._unknown())
+
+
+def first_problem(error: ValidationError) -> tuple[str, str]:
+    """The field at fault, such as `messages[2].role`, and what is wrong with it."""
+    problem = error.errors(include_url=False)[0]
+    parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
+    field = "".join(parts).removeprefix(".")
+    if problem["type"] == "missing":
+        return field, "is required"
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return field, message.split(", unable to parse")[0].split(", unable to interpret")[0]

@@ -1,0 +1,111 @@
+"""The WSGI application: what holds for every route."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+from bottle import Bottle, HTTPError, HTTPResponse, request
+
+from sessions.errors import Busy, InvalidRequest, MethodNotAllowed, NotFound, SessionsError
+from sessions.service import Service
+from sessions.settings import Settings
+from sessions.web.guards import Guards, is_loopback
+from sessions.web.native import NativeRoutes
+from sessions.web.responses import error_reply
+
+SOCKET_TIMEOUT_SECONDS = 30
+"""How long a client that stalls, sending or reading, may hold a thread."""
+
+
+class Application(Bottle):  # type: ignore[misc]
+    """Opens nothing, so it may be made before a fork. It answers 503 until `serve` is called."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(autojson=False)
+        self.settings = settings
+        self._guards = Guards(settings)
+        self._services: list[Service] = []  # Bottle refuses to set an attribute twice.
+        self.router.add_filter("text", lambda _: (r"[^/]+", _decoded, quote))
+        self.add_hook("before_request", self._admit)
+        self.install(_answering_errors)
+
+    @property
+    def service(self) -> Service | None:
+        return self._services[0] if self._services else None
+
+    def serve(self, service: Service) -> None:
+        NativeRoutes(service).add_to(self)
+        self._services.append(service)
+
+    def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+        # A uuid may hold a slash, so routing takes the path before it is decoded.
+        if target := environ.get("RAW_URI"):
+            path = target.partition("?")[0] if target.startswith("/") else urlsplit(target).path
+            environ["PATH_INFO"] = quote(path.encode("latin-1"), safe="/%").rstrip("/") or "/"
+        if connection := environ.get("gunicorn.socket"):
+            connection.settimeout(SOCKET_TIMEOUT_SECONDS)
+
+        def start(status: str, headers: list[tuple[str, str]], failure: object = None) -> Any:
+            origin = environ.get("HTTP_ORIGIN")
+            if origin and self._guards.shares_with(origin):
+                headers.append(("Access-Control-Allow-Origin", origin))
+                headers.append(("Access-Control-Expose-Headers", "Retry-After"))
+            return start_response(status, [*headers, ("Vary", "Origin")], failure)
+
+        body: Iterable[bytes] = self.wsgi(environ, start)
+        return body
+
+    def default_error_handler(self, error: HTTPError) -> bytes:
+        if error.exception:
+            return error_reply(error.exception)
+        if error.status_code == 405:
+            allowed = error.get_header("Allow")
+            return error_reply(MethodNotAllowed(f"This route takes {allowed} only."))
+        return error_reply(
+            NotFound("There is no such route. Start with PUT /prompt or POST /chat.")
+        )
+
+    def _admit(self) -> None:
+        environ = request.environ
+        connection = environ.get("gunicorn.socket")
+        local = connection.getsockname() if connection else None
+        on_loopback = not isinstance(local, tuple) or is_loopback(local[0])
+        try:
+            self._guards.check(
+                environ.get("HTTP_HOST"), environ.get("HTTP_ORIGIN"), on_loopback=on_loopback
+            )
+            if not environ.get("wsgi.multithread"):
+                raise SessionsError("Start gunicorn with -c python:sessions.web.gunicorn_config.")
+            if request.method == "OPTIONS":
+                raise _preflight(environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", ""))
+            if self.service is None:
+                raise Busy("The model is still loading. Try again shortly.")
+        except SessionsError as error:
+            raise HTTPError(exception=error) from None
+
+
+def _answering_errors(route: Callable[..., Any]) -> Callable[..., Any]:
+    def call(**segments: str) -> Any:
+        try:
+            return route(**segments)
+        except Exception as error:
+            return error_reply(error)
+
+    return call
+
+
+def _decoded(segment: str) -> str:
+    try:
+        return unquote(segment, errors="strict")
+    except UnicodeDecodeError:
+        error = InvalidRequest("The path is not UTF-8. Percent-encode the uuid's UTF-8 bytes.")
+        raise HTTPError(exception=error) from None
+
+
+def _preflight(headers: str) -> HTTPResponse:
+    allowed = {
+        "Access-Control-Allow-Methods": "GET, PUT, POST, PATCH, DELETE",
+        "Access-Control-Allow-Headers": headers,
+        "Access-Control-Max-Age": "600",
+    }
+    return HTTPResponse(status=204, headers=allowed)

@@ -1,0 +1,61 @@
+"""Reading a request's JSON body. Bottle's own reader refuses chunked bodies and `curl -d`."""
+
+import json
+import re
+from typing import Any
+
+from bottle import request
+from gunicorn.http.errors import ParseException
+
+from sessions.errors import InvalidRequest, TooLarge
+from sessions.settings import Settings
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def read_json(limits: Settings) -> dict[str, Any]:
+    limit = limits.max_body_bytes
+    try:
+        raw = (
+            b"" if request.content_length > limit else request.environ["wsgi.input"].read(limit + 1)
+        )
+    except (OSError, ParseException):
+        raise InvalidRequest("The body did not arrive whole. Send the request again.") from None
+    if max(len(raw), request.content_length) > limit:
+        raise TooLarge(f"The body is over the limit of {limit} bytes. Send less at once.")
+    return parse_json(raw, limits.max_nesting)
+
+
+def parse_json(raw: bytes, max_nesting: int) -> dict[str, Any]:
+    too_deep = InvalidRequest(f"The body is nested deeper than the limit of {max_nesting} levels.")
+    try:
+        # Also takes UTF-16, as Windows PowerShell saves it, and line breaks inside strings.
+        text = raw.decode(json.detect_encoding(raw), errors="surrogatepass")
+        body = json.loads(text, strict=False) if text.strip() else {}
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"The body is not UTF-8 (see byte {error.start}).") from None
+    except RecursionError:
+        raise too_deep from None
+    except json.JSONDecodeError as error:
+        raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
+    except ValueError:
+        raise InvalidRequest("The body has a number with too many digits.") from None
+    if not isinstance(body, dict):
+        raise InvalidRequest('The body should be a JSON object, such as {"query": "Hi"}.')
+    if _deeper_than(body, max_nesting):
+        raise too_deep
+    if _ESCAPED_SURROGATE.search(text) or _SURROGATE.search(text):
+        whole = json.dumps(body, ensure_ascii=False).encode("utf-16", "surrogatepass")
+        return dict(json.loads(whole.decode("utf-16", "replace")))
+    return body
+
+
+def _deeper_than(body: dict[str, Any], limit: int) -> bool:
+    level: list[Any] = [body]
+    for _ in range(limit):
+        children = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True
