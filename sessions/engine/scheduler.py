@@ -49,4 +49,8 @@ class Scheduler:
 def _chunk(job: Job, slot: Slot, most: int) -> Chunk:
     start = len(slot.tokens)
     end = min(start + most, len(job.tokens))
+    # A step's size shows in the logits' last digits. A repeated prompt has only its last token
+    # computed, so under a seed that token gets a step to itself the first time too.
+    if job.request.generation.seed != -1 and start + 1 < end == len(job.tokens):
+        end -= 1
     return Chunk(slot.index, job.tokens[start:end], outputs=int(end == len(job.tokens)))

@@ -15,15 +15,19 @@ _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def read_json(limits: Settings) -> dict[str, Any]:
-    limit = limits.max_body_bytes
+    limit, announced = limits.max_body_bytes, request.content_length
+    too_large = TooLarge(f"The body is over the limit of {limit} bytes. Send less at once.")
+    cut_short = InvalidRequest("The body did not arrive whole. Send the request again.")
+    if announced > limit:
+        raise too_large
     try:
-        raw = (
-            b"" if request.content_length > limit else request.environ["wsgi.input"].read(limit + 1)
-        )
+        raw = request.environ["wsgi.input"].read(limit + 1)
     except (OSError, ParseException):
-        raise InvalidRequest("The body did not arrive whole. Send the request again.") from None
-    if max(len(raw), request.content_length) > limit:
-        raise TooLarge(f"The body is over the limit of {limit} bytes. Send less at once.")
+        raise cut_short from None
+    if len(raw) > limit:
+        raise too_large
+    if len(raw) < announced:
+        raise cut_short
     return parse_json(raw, limits.max_nesting)
 
 

@@ -1,0 +1,33 @@
+# Flags for the service or the benchmark go in ARGS: make run ARGS="-m model.gguf"
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run install test lint bench
+
+run: install
+	exec $(BIN)/sessions serve $(ARGS)
+
+install: .venv/installed
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev-installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/installed: requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "The first install compiles llama.cpp, which takes several minutes."
+	$(BIN)/pip install --requirement requirements.txt --editable .
+	touch $@
+
+.venv/dev-installed: requirements-dev.txt .venv/installed
+	$(BIN)/pip install --constraint requirements.txt --requirement requirements-dev.txt
+	touch $@

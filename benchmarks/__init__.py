@@ -1,0 +1,1 @@
+"""Speed and memory over HTTP, beside llama-server. docs/benchmarks.md has the method."""

@@ -1,0 +1,36 @@
+"""Runs the workloads and prints a Markdown table."""
+
+import tempfile
+from pathlib import Path
+
+import click
+
+from benchmarks import overhead, throughput
+from benchmarks.stage import Stage
+
+WORKLOADS = {
+    workload.__name__.replace("_", "-"): workload
+    for workload in (
+        throughput.one_stream,
+        throughput.eight_bots,
+        throughput.second_start,
+        overhead.turn_overhead,
+    )
+}
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
+@click.option("--rounds", default=9, show_default=True, help="Pairs of measurements.")
+def main(names: tuple[str, ...], rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        stage = Stage(Path(scratch), rounds)
+        print(
+            "| Workload | chat-sessions | llama-server | Ratio (range) |\n| --- | --- | --- | --- |"
+        )
+        for name in names or WORKLOADS:
+            for result in WORKLOADS[name](stage):
+                print(result.row(), flush=True)
+
+
+main()

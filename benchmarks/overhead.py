@@ -1,0 +1,74 @@
+"""The service's own work on a turn: the round trip, less the time that the engine reports."""
+
+import sqlite3
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from benchmarks.servers import OurBot, Ours
+from benchmarks.stage import Result, Stage
+
+_TURNS_PER_ROUND = 3
+
+
+def turn_overhead(stage: Stage) -> Iterator[Result]:
+    folder = stage.folder()
+    with Ours(stage.gguf, folder, 8192, 4) as server:
+
+        def milliseconds(bot: OurBot) -> float:
+            body, samples = {"uuid": bot.uuid, "query": "Yes?", "max_length": 2}, []
+            for _ in range(1 + _TURNS_PER_ROUND * stage.rounds):
+                server.wait_until_idle()
+                began = time.perf_counter()
+                reply = server.call("POST", "/chat", body)
+                samples.append(time.perf_counter() - began - reply["tokens"] / reply["rate"])
+            assert reply["prompt_tokens"] >= 4000, reply
+            return 1000 * statistics.median(samples[1:])
+
+        history = stage.texts.history(4000)
+        yield Result(
+            "Own work on a turn, 4,000 tokens", "ms", milliseconds(OurBot(server, history))
+        )
+        affixed = OurBot(server, stage.texts.history(4200), template="default")
+        yield Result("… in the default affix format", "ms", milliseconds(affixed))
+        long = OurBot(server, stage.texts.history(250_000)[:9999])
+        _grow(folder, long.uuid, messages=200)
+        yield Result("… with 10,000 messages outside the window", "ms", milliseconds(long))
+        _add_conversations(folder, 100_000)
+        yield Result("… with 100,000 conversations", "ms", milliseconds(OurBot(server, history)))
+
+
+def _database(folder: Path) -> closing[sqlite3.Connection]:
+    """Written directly, as a commit for each of these rows would take minutes."""
+    return closing(sqlite3.connect(folder / "data/sessions.db", isolation_level=None))
+
+
+def _grow(folder: Path, uuid: str, messages: int) -> None:
+    with _database(folder) as db:
+        db.execute(
+            "INSERT INTO messages (conversation_id, position, role, content, created)"
+            " SELECT conversation_id, position + 9998, role, content, messages.created FROM messages"
+            " JOIN conversations ON conversations.id = conversation_id"
+            " WHERE uuid = ? AND position BETWEEN 1 AND ?",
+            (uuid, messages),
+        )
+
+
+def _add_conversations(folder: Path, count: int) -> None:
+    with _database(folder) as db:
+        db.executescript(
+            f"""
+            BEGIN;
+            WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count})
+            INSERT INTO conversations (owner, uuid, template, settings, overflow, created, updated)
+            SELECT owner, hex(randomblob(16)), template, settings, overflow, created, updated
+            FROM n, (SELECT * FROM conversations LIMIT 1);
+            INSERT INTO messages (conversation_id, position, role, content, created)
+            SELECT c.id, position, role, content, m.created
+            FROM conversations c, (SELECT * FROM messages LIMIT 3) m WHERE message_count = 0;
+            COMMIT;
+            PRAGMA wal_checkpoint(TRUNCATE);
+            """
+        )

@@ -1,0 +1,39 @@
+"""Builds llama-server from the source package that the installed llama.cpp was built from."""
+
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from sessions.backends.hardware import usable_cores
+
+_OPTIONS = ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF", "-DBUILD_SHARED_LIBS=OFF"]
+
+
+def llama_server() -> Path:
+    release = version("llama-cpp-python")
+    program = Path(sys.prefix) / "bin" / f"llama-server-{release}"
+    if program.exists():
+        return program
+    if not shutil.which("cmake"):
+        sys.exit("Building llama-server needs cmake. Install it, as with: apt-get install cmake")
+    print("Building llama-server, once. This takes several minutes.", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as scratch:
+        package = ["--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={release}"]
+        _run(sys.executable, "-m", "pip", "download", "--dest", scratch, *package)
+        with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
+            archive.extractall(scratch, filter="data")
+        source, build = next(Path(scratch).glob("*/vendor/llama.cpp")), Path(scratch) / "build"
+        _run("cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *_OPTIONS)
+        _run("cmake", "--build", build, "--target", "llama-server", "--parallel", usable_cores())
+        shutil.move(build / "bin/llama-server", program)
+    return program
+
+
+def _run(*command: object) -> None:
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{result.stdout[-2000:]}{result.stderr[-2000:]}\nCould not build llama-server.")

@@ -1,0 +1,160 @@
+"""The two servers, each as a process, and a bot for each that is used in the same way."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any, Self
+from uuid import uuid4
+
+import psutil
+
+from sessions.engine.generator import Generation
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Turn:
+    text: str
+    tokens: int
+    first_text_seconds: float
+
+
+class Refused(Exception):
+    pass
+
+
+class Server:
+    def __init__(self, *command: object) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self._command = [*map(str, command), "--host", "127.0.0.1", "--port", str(self.port)]
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> float:
+        """Returns the seconds until it was ready."""
+        began = time.perf_counter()
+        quiet = subprocess.DEVNULL
+        self._process = psutil.Popen(self._command, stdout=quiet, stderr=quiet)
+        while self._process.poll() is None:
+            try:
+                self.call("GET", "/health")
+                return time.perf_counter() - began
+            except (OSError, Refused):
+                time.sleep(0.02)
+        sys.exit(f"This did not start: {' '.join(self._command)}")
+
+    def stop(self) -> None:
+        self._process.terminate()
+        self._process.wait()
+
+    def megabytes(self) -> float:
+        return sum(process.memory_info().rss for process in self._family()) / 1e6
+
+    def wait_until_idle(self) -> None:
+        def cpu_seconds() -> float:
+            return sum(sum(process.cpu_times()[:2]) for process in self._family())
+
+        while True:
+            before = cpu_seconds()
+            time.sleep(0.2)
+            if cpu_seconds() - before < 0.02:
+                return
+
+    def call(self, method: str, path: str, body: Json | None = None) -> Json:
+        return dict(json.loads(b"".join(self._lines(method, path, body))))
+
+    def stream(self, path: str, body: Json, text_key: str) -> tuple[str, float, Json]:
+        """The text, the seconds until its first part, and the last event."""
+        began, first, parts = time.perf_counter(), 0.0, []
+        for line in self._lines("POST", path, body | {"stream": True}):
+            if line.startswith(b"data: "):
+                event = json.loads(line[6:])
+                if event.get(text_key):
+                    first = first or time.perf_counter() - began
+                    parts.append(event[text_key])
+        if "error" in event:
+            raise Refused(event)
+        return "".join(parts), first or time.perf_counter() - began, event
+
+    def _lines(self, method: str, path: str, body: Json | None) -> Iterator[bytes]:
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=600)
+        try:
+            headers = {"Content-Type": "application/json"}
+            connection.request(method, path, body and json.dumps(body), headers)
+            response = connection.getresponse()
+            if response.status != 200:
+                raise Refused(response.read().decode())
+            yield from response
+        finally:
+            connection.close()
+
+    def _family(self) -> list[psutil.Process]:
+        return [self._process, *self._process.children()]
+
+
+class Ours(Server):
+    def __init__(self, model: object, folder: Path, context: int, slots: int, *flags: object):
+        folders = ["--data-dir", folder / "data", "--cache-dir", folder / "cache"]
+        program = Path(sys.executable).with_name("sessions")
+        super().__init__(
+            program, "serve", "-m", model, "-c", context, "--slots", slots, *folders, *flags
+        )
+
+    def bot(self, messages: list[Json]) -> "OurBot":
+        return OurBot(self, messages)
+
+
+class Peer(Server):
+    def __init__(self, program: Path, model: Path, context: int, slots: int, *flags: object):
+        super().__init__(program, "-m", model, "-c", context * slots, "-np", slots, *flags)
+
+    def bot(self, messages: list[Json]) -> "PeerBot":
+        return PeerBot(self, messages)
+
+
+class OurBot:
+    def __init__(self, server: Server, messages: list[Json], **setup: object) -> None:
+        self._server, self.uuid = server, str(uuid4())
+        server.call("PUT", "/prompt", {"uuid": self.uuid, "messages": messages, **setup})
+
+    def say(self, query: str, max_length: int, **fields: object) -> Turn:
+        body = {"uuid": self.uuid, "query": query, "max_length": max_length, **fields}
+        text, first, last = self._server.stream("/chat", body, "delta")
+        return Turn(text, last["tokens"], first)
+
+
+class PeerBot:
+    """Keeps its own history, and renders it as the model's template does."""
+
+    def __init__(self, server: Server, messages: list[Json]) -> None:
+        self._server, self._messages = server, list(messages)
+
+    def say(self, query: str, max_length: int, **fields: object) -> Turn:
+        self._messages.append({"role": "user", "content": query})
+        turns = (f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in self._messages)
+        body = {
+            "prompt": "".join(turns) + "<|im_start|>assistant\n",
+            "n_predict": max_length,
+            "samplers": ["penalties", "top_k", "temperature", "top_p"],
+            "repeat_penalty": Generation.repetition_penalty,
+            "repeat_last_n": 4096,
+            "top_k": Generation.top_k,
+            "temperature": Generation.temperature,
+            "top_p": Generation.top_p,
+        }
+        text, first, last = self._server.stream("/completion", body | fields, "content")
+        self._messages.append({"role": "assistant", "content": text})
+        return Turn(text, last["tokens_predicted"], first)

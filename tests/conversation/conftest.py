@@ -1,0 +1,59 @@
+import pytest
+
+from sessions.conversation.conversations import Reply, Setup
+from sessions.conversation.prompts import Query
+from sessions.conversation.records import Address, Message
+from sessions.service import build_service
+from sessions.settings import Settings
+from tests.support.scripted import ScriptedBackend, reciting
+
+
+class Bot:
+    """One conversation on a service without HTTP."""
+
+    def __init__(self, folder, backend=None, **settings):
+        self.backend = backend or ScriptedBackend(reciting(b" Fine."))
+        self.service = build_service(Settings(data_dir=folder, **settings), lambda _: self.backend)
+        self.conversations = self.service.conversations
+        self.address = Address("room")
+
+    def put(self, *messages, **setup):
+        setup = Setup(messages=[Message(*message) for message in messages], **setup)
+        return self.conversations.put(self.address, setup, lambda: False)
+
+    def say(self, text, context="", **fields):
+        *_, reply = self.conversations.chat(self.address, _query(text, context), fields, bool)
+        assert isinstance(reply, Reply)
+        return reply
+
+    def plan(self, text=None, context="", name=None, **fields):
+        return self.conversations.preview(self.address, _query(text, context, name), fields)
+
+    def stored(self):
+        with self.service.store.history(self.address) as history:
+            return history.page(None, 10**6)
+
+
+def _query(text, context, name=None):
+    return Query(None if text is None else Message("user", text, name), context)
+
+
+@pytest.fixture
+def make_bot(tmp_path):
+    """Each call is a restart on the same data folder."""
+    bots = []
+
+    def make_bot(backend=None, **settings):
+        for bot in bots:
+            bot.service.close()
+        bots[:] = [Bot(tmp_path / "data", backend, **settings)]
+        return bots[0]
+
+    yield make_bot
+    for bot in bots:
+        bot.service.close()
+
+
+@pytest.fixture
+def bot(make_bot):
+    return make_bot()

@@ -1,0 +1,123 @@
+"""A back end whose logits a test decides, for exact token sequences and faults."""
+
+import re
+import threading
+from array import array
+
+import numpy as np
+
+from sessions.backends.base import BASE_MODEL, digest
+from sessions.backends.vocabulary import AddedToken, Vocabulary
+
+CONTROL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+BOS, EOS, IM_START, IM_END = range(256, 260)
+
+
+class ByteVocabulary(Vocabulary):
+    """A token for each byte, then the control tokens, then `words`."""
+
+    def __init__(self, words=(), *, chat_template=None, wants_bos=False):
+        pieces = [bytes([byte]) for byte in range(256)]
+        pieces += [text.encode() for text in (*CONTROL, *words)]
+        self.ids = {piece: token for token, piece in enumerate(pieces)}
+        longest_first = sorted((re.escape(word.encode()) for word in words), key=len, reverse=True)
+        self._piece = re.compile(b"|".join([*longest_first, b"."]), re.S)
+        super().__init__(
+            pieces=pieces,
+            added=[AddedToken(256 + n, text, control=True) for n, text in enumerate(CONTROL)],
+            end_tokens=[EOS],
+            bos=BOS,
+            eos=EOS,
+            wants_bos=wants_bos,
+            chat_template=chat_template,
+            trained_context=4096,
+        )
+
+    def _tokenize(self, text, place):
+        return [self.ids[piece] for piece in self._piece.findall(text.encode())]
+
+    def decode(self, tokens):
+        return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+
+
+def reciting(script):
+    """A model that goes on with `script` from wherever the tokens end in its start, then ends."""
+    script = [*script, EOS]
+
+    def model(tokens, adapter):
+        said = next(
+            n for n in range(len(script) - 1, -1, -1) if tokens[len(tokens) - n :] == script[:n]
+        )
+        return script[said]
+
+    return model
+
+
+def hashing(tokens, adapter):
+    """A model whose every letter depends on all that is in its slot, and on the adapter."""
+    return ord("a") + int(digest(tokens, adapter), 16) % 26
+
+
+class ScriptedBackend:
+    """`model(tokens, adapter)` gives the next token, or logits as {token: logit}, or raises."""
+
+    kind = "scripted"
+
+    def __init__(
+        self, model=hashing, vocabulary=None, *, slots=4, context=4096, batch_size=512, adapters=()
+    ):
+        self.model, self.vocabulary = model, vocabulary or ByteVocabulary()
+        self.slots, self.context, self.batch_size = slots, context, batch_size
+        self.adapters = frozenset(adapters)
+        self.steps = []
+        self.threads = set()
+        self.can_rewind = True
+        self.before_step = lambda chunks: None
+        self._cells = [[] for _ in range(slots)]
+
+    @property
+    def computed(self):
+        return sum(len(chunk.tokens) for step, _ in self.steps for chunk in step)
+
+    def forward(self, chunks, adapter=BASE_MODEL):
+        assert 0 < sum(len(chunk.tokens) for chunk in chunks) <= self.batch_size
+        assert len({chunk.slot for chunk in chunks}) == len(chunks)
+        self.threads.add(threading.current_thread())
+        self.before_step(chunks)
+        self.steps.append((list(chunks), adapter))
+        return [self._extend(chunk, adapter) for chunk in chunks]
+
+    def rewind(self, slot, keep):
+        cells = self._cells[slot]
+        if keep < len(cells):
+            del cells[keep if self.can_rewind else 0 :]
+        return len(cells)
+
+    def save(self, slot):
+        return memoryview(array("i", [-1, *self._cells[slot]]).tobytes())
+
+    def load(self, slot, state):
+        self._cells[slot] = []
+        marker, *cells = array("i", bytes(state))
+        if marker != -1:
+            raise ValueError("not a state")
+        self._cells[slot] = cells
+
+    def fingerprint(self, adapter=BASE_MODEL):
+        return digest(self.kind, adapter)
+
+    def close(self):
+        pass
+
+    def _extend(self, chunk, adapter):
+        cells = self._cells[chunk.slot]
+        mark = (1 + sorted(self.adapters).index(adapter)) << 20 if adapter else 0
+        assert not cells or cells[-1] >> 20 == mark >> 20, "state from another adapter"
+        cells += [mark | token for token in chunk.tokens]
+        assert len(cells) <= self.context
+        logits = np.full((chunk.outputs, len(self.vocabulary)), -100, np.float32)
+        for row, end in zip(logits, range(len(cells) - chunk.outputs, len(cells)), strict=True):
+            scores = self.model([cell & 0xFFFFF for cell in cells[: end + 1]], adapter)
+            for token, logit in (scores if isinstance(scores, dict) else {scores: 100}).items():
+                row[token] = logit
+        return logits

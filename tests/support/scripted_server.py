@@ -1,0 +1,42 @@
+"""The real server on a scripted model, which obeys the last line that it was sent.
+
+FOREVER goes on without end, FAIL fails after three letters, and anything else gets "ok".
+Each step adds a byte to the file `steps` in the data folder.
+"""
+
+import time
+
+from sessions.cli import with_settings
+from sessions.service import build_service
+from sessions.web.server import run
+from tests.support.scripted import EOS, ScriptedBackend
+
+
+def obey(tokens, adapter):
+    text = bytes(token for token in tokens[-200:] if token < 256).rpartition(b"USER: ")[2]
+    if b"FOREVER" in text or text.endswith(b"xxxx"):
+        time.sleep(0.005)
+        return ord("x")
+    if text.endswith(b"abc"):
+        raise RuntimeError("the scripted fault")
+    reply = b"abc" if b"FAIL" in text else b"ok"
+    said = max(n for n in range(len(reply) + 1) if text.endswith(reply[:n]))
+    return [*reply, EOS][said]
+
+
+def load(settings):
+    while (settings.data_folder / "keep-loading").exists():
+        time.sleep(0.02)
+    backend = ScriptedBackend(obey, slots=settings.slots, context=settings.length or 16384)
+    steps = (settings.data_folder / "steps").open("ab", buffering=0)
+    backend.before_step = lambda chunks: steps.write(b".")
+    return backend
+
+
+@with_settings
+def serve(settings):
+    run(settings, lambda settings: build_service(settings, load))
+
+
+if __name__ == "__main__":
+    serve()
