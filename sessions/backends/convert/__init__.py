@@ -1,0 +1,33 @@
+"""Checkpoints and PEFT adapters as GGUF files, converted once and without torch.
+
+The converters are imported only on a cache miss: their libraries are slow to load.
+"""
+
+from pathlib import Path
+
+from sessions.backends.convert.cache import converted
+from sessions.backends.convert.source import Declined, NumberFormat
+
+__all__ = ["Declined", "adapter_to_gguf", "checkpoint_to_gguf"]
+
+
+def checkpoint_to_gguf(folder: Path, cache_folder: Path, number_format: NumberFormat) -> Path:
+    """Raises `Declined` for a model that is not on the converter's list."""
+
+    def write(target: Path) -> None:
+        from sessions.backends.convert.checkpoint import write_checkpoint
+
+        write_checkpoint(folder, target, number_format)
+
+    return converted(folder, cache_folder, write, variant=number_format)
+
+
+def adapter_to_gguf(folder: Path, base_gguf: Path, cache_folder: Path) -> Path:
+    """Raises `Declined` for a kind of adapter that is not on the converter's list."""
+
+    def write(target: Path) -> None:
+        from sessions.backends.convert.adapter import write_adapter
+
+        write_adapter(folder, base_gguf, target)
+
+    return converted(folder, cache_folder, write, variant="lora", base=base_gguf)

@@ -13,6 +13,11 @@ from sessions.backends.llama import library
 from sessions.backends.vocabulary import AddedToken, Place, Vocabulary
 from sessions.errors import StartError
 
+PREPEND_SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
+# Our converter's own keys. GGUF holds three end tokens, and llama.cpp makes up a missing BOS.
+END_TOKENS_KEY = "sessions.end_token_ids"
+HAS_BOS_KEY = "sessions.has_bos_token"
+
 _CONTROL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 _ADDED = _CONTROL | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
 
@@ -38,7 +43,7 @@ class LlamaVocabulary(Vocabulary):
             raise StartError(f"{path} has no tokenizer. Use the GGUF file of a language model.")
 
         sentencepiece = kind in (llama.LLAMA_VOCAB_TYPE_SPM, llama.LLAMA_VOCAB_TYPE_UGM)
-        self._scheme = library.metadata(model, "tokenizer.ggml.metaspace.prepend_scheme")
+        self._scheme = library.metadata(model, PREPEND_SCHEME_KEY)
         self._adds_space = (
             sentencepiece
             and library.metadata(model, library.SPACE_PREFIX_KEY) != "false"
@@ -46,11 +51,14 @@ class LlamaVocabulary(Vocabulary):
         )
         ids = range(llama.llama_vocab_n_tokens(vocab))
         bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
+        has_bos = bos in ids and library.metadata(model, HAS_BOS_KEY) != "false"
+        stated_ends = (library.metadata(model, END_TOKENS_KEY) or "").split()
+        ends = [token for token in ids if llama.llama_vocab_is_eog(vocab, token)]
         super().__init__(
             pieces=_pieces(vocab, ids),
             added=_added_tokens(vocab, ids),
-            end_tokens=(token for token in ids if llama.llama_vocab_is_eog(vocab, token)),
-            bos=bos if bos in ids else None,
+            end_tokens=[*ends, *(int(end) for end in stated_ends if end.isdecimal())],
+            bos=bos if has_bos else None,
             eos=eos if eos in ids else None,
             wants_bos=llama.llama_vocab_get_add_bos(vocab),
             chat_template=library.metadata(model, "tokenizer.chat_template"),

@@ -1,0 +1,166 @@
+"""A PEFT LoRA folder as a GGUF adapter."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gguf import GGMLQuantizationType as Kind
+
+from sessions.backends.convert.architecture import Dimensions
+from sessions.backends.convert.source import Broken, Json, NotListed, read_json, reporting
+from sessions.backends.convert.weights import Block, Stored, tensors_in
+from sessions.backends.convert.writer import Tensor, write_gguf
+from sessions.backends.llama import library
+from sessions.backends.llama.vocabulary import LlamaVocabulary
+from sessions.errors import StartError
+
+_TENSOR_NAME = re.compile(
+    r"base_model\.model\.(?P<module>model\.layers\.\d+\.(?:self_attn\.[qkvo]|mlp\.(?:gate|up|down))"
+    r"_proj)\.lora_(?P<half>[AB])\.weight"
+)
+# Options that are applied here, or that say nothing about inference. PEFT keeps gaining variants,
+# so any other that is switched on is declined.
+_HANDLED_OPTIONS = frozenset(
+    {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
+    | {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
+    | {"auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode"}
+    | {"lora_dropout", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"}
+)
+_LISTED_VALUES: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "bias": ("none",),
+    "init_lora_weights": (
+        True,
+        "gaussian",
+        "eva",
+        "orthogonal",
+    ),  # PiSSA and others alter the base.
+}
+# With an alpha of 0 llama.cpp scales nothing. Each module's own scale is in its B matrix.
+_METADATA = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 0.0}
+_ALTERNATIVE = (
+    "Merge it into its model, or give --lora a GGUF adapter "
+    "if llama.cpp's convert_lora_to_gguf.py can make one."
+)
+
+
+def write_adapter(folder: Path, base_gguf: Path, target: Path) -> None:
+    if not (folder / "adapter_config.json").exists():
+        raise StartError(
+            f"{folder} has no adapter_config.json. Give --lora a PEFT folder or a GGUF adapter."
+        )
+    with reporting(folder, _ALTERNATIVE):
+        config = read_json(folder / "adapter_config.json")
+        _check_options(config)
+        pairs = _pairs(folder)
+        base = _dimensions(base_gguf)
+        if misfit := _misfit(pairs, base, config):
+            raise StartError(
+                f"The adapter {folder} is for another model: {misfit}. "
+                f"Use it with {config.get('base_model_name_or_path') or 'its own base model'}."
+            )
+        tensors = []
+        for module, (a, b) in pairs.items():
+            name, _, rotary = base.layer_weights(_layer(module))[module]
+            scale = _scale(config, module, rank=a.shape[0])
+            scaled = _scaled(b, scale, base.head_size if rotary else 0)
+            tensors.append(Tensor(f"{name}.lora_a", a.shape, Kind.F32, a.blocks()))
+            tensors.append(Tensor(f"{name}.lora_b", b.shape, Kind.F32, scaled))
+        write_gguf(target, _METADATA, tensors, f"Converting the adapter {folder.name}")
+
+
+def _check_options(config: Json) -> None:
+    for option, value in sorted(config.items(), key=lambda item: item[0] != "peft_type"):
+        if value and option not in _HANDLED_OPTIONS and value not in _LISTED_VALUES.get(option, ()):
+            raise NotListed(f"it sets {option} to {value}")
+
+
+def _pairs(folder: Path) -> dict[str, tuple[Stored, Stored]]:
+    """The A and B matrices of each adapted module."""
+    file = folder / "adapter_model.safetensors"
+    if not file.exists() and file.with_suffix(".bin").exists():
+        raise NotListed(f"its weights are a pickle, which can run code, and not {file.name}")
+    halves: dict[str, dict[str, Stored]] = {}
+    for name, tensor in tensors_in(file).items():
+        if not (match := _TENSOR_NAME.fullmatch(name)):
+            raise NotListed(f"{name} is not a LoRA matrix of a Llama layer's projections")
+        halves.setdefault(match["module"], {})[match["half"]] = tensor
+    if not halves:
+        raise Broken(f"{file.name} holds no tensors")
+    for module, pair in halves.items():
+        shapes = [pair[half].shape for half in "AB" if half in pair]
+        if list(map(len, shapes)) != [2, 2] or not 0 < shapes[0][0] == shapes[1][1]:
+            raise Broken(f"{module} has no matching A and B matrices")
+    return {module: (pair["A"], pair["B"]) for module, pair in halves.items()}
+
+
+def _dimensions(base_gguf: Path) -> Dimensions:
+    opened = LlamaVocabulary(base_gguf)  # Reads the header alone.
+    architecture = library.metadata(opened.model, "general.architecture")
+    if architecture != "llama":
+        raise NotListed(f"the model's architecture is {architecture}, not llama")
+
+    def number(key: str, default: int = 0) -> int:
+        if value := int(library.architecture_number(opened.model, key) or default):
+            return value
+        raise NotListed(f"the model has no single {key}")
+
+    width, heads = number("embedding_length"), number("attention.head_count")
+    return Dimensions(
+        layers=number("block_count"),
+        width=width,
+        feed_forward=number("feed_forward_length"),
+        heads=heads,
+        kv_heads=number("attention.head_count_kv", heads),
+        head_size=number("attention.key_length", width // heads),
+    )
+
+
+def _misfit(pairs: dict[str, tuple[Stored, Stored]], base: Dimensions, config: Json) -> str | None:
+    layers = max(map(_layer, pairs)) + 1
+    targets = config.get("target_modules")
+    in_every_layer = (
+        isinstance(targets, list)
+        and not any(re.search(r"\d", target) for target in targets)
+        and config.get("layers_to_transform") in (None, [])
+        and not config.get("exclude_modules")
+    )
+    if layers > base.layers or (in_every_layer and layers < base.layers):
+        return f"it has {layers} layers and the model {base.layers}"
+    for module, (a, b) in pairs.items():
+        shape, wanted = (b.shape[0], a.shape[1]), base.layer_weights(_layer(module))[module].shape
+        if shape != wanted:
+            return f"its {module} has the shape {shape} and the model's {wanted}"
+    return None
+
+
+def _layer(module: str) -> int:
+    return int(module.split(".")[2])
+
+
+def _scale(config: Json, module: str, rank: int) -> float:
+    stated_rank = _for_module(config.get("rank_pattern"), module, config.get("r", 8))
+    if stated_rank != rank:
+        raise Broken(f"{module} has rank {rank}; adapter_config.json says {stated_rank}")
+    alpha = float(_for_module(config.get("alpha_pattern"), module, config.get("lora_alpha", 8)))
+    if not math.isfinite(alpha):
+        raise Broken(f"{module} has an alpha of {alpha}")
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _for_module(patterns: Json | None, module: str, default: float) -> Any:
+    """As in PEFT, the first pattern that matches the name's last dotted parts applies."""
+    for pattern, value in (patterns or {}).items():
+        try:
+            if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module):
+                return value
+        except re.error as error:
+            raise Broken(f"{pattern!r} in adapter_config.json is not a pattern") from error
+    return default
+
+
+def _scaled(matrix: Stored, scale: float, head_size: int) -> Iterator[Block]:
+    return (block * scale for block in matrix.blocks(head_size))

@@ -1,0 +1,112 @@
+"""Where conversions are kept.
+
+Each source has a folder, which holds a lock, the current result and at most one partial file.
+A result gets its name only when it is whole and on the disk, so finding one needs no lock.
+"""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from sessions.backends.base import digest, file_stamps
+from sessions.errors import StartError
+
+log = logging.getLogger(__name__)
+
+CONVERTER_VERSION = 1
+"""Raise it with any change to what the converters write."""
+
+_SOURCE_SUFFIXES = (".json", ".jinja", ".safetensors")
+
+
+def converted(
+    source: Path,
+    cache_folder: Path,
+    write: Callable[[Path], None],
+    *,
+    variant: str,
+    base: Path | None = None,
+) -> Path:
+    """The cached conversion of `source`, which `write` makes if it is missing or outdated."""
+    root = cache_folder.absolute() / "converted"
+    version = _version(source, base)
+    # A converted base changes its file's name with each version, but keeps its folder.
+    base_place = base and (base.parent if base.is_relative_to(root) else base).resolve()
+    place = digest(str(source.resolve()), str(base_place))[:12]
+    result = root / f"{_label(source)}-{variant}-{place}" / f"{version}.gguf"
+    try:
+        if result.is_file():
+            return result
+        result.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(result.parent):
+            if not result.is_file():
+                with _replacing(result) as partial:
+                    write(partial)
+                    if _version(source, base) != version:
+                        raise StartError(f"{source} changed during its conversion. Start again.")
+    except OSError as error:
+        raise StartError(
+            f"Cannot write the conversion of {source} to {root}: {error.strerror or error}. "
+            "Make room there, or give --cache-dir a writable folder."
+        ) from error
+    return result
+
+
+def _version(source: Path, base: Path | None) -> str:
+    try:
+        files = [f for f in source.iterdir() if f.suffix in _SOURCE_SUFFIXES and f.is_file()]
+        return digest(CONVERTER_VERSION, file_stamps(files), base and file_stamps([base]))
+    except OSError as error:
+        raise StartError(
+            f"Cannot read {error.filename}: {error.strerror}. Check the path and its permissions."
+        ) from error
+
+
+def _label(source: Path) -> str:
+    """A name that a person who clears the cache will know."""
+    source = source.resolve()
+    in_hub_cache = source.parent.name == "snapshots"
+    return (source.parents[1].name.split("--")[-1] if in_hub_cache else source.name)[:48]
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / "lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        log.info("Waiting for another process to finish the conversion in %s", folder)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _replacing(result: Path) -> Iterator[Path]:
+    """Yields the file to write, which becomes `result` unless the block fails."""
+    # Outdated results go first, as the disk may not hold two. A process that uses one keeps it.
+    for outdated in result.parent.glob("*.gguf"):
+        outdated.unlink()
+    partial = result.with_name("partial")
+    try:
+        yield partial
+        _sync(partial)
+        partial.replace(result)
+        with suppress(OSError):  # Not every file system can. A lost rename only converts again.
+            _sync(result.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

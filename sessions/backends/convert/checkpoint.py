@@ -1,0 +1,65 @@
+"""A safetensors checkpoint as a GGUF model."""
+
+from pathlib import Path
+
+import gguf
+from gguf import GGMLQuantizationType as Kind
+
+from sessions.backends.convert.architecture import Architecture
+from sessions.backends.convert.probes import check_tokenisation
+from sessions.backends.convert.source import Broken, NotListed, NumberFormat, read_json, reporting
+from sessions.backends.convert.tokenizer import SourceTokenizer
+from sessions.backends.convert.weights import Stored, checkpoint_tensors
+from sessions.backends.convert.writer import Tensor, write_gguf
+
+_FILE_TYPES = {"q8_0": gguf.LlamaFileType.MOSTLY_Q8_0, "f16": gguf.LlamaFileType.MOSTLY_F16}
+_Q8_0_BLOCK = gguf.GGML_QUANT_SIZES[Kind.Q8_0][0]
+
+
+def write_checkpoint(folder: Path, target: Path, number_format: NumberFormat) -> None:
+    with reporting(folder, "Give --model a GGUF file of this model instead."):
+        config = read_json(folder / "config.json")
+        architecture = Architecture(config)
+        tensors = _tensors(architecture, checkpoint_tensors(folder), number_format)
+        tokenizer = SourceTokenizer(folder, config, architecture.vocabulary_size)
+        metadata = {
+            "general.type": "model",
+            "general.file_type": int(_FILE_TYPES[number_format]),
+            "general.quantization_version": gguf.GGML_QUANT_VERSION,
+            **architecture.metadata,
+            **tokenizer.metadata,
+        }
+        # First without the weights, so that a tokenizer is declined before the long part.
+        write_gguf(target, metadata)
+        check_tokenisation(target, tokenizer.reference)
+        write_gguf(target, metadata, tensors, f"Converting the model to {number_format.upper()}")
+
+
+def _tensors(
+    architecture: Architecture, stored: dict[str, Stored], number_format: NumberFormat
+) -> list[Tensor]:
+    wanted = architecture.weights()
+    # A stored output layer counts even when the model is tied, as it does in transformers.
+    if architecture.tied and "lm_head.weight" not in stored:
+        del wanted["lm_head.weight"]
+    # Old checkpoints store the rotary frequencies, which every runtime computes anew.
+    if unknown := [n for n in stored if n not in wanted and not n.endswith("rotary_emb.inv_freq")]:
+        raise NotListed(f"it has the unknown tensor {unknown[0]}")
+
+    tensors = []
+    for name, (gguf_name, shape, rotary) in wanted.items():
+        if name not in stored:
+            raise NotListed(f"it lacks the tensor {name}")
+        if stored[name].shape != shape:
+            raise Broken(f"{name} has the shape {stored[name].shape}; config.json implies {shape}")
+        blocks = stored[name].blocks(architecture.dimensions.head_size if rotary else 0)
+        tensors.append(Tensor(gguf_name, shape, _kind(shape, number_format), blocks))
+    if (divisors := architecture.rope_divisors) is not None:
+        tensors.append(Tensor("rope_freqs.weight", divisors.shape, Kind.F32, [divisors]))
+    return tensors
+
+
+def _kind(shape: tuple[int, ...], number_format: NumberFormat) -> Kind:
+    if len(shape) == 1:
+        return Kind.F32
+    return Kind.Q8_0 if number_format == "q8_0" and shape[1] % _Q8_0_BLOCK == 0 else Kind.F16

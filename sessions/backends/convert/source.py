@@ -1,0 +1,78 @@
+"""Reading a source folder's configuration, and the two ways in which a source can fail."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from sessions.errors import StartError
+
+Json = dict[str, Any]
+NumberFormat = Literal["q8_0", "f16"]
+
+
+class Declined(StartError):
+    """The source may be sound, but the converter cannot vouch for the result."""
+
+
+class NotListed(Exception):
+    """The reason for `Declined`, as a clause."""
+
+
+class Broken(Exception):
+    """What is wrong with a source's files, as a clause."""
+
+
+@contextmanager
+def reporting(folder: Path, alternative: str) -> Iterator[None]:
+    """Turn what goes wrong with `folder` into one line. `alternative` follows a decline."""
+    repair = "Repair its files or download them again."
+    try:
+        yield
+    except NotListed as reason:
+        line = f"Cannot convert {folder} to GGUF: {reason}. {alternative}"
+        raise Declined(" ".join(line.splitlines())) from None
+    except Broken as reason:
+        line = f"Cannot read {folder}: {reason}. {repair}"
+        raise StartError(" ".join(line.splitlines())) from None
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        # JSON of any shape can be in these files, and checking each field would bury the logic.
+        reason_text = " ".join(f"{type(error).__name__}: {error}".split())
+        line = f"Cannot read {folder}: its configuration is malformed ({reason_text}). {repair}"
+        raise StartError(line) from error
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise Broken(f"{path.name} cannot be opened ({error.strerror})") from error
+    except UnicodeDecodeError as error:
+        raise Broken(f"{path.name} is not UTF-8 text") from error
+
+
+def read_json(path: Path, *, optional: bool = False) -> Json:
+    if optional and not path.exists() and not path.is_symlink():
+        return {}
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise Broken(f"{path.name} is not valid JSON ({error})") from error
+    if not isinstance(content, dict):
+        raise Broken(f"{path.name} is not a JSON object")
+    return content
+
+
+def count(config: Json, key: str, default: int | None = None) -> int:
+    value = default if config.get(key) is None else config[key]
+    if type(value) is not int or not 0 < value < 2**31:
+        raise Broken(f"{key} is {value!r}, not a positive whole number")
+    return value
+
+
+def positive(config: Json, key: str, default: float | None = None) -> float:
+    value = default if config.get(key) is None else config[key]
+    if not isinstance(value, int | float) or not 0 < value < 1e38:
+        raise Broken(f"{key} is {value!r}, not a positive number")
+    return float(value)

@@ -1,0 +1,88 @@
+"""Tensors in safetensors files, read a block of rows at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  # Teaches numpy bfloat16.
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from sessions.backends.convert.source import Broken, NotListed, read_json
+
+Block = NDArray[np.float32]
+
+BLOCK_VALUES = 2**21
+_FLOATS = ("BF16", "F16", "F32")
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+
+    def blocks(self, head_size: int = 0) -> Iterator[Block]:
+        """With `head_size`, the rows are those of rotary heads, and are put in ggml's order."""
+        rows, group = self.shape[0], head_size or 1
+        step = max(1, BLOCK_VALUES // (prod(self.shape[1:]) * group)) * group
+        for start in range(0, rows, step):
+            # The file is mapped while it is open, and what was read would stay in memory.
+            with _opened(self.file) as file:
+                block = file.get_slice(self.name)[start : min(start + step, rows)]
+            block = block.astype(np.float32)
+            if not np.isfinite(block).all():
+                raise Broken(f"{self.name} holds values that are not finite")
+            yield _pair_up(block, head_size) if head_size else block
+
+
+def checkpoint_tensors(folder: Path) -> dict[str, Stored]:
+    """From the files that transformers would load."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return tensors_in(single)
+    if not index.exists():
+        if any(folder.glob("model-*-of-*.safetensors")):
+            raise Broken(f"{index.name} is missing")
+        if any(folder.glob("*.bin")) or any(folder.glob("*.safetensors")):
+            raise NotListed(f"its weights are not in {single.name} or its shards")
+        raise Broken("it holds no weights")
+    tensors: dict[str, Stored] = {}
+    for shard in sorted(set(read_json(index)["weight_map"].values())):
+        if Path(shard).name != shard:
+            raise NotListed(f"its shard {shard} is in another folder")
+        found = tensors_in(folder / shard)
+        if repeated := found.keys() & tensors.keys():
+            raise Broken(f"{min(repeated)} is in two shards")
+        tensors |= found
+    return tensors
+
+
+def tensors_in(path: Path) -> dict[str, Stored]:
+    tensors = {}
+    with _opened(path) as file:
+        for name in file.keys():  # noqa: SIM118  # Not a dict.
+            view = file.get_slice(name)
+            if view.get_dtype() not in _FLOATS:
+                raise NotListed(f"{name} is stored as {view.get_dtype()}, not BF16, F16 or F32")
+            tensors[name] = Stored(path, name, tuple(view.get_shape()))
+    return tensors
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise Broken(f"{path.name} is missing, cut short or damaged ({error})") from error
+
+
+def _pair_up(block: Block, head_size: int) -> Block:
+    """transformers rotates row i of a head with row i + half; ggml rotates neighbours."""
+    halves = block.reshape(-1, 2, head_size // 2, block.shape[1])
+    return halves.transpose(0, 2, 1, 3).reshape(block.shape)

@@ -1,0 +1,233 @@
+"""From what `--model` names to a GGUF file or a checkpoint folder on this machine."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+from sessions.errors import StartError
+
+_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<file>.+))?", re.ASCII)
+_SPLIT_PART = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)")
+_FORMS = "Give --model a checkpoint folder, a .gguf file, OWNER/REPO or OWNER/REPO:FILE.gguf."
+_HUB_TIMEOUT_SECONDS = 30
+
+_SMALL_FILES = (
+    "*config.json",
+    "*token*.json",
+    "*token*.model",
+    "*.tiktoken",
+    "*.py",
+    "chat_template.*",
+    "merges.txt",
+    "sentencepiece*.model",
+    "spiece.model",
+    "tekken.json",
+    "vocab.*",
+)
+# The first that a repository has is its weights. EXL2 and GPTQ use the loose safetensors names.
+_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "output*.safetensors",
+    "*model*.safetensors",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "*.safetensors",
+)
+
+
+def find_model(name: str) -> Path:
+    """A .gguf file (the first part of a split one) or a checkpoint folder, fetched if need be."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  # Path's own raises on an unknown user.
+    try:
+        if name and path.exists():
+            return _local_model(path.absolute())
+        hub_name = _HUB_NAME.fullmatch(name)
+        if not hub_name or _is_gguf(hub_name["repo"]):
+            raise StartError(f"The model {str(path) if name else name!r} does not exist. {_FORMS}")
+        if not hub_name["file"] and path.parent.is_dir():
+            raise StartError(
+                f"The folder {path.parent.absolute()} holds no {path.name}. Check the name; "
+                "if a hub id was meant, start from another folder."
+            )
+    except OSError as error:
+        raise StartError(f"Cannot read the model {path}: {error.strerror}.") from error
+    return _hub_model(hub_name["repo"], hub_name["file"])
+
+
+def model_alias(name: str) -> str:
+    """The default `model` of replies."""
+    hub_name = _HUB_NAME.fullmatch(name)
+    path = os.path.expanduser((hub_name and hub_name["file"]) or name)  # noqa: PTH111
+    last = Path(os.path.abspath(path)).name  # noqa: PTH100  # Names "." without following links.
+    return Path(_SPLIT_PART.sub("", last)).stem if _is_gguf(last) else last
+
+
+def _is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def _parts(name: str) -> list[str]:
+    """Every file of the GGUF model that `name` is a file of."""
+    split = _SPLIT_PART.search(name)
+    if not split:
+        return [name]
+    numbers = range(1, max(int(split["count"]), 1) + 1)
+    return [_SPLIT_PART.sub(f"-{number:05}-of-{split['count']}", name) for number in numbers]
+
+
+def _gguf_models(files: Collection[str]) -> list[str]:
+    """One name for each model. A vision projector is not one."""
+    return sorted({_parts(file)[0] for file in files if _is_gguf(file) and "mmproj" not in file})
+
+
+def _local_model(path: Path) -> Path:
+    if not path.is_dir():
+        return _local_gguf(path)
+    files = [file.name for file in path.iterdir()]
+    models = _gguf_models(files)
+    has_weights = any(file.endswith((".safetensors", ".bin")) for file in files)
+    if "config.json" in files and (has_weights or not models):
+        return path
+    if len(models) == 1:
+        return _local_gguf(path / models[0])
+    if models:
+        raise StartError(f"{path} holds several models: {', '.join(models)}. Give --model one.")
+    if "adapter_config.json" in files:
+        raise StartError(f"{path} is an adapter. Give it to --lora, and its base model to --model.")
+    raise StartError(f"{path} holds neither a config.json nor a .gguf file. {_FORMS}")
+
+
+def _local_gguf(path: Path) -> Path:
+    parts = [path.with_name(name) for name in _parts(path.name)]
+    for part in parts:
+        if not part.is_file():
+            raise StartError(f"The model's file {part} is missing. Put it there.")
+        with part.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise StartError(f"{part} is not a GGUF file. {_FORMS}")
+    return parts[0]
+
+
+def _hub_model(repo: str, gguf: str | None) -> Path:
+    if gguf and not _is_gguf(gguf):
+        raise StartError(f"{gguf} is not the name of a .gguf file. {_FORMS}")
+    snapshot = _complete_snapshot(repo, gguf) or _download(repo, gguf)
+    return snapshot / _parts(gguf)[0] if gguf else snapshot
+
+
+def _complete_snapshot(repo: str, gguf: str | None) -> Path | None:
+    """Judged by the listing that huggingface_hub keeps beside a download, with no network."""
+    from huggingface_hub import constants, errors, get_cached_repo_tree
+
+    cached = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    try:
+        snapshot = cached / "snapshots" / (cached / "refs" / "main").read_text().strip()
+        if gguf:
+            needed = _parts(gguf)
+        else:
+            files = [file.path for file in get_cached_repo_tree(repo)]
+            needed = _checkpoint_files(repo, files, snapshot.joinpath)
+        return snapshot if all((snapshot / name).is_file() for name in needed) else None
+    except (OSError, ValueError, StartError, errors.CachedRepoTreeNotFoundError):
+        return None
+
+
+def _download(repo: str, gguf: str | None) -> Path:
+    from huggingface_hub import hf_hub_download, model_info, snapshot_download
+
+    try:
+        listing = model_info(repo, timeout=_HUB_TIMEOUT_SECONDS).siblings or []
+        files = [file.rfilename for file in listing]
+        if gguf:
+            needed = _gguf_files(repo, files, gguf)
+        else:
+            needed = _checkpoint_files(repo, files, lambda name: Path(hf_hub_download(repo, name)))
+        snapshot = Path(snapshot_download(repo, allow_patterns=list(map(glob.escape, needed))))
+    except StartError:
+        raise
+    except Exception as error:  # The hub's transports share no base class.
+        raise StartError(f"Cannot download {repo}: {_explain(error)}") from error
+    if missing := [name for name in needed if not (snapshot / name).is_file()]:
+        raise StartError(f"The download of {repo} lacks {missing[0]}. Start again to resume it.")
+    return snapshot
+
+
+def _gguf_files(repo: str, files: Collection[str], gguf: str) -> list[str]:
+    if missing := [name for name in _parts(gguf) if name not in files]:
+        models = ", ".join(_gguf_models(files))
+        advice = f"Choose one of: {models}." if models else f"It has no GGUF files; try -m {repo}."
+        raise StartError(f"{repo} has no file {missing[0]}. {advice}")
+    return _parts(gguf)
+
+
+def _checkpoint_files(repo: str, files: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
+    """What a runtime would load, without the same weights in other formats."""
+    top = [file for file in files if "/" not in file]
+    weights = next(filter(None, (_matching(top, [pattern]) for pattern in _WEIGHTS)), [])
+    if not weights or "config.json" not in top:
+        raise StartError(_why_no_checkpoint(repo, files))
+    if weights[0].endswith(".index.json"):
+        shards = _shards(repo, fetch(weights[0]))
+        # An EXL2 repository often keeps the index of the model that it was made from.
+        stale = not set(shards) <= set(files)
+        weights += (stale and _matching(top, ["output*.safetensors"])) or shards
+    templates = [f for f in files if PurePosixPath(f).match("additional_chat_templates/*.jinja")]
+    needed = [*_matching(top, _SMALL_FILES), *templates, *weights]
+    if missing := [name for name in needed if name not in files]:
+        raise StartError(f"{repo} lacks {missing[0]}, which its index names. Choose another model.")
+    return needed
+
+
+def _matching(files: Collection[str], patterns: Collection[str]) -> list[str]:
+    return [file for file in files if any(fnmatchcase(file, pattern) for pattern in patterns)]
+
+
+def _shards(repo: str, index: Path) -> list[str]:
+    try:
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise StartError(f"The {index.name} of {repo} is damaged. Choose another model.") from error
+
+
+def _why_no_checkpoint(repo: str, files: Collection[str]) -> str:
+    if models := _gguf_models(files):
+        return f"{repo} holds GGUF files: {', '.join(models)}. Name one: -m {repo}:{models[0]}"
+    if "adapter_config.json" in files:
+        return f"{repo} is an adapter. Download it for --lora, and give --model its base model."
+    return (
+        f"{repo} has no config.json with weights on its main branch. "
+        "Choose another model, or download the branch you want and give --model its folder."
+    )
+
+
+def _explain(error: Exception) -> str:
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated. Ask for access on its hub page, then run `hf auth login`."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return (
+            "there is no such folder here and no such model on the hub. "
+            "Check the name; for a private model, run `hf auth login`."
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set. Unset it, or give --model a folder or a file."
+    if isinstance(error, errors.HfHubHTTPError):
+        return f"the hub answered with status {error.response.status_code}. Try again later."
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return (
+            f"cannot write to {constants.HF_HUB_CACHE} ({error.strerror}). "
+            "Set HF_HOME to a writable folder with enough room."
+        )
+    reason = " ".join(str(error).split()) or type(error).__name__
+    return (
+        f"no connection to the hub, or it broke ({reason}). "
+        "Check the network and start again, or give --model a folder or a file."
+    )
