@@ -18,6 +18,7 @@ _LLAMA3: list[Json] = [
     {"type": "Split", "pattern": {"Regex": LLAMA3_WORDS}, "behavior": "Isolated", "invert": False},
     _WORDS | {"use_regex": False},
 ]
+# tokenizer.json decides, even where transformers' GPT2Tokenizer would put plain gpt-2 in its place.
 # llama.cpp's name, the steps, and whether a word in the vocabulary skips the merges.
 _BYTE_LEVEL: list[tuple[str, list[Json], bool]] = [
     ("gpt-2", [_WORDS], False),
@@ -32,11 +33,8 @@ _REPLACE: Json = {"type": "Replace", "pattern": {"String": " "}, "content": "▁
 _STEP_DEFAULTS = {"use_regex": True, "split": True}
 
 
-def as_transformers_builds_it(spec: Json, settings: Json, model_type: str) -> Json:
+def as_llama_tokenizer(spec: Json, settings: Json) -> Json:
     """transformers' LlamaTokenizer takes only the vocabulary from tokenizer.json."""
-    rebuilt = settings["tokenizer_class"] == "LlamaTokenizer" and model_type == "llama"
-    if not rebuilt or not spec["model"].get("byte_fallback"):
-        return spec
     if settings.get("add_prefix_space") is False:
         scheme = "never"
     else:

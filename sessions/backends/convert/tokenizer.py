@@ -29,9 +29,10 @@ class SourceTokenizer:
         """`size` is the number of rows in the embedding table."""
         if not (folder / "tokenizer.json").exists():
             raise NotListed("it has no tokenizer.json")
-        self._settings = settings = _settings(folder, config)
         spec = read_json(folder / "tokenizer.json")
-        spec = pipelines.as_transformers_builds_it(spec, settings, config.get("model_type", ""))
+        self._settings = settings = _settings(folder, config, spec)
+        if settings["tokenizer_class"] == "LlamaTokenizer":
+            spec = pipelines.as_llama_tokenizer(spec, settings)
         self.metadata = pipelines.recognise(spec)
         self.reference = _reference(spec, settings)
         """The tokenizer that the result must agree with."""
@@ -46,7 +47,7 @@ class SourceTokenizer:
             self.metadata["tokenizer.ggml.merges"] = [" ".join(pair) for pair in merges]
         generation = read_json(folder / "generation_config.json", optional=True)
         self.metadata |= self._ends(generation, config, size) | self._start()
-        self.metadata |= _templates(folder, settings)
+        self.metadata |= _chat_template(folder, settings)
         if (unknown := self._special("unk_token")) is not None:
             self.metadata["tokenizer.ggml.unknown_token_id"] = unknown
 
@@ -103,7 +104,7 @@ class SourceTokenizer:
         return dict(zip(keys, ends, strict=False)) | {END_TOKENS_KEY: " ".join(map(str, ends))}
 
 
-def _settings(folder: Path, config: Json) -> Json:
+def _settings(folder: Path, config: Json, spec: Json) -> Json:
     """tokenizer_config.json, with the older files and the class's defaults folded in."""
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     if "added_tokens_decoder" not in settings:
@@ -116,6 +117,9 @@ def _settings(folder: Path, config: Json) -> Json:
         raise NotListed("its tokenizer brings its own code (auto_map)")
     if name not in _CLASSES:
         raise NotListed(f"its tokenizer class is {name}")
+    misnamed = name == "LlamaTokenizer" and not spec["model"].get("byte_fallback")
+    if misnamed or config.get("model_type") == "mistral":
+        name = "TokenizersBackend"  # As AutoTokenizer, which then takes tokenizer.json as it is.
     if settings.get("split_special_tokens"):
         raise NotListed("its tokenizer uses split_special_tokens")
     if name == "GPT2Tokenizer" and settings.get("add_prefix_space"):
@@ -159,7 +163,7 @@ def _scores(tokens: list[str], merges: list[list[str]]) -> list[float]:
     return [scores.get(token, _NEVER_MERGED) for token in tokens]
 
 
-def _templates(folder: Path, settings: Json) -> Metadata:
+def _chat_template(folder: Path, settings: Json) -> Metadata:
     """The template that transformers uses when none is named."""
     if (file := folder / "chat_template.jinja").exists():
         template: Any = read_text(file)
