@@ -112,7 +112,7 @@ def build_tokenizer(folder, kind="smollm", chat_template=CHATML, special_tokens=
     return tokenizer
 
 
-def build_adapter(base_folder, folder, seed=0, *, strength=0.05, **lora_config):
+def build_adapter(base_folder, folder, seed=0, *, strength=0.2, **lora_config):
     """Save a PEFT adapter for a checkpoint in `folder` and return that.
 
     `strength` is the spread of the B matrices, which PEFT would leave at zero.
