@@ -21,7 +21,7 @@ WORKLOADS = {
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
-@click.option("--rounds", default=9, show_default=True, help="Pairs of measurements.")
+@click.option("--rounds", default=15, show_default=True, help="Pairs of measurements.")
 def main(names: tuple[str, ...], rounds: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         stage = Stage(Path(scratch), rounds)

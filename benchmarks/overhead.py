@@ -1,5 +1,6 @@
 """The service's own work on a turn: the round trip, less the time that the engine reports."""
 
+import json
 import sqlite3
 import statistics
 import time
@@ -10,20 +11,23 @@ from pathlib import Path
 from benchmarks.servers import OurBot, Ours
 from benchmarks.stage import Result, Stage
 
-_TURNS_PER_ROUND = 3
+_TURNS_PER_ROUND = 2
 
 
 def turn_overhead(stage: Stage) -> Iterator[Result]:
     folder = stage.folder()
-    with Ours(stage.gguf, folder, 8192, 4) as server:
+    with Ours(stage.gguf, folder, 8192, 4) as server, closing(server.connect()) as connection:
 
         def milliseconds(bot: OurBot) -> float:
-            body, samples = {"uuid": bot.uuid, "query": "Yes?", "max_length": 2}, []
+            body = json.dumps({"uuid": bot.uuid, "query": "Yes?", "max_length": 2}).encode()
+            samples = []
             for _ in range(1 + _TURNS_PER_ROUND * stage.rounds):
                 server.wait_until_idle()
                 began = time.perf_counter()
-                reply = server.call("POST", "/chat", body)
-                samples.append(time.perf_counter() - began - reply["tokens"] / reply["rate"])
+                connection.request("POST", "/chat", body)
+                answer = connection.getresponse().read()
+                seconds, reply = time.perf_counter() - began, json.loads(answer)
+                samples.append(seconds - reply["tokens"] / reply["rate"])
             assert reply["prompt_tokens"] >= 4000, reply
             return 1000 * statistics.median(samples[1:])
 
@@ -49,8 +53,8 @@ def _grow(folder: Path, uuid: str, messages: int) -> None:
     with _database(folder) as db:
         db.execute(
             "INSERT INTO messages (conversation_id, position, role, content, created)"
-            " SELECT conversation_id, position + 9998, role, content, messages.created FROM messages"
-            " JOIN conversations ON conversations.id = conversation_id"
+            " SELECT conversation_id, position + 9998, role, content, messages.created"
+            " FROM messages JOIN conversations ON conversations.id = conversation_id"
             " WHERE uuid = ? AND position BETWEEN 1 AND ?",
             (uuid, messages),
         )

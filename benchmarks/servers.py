@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
@@ -73,6 +74,9 @@ class Server:
             if cpu_seconds() - before < 0.02:
                 return
 
+    def connect(self) -> HTTPConnection:
+        return HTTPConnection("127.0.0.1", self.port, timeout=600)
+
     def call(self, method: str, path: str, body: Json | None = None) -> Json:
         return dict(json.loads(b"".join(self._lines(method, path, body))))
 
@@ -90,16 +94,13 @@ class Server:
         return "".join(parts), first or time.perf_counter() - began, event
 
     def _lines(self, method: str, path: str, body: Json | None) -> Iterator[bytes]:
-        connection = HTTPConnection("127.0.0.1", self.port, timeout=600)
-        try:
+        with closing(self.connect()) as connection:
             headers = {"Content-Type": "application/json"}
             connection.request(method, path, body and json.dumps(body), headers)
             response = connection.getresponse()
             if response.status != 200:
                 raise Refused(response.read().decode())
             yield from response
-        finally:
-            connection.close()
 
     def _family(self) -> list[psutil.Process]:
         return [self._process, *self._process.children()]

@@ -58,6 +58,7 @@ class Stage:
         values: dict[object, list[float]] = {side: [] for side in sides}
         for round in range(self.rounds):
             for side in sides[::-1] if round % 2 else sides:
+                self.texts.reseed(f"{workload} {round}")  # The same text for both, new to each.
                 for each in sides:
                     each.wait_until_idle()
                 values[side].append(measure(side))

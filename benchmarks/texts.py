@@ -16,6 +16,9 @@ class Texts:
         self._vocabulary = vocabulary
         self._random = random.Random(0)
 
+    def reseed(self, seed: str) -> None:
+        self._random.seed(seed)
+
     def sentence(self, words: int = 12) -> str:
         return " ".join(self._random.choices(_WORDS, k=words)).capitalize() + "."
 

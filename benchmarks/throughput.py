@@ -9,43 +9,30 @@ from functools import partial
 from benchmarks.servers import Ours, Peer
 from benchmarks.stage import MODEL, Result, Stage
 
-_TOPICS = [
-    "a lighthouse",
-    "a robot",
-    "a long winter",
-    "two rivals",
-    "a map",
-    "a storm",
-    "a thief",
-    "a garden",
-]
 
-
-def _tokens_per_second(server: Ours | Peer, bots: int, length: int) -> float:
+def _tokens_per_second(server: Ours | Peer, stage: Stage, bots: int, length: int) -> float:
     persona = [{"role": "system", "content": "You are a storyteller."}]
-    talkers = {topic: server.bot(persona) for topic in _TOPICS[:bots]}
+    queries = {
+        server.bot(persona): f"Write a long story that starts: {stage.texts.sentence(6)}"
+        for _ in range(bots)
+    }
     server.wait_until_idle()
-
-    def tell(topic: str) -> int:
-        return (
-            talkers[topic].say(f"Write a long story about {topic}.", length, ignore_eos=True).tokens
-        )
-
     with ThreadPoolExecutor(bots) as pool:
         began = time.perf_counter()
-        return sum(pool.map(tell, talkers)) / (time.perf_counter() - began)
+        turns = list(pool.map(lambda bot: bot.say(queries[bot], length, ignore_eos=True), queries))
+        return sum(turn.tokens for turn in turns) / (time.perf_counter() - began)
 
 
 def one_stream(stage: Stage) -> Iterator[Result]:
     with stage.ours() as ours, stage.peer() as peer:
-        measure = partial(_tokens_per_second, bots=1, length=256)
+        measure = partial(_tokens_per_second, stage=stage, bots=1, length=128)
         yield stage.compare("One sampled stream", "tokens/s", (ours, peer), measure)
         yield Result("Resident memory after that", "MB", ours.megabytes(), peer.megabytes())
 
 
 def eight_bots(stage: Stage) -> Iterator[Result]:
     with stage.ours(slots=8) as ours, stage.peer(slots=8) as peer:
-        measure = partial(_tokens_per_second, bots=8, length=128)
+        measure = partial(_tokens_per_second, stage=stage, bots=8, length=96)
         yield stage.compare("8 bots at once, in total", "tokens/s", (ours, peer), measure)
 
 

@@ -113,7 +113,9 @@ def _tidy(name: str, value: object, source: str) -> object:
 
 def _split(item: object) -> list[object]:
     """A list may be one text with commas, unless that text is the path of something."""
-    if not isinstance(item, str) or (item and _home(item.split("=", 1)[-1]).exists()):
+    if not isinstance(item, str):
+        return [item]
+    if "," in item and any(map(os.path.exists, map(_home, (item, item.split("=", 1)[-1])))):
         return [item]
     return [part.strip() for part in item.split(",") if part.strip()]
 

@@ -14,14 +14,14 @@ Count = Annotated[Integer, Field(ge=-1, lt=2**63)]
 Penalty = Annotated[Number, Field(ge=-100, le=100)]
 
 _TOKEN_ID: TypeAdapter[int] = TypeAdapter(Annotated[Integer, Field(ge=0)])
-_BIAS: TypeAdapter[float] = TypeAdapter(Annotated[Number, Field(ge=-1e30, le=1e30)])
+_BIAS: TypeAdapter[float] = TypeAdapter(Annotated[Number, Field(ge=-1e20, le=1e20)])
 
 
 class GenerationFields(Fields):
     max_length: Count | None = Field(
         None, validation_alias=AliasChoices("max_length", "max_new_tokens", "max_tokens")
     )
-    temperature: Annotated[Number, Field(ge=0)] | None = None
+    temperature: Annotated[Number, Field(ge=0, le=1e6)] | None = None
     top_k: Count | None = None
     top_p: Fraction | None = None
     typical: Fraction | None = Field(None, validation_alias=AliasChoices("typical", "typical_p"))

@@ -37,9 +37,10 @@ def cache_dir(tmp_path_factory) -> Path:
 
 @pytest.fixture(scope="session")
 def reference_tokenizer(checkpoint):
-    from transformers import AutoTokenizer
+    """On tokenizer.json as it is: AutoTokenizer drops its rule for digits (see docs/models.md)."""
+    from transformers import PreTrainedTokenizerFast
 
-    return AutoTokenizer.from_pretrained(checkpoint)
+    return PreTrainedTokenizerFast.from_pretrained(checkpoint)
 
 
 @pytest.fixture(scope="session")

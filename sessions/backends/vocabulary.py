@@ -7,11 +7,12 @@ and tokenises what lies between as plain text. Safe to use from any thread.
 
 import re
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import lru_cache
-from itertools import dropwhile, groupby
+from functools import cached_property, lru_cache
+from itertools import dropwhile, groupby, pairwise
 
 GUARD = "\ud800"
 """Half of a surrogate pair, which no valid text holds."""
@@ -21,6 +22,8 @@ _BARRED_TAG = re.compile(r"<[|｜].+[|｜]>")
 _THINK_TAGS = ("<think>", "</think>")  # Templates look for these in earlier replies.
 _ASCII_SPACE = " \t\n\r\v\f"
 _LONGEST_CACHED_RUN = 4096
+_SHORTEST_SPLIT_RUN = 512
+_LINE_END = re.compile(r"\n(?<=\S\n)(?=[A-Za-z])")  # Pre-tokenizers regroup longer white space.
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +72,7 @@ class Vocabulary(ABC):
         self._markup_ids = frozenset(token.id for token in markup)
         self._markup_starts = {t.text[:n] for t in markup for n in range(1, len(t.text))}
         self._longest_markup = max((len(token.text) for token in markup), default=1)
-        self._markup_openers = {token.text[0] for token in markup}
+        self._at_opener = re.compile(_any_of({token.text[0] for token in markup}))
         self._at_markup = re.compile(f"(?={_any_of(token.text for token in markup)})(.)", re.S)
         self._at_added = re.compile(f"({_any_of(self._added)})")
         self._longest_piece = max(map(len, pieces))
@@ -88,7 +91,7 @@ class Vocabulary(ABC):
 
     def defuse(self, text: str) -> str:
         """Make `text` stay plain text in `encode`, whatever is put after it."""
-        if not any(opener in text for opener in self._markup_openers):
+        if not self._at_opener.search(text):
             return text
         text = self._at_markup.sub(rf"\1{GUARD}", text)
         end = len(text.rstrip())  # A template may trim it.
@@ -110,24 +113,42 @@ class Vocabulary(ABC):
                 run = run.lstrip(_ASCII_SPACE)
             if index < len(added) and added[index].strips_left:
                 run = run.rstrip(_ASCII_SPACE)
-            if run:
-                encode = self._cached_run if len(run) <= _LONGEST_CACHED_RUN else self._encode_run
-                tokens += encode(run, Place.AFTER_TOKEN if index else Place.START)
+            place = Place.AFTER_TOKEN if index else Place.START
+            for line in filter(None, self._lines(run)):
+                encode = self._cached_run if len(line) <= _LONGEST_CACHED_RUN else self._encode_run
+                tokens += encode(line, place)
+                place = Place.AFTER_TEXT
             if index < len(added):
                 tokens.append(added[index].id)
         if add_bos and self.bos is not None:
             return [self.bos, *dropwhile(lambda token: token == self.bos, tokens)]
         return tokens
 
+    def _lines(self, run: str) -> list[str]:
+        """A format of plain words makes the whole prompt one run, which no cache would hold."""
+        if len(run) < _SHORTEST_SPLIT_RUN or not self._lines_are_independent:
+            return [run]
+        cuts = [0, *(match.end() for match in _LINE_END.finditer(run)), len(run)]
+        return [run[start:end] for start, end in pairwise(cuts)]
+
+    @cached_property
+    def _lines_are_independent(self) -> bool:
+        """Whether cutting at `_LINE_END` leaves the tokens as they are."""
+        if re.search(rb"\n[A-Za-z]", b"\0".join(self.pieces)):
+            return False
+        lines = ["One line.\n", "USER: 12\n", "and a word\n", "End"]
+        whole = self._tokenize("".join(lines), Place.AFTER_TEXT)
+        return list(whole) == [t for line in lines for t in self._tokenize(line, Place.AFTER_TEXT)]
+
     def _encode_run(self, run: str, place: Place) -> Sequence[int]:
-        text = run.replace(GUARD, "")
-        tokens = self._tokenize(text, place)
-        if GUARD not in run or self._markup_ids.isdisjoint(tokens):
-            return tokens
-        # The runtime matched markup although told not to: hand it the halves one by one.
-        first, *rest = run.split(GUARD)
-        halves = (token for part in rest for token in self._tokenize(part, Place.AFTER_TEXT))
-        return [*self._tokenize(first, place), *halves]
+        tokens = array("i", self._tokenize(run.replace(GUARD, ""), place))
+        if GUARD in run and not self._markup_ids.isdisjoint(tokens):
+            # The runtime matched markup although told not to: hand it the halves one by one.
+            first, *rest = run.split(GUARD)
+            tokens = array("i", self._tokenize(first, place))
+            for part in rest:
+                tokens.extend(self._tokenize(part, Place.AFTER_TEXT))
+        return tokens
 
     @abstractmethod
     def _tokenize(self, text: str, place: Place) -> Sequence[int]:

@@ -70,8 +70,9 @@ class History:
             (self.conversation.id, start, count),
         )
         with closing(rows):
-            for *columns, stored in rows:
-                yield Message._make((*columns, stored and json.loads(stored)))
+            for message in map(Message._make, rows):
+                stored = message.metadata
+                yield message._replace(metadata=json.loads(stored)) if stored else message
 
 
 class Store:
@@ -137,7 +138,7 @@ class Store:
         stats: Mapping[str, object],
     ) -> tuple[int | None, int]:
         """Store a query and its reply together, and return their ids."""
-        columns = {f"window_{name}": value for name, value in asdict(window).items()}
+        columns = {f"window_{name}": value for name, value in vars(window).items()}
         with self._file.writing() as db:
             if not _update(db, conversation_id, columns):
                 raise UnknownConversation(address.uuid)

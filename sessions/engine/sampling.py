@@ -1,5 +1,6 @@
 """From logits to a token: bias, penalties, temperature, top-k, top-p, min-p, typical."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from sessions.errors import InvalidRequest
 Ids = NDArray[np.intp]
 Weights = NDArray[np.float64]
 
-_COLDEST = 1e-6  # Below this, a temperature is greedy and dividing by it could overflow.
+_COLDEST = 1e-6  # Below this, a temperature is greedy.
 
 
 class Candidates(NamedTuple):
@@ -24,8 +25,10 @@ class Candidates(NamedTuple):
 
     ids: Ids
     weights: Weights
+    ranked: bool = False
+    """Known to be in order, the likeliest first."""
 
-    def only(self, chosen: NDArray[np.bool_] | Ids) -> "Candidates":
+    def only(self, chosen: NDArray[np.bool_] | Ids | slice) -> "Candidates":
         return Candidates(self.ids[chosen], self.weights[chosen])
 
 
@@ -33,12 +36,12 @@ def top_indexes(scores: NDArray[np.floating], k: int) -> Ids:
     """Where the `k` highest scores are, highest first, without sorting the rest."""
     width = 16 * k
     if scores.size < 8 * width:
-        return np.argsort(-scores, kind="stable")[:k]
+        return (-scores).argsort(kind="stable")[:k]
     # At least k scores reach the k-th highest of these column maxima, and few others do.
     maxima = scores[: scores.size - scores.size % width].reshape(-1, width).max(axis=0)
     maxima.partition(width - k)
-    near = np.flatnonzero(scores >= maxima[width - k])
-    return near[np.argsort(-scores[near], kind="stable")[:k]]
+    near = (scores >= maxima[width - k]).nonzero()[0]
+    return near[(-scores[near]).argsort(kind="stable")[:k]]
 
 
 def _best_with_mass(candidates: Candidates, scores: Weights, mass: float) -> Candidates:
@@ -54,7 +57,10 @@ def _best_with_mass(candidates: Candidates, scores: Weights, mass: float) -> Can
 
 
 def keep_top_p(candidates: Candidates, top_p: float) -> Candidates:
-    return _best_with_mass(candidates, candidates.weights, top_p)
+    if not candidates.ranked:
+        return _best_with_mass(candidates, candidates.weights, top_p)
+    sums = candidates.weights.cumsum()
+    return candidates.only(slice(int(sums.searchsorted(top_p * sums.item(-1))) + 1))
 
 
 def keep_min_p(candidates: Candidates, min_p: float) -> Candidates:
@@ -135,7 +141,9 @@ class Sampler:
         """Overwrites `logits`."""
         candidates = self.candidates(logits)
         sums = candidates.weights.cumsum()
-        token = int(candidates.ids[sums.searchsorted(self._random.random() * sums[-1], "right")])
+        token = candidates.ids.item(
+            sums.searchsorted(self._random.random() * sums.item(-1), "right")
+        )
         self._penalties.add(token)
         return token
 
@@ -146,16 +154,18 @@ class Sampler:
             logits[self._biased] += self._bias
         self._penalties.apply(logits)
         best = logits.argmax()  # A NaN counts as the highest.
-        if logits[best] == -np.inf:
+        highest = logits.item(best)
+        if highest == -math.inf:
             raise InvalidRequest("logit_bias bans every token. Allow one.", field="logit_bias")
-        if not np.isfinite(logits[best]):
+        if not math.isfinite(highest):
             raise FloatingPointError("the model's logits are not finite")
         if g.temperature < _COLDEST:
             return Candidates(np.array([best]), np.ones(1))
         # Temperature keeps the order, so top-k may go first and spare it most of the vocabulary.
-        ids = top_indexes(logits, g.top_k) if 0 < g.top_k < logits.size else np.arange(logits.size)
-        scores = (logits[ids].astype(np.float64) - logits[best]) / g.temperature
-        candidates = Candidates(ids, np.exp(scores))
+        ranked = 0 < g.top_k < logits.size
+        ids = top_indexes(logits, g.top_k) if ranked else np.arange(logits.size)
+        weights = np.exp((logits[ids] - highest) / g.temperature, dtype=np.float64)
+        candidates = Candidates(ids, weights, ranked)
         for keep, value in self._filters:
             candidates = keep(candidates, value)
         return candidates

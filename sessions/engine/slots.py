@@ -11,8 +11,12 @@ from operator import ne
 
 from sessions.backends.base import BASE_MODEL, Backend
 
+_COPIED_PER_COMPUTED = 32  # Tokens of state that are copied in the time that one is computed.
+
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    if len(a) <= len(b) and a == b[: len(a)]:  # The usual case, and several times as quick.
+        return len(a)
     return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))
 
 
@@ -32,13 +36,14 @@ class Slots:
     def claim(self, prompt: Sequence[int], adapter: str) -> Slot:
         """A free slot that holds a prefix of `prompt`, short of its last token."""
 
-        def shared(slot: Slot) -> int:
-            return common_prefix(slot.tokens, prompt) if slot.adapter == adapter else 0
-
-        best = max(self.free, key=shared)
-        # A few tokens of common scaffolding are no reason to destroy another conversation's state.
-        slot = best if 2 * shared(best) >= len(best.tokens) else self.free[0]
-        self.cut(slot, min(shared(slot), len(prompt) - 1))
+        shared = {s: common_prefix(s.tokens, prompt) * (s.adapter == adapter) for s in self.free}
+        best = max(self.free, key=shared.__getitem__)
+        # A common persona is no reason to destroy another conversation's state: copy it instead.
+        slot = best if 2 * shared[best] >= len(best.tokens) else self.free[0]
+        if (shared[best] - shared[slot]) * _COPIED_PER_COMPUTED > len(best.tokens):
+            self._backend.load(slot.index, self._backend.save(best.index))
+            slot.tokens, shared[slot] = list(best.tokens), shared[best]
+        self.cut(slot, min(shared[slot], len(prompt) - 1))
         slot.adapter = adapter
         self.free.remove(slot)
         return slot

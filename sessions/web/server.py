@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import gc
 import logging
 import os
 import signal
@@ -129,6 +130,7 @@ def _start_worker(worker: Any, build: Build) -> None:
         except BaseException:
             log.exception("Loading failed.")
             _give_up("The service could not start; the cause is above.")
+        gc.freeze()  # Or each full collection walks all that was loaded, in the middle of a turn.
         app.serve(service)
         log.info("Conversations are kept in %s.", service.store.path)
         log.info("Ready: %s at %s", service.model_name, ", ".join(map(str, worker.sockets)))

@@ -120,6 +120,14 @@ def test_each_conversation_goes_on_from_its_own_slot(start):
             histories[n] = history + end.text.encode() + b" more"
 
 
+def test_a_shared_persona_is_copied_and_its_holder_kept(start):
+    engine = start(ScriptedBackend(slots=2))
+    first, second = b"persona " + b"A" * 50, b"persona B"
+    cached = [result(submit(engine, prompt, max_length=1)) for prompt in (first, second, first)]
+    assert [end.cached_tokens for end in cached] == [0, len(b"persona "), len(first) - 1]
+    assert cached[1].text == cold(second, 1)
+
+
 @pytest.mark.parametrize("can_rewind", [True, False])
 def test_conversations_that_alternate_on_one_slot_never_see_each_other(start, can_rewind):
     engine = start(backend := ScriptedBackend(slots=1))

@@ -27,7 +27,7 @@ def logits(scores):
 
 
 def probabilities(sampler, row):
-    ids, weights = sampler.candidates(row.copy())
+    ids, weights, _ = sampler.candidates(row.copy())
     dense = np.zeros(row.size)
     dense[ids] = weights / weights.sum()
     return dense

@@ -94,12 +94,11 @@ class LlamaBackend:
         batch.n_tokens = size
         if status := llama.llama_decode(self._context, batch):
             raise RuntimeError(f"llama.cpp failed with status {status}: {library.failure_reason()}")
-        if rows:
-            buffer: Any = llama.llama_get_logits(self._context)
-            logits = np.ctypeslib.as_array(buffer, (rows, len(self.vocabulary)))
-        else:
-            logits = np.empty((0, len(self.vocabulary)), np.float32)
-        return [logits[first_row[chunk.slot] :][: chunk.outputs] for chunk in chunks]
+        shape = (rows, len(self.vocabulary))
+        start = ctypes.addressof(llama.llama_get_logits(self._context).contents) if rows else 0
+        buffer = (ctypes.c_float * (rows * shape[1])).from_address(start)
+        logits = np.ndarray(shape, np.float32, buffer) if rows else np.empty(shape, np.float32)
+        return [logits[first_row[c.slot] : first_row[c.slot] + c.outputs] for c in chunks]
 
     def rewind(self, slot: int, keep: int) -> int:
         if 0 < self._lengths[slot] <= keep:

@@ -76,10 +76,9 @@ def for_context(
     params.n_batch = params.n_ubatch = batch_size
     params.n_threads = settings.threads or hardware.usable_cores()
     params.n_threads_batch = settings.batch_threads or params.n_threads
-    flash_attention = _flash_attention(settings)
-    params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
+    params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attention]
     # One buffer lets any slots share a pass, but only flash attention skips the others' cells.
-    params.kv_unified = flash_attention != "off"
+    params.kv_unified = settings.flash_attention != "off"
     params.type_k = params.type_v = _CACHE_TYPES[settings.cache_type]
     params.offload_kqv = settings.kv_offload
     params.no_perf = True
@@ -93,14 +92,6 @@ def for_context(
         params.rope_scaling_type = llama.LLAMA_ROPE_SCALING_TYPE_LINEAR
         params.rope_freq_scale = llama.llama_model_rope_freq_scale_train(model) / settings.scale
     return params
-
-
-def _flash_attention(settings: ModelSettings) -> str:
-    on_gpu = settings.device != "cpu" and llama.llama_supports_gpu_offload()
-    if settings.flash_attention != "auto" or on_gpu or settings.cache_type.startswith("q"):
-        return settings.flash_attention
-    # On a CPU it generates more slowly, and makes logits depend on the size of the step.
-    return "off"
 
 
 def _head_size(model: Any) -> float:

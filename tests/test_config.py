@@ -1,0 +1,94 @@
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from sessions.cli import with_settings
+from sessions.config import load_settings
+from sessions.errors import StartError
+from sessions.settings import Settings
+
+
+def from_flags(*flags, **variables):
+    seen = []
+    result = CliRunner().invoke(with_settings(seen.append), flags, env=variables)
+    assert result.exit_code == 0, result.output
+    return seen[0]
+
+
+def test_flags_beat_variables_which_beat_the_file(tmp_path):
+    file = tmp_path / "sessions.toml"
+    file.write_text("port = 1\nslots = 1\nlength = 100\nlegacy = true\n[generation]\ntop_k = 5")
+    variables = {"SESSIONS_PORT": "2", "SESSIONS_SLOTS": "2", "SESSIONS_LENGTH": ""}
+    assert from_flags("--config", str(file), "--port", "3", "--no-legacy", **variables) == Settings(
+        port=3, slots=2, length=100, generation={"top_k": 5}
+    )
+    assert load_settings(environ={"SESSIONS_CONFIG": str(file)}).port == 1
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        ("", {}),
+        (
+            "-m a -a b -c 64 -s 2 -A 3",
+            {"model": "a", "model_name": "b", "length": 64, "scale": 2, "ntk_scale": 3},
+        ),
+        ("--model_name b --ntk-scale 3", {"model_name": "b", "ntk_scale": 3}),
+        ("-l a --lora b=c --lora_dir d --lora-dir e", {"lora": ("a", "b=c", "d", "e")}),
+        ("--host ::1 --data_dir=~/a_b", {"ip": "::1", "data_dir": Path.home() / "a_b"}),
+        ("--tensor-split 3,1 --cache-type Q8_0", {"tensor_split": (3, 1), "cache_type": "q8_0"}),
+        ("--no-mmap --mlock --no_kv_offload", {"mmap": False, "mlock": True, "kv_offload": False}),
+    ],
+)
+def test_flags(flags, expected):
+    assert from_flags(*flags.split()) == Settings(**expected)
+
+
+def test_every_setting_is_a_variable_too():
+    def text(value):
+        return "" if value is None or value == () else str(value)
+
+    variables = {
+        f"SESSIONS_{f.name.upper()}": text(getattr(Settings(), f.name)) for f in fields(Settings)
+    }
+    assert load_settings(environ=variables) == Settings()
+    variables = {"SESSIONS_LEGACY": "Yes", "SESSIONS_LORA": "a=b, c", "SESSIONS_HOST": "::"}
+    assert load_settings(environ=variables) == Settings(legacy=True, lora=("a=b", "c"), ip="::")
+
+
+def test_a_path_with_a_comma_stays_one_path(tmp_path):
+    (path := tmp_path / "r=8,alpha=16").mkdir()
+    assert from_flags("-l", f"{path}", "-l", f"a={path}").lora == (f"{path}", f"a={path}")
+
+
+def test_a_file_is_read_as_people_save_it(tmp_path):
+    text = (
+        'Port = "80"\r\nmodel-name = 7\r\nlora = "a"\r\nflash_attention = true\r\nslots = 2.0\r\n'
+    )
+    (file := tmp_path / "a.toml").write_bytes(text.encode("utf-8-sig"))
+    assert load_settings(file=str(file), environ={}) == Settings(
+        port=80, model_name="7", lora=("a",), flash_attention="on", slots=2
+    )
+
+
+@pytest.mark.parametrize(
+    "text, complaint",
+    [
+        ("prot = 1", "unknown key 'prot'. Did you mean port"),
+        ("port = 70000", "port in .* should be less than or equal to 65535, not 70000"),
+        ("slots = true", "slots in .* should be a number"),
+        ("scale = inf", "scale in .* should be a number"),
+        ("length = 3", "length in .* at least 16"),
+        ('device = "tpu"', "'auto', 'cpu' or 'cuda'"),
+        ('tensor_split = "3,x"', "tensor_split in .* valid number"),
+        ("[generation]\ntop_p = 2", "top_p should be less"),
+        ("[generation]\ntemprature = 1", "unknown field 'temprature'"),
+        ("port =", "not valid TOML"),
+    ],
+)
+def test_a_bad_setting_is_named_with_its_source(tmp_path, text, complaint):
+    (file := tmp_path / "a.toml").write_text(text)
+    with pytest.raises(StartError, match=complaint):
+        load_settings(file=str(file), environ={})

@@ -1,0 +1,53 @@
+"""Stale docs fail the build."""
+
+import json
+import re
+import subprocess
+
+import pytest
+from click.testing import CliRunner
+
+from sessions.cli import main
+from sessions.fields import GenerationFields
+from tests.support import MODEL
+from tests.support.server import ROOT, Server, environment
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_readmes_requests_hold_a_conversation(tmp_path, cache_dir):
+    lines = re.findall(r"^curl .*", (ROOT / "README.md").read_text(), re.M)
+    with Server(tmp_path, "-m", MODEL, "-c", 512, "--cache-dir", cache_dir) as server:
+        put, chat = (
+            json.loads(
+                subprocess.check_output(
+                    line.replace("8013", str(server.port)),
+                    shell=True,
+                    env=environment(no_proxy="*"),
+                )
+            )
+            for line in lines
+        )
+        assert put["created"] and chat["text"]
+        assert server.said(put["uuid"])[1] == chat["text"]
+
+
+def test_the_settings_are_those_of_the_real_help():
+    shown = CliRunner().invoke(main, ["serve", "--help"], prog_name="sessions", terminal_width=100)
+    page = (ROOT / "docs/configuration.md").read_text()
+    assert f"```text\n{shown.output}```" in page, f"docs/configuration.md needs:\n{shown.output}"
+
+
+def test_every_generation_field_is_documented():
+    page = (ROOT / "docs/api.md").read_text()
+    assert [name for name in GenerationFields.model_fields if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
