@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import cached_property, lru_cache
 from itertools import dropwhile, groupby, pairwise
 
@@ -37,7 +37,7 @@ class AddedToken:
     strips_right: bool = False
 
 
-class Place(Enum):
+class Place(IntEnum):
     """What a run of text follows. SentencePiece tokenizers add a space in some of these."""
 
     START = auto()
@@ -75,6 +75,7 @@ class Vocabulary(ABC):
         self._at_opener = re.compile(_any_of({token.text[0] for token in markup}))
         self._at_markup = re.compile(f"(?={_any_of(token.text for token in markup)})(.)", re.S)
         self._at_added = re.compile(f"({_any_of(self._added)})")
+        self._strips = any(t.strips_left or t.strips_right for t in self._added.values())
         self._longest_piece = max(map(len, pieces))
         # Most of a conversation's prompt is the runs of its last turn.
         self._cached_run = lru_cache(maxsize=4096)(self._encode_run)
@@ -105,31 +106,31 @@ class Vocabulary(ABC):
 
         Under `add_bos` it starts with exactly one BOS.
         """
-        parts = self._at_added.split(text)
-        runs, added = parts[::2], [self._added[part] for part in parts[1::2]]
-        tokens: list[int] = []
-        for index, run in enumerate(runs):
-            if index and added[index - 1].strips_right:
-                run = run.lstrip(_ASCII_SPACE)
-            if index < len(added) and added[index].strips_left:
-                run = run.rstrip(_ASCII_SPACE)
-            place = Place.AFTER_TOKEN if index else Place.START
-            for line in filter(None, self._lines(run)):
-                encode = self._cached_run if len(line) <= _LONGEST_CACHED_RUN else self._encode_run
-                tokens += encode(line, place)
-                place = Place.AFTER_TEXT
-            if index < len(added):
-                tokens.append(added[index].id)
+        parts = self._at_added.split(text)  # Runs of text, with an added token between each two.
+        for index in range(1, len(parts), 2) if self._strips else ():
+            token = self._added[parts[index]]
+            if token.strips_left:
+                parts[index - 1] = parts[index - 1].rstrip(_ASCII_SPACE)
+            if token.strips_right:
+                parts[index + 1] = parts[index + 1].lstrip(_ASCII_SPACE)
+        tokens = self._encode_lines(parts[0], Place.START)
+        place = Place.AFTER_TOKEN
+        for added, run in zip(parts[1::2], parts[2::2], strict=True):
+            tokens.append(self._added[added].id)
+            is_short = len(run) < _SHORTEST_SPLIT_RUN
+            tokens += self._cached_run(run, place) if is_short else self._encode_lines(run, place)
         if add_bos and self.bos is not None:
             return [self.bos, *dropwhile(lambda token: token == self.bos, tokens)]
         return tokens
 
-    def _lines(self, run: str) -> list[str]:
+    def _encode_lines(self, run: str, place: Place) -> list[int]:
         """A format of plain words makes the whole prompt one run, which no cache would hold."""
-        if len(run) < _SHORTEST_SPLIT_RUN or not self._lines_are_independent:
-            return [run]
-        cuts = [0, *(match.end() for match in _LINE_END.finditer(run)), len(run)]
-        return [run[start:end] for start, end in pairwise(cuts)]
+        ends = _LINE_END.finditer(run) if self._lines_are_independent else ()
+        tokens: list[int] = []
+        for start, end in pairwise([0, *(match.end() for match in ends), len(run)]):
+            encode = self._cached_run if end - start <= _LONGEST_CACHED_RUN else self._encode_run
+            tokens += encode(run[start:end], Place.AFTER_TEXT if start else place)
+        return tokens
 
     @cached_property
     def _lines_are_independent(self) -> bool:
@@ -141,7 +142,8 @@ class Vocabulary(ABC):
         return list(whole) == [t for line in lines for t in self._tokenize(line, Place.AFTER_TEXT)]
 
     def _encode_run(self, run: str, place: Place) -> Sequence[int]:
-        tokens = array("i", self._tokenize(run.replace(GUARD, ""), place))
+        text = run.replace(GUARD, "")
+        tokens = array("i", self._tokenize(text, place) if text else ())
         if GUARD in run and not self._markup_ids.isdisjoint(tokens):
             # The runtime matched markup although told not to: hand it the halves one by one.
             first, *rest = run.split(GUARD)

@@ -46,7 +46,7 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], date: str) -> str:
         defuse = self._vocabulary.defuse
         said = (message for message in messages if message.content or message.role != "system")
-        turns = self._place_system([_turn(m.role, defuse(shown(m))) for m in said])
+        turns = self._place_system([{"role": m.role, "content": defuse(shown(m))} for m in said])
         try:
             return self._run(turns, date)
         except Exception:  # The usual complaint is that roles must alternate.

@@ -92,7 +92,9 @@ class Penalties:
         self._generation = generation
         self._exempt = vocabulary.control | vocabulary.end_tokens
         self._tokens = list(prompt)
-        self._in_range = Counter(prompt[-max(generation.repetition_range, 0) :])
+        span = generation.repetition_range
+        # Counts matter only where tokens leave the range again.
+        self._in_range = Counter(prompt[-span:] if span > 0 else set(prompt))
         self._repeated: Ids | None = None
         self._in_reply: Counter[int] = Counter()
 
