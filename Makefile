@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test lint bench
+.PHONY: run install test lint bench test-gpu bench-gpu
 
 run: install
 	exec $(BIN)/sessions serve $(ARGS)
@@ -20,6 +20,15 @@ lint: .venv/dev-installed
 
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# These two install nothing and need no network. Without .venv they use PYTHON's own packages.
+GPU_PYTHON = $(if $(wildcard .venv/dev-installed),$(BIN)/python,$(PYTHON))
+
+test-gpu:
+	$(GPU_PYTHON) -m pytest --gpu $(addprefix tests/backends/test_,conformance.py exllama.py transformers.py) $(ARGS)
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 .venv/installed: requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one: make PYTHON=python3.12")'

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from benchmarks import overhead, throughput
+from benchmarks import overhead, throughput, transformers_backend
+from benchmarks.results import HEADER
 from benchmarks.stage import Stage
 
 WORKLOADS = {
@@ -15,6 +16,7 @@ WORKLOADS = {
         throughput.eight_bots,
         throughput.second_start,
         overhead.turn_overhead,
+        transformers_backend.transformers,
     )
 }
 
@@ -25,9 +27,7 @@ WORKLOADS = {
 def main(names: tuple[str, ...], rounds: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         stage = Stage(Path(scratch), rounds)
-        print(
-            "| Workload | chat-sessions | llama-server | Ratio (range) |\n| --- | --- | --- | --- |"
-        )
+        print(HEADER)
         for name in names or WORKLOADS:
             for result in WORKLOADS[name](stage):
                 print(result.row(), flush=True)

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
+from benchmarks.results import Result
 from benchmarks.servers import OurBot, Ours
-from benchmarks.stage import Result, Stage
+from benchmarks.stage import Stage
 
 _TURNS_PER_ROUND = 2
 

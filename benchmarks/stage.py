@@ -1,12 +1,12 @@
-"""What every workload starts from, and how two sides are compared."""
+"""What every workload over HTTP starts from."""
 
-import statistics
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from benchmarks.peer import llama_server
+from benchmarks.results import Result, paired
 from benchmarks.servers import Ours, Peer
 from benchmarks.texts import Texts
 from sessions.backends.convert import checkpoint_to_gguf
@@ -16,25 +16,11 @@ from sessions.backends.lookup import find_model
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@dataclass(frozen=True)
-class Result:
-    workload: str
-    unit: str
-    ours: float
-    peer: float | None = None
-    ratio: float | None = None
-    """The median of paired ratios, where above 1 is better for us."""
-    spread: tuple[float, float] | None = None
-
-    def row(self) -> str:
-        sides = [f"{x:,.4g} {self.unit}" if x is not None else "" for x in (self.ours, self.peer)]
-        ratio = "{:.2f}× ({:.2f}–{:.2f})".format(self.ratio, *self.spread) if self.spread else ""
-        return f"| {self.workload} | {' | '.join(sides)} | {ratio} |"
-
-
 class Stage:
     def __init__(self, scratch: Path, rounds: int) -> None:
         self.scratch, self.rounds = scratch, rounds
+        self.long_rounds = -(-rounds // 3)
+        """For workloads in which one measurement takes many seconds."""
         self.gguf = checkpoint_to_gguf(find_model(MODEL), scratch / "cache", "q8_0")
         self.texts = Texts(LlamaVocabulary(self.gguf))
 
@@ -54,15 +40,10 @@ class Stage:
         sides: tuple[Ours, Peer],
         measure: Callable[[Ours | Peer], float],
     ) -> Result:
-        """A machine's speed drifts, so the sides alternate and each pair gives one ratio."""
-        values: dict[object, list[float]] = {side: [] for side in sides}
-        for round in range(self.rounds):
-            for side in sides[::-1] if round % 2 else sides:
-                self.texts.reseed(f"{workload} {round}")  # The same text for both, new to each.
-                for each in sides:
-                    each.wait_until_idle()
-                values[side].append(measure(side))
-        ours, peer = values.values()
-        ratios = [a / b if unit.endswith("/s") else b / a for a, b in zip(ours, peer, strict=True)]
-        medians = map(statistics.median, (ours, peer, ratios))
-        return Result(workload, unit, *medians, spread=(min(ratios), max(ratios)))
+        def side(server: Ours | Peer, round: int) -> float:
+            self.texts.reseed(f"{workload} {round}")  # The same text for both, new to each.
+            for each in sides:
+                each.wait_until_idle()
+            return measure(server)
+
+        return paired(workload, unit, self.rounds, *(partial(side, server) for server in sides))

@@ -6,16 +6,19 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from benchmarks.results import Result
 from benchmarks.servers import Ours, Peer
-from benchmarks.stage import MODEL, Result, Stage
+from benchmarks.stage import MODEL, Stage
+
+STORYTELLER = [{"role": "system", "content": "You are a storyteller."}]
 
 
-def _tokens_per_second(server: Ours | Peer, stage: Stage, bots: int, length: int) -> float:
-    persona = [{"role": "system", "content": "You are a storyteller."}]
-    queries = {
-        server.bot(persona): f"Write a long story that starts: {stage.texts.sentence(6)}"
-        for _ in range(bots)
-    }
+def story_query(stage: Stage) -> str:
+    return f"Write a long story that starts: {stage.texts.sentence(6)}"
+
+
+def tokens_per_second(server: Ours | Peer, stage: Stage, bots: int, length: int) -> float:
+    queries = {server.bot(STORYTELLER): story_query(stage) for _ in range(bots)}
     server.wait_until_idle()
     with ThreadPoolExecutor(bots) as pool:
         began = time.perf_counter()
@@ -25,14 +28,14 @@ def _tokens_per_second(server: Ours | Peer, stage: Stage, bots: int, length: int
 
 def one_stream(stage: Stage) -> Iterator[Result]:
     with stage.ours() as ours, stage.peer() as peer:
-        measure = partial(_tokens_per_second, stage=stage, bots=1, length=128)
+        measure = partial(tokens_per_second, stage=stage, bots=1, length=128)
         yield stage.compare("One sampled stream", "tokens/s", (ours, peer), measure)
         yield Result("Resident memory after that", "MB", ours.megabytes(), peer.megabytes())
 
 
 def eight_bots(stage: Stage) -> Iterator[Result]:
     with stage.ours(slots=8) as ours, stage.peer(slots=8) as peer:
-        measure = partial(_tokens_per_second, stage=stage, bots=8, length=96)
+        measure = partial(tokens_per_second, stage=stage, bots=8, length=96)
         yield stage.compare("8 bots at once, in total", "tokens/s", (ours, peer), measure)
 
 

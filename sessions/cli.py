@@ -24,6 +24,11 @@ def _option(setting: Field[Any]) -> click.Option:
     """Values stay text here: `config` checks them, wherever they come from."""
     kind, flag = setting.type, "--" + setting.name.replace("_", "-")
     description, aliases = setting.metadata["description"], setting.metadata["aliases"]
+    if setting.name == "remote":  # Existing scripts write `-r True`.
+        names = [setting.name, *aliases, flag]
+        return click.Option(
+            names, is_flag=False, flag_value="true", metavar="[BOOL]", help=description
+        )
     if kind is bool:
         description += " [default: on]" if setting.default else ""
         names = [setting.name, *aliases, f"{flag}/--no-{flag[2:]}"]
@@ -70,7 +75,19 @@ def serve(settings: Settings) -> None:
     run(settings)
 
 
-@click.group(context_settings=_CONTEXT, commands=[serve])
+@with_settings
+def doctor(settings: Settings) -> None:
+    """Show what is installed, the devices, and the back end that a model would get.
+
+    It takes the flags of serve, and downloads no weights.
+    """
+    from sessions.backends.doctor import report
+
+    for line in report(settings):
+        click.echo(line)
+
+
+@click.group(context_settings=_CONTEXT, commands=[serve, doctor])
 @click.version_option(package_name="chat-sessions")
 def main() -> None:
     """A conversation service for local language models."""

@@ -97,7 +97,7 @@ def _tidy(name: str, value: object, source: str) -> object:
     if get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         return [part for item in items for part in _split(item)]
-    if get_origin(kind) is Literal:
+    if get_origin(kind) is Literal or name == "cache_type":
         return {"True": "on", "False": "off"}.get(str(value), fold_case(value))
     if get_origin(kind) is dict and isinstance(value, str):
         try:

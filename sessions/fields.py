@@ -40,9 +40,9 @@ class GenerationFields(Fields):
     stream: bool | None = None
 
     def given(self) -> dict[str, Any]:
-        """The generation fields that were set, as JSON."""
-        names = set(GenerationFields.model_fields)
-        return self.model_dump(mode="json", include=names, exclude_none=True)
+        """The generation fields that were set."""
+        values = ((name, getattr(self, name)) for name in GenerationFields.model_fields)
+        return {name: value for name, value in values if value is not None}
 
     @field_validator("stop", mode="plain")
     @classmethod

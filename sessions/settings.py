@@ -38,7 +38,9 @@ class ModelSettings:
     scale: float = setting(1.0, "Linear RoPE scaling.", "-s", "--rope-scale", gt=0)
     ntk_scale: float = setting(1.0, "NTK RoPE scaling.", "-A", gt=0)
     rope_base: float = setting(0.0, "RoPE base frequency. 0: the model's own.", ge=0)
-    backend: Literal["auto", "llama.cpp"] = setting("auto", "The runtime.")
+    backend: Literal["auto", "llama.cpp", "exllamav2", "transformers"] = setting(
+        "auto", "The runtime. `sessions doctor` shows what auto would choose."
+    )
     device: Literal["auto", "cpu", "cuda"] = setting(
         "auto", "Where the model runs. cuda fails rather than run on the CPU."
     )
@@ -50,10 +52,21 @@ class ModelSettings:
         0, "Threads that generate. 0: the cores that this process may use.", ge=0, le=512
     )
     batch_size: int = setting(512, "The most prompt tokens in one step.", ge=1, le=65536)
-    cache_type: Literal["f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"] = setting(
-        "f16", "Number format of the attention cache."
+    cache_type: str = setting(
+        "f16",
+        "Number format of the attention cache: f16, q8 or q4; for ExLlamaV2 also q6; "
+        "for llama.cpp also bf16, f32, q5_1, q5_0 and q4_1. Transformers uses the model's own.",
     )
-    tensor_split: tuple[float, ...] = setting((), "Each GPU's share of the model, such as 3,1.")
+    tensor_split: tuple[float, ...] = setting(
+        (),
+        "Each GPU's part of the model, such as 18,24: GiB of weights, which llama.cpp takes as "
+        "proportions. Default: automatic.",
+    )
+    quantize: Literal["auto", "nf4", "int8", "none"] = setting(
+        "auto", "Transformers: number format of the weights. auto is nf4 on a GPU, else none."
+    )
+    eight: bool = setting(False, "Transformers: int8 in place of NF4.", "-f")
+    remote: bool = setting(False, "Transformers: run the code that a model brings.", "-r")
     convert_to: Literal["q8_0", "f16"] = setting(
         "q8_0", "llama.cpp: number format of a checkpoint converted to GGUF."
     )

@@ -82,5 +82,7 @@ def first_problem(error: ValidationError) -> tuple[str, str]:
     field = "".join(parts).removeprefix(".")
     if problem["type"] == "missing":
         return field, "is required"
+    if problem["type"] == "int_parsing_size":
+        return field, "should be a smaller whole number"
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     return field, message.split(", unable to parse")[0].split(", unable to interpret")[0]

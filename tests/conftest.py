@@ -10,7 +10,20 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the back ends on a real card")
     parser.addoption("--no-skips", action="store_true", help="fail tests that skip, but for a GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu"):
+        try:
+            from sessions.backends.torch_support import cuda_problem
+        except ImportError as error:
+            raise pytest.UsageError(
+                f"These tests need {error.name}: install it, as `make test` does."
+            ) from None
+        if problem := cuda_problem():
+            raise pytest.UsageError(f"These tests need an NVIDIA GPU: {problem}.")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -39,6 +39,9 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path):
         ("-l a --lora b=c --lora_dir d --lora-dir e", {"lora": ("a", "b=c", "d", "e")}),
         ("--host ::1 --data_dir=~/a_b", {"ip": "::1", "data_dir": Path.home() / "a_b"}),
         ("--tensor-split 3,1 --cache-type Q8_0", {"tensor_split": (3, 1), "cache_type": "q8_0"}),
+        ("-r -f --quantize NF4", {"remote": True, "eight": True, "quantize": "nf4"}),
+        ("-r True", {"remote": True}),
+        ("--remote False", {}),
         ("--no-mmap --mlock --no_kv_offload", {"mmap": False, "mlock": True, "kv_offload": False}),
     ],
 )

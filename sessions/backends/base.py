@@ -4,22 +4,25 @@ One thread makes every call on a back end, its loading included.
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sessions.backends.vocabulary import Vocabulary
+from sessions.errors import StartError
+from sessions.settings import ModelSettings
 
+T = TypeVar("T")
 Logits = NDArray[np.float32]
 
 BASE_MODEL = ""
 """The adapter name that means no adapter."""
 
-LONGEST_DEFAULT_CONTEXT = 8192
+_LONGEST_DEFAULT_CONTEXT = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +68,18 @@ class Backend(Protocol):
         """Free the model."""
 
 
+def context_length(settings: ModelSettings, trained: int) -> int:
+    """`trained` is 0 for a model that states none."""
+    return settings.length or min(trained or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)
+
+
+def choose_cache(settings: ModelSettings, kinds: Mapping[str, T], runtime: str) -> T:
+    name = {"fp16": "f16", "q8_0": "q8", "q4_0": "q4"}.get(settings.cache_type, settings.cache_type)
+    if name not in kinds:
+        raise StartError(f"{runtime} has no --cache-type {name}. Choose from: {', '.join(kinds)}.")
+    return kinds[name]
+
+
 def digest(*facts: object) -> str:
     """A short, stable name for plain values."""
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
@@ -77,6 +92,17 @@ def file_stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
     """
     stats = ((path.name, path.stat()) for path in sorted(paths))
     return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+
+
+def folder_stamps(folder: Path) -> list[tuple[str, int, int, int]]:
+    suffixes = (".json", ".jinja", ".safetensors", ".bin", ".py")
+    return file_stamps(f for f in folder.iterdir() if f.suffix in suffixes and f.is_file())
+
+
+def fingerprints(facts: object, adapters: Mapping[str, Path]) -> dict[str, str]:
+    """By adapter name, from all else that saved state depends on."""
+    stamps = {n: folder_stamps(p) if p.is_dir() else file_stamps([p]) for n, p in adapters.items()}
+    return {name: digest(facts, stamps.get(name)) for name in (BASE_MODEL, *adapters)}
 
 
 def ntk_base(base: float, alpha: float, head_size: int) -> float:

@@ -1,13 +1,17 @@
 """From the settings to a loaded back end."""
 
+import gc
 import logging
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import fields
 from pathlib import Path
 
 from sessions.backends import convert
 from sessions.backends.base import Backend
+from sessions.backends.checkpoint.files import Declined
+from sessions.backends.choice import EXLLAMA, LLAMA, TRANSFORMERS, Choice, choices
 from sessions.backends.lookup import find_model
 from sessions.errors import StartError
 from sessions.settings import DEFAULT_ADAPTER, ModelSettings
@@ -18,7 +22,16 @@ log = logging.getLogger(__name__)
 def load_backend(settings: ModelSettings) -> Backend:
     adapters = find_adapters(settings.lora)  # First: a typo should not wait for a download.
     path = find_model(settings.model)
-    return _load_llama(path, adapters, settings)
+    first, *fallback = choices(path, settings)
+    try:
+        return _load(first, path, adapters, settings)
+    except StartError as error:
+        # What llama.cpp fails on without declining it is broken, and would be for any back end.
+        if not fallback or (first.backend == LLAMA and not isinstance(error, Declined)):
+            raise
+        log.info("Not using %s: %s", first.backend, error)
+    gc.collect()  # The failed attempt may still hold video memory.
+    return _load(fallback[0], path, adapters, settings)
 
 
 def find_adapters(specs: Iterable[str]) -> dict[str, Path]:
@@ -36,6 +49,42 @@ def find_adapters(specs: Iterable[str]) -> dict[str, Path]:
             raise StartError(f"Two adapters are named {name!r}. Give each as --lora NAME=PATH.")
         adapters[name] = path
     return adapters
+
+
+def _load(
+    choice: Choice, path: Path, adapters: dict[str, Path], settings: ModelSettings
+) -> Backend:
+    backend: Backend
+    try:
+        if choice.backend == LLAMA:
+            backend = _load_llama(path, adapters, settings)
+        elif choice.backend == EXLLAMA:
+            from sessions.backends.exllama.backend import ExLlamaBackend
+
+            backend = ExLlamaBackend(path, adapters, settings)
+        else:
+            from sessions.backends.transformers.backend import TransformersBackend
+
+            backend = TransformersBackend(path, adapters, settings)
+    except ModuleNotFoundError as error:
+        extra = "" if choice.backend == LLAMA else f" with the extra [{choice.backend}]"
+        raise StartError(
+            f"The back end {choice.backend} needs the package {error.name}. "
+            f"Run `make install`, or install chat-sessions{extra}."
+        ) from None
+    log.info("Back end: %s, as %s.", *choice)
+    _warn_of_unused(choice.backend, settings)
+    return backend
+
+
+def _warn_of_unused(backend: str, settings: ModelSettings) -> None:
+    """A setting for one runtime says so at the start of its description."""
+    for setting in fields(ModelSettings):
+        runtime = setting.metadata["description"].partition(":")[0].lower()
+        is_set = getattr(settings, setting.name) != setting.default
+        if is_set and runtime in (LLAMA, TRANSFORMERS) and runtime != backend:
+            flag = setting.name.replace("_", "-")
+            log.warning("--%s has no effect here: it is for --backend %s.", flag, runtime)
 
 
 def _load_llama(path: Path, adapters: dict[str, Path], settings: ModelSettings) -> Backend:

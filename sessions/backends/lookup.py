@@ -15,6 +15,7 @@ _SPLIT_PART = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)")
 _FORMS = "Give --model a checkpoint folder, a .gguf file, OWNER/REPO or OWNER/REPO:FILE.gguf."
 _HUB_TIMEOUT_SECONDS = 30
 
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 _SMALL_FILES = (
     "*config.json",
     "*token*.json",
@@ -40,8 +41,11 @@ _WEIGHTS = (
 )
 
 
-def find_model(name: str) -> Path:
-    """A .gguf file (the first part of a split one) or a checkpoint folder, fetched if need be."""
+def find_model(name: str, *, weights: bool = True) -> Path:
+    """A .gguf file (the first part of a split one) or a checkpoint folder, fetched if need be.
+
+    Without `weights`, only what describes the model is fetched, so the path may lack them.
+    """
     path = Path(os.path.expanduser(name))  # noqa: PTH111  # Path's own raises on an unknown user.
     try:
         if name and path.exists():
@@ -56,7 +60,7 @@ def find_model(name: str) -> Path:
             )
     except OSError as error:
         raise StartError(f"Cannot read the model {path}: {error.strerror}.") from error
-    return _hub_model(hub_name["repo"], hub_name["file"])
+    return _hub_model(hub_name["repo"], hub_name["file"], weights)
 
 
 def model_alias(name: str) -> str:
@@ -113,10 +117,10 @@ def _local_gguf(path: Path) -> Path:
     return parts[0]
 
 
-def _hub_model(repo: str, gguf: str | None) -> Path:
+def _hub_model(repo: str, gguf: str | None, weights: bool) -> Path:
     if gguf and not _is_gguf(gguf):
         raise StartError(f"{gguf} is not the name of a .gguf file. {_FORMS}")
-    snapshot = _complete_snapshot(repo, gguf) or _download(repo, gguf)
+    snapshot = _complete_snapshot(repo, gguf) or _download(repo, gguf, weights)
     return snapshot / _parts(gguf)[0] if gguf else snapshot
 
 
@@ -137,7 +141,7 @@ def _complete_snapshot(repo: str, gguf: str | None) -> Path | None:
         return None
 
 
-def _download(repo: str, gguf: str | None) -> Path:
+def _download(repo: str, gguf: str | None, weights: bool) -> Path:
     from huggingface_hub import hf_hub_download, model_info, snapshot_download
 
     try:
@@ -147,6 +151,8 @@ def _download(repo: str, gguf: str | None) -> Path:
             needed = _gguf_files(repo, files, gguf)
         else:
             needed = _checkpoint_files(repo, files, lambda name: Path(hf_hub_download(repo, name)))
+        if not weights:
+            needed = [name for name in needed if not name.endswith(_WEIGHT_SUFFIXES)]
         snapshot = Path(snapshot_download(repo, allow_patterns=list(map(glob.escape, needed))))
     except StartError:
         raise

@@ -1,8 +1,8 @@
 """What the layers above know of a model: its tokens, and how text becomes them.
 
-Markup is the text of the tokens that give a prompt its structure. `defuse` puts a guard inside
-any markup in a user's text; `encode` cuts a prompt at the markup that is left, drops the guards
-and tokenises what lies between as plain text. Safe to use from any thread.
+Markup is the text of the tokens that give a prompt its structure. `defuse` puts a guard after
+each character of a user's text that could open some; `encode` cuts a prompt at the markup that is
+left, drops the guards and tokenises what lies between as plain text. Safe to use from any thread.
 """
 
 import re
@@ -70,9 +70,11 @@ class Vocabulary(ABC):
 
         markup = [token for token in self._added.values() if self._is_markup(token)]
         self._markup_ids = frozenset(token.id for token in markup)
-        self._markup_starts = {t.text[:n] for t in markup for n in range(1, len(t.text))}
-        self._longest_markup = max((len(token.text) for token in markup), default=1)
-        self._at_opener = re.compile(_any_of({token.text[0] for token in markup}))
+        markup_starts = {t.text[:n] for t in markup for n in range(1, len(t.text) + 1)}
+        harmless = _any_of({*self._added, *_THINK_TAGS} - markup_starts)
+        opener = _any_of({token.text[0] for token in markup})
+        self._has_opener = re.compile(opener).search
+        self._at_opener = re.compile(f"(?!{harmless})({opener})")
         self._at_markup = re.compile(f"(?={_any_of(token.text for token in markup)})(.)", re.S)
         self._at_added = re.compile(f"({_any_of(self._added)})")
         self._strips = any(t.strips_left or t.strips_right for t in self._added.values())
@@ -91,15 +93,8 @@ class Vocabulary(ABC):
         return characters // self._longest_piece
 
     def defuse(self, text: str) -> str:
-        """Make `text` stay plain text in `encode`, whatever is put after it."""
-        if not self._at_opener.search(text):
-            return text
-        text = self._at_markup.sub(rf"\1{GUARD}", text)
-        end = len(text.rstrip())  # A template may trim it.
-        for at in range(end - 1, max(end - self._longest_markup, -1), -1):
-            if text[at:end] in self._markup_starts:
-                return text[:end] + GUARD + text[end:]
-        return text
+        """Make `text` stay plain text in `encode`, whatever a template cuts from it or adds."""
+        return self._at_opener.sub(rf"\1{GUARD}", text) if self._has_opener(text) else text
 
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
         """Tokenise a prompt. Markup becomes its token unless it was defused.
@@ -146,7 +141,7 @@ class Vocabulary(ABC):
         tokens = array("i", self._tokenize(text, place) if text else ())
         if GUARD in run and not self._markup_ids.isdisjoint(tokens):
             # The runtime matched markup although told not to: hand it the halves one by one.
-            first, *rest = run.split(GUARD)
+            first, *rest = self._at_markup.sub(rf"\1{GUARD}", text).split(GUARD)
             tokens = array("i", self._tokenize(first, place))
             for part in rest:
                 tokens.extend(self._tokenize(part, Place.AFTER_TEXT))

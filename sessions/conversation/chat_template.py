@@ -18,45 +18,50 @@ from sessions.errors import InvalidRequest
 
 Turn = dict[str, str]
 
-_PROBE = "A probe of the system role"
+_ANY_DATE = "2000-01-01"
 
 
 class ChatTemplate:
     stops: tuple[str, ...] = ()
 
     def __init__(self, source: str, vocabulary: Vocabulary) -> None:
-        """Raises ValueError if the template cannot render even one user message."""
+        """Raises ValueError if the template cannot render even a plain exchange."""
         self._vocabulary = vocabulary
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise
-        user, reply, system = _turn("user", "a"), _turn("assistant", "b"), _turn("system", _PROBE)
+        user, reply = _turn("user", "a"), _turn("assistant", "b")
         try:
             self._template = environment.from_string(source)
-            self._run([user], "2000-01-01")
+            self._run_repairing([user, reply, user], _ANY_DATE)
         except Exception as error:
             raise ValueError(str(error)) from None
-        # Some templates refuse a system message, and some drop it without a word.
-        self._takes_system = self._shows_probe([system, user])
-        self._takes_later_system = self._shows_probe([user, reply, system, user])
-        self._takes_several_system = self._shows_probe([_turn("system", "c"), system, user])
+        # Some templates refuse a system message, and some drop it, or all but the last, silently.
+        first, second = _turn("system", "The first probe"), _turn("system", "The second probe")
+        self._takes_system = self._shows_all([first, user])
+        self._takes_several_system = self._shows_all([first, second, user])
+        opening = [first] if self._takes_system else []
+        self._takes_later_system = self._shows_all([*opening, user, reply, second, user])
 
     def render(self, messages: Sequence[Message], date: str) -> str:
         defuse = self._vocabulary.defuse
         said = (message for message in messages if message.content or message.role != "system")
         turns = self._place_system([{"role": m.role, "content": defuse(shown(m))} for m in said])
         try:
+            return self._run_repairing(turns, date)
+        except Exception as error:
+            raise InvalidRequest(
+                f"The model's chat template refuses this conversation: {error}. "
+                "Give the conversation a named template instead."
+            ) from None
+
+    def _run_repairing(self, turns: list[Turn], date: str) -> str:
+        try:
             return self._run(turns, date)
-        except Exception:  # The usual complaint is that roles must alternate.
-            try:
-                return self._run(_alternating(turns), date)
-            except Exception as error:
-                raise InvalidRequest(
-                    f"The model's chat template refuses this conversation: {error}. "
-                    "Give the conversation a named template instead."
-                ) from None
+        except Exception:
+            return self._run(_regular(turns), date)
 
     def _place_system(self, turns: list[Turn]) -> list[Turn]:
         """Put system text where this template shows it, which may be a user's turn."""
@@ -69,11 +74,12 @@ class ChatTemplate:
             return _merged(as_user + rest[:1]) + rest[1:]
         return (system if self._takes_several_system else _merged(system)) + rest
 
-    def _shows_probe(self, turns: list[Turn]) -> bool:
+    def _shows_all(self, turns: list[Turn]) -> bool:
         try:
-            return _PROBE in self._run(turns, "2000-01-01")
+            text = self._run(turns, _ANY_DATE)
         except Exception:
             return False
+        return all(turn["content"] in text for turn in turns)
 
     def _run(self, turns: list[Turn], date: str) -> str:
         return self._template.render(
@@ -96,15 +102,21 @@ def _merged(turns: list[Turn]) -> list[Turn]:
     return [_turn(role, "\n\n".join(turn["content"] for turn in run)) for role, run in runs]
 
 
-def _alternating(turns: list[Turn]) -> list[Turn]:
-    """At most one system message, then user and assistant in turn, the user first."""
+def _regular(turns: list[Turn]) -> list[Turn]:
+    """What the strictest templates ask for.
+
+    At most one system message, then user and assistant in turn, the user first, and each reply
+    with some text and a field for its reasoning.
+    """
+    turns = [turn for turn in turns if turn["role"] != "assistant" or turn["content"].strip()]
     system = list(takewhile(lambda turn: turn["role"] == "system", turns))
     rest = [
         _turn("user", t["content"]) if t["role"] == "system" else t for t in turns[len(system) :]
     ]
     if rest and rest[0]["role"] == "assistant":
         rest.insert(0, _turn("user", ""))
-    return _merged(system + rest)
+    reasoning = {"reasoning_content": ""}
+    return [t | reasoning if t["role"] == "assistant" else t for t in _merged(system + rest)]
 
 
 class _GenerationTag(Extension):

@@ -42,7 +42,9 @@ class AffixRenderer:
                 parts += [a.prefix, folded, text, a.infix]
                 folded = ""
             elif message.role == "assistant":
+                parts += [a.prefix, folded, a.infix] if folded else []
                 parts += [a.suffix, text, a.end]
+                folded = ""
             elif text and a.system_in_user:
                 folded += a.system_prefix + text + a.system_suffix
             elif text:
@@ -98,6 +100,8 @@ def _read_file(path: Path) -> Affixes:
     if path.stem.lower() == MODEL:
         raise StartError(f"The name of {path} is kept for the model's own template. Rename it.")
     table = {key.lower().replace("-", "_"): value for key, value in read_toml(path).items()}
+    if not table:
+        raise StartError(f"{path} sets nothing. Give it at least a prefix and a suffix.")
     if "postfix" in table:
         table.setdefault("infix", table.pop("postfix"))
     if isinstance(table.get("stop"), str):

@@ -18,7 +18,7 @@ class Prompt:
     text: str
     tokens: Sequence[int]
     at_least: int = 0
-    """For a text too long to be worth tokenising, which then has no `tokens`."""
+    """For a prompt too long to be worth tokenising whole, which then has no `tokens`."""
 
     @property
     def size(self) -> int:
@@ -46,8 +46,10 @@ def current_window(
     while True:
         messages, whole = read(characters)
         prompt = build(messages)
-        if whole or prompt.size > limit:
+        if whole:
             return messages, prompt
+        if prompt.size > limit:
+            return messages, Prompt("", (), at_least=prompt.size)
         characters = 2 * characters + 1
 
 

@@ -29,6 +29,7 @@ class Engine:
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
         self._inbox_lock = threading.Lock()
         self._deadline = math.inf
+        self._failure: Exception | None = None
         self._waiting: deque[Job] = deque()
         self._running: dict[Job, Slot] = {}
         loaded: Future[Model] = Future()
@@ -57,7 +58,12 @@ class Engine:
 
     def close(self) -> None:
         self.stop()
+        self.wait()
+
+    def wait(self) -> Exception | None:
+        """Returns when the engine has ended, with the cause if it was not asked to."""
         self._thread.join()
+        return self._failure
 
     def _run(self, load: Callable[[], Backend], loaded: Future[Model]) -> None:
         try:
@@ -82,6 +88,8 @@ class Engine:
                 self._admit()
                 if self._running:
                     self._step()
+        except Exception as error:
+            self._failure = error
         finally:
             with self._inbox_lock:
                 self.stop()
@@ -103,7 +111,7 @@ class Engine:
         self._retire()
         self._waiting = deque(job for job in self._waiting if not job.stream.cancelled)
         while self._waiting and (self._slots.free or not self.accepting):
-            job = self._waiting.popleft()
+            job = self._waiting[0]
             if not self.accepting:
                 job.fail(_stopping())
             elif job.unwanted:
@@ -111,6 +119,7 @@ class Engine:
             else:
                 self._running[job] = slot = self._slots.claim(job.tokens, job.adapter)
                 job.start(cached_tokens=len(slot.tokens))
+            self._waiting.popleft()
 
     def _step(self) -> None:
         step = self._scheduler.next_step(self._running)

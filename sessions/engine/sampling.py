@@ -40,7 +40,7 @@ def top_indexes(scores: NDArray[np.floating], k: int) -> Ids:
     # At least k scores reach the k-th highest of these column maxima, and few others do.
     maxima = scores[: scores.size - scores.size % width].reshape(-1, width).max(axis=0)
     maxima.partition(width - k)
-    near = (scores >= maxima[width - k]).nonzero()[0]
+    near: Ids = (scores >= maxima[width - k]).nonzero()[0]
     return near[(-scores[near]).argsort(kind="stable")[:k]]
 
 

@@ -151,7 +151,8 @@ class NativeRoutes:
 def _query_string() -> dict[str, str]:
     try:
         text = request.query_string.encode("latin-1").decode()
-        return dict(parse_qsl(text, keep_blank_values=True, errors="strict"))
+        pairs = parse_qsl(text, keep_blank_values=True, errors="strict")
+        return {name: value for name, value in pairs if value or name in ("query", "lora")}
     except UnicodeError:
         raise InvalidRequest("The query string is not UTF-8.") from None
 

@@ -49,13 +49,14 @@ def _metadata(value: object, info: ValidationInfo) -> object:
     return value
 
 
-def _joined_parts(value: object) -> object:
+def _joined_parts(value: object, info: ValidationInfo) -> object:
     if not isinstance(value, list):
         return value
     texts = []
     for part in value:
         if isinstance(part, dict) and fold_case(part.get("type") or "text") != "text":
-            raise Unsupported("Only text is supported. Remove the other parts.", field="content")
+            problem = f"Only text is supported. Remove the other parts from {info.field_name}."
+            raise Unsupported(problem, field=info.field_name)
         texts.append(part.get("text") if isinstance(part, dict) else part)
     if not all(isinstance(text, str) for text in texts):
         raise ValueError('should be text, or a list of {"type": "text", "text": ...} parts')

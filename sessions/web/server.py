@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -16,6 +17,7 @@ from typing import Any, NoReturn
 from gunicorn import util
 from gunicorn.app.base import BaseApplication
 from gunicorn.errors import HaltServer
+from gunicorn.http.errors import ParseException
 
 from sessions.config import load_settings
 from sessions.errors import InvalidRequest, SessionsError, StartError, TooLarge
@@ -31,6 +33,8 @@ DRAIN_SECONDS = 10
 
 _SPARE_THREADS = 32  # For /health, reads and refusals while every waiting request holds a thread.
 _CANNOT_START = 4  # The status on which gunicorn halts instead of starting another worker.
+_CANNOT_GO_ON = 3  # Halts it too.
+_DISCARD_SECONDS = 2
 _PR_SET_PDEATHSIG = 1
 
 Build = Callable[[Settings], Service]
@@ -134,6 +138,9 @@ def _start_worker(worker: Any, build: Build) -> None:
         app.serve(service)
         log.info("Conversations are kept in %s.", service.store.path)
         log.info("Ready: %s at %s", service.model_name, ", ".join(map(str, worker.sockets)))
+        if failure := service.engine.wait():
+            log.error("Error: The engine cannot go on.", exc_info=failure)
+            os._exit(_CANNOT_GO_ON)
 
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, stop)
@@ -147,10 +154,25 @@ def _give_up(reason: str) -> NoReturn:
 
 
 def _post_request(worker: Any, request: Any, environ: dict[str, Any], response: Any) -> None:
-    # Or the accept loop waits up to two seconds for this client to close, and everyone with it.
+    if response and response.status_code == 413:
+        _discard_body(environ)
     if response and response.should_close():
-        with suppress(OSError):
-            environ["gunicorn.socket"].shutdown(socket.SHUT_RD)
+        _stop_reading(environ["gunicorn.socket"])
+
+
+def _discard_body(environ: dict[str, Any]) -> None:
+    """Some clients read the refusal only once they have sent everything."""
+    deadline = time.monotonic() + _DISCARD_SECONDS
+    with suppress(OSError, ParseException):
+        environ["gunicorn.socket"].settimeout(_DISCARD_SECONDS)
+        while time.monotonic() < deadline and environ["wsgi.input"].read(2**16):
+            pass
+
+
+def _stop_reading(connection: socket.socket) -> None:
+    """Or the accept loop waits up to two seconds for this client to close, and everyone with it."""
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RD)
 
 
 def _worker_exit(server: Any, worker: Any) -> None:
@@ -168,3 +190,4 @@ def _write_error(connection: socket.socket, status: int, reason: str, detail: st
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
     )
     util.write_nonblock(connection, head.encode() + body)
+    _stop_reading(connection)

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 from sessions.backends.convert import checkpoint_to_gguf
 from sessions.backends.llama.vocabulary import LlamaVocabulary
 from sessions.backends.vocabulary import AddedToken, Vocabulary
-from tests.support.tiny import build_llama
+from tests.support.tiny import build_model
 
 WORDS = [
     "a",
@@ -35,7 +35,7 @@ MARKED_TEXT = st.lists(st.sampled_from(WORDS + MARKUP)).map("".join)
 def pair(request, checkpoint, cache_dir, tmp_path_factory):
     """Our vocabulary, and transformers' tokenizer for the same model."""
     if request.param != "real":
-        checkpoint = build_llama(tmp_path_factory.mktemp("tiny"), request.param)
+        checkpoint = build_model(tmp_path_factory.mktemp("tiny"), request.param)
     ours = LlamaVocabulary(checkpoint_to_gguf(checkpoint, cache_dir, "q8_0"))
     if request.param == "real":
         return ours, request.getfixturevalue("reference_tokenizer")

@@ -91,6 +91,11 @@ def test_a_named_format_is_stored_as_its_strings(make_bot, tmp_path):
     assert make_bot().plan("q").prompt.text == "> q\nASSISTANT:"
 
 
+def test_a_folded_persona_comes_before_an_opening_greeting(bot):
+    bot.put(("system", "S"), ("assistant", "Hi"), template="mistral")
+    assert bot.plan("q").prompt.text == "[INST] S\n\n [/INST]Hi</s>[INST] q [/INST]"
+
+
 def test_nothing_is_trimmed_and_names_and_context_show(bot):
     bot.put(
         ("system", " s \r\n"), ("user", " a ", "Ann"), ("assistant", "b ", "Bot"), ("system", "t")
@@ -158,6 +163,7 @@ def test_a_template_file_is_read_as_people_save_it(tmp_path, encoding):
         ("a.toml", 'prefx = "a"', "unknown key 'prefx'"),
         ("a.toml", "prefix = [1]", "prefix should be a valid string"),
         ("a.toml", "prefix =", "not valid TOML"),
+        ("a.toml", "# To do", "sets nothing"),
         ("model.toml", "", "Rename it"),
     ],
 )

@@ -105,6 +105,9 @@ def test_overflow_error_refuses_instead_of_dropping(small):
     assert bot.plan("12345678", max_length=8).dropped_messages == 0
     with pytest.raises(ContextExceeded, match=r"193 tokens .* 256"):
         bot.say("12345678")
+    bot.put(*[("user", "x" * 100)] * 400, overflow="error")
+    with pytest.raises(ContextExceeded, match="at least"):
+        bot.say("Only a part of this history was read.")
 
 
 def test_the_start_survives_a_restart_and_is_worked_out_anew_when_things_change(small):

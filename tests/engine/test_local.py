@@ -173,6 +173,14 @@ def test_a_failing_job_fails_alone(start, fault):
     assert result(submit(engine, b"C")).text == cold(b"C")
 
 
+def test_a_back_end_that_cannot_go_on_ends_the_engine_and_leaves_nobody_waiting(start):
+    engine = start(backend := ScriptedBackend())
+    backend.rewind = lambda slot, keep: 1 // 0
+    with pytest.raises(Busy):
+        result(submit(engine))
+    assert isinstance(engine.wait(), ZeroDivisionError)
+
+
 def test_an_abandoned_request_ends_before_the_next_step(start):
     engine = start(backend := ScriptedBackend(slots=1))
     end = result(submit(engine, abandoned=lambda: len(backend.steps) == 3, max_length=0))

@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
-from sessions.backends.convert.pipelines import LLAMA3_WORDS
+from sessions.backends.checkpoint.tokenizer import LLAMA3_WORDS
 
 CHATML = (
     "{% for message in messages %}"
@@ -42,7 +42,7 @@ TOKENIZERS = tuple(_SPECIAL_TOKENS)
 _CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 
 
-def build_llama(
+def build_model(
     folder,
     tokenizer="smollm",
     chat_template=CHATML,

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.support.server import SCRIPTED, Server
@@ -8,9 +10,9 @@ def scripted(tmp_path_factory):
     flags = ["--allow-origin", "https://app.example/", "--allow-host", "Bots.Example"]
     with Server(tmp_path_factory.mktemp("scripted"), *flags, command=SCRIPTED) as server:
         yield server
-        assert "A request failed" not in server.log
+        assert "A request failed" not in server.log and "Warning" not in server.log
 
 
 @pytest.fixture
 def uuid(request):
-    return request.node.name.replace("/", "_").replace("%", "_").replace("?", "_")[:200]
+    return re.sub(r"\W", "_", request.node.name)[:200]

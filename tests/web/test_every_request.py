@@ -160,6 +160,11 @@ def test_each_limit_holds_just_above_and_not_at_it(scripted, body, limit, status
     assert over.status_code == status and str(limit) in over.json()["message"]
 
 
+def test_a_client_that_sends_everything_before_it_reads_sees_the_413(scripted):
+    with scripted.send("/complete", {"query": "a" * 2**24}) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
 def test_limits_are_settings_and_hold_for_chunked_bodies(tmp_path):
     with Server(tmp_path, "--max-body-bytes", 50, command=SCRIPTED) as server:
         refusal(server.http.put("/prompt", content=iter([b" " * 51])), 413, "too_large")

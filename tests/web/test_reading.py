@@ -74,7 +74,7 @@ def test_a_long_conversation_shows_its_persona_and_newest_thousand_and_pages_the
 
 def test_conversations_are_listed_last_used_first(tmp_path):
     with Server(tmp_path, command=SCRIPTED) as server:
-        assert server.get("/sessions") == {"sessions": [], "next": None}
+        assert server.get("/sessions", limit="", cursor="") == {"sessions": [], "next": None}
         for name in "abcde":
             server.put(uuid=name)
         server.chat("b", "Hi")

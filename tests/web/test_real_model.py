@@ -1,6 +1,7 @@
-"""The three core routes on the real model, with transformers as the oracle."""
+"""The three core routes on the real model and each back end, with transformers as the oracle."""
 
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,11 +9,16 @@ import pytest
 import torch
 
 from tests.support import MODEL
-from tests.support.server import Server, events
+from tests.support.server import SERVE, Server, events
 from tests.support.tiny import build_adapter
 
 GREEDY = {"temperature": 0, "repetition_penalty": 1, "max_length": 12}
 NEAR_TIE = 1.0  # Q8_0 moves this model's logits by about half of that.
+BACKENDS = {  # The `type` of replies, and how to start it.
+    "llama.cpp": ("gguf", SERVE),
+    "transformers": ("transformers", SERVE),
+    "exllamav2": ("exllama", [sys.executable, "-m", "tests.support.exllama_on_cpu", "serve"]),
+}
 PERSONA = {"role": "system", "content": "You answer in one short sentence."}
 
 
@@ -24,11 +30,17 @@ def adapters(checkpoint, tmp_path_factory):
     }
 
 
+@pytest.fixture(scope="module", params=BACKENDS)
+def backend(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, cache_dir, adapters):
-    flags = ["-m", MODEL, "-c", 512, "--cache-dir", cache_dir]
+def server(tmp_path_factory, cache_dir, adapters, backend):
+    flags = ["-m", MODEL, "-c", 512, "--cache-dir", cache_dir, "--backend", backend]
     flags += [flag for name, path in adapters.items() for flag in ("-l", f"{name}={path}")]
-    with Server(tmp_path_factory.mktemp("real"), *flags) as server:
+    command = BACKENDS[backend][1]
+    with Server(tmp_path_factory.mktemp("real"), *flags, command=command) as server:
         yield server
 
 
@@ -41,7 +53,7 @@ def assert_greedy(model, tokenizer, prompt, text):
 
 
 def test_a_conversation_is_transformers_own_and_is_never_reread(
-    server, uuid, reference_model, reference_tokenizer
+    server, backend, uuid, reference_model, reference_tokenizer
 ):
     messages, held = [PERSONA], 0
     server.put(uuid=uuid, messages=messages)
@@ -58,7 +70,7 @@ def test_a_conversation_is_transformers_own_and_is_never_reread(
         messages.append({"role": "assistant", "content": reply["text"]})
         held = reply["ctx"] - 1
     assert "Paris" in server.said(uuid)[1]
-    assert (reply["model"], reply["type"]) == ("SmolLM2-135M-Instruct", "gguf")
+    assert (reply["model"], reply["type"]) == ("SmolLM2-135M-Instruct", BACKENDS[backend][0])
     assert reply["rate"] > 0
 
 
@@ -171,8 +183,23 @@ def test_each_adapter_gives_what_peft_gives_from_a_cold_start(
         assert_greedy(oracle, reference_tokenizer, prompt, replies[""]["text"])
 
 
-def test_the_gguf_path_never_loads_torch(server):
-    assert "libtorch" not in Path(f"/proc/{server.worker_pid}/maps").read_text()
+def test_only_the_gguf_path_does_without_torch(server, backend):
+    has_torch = "libtorch" in Path(f"/proc/{server.worker_pid}/maps").read_text()
+    assert has_torch == (backend != "llama.cpp")
+
+
+def test_a_conversation_goes_on_under_another_back_end_and_model(tmp_path, cache_dir):
+    with Server(tmp_path, "-m", MODEL, "-c", 256, "--cache-dir", cache_dir) as first:
+        first.put(uuid="a", messages=[PERSONA])
+        reply = first.chat("a", "Hi", **GREEDY)
+    with Server(tmp_path, "-m", "openai-community/gpt2") as second:
+        assert "Not using llama.cpp" in second.log
+        assert second.get("/health")["context_length"] == 1024
+        text = f"{PERSONA['content']}USER: Hi\nASSISTANT:{reply['text']}\nUSER: Bye\nASSISTANT:"
+        assert second.get("/sessions/a/prompt", query="Bye")["text"] == text
+        assert second.chat("a", "Bye", **GREEDY)["type"] == "transformers"
+        assert len(second.said("a")) == 4
+        assert second.complete("One, two, three,", **GREEDY)["text"].startswith(" four, five")
 
 
 def test_a_turn_survives_kill_9_and_the_second_start_needs_no_network(tmp_path, cache_dir):

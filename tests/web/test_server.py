@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from tests.support.server import BIN, ROOT, SCRIPTED, SERVE, Server, eventually, free_port
-from tests.support.tiny import build_adapter, build_llama
+from tests.support.tiny import build_adapter, build_model
 
 COMMANDS = {
     "sessions serve": SERVE,
@@ -20,7 +20,7 @@ COMMANDS = {
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return build_llama(tmp_path_factory.mktemp("model"))
+    return build_model(tmp_path_factory.mktemp("model"))
 
 
 def failure(folder, *flags, **options):
@@ -28,7 +28,9 @@ def failure(folder, *flags, **options):
     with Server(folder, *flags, wait=False, **options) as server:
         assert server.process.wait(120) != 0
     [line] = [
-        line for line in server.log.splitlines() if not line.startswith(("Converting", "Context"))
+        line
+        for line in server.log.splitlines()
+        if not line.startswith(("Converting", "Context", "Back end"))
     ]
     assert line.startswith("Error: ")
     return line
@@ -82,7 +84,7 @@ def test_a_failed_start_is_one_clear_line(tmp_path, model, flags, cause):
 
 
 def test_an_adapter_for_another_model_is_refused(tmp_path, model):
-    other = build_llama(tmp_path / "other", hidden_size=32)
+    other = build_model(tmp_path / "other", hidden_size=32)
     adapter = build_adapter(other, tmp_path / "adapter")
     assert str(adapter) in failure(tmp_path, "-m", model, "-l", adapter)
 
@@ -93,8 +95,10 @@ def test_a_damaged_database_is_left_alone(tmp_path):
     assert (tmp_path / "sessions.db").read_text() == "someone's notes " * 100
 
 
-def test_cuda_fails_rather_than_run_on_the_cpu(tmp_path, model):
-    assert "no GPU" in failure(tmp_path, "-m", model, "--device", "cuda", CUDA_VISIBLE_DEVICES="")
+@pytest.mark.parametrize("backend", ["auto", "transformers", "exllamav2"])
+def test_cuda_fails_rather_than_run_on_the_cpu(tmp_path, model, backend):
+    flags = ["-m", model, "--device", "cuda", "--backend", backend]
+    assert "GPU" in failure(tmp_path, *flags, CUDA_VISIBLE_DEVICES="")
 
 
 def test_health_is_503_until_the_model_is_loaded(tmp_path):

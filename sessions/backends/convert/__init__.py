@@ -5,8 +5,8 @@ The converters are imported only on a cache miss: their libraries are slow to lo
 
 from pathlib import Path
 
+from sessions.backends.checkpoint.files import Declined, NumberFormat
 from sessions.backends.convert.cache import converted
-from sessions.backends.convert.source import Declined, NumberFormat
 
 __all__ = ["Declined", "adapter_to_gguf", "checkpoint_to_gguf"]
 

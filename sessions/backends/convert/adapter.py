@@ -8,37 +8,15 @@ from typing import Any
 
 from gguf import GGMLQuantizationType as Kind
 
+from sessions.backends.checkpoint import lora
+from sessions.backends.checkpoint.files import Broken, Json, NotListed, reporting
 from sessions.backends.convert.architecture import Dimensions
-from sessions.backends.convert.source import Broken, Json, NotListed, read_json, reporting
 from sessions.backends.convert.weights import Block, Stored, tensors_in
 from sessions.backends.convert.writer import Tensor, write_gguf
 from sessions.backends.llama import library
 from sessions.backends.llama.vocabulary import LlamaVocabulary
 from sessions.errors import StartError
 
-_TENSOR_NAME = re.compile(
-    r"base_model\.model\.(?P<module>model\.layers\.\d+\.(?:self_attn\.[qkvo]|mlp\.(?:gate|up|down))"
-    r"_proj)\.lora_(?P<half>[AB])\.weight"
-)
-# Options that are applied here, or that say nothing about inference. PEFT keeps gaining variants,
-# so any other that is switched on is declined.
-_HANDLED_OPTIONS = frozenset(
-    {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
-    | {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
-    | {"auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode"}
-    | {"lora_dropout", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"}
-)
-_LISTED_VALUES: dict[str, tuple[object, ...]] = {
-    "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM",),
-    "bias": ("none",),
-    "init_lora_weights": (
-        True,
-        "gaussian",
-        "eva",
-        "orthogonal",
-    ),  # PiSSA and others alter the base.
-}
 # With an alpha of 0 llama.cpp scales nothing. Each module's own scale is in its B matrix.
 _METADATA = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 0.0}
 _ALTERNATIVE = (
@@ -48,13 +26,8 @@ _ALTERNATIVE = (
 
 
 def write_adapter(folder: Path, base_gguf: Path, target: Path) -> None:
-    if not (folder / "adapter_config.json").exists():
-        raise StartError(
-            f"{folder} has no adapter_config.json. Give --lora a PEFT folder or a GGUF adapter."
-        )
-    with reporting(folder, _ALTERNATIVE):
-        config = read_json(folder / "adapter_config.json")
-        _check_options(config)
+    with reporting(folder, "convert {} to GGUF", _ALTERNATIVE):
+        config = lora.plain_config(folder)
         pairs = _pairs(folder)
         base = _dimensions(base_gguf)
         if misfit := _misfit(pairs, base, config):
@@ -72,22 +45,13 @@ def write_adapter(folder: Path, base_gguf: Path, target: Path) -> None:
         write_gguf(target, _METADATA, tensors, f"Converting the adapter {folder.name}")
 
 
-def _check_options(config: Json) -> None:
-    for option, value in sorted(config.items(), key=lambda item: item[0] != "peft_type"):
-        if value and option not in _HANDLED_OPTIONS and value not in _LISTED_VALUES.get(option, ()):
-            raise NotListed(f"it sets {option} to {value}")
-
-
 def _pairs(folder: Path) -> dict[str, tuple[Stored, Stored]]:
     """The A and B matrices of each adapted module."""
-    file = folder / "adapter_model.safetensors"
-    if not file.exists() and file.with_suffix(".bin").exists():
-        raise NotListed(f"its weights are a pickle, which can run code, and not {file.name}")
+    file = lora.weights_file(folder)
     halves: dict[str, dict[str, Stored]] = {}
     for name, tensor in tensors_in(file).items():
-        if not (match := _TENSOR_NAME.fullmatch(name)):
-            raise NotListed(f"{name} is not a LoRA matrix of a Llama layer's projections")
-        halves.setdefault(match["module"], {})[match["half"]] = tensor
+        module, half = lora.module_and_half(name)
+        halves.setdefault(module, {})[half] = tensor
     if not halves:
         raise Broken(f"{file.name} holds no tensors")
     for module, pair in halves.items():

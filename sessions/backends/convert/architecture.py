@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sessions.backends.convert.source import Broken, Json, NotListed, count, positive
+from sessions.backends.checkpoint.files import Broken, Json, NotListed, count, positive, stated_rope
 from sessions.backends.convert.weights import Block
 from sessions.backends.convert.writer import Metadata
 
@@ -143,13 +143,11 @@ def _listed(config: Json) -> Json:
 
 
 def _rope(config: Json) -> Json:
-    """The old and the new spelling as one, with transformers' order of precedence."""
-    stated = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    stated = stated_rope(config)
     if any(isinstance(value, dict) for value in stated.values()):
         raise NotListed("its RoPE differs from layer to layer")
     rope: Json = {
-        "rope_type": stated.get("type", "default"),
-        "rope_theta": config.get("rope_theta", 10000.0),
+        "rope_theta": 10000.0,
         "partial_rotary_factor": config.get("partial_rotary_factor"),
         "original_max_position_embeddings": config["max_position_embeddings"],
         **stated,

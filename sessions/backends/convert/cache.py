@@ -10,15 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sessions.backends.base import digest, file_stamps
+from sessions.backends.base import digest, file_stamps, folder_stamps
 from sessions.errors import StartError
 
 log = logging.getLogger(__name__)
 
 CONVERTER_VERSION = 1
 """Raise it with any change to what the converters write."""
-
-_SOURCE_SUFFIXES = (".json", ".jinja", ".safetensors")
 
 
 def converted(
@@ -56,8 +54,7 @@ def converted(
 
 def _version(source: Path, base: Path | None) -> str:
     try:
-        files = [f for f in source.iterdir() if f.suffix in _SOURCE_SUFFIXES and f.is_file()]
-        return digest(CONVERTER_VERSION, file_stamps(files), base and file_stamps([base]))
+        return digest(CONVERTER_VERSION, folder_stamps(source), base and file_stamps([base]))
     except OSError as error:
         raise StartError(
             f"Cannot read {error.filename}: {error.strerror}. Check the path and its permissions."

@@ -5,19 +5,27 @@ from pathlib import Path
 import gguf
 from gguf import GGMLQuantizationType as Kind
 
+from sessions.backends.checkpoint.files import Broken, NotListed, NumberFormat, read_json, reporting
 from sessions.backends.convert.architecture import Architecture
 from sessions.backends.convert.probes import check_tokenisation
-from sessions.backends.convert.source import Broken, NotListed, NumberFormat, read_json, reporting
 from sessions.backends.convert.tokenizer import SourceTokenizer
 from sessions.backends.convert.weights import Stored, checkpoint_tensors
 from sessions.backends.convert.writer import Tensor, write_gguf
 
 _FILE_TYPES = {"q8_0": gguf.LlamaFileType.MOSTLY_Q8_0, "f16": gguf.LlamaFileType.MOSTLY_F16}
 _Q8_0_BLOCK = gguf.GGML_QUANT_SIZES[Kind.Q8_0][0]
+_ALTERNATIVE = "Use --backend transformers, or give --model a GGUF file of this model."
+
+
+def check_listed(folder: Path) -> None:
+    """Raise `Declined` as far as the configuration and the tokenizer's files give a reason."""
+    with reporting(folder, "convert {} to GGUF", _ALTERNATIVE):
+        config = read_json(folder / "config.json")
+        SourceTokenizer(folder, config, Architecture(config).vocabulary_size)
 
 
 def write_checkpoint(folder: Path, target: Path, number_format: NumberFormat) -> None:
-    with reporting(folder, "Give --model a GGUF file of this model instead."):
+    with reporting(folder, "convert {} to GGUF", _ALTERNATIVE):
         config = read_json(folder / "config.json")
         architecture = Architecture(config)
         tensors = _tensors(architecture, checkpoint_tensors(folder), number_format)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from sessions.backends.convert.source import NotListed
+from sessions.backends.checkpoint.files import NotListed
 from sessions.backends.llama.vocabulary import LlamaVocabulary
 from sessions.errors import StartError
 

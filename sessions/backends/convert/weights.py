@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from sessions.backends.convert.source import Broken, NotListed, read_json
+from sessions.backends.checkpoint.files import Broken, NotListed, read_json
 
 Block = NDArray[np.float32]
 

@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
-from sessions.backends.convert.source import NotListed
+from sessions.backends.checkpoint.files import NotListed
 from sessions.backends.convert.weights import Block
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,6 @@
 """The back end on llama.cpp. Each slot is one of its sequences."""
 
 import ctypes
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,19 +11,17 @@ import numpy as np
 
 from sessions.backends.base import (
     BASE_MODEL,
-    LONGEST_DEFAULT_CONTEXT,
     Chunk,
     Logits,
-    digest,
+    context_length,
     file_stamps,
+    fingerprints,
 )
 from sessions.backends.llama import library, parameters
 from sessions.backends.llama.vocabulary import LlamaVocabulary
 from sessions.backends.vocabulary import Vocabulary
 from sessions.errors import StartError
 from sessions.settings import ModelSettings
-
-log = logging.getLogger(__name__)
 
 
 class LlamaBackend:
@@ -44,7 +41,7 @@ class LlamaBackend:
         self._adapters = {name: self._open_adapter(file) for name, file in adapters.items()}
         self.adapters = frozenset(adapters)
         self.slots = settings.slots
-        self.context = settings.length or min(vocabulary.trained_context, LONGEST_DEFAULT_CONTEXT)
+        self.context = context_length(settings, vocabulary.trained_context)
         self.batch_size = max(settings.batch_size, self.slots)
 
         params = parameters.for_context(settings, model, self.context, self.batch_size)
@@ -68,9 +65,7 @@ class LlamaBackend:
         layout = (params.flash_attn_type, params.kv_unified, settings.cache_type, self.slots)
         rope = (params.rope_freq_base, params.rope_freq_scale, self.context)
         facts = (llama.__version__, file_stamps([path]), model_params.n_gpu_layers, layout, rope)
-        self._fingerprints = {BASE_MODEL: digest(facts)} | {
-            name: digest(facts, file_stamps([file])) for name, file in adapters.items()
-        }
+        self._fingerprints = fingerprints(facts, adapters)
 
     def forward(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
         if sum(len(chunk.tokens) for chunk in chunks) > self.batch_size:
@@ -96,7 +91,7 @@ class LlamaBackend:
             raise RuntimeError(f"llama.cpp failed with status {status}: {library.failure_reason()}")
         shape = (rows, len(self.vocabulary))
         start = ctypes.addressof(llama.llama_get_logits(self._context).contents) if rows else 0
-        buffer = (ctypes.c_float * (rows * shape[1])).from_address(start)
+        buffer: Any = (ctypes.c_float * (rows * shape[1])).from_address(start)
         logits = np.ndarray(shape, np.float32, buffer) if rows else np.empty(shape, np.float32)
         return [logits[first_row[c.slot] : first_row[c.slot] + c.outputs] for c in chunks]
 

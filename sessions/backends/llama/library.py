@@ -37,6 +37,12 @@ def initialise() -> None:
     llama.llama_backend_init()
 
 
+def gpu_support() -> bool:
+    """Whether this build can use a GPU, and finds one."""
+    initialise()
+    return bool(llama.llama_supports_gpu_offload())
+
+
 def failure_reason() -> str:
     """The first error logged since the last call; the later ones only follow from it."""
     reason = _errors[0].split(": ", 1)[-1] if _errors else "llama.cpp gave no reason"

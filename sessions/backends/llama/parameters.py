@@ -7,7 +7,7 @@ from typing import Any
 import llama_cpp as llama
 
 from sessions.backends import hardware
-from sessions.backends.base import ntk_base
+from sessions.backends.base import choose_cache, ntk_base
 from sessions.backends.llama import library
 from sessions.errors import StartError
 from sessions.settings import ModelSettings
@@ -31,16 +31,7 @@ _LOAD_MODES = {  # By (mmap, mlock).
     (True, True): llama.LLAMA_LOAD_MODE_MMAP_MLOCK,
 }
 # Values of ggml_type.
-_CACHE_TYPES = {
-    "f32": 0,
-    "f16": 1,
-    "q4_0": 2,
-    "q4_1": 3,
-    "q5_0": 6,
-    "q5_1": 7,
-    "q8_0": 8,
-    "bf16": 30,
-}
+_CACHE_TYPES = {"f16": 1, "bf16": 30, "f32": 0, "q8": 8, "q5_1": 7, "q5_0": 6, "q4_1": 3, "q4": 2}
 _NO_DEVICES = ctypes.c_void_p()  # An empty list, as a null pointer ends it.
 
 _CUDA_BUILD = (
@@ -61,7 +52,7 @@ def for_model(settings: ModelSettings) -> llama.llama_model_params:
             raise StartError(f"--tensor-split takes up to {devices} positive shares, such as 3,1.")
         params.tensor_split = (ctypes.c_float * devices)(*shares)
     if settings.device == "cpu":
-        params.devices = ctypes.addressof(_NO_DEVICES)
+        params.devices = ctypes.addressof(_NO_DEVICES)  # type: ignore[assignment]
     return params
 
 
@@ -79,7 +70,7 @@ def for_context(
     params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attention]
     # One buffer lets any slots share a pass, but only flash attention skips the others' cells.
     params.kv_unified = settings.flash_attention != "off"
-    params.type_k = params.type_v = _CACHE_TYPES[settings.cache_type]
+    params.type_k = params.type_v = choose_cache(settings, _CACHE_TYPES, "llama.cpp")
     params.offload_kqv = settings.kv_offload
     params.no_perf = True
 
@@ -102,7 +93,7 @@ def _head_size(model: Any) -> float:
 def _uses_gpu(settings: ModelSettings) -> bool:
     if settings.device == "cpu":
         return False
-    if llama.llama_supports_gpu_offload():
+    if library.gpu_support():
         return True
     if settings.device == "cuda":
         raise StartError(

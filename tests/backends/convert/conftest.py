@@ -8,7 +8,7 @@ from sessions.backends.base import BASE_MODEL, Chunk
 from sessions.backends.convert import checkpoint_to_gguf
 from sessions.backends.llama.backend import LlamaBackend
 from sessions.settings import ModelSettings
-from tests.support.tiny import build_llama
+from tests.support.tiny import build_model
 
 TOKENS = np.random.default_rng(0).integers(400, size=96).tolist()
 
@@ -16,7 +16,7 @@ TOKENS = np.random.default_rng(0).integers(400, size=96).tolist()
 @pytest.fixture(scope="session")
 def pristine(tmp_path_factory):
     """A tiny checkpoint that no test changes."""
-    return build_llama(tmp_path_factory.mktemp("pristine"))
+    return build_model(tmp_path_factory.mktemp("pristine"))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from sessions.backends.convert import Declined, adapter_to_gguf, checkpoint_to_gguf
 from sessions.errors import StartError
-from tests.support.tiny import build_adapter, build_llama, edit_json
+from tests.support.tiny import build_adapter, build_model, edit_json
 
 TOLERANCE, CHANGED = 0.01, 0.1
 PATTERNS = {
@@ -66,7 +66,7 @@ def test_peft_logits(options, pristine, tmp_path, convert, convert_adapter, logi
 
 
 def test_bf16_on_a_model_with_its_own_head_size(tmp_path, convert, convert_adapter, logit_gap):
-    base = build_llama(tmp_path / "model", head_dim=32)
+    base = build_model(tmp_path / "model", head_dim=32)
     folder = build_adapter(base, tmp_path / "adapter")
     edit_tensors(folder, lambda tensors: {name: t.bfloat16() for name, t in tensors.items()})
     gap = logit_gap(with_peft(base, folder), convert(base), convert_adapter(folder, base))
@@ -143,7 +143,7 @@ def test_another_architecture_is_declined(adapter, pristine, convert, tmp_path):
 )
 def test_an_adapter_for_another_model(other, reason, adapter, tmp_path, convert_adapter):
     with pytest.raises(StartError, match=f"is for another model: .*{reason}") as raised:
-        convert_adapter(adapter, build_llama(tmp_path / "model", **other))
+        convert_adapter(adapter, build_model(tmp_path / "model", **other))
     assert not isinstance(raised.value, Declined)
 
 

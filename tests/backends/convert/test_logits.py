@@ -6,7 +6,7 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from sessions.backends.convert import checkpoint_to_gguf, weights
-from tests.support.tiny import TOKENIZERS, build_llama, edit_json
+from tests.support.tiny import TOKENIZERS, build_model, edit_json
 
 TOLERANCE = {"f16": 0.01, "q8_0": 0.08}
 WRONG = 0.2
@@ -45,7 +45,7 @@ def load(folder):
     ],
 )
 def test_a_tiny_model_gives_the_same_logits(options, tmp_path, convert, logit_gap):
-    folder = build_llama(tmp_path / "model", **options)
+    folder = build_model(tmp_path / "model", **options)
     for number_format, tolerance in TOLERANCE.items():
         assert logit_gap(load(folder), convert(folder, number_format)) < tolerance
 

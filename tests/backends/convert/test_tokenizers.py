@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from sessions.backends.convert import checkpoint_to_gguf
 from sessions.backends.convert.probes import PROBES
 from sessions.backends.llama.vocabulary import LlamaVocabulary
-from tests.support.tiny import CHATML, TEXT, TOKENIZERS, build_llama, edit_json
+from tests.support.tiny import CHATML, TEXT, TOKENIZERS, build_model, edit_json
 
 TEXTS = [*PROBES, TEXT, "<|im_start|>user\nHi<|im_end|> there<|im_end|>the end", "a</s>b <s> c"]
 AS_SAVED = {"tokenizer_class": "PreTrainedTokenizerFast"}
@@ -53,14 +53,14 @@ def assert_same_ids(gguf, folder, texts=TEXTS):
     ],
 )
 def test_ids_equal_those_of_transformers(options, settings, spec, tmp_path, convert):
-    folder = build_llama(tmp_path / "model", **options)
+    folder = build_model(tmp_path / "model", **options)
     edit_json(folder / "tokenizer_config.json", **settings)
     edit_json(folder / "tokenizer.json", **spec)
     assert_same_ids(convert(folder), folder)
 
 
 def test_llama3_as_older_libraries_saved_it(tmp_path, convert):
-    folder = build_llama(tmp_path / "model", "llama-bpe")
+    folder = build_model(tmp_path / "model", "llama-bpe")
     bpe = json.loads((folder / "tokenizer.json").read_bytes())["model"]
     del bpe["ignore_merges"]
     bpe["merges"] = [" ".join(pair) for pair in bpe["merges"][:-20]]  # So that the option matters.
@@ -70,7 +70,7 @@ def test_llama3_as_older_libraries_saved_it(tmp_path, convert):
 
 @pytest.mark.parametrize("file", ["tokenizer_config.json", "added_tokens.json"])
 def test_tokens_added_outside_tokenizer_json(file, tmp_path, convert):
-    folder = build_llama(tmp_path / "model", padding=4)
+    folder = build_model(tmp_path / "model", padding=4)
     free = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
     if file == "added_tokens.json":
         (folder / file).write_text(json.dumps({"<tool>": free}))

@@ -13,7 +13,7 @@ NumberFormat = Literal["q8_0", "f16"]
 
 
 class Declined(StartError):
-    """The source may be sound, but the converter cannot vouch for the result."""
+    """The source may be sound, but this back end cannot vouch for the result."""
 
 
 class NotListed(Exception):
@@ -25,13 +25,13 @@ class Broken(Exception):
 
 
 @contextmanager
-def reporting(folder: Path, alternative: str) -> Iterator[None]:
+def reporting(folder: Path, action: str = "load {}", alternative: str = "") -> Iterator[None]:
     """Turn what goes wrong with `folder` into one line. `alternative` follows a decline."""
     repair = "Repair its files or download them again."
     try:
         yield
     except NotListed as reason:
-        line = f"Cannot convert {folder} to GGUF: {reason}. {alternative}"
+        line = f"Cannot {action.format(folder)}: {reason}. {alternative}".strip()
         raise Declined(" ".join(line.splitlines())) from None
     except Broken as reason:
         line = f"Cannot read {folder}: {reason}. {repair}"
@@ -62,6 +62,23 @@ def read_json(path: Path, *, optional: bool = False) -> Json:
     if not isinstance(content, dict):
         raise Broken(f"{path.name} is not a JSON object")
     return content
+
+
+def stated_rope(config: Json) -> Json:
+    """The old and the new spelling as one, with transformers' order of precedence."""
+    stated = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    theta = {"rope_theta": config["rope_theta"]} if config.get("rope_theta") else {}
+    return {"rope_type": stated.get("type", "default"), **theta, **stated}
+
+
+def quantisation(folder: Path, config: Json) -> str | None:
+    """The method by which the checkpoint is already quantised, such as `exl2` or `gptq`."""
+    if method := (config.get("quantization_config") or {}).get("quant_method"):
+        return str(method).lower()
+    # Early ones do not say so in config.json.
+    if (folder / "quantize_config.json").exists():
+        return "gptq"
+    return "exl2" if any(folder.glob("output*.safetensors")) else None
 
 
 def count(config: Json, key: str, default: int | None = None) -> int:

@@ -1,0 +1,46 @@
+"""The Transformers back end over HTTP, beside `model.generate` called directly."""
+
+import time
+from collections.abc import Iterator
+
+from benchmarks.results import Result, paired
+from benchmarks.servers import Ours
+from benchmarks.stage import MODEL, Stage
+from benchmarks.throughput import STORYTELLER, story_query, tokens_per_second
+from sessions.backends.lookup import find_model
+from sessions.engine.generator import Generation
+
+_LENGTH = 48
+
+
+def transformers(stage: Stage) -> Iterator[Result]:
+    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+
+    logging.disable_progress_bar()
+    folder = find_model(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    names = ("temperature", "top_k", "top_p", "repetition_penalty")
+    sampling = {name: getattr(Generation, name) for name in names} | {"do_sample": True}
+    flags = ["--backend", "transformers", "--device", "cpu"]
+    with Ours(MODEL, stage.folder(), 4096, 8, *flags) as server:
+
+        def generate(round: int) -> float:
+            server.wait_until_idle()
+            messages = [*STORYTELLER, {"role": "user", "content": story_query(stage)}]
+            began = time.perf_counter()
+            prompt = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_tensors="pt"
+            )
+            model.generate(**prompt, **sampling, min_new_tokens=_LENGTH, max_new_tokens=_LENGTH)
+            return _LENGTH / (time.perf_counter() - began)
+
+        generate(0)
+        for bots, name in ((1, "one stream"), (8, "8 streams in total")):
+            yield paired(
+                f"Transformers: {name}, beside one of `generate`",
+                "tokens/s",
+                stage.long_rounds,
+                lambda round, bots=bots: tokens_per_second(server, stage, bots, _LENGTH),
+                generate,
+            )

@@ -1,0 +1,1 @@
+"""Reading a Hugging Face checkpoint's files, without torch, for every back end."""

@@ -1,0 +1,62 @@
+"""PEFT folders, and which of them hold the plain LoRA that runtimes without PEFT can apply."""
+
+import re
+from pathlib import Path
+
+from sessions.backends.checkpoint.files import Json, NotListed, read_json
+from sessions.errors import StartError
+
+_TENSOR_NAME = re.compile(
+    r"base_model\.model\.(?P<module>model\.layers\.\d+\.(?:self_attn\.[qkvo]|mlp\.(?:gate|up|down))"
+    r"_proj)\.lora_(?P<half>[AB])\.weight"
+)
+# Options that the runtime must apply, or that say nothing about inference. PEFT keeps gaining
+# variants, so any other that is switched on is declined.
+_HANDLED_OPTIONS = frozenset(
+    {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
+    | {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
+    | {"auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode"}
+    | {"lora_dropout", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"}
+)
+_LISTED_VALUES: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "bias": ("none",),
+    "init_lora_weights": (
+        True,
+        "gaussian",
+        "eva",
+        "orthogonal",
+    ),  # PiSSA and others alter the base.
+}
+
+
+def peft_config(folder: Path) -> Json:
+    if not (folder / "adapter_config.json").exists():
+        raise StartError(
+            f"{folder} has no adapter_config.json. "
+            "Give --lora a PEFT folder, or under llama.cpp a GGUF adapter."
+        )
+    return read_json(folder / "adapter_config.json")
+
+
+def plain_config(folder: Path) -> Json:
+    config = peft_config(folder)
+    for option, value in sorted(config.items(), key=lambda item: item[0] != "peft_type"):
+        if value and option not in _HANDLED_OPTIONS and value not in _LISTED_VALUES.get(option, ()):
+            raise NotListed(f"it sets {option} to {value}")
+    return config
+
+
+def weights_file(folder: Path) -> Path:
+    file = folder / "adapter_model.safetensors"
+    if not file.exists() and file.with_suffix(".bin").exists():
+        raise NotListed(f"its weights are a pickle, which can run code, and not {file.name}")
+    return file
+
+
+def module_and_half(tensor_name: str) -> tuple[str, str]:
+    """Such as `model.layers.0.mlp.up_proj` and `A`."""
+    if not (match := _TENSOR_NAME.fullmatch(tensor_name)):
+        raise NotListed(f"{tensor_name} is not a LoRA matrix of a Llama layer's projections")
+    return match["module"], match["half"]

@@ -1,0 +1,90 @@
+"""The vocabulary of a checkpoint, on the `tokenizers` library."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+
+from tokenizers import Tokenizer
+
+from sessions.backends.checkpoint.files import Json
+from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer, pipeline_steps
+from sessions.backends.vocabulary import AddedToken, Place, Vocabulary
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class CheckpointVocabulary(Vocabulary):
+    def __init__(self, source: CheckpointTokenizer, size: int, trained_context: int) -> None:
+        """`size` is the number of the model's logits, which need not be that of the tokens."""
+        tokenizer = source.tokenizer
+        self._plain = {place: _plain_tokenizer(source, place) for place in Place}
+        added = {i: t for i, t in tokenizer.get_added_tokens_decoder().items() if i < size}
+        texts, to_bytes = map(tokenizer.id_to_token, range(size)), _byte_reader(source)
+        bos, eos = source.special("bos_token"), source.special("eos_token")
+        if leading := source.leading_tokens():
+            bos = leading[0]
+        super().__init__(
+            pieces=[
+                added[token].content.encode() if token in added else to_bytes(text or "")
+                for token, text in enumerate(texts)
+            ],
+            added=[
+                AddedToken(i, t.content, t.special, t.lstrip, t.rstrip) for i, t in added.items()
+            ],
+            end_tokens=(end for end in source.ends if end < size),
+            bos=bos if bos is not None and bos < size else None,
+            eos=eos if eos is not None and eos < size else None,
+            wants_bos=bool(leading),
+            chat_template=source.chat_template,
+            trained_context=trained_context,
+        )
+
+    def _tokenize(self, text: str, place: Place) -> Sequence[int]:
+        return list(self._plain[place].encode(text).ids)
+
+
+def _plain_tokenizer(source: CheckpointTokenizer, place: Place) -> Tokenizer:
+    """Knows no added tokens, and adds a leading space only where the whole prompt would get one."""
+
+    def without_space(step: Json) -> Json:
+        if step["type"] == "Metaspace":
+            scheme = step.get("prepend_scheme", "always")
+            if place is Place.AFTER_TEXT or (place is Place.AFTER_TOKEN and scheme == "first"):
+                return step | {"prepend_scheme": "never"}
+        if step["type"] == "ByteLevel" and place is Place.AFTER_TEXT:
+            return step | {"add_prefix_space": False}
+        return step
+
+    normalizers = pipeline_steps(source.spec.get("normalizer"), "normalizers")
+    if place is Place.AFTER_TEXT:
+        normalizers = [step for step in normalizers if step["type"] != "Prepend"]
+    splitters = pipeline_steps(source.spec.get("pre_tokenizer"), "pretokenizers")
+    spec = {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": list(map(without_space, splitters))},
+        "model": {"type": "BPE", "vocab": {}, "merges": []},
+    }
+    plain = Tokenizer.from_str(json.dumps(spec))
+    plain.model = source.tokenizer.model  # Shared, not copied.
+    return plain
+
+
+def _byte_reader(source: CheckpointTokenizer) -> Callable[[str], bytes]:
+    """From a token as the vocabulary spells it to its bytes, which may be part of a character."""
+    steps = pipeline_steps(source.spec.get("decoder"), "decoders")
+    steps += pipeline_steps(source.spec.get("pre_tokenizer"), "pretokenizers")
+    if any(step["type"] == "ByteLevel" for step in steps):
+        # Printable bytes stand for themselves, and the rest for the characters from U+0100 on.
+        printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+        hidden = [byte for byte in range(256) if byte not in printable]
+        table = {256 + n: byte for n, byte in enumerate(hidden)}
+        return lambda text: text.translate(table).encode("latin-1", errors="ignore")
+    decoder = source.tokenizer.decoder
+
+    def to_bytes(text: str) -> bytes:
+        if byte := _BYTE_TOKEN.fullmatch(text):
+            return bytes.fromhex(byte[1])
+        # After another token, as a decoder drops the first one's leading space.
+        return (decoder.decode(["a", text])[1:] if decoder else text).encode()
+
+    return to_bytes

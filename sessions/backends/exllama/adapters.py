@@ -1,0 +1,51 @@
+"""PEFT adapters through ExLlamaV2Lora, less those that it would apply wrongly."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from sessions.backends.checkpoint import lora
+from sessions.backends.checkpoint.files import NotListed, reporting
+from sessions.backends.torch_support import one_line
+from sessions.errors import StartError
+
+
+def load_adapter(library: Any, model: Any, folder: Path) -> Any:
+    with reporting(folder, "apply {} on ExLlamaV2", "Merge it into its model instead."):
+        config, weights = lora.plain_config(folder), lora.weights_file(folder)
+        if config.get("rank_pattern") or config.get("alpha_pattern"):
+            raise NotListed("the library ignores rank_pattern and alpha_pattern")
+        if model.config.arch.lm.residual_stream_fp32:
+            raise NotListed("the library takes no adapter for this architecture")
+        try:
+            with safe_open(weights, "pt") as file, tempfile.NamedTemporaryFile("w") as clean:
+                modules = {lora.module_and_half(name)[0] for name in list(file.keys())}
+                json.dump(config, clean)  # The library cannot read past a BOM.
+                clean.flush()
+                adapter = library.ExLlamaV2Lora(model, clean.name, str(weights))
+        except (KeyError, ValueError, OSError, SafetensorError) as error:
+            raise StartError(
+                f"Cannot load the adapter {folder}: {one_line(error).strip(' #')}. "
+                "Use one that was trained on this model."
+            ) from error
+    for mlp in {module.rpartition(".")[0] for module in modules if ".mlp." in module}:
+        _follow_reordering(model, adapter, mlp)
+    return adapter
+
+
+@torch.inference_mode()
+def _follow_reordering(model: Any, adapter: Any, mlp: str) -> None:
+    """The loader sorts an EXL2 MLP's inner channels into `down_proj`'s order, but no adapter's."""
+    key = f"{mlp}.down_proj.q_invperm"
+    if key not in model.config.tensor_file_map or model.config.checkpoint_fused_mlp:
+        return
+    with safe_open(model.config.tensor_file_map[key], "pt") as file:
+        order = file.get_tensor(key).argsort()
+    # The library holds the matrices transposed, and its kernels keep their addresses.
+    for name, axis in (("gate_proj.lora_B", 1), ("up_proj.lora_B", 1), ("down_proj.lora_A", 0)):
+        if (matrix := adapter.tensors.get(f"{mlp}.{name}.weight")) is not None:
+            matrix.copy_(matrix.index_select(axis, order.to(matrix.device)))

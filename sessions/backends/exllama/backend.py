@@ -1,0 +1,203 @@
+"""The back end on ExLlamaV2.
+
+One cache holds all slots, each as a run of whole pages. With flash-attn, slots that bring the same
+number of tokens share a pass. Without it each runs alone, on a view of its own part of the cache.
+"""
+
+import copy
+import logging
+import tempfile
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sessions.backends import torch_support
+from sessions.backends.base import (
+    BASE_MODEL,
+    Chunk,
+    Logits,
+    choose_cache,
+    context_length,
+    fingerprints,
+    folder_stamps,
+)
+from sessions.backends.checkpoint.files import Declined, reporting
+from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
+from sessions.backends.checkpoint.vocabulary import CheckpointVocabulary
+from sessions.backends.exllama import library
+from sessions.backends.exllama.adapters import load_adapter
+from sessions.backends.exllama.config import listed_config, stage
+from sessions.backends.vocabulary import Vocabulary
+from sessions.errors import StartError
+from sessions.settings import ModelSettings
+
+log = logging.getLogger(__name__)
+
+_PAGE = 256  # flash-attn takes no smaller one.
+_CACHES = {"f16": "", "q8": "_Q8", "q6": "_Q6", "q4": "_Q4"}
+_CACHE_PARTS = ("key_states", "value_states", "key_scales", "value_scales")
+
+
+class ExLlamaBackend:
+    kind = "exllama"
+
+    def __init__(self, folder: Path, adapters: Mapping[str, Path], settings: ModelSettings) -> None:
+        cache_class = "ExLlamaV2Cache" + choose_cache(settings, _CACHES, "ExLlamaV2")
+        listed = listed_config(folder)
+        self._library = exllama = library.load(settings)
+        self.adapters = frozenset(adapters)
+        self.slots = settings.slots
+        self._lengths = [0] * self.slots
+        with reporting(folder):
+            source = CheckpointTokenizer(folder, listed)
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                stage(folder, listed, Path(scratch))
+                config = exllama.ExLlamaV2Config(scratch)
+                self.vocabulary: Vocabulary = CheckpointVocabulary(
+                    source, config.vocab_size, config.max_seq_len
+                )
+                self._configure(config, settings)
+                self._load(config, getattr(exllama, cache_class), settings)
+                loaded = {n: load_adapter(exllama, self._model, p) for n, p in adapters.items()}
+        except StartError:
+            raise
+        except Exception as error:  # The library asserts, and raises whatever comes.
+            if torch_support.is_out_of_memory(error):
+                raise torch_support.too_little_memory(settings, "use --cache-type q4") from None
+            reason = torch_support.one_line(error).strip(" #")
+            raise StartError(f"ExLlamaV2 cannot load {folder}: {reason}.") from error
+        self._loras = {name: [adapter] for name, adapter in loaded.items()} | {BASE_MODEL: None}
+        self._views = [self._view(slot) for slot in range(self.slots)]
+        rope = (settings.scale, settings.ntk_scale, settings.rope_base, self.context)
+        facts = (version("exllamav2"), folder_stamps(folder), cache_class, self.batches, rope)
+        self._fingerprints = fingerprints(facts, adapters)
+
+    @torch.inference_mode()
+    def forward(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
+        def kind(chunk: Chunk) -> int:
+            return len(chunk.tokens) if self.batches else chunk.slot
+
+        results = {}
+        for _, group in groupby(sorted(chunks, key=kind), key=kind):
+            rows = list(group)
+            logits = self._run(rows, self._loras[adapter])
+            for chunk, row in zip(rows, logits, strict=True):
+                results[chunk.slot] = row[len(row) - chunk.outputs :]
+                self._lengths[chunk.slot] += len(chunk.tokens)
+        return [results[chunk.slot] for chunk in chunks]
+
+    def rewind(self, slot: int, keep: int) -> int:
+        self._lengths[slot] = min(self._lengths[slot], keep)
+        return self._lengths[slot]
+
+    def save(self, slot: int) -> memoryview:
+        length = self._lengths[slot]
+        with torch.inference_mode():
+            return torch_support.pack(self._cells(slot, length) | {"length": torch.tensor(length)})
+
+    def load(self, slot: int, state: memoryview) -> None:
+        self._lengths[slot] = 0
+        saved = torch_support.unpack(state)
+        length = int(saved.pop("length", 0))
+        with torch.inference_mode():
+            torch_support.restore(self._cells(slot, length), saved)
+        self._lengths[slot] = length
+
+    def fingerprint(self, adapter: str = BASE_MODEL) -> str:
+        return self._fingerprints[adapter]
+
+    def close(self) -> None:
+        self._model.unload()
+        del self._cache, self._views, self._loras
+
+    def _configure(self, config: Any, settings: ModelSettings) -> None:
+        attention = self._library.attn
+        config.arch_compat_overrides(quiet=True)
+        config.no_sdpa = True  # The library's call of it has no causal mask.
+        self.batches = bool(attention.has_flash_attn_with_paged and not config.no_flash_attn)
+        if not self.batches:
+            log.info("Slots run one after another. Install flash-attn to batch them.")
+        self.context = context_length(settings, config.max_seq_len)
+        if config.arch.lm.keys["learned_pos_emb"] and self.context > config.max_seq_len:
+            raise StartError(f"This model has only {config.max_seq_len} positions. Lower --length.")
+        if 0 < config.sliding_window < self.context:
+            if not (self.batches and attention.has_flash_attn_with_window):
+                raise Declined(
+                    f"ExLlamaV2 needs flash-attn to go beyond this model's sliding window. "
+                    f"Install it, or use --length {config.sliding_window}."
+                )
+            config.sliding_window -= 1  # flash-attn does not count the token itself.
+            config.arch.lm.swa = True  # Or the library ignores the window of Mistral and others.
+        config.max_seq_len = max(self.context, self.slots)
+        self.batch_size = min(max(settings.batch_size, self.slots), config.max_seq_len)
+        config.max_input_len = self.batch_size
+        config.rotary_embedding_base = settings.rope_base or config.rotary_embedding_base
+        config.scale_pos_emb *= settings.scale
+        config.scale_alpha_value = settings.ntk_scale
+
+    def _load(self, config: Any, cache_class: Any, settings: ModelSettings) -> None:
+        self._pages = -(-self.context // _PAGE)
+        cells = self.slots * self._pages * _PAGE
+        self._model = model = self._library.ExLlamaV2(config)
+        if settings.tensor_split:
+            model.load(gpu_split=list(settings.tensor_split))
+            self._cache = cache_class(model, max_seq_len=cells)
+        else:
+            self._cache = cache_class(model, max_seq_len=cells, lazy=True)
+            model.load_autosplit(self._cache)
+
+    def _view(self, slot: int) -> Any:
+        """A cache of one slot that shares its memory with the whole."""
+        size = self._pages * _PAGE
+        own = slice(slot * size, (slot + 1) * size)
+        view = copy.copy(self._cache)
+        view.max_seq_len = size
+        for part in _CACHE_PARTS:
+            setattr(view, part, [tensor[:, own] for tensor in getattr(view, part)])
+        unpacked = getattr(view, "temp_tensors", {})  # A quantised cache's layer in FP16.
+        view.temp_tensors = {gpu: (k[:, own], v[:, own]) for gpu, (k, v) in unpacked.items()}
+        return view
+
+    def _cells(self, slot: int, length: int) -> dict[str, Tensor]:
+        view = self._views[slot]
+        block = max(view.q_block, 1)
+        whole_blocks = -(-length // block) * block
+        return {str(n): tensor[0, :whole_blocks] for n, tensor in enumerate(view.all_tensors())}
+
+    def _run(self, rows: list[Chunk], loras: list[Any] | None) -> Logits:
+        """One pass over chunks of one length. Gives the last positions' logits for each row."""
+        ids = torch.tensor([list(chunk.tokens) for chunk in rows])
+        lengths = [self._lengths[chunk.slot] for chunk in rows]
+        end, outputs = max(lengths) + ids.shape[1], max(chunk.outputs for chunk in rows)
+        if end > self.context or ids.numel() > self.batch_size:  # The kernels check no bounds.
+            raise ValueError("the step is beyond the context or the batch size")
+        if self.batches:
+            cache, first_pages = self._cache, [[chunk.slot * self._pages] for chunk in rows]
+            table = (torch.tensor(first_pages) + torch.arange(-(-end // _PAGE))).int()
+            held = torch.tensor(lengths, dtype=torch.int32)
+            paged = self._library.attn_params.PagedParams
+            params = paged(len(rows), table, held, max(lengths), _PAGE, q_len=ids.shape[1])
+        else:
+            cache, params = self._views[rows[0].slot], None
+        cache.current_seq_len = lengths[0]
+        result = self._model.forward_chunk(
+            ids,
+            cache,
+            attn_params=params,
+            loras=loras,
+            preprocess_only=not outputs,
+            last_id_only=outputs == 1,
+        )
+        if not outputs:
+            return np.empty((len(rows), 0, len(self.vocabulary)), np.float32)
+        logits: Logits = (
+            result["logits"][:, -outputs:, : len(self.vocabulary)].float().cpu().numpy()
+        )
+        return logits

@@ -1,0 +1,59 @@
+"""Which checkpoints ExLlamaV2 computes rightly, and their configuration in the form it reads."""
+
+import json
+from pathlib import Path
+
+from sessions.backends.checkpoint.files import (
+    Json,
+    NotListed,
+    quantisation,
+    read_json,
+    reporting,
+    stated_rope,
+)
+
+QUANTISATIONS = ("exl2", "gptq")
+
+# Those of release 0.3.2. It would load any other as Llama, with a warning and wrong results.
+_CAUSAL = (
+    "Cohere Cohere2 Dbrx Gemma Gemma2 Gemmoe Glm4 GPTBigCode Granite Index InternLM2 Llama MiniCPM "
+    "Mistral Mixtral Orion Phi3 Qwen2 Qwen3 Qwen3Moe Starcoder2 Yi"
+)
+_ARCHITECTURES = {
+    *(f"{name}ForCausalLM" for name in _CAUSAL.split()),
+    *(f"{name}ForConditionalGeneration" for name in ("Gemma3", "Llava", "Mistral3")),
+    "GPT2LMHeadModel",
+}
+_ROPE_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "su")
+
+
+def listed_config(folder: Path) -> Json:
+    """config.json, with RoPE in the one spelling that the library knows. Raises `Declined`."""
+    with reporting(folder, "run {} on ExLlamaV2", "Try --backend transformers."):
+        config = read_json(folder / "config.json")
+        names = config.get("architectures") or ["not named"]
+        if len(names) != 1 or names[0] not in _ARCHITECTURES:
+            raise NotListed(f"it does not know the architecture {', '.join(names)}")
+        if (method := quantisation(folder, config)) not in (None, *QUANTISATIONS):
+            raise NotListed(f"it does not know the quantisation {method}")
+        text = config.get("text_config", config)
+        rope = stated_rope(text)
+        rope |= rope.pop("full_attention", {})  # The library knows the sliding layers' own.
+        if rope["rope_type"] not in _ROPE_KINDS:
+            raise NotListed(f"it does not know the RoPE kind {rope['rope_type']}")
+        rope.pop("type", None)
+        lifted = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+        config |= {key: rope[key] for key in lifted if rope.get(key)}
+        if text.get("use_sliding_window") and "max_window_layers" in text:
+            raise NotListed("it does not know a sliding window in the upper layers only")
+        if text.get("use_sliding_window") is False:
+            text["sliding_window"] = None
+        return config | {"rope_scaling": rope}
+
+
+def stage(folder: Path, config: Json, scratch: Path) -> None:
+    """Make `scratch` a copy of the checkpoint with `config`. The library takes only a folder."""
+    for file in folder.iterdir():
+        if file.name != "config.json":
+            (scratch / file.name).symlink_to(file.absolute())
+    (scratch / "config.json").write_text(json.dumps(config))

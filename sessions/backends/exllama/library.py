@@ -1,0 +1,60 @@
+"""Importing ExLlamaV2, which compiles its CUDA extension the first time."""
+
+import logging
+import os
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from sessions.backends.torch_support import cuda_problem, one_line, set_threads
+from sessions.errors import StartError
+from sessions.settings import ModelSettings
+
+log = logging.getLogger(__name__)
+
+
+def problem() -> str | None:
+    """Why the library cannot run here and what to do about it, or None if it should."""
+    if reason := cuda_problem():
+        return f"it needs an NVIDIA GPU, and {reason}"
+    if not _needs_compiling():
+        return None
+    toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda") / "bin"
+    path = os.pathsep.join([_search_path(), str(toolkit)])
+    tools = {"nvcc": "the CUDA toolkit", os.environ.get("CXX", "c++"): "g++", "ninja": "ninja"}
+    for program, package in tools.items():
+        if not shutil.which(program, path=path):
+            return f"compiling its extension needs {program}; install {package}"
+    return None
+
+
+def load(settings: ModelSettings) -> Any:
+    if reason := "it does not run under --device cpu" if settings.device == "cpu" else problem():
+        raise StartError(f"ExLlamaV2 cannot start: {reason}.")
+    if _needs_compiling():
+        os.environ["PATH"] = _search_path()
+        log.info("Loading ExLlamaV2's extension. The first time, it compiles for several minutes.")
+    try:
+        import exllamav2.attn
+        import exllamav2.attn_params
+    except ModuleNotFoundError:
+        raise
+    except Exception as error:
+        log.debug("The whole failure:", exc_info=True)
+        raise StartError(
+            f"ExLlamaV2's extension did not compile or load: {one_line(error)}. "
+            "Install the CUDA toolkit of the version that torch was built for."
+        ) from error
+    set_threads(settings)  # The import sets them to 1.
+    return exllamav2
+
+
+def _needs_compiling() -> bool:
+    return "exllamav2_ext" not in sys.modules and not find_spec("exllamav2_ext")
+
+
+def _search_path() -> str:
+    """pip puts ninja beside the interpreter, where PATH does not lead unless it was activated."""
+    return os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])

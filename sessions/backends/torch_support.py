@@ -1,0 +1,71 @@
+"""What the two back ends on torch share."""
+
+from collections.abc import Mapping
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from sessions.backends import hardware
+from sessions.errors import StartError
+from sessions.settings import ModelSettings
+
+
+def set_threads(settings: ModelSettings) -> None:
+    torch.set_num_threads(settings.threads or hardware.usable_cores())
+
+
+def cuda_problem() -> str | None:
+    """Why torch cannot use a GPU and what to do about it, or None if it can."""
+    if torch.cuda.device_count():
+        return None
+    if torch.version.cuda is None:
+        release = torch.__version__.split("+")[0]
+        return f"torch {release} was built without CUDA; install its CUDA build (see pytorch.org)"
+    return "torch finds no CUDA device; check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES"
+
+
+def gpu_names() -> list[str]:
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [f"{card.name} ({card.total_memory / 2**30:.0f} GiB)" for card in cards]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "Insufficient VRAM", "Insufficient space", "dispatched on the CPU")
+    return isinstance(error, torch.OutOfMemoryError) or any(p in str(error) for p in phrases)
+
+
+def too_little_memory(settings: ModelSettings, also: str) -> StartError:
+    return StartError(
+        f"There is too little video memory for {settings.model} and {settings.slots} slots. "
+        f"Lower --length or --slots, {also}, or use a smaller model."
+    )
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
+
+
+def pack(tensors: Mapping[str, torch.Tensor]) -> memoryview:
+    """A slot's state as safetensors, which runs no code when it is read."""
+    copies = {
+        name: t.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, t in tensors.items()
+    }
+    return memoryview(safetensors.torch.save(copies))
+
+
+def unpack(state: memoryview) -> dict[str, torch.Tensor]:
+    try:
+        return safetensors.torch.load(bytes(state))
+    except SafetensorError as error:
+        raise ValueError(f"the state is damaged: {error}") from None
+
+
+def restore(views: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]) -> None:
+    """Copy saved tensors into the parts of a cache that they came from."""
+    layouts = [{name: (t.shape, t.dtype) for name, t in each.items()} for each in (views, saved)]
+    if layouts[0] != layouts[1]:
+        raise ValueError("the state is of another cache")
+    for name, view in views.items():
+        view.copy_(saved[name])

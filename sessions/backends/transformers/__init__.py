@@ -1,0 +1,1 @@
+"""The Transformers runtime, for every other causal model."""

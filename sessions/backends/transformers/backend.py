@@ -1,0 +1,99 @@
+"""The back end on Transformers."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from sessions.backends.base import (
+    BASE_MODEL,
+    Chunk,
+    Logits,
+    choose_cache,
+    context_length,
+    fingerprints,
+    folder_stamps,
+)
+from sessions.backends.torch_support import is_out_of_memory, set_threads, too_little_memory
+from sessions.backends.transformers import loading
+from sessions.backends.transformers.packed import PackedSlots
+from sessions.backends.transformers.probe import Probe
+from sessions.backends.transformers.separate import SeparateSlots
+from sessions.backends.vocabulary import Vocabulary
+from sessions.errors import StartError
+from sessions.settings import ModelSettings
+
+log = logging.getLogger(__name__)
+
+
+class TransformersBackend:
+    kind = "transformers"
+
+    def __init__(self, folder: Path, adapters: Mapping[str, Path], settings: ModelSettings) -> None:
+        choose_cache(settings, {"f16": None}, "Transformers")
+        set_threads(settings)
+        self.adapters = frozenset(adapters)
+        self.slots = settings.slots
+        self.batch_size = max(settings.batch_size, self.slots)
+        device = loading.choose_device(settings)
+        quantize = loading.choose_quantisation(folder, settings, device)
+        try:
+            model = loading.load_model(folder, settings, device, quantize)
+            self.vocabulary: Vocabulary = loading.load_vocabulary(folder, model, settings)
+            self.context = context_length(settings, self.vocabulary.trained_context)
+            self._check_context(model.config.get_text_config())
+            self._adapters = loading.Adapters(model, adapters)
+            self._state = self._choose_slots(model)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise too_little_memory(settings, "use --quantize nf4") from None
+        runtime = (transformers.__version__, str(torch.__version__), type(self._state).__name__)
+        rope = (settings.scale, settings.ntk_scale, settings.rope_base)
+        facts = (runtime, folder_stamps(folder), device, str(model.dtype), quantize, rope)
+        self._fingerprints = fingerprints(facts, adapters)
+
+    @property
+    def batches(self) -> bool:
+        return isinstance(self._state, PackedSlots)
+
+    def forward(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
+        self._adapters.choose(adapter)
+        with torch.inference_mode():
+            logits = self._state.forward(chunks)[:, : len(self.vocabulary)].float().cpu().numpy()
+        return np.split(logits, list(accumulate(chunk.outputs for chunk in chunks[:-1])))
+
+    def rewind(self, slot: int, keep: int) -> int:
+        return self._state.rewind(slot, keep)
+
+    def save(self, slot: int) -> memoryview:
+        with torch.inference_mode():
+            return self._state.save(slot)
+
+    def load(self, slot: int, state: memoryview) -> None:
+        with torch.inference_mode():
+            self._state.load(slot, state)
+
+    def fingerprint(self, adapter: str = BASE_MODEL) -> str:
+        return self._fingerprints[adapter]
+
+    def close(self) -> None:
+        del self._state, self._adapters
+
+    def _check_context(self, config: object) -> None:
+        trained = self.vocabulary.trained_context
+        if 0 < trained < self.context and not loading.rope_tables(config):
+            raise StartError(f"This model has only {trained} positions. Lower --length to that.")
+
+    def _choose_slots(self, model: torch.nn.Module) -> PackedSlots | SeparateSlots:
+        with torch.inference_mode():
+            probe = Probe(model, self.vocabulary)
+            packed = PackedSlots.adopt(model, self.slots, self.context, probe)
+            if isinstance(packed, PackedSlots):
+                return packed
+            log.info("This model's slots run one after another, as %s.", packed)
+            return SeparateSlots(model, self.slots, probe)

@@ -1,0 +1,34 @@
+"""A short text on which a way of running the model is checked against one plain pass."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sessions.backends.base import Chunk
+from sessions.backends.vocabulary import Vocabulary
+
+_TEXT = "Pack my box with five dozen liquor jugs, then count to ten and say which of them is full."
+_TOKENS, _CHECKED = 16, 6
+
+
+class Probe:
+    def __init__(self, model: Any, vocabulary: Vocabulary) -> None:
+        self._tokens = vocabulary.encode(_TEXT)[:_TOKENS]
+        ids = torch.tensor([self._tokens], device=model.device)
+        self._expected = model(input_ids=ids).logits[0, -_CHECKED:].float().cpu()
+        is_exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
+        self.tolerance = 1e-3 if is_exact else 0.1
+        """The most that rounding explains."""
+
+    def error(
+        self, forward: Callable[[Sequence[Chunk]], Tensor], *, neighbour: bool = False
+    ) -> float:
+        """As a share of the logits' spread, when the text is read in two steps into slot 0."""
+        others = [Chunk(1, self._tokens[::-1], 0)] if neighbour else []
+        forward([Chunk(0, self._tokens[:-_CHECKED], 0)])
+        got = forward([*others, Chunk(0, self._tokens[-_CHECKED:], _CHECKED)]).float().cpu()
+        error = float((got - self._expected).std() / self._expected.std())
+        return error if math.isfinite(error) else math.inf

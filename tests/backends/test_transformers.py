@@ -1,0 +1,157 @@
+"""What is particular to Transformers: other architectures, quantisation and remote code."""
+
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from sessions.backends.base import Chunk
+from sessions.backends.loader import load_backend
+from sessions.errors import StartError
+from sessions.settings import ModelSettings
+from tests.support.logits import ROUNDING, TOKENS, gap, run
+from tests.support.tiny import build_adapter, build_model, edit_json
+
+WINDOW = {"sliding_window": 16, "head_dim": 16}
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
+
+
+@pytest.fixture
+def load(request, cache_dir):
+    device = "cuda" if request.config.getoption("--gpu") else "cpu"
+
+    def load(model, **settings):
+        given = {"backend": "transformers", "device": device, "quantize": "none"} | settings
+        return load_backend(ModelSettings(model=str(model), cache_dir=cache_dir, **given))
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "model_type, config, batches, rewinds",
+    [
+        ("qwen3", {"head_dim": 32}, True, True),
+        ("gemma2", WINDOW | {"attn_logit_softcapping": 1.0}, True, True),
+        (
+            "gemma3_text",
+            WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
+            True,
+            True,
+        ),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, False, True),
+        ("gpt_oss", WINDOW | EXPERTS, False, False),
+        ("bloom", {}, False, True),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False, False),
+        ("mamba", {}, False, False),
+        ("rwkv", {"context_length": 512}, False, False),
+        ("openai-gpt", {}, False, True),
+    ],
+)
+def test_any_architecture_is_right_whether_or_not_it_can_batch(
+    load, oracle, tmp_path, model_type, config, batches, rewinds
+):
+    folder = build_model(tmp_path, model_type=model_type, **config)
+    backend, expected = load(folder), oracle(folder, TOKENS[:50])
+    assert backend.batches == batches
+    first, _ = backend.forward([Chunk(2, TOKENS[:30], 2), Chunk(0, TOKENS[60:70], 0)])
+    assert gap(first, expected[28:30]) < ROUNDING
+    state = backend.save(2)
+    assert gap(run(backend, 2, TOKENS[30:31]), expected[30:31]) < ROUNDING
+    assert gap(run(backend, 2, TOKENS[31:50]), expected[31:]) < ROUNDING
+    backend.load(0, state)
+    assert gap(run(backend, 0, TOKENS[30:50]), expected[30:]) < ROUNDING
+    kept = backend.rewind(0, 20)
+    assert kept == (20 if rewinds else 0)
+    assert gap(run(backend, 0, TOKENS[kept:25]), expected[kept:25]) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    "settings, layer, tolerance",
+    [
+        ({"quantize": "nf4"}, "Linear4bit", 0.9),
+        ({"quantize": "int8"}, "Linear8bitLt", 0.25),
+        ({"quantize": "auto", "eight": True}, "Linear8bitLt", 0.25),
+    ],
+)
+def test_quantised_weights_with_an_adapter(load, tiny, oracle, settings, layer, tolerance):
+    folder, adapter = tiny("sentencepiece"), tiny("sentencepiece").with_name("adapter")
+    backend = load(folder, lora=(f"a={adapter}",), **settings)
+    assert layer in {type(module).__name__ for module in backend._state._model.modules()}
+    assert backend.batches and backend.fingerprint() != load(folder).fingerprint()
+    base, tuned = oracle(folder, TOKENS[:20]), oracle(folder, TOKENS[:20], adapter)
+    for slot, (name, right, wrong) in enumerate([("", base, tuned), ("a", tuned, base)]):
+        logits = run(backend, slot, TOKENS[:20], name)
+        assert 1e-3 < gap(logits, right) < min(tolerance, gap(logits, wrong))
+
+
+def test_several_adapters_of_any_kind_are_switched(load, tiny, oracle, tmp_path):
+    kinds = {
+        "a": {"use_dora": True},
+        "b": {"target_modules": ["v_proj"], "rank_pattern": {"v_proj": 2}},
+    }
+    folders = {n: build_adapter(tiny("llama"), tmp_path / n, **kind) for n, kind in kinds.items()}
+    backend = load(tiny("llama"), lora=tuple(f"{n}={path}" for n, path in folders.items()))
+    for slot, name in enumerate(["b", "a", "", "b"]):
+        expected = oracle(tiny("llama"), TOKENS[:20], folders.get(name))
+        assert gap(run(backend, slot, TOKENS[:20], name), expected) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    "other", [{"hidden_size": 32}, {"num_hidden_layers": 1}, {"num_hidden_layers": 3}]
+)
+def test_an_adapter_for_another_model_is_refused(load, tmp_path, other):
+    adapter = build_adapter(build_model(tmp_path / "other", **other), tmp_path / "adapter")
+    with pytest.raises(StartError, match="trained on this model"):
+        load(build_model(tmp_path / "model"), lora=(str(adapter),))
+
+
+def test_a_models_own_code_runs_only_with_remote(load, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    folder, trace = shutil.copytree(tiny("llama"), tmp_path / "model"), tmp_path / "ran"
+    (folder / "own.py").write_text(
+        "import pathlib\nfrom transformers import LlamaConfig, LlamaForCausalLM\n"
+        f"pathlib.Path({str(trace)!r}).touch()\n"
+        "class Config(LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_json(folder / "config.json", model_type="own", auto_map=classes)
+    with pytest.raises(StartError, match="add -r"):
+        load(folder)
+    assert not trace.exists()
+    assert load(folder, remote=True).batches and trace.exists()
+
+
+def test_a_tokenizer_in_the_older_files(load, tiny, tmp_path):
+    from tokenizers import Tokenizer
+
+    folder = shutil.copytree(tiny("gpt2"), tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    assert load(folder).vocabulary.encode("Hello 猫") == tokenizer.encode("Hello 猫").ids
+
+
+def test_missing_weights_are_not_made_up(load, tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    del weights["model.norm.weight"]
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(StartError, match=r"lacks the tensor model\.norm"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    "settings, reason",
+    [
+        ({"length": 301}, "only 300 positions"),
+        ({"scale": 2}, "no RoPE"),
+        ({"cache_type": "q4"}, "f16"),
+    ],
+)
+def test_settings_that_the_model_cannot_honour_are_refused(load, tiny, settings, reason):
+    with pytest.raises(StartError, match=reason):
+        load(tiny("gpt2"), **settings)
