@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.results import HEADER, paired
 from sessions.engine.generator import Generation, Request
 from sessions.errors import StartError
-from sessions.settings import ModelSettings
+from sessions.settings import EngineSettings
 
 _CONTEXT, _SLOTS = 1024, 8
 
@@ -75,8 +75,15 @@ def measure(model: Path | None, scratch: Path, rounds: int, length: int) -> None
         model = build_model(
             scratch, dtype="float16", padding=31_000, initializer_range=0.02, **sizes, **heads
         )
-    settings = ModelSettings(model=str(model), backend="exllamav2", length=_CONTEXT, slots=_SLOTS)
-    engine = Engine(partial(load_backend, settings))
+    settings = EngineSettings(
+        model=str(model),
+        cache_dir=scratch,
+        draft=False,
+        backend="exllamav2",
+        length=_CONTEXT,
+        slots=_SLOTS,
+    )
+    engine = Engine(partial(load_backend, settings), settings)
     paged = library.load(settings).attn.has_flash_attn_with_paged
     peer = Library(model, paged)
     print(HEADER)

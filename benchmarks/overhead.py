@@ -9,17 +9,16 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.results import Result
-from benchmarks.servers import OurBot, Ours
+from benchmarks.servers import OurBot
 from benchmarks.stage import Stage
 
 _TURNS_PER_ROUND = 2
 
 
 def turn_overhead(stage: Stage) -> Iterator[Result]:
-    folder = stage.folder()
-    with Ours(stage.gguf, folder, 8192, 4) as server, closing(server.connect()) as connection:
+    with stage.ours(8192, 4) as server, closing(server.connect()) as connection:
 
-        def milliseconds(bot: OurBot) -> float:
+        def milliseconds(bot: OurBot) -> list[float]:
             body = json.dumps({"uuid": bot.uuid, "query": "Yes?", "max_length": 2}).encode()
             samples = []
             for _ in range(1 + _TURNS_PER_ROUND * stage.rounds):
@@ -30,7 +29,7 @@ def turn_overhead(stage: Stage) -> Iterator[Result]:
                 seconds, reply = time.perf_counter() - began, json.loads(answer)
                 samples.append(seconds - reply["tokens"] / reply["rate"])
             assert reply["prompt_tokens"] >= 4000, reply
-            return 1000 * statistics.median(samples[1:])
+            return [1000 * statistics.median(samples[1:])]
 
         history = stage.texts.history(4000)
         yield Result(
@@ -39,15 +38,15 @@ def turn_overhead(stage: Stage) -> Iterator[Result]:
         affixed = OurBot(server, stage.texts.history(4200), template="default")
         yield Result("… in the default affix format", "ms", milliseconds(affixed))
         long = OurBot(server, stage.texts.history(250_000)[:9999])
-        _grow(folder, long.uuid, messages=200)
+        _grow(server.data, long.uuid, messages=200)
         yield Result("… with 10,000 messages outside the window", "ms", milliseconds(long))
-        _add_conversations(folder, 100_000)
+        _add_conversations(server.data, 100_000)
         yield Result("… with 100,000 conversations", "ms", milliseconds(OurBot(server, history)))
 
 
 def _database(folder: Path) -> closing[sqlite3.Connection]:
     """Written directly, as a commit for each of these rows would take minutes."""
-    return closing(sqlite3.connect(folder / "data/sessions.db", isolation_level=None))
+    return closing(sqlite3.connect(folder / "sessions.db", isolation_level=None))
 
 
 def _grow(folder: Path, uuid: str, messages: int) -> None:

@@ -1,48 +1,46 @@
 """Comparing two sides on a machine whose speed drifts."""
 
-import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain, zip_longest
+from statistics import median
 
-HEADER = "| Workload | chat-sessions | Peer | Ratio (range) |\n| --- | --- | --- | --- |"
+HEADER = (
+    "| Workload | chat-sessions | Peer | Ratio (range) | Peer, opted in | Ratio (range) |\n"
+    "| --- | --- | --- | --- | --- | --- |"
+)
 
 
 @dataclass(frozen=True)
 class Result:
     workload: str
     unit: str
-    ours: float
-    peer: float | None = None
-    ratio: float | None = None
-    """The median of paired ratios, where above 1 is better for us."""
-    spread: tuple[float, float] | None = None
+    values: Sequence[float]
+    """Ours, then each peer's."""
+    ratios: Sequence[Sequence[float]] = ()
+    """For each peer, one for each round. Above 1 is better for us."""
 
     def row(self) -> str:
-        sides = [
-            f"{_short(x)} {self.unit}" if x is not None else "" for x in (self.ours, self.peer)
-        ]
-        ratio = (
-            "{}× ({}–{})".format(*map(_short, (self.ratio, *self.spread))) if self.spread else ""
+        ours, *peers = (f"{_short(value)} {self.unit}" for value in self.values)
+        ratios = (
+            "{}× ({}–{})".format(*map(_short, (median(r), min(r), max(r)))) for r in self.ratios
         )
-        return f"| {self.workload} | {' | '.join(sides)} | {ratio} |"
+        cells = [self.workload, ours, *chain(*zip_longest(peers, ratios, fillvalue=""))]
+        return f"| {' | '.join(cells + [''] * (6 - len(cells)))} |"
 
 
-def paired(
-    workload: str,
-    unit: str,
-    rounds: int,
-    ours: Callable[[int], float],
-    peer: Callable[[int], float],
-) -> Result:
-    """The sides alternate, and each round gives one ratio. A unit that ends in /s is a speed."""
-    values: dict[object, list[float]] = {ours: [], peer: []}
+def paired(workload: str, unit: str, rounds: int, *sides: Callable[[int], float]) -> Result:
+    """The sides, ours first, alternate. A unit that ends in /s is a speed, any other a time."""
+    values: dict[object, list[float]] = {side: [] for side in sides}
     for round in range(rounds):
-        for side in (peer, ours) if round % 2 else (ours, peer):
+        for side in sides[::-1] if round % 2 else sides:
             values[side].append(side(round))
-    pairs = zip(values[ours], values[peer], strict=True)
-    ratios = [a / b if unit.endswith("/s") else b / a for a, b in pairs]
-    medians = map(statistics.median, (values[ours], values[peer], ratios))
-    return Result(workload, unit, *medians, spread=(min(ratios), max(ratios)))
+    ours, *peers = values.values()
+    ratios = [
+        [a / b if unit.endswith("/s") else b / a for a, b in zip(ours, peer, strict=True)]
+        for peer in peers
+    ]
+    return Result(workload, unit, [median(each) for each in values.values()], ratios)
 
 
 def _short(value: float) -> str:

@@ -24,7 +24,8 @@ Json = dict[str, Any]
 class Turn:
     text: str
     tokens: int
-    first_text_seconds: float
+    arrivals: list[float]
+    """For each part of the text, the seconds since the bot began to ask."""
 
 
 class Refused(Exception):
@@ -80,18 +81,20 @@ class Server:
     def call(self, method: str, path: str, body: Json | None = None) -> Json:
         return dict(json.loads(b"".join(self._lines(method, path, body))))
 
-    def stream(self, path: str, body: Json, text_key: str) -> tuple[str, float, Json]:
-        """The text, the seconds until its first part, and the last event."""
-        began, first, parts = time.perf_counter(), 0.0, []
+    def stream(
+        self, path: str, body: Json, text_key: str, began: float
+    ) -> tuple[str, list[float], Json]:
+        """The text, when its parts came, and the last event."""
+        parts, arrivals = [], []
         for line in self._lines("POST", path, body | {"stream": True}):
             if line.startswith(b"data: "):
                 event = json.loads(line[6:])
                 if event.get(text_key):
-                    first = first or time.perf_counter() - began
+                    arrivals.append(time.perf_counter() - began)
                     parts.append(event[text_key])
         if "error" in event:
             raise Refused(event)
-        return "".join(parts), first or time.perf_counter() - began, event
+        return "".join(parts), arrivals or [time.perf_counter() - began], event
 
     def _lines(self, method: str, path: str, body: Json | None) -> Iterator[bytes]:
         with closing(self.connect()) as connection:
@@ -107,8 +110,11 @@ class Server:
 
 
 class Ours(Server):
-    def __init__(self, model: object, folder: Path, context: int, slots: int, *flags: object):
-        folders = ["--data-dir", folder / "data", "--cache-dir", folder / "cache"]
+    def __init__(
+        self, model: object, data: Path, cache: Path, context: int, slots: int, *flags: object
+    ):
+        self.data = data
+        folders = ["--data-dir", data, "--cache-dir", cache]
         program = Path(sys.executable).with_name("sessions")
         super().__init__(
             program, "serve", "-m", model, "-c", context, "--slots", slots, *folders, *flags
@@ -133,29 +139,38 @@ class OurBot:
 
     def say(self, query: str, max_length: int, **fields: object) -> Turn:
         body = {"uuid": self.uuid, "query": query, "max_length": max_length, **fields}
-        text, first, last = self._server.stream("/chat", body, "delta")
-        return Turn(text, last["tokens"], first)
+        text, arrivals, last = self._server.stream("/chat", body, "delta", time.perf_counter())
+        return Turn(text, last["tokens"], arrivals)
 
 
 class PeerBot:
-    """Keeps its own history, and renders it as the model's template does."""
+    """Keeps its own history in the model's format, and drops its oldest turn when refused."""
 
     def __init__(self, server: Server, messages: list[Json]) -> None:
         self._server, self._messages = server, list(messages)
 
     def say(self, query: str, max_length: int, **fields: object) -> Turn:
+        began = time.perf_counter()
         self._messages.append({"role": "user", "content": query})
-        turns = (f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in self._messages)
         body = {
-            "prompt": "".join(turns) + "<|im_start|>assistant\n",
             "n_predict": max_length,
             "samplers": ["penalties", "top_k", "temperature", "top_p"],
-            "repeat_penalty": Generation.repetition_penalty,
+            "repeat_penalty": fields.pop("repetition_penalty", Generation.repetition_penalty),
             "repeat_last_n": 4096,
             "top_k": Generation.top_k,
             "temperature": Generation.temperature,
             "top_p": Generation.top_p,
-        }
-        text, first, last = self._server.stream("/completion", body | fields, "content")
+        } | fields
+        while True:
+            turns = (f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in self._messages)
+            body["prompt"] = "".join(turns) + "<|im_start|>assistant\n"
+            try:
+                text, arrivals, last = self._server.stream("/completion", body, "content", began)
+                break
+            except Refused as refusal:
+                if "exceed_context_size" not in str(refusal) or len(self._messages) < 4:
+                    raise
+                del self._messages[1:3]
         self._messages.append({"role": "assistant", "content": text})
-        return Turn(text, last["tokens_predicted"], first)
+        self.slot = last["id_slot"]
+        return Turn(text, last["tokens_predicted"], arrivals)

@@ -1,7 +1,8 @@
 """What every workload over HTTP starts from."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from sessions.backends.lookup import find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+Sides = tuple[Ours, Peer, Peer]
+
 
 class Stage:
     def __init__(self, scratch: Path, rounds: int) -> None:
@@ -24,11 +27,28 @@ class Stage:
         self.gguf = checkpoint_to_gguf(find_model(MODEL), scratch / "cache", "q8_0")
         self.texts = Texts(LlamaVocabulary(self.gguf))
 
-    def ours(self, *flags: object, context: int = 4096, slots: int = 4) -> Ours:
-        return Ours(self.gguf, self.folder(), context, slots, *flags)
+    @contextmanager
+    def sides(self, *, context: int = 4096, slots: int = 4) -> Iterator[Sides]:
+        """This service, llama-server as it comes, and llama-server with its opt-in features."""
+        opted_in = [
+            "--slot-save-path",
+            self.folder(),
+            "--cache-reuse",
+            32,
+            "--spec-type",
+            "ngram-simple",
+        ]
+        with (
+            self.ours(context, slots) as ours,
+            Peer(llama_server(), self.gguf, context, slots) as peer,
+            Peer(llama_server(), self.gguf, context, slots, *opted_in) as tuned,
+        ):
+            yield ours, peer, tuned
 
-    def peer(self, *flags: object, context: int = 4096, slots: int = 4) -> Peer:
-        return Peer(llama_server(), self.gguf, context, slots, *flags)
+    def ours(self, context: int, slots: int, *flags: object, model: object = None) -> Ours:
+        return Ours(
+            model or self.gguf, self.folder(), self.scratch / "cache", context, slots, *flags
+        )
 
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
@@ -37,8 +57,10 @@ class Stage:
         self,
         workload: str,
         unit: str,
-        sides: tuple[Ours, Peer],
+        sides: Sides,
         measure: Callable[[Ours | Peer], float],
+        *,
+        long: bool = False,
     ) -> Result:
         def side(server: Ours | Peer, round: int) -> float:
             self.texts.reseed(f"{workload} {round}")  # The same text for both, new to each.
@@ -46,4 +68,5 @@ class Stage:
                 each.wait_until_idle()
             return measure(server)
 
-        return paired(workload, unit, self.rounds, *(partial(side, server) for server in sides))
+        rounds = self.long_rounds if long else self.rounds
+        return paired(workload, unit, rounds, *(partial(side, server) for server in sides))

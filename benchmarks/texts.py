@@ -10,6 +10,16 @@ farmer engine bridge harbour village forest kitchen journey question answer walk
 opens follows remembers builds paints near under after before with without slowly often never
 """.split()  # noqa: SIM905
 
+PASSAGE = (
+    "The ferry leaves the north pier at seven every morning, unless fog hides the far bank. "
+    "Passengers with bicycles board first and stand near the ramp, while lorries wait behind a "
+    "yellow line until the mate waves them on. The crossing takes about twenty minutes in calm "
+    "weather. A small counter on the upper deck sells coffee, bread and newspapers, and accepts "
+    "only coins. In winter the last boat returns at dusk, so anyone who misses it must drive forty "
+    "miles upstream to the old stone bridge, or else ask for a room at the inn beside the chapel. "
+    "Tickets are sold on board, and children under six travel free with an adult."
+)
+
 
 class Texts:
     def __init__(self, vocabulary: Vocabulary) -> None:

@@ -4,11 +4,14 @@ import statistics
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from difflib import SequenceMatcher
 from functools import partial
 
+from benchmarks.peer import llama_server
 from benchmarks.results import Result
 from benchmarks.servers import Ours, Peer
 from benchmarks.stage import MODEL, Stage
+from benchmarks.texts import PASSAGE
 
 STORYTELLER = [{"role": "system", "content": "You are a storyteller."}]
 
@@ -27,25 +30,38 @@ def tokens_per_second(server: Ours | Peer, stage: Stage, bots: int, length: int)
 
 
 def one_stream(stage: Stage) -> Iterator[Result]:
-    with stage.ours() as ours, stage.peer() as peer:
+    with stage.sides() as sides:
         measure = partial(tokens_per_second, stage=stage, bots=1, length=128)
-        yield stage.compare("One sampled stream", "tokens/s", (ours, peer), measure)
-        yield Result("Resident memory after that", "MB", ours.megabytes(), peer.megabytes())
+        yield stage.compare("One sampled stream", "tokens/s", sides, measure)
+        yield Result("Resident memory after that", "MB", [side.megabytes() for side in sides])
 
 
 def eight_bots(stage: Stage) -> Iterator[Result]:
-    with stage.ours(slots=8) as ours, stage.peer(slots=8) as peer:
+    with stage.sides(slots=8) as sides:
         measure = partial(tokens_per_second, stage=stage, bots=8, length=96)
-        yield stage.compare("8 bots at once, in total", "tokens/s", (ours, peer), measure)
+        yield stage.compare("8 bots at once, in total", "tokens/s", sides, measure)
+
+
+def quoting(stage: Stage) -> Iterator[Result]:
+    def measure(server: Ours | Peer) -> float:
+        bot = server.bot([{"role": "system", "content": "You copy text exactly."}])
+        query = f"Repeat this text word for word:\n\n{PASSAGE}"
+        turn = bot.say(query, 128, temperature=0, repetition_penalty=1)
+        likeness = SequenceMatcher(None, turn.text, PASSAGE, autojunk=False).ratio()
+        assert likeness > 0.9, f"the reply is no quotation: {turn.text}"
+        return (turn.tokens - 1) / (turn.arrivals[-1] - turn.arrivals[0])
+
+    with stage.sides() as sides:
+        yield stage.compare("A reply that quotes its input", "tokens/s", sides, measure)
 
 
 def second_start(stage: Stage) -> Iterator[Result]:
     """By the model's hub id, so that looking it up and finding its conversion count too."""
     seconds = []
-    for server in (Ours(MODEL, stage.scratch, 4096, 4), stage.peer()):
+    for server in (stage.ours(4096, 4, model=MODEL), Peer(llama_server(), stage.gguf, 4096, 4)):
         starts = []
-        for _ in range(stage.rounds + 1):
+        for _ in range(stage.long_rounds + 1):
             starts.append(server.start())
             server.stop()
         seconds.append(statistics.median(starts[1:]))
-    yield Result("Second start, until /health is 200", "s", *seconds)
+    yield Result("Second start, until /health is 200", "s", seconds)

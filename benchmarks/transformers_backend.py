@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.results import Result, paired
-from benchmarks.servers import Ours
 from benchmarks.stage import MODEL, Stage
 from benchmarks.throughput import STORYTELLER, story_query, tokens_per_second
 from sessions.backends.lookup import find_model
@@ -23,7 +22,7 @@ def transformers(stage: Stage) -> Iterator[Result]:
     names = ("temperature", "top_k", "top_p", "repetition_penalty")
     sampling = {name: getattr(Generation, name) for name in names} | {"do_sample": True}
     flags = ["--backend", "transformers", "--device", "cpu"]
-    with Ours(MODEL, stage.folder(), 4096, 8, *flags) as server:
+    with stage.ours(4096, 8, *flags, model=MODEL) as server:
 
         def generate(round: int) -> float:
             server.wait_until_idle()

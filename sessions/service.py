@@ -4,8 +4,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
-from sessions.backends.base import Backend
+from sessions.backends.base import Backend, digest
 from sessions.backends.loader import load_backend
 from sessions.backends.lookup import model_alias
 from sessions.conversation.conversations import Conversations
@@ -40,7 +41,7 @@ def build_service(
             templates.get(settings.template)
             store = Store(settings.data_folder)
             undo.callback(store.close)
-            engine = Engine(partial(load, settings))
+            engine = Engine(partial(load, settings), settings, _state_folder(settings))
             undo.callback(engine.close)
             conversations = Conversations(store, templates, engine, settings)
         except InvalidRequest as error:
@@ -48,3 +49,8 @@ def build_service(
         undo.pop_all()
     name = settings.model_name or model_alias(settings.model)
     return Service(settings, name, templates, store, engine, conversations)
+
+
+def _state_folder(settings: Settings) -> Path:
+    """One for each data folder, so that services which share a cache folder keep to their own."""
+    return settings.cache_folder / "state" / digest(str(settings.data_folder.resolve()))[:12]

@@ -74,7 +74,9 @@ class ModelSettings:
     batch_threads: int = setting(
         0, "llama.cpp: threads for steps of several tokens. 0: as --threads.", ge=0, le=512
     )
-    flash_attention: Literal["auto", "on", "off"] = setting("auto", "llama.cpp: flash attention.")
+    flash_attention: Literal["auto", "on", "off"] = setting(
+        "auto", "llama.cpp: flash attention. On a CPU, auto is as measured here."
+    )
     mmap: bool = setting(True, "llama.cpp: map the model's file into memory instead of copying it.")
     mlock: bool = setting(False, "llama.cpp: keep the model from being swapped out.")
     row_split: bool = setting(False, "llama.cpp: split over GPUs by rows instead of layers.")
@@ -91,8 +93,29 @@ class ModelSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(ModelSettings):
-    """What the service needs beside the model."""
+class EngineSettings(ModelSettings):
+    """What the engine needs beside the model."""
+
+    state_ram: float = setting(
+        -1.0,
+        "MB of RAM for attention state that has left the slots. "
+        "-1: an eighth of the memory, up to 8,000. 0: off.",
+        ge=-1,
+    )
+    state_disk: float = setting(8000.0, "MB of the cache folder for attention state. 0: off.", ge=0)
+    state_writes: float = setting(
+        8000.0, "MB of attention state written in any hour, beside the saving at shutdown.", ge=0
+    )
+    read_ahead: bool = setting(True, "In idle time, read what the next prompts will start with.")
+    draft: bool = setting(True, "Guess tokens from the context, and check several in a step.")
+    chunk: int = setting(
+        0, "Prompt tokens in a step that others wait for. 0: as measured here.", ge=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(EngineSettings):
+    """What the service needs beside the engine."""
 
     model_name: str = setting("", "The `model` of replies. Default: from the model.", "-a")
     ip: str = setting("127.0.0.1", "The address to listen on.", "--host")

@@ -34,6 +34,13 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture
+def quick_idle(monkeypatch):
+    """An engine in this process takes the shortest rest as idle time."""
+    monkeypatch.setattr("sessions.engine.slots.IDLE_SECONDS", 0.01)
+    monkeypatch.setattr("sessions.engine.local._QUIET_SECONDS", 0.001)
+
+
 @pytest.fixture(scope="session")
 def checkpoint():
     """The folder of the real model."""

@@ -1,6 +1,7 @@
 """What this machine lets the process use."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,23 +25,34 @@ def has_nvidia_gpu() -> bool:
     return any(Path("/dev").glob("nvidia[0-9]*"))
 
 
+def usable_memory(root: Path = Path("/")) -> int:
+    """Bytes of RAM, within the control group's limit."""
+    names = ("memory.max", "memory.limit_in_bytes")
+    limits = [_read(folder / name) for folder in _groups(root, "memory") for name in names]
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
 def _quotas(root: Path) -> list[int]:
-    """The whole CPUs allowed by this process's control group and each one above it."""
-    mount = root / "sys/fs/cgroup"
+    """The whole CPUs that each control group allows."""
     quotas = []
+    for folder in _groups(root, "cpu"):
+        version_1 = [_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        with suppress(ValueError):  # No such file, or "max".
+            quota, period = map(int, _read(folder / "cpu.max").split() or version_1)
+            if quota > 0:
+                quotas.append(quota // period)
+    return quotas
+
+
+def _groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and of each one above it."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = mount / controllers / level
-            version_1 = [_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-            with suppress(ValueError):  # No such file, or "max".
-                quota, period = map(int, _read(folder / "cpu.max").split() or version_1)
-                if quota > 0:
-                    quotas.append(quota // period)
-    return quotas
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for level in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / level
 
 
 def _read(path: Path) -> str:

@@ -12,8 +12,8 @@ from sessions.conversation.records import Address, Conversation, Format, Message
 from sessions.conversation.store import Store
 from sessions.conversation.turns import Ticket, TurnQueue
 from sessions.engine import generator
-from sessions.engine.generator import Delta, Finished, Generation, Request, Waiting
-from sessions.errors import UnknownConversation
+from sessions.engine.generator import Delta, Finished, Generation, Prefix, Request, Source, Waiting
+from sessions.errors import SessionsError, UnknownConversation
 from sessions.fields import GenerationFields
 from sessions.settings import Settings
 
@@ -69,6 +69,8 @@ class Conversations:
         self._format = templates.get(settings.template)
         if self._format.template == MODEL and (settings.legacy or not self._prompter.chat_template):
             self._format = templates.get(DEFAULT)
+        for conversation in reversed(store.recent(Address.owner, settings.slots, None)):
+            self._expect(Address(conversation.uuid), {})
 
     def put(self, address: Address, setup: Setup, gone: Gone) -> bool:
         """Create, replace or resume a conversation, and say whether its uuid was new."""
@@ -86,11 +88,14 @@ class Conversations:
 
         with self._turns.join(address.key, gone, generates=False) as ticket:
             deque(ticket.wait(), maxlen=0)
-            return self._store.put(address, describe, setup.messages, resume=setup.resume)
+            created = self._store.put(address, describe, setup.messages, resume=setup.resume)
+            self._expect(address, {})
+            return created
 
     def delete(self, address: Address) -> None:
         with self._turns.interrupt(address.key):
             self._store.delete(address)
+            self._engine.forget(Source(*address.key))
 
     def preview(self, address: Address, query: Query, fields: Mapping[str, Any]) -> Plan:
         return self._plan(address, query, fields)[1]
@@ -99,7 +104,10 @@ class Conversations:
         with self._turns.join(address.key, gone) as ticket:
             yield from ticket.wait()
             conversation, plan, generation = self._plan(address, query, fields)
-            finished = yield from self._generate(plan.prompt.tokens, generation, ticket)
+            request = Request(
+                plan.prompt.tokens, generation, Source(*address.key), ticket.abandoned
+            )
+            finished = yield from self._generate(request, ticket)
             if finished is None or ticket.interrupted:
                 raise UnknownConversation(address.uuid)
             reply = Reply(finished, plan.prompt.size, plan.dropped_messages)
@@ -111,6 +119,7 @@ class Conversations:
                 window=plan.window,
                 stats=_stats(reply),
             )
+            self._expect(address, fields)
         yield replace(reply, query_id=query_id, reply_id=reply_id)
 
     def complete(
@@ -125,9 +134,24 @@ class Conversations:
         with self._turns.join(object(), gone) as ticket:
             generation = self._defaults.resolve(fields)
             prompt = self._prompter.raw(text, add_bos=add_bos, encode_special=encode_special)
-            finished = yield from self._generate(prompt.tokens, generation, ticket)
+            request = Request(prompt.tokens, generation, Source(Address.owner), ticket.abandoned)
+            finished = yield from self._generate(request, ticket)
         assert finished, "only a conversation's turn is interrupted"
         yield Reply(finished, prompt.size)
+
+    def _expect(self, address: Address, fields: Mapping[str, Any]) -> None:
+        """After any change. The next turn is taken to have the same `fields` as this one."""
+
+        def forecast() -> list[Prefix]:
+            try:
+                with self._store.history(address) as history:
+                    generation = self._defaults.resolve(history.conversation.settings, fields)
+                    prefixes = self._prompter.forecast(history, generation.max_length)
+            except SessionsError:  # Its next request will be told.
+                return []
+            return [Prefix(tokens, generation.lora, n > 0) for n, tokens in enumerate(prefixes)]
+
+        self._engine.expect(Source(*address.key), forecast)
 
     def _plan(
         self, address: Address, query: Query, fields: Mapping[str, Any]
@@ -138,12 +162,12 @@ class Conversations:
         return history.conversation, plan, replace(generation, stop=[*generation.stop, *plan.stops])
 
     def _generate(
-        self, prompt: Sequence[int], generation: Generation, ticket: Ticket
+        self, request: Request, ticket: Ticket
     ) -> Generator[Waiting | Started | Delta, None, Finished | None]:
         """Returns None if the turn was interrupted before it had a slot."""
-        stream = self._engine.submit(Request(prompt, generation, ticket.abandoned))
+        stream = self._engine.submit(request)
         try:
-            yield Started(generation.stream)
+            yield Started(request.generation.stream)
             for event in stream:
                 if not isinstance(event, Delta):
                     ticket.check_client()

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 
@@ -10,9 +10,9 @@ from sessions.backends.base import digest
 from sessions.backends.vocabulary import GUARD
 from sessions.conversation.chat_template import ChatTemplate
 from sessions.conversation.formats import AffixRenderer, shown
-from sessions.conversation.records import Affixes, Format, Message, Window
+from sessions.conversation.records import Affixes, Conversation, Format, Message, Window
 from sessions.conversation.store import History
-from sessions.conversation.window import Prompt, current_window, moved_window, reply_reserve
+from sessions.conversation.window import Fit, Prompt
 from sessions.engine.generator import Model
 from sessions.errors import InvalidRequest
 
@@ -47,7 +47,7 @@ class Prompter:
                 log.warning("The model's chat template fails (%s); using default affixes.", error)
 
     def plan(self, history: History, query: Query, max_length: int) -> Plan:
-        conversation, context = history.conversation, self._context
+        conversation, fit = history.conversation, Fit(self._context, max_length)
         if query.message is None and not history.awaits_reply():
             raise InvalidRequest(
                 "query is required, as no user message came since the last reply.", field="query"
@@ -55,32 +55,41 @@ class Prompter:
         pending = (
             [query.message._replace(position=history.next_position())] if query.message else []
         )
-        renderer = self._renderer(conversation.format)
-        now = datetime.now().isoformat(timespec="seconds")
-        key = digest(self._model_key, conversation.format.affixes, conversation.overflow)
-        stored = conversation.window
-        window = stored if stored and stored.key == key else Window(None, now, key)
-
-        def read(characters: int) -> tuple[list[Message], bool]:
-            messages, whole = history.newest(window.start, characters)
-            return messages + pending, whole
-
-        def build(messages: list[Message], date: str) -> Prompt:
-            messages = [*history.system, *_with_context(messages, query.context)]
-            if refused := self._hopeless(sum(len(shown(message)) for message in messages)):
-                return refused
-            return self._encode(renderer.render(messages, date), self._vocabulary.wants_bos)
-
-        reserve = reply_reserve(max_length, context)
-        messages, prompt = current_window(read, partial(build, date=window.date), context - reserve)
-        if prompt.size > context - reserve:
+        window, fresh = self._windows(conversation)
+        build = partial(self._build, history, window.date, pending, query.context)
+        stored, prompt = fit.current(partial(history.newest, window.start), build)
+        messages = stored + pending
+        if prompt.size > fit.limit:
             if conversation.overflow == "error":
-                advice = f'The reply needs {reserve}. Set "overflow" to "truncate" to go on.'
-                raise prompt.too_long(context, advice)
-            messages, prompt = moved_window(messages, partial(build, date=now), context, reserve)
-            window = Window(messages[0].position, now, key)
-        kept = len(history.system) + len(messages) - len(pending)
-        return Plan(_not_empty(prompt), renderer.stops, window, conversation.message_count - kept)
+                advice = f'The reply needs {fit.reserve}. Set "overflow" to "truncate" to go on.'
+                raise prompt.too_long(self._context, advice)
+            build = partial(self._build, history, fresh.date, [], query.context)
+            bare = partial(self._build, history, fresh.date, [Message("user", "")], "")
+            messages, prompt = fit.moved(stored, pending, build, bare)
+            window = replace(fresh, start=messages[0].position)
+        dropped = conversation.message_count - len(history.system) - len(messages) + len(pending)
+        return Plan(_not_empty(prompt), self._renderer(conversation.format).stops, window, dropped)
+
+    def forecast(self, history: History, max_length: int) -> list[Sequence[int]]:
+        """What the next prompt starts with, then the next window if this one is nearly full."""
+        fit, (window, fresh) = Fit(self._context, max_length), self._windows(history.conversation)
+
+        def build(date: str, query: str, messages: list[Message]) -> Prompt:
+            return self._build(history, date, [Message("user", query)], "", messages)
+
+        def before_query(date: str, messages: list[Message]) -> Sequence[int]:
+            one, other = (build(date, query, messages).tokens for query in "AZ")
+            pairs = enumerate(zip(one, other, strict=False))
+            return one[: next((at for at, (a, b) in pairs if a != b), 0)]
+
+        read = partial(history.newest, window.start)
+        stored, prompt = fit.current(read, partial(build, window.date, "A"))
+        prefixes = [before_query(window.date, stored)] if prompt.size <= fit.limit else []
+        if history.conversation.overflow == "truncate" and fit.is_nearly_full(prompt.size):
+            start = fit.next_start(stored, partial(build, fresh.date, ""))
+            if start is not None or not prefixes:
+                prefixes.append(before_query(fresh.date, [] if start is None else stored[start:]))
+        return [prefix for prefix in prefixes if 0 < len(prefix) < self._context]
 
     def raw(self, text: str, *, add_bos: bool, encode_special: bool) -> Prompt:
         """A prompt that the caller wrote whole."""
@@ -90,6 +99,24 @@ class Prompter:
         if prompt.size >= self._context:
             raise prompt.too_long(self._context, "Shorten it, or serve a longer --length.")
         return _not_empty(prompt)
+
+    def _windows(self, conversation: Conversation) -> tuple[Window, Window]:
+        """The window that holds, and a new one with today's date."""
+        key = digest(self._model_key, conversation.format.affixes, conversation.overflow)
+        fresh, stored = (
+            Window(None, datetime.now().isoformat(timespec="seconds"), key),
+            conversation.window,
+        )
+        return stored if stored and stored.key == key else fresh, fresh
+
+    def _build(
+        self, history: History, date: str, query: list[Message], context: str, window: list[Message]
+    ) -> Prompt:
+        messages = [*history.system, *_with_context(window + query, context)]
+        if refused := self._hopeless(sum(len(shown(message)) for message in messages)):
+            return refused
+        text = self._renderer(history.conversation.format).render(messages, date)
+        return self._encode(text, self._vocabulary.wants_bos)
 
     def _renderer(self, format: Format) -> AffixRenderer | ChatTemplate:
         if format.affixes is None and self.chat_template:

@@ -1,10 +1,11 @@
-"""The seam above the engine: submit a prompt, read its events, cancel."""
+"""The seam above the engine: submit a prompt, read its events, cancel; and say what will come."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
+from sessions.backends.base import digest
 from sessions.backends.vocabulary import Vocabulary
 from sessions.errors import SessionsError
 
@@ -35,10 +36,34 @@ class Generation:
     stream: bool = False
 
 
+class Source(NamedTuple):
+    """Whose prompt it is. Attention state is shared only within one owner."""
+
+    owner: str = ""
+    conversation: str | None = None
+
+    @property
+    def user(self) -> str:
+        """A name for the conversation that says nothing of it."""
+        return "" if self.conversation is None else digest(*self)
+
+
+class Prefix(NamedTuple):
+    tokens: Sequence[int]
+    adapter: str
+    later: bool = False
+    """It is needed only after the prefix before it has been used."""
+
+
+Forecast = Callable[[], Sequence[Prefix]]
+"""Says what a conversation's next prompts start with. Called in idle time, if at all."""
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
     generation: Generation
+    source: Source = field(default_factory=Source)
     abandoned: Callable[[], bool] = lambda: False
     """Asked before every step, on the engine's thread, so it must not block."""
 
@@ -110,3 +135,9 @@ class Generator(Protocol):
 
     def submit(self, request: Request) -> Stream:
         """Queue a request whose prompt is not empty and leaves room for a token."""
+
+    def expect(self, source: Source, forecast: Forecast) -> None:
+        """A hint, which replaces the source's last one."""
+
+    def forget(self, source: Source) -> None:
+        """End the source's request, and delete the state that only it used."""

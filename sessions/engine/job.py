@@ -1,8 +1,10 @@
 """One request inside the engine: its tokens so far, and when it ends."""
 
 import time
+from collections.abc import Sequence
 
 from sessions.backends.base import Logits
+from sessions.engine.drafts import Drafter
 from sessions.engine.generator import Delta, Finished, FinishReason, Model, Request, Stream
 from sessions.engine.sampling import Sampler
 from sessions.engine.stops import Detokenizer, StopGate
@@ -17,6 +19,7 @@ class Job:
         self.adapter = generation.lora
         self.tokens = list(request.prompt)
         """The prompt, then what was sampled."""
+        self.cached_tokens = 0
         self.done = False
         self.suspect = False
         """It was in a step that failed, and runs alone until it has shown that it works."""
@@ -30,7 +33,7 @@ class Job:
         self._detokenizer = Detokenizer(model.vocabulary, stop_strings)
         self._gate = StopGate(stop_strings)
         self._text: list[str] = []
-        self._cached_tokens = 0
+        self._drafter = Drafter()
         self._started = time.perf_counter()
 
     @property
@@ -41,12 +44,23 @@ class Job:
     def unwanted(self) -> bool:
         return self.stream.cancelled or self.request.abandoned()
 
-    def start(self, cached_tokens: int) -> None:
-        self._cached_tokens = cached_tokens
+    def start(self) -> None:
         self._started = time.perf_counter()
 
-    def advance(self, logits: Logits) -> None:
-        """Sample the next token, and finish if it is the last."""
+    def draft(self, most: int) -> Sequence[int]:
+        return self._drafter.propose(self.tokens, min(most, self._limit - self.sampled - 1))
+
+    def advance(self, logits: Logits, draft: Sequence[int]) -> None:
+        """Sample from the first row, and from each next one while the draft had the same token."""
+        accepted = 0
+        self._sample(logits[0])
+        while accepted < len(draft) and not self.done and self.tokens[-1] == draft[accepted]:
+            accepted += 1
+            self._sample(logits[accepted])
+        if draft:
+            self._drafter.record(len(draft), accepted)
+
+    def _sample(self, logits: Logits) -> None:
         token = self._sampler.pick(logits)
         self.tokens.append(token)
         if token in self._vocabulary.end_tokens:
@@ -69,7 +83,7 @@ class Job:
                 tokens=self.sampled,
                 reason=reason,
                 stop_text=stop_text,
-                cached_tokens=self._cached_tokens,
+                cached_tokens=self.cached_tokens,
                 seconds=time.perf_counter() - self._started,
             )
         )

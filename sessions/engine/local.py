@@ -7,29 +7,51 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import SimpleQueue
+from dataclasses import dataclass, field
+from pathlib import Path
+from queue import Empty, SimpleQueue
 
-from sessions.backends.base import Backend, Chunk
-from sessions.engine.generator import Model, Request, Stream
+from sessions.backends import hardware, measuring
+from sessions.backends.base import Backend, Chunk, Logits
+from sessions.engine.generator import Forecast, Model, Request, Source, Stream
 from sessions.engine.job import Job
+from sessions.engine.read_ahead import ReadAhead
 from sessions.engine.scheduler import Scheduler
 from sessions.engine.slots import Slot, Slots
+from sessions.engine.states import States
 from sessions.errors import Busy, SessionsError
+from sessions.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
+_QUIET_SECONDS = 0.03  # Before reading ahead: a bot's next request often follows at once.
+
+
+@dataclass
+class _Forget:
+    source: Source
+    done: threading.Event = field(default_factory=threading.Event)
+
 
 class Engine:
-    def __init__(self, load: Callable[[], Backend]) -> None:
+    def __init__(
+        self,
+        load: Callable[[], Backend],
+        settings: EngineSettings,
+        state_folder: Path | None = None,
+    ) -> None:
         """Returns once the model can generate, or raises what `load` raised.
 
         `load` runs on the engine's thread too: one compute call from another thread gives OpenMP
         a second team of threads, which slows every later step by a third.
         """
-        self._inbox: SimpleQueue[Job | None] = SimpleQueue()
+        self._settings, self._state_folder = settings, state_folder
+        self._inbox: SimpleQueue[Job | _Forget | None] = SimpleQueue()
         self._inbox_lock = threading.Lock()
         self._deadline = math.inf
+        self._ended = False
         self._failure: Exception | None = None
+        self._quiet_from = 0.0
         self._waiting: deque[Job] = deque()
         self._running: dict[Job, Slot] = {}
         loaded: Future[Model] = Future()
@@ -45,14 +67,24 @@ class Engine:
 
     def submit(self, request: Request) -> Stream:
         job = Job(request, self.model)
-        with self._inbox_lock:
-            if not self.accepting:
-                raise _stopping()
-            self._inbox.put(job)
+        if not (self.accepting and self._post(job)):
+            raise _stopping()
         return job.stream
 
+    def expect(self, source: Source, forecast: Forecast) -> None:
+        if self._settings.read_ahead:
+            self._ahead.expect(source, forecast)
+            self._post(None)
+
+    def forget(self, source: Source) -> None:
+        if self._post(order := _Forget(source)):
+            order.done.wait()
+
     def stop(self, grace_seconds: float = 0) -> None:
-        """Take no more work, and fail what has not finished after `grace_seconds`."""
+        """Take no more work, and fail what has not finished after `grace_seconds`.
+
+        It takes no lock, so a signal handler may call it.
+        """
         self._deadline = min(self._deadline, time.monotonic() + grace_seconds)
         self._inbox.put(None)
 
@@ -65,44 +97,96 @@ class Engine:
         self._thread.join()
         return self._failure
 
+    def _post(self, message: Job | _Forget | None) -> bool:
+        with self._inbox_lock:
+            if not self._ended:
+                self._inbox.put(message)
+            return not self._ended
+
     def _run(self, load: Callable[[], Backend], loaded: Future[Model]) -> None:
         try:
-            self._backend = backend = load()
-            self._slots = Slots(backend)
-            self._scheduler = Scheduler(backend.batch_size)
-            _warm_up(backend)
+            loaded.set_result(self._start(load()))
         except BaseException as error:
             loaded.set_exception(error)
             return
-        loaded.set_result(
-            Model(
-                kind=backend.kind,
-                vocabulary=backend.vocabulary,
-                context=backend.context,
-                adapters=backend.adapters,
-            )
-        )
         try:
             while self.accepting or (self._running and time.monotonic() < self._deadline):
-                self._collect(wait=not (self._running or self._waiting))
-                self._admit()
-                if self._running:
-                    self._step()
+                self._work()
         except Exception as error:
             self._failure = error
-        finally:
-            with self._inbox_lock:
-                self.stop()
-            self._collect(wait=False)
-            for job in (*self._running, *self._waiting):
-                job.fail(_stopping())
-            backend.close()
+        self._end()
 
-    def _collect(self, *, wait: bool) -> None:
-        while wait or not self._inbox.empty():
-            wait = False
-            if job := self._inbox.get():
-                self._waiting.append(job)
+    def _start(self, backend: Backend) -> Model:
+        self._backend, settings = backend, self._settings
+        rewinds = _warm_up(backend)
+        machine = settings.threads or hardware.usable_cores()
+        chunk = settings.chunk or measuring.best_chunk(backend, settings.cache_folder, machine)
+        chunk = min(chunk, backend.batch_size)
+        self._slots = Slots(backend, States(settings, self._state_folder), rewinds=rewinds)
+        self._ahead = ReadAhead(backend, self._slots, chunk)
+        self._scheduler = Scheduler(
+            backend.batch_size, backend.slots, chunk, drafting=settings.draft and rewinds
+        )
+        return Model(
+            kind=backend.kind,
+            vocabulary=backend.vocabulary,
+            context=backend.context,
+            adapters=backend.adapters,
+        )
+
+    def _work(self) -> None:
+        """Requests come first, then saving what a crash would lose, then reading ahead."""
+        next_save = self._slots.next_save
+        if self._running or self._waiting:
+            self._collect(0)
+        else:
+            wake = min(next_save, self._quiet_from if self._ahead else math.inf)
+            self._collect(wake - time.monotonic())
+        self._admit()
+        now = time.monotonic()
+        if self._running:
+            self._step()
+            self._quiet_from = time.monotonic() + _QUIET_SECONDS
+        if next_save <= now:
+            self._slots.save_one_idle()
+        elif self._ahead and self._quiet_from <= now:
+            self._ahead.step()
+
+    def _end(self) -> None:
+        with self._inbox_lock:
+            self._ended, self._deadline = True, 0
+        self._collect(0)
+        for job in (*self._running, *self._waiting):
+            job.fail(_stopping())
+        self._retire()
+        if not self._failure:
+            self._slots.close()
+        self._backend.close()
+
+    def _collect(self, seconds: float) -> None:
+        """Take what has arrived, waiting at most so long for the first of it."""
+        while seconds > 0 or not self._inbox.empty():
+            try:
+                message = self._inbox.get(timeout=seconds if 0 < seconds < math.inf else None)
+            except Empty:
+                return
+            seconds, self._quiet_from = 0, time.monotonic() + _QUIET_SECONDS
+            if isinstance(message, Job):
+                self._waiting.append(message)
+                self._ahead.drop(message.request.source)
+            elif message:
+                try:
+                    self._forget(message.source)
+                finally:
+                    message.done.set()
+
+    def _forget(self, source: Source) -> None:
+        self._ahead.drop(source)
+        for job in self._running:
+            if job.request.source == source:
+                job.finish("cancelled")
+        self._retire()
+        self._slots.forget(source.user)
 
     def _admit(self) -> None:
         """Free the slots that nobody waits on, and give free slots out in order of arrival."""
@@ -117,8 +201,9 @@ class Engine:
             elif job.unwanted:
                 job.finish("cancelled")
             else:
-                self._running[job] = slot = self._slots.claim(job.tokens, job.adapter)
-                job.start(cached_tokens=len(slot.tokens))
+                job.start()
+                slot = self._slots.claim(job.tokens, job.adapter, job.request.source)
+                self._running[job], job.cached_tokens = slot, len(slot.tokens)
             self._waiting.popleft()
 
     def _step(self) -> None:
@@ -129,14 +214,22 @@ class Engine:
             self._recover(list(step), error)
         else:
             for (job, chunk), logits in zip(step.items(), outputs, strict=True):
-                self._running[job].tokens += chunk.tokens
                 try:
-                    for row in logits:
-                        job.suspect = False
-                        job.advance(row)
+                    self._advance(job, chunk, logits)
                 except Exception as error:
                     self._recover([job], error)
         self._retire()
+
+    def _advance(self, job: Job, chunk: Chunk, logits: Logits) -> None:
+        slot = self._running[job]
+        slot.tokens += chunk.tokens
+        if chunk.outputs:
+            job.suspect = False
+            job.advance(logits, draft=chunk.tokens[len(chunk.tokens) - chunk.outputs + 1 :])
+            if len(slot.tokens) >= len(job.tokens):  # Part of the draft was wrong.
+                self._slots.cut(slot, len(job.tokens) - 1)
+                if not slot.tokens:  # Past its sliding window, a model may no longer rewind.
+                    self._scheduler.drafting = False
 
     def _recover(self, jobs: list[Job], error: Exception) -> None:
         """A failing job fails alone: those that failed together start over, one at a time."""
@@ -156,12 +249,13 @@ class Engine:
             self._slots.release(self._running.pop(job))
 
 
-def _warm_up(backend: Backend) -> None:
-    """Pages the weights in, and proves that the model runs before anyone is told so."""
+def _warm_up(backend: Backend) -> bool:
+    """Proves that the model runs before anyone is told so, and says whether it can rewind."""
     sizes = []
     for _ in range(2):
         backend.forward([Chunk(0, [0])])
         sizes.append(backend.save(0).nbytes)
+    rewinds = backend.rewind(0, 1) == 1
     backend.rewind(0, 0)
     slot_bytes = sizes[0] + (sizes[1] - sizes[0]) * (backend.context - 1)
     log.info(
@@ -170,6 +264,7 @@ def _warm_up(backend: Backend) -> None:
         backend.slots,
         slot_bytes * backend.slots / 1e6,
     )
+    return rewinds
 
 
 def _stopping() -> Busy:

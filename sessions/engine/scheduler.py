@@ -9,13 +9,15 @@ from sessions.engine.slots import Slot
 STEPS_PER_ADAPTER = 16
 """A step holds one adapter, and a switch is not free, so adapters take turns of this length."""
 
-SHARED_CHUNK = 64
-"""Prompt tokens in a step while others are generating, who wait for all of it."""
+LONGEST_DRAFTING_STEP = 16
+"""Beyond this many tokens, one more in a step costs about what it can save."""
 
 
 class Scheduler:
-    def __init__(self, batch_size: int) -> None:
-        self._batch_size = batch_size
+    def __init__(self, batch_size: int, slots: int, chunk: int, *, drafting: bool) -> None:
+        """`chunk` bounds the prompt tokens in a step that generating jobs wait for."""
+        self._batch_size, self._slots, self._chunk = batch_size, slots, chunk
+        self.drafting = drafting
         self._adapter = BASE_MODEL
         self._steps_left = 0
 
@@ -27,14 +29,24 @@ class Scheduler:
         adapter = self._next_adapter(running)
         jobs = [job for job in running if job.adapter == adapter]
         step = {job: _chunk(job, running[job], 1) for job in jobs if unread[job] == 1}
+        if len(step) == len(jobs):
+            is_full = len(running) == self._slots > 1
+            return self._with_drafts(step) if self.drafting and not is_full else step
         room = self._batch_size - len(step)
         if any(job.sampled for job in running):
-            room = min(room, SHARED_CHUNK)
+            room = min(room, self._chunk)
         # The shortest goes first, so that a chat's next line does not wait behind a long prompt.
         for job in sorted((job for job in jobs if job not in step), key=unread.__getitem__):
             if room > 0:
                 step[job] = _chunk(job, running[job], room)
                 room -= len(step[job].tokens)
+        return step
+
+    def _with_drafts(self, step: dict[Job, Chunk]) -> dict[Job, Chunk]:
+        each = min(LONGEST_DRAFTING_STEP, self._batch_size) // len(step) - 1
+        for job, chunk in step.items():
+            if each > 0 and job.sampled and (draft := job.draft(each)):
+                step[job] = Chunk(chunk.slot, [*chunk.tokens, *draft], outputs=1 + len(draft))
         return step
 
     def _next_adapter(self, running: Mapping[Job, Slot]) -> str:

@@ -1,9 +1,14 @@
 """The contract of `Backend`, on every runtime, with plain transformers as the oracle."""
 
+import numpy as np
 import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 from sessions.backends.base import Chunk
+from sessions.engine.generator import Generation, Request
+from sessions.engine.local import Engine
+from sessions.engine.sampling import Sampler
+from sessions.settings import EngineSettings
 from tests.support.logits import ROUNDING, TOKENS, gap, run
 
 
@@ -66,6 +71,29 @@ def test_saved_state_loads_into_any_slot(backend):
     with pytest.raises(ValueError):
         backend.load(2, memoryview(state[:100]))
     assert backend.rewind(2, 99) == 0
+
+
+def test_state_from_a_file_and_drafts_leave_the_engines_logits_alone(
+    served, tiny, oracle, cache_dir, tmp_path, monkeypatch
+):
+    runtime, folder = served[0], tiny(served[1])
+    rows, pick = [], Sampler.pick
+
+    def recording(sampler, row):
+        rows.append(row.copy())
+        pick(sampler, row)
+        return reply[len(rows) - 1]
+
+    monkeypatch.setattr(Sampler, "pick", recording)
+    prompt, reply = TOKENS[:100], TOKENS[20:40] + TOKENS[200:205]  # A quotation, then a miss.
+    for length, max_length in ((90, 1), (100, len(reply))):
+        rows.clear()
+        settings = EngineSettings(chunk=64)
+        engine = Engine(lambda: runtime.load(folder, cache_dir), settings, tmp_path)
+        *_, end = engine.submit(Request(prompt[:length], Generation(max_length=max_length)))
+        engine.close()
+    assert end.cached_tokens == 90
+    assert gap(np.array(rows), oracle(folder, prompt + reply)[99:-1]) < ROUNDING
 
 
 def test_tokens_their_bytes_the_ends_and_the_bos_are_the_tokenizers(loaded):

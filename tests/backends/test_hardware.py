@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from sessions.backends.hardware import usable_cores
+from sessions.backends.hardware import usable_cores, usable_memory
 
 V2 = {"proc/self/cgroup": "0::/system.slice/a.service"}
 SLICE = "sys/fs/cgroup/system.slice"
@@ -35,3 +35,13 @@ def test_usable_cores(tmp_path, monkeypatch, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path) == expected
+
+
+def test_memory_is_within_the_control_groups_limit(tmp_path):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(V2["proc/self/cgroup"])
+    (tmp_path / SLICE / "a.service").mkdir(parents=True)
+    (tmp_path / SLICE / "a.service/memory.max").write_text("max")
+    assert usable_memory(tmp_path) > 10**8
+    (tmp_path / SLICE / "memory.max").write_text("1000000")
+    assert usable_memory(tmp_path) == 10**6

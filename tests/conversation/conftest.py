@@ -13,6 +13,11 @@ class Bot:
 
     def __init__(self, folder, backend=None, **settings):
         self.backend = backend or ScriptedBackend(reciting(b" Fine."))
+        settings = {
+            "cache_dir": folder.with_name("cache"),
+            "chunk": 64,
+            "read_ahead": False,
+        } | settings
         self.service = build_service(Settings(data_dir=folder, **settings), lambda _: self.backend)
         self.conversations = self.service.conversations
         self.address = Address("room")

@@ -1,15 +1,20 @@
 import pytest
 
 from sessions.engine.local import Engine
+from sessions.settings import EngineSettings
 
 
 @pytest.fixture
-def start():
-    """Starts an engine on a back end, and forgets the steps of its warm-up."""
+def start(tmp_path):
+    """Starts an engine on a back end, and forgets the steps of its warm-up.
+
+    Its files are in `tmp_path / "state"`.
+    """
     engines = []
 
-    def start(backend):
-        engines.append(Engine(lambda: backend))
+    def start(backend, **settings):
+        given = EngineSettings(**{"cache_dir": tmp_path, "chunk": 64, "draft": False} | settings)
+        engines.append(Engine(lambda: backend, given, tmp_path / "state"))
         backend.steps.clear()
         return engines[-1]
 

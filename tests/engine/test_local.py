@@ -2,39 +2,10 @@ import threading
 
 import pytest
 
-from sessions.engine.generator import Delta, Finished, Generation, Request
-from sessions.engine.scheduler import SHARED_CHUNK, STEPS_PER_ADAPTER
+from sessions.engine.scheduler import STEPS_PER_ADAPTER
 from sessions.errors import Busy, SessionsError
+from tests.support.jobs import cold, result, submit, together
 from tests.support.scripted import EOS, ByteVocabulary, ScriptedBackend, hashing, reciting
-
-
-def submit(engine, prompt=b"?", abandoned=lambda: False, **fields):
-    generation = Generation(**{"temperature": 0, "stream": True, "max_length": 20} | fields)
-    return engine.submit(Request(list(prompt), generation, abandoned))
-
-
-def result(stream):
-    *before, finished = stream
-    assert isinstance(finished, Finished)
-    assert "".join(event.text for event in before if isinstance(event, Delta)) == finished.text
-    return finished
-
-
-def cold(prompt, length=20, adapter=""):
-    """What the hashing model says with no engine, slot or batch involved."""
-    tokens = list(prompt)
-    for _ in range(length):
-        tokens.append(hashing(tokens, adapter))
-    return bytes(tokens[len(prompt) :]).decode()
-
-
-def together(backend, *submissions):
-    """Hold the engine until all are queued, so that the test decides what meets in a step."""
-    queued = threading.Event()
-    backend.before_step = lambda chunks: queued.wait()
-    streams = [submission() for submission in submissions]
-    queued.set()
-    return streams
 
 
 def each_byte(text):
@@ -104,7 +75,7 @@ def test_a_long_prompt_is_read_in_chunks_beside_a_running_stream(start):
     assert [result(stream).text for stream in streams] == [cold(b"?", 60), cold(long, 1)]
     reading = [chunks for chunks, _ in backend.steps[1:] if any(len(c.tokens) > 1 for c in chunks)]
     assert all(len(chunks) == 2 for chunks in reading)
-    assert max(len(chunk.tokens) for chunks in reading for chunk in chunks) == SHARED_CHUNK
+    assert max(len(chunk.tokens) for chunks in reading for chunk in chunks) == 64
 
 
 def test_each_conversation_goes_on_from_its_own_slot(start):
@@ -130,8 +101,7 @@ def test_a_shared_persona_is_copied_and_its_holder_kept(start):
 
 @pytest.mark.parametrize("can_rewind", [True, False])
 def test_conversations_that_alternate_on_one_slot_never_see_each_other(start, can_rewind):
-    engine = start(backend := ScriptedBackend(slots=1))
-    backend.can_rewind = can_rewind
+    engine = start(ScriptedBackend(slots=1, can_rewind=can_rewind))
     for prompt in [b"same start, A", b"same start, B", b"same start, A", b"same start, A", b"s"]:
         assert result(submit(engine, prompt)).text == cold(prompt)
 

@@ -2,7 +2,6 @@
 
 import re
 import threading
-from array import array
 
 import numpy as np
 
@@ -64,14 +63,23 @@ class ScriptedBackend:
     kind = "scripted"
 
     def __init__(
-        self, model=hashing, vocabulary=None, *, slots=4, context=4096, batch_size=512, adapters=()
+        self,
+        model=hashing,
+        vocabulary=None,
+        *,
+        slots=4,
+        context=4096,
+        batch_size=512,
+        adapters=(),
+        can_rewind=True,
     ):
         self.model, self.vocabulary = model, vocabulary or ByteVocabulary()
         self.slots, self.context, self.batch_size = slots, context, batch_size
         self.adapters = frozenset(adapters)
         self.steps = []
         self.threads = set()
-        self.can_rewind = True
+        self.can_rewind = can_rewind
+        self.weights = "the same in every run"
         self.before_step = lambda chunks: None
         self._cells = [[] for _ in range(slots)]
 
@@ -94,17 +102,18 @@ class ScriptedBackend:
         return len(cells)
 
     def save(self, slot):
-        return memoryview(array("i", [-1, *self._cells[slot]]).tobytes())
+        """A kilobyte for each token."""
+        return memoryview(np.array([-1, *self._cells[slot]], np.int32).repeat(250).tobytes())
 
     def load(self, slot, state):
         self._cells[slot] = []
-        marker, *cells = array("i", bytes(state))
+        marker, *cells = np.frombuffer(state, np.int32)[::250].tolist()
         if marker != -1:
             raise ValueError("not a state")
         self._cells[slot] = cells
 
     def fingerprint(self, adapter=BASE_MODEL):
-        return digest(self.kind, adapter)
+        return digest(self.weights, adapter)
 
     def close(self):
         pass

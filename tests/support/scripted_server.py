@@ -5,6 +5,7 @@ Each step adds a byte to the file `steps` in the data folder.
 """
 
 import time
+from dataclasses import replace
 
 from sessions.cli import with_settings
 from sessions.service import build_service
@@ -35,6 +36,8 @@ def load(settings):
 
 @with_settings
 def serve(settings):
+    # Tests count steps, so nothing else may take one.
+    settings = replace(settings, chunk=64, read_ahead=False, draft=False)
     run(settings, lambda settings: build_service(settings, load))
 
 

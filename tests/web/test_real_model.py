@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support import MODEL
-from tests.support.server import SERVE, Server, events
+from tests.support.server import SERVE, Server, events, eventually
 from tests.support.tiny import build_adapter
 
 GREEDY = {"temperature": 0, "repetition_penalty": 1, "max_length": 12}
@@ -37,7 +37,7 @@ def backend(request):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, cache_dir, adapters, backend):
-    flags = ["-m", MODEL, "-c", 512, "--cache-dir", cache_dir, "--backend", backend]
+    flags = ["-m", MODEL, "-c", 512, "--cache-dir", cache_dir, "--backend", backend, "--chunk", 64]
     flags += [flag for name, path in adapters.items() for flag in ("-l", f"{name}={path}")]
     command = BACKENDS[backend][1]
     with Server(tmp_path_factory.mktemp("real"), *flags, command=command) as server:
@@ -200,6 +200,28 @@ def test_a_conversation_goes_on_under_another_back_end_and_model(tmp_path, cache
         assert second.chat("a", "Bye", **GREEDY)["type"] == "transformers"
         assert len(second.said("a")) == 4
         assert second.complete("One, two, three,", **GREEDY)["text"].startswith(" four, five")
+
+
+def test_state_is_read_ahead_and_survives_a_restart(
+    tmp_path, cache_dir, backend, reference_model, reference_tokenizer
+):
+    flags = ["-m", MODEL, "-c", 512, "--cache-dir", cache_dir, "--backend", backend, "--chunk", 64]
+    persona = {"role": "system", "content": " ".join(f"Room {n} is blue." for n in range(40))}
+    query = "What colour is room 7?"
+    own = len(reference_tokenizer.encode(f"{query}<|im_end|>\n<|im_start|>assistant\n"))
+    earlier = set(cache_dir.glob("state/*/*.state"))
+    with Server(tmp_path, *flags, command=BACKENDS[backend][1]) as first:
+        first.put(uuid="a", messages=[persona])
+        eventually(lambda: set(cache_dir.glob("state/*/*.state")) - earlier)
+        reply = first.chat("a", query, **GREEDY)
+        assert reply["prompt_tokens"] - reply["cached_tokens"] == own
+    with Server(tmp_path, *flags, "--no-read-ahead", command=BACKENDS[backend][1]) as second:
+        prompt = second.get("/sessions/a/prompt", query=query)["tokens"]
+        again = second.chat("a", query, **GREEDY)
+        assert again["cached_tokens"] >= reply["ctx"] - 1
+        assert_greedy(reference_model, reference_tokenizer, prompt, again["text"])
+        second.http.delete("/sessions/a")
+        assert set(cache_dir.glob("state/*/*.state")) <= earlier
 
 
 def test_a_turn_survives_kill_9_and_the_second_start_needs_no_network(tmp_path, cache_dir):

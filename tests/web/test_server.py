@@ -30,7 +30,7 @@ def failure(folder, *flags, **options):
     [line] = [
         line
         for line in server.log.splitlines()
-        if not line.startswith(("Converting", "Context", "Back end"))
+        if not line.startswith(("Converting", "Context", "Back end", "Measuring"))
     ]
     assert line.startswith("Error: ")
     return line

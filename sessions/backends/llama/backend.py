@@ -130,7 +130,8 @@ class LlamaBackend:
     def _cut(self, slot: int, keep: int) -> bool:
         """False where the state before `keep` is gone: a recurrent model, or a slid window."""
         oldest = llama.llama_memory_seq_pos_min(self._memory, slot)
-        if oldest < 0 or (self._sliding_window and oldest > max(0, keep - self._sliding_window)):
+        needed = max(0, keep + 1 - self._sliding_window) if self._sliding_window else oldest
+        if not 0 <= oldest <= needed:
             return False
         return bool(llama.llama_memory_seq_rm(self._memory, slot, keep, -1))
 

@@ -1,0 +1,52 @@
+"""Keeps the table in docs/benchmarks.md, and the chart drawn from it."""
+
+import re
+from pathlib import Path
+
+from benchmarks.results import Result
+
+_DOCS = Path(__file__).parents[1] / "docs"
+_COMPARED = re.compile(
+    r"^\| (?!Transformers)([^|]+) \|[^|]+\|[^|]+\| ([\d.]+)×[^|]+\|[^|]+\| ([\d.]+)×", re.M
+)
+
+
+def update(result: Result) -> None:
+    page = _DOCS / "benchmarks.md"
+    row = re.compile(rf"^\| {re.escape(result.workload)} \|.*$", re.M)
+    text, replaced = row.subn(lambda _: result.row(), page.read_text())
+    text += "" if replaced else result.row() + "\n"
+    page.write_text(text)
+    if rows := _COMPARED.findall(text):
+        _draw(rows)
+
+
+def _draw(rows: list[tuple[str, str, str]]) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    matplotlib.rcParams.update({"svg.hashsalt": "chart", "svg.fonttype": "none", "font.size": 9})
+    names, *columns = zip(*rows, strict=True)
+    figure = Figure(figsize=(8, 0.42 * len(names) + 1), layout="constrained")
+    axes = figure.subplots()
+    series = [
+        ("llama-server as it comes", "#1f6feb", -0.2),
+        ("with its opt-in features", "#9db8dd", 0.2),
+    ]
+    for ratios, (label, colour, shift) in zip(columns, series, strict=True):
+        places = [n + shift for n in range(len(names))]
+        lengths = [float(ratio) - 1 for ratio in ratios]
+        axes.barh(places, lengths, 0.38, left=1, color=colour, label=f"beside {label}")
+        for place, ratio in zip(places, ratios, strict=True):
+            axes.text(max(float(ratio), 1) * 1.04, place, f"{ratio}×", va="center", fontsize=8)
+    axes.set(
+        xscale="log", xlim=(0.5, 100), xlabel="chat-sessions is so many times sooner or faster"
+    )
+    axes.set_xticks([1, 2, 5, 10, 20, 50], [f"{n}×" for n in (1, 2, 5, 10, 20, 50)])
+    axes.set_yticks(range(len(names)), names)
+    axes.minorticks_off()
+    axes.invert_yaxis()
+    axes.axvline(1, color="#444", linewidth=0.8)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False)
+    figure.savefig(_DOCS / "speed.svg", metadata={"Date": None})

@@ -1,0 +1,113 @@
+"""Saved states, found by the longest prefix that their tokens share with a prompt."""
+
+from array import array
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+KEY_LENGTH = 32
+_NEARLY_ALL = 32  # Tokens at a state's end, such as a stop string, that the next prompt may lack.
+_MOST_USERS = 16
+_LABEL = attrgetter("label")
+
+
+def spell(tokens: Sequence[int]) -> str:
+    """One character for each token, so that searching and comparing run at the speed of text."""
+    return array("I", tokens).tobytes().decode("utf-32-le", "surrogatepass")
+
+
+def shared_tokens(a: str, b: str) -> int:
+    """For two labels. A label is a key, which names the owner and the model, and then tokens."""
+    lengths = range(KEY_LENGTH + 1, min(len(a), len(b)) + 1)
+    return bisect_left(lengths, True, key=lambda length: not a.startswith(b[:length]))
+
+
+def add_user(users: set[str], user: str) -> None:
+    """Beyond a few, a state is only deleted sooner than it need be."""
+    if len(users) < _MOST_USERS:
+        users.add(user)
+
+
+@dataclass(eq=False)
+class Entry:
+    label: str
+    size: int
+    users: set[str] = field(default_factory=set)
+    """The conversations that used all of it. Requests outside any are the user ""."""
+    speculative: bool = False
+    """Read ahead, and not yet used by a request."""
+    state: memoryview | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.label) - KEY_LENGTH
+
+
+class Index:
+    """One tier's entries, within a cap on their bytes."""
+
+    def __init__(self, cap: int) -> None:
+        self.cap, self.size = cap, 0
+        self._coldest_first: OrderedDict[Entry, None] = OrderedDict()
+        self._by_label: list[Entry] = []
+
+    def __iter__(self) -> Iterator[Entry]:
+        """Coldest first. Entries may be removed meanwhile."""
+        return iter(list(self._coldest_first))
+
+    def __contains__(self, entry: Entry) -> bool:
+        return entry in self._coldest_first
+
+    def add(self, entry: Entry) -> None:
+        insort(self._by_label, entry, key=_LABEL)
+        self._coldest_first[entry] = None
+        self._coldest_first.move_to_end(entry, last=not entry.speculative)
+        self.size += entry.size
+
+    def remove(self, entry: Entry) -> None:
+        self._by_label.remove(entry)
+        del self._coldest_first[entry]
+        self.size -= entry.size
+
+    def touch(self, entry: Entry) -> None:
+        entry.speculative = False
+        self._coldest_first.move_to_end(entry)
+
+    def nearest(self, label: str) -> list[Entry]:
+        """One of these shares the most with `label`, and one is its longest whole prefix."""
+        at = bisect_left(self._by_label, label, key=_LABEL)
+        found = self._by_label[max(at - 1, 0) : at + 1]
+        while at and (shared := shared_tokens(self._by_label[at - 1].label, label)):
+            if shared == self._by_label[at - 1].length:
+                return [*found, self._by_label[at - 1]]
+            at = bisect_left(
+                self._by_label, label[: KEY_LENGTH + shared] + "\0", hi=at - 1, key=_LABEL
+            )
+        return found
+
+    def outdated_by(self, new: Entry) -> list[Entry]:
+        """The earlier states of the same conversations, which `new` goes on from."""
+        if new.speculative:
+            return [old for old in self._extended_by(new) if old.speculative]
+        return self._extended_by(new)
+
+    def victims_for(self, new: Entry) -> list[Entry] | None:
+        """What must go to make room, or None if there is none to make."""
+        victims, size = [], self.size + new.size
+        for entry in self._coldest_first:
+            if size <= self.cap or (new.speculative and not entry.speculative):
+                break
+            victims.append(entry)
+            size -= entry.size
+        return victims if size <= self.cap else None
+
+    def _extended_by(self, new: Entry) -> list[Entry]:
+        return [
+            old
+            for old in self._coldest_first
+            if old.users <= new.users
+            and shared_tokens(old.label, new.label)
+            >= max(old.length - _NEARLY_ALL, old.length // 2 + 1)
+        ]
