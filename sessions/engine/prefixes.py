@@ -2,7 +2,6 @@
 
 from array import array
 from bisect import bisect_left, insort
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -36,6 +35,8 @@ class Entry:
     size: int
     users: set[str] = field(default_factory=set)
     """The conversations that used all of it. Requests outside any are the user ""."""
+    used: float = 0.0
+    """The time of its last use, which orders eviction."""
     speculative: bool = False
     """Read ahead, and not yet used by a request."""
     state: memoryview | None = None
@@ -50,30 +51,25 @@ class Index:
 
     def __init__(self, cap: int) -> None:
         self.cap, self.size = cap, 0
-        self._coldest_first: OrderedDict[Entry, None] = OrderedDict()
         self._by_label: list[Entry] = []
+        self._entries: set[Entry] = set()
 
     def __iter__(self) -> Iterator[Entry]:
         """Coldest first. Entries may be removed meanwhile."""
-        return iter(list(self._coldest_first))
+        return iter(sorted(self._by_label, key=attrgetter("used")))
 
     def __contains__(self, entry: Entry) -> bool:
-        return entry in self._coldest_first
+        return entry in self._entries
 
     def add(self, entry: Entry) -> None:
         insort(self._by_label, entry, key=_LABEL)
-        self._coldest_first[entry] = None
-        self._coldest_first.move_to_end(entry, last=not entry.speculative)
+        self._entries.add(entry)
         self.size += entry.size
 
     def remove(self, entry: Entry) -> None:
         self._by_label.remove(entry)
-        del self._coldest_first[entry]
+        self._entries.remove(entry)
         self.size -= entry.size
-
-    def touch(self, entry: Entry) -> None:
-        entry.speculative = False
-        self._coldest_first.move_to_end(entry)
 
     def nearest(self, label: str) -> list[Entry]:
         """One of these shares the most with `label`, and one is its longest whole prefix."""
@@ -89,25 +85,20 @@ class Index:
 
     def outdated_by(self, new: Entry) -> list[Entry]:
         """The earlier states of the same conversations, which `new` goes on from."""
-        if new.speculative:
-            return [old for old in self._extended_by(new) if old.speculative]
-        return self._extended_by(new)
-
-    def victims_for(self, new: Entry) -> list[Entry] | None:
-        """What must go to make room, or None if there is none to make."""
-        victims, size = [], self.size + new.size
-        for entry in self._coldest_first:
-            if size <= self.cap or (new.speculative and not entry.speculative):
-                break
-            victims.append(entry)
-            size -= entry.size
-        return victims if size <= self.cap else None
-
-    def _extended_by(self, new: Entry) -> list[Entry]:
         return [
             old
-            for old in self._coldest_first
+            for old in self._by_label
             if old.users <= new.users
-            and shared_tokens(old.label, new.label)
-            >= max(old.length - _NEARLY_ALL, old.length // 2 + 1)
+            and (old.speculative or not new.speculative)
+            and shared_tokens(old.label, new.label) > max(old.length - _NEARLY_ALL, old.length // 2)
         ]
+
+    def victims_for(self, new: Entry) -> list[Entry] | None:
+        """What must go to make room, or None if that would take anything used more recently."""
+        victims, size = [], self.size + new.size
+        colder = (entry for entry in self if entry.used < new.used)
+        for entry in dict.fromkeys([*self.outdated_by(new), *colder]) if size > self.cap else ():
+            victims.append(entry)
+            if (size := size - entry.size) <= self.cap:
+                break
+        return victims if size <= self.cap else None

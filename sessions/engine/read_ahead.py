@@ -5,7 +5,7 @@ import threading
 
 from sessions.backends.base import Backend, Chunk
 from sessions.engine.generator import Forecast, Prefix, Source
-from sessions.engine.slots import Slots
+from sessions.engine.slots import Slot, Slots
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +19,8 @@ class ReadAhead:
         self._lock = threading.Lock()
         self._forecasts: dict[Source, Forecast | list[Prefix]] = {}
         """Oldest first. One becomes its prefixes when its turn comes."""
+        self._last: tuple[Prefix, Slot, str] | None = None
+        """What the last step read, where, and the label that it left."""
 
     def __bool__(self) -> bool:
         return bool(self._forecasts)
@@ -53,7 +55,10 @@ class ReadAhead:
 
     def _advance(self, source: Source, prefixes: list[Prefix]) -> list[Prefix]:
         tokens, adapter, later = prefixes[0]
-        slot = self._slots.prepare(tokens, adapter, source, beside=later)
+        # Looking for a better start at every step could undo each one, and so never end.
+        slot = self._unfinished(prefixes[0]) or self._slots.prepare(
+            tokens, adapter, source, beside=later
+        )
         if slot is None or len(slot.tokens) == len(tokens):
             return prefixes[1:]
         chunk = Chunk(slot.index, tokens[len(slot.tokens) :][: self._chunk], outputs=0)
@@ -63,4 +68,11 @@ class ReadAhead:
             self._slots.cut(slot, 0)
             raise
         slot.tokens += chunk.tokens
+        self._slots.changed(slot)
+        self._last = prefixes[0], slot, slot.label
         return prefixes[len(slot.tokens) == len(tokens) :]
+
+    def _unfinished(self, prefix: Prefix) -> Slot | None:
+        if self._last and self._last[0] is prefix and self._last[1].label == self._last[2]:
+            return self._last[1]
+        return None

@@ -22,6 +22,7 @@ IDLE_SECONDS = 1.0
 
 _COPIED_PER_COMPUTED = 64  # Tokens of state that are copied in about the time that one is computed.
 _FEWEST_KEPT = 8
+_SPECULATIVE_AGE_SECONDS = 600  # What was only read ahead counts as last used this long ago.
 _SHUTDOWN_SECONDS = 5
 
 
@@ -31,6 +32,7 @@ class Slot:
     tokens: list[int] = field(default_factory=list)
     key: str = " " * KEY_LENGTH
     users: set[str] = field(default_factory=set)
+    used: float = 0.0
     speculative: bool = False
     save_at: float = math.inf
 
@@ -59,6 +61,7 @@ class Slots:
 
     def release(self, slot: Slot) -> None:
         self.free.insert(len(self.free) if slot.tokens else 0, slot)
+        slot.used = time.time()
         self.changed(slot)
 
     def prepare(
@@ -66,8 +69,7 @@ class Slots:
     ) -> Slot | None:
         """A free slot in which to read `prefix` ahead, or None if it is held or there is none.
 
-        With `beside`, the conversation's present state is still needed. Read-ahead displaces its
-        own earlier work where it can, and otherwise one slot's state, which RAM takes over.
+        With `beside`, the conversation's present state is still needed.
         """
         label = self._label(prefix, adapter, source)
         self._states.mark_used(label, source.user, by_request=False)
@@ -85,7 +87,7 @@ class Slots:
             return None
         self._fill(slot, label, shared)
         if slot is not own:
-            slot.speculative = True
+            slot.speculative, slot.used = True, time.time() - _SPECULATIVE_AGE_SECONDS
             self.free.remove(slot)
             self.free.append(slot)
         slot.users = {source.user}
@@ -146,11 +148,18 @@ class Slots:
         return max(filter(goes_on, self.free), key=shared.__getitem__, default=None)
 
     def _spare(self, beside: bool) -> Slot | None:
+        """The coldest slot, if taking it loses no state that a request has used."""
         # The last one was just prepared for this conversation's present state.
-        older = self.free[:-1] if beside else self.free
-        spare = [slot for slot in self.free if not slot.tokens]
-        spare += [slot for slot in older if slot.speculative]
-        return next(iter(spare + self.free if self._states.has_ram else spare), None)
+        coldest = sorted(self.free[:-1] if beside else self.free, key=lambda slot: slot.used)
+        for slot in [slot for slot in self.free if not slot.tokens] + (coldest or self.free):
+            if not slot.tokens or slot.speculative or self._is_safe(slot):
+                return slot
+        return None
+
+    def _is_safe(self, slot: Slot) -> bool:
+        if self._states.has_ram and self._is_worth_keeping(slot, 0):
+            self._stash(slot)
+        return self._states.has_ram and not self._is_worth_keeping(slot, 0)
 
     def _usable(self, held: str, label: str) -> int:
         """A model that cannot rewind can use only a whole prefix."""
@@ -212,4 +221,4 @@ class Slots:
         except Exception as error:
             log.warning("Attention state could not be saved: %r", error)
             return None
-        return Entry(slot.label, state.nbytes, set(slot.users), slot.speculative, state)
+        return Entry(slot.label, state.nbytes, set(slot.users), slot.used, slot.speculative, state)

@@ -60,11 +60,10 @@ class StateFiles:
             self.discard(entry)
         return state
 
-    def touch(self, entry: Entry) -> None:
+    def record_use(self, entry: Entry) -> None:
         with self._lock, suppress(OSError):
             if entry in self._index:
-                self._index.touch(entry)
-                os.utime(self._paths[entry])
+                os.utime(self._paths[entry], (entry.used, entry.used))
 
     def discard(self, entry: Entry) -> None:
         with self._lock:
@@ -81,26 +80,27 @@ class StateFiles:
                         with suppress(OSError):
                             self._paths[entry] = self._paths[entry].replace(self._path_for(entry))
 
-    def seconds_until_writable(self, size: int, *, speculative: bool) -> float:
+    def seconds_until_writable(self, entry: Entry) -> float:
         """0 for now, and infinity for never. Read-ahead gets only half of the allowance."""
-        allowance, now = self._bytes_per_hour / (2 if speculative else 1), time.monotonic()
-        if size > min(allowance, self._index.cap):
-            return math.inf
+        allowance, now = self._bytes_per_hour / (2 if entry.speculative else 1), time.monotonic()
+        entry = _as_file(entry)
+        with self._lock:
+            if entry.size > allowance or self._index.victims_for(entry) is None:
+                return math.inf
         while self._recent_writes and self._recent_writes[0][0] <= now - _HOUR:
             self._recent_writes.popleft()
-        excess = size + sum(written for _, written in self._recent_writes) - allowance
+        excess = entry.size + sum(written for _, written in self._recent_writes) - allowance
         for when, written in self._recent_writes:
             if 0 < excess <= written:
                 return when + _HOUR - now
             excess -= written
         with self._lock:
-            return 1 if sum(entry.size for entry in self._queued) > _MOST_QUEUED_BYTES else 0
+            return 1 if sum(each.size for each in self._queued) > _MOST_QUEUED_BYTES else 0
 
     def write(self, saved: Entry) -> None:
         """Returns at once."""
-        size = _HEADER.size + len(_encode(saved.label)) + saved.size
-        entry = replace(saved, size=size, users=set(saved.users))
-        self._recent_writes.append((time.monotonic(), size))
+        entry = _as_file(saved)
+        self._recent_writes.append((time.monotonic(), entry.size))
         with self._lock:
             self._queued.append(entry)
         self._writer.submit(self._write, entry)
@@ -140,9 +140,6 @@ class StateFiles:
         with self._lock:
             if entry not in self._queued:
                 return False
-            for old in self._index.outdated_by(entry):
-                if self._index.size + entry.size > self._index.cap:
-                    self._remove(old)
             victims = self._index.victims_for(entry)
             for victim in victims or ():
                 self._remove(victim)
@@ -164,16 +161,15 @@ class StateFiles:
         return self._folder / f"{digest(entry.label)}-{max(entry.users)}.state"
 
     def _scan(self) -> None:
-        found = []
         for path in [*self._folder.glob("*.state"), *self._folder.glob("*.partial")]:
             try:
-                found.append((path.stat().st_mtime, path, _read_entry(path)))
+                entry = _read_entry(path)
             except (OSError, ValueError, struct.error):
                 with suppress(OSError):
                     path.unlink()
-        for _, path, entry in sorted(found, key=lambda item: item[0]):
-            self._index.add(entry)
-            self._paths[entry] = path
+            else:
+                self._index.add(entry)
+                self._paths[entry] = path
         for entry in self._index:
             if self._index.size > self._index.cap:
                 self._remove(entry)
@@ -181,6 +177,11 @@ class StateFiles:
 
 def _encode(label: str) -> bytes:
     return label.encode("utf-32-le", "surrogatepass")
+
+
+def _as_file(saved: Entry) -> Entry:
+    size = _HEADER.size + len(_encode(saved.label)) + saved.size
+    return replace(saved, size=size, users=set(saved.users))
 
 
 def _write_file(path: Path, entry: Entry) -> None:
@@ -192,8 +193,7 @@ def _write_file(path: Path, entry: Entry) -> None:
     path.touch(mode=0o600)
     with path.open("wb") as file:
         file.writelines([header, label, state])
-    if entry.speculative:  # The time of last use, which orders eviction after a restart.
-        os.utime(path, (0, 0))
+    os.utime(path, (entry.used, entry.used))
 
 
 def _read_entry(path: Path) -> Entry:
@@ -205,7 +205,9 @@ def _read_entry(path: Path) -> Entry:
         if magic != _MAGIC or stat.st_size != _HEADER.size + label_bytes + state_bytes:
             raise ValueError("not a state file")
         label = file.read(label_bytes).decode("utf-32-le", "surrogatepass")
-    return Entry(label, stat.st_size, {path.stem.partition("-")[2]}, speculative=not stat.st_mtime)
+    return Entry(
+        label, stat.st_size, {path.stem.partition("-")[2]}, min(stat.st_mtime, time.time())
+    )
 
 
 def _read_state(descriptor: int, entry: Entry) -> memoryview:

@@ -48,10 +48,9 @@ class States:
             if shared == entry.length:
                 add_user(entry.users, user)
             if by_request and shared and (user in entry.users or 2 * shared > entry.length):
-                if self.in_ram(entry):
-                    self._ram.touch(entry)
-                elif self._files:
-                    self._files.touch(entry)
+                entry.used, entry.speculative = time.time(), False
+                if self._files:
+                    self._files.record_use(entry)
 
     def discard(self, entry: Entry) -> None:
         if self.in_ram(entry):
@@ -61,11 +60,8 @@ class States:
 
     def keep(self, entry: Entry) -> None:
         """Take a state that was copied out of a slot."""
-        if entry.size <= self._ram.cap:
-            for old in self._ram.outdated_by(entry):
-                self._ram.remove(old)
         if (victims := self._ram.victims_for(entry)) is not None:
-            for victim in victims:
+            for victim in {*victims, *self._ram.outdated_by(entry)}:
                 self._ram.remove(victim)
             self._ram.add(entry)
         # What has no place in RAM has no later chance.
@@ -100,7 +96,7 @@ class States:
 
     def _offer(self, entry: Entry, least: int) -> None:
         if self._files and self.missing(entry.label, entry.length, on_disk=True) >= least:
-            wait = self._files.seconds_until_writable(entry.size, speculative=entry.speculative)
+            wait = self._files.seconds_until_writable(entry)
             if wait:
                 self.retry_at = min(self.retry_at, time.monotonic() + wait)
             else:

@@ -37,6 +37,7 @@ def test_slots_share_a_pass_where_paged_attention_is_there(exllama, tiny, cache_
     forward = backend._model.forward_chunk
 
     def recording(ids, *arguments, **options):
+        assert len(ids) == 1 or not options["last_id_only"]
         shapes.append(tuple(ids.shape))
         return forward(ids, *arguments, **options)
 

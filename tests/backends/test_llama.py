@@ -5,6 +5,7 @@ from safetensors.numpy import load_file
 
 from sessions.backends.convert import checkpoint_to_gguf
 from sessions.backends.loader import load_backend
+from sessions.errors import StartError
 from sessions.settings import ModelSettings
 from tests.support.logits import ROUNDING, TOKENS, gap, run
 
@@ -61,3 +62,5 @@ def test_a_gguf_file_of_an_architecture_that_the_converter_does_not_write(
     backend = load(path, cache_dir)
     assert (backend.context, backend.vocabulary.chat_template) == (300, None)
     assert gap(run(backend, 0, TOKENS), oracle(folder, TOKENS)) < ROUNDING
+    with pytest.raises(StartError, match="only 300 positions"):
+        load(path, cache_dir, length=301)

@@ -93,7 +93,7 @@ def test_a_request_waits_for_one_small_step_at_most(eager):
     assert sizes[:2] == [64, 1] and max(sizes) == 64 and sum(sizes) == 1 + 3000 + len("USER: ")
 
 
-@pytest.mark.parametrize("ram", [0, 1.5])
+@pytest.mark.parametrize("ram", [0, 0.1, 1.5])
 def test_new_conversations_never_push_out_those_in_use(eager, ram):
     bot = eager(ScriptedBackend(reciting(b" Fine."), slots=3), state_ram=ram, state_disk=0)
     for name in "abc":
@@ -107,6 +107,36 @@ def test_new_conversations_never_push_out_those_in_use(eager, ram):
     for name in "cba":
         bot.address = Address(name)
         assert waited_for(bot) <= len("\nUSER: ") + OWN
+
+
+def test_read_ahead_displaces_state_that_has_long_been_unused(eager):
+    bot = eager(ScriptedBackend(reciting(b" Fine."), slots=2), state_ram=1.2, state_disk=0)
+    for name in "abcdef":
+        bot.address = Address(name)
+        bot.put(("system", name * 300))
+        bot.say("Hi")
+    settle(engine := bot.service.engine)
+    for held in [*engine._slots.free, *engine._slots._states._ram]:
+        held.used -= 3600
+    for name in "xyz":
+        bot.address = Address(name)
+        bot.put(("system", name * 300))
+        settle(engine)
+    for name in "xyz":
+        bot.address = Address(name)
+        assert waited_for(bot) == OWN
+
+
+def test_it_ends_for_a_model_that_stops_rewinding_past_its_window(eager):
+    bot = eager()
+    bot.put(PERSONA)
+    bot.say("A long first turn. " * 10)
+    settle(bot.service.engine)
+    bot.backend.can_rewind = False
+    bot.address = Address("another")
+    bot.put(("system", PERSONA[1] + "And bees."))
+    assert waited_for(bot) == OWN
+    assert bot.backend.computed < 1000
 
 
 def test_ten_thousand_new_conversations_leave_a_bounded_amount_to_do(eager):

@@ -1,6 +1,7 @@
 """State that moves between slots, RAM and files. The scripted state is 1 kB for each token."""
 
 import errno
+import math
 import random
 import shutil
 import stat
@@ -13,6 +14,7 @@ from sessions.engine.generator import Source
 from sessions.engine.states import WORTH_WRITING
 from tests.support.jobs import cold, result, settle, submit
 from tests.support.scripted import ScriptedBackend
+from tests.support.server import eventually
 
 pytestmark = pytest.mark.usefixtures("quick_idle")
 
@@ -133,6 +135,19 @@ def test_fifty_conversations_of_a_megabyte_stay_under_the_caps_and_all_answer(st
     assert sum(path.stat().st_size for path in files()) <= 5 * 10**6
     assert [computed(engine, text(n, 1000), str(n)) for n in ("hot", 49, 48)] == [1, 1, 1]
     assert computed(engine, text(0, 1000), "0") > 990
+
+
+def test_a_small_disk_ends_up_with_the_hottest_and_is_then_left_alone(start, writes, monkeypatch):
+    monkeypatch.setattr(state_files, "_MOST_QUEUED_BYTES", 0)
+    engine = start(ScriptedBackend(), state_disk=1.35)
+    for n in range(12):
+        computed(engine, text(n, 300 if n % 2 else 200), str(n))
+    states = engine._slots._states
+    eventually(lambda: settle(engine) or states.retry_at == math.inf)
+    engine.close()
+    assert len(writes) <= 12
+    engine = start(ScriptedBackend(), state_disk=1.35)
+    assert [computed(engine, text(n, 200), str(n)) for n in (11, 10, 9, 8, 7)] == [1] * 5
 
 
 def flip_a_byte(path, at):

@@ -193,7 +193,8 @@ class ExLlamaBackend:
             attn_params=params,
             loras=loras,
             preprocess_only=not outputs,
-            last_id_only=outputs == 1,
+            # With several rows it leaves a strided tensor, which a quantised head misreads.
+            last_id_only=outputs == 1 and len(rows) == 1,
         )
         if not outputs:
             return np.empty((len(rows), 0, len(self.vocabulary)), np.float32)

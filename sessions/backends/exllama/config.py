@@ -14,9 +14,10 @@ from sessions.backends.checkpoint.files import (
 
 QUANTISATIONS = ("exl2", "gptq")
 
-# Those of release 0.3.2. It would load any other as Llama, with a warning and wrong results.
+# Those of release 0.3.2, less Cohere2, to whose global layers it wrongly applies RoPE.
+# It would load any other as Llama, with a warning and wrong results.
 _CAUSAL = (
-    "Cohere Cohere2 Dbrx Gemma Gemma2 Gemmoe Glm4 GPTBigCode Granite Index InternLM2 Llama MiniCPM "
+    "Cohere Dbrx Gemma Gemma2 Gemmoe Glm4 GPTBigCode Granite Index InternLM2 Llama MiniCPM "
     "Mistral Mixtral Orion Phi3 Qwen2 Qwen3 Qwen3Moe Starcoder2 Yi"
 )
 _ARCHITECTURES = {

@@ -11,6 +11,7 @@ from sessions.backends import hardware, measuring
 from sessions.backends.base import file_stamps
 from sessions.backends.llama import library
 from sessions.backends.llama.backend import LlamaBackend
+from sessions.backends.llama.vocabulary import LlamaVocabulary
 from sessions.settings import ModelSettings
 
 _ROUNDS = 3
@@ -38,7 +39,10 @@ def with_attention_mode(path: Path, settings: ModelSettings) -> ModelSettings:
 
 def _faster(path: Path, settings: ModelSettings) -> str:
     """Times one stream, a batch and some reading. The modes alternate, as speed drifts."""
-    small = replace(settings, length=1536, slots=4, batch_size=64, mmap=True, mlock=False)
+    length = min(LlamaVocabulary(path).trained_context, 1536)
+    if length < 256:  # Too short for the steps below, and for the mode to matter.
+        return "auto"
+    small = replace(settings, length=length, slots=4, batch_size=64, mmap=True, mlock=False)
     with ExitStack() as loaded:
         flash, plain = (
             loaded.enter_context(

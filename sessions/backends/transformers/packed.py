@@ -68,7 +68,7 @@ class PackedSlots:
         logits: Tensor = self._model(
             input_ids=torch.tensor([tokens], device=device),
             position_ids=torch.tensor([positions], device=device),
-            logits_to_keep=torch.tensor(wanted or [0]),
+            logits_to_keep=wanted or [0],  # A tensor would be moved to the first of several GPUs.
             use_cache=False,
             packed_slots=self,
         ).logits
