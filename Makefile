@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test lint bench test-gpu bench-gpu
+.PHONY: run install test lint soak bench test-gpu bench-gpu
 
 run: install
 	exec $(BIN)/sessions serve $(ARGS)
@@ -17,6 +17,9 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+soak: .venv/dev-installed
+	$(BIN)/pytest tests/slow/test_soak.py --capture=no $(ARGS)
 
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -3,9 +3,10 @@
 import json
 import logging
 import os
+import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -14,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from sessions.errors import InvalidRequest, StartError
 from sessions.fields import GenerationFields
+from sessions.keys import Keys
 from sessions.settings import Settings
 from sessions.validation import first_problem, fold_case
 
@@ -43,7 +45,8 @@ def load_settings(
             given[name] = value, f"{key} in {file}"
     for variable, text in environ.items():
         key = variable.removeprefix(_PREFIX)
-        if key in (variable, "CONFIG") or not text:
+        # An empty variable is unset, but for a key: that mistake must not leave the service open.
+        if key in (variable, "CONFIG") or not (text or key.startswith("API_KEY")):
             continue
         if name := _name(key):
             given[name] = text, variable
@@ -58,24 +61,47 @@ def load_settings(
     except ValidationError as error:
         field, problem = first_problem(error)
         value, source = given[field.split("[")[0].split(".")[0]]
-        raise StartError(f"{source} {problem}, not {value!r}.") from None
+        shown = "" if field.startswith("api_key") else f", not {value!r}"
+        raise StartError(f"{source} {problem}{shown}.") from None
     if 0 < settings.length < _SHORTEST_CONTEXT:
         raise StartError(f"{given['length'][1]} should be 0, or at least {_SHORTEST_CONTEXT}.")
+    try:
+        _ = settings.expiry
+    except ValueError as error:
+        raise StartError(f"{given['expire_after'][1]} {error}.") from None
     _check_generation(settings)
-    return settings
+    return _with_keys_from_files(settings, environ)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
+        return tomllib.loads(_read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise StartError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _read_text(path: Path) -> str:
+    try:
         data = path.read_bytes()
-        utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        return tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig"))
+        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
     except OSError as error:
         raise StartError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise StartError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise StartError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _with_keys_from_files(settings: Settings, environ: Mapping[str, str]) -> Settings:
+    """systemd's credential stands for the key file, which the service's user need not read."""
+    folder, file = environ.get("CREDENTIALS_DIRECTORY"), settings.api_key_file
+    if folder and (Path(folder) / "api-key").exists():
+        file = Path(folder) / "api-key"
+    lines = [line.strip() for line in _read_text(file).splitlines()] if file else []
+    keys = [re.sub(r"\s+=\s+", "=", line) for line in lines if line and not line.startswith("#")]
+    if file and not keys:
+        raise StartError(f"{file} holds no API key. Put one on each line.")
+    settings = replace(settings, api_key=(*settings.api_key, *keys))
+    Keys(settings.api_key)
+    return settings
 
 
 def _name(key: str) -> str | None:
@@ -94,8 +120,12 @@ def _home(path: str) -> Path:
 def _tidy(name: str, value: object, source: str) -> object:
     """Turn what a flag, a variable or a loosely written file gives into the setting's shape."""
     kind = _TYPES[name]
+    if name == "api_key_file" and value == "":
+        raise StartError(f"{source} is empty. Name a file, or leave it out.")
     if get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
+        if name == "api_key":  # A key may hold a comma, but no space.
+            return [part for item in items for part in str(item).split() or [""]]
         return [part for item in items for part in _split(item)]
     if get_origin(kind) is Literal or name == "cache_type":
         return {"True": "on", "False": "off"}.get(str(value), fold_case(value))

@@ -4,6 +4,14 @@
 class StartError(Exception):
     """The service cannot start. Its message is shown as one line, without a traceback."""
 
+    exit_status = 4  # The units do not restart on it, and gunicorn starts no other worker.
+
+
+class NotYet(StartError):
+    """A later start may work with nothing changed: the network or a GPU is not ready."""
+
+    exit_status = 3  # gunicorn starts no other worker on this one either.
+
 
 class SessionsError(Exception):
     """A request failed. `code` is stable; `details` are further fields of the error reply."""
@@ -39,6 +47,10 @@ class ContextExceeded(SessionsError):
         )
 
 
+class Unauthorized(SessionsError):
+    code = "unauthorized"
+
+
 class Forbidden(SessionsError):
     code = "forbidden"
 
@@ -58,6 +70,10 @@ class MethodNotAllowed(SessionsError):
 
 class TooLarge(SessionsError):
     code = "too_large"
+
+
+class KeyReused(SessionsError):
+    code = "key_reused"
 
 
 class Busy(SessionsError):

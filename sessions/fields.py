@@ -44,7 +44,7 @@ class GenerationFields(Fields):
         values = ((name, getattr(self, name)) for name in GenerationFields.model_fields)
         return {name: value for name, value in values if value is not None}
 
-    @field_validator("stop", mode="plain")
+    @field_validator("stop", mode="plain", json_schema_input_type=str | list[str | int])
     @classmethod
     def _stop_list(cls, value: Any, info: ValidationInfo) -> list[str | int]:
         stops, limits = value if isinstance(value, list) else [value], info.context
@@ -59,7 +59,11 @@ class GenerationFields(Fields):
         except ValueError:
             raise ValueError("should be a string, or a list of strings and token ids") from None
 
-    @field_validator("logit_bias", mode="plain")
+    @field_validator(
+        "logit_bias",
+        mode="plain",
+        json_schema_input_type=dict[str, float | bool] | list[tuple[int, float | bool]],
+    )
     @classmethod
     def _bias_table(cls, value: Any) -> dict[int, float | Literal[False]]:
         try:

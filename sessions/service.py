@@ -8,8 +8,8 @@ from pathlib import Path
 
 from sessions.backends.base import Backend, digest
 from sessions.backends.loader import load_backend
-from sessions.backends.lookup import model_alias
 from sessions.conversation.conversations import Conversations
+from sessions.conversation.expiry import Expiry
 from sessions.conversation.formats import Templates
 from sessions.conversation.store import Store
 from sessions.engine.local import Engine
@@ -20,15 +20,14 @@ from sessions.settings import Settings
 @dataclass(frozen=True)
 class Service:
     settings: Settings
-    model_name: str
     templates: Templates
     store: Store
     engine: Engine
     conversations: Conversations
+    _parts: ExitStack
 
     def close(self) -> None:
-        self.engine.close()
-        self.store.close()
+        self._parts.close()
 
 
 def build_service(
@@ -46,9 +45,9 @@ def build_service(
             conversations = Conversations(store, templates, engine, settings)
         except InvalidRequest as error:
             raise StartError(f"In the settings: {error}") from None
-        undo.pop_all()
-    name = settings.model_name or model_alias(settings.model)
-    return Service(settings, name, templates, store, engine, conversations)
+        if settings.expiry:
+            undo.callback(Expiry(store, conversations, settings.expiry).close)
+        return Service(settings, templates, store, engine, conversations, undo.pop_all())
 
 
 def _state_folder(settings: Settings) -> Path:

@@ -1,10 +1,15 @@
 """Every setting, declared once. Flags, variables, file keys and the docs derive from these."""
 
+import os
+import re
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
+
+_UNITS = ("seconds", "minutes", "hours", "days", "weeks")
 
 DEFAULT_ADAPTER = "default"
 """The name of an adapter that was given without one."""
@@ -89,7 +94,7 @@ class ModelSettings:
     def cache_folder(self) -> Path:
         from platformdirs import user_cache_path
 
-        return self.cache_dir or user_cache_path("sessions")
+        return self.cache_dir or _from_systemd("CACHE_DIRECTORY") or user_cache_path("sessions")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +133,13 @@ class Settings(EngineSettings):
     legacy: bool = setting(
         False, "As the older servers: default affixes, and status 200 for an unknown uuid."
     )
+    api_key: tuple[str, ...] = setting(
+        (), "KEY, or NAME=KEY to give it conversations of its own. Repeatable."
+    )
+    api_key_file: Path | None = setting(None, "A file with one such key on each line.")
+    expire_after: str = setting(
+        "", "Delete conversations unchanged for this long, such as 30d or 12h. Default: never."
+    )
     allow_origin: tuple[str, ...] = setting((), "A web origin that may call. Repeatable.")
     allow_host: tuple[str, ...] = setting((), "A further Host name to answer to. Repeatable.")
     max_body_bytes: int = setting(10 * 2**20, "Limit: size of a request body.", ge=1)
@@ -150,4 +162,21 @@ class Settings(EngineSettings):
     def data_folder(self) -> Path:
         from platformdirs import user_data_path
 
-        return self.data_dir or user_data_path("sessions")
+        return self.data_dir or _from_systemd("STATE_DIRECTORY") or user_data_path("sessions")
+
+    @property
+    def expiry(self) -> timedelta | None:
+        """Raises ValueError for what is no length of time."""
+        if self.expire_after.strip().lower() in ("", "0", "off", "never"):
+            return None
+        found = re.fullmatch(r"(\d{1,4}(?:\.\d+)?) ?([a-z]+)", self.expire_after.strip().lower())
+        # A lone "m" could be months, and a wrong guess would delete everything.
+        units = [u for u in _UNITS if found and found[2] != "m" and u.startswith(found[2])]
+        if not (found and units and float(found[1])):
+            raise ValueError("should be a number and s, min, h, d or w, such as 30d")
+        return timedelta(**{units[0]: float(found[1])})
+
+
+def _from_systemd(variable: str) -> Path | None:
+    folder = os.environ.get(variable, "").partition(":")[0]
+    return Path(folder) if folder else None

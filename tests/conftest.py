@@ -10,6 +10,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--short", action="store_true", help="the short form of the soak test")
     parser.addoption("--gpu", action="store_true", help="run the back ends on a real card")
     parser.addoption("--no-skips", action="store_true", help="fail tests that skip, but for a GPU")
 

@@ -54,7 +54,9 @@ def test_every_setting_is_a_variable_too():
         return "" if value is None or value == () else str(value)
 
     variables = {
-        f"SESSIONS_{f.name.upper()}": text(getattr(Settings(), f.name)) for f in fields(Settings)
+        f"SESSIONS_{f.name.upper()}": text(getattr(Settings(), f.name))
+        for f in fields(Settings)
+        if not f.name.startswith("api_key")
     }
     assert load_settings(environ=variables) == Settings()
     variables = {"SESSIONS_LEGACY": "Yes", "SESSIONS_LORA": "a=b, c", "SESSIONS_HOST": "::"}
@@ -88,6 +90,10 @@ def test_a_file_is_read_as_people_save_it(tmp_path):
         ('tensor_split = "3,x"', "tensor_split in .* valid number"),
         ("[generation]\ntop_p = 2", "top_p should be less"),
         ("[generation]\ntemprature = 1", "unknown field 'temprature'"),
+        ('expire_after = "6m"', "expire_after in .* such as 30d"),
+        ("expire_after = 30", "expire_after in .* such as 30d"),
+        ('api_key = ""', "An API key should be"),
+        ('api_key = ["a=k", "b=k"]', "also another name's"),
         ("port =", "not valid TOML"),
     ],
 )
@@ -95,3 +101,27 @@ def test_a_bad_setting_is_named_with_its_source(tmp_path, text, complaint):
     (file := tmp_path / "a.toml").write_text(text)
     with pytest.raises(StartError, match=complaint):
         load_settings(file=str(file), environ={})
+
+
+@pytest.mark.parametrize(
+    "text, hours", [("30d", 720), ("2 Weeks", 336), ("90min", 1.5), ("1.5h", 1.5), ("Never", None)]
+)
+def test_lengths_of_time(text, hours):
+    expiry = from_flags("--expire-after", text).expiry
+    assert (expiry and expiry.total_seconds() / 3600) == hours
+
+
+def test_keys_come_whole_from_a_flag_a_file_or_a_credential(tmp_path):
+    (file := tmp_path / "api-key").write_bytes(
+        "# ours\r\nann = a==\r\n\r\nb\r\n".encode("utf-8-sig")
+    )
+    assert from_flags("--api-key", "c,d", "--api-key-file", str(file)).api_key == (
+        "c,d",
+        "ann=a==",
+        "b",
+    )
+    assert from_flags(CREDENTIALS_DIRECTORY=str(tmp_path)).api_key == ("ann=a==", "b")
+    file.write_text("\n")
+    for mistake in ({"API_KEY_FILE": str(file)}, {"API_KEY_FILE": ""}, {"API_KEY": ""}):
+        with pytest.raises(StartError):
+            load_settings(environ={f"SESSIONS_{name}": value for name, value in mistake.items()})

@@ -30,6 +30,21 @@ def report(settings: ModelSettings) -> Iterator[str]:
     yield from (f"  {line}" for line in _choice(settings))
 
 
+def device_in_use(settings: ModelSettings) -> str:
+    """What `--device auto` comes to now, unless that is a GPU of another make."""
+    from sessions.backends.llama.library import gpu_support
+
+    if settings.device != "auto":
+        return settings.device
+    if not hardware.has_nvidia_gpu():
+        return "auto" if gpu_support() else "cpu"
+    if choices(find_model(settings.model, weights=False), settings)[0].backend == LLAMA:
+        return "cuda" if gpu_support() else "cpu"
+    from sessions.backends.torch_support import cuda_problem
+
+    return "cpu" if cuda_problem() else "cuda"
+
+
 def _devices() -> Iterator[str]:
     from sessions.backends.llama.library import gpu_support
 

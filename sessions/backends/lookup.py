@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from sessions.errors import StartError
+from sessions.errors import NotYet, StartError
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<file>.+))?", re.ASCII)
 _SPLIT_PART = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)")
@@ -157,7 +157,8 @@ def _download(repo: str, gguf: str | None, weights: bool) -> Path:
     except StartError:
         raise
     except Exception as error:  # The hub's transports share no base class.
-        raise StartError(f"Cannot download {repo}: {_explain(error)}") from error
+        kind = StartError if _is_final(error) else NotYet
+        raise kind(f"Cannot download {repo}: {_explain(error)}") from error
     if missing := [name for name in needed if not (snapshot / name).is_file()]:
         raise StartError(f"The download of {repo} lacks {missing[0]}. Start again to resume it.")
     return snapshot
@@ -209,6 +210,13 @@ def _why_no_checkpoint(repo: str, files: Collection[str]) -> str:
         f"{repo} has no config.json with weights on its main branch. "
         "Choose another model, or download the branch you want and give --model its folder."
     )
+
+
+def _is_final(error: Exception) -> bool:
+    from huggingface_hub import errors
+
+    final = errors.RepositoryNotFoundError | errors.HFValidationError | errors.OfflineModeIsEnabled
+    return isinstance(error, final) or isinstance(error.__cause__, final)
 
 
 def _explain(error: Exception) -> str:

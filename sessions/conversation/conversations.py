@@ -2,19 +2,31 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from sessions.backends.lookup import model_alias
 from sessions.conversation.defaults import Defaults
 from sessions.conversation.formats import DEFAULT, MODEL, Templates
 from sessions.conversation.prompts import Plan, Prompter, Query
-from sessions.conversation.records import Address, Conversation, Format, Message, Overflow
+from sessions.conversation.receipts import AlreadyDone, Once
+from sessions.conversation.records import (
+    Address,
+    Conversation,
+    Format,
+    Message,
+    Overflow,
+    Put,
+    Reply,
+)
 from sessions.conversation.store import Store
 from sessions.conversation.turns import Ticket, TurnQueue
 from sessions.engine import generator
 from sessions.engine.generator import Delta, Finished, Generation, Prefix, Request, Source, Waiting
 from sessions.errors import SessionsError, UnknownConversation
 from sessions.fields import GenerationFields
+from sessions.keys import Keys
 from sessions.settings import Settings
 
 Gone = Callable[[], bool]
@@ -26,15 +38,6 @@ class Started:
     """The request is good and waits for the model."""
 
     stream: bool
-
-
-@dataclass(frozen=True)
-class Reply:
-    finished: Finished
-    prompt_tokens: int
-    dropped_messages: int = 0
-    query_id: int | None = None
-    reply_id: int | None = None
 
 
 Events = Generator[Waiting | Started | Delta | Reply, None, None]
@@ -69,11 +72,21 @@ class Conversations:
         self._format = templates.get(settings.template)
         if self._format.template == MODEL and (settings.legacy or not self._prompter.chat_template):
             self._format = templates.get(DEFAULT)
-        for conversation in reversed(store.recent(Address.owner, settings.slots, None)):
-            self._expect(Address(conversation.uuid), {})
+        self.model_name = settings.model_name or model_alias(settings.model)
+        recent = [
+            (conversation.updated, owner, conversation.uuid)
+            for owner in Keys(settings.api_key).owners
+            for conversation in store.recent(owner, settings.slots, None)
+        ]
+        for _, owner, uuid in sorted(recent)[-settings.slots :]:
+            self._expect(Address(uuid, owner), {})
 
-    def put(self, address: Address, setup: Setup, gone: Gone) -> bool:
-        """Create, replace or resume a conversation, and say whether its uuid was new."""
+    @property
+    def in_progress(self) -> int:
+        return self._turns.tickets
+
+    def put(self, address: Address, setup: Setup, gone: Gone, once: Once | None = None) -> Put:
+        """Create, replace or resume a conversation."""
         self._defaults.resolve(setup.settings or {})
 
         def describe(old: Conversation | None) -> Conversation:
@@ -86,41 +99,68 @@ class Conversations:
                 overflow=setup.overflow or old.overflow,
             )
 
-        with self._turns.join(address.key, gone, generates=False) as ticket:
-            deque(ticket.wait(), maxlen=0)
-            created = self._store.put(address, describe, setup.messages, resume=setup.resume)
-            self._expect(address, {})
-            return created
+        try:
+            self._store.check_receipt(address.owner, once)
+            with self._turns.join(address.key, gone, generates=False) as ticket:
+                deque(ticket.wait(), maxlen=0)
+                put = self._store.put(
+                    address, describe, setup.messages, resume=setup.resume, once=once
+                )
+                self._expect(address, {})
+                return put
+        except AlreadyDone as done:
+            return Put(*done.answer)
 
-    def delete(self, address: Address) -> None:
-        with self._turns.interrupt(address.key):
-            self._store.delete(address)
-            self._engine.forget(Source(*address.key))
+    def delete(self, address: Address, once: Once | None = None) -> None:
+        with suppress(AlreadyDone):
+            self._store.check_receipt(address.owner, once)  # A retry must end no newer turn.
+            with self._turns.interrupt(address.key):
+                self._store.delete(address, once)
+                self._engine.forget(Source(*address.key))
+
+    def expire(self, address: Address, cutoff: str) -> bool:
+        """Delete a conversation, unless it is in use or was changed since `cutoff`."""
+        with self._turns.unless_in_use(address.key) as is_free, suppress(UnknownConversation):
+            if is_free:
+                self._store.delete(address, before=cutoff)
+                self._engine.forget(Source(*address.key))
+                return True
+        return False
 
     def preview(self, address: Address, query: Query, fields: Mapping[str, Any]) -> Plan:
         return self._plan(address, query, fields)[1]
 
-    def chat(self, address: Address, query: Query, fields: Mapping[str, Any], gone: Gone) -> Events:
-        with self._turns.join(address.key, gone) as ticket:
-            yield from ticket.wait()
-            conversation, plan, generation = self._plan(address, query, fields)
-            request = Request(
-                plan.prompt.tokens, generation, Source(*address.key), ticket.abandoned
-            )
-            finished = yield from self._generate(request, ticket)
-            if finished is None or ticket.interrupted:
-                raise UnknownConversation(address.uuid)
-            reply = Reply(finished, plan.prompt.size, plan.dropped_messages)
-            query_id, reply_id = self._store.add_turn(
-                address,
-                conversation.id,
-                query.message,
-                finished.text,
-                window=plan.window,
-                stats=_stats(reply),
-            )
-            self._expect(address, fields)
-        yield replace(reply, query_id=query_id, reply_id=reply_id)
+    def chat(
+        self,
+        address: Address,
+        query: Query,
+        fields: Mapping[str, Any],
+        gone: Gone,
+        once: Once | None = None,
+    ) -> Events:
+        try:
+            self._store.check_receipt(address.owner, once)
+            with self._turns.join(address.key, gone) as ticket:
+                yield from ticket.wait()
+                self._store.check_receipt(address.owner, once)  # The first try may have been ahead.
+                conversation, plan, generation = self._plan(address, query, fields)
+                request = Request(
+                    plan.prompt.tokens, generation, Source(*address.key), ticket.abandoned
+                )
+                reply = yield from self._generate(request, ticket)
+                if reply is None or ticket.interrupted:
+                    raise UnknownConversation(address.uuid)
+                reply = replace(reply, dropped_messages=plan.dropped_messages)
+                reply = self._store.add_turn(
+                    address, conversation.id, query.message, reply, window=plan.window, once=once
+                )
+                self._expect(address, fields)
+        except AlreadyDone as done:
+            reply = Reply.replay(done.answer)
+            yield Started(reply.stream)
+            if reply.stream and reply.finished.text:
+                yield Delta(reply.finished.text)
+        yield reply
 
     def complete(
         self,
@@ -130,14 +170,15 @@ class Conversations:
         *,
         add_bos: bool,
         encode_special: bool,
+        owner: str = Address.owner,
     ) -> Events:
         with self._turns.join(object(), gone) as ticket:
             generation = self._defaults.resolve(fields)
             prompt = self._prompter.raw(text, add_bos=add_bos, encode_special=encode_special)
-            request = Request(prompt.tokens, generation, Source(Address.owner), ticket.abandoned)
-            finished = yield from self._generate(request, ticket)
-        assert finished, "only a conversation's turn is interrupted"
-        yield Reply(finished, prompt.size)
+            request = Request(prompt.tokens, generation, Source(owner), ticket.abandoned)
+            reply = yield from self._generate(request, ticket)
+        assert reply, "only a conversation's turn is interrupted"
+        yield reply
 
     def _expect(self, address: Address, fields: Mapping[str, Any]) -> None:
         """After any change. The next turn is taken to have the same `fields` as this one."""
@@ -163,7 +204,7 @@ class Conversations:
 
     def _generate(
         self, request: Request, ticket: Ticket
-    ) -> Generator[Waiting | Started | Delta, None, Finished | None]:
+    ) -> Generator[Waiting | Started | Delta, None, Reply | None]:
         """Returns None if the turn was interrupted before it had a slot."""
         stream = self._engine.submit(request)
         try:
@@ -172,21 +213,11 @@ class Conversations:
                 if not isinstance(event, Delta):
                     ticket.check_client()
                 if isinstance(event, Finished):
-                    return event
+                    model = self.model_name, self._engine.model.kind
+                    return Reply(event, len(request.prompt), *model, request.generation.stream)
                 if ticket.interrupted:
                     break
                 yield event
         finally:
             stream.cancel()
         return None
-
-
-def _stats(reply: Reply) -> dict[str, object]:
-    finished = reply.finished
-    return {
-        "finish_reason": finished.reason,
-        "tokens": finished.tokens,
-        "seconds": round(finished.seconds, 4),
-        "prompt_tokens": reply.prompt_tokens,
-        "cached_tokens": finished.cached_tokens,
-    }

@@ -1,11 +1,14 @@
 """The SQLite file: opening it, its connections and its transactions."""
 
+import fcntl
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import IO
 
 from sqlite_utils import Database
 
@@ -14,6 +17,9 @@ from sessions.errors import Busy, DiskFull, StartError
 
 FILE_NAME = "sessions.db"
 _MOST_READERS = 8
+# A used-up quota or a limit on file size shows as a failed write.
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
+_LOCK_SECONDS = 2  # A server that was just killed may not quite be gone.
 
 
 class DatabaseFile:
@@ -26,6 +32,7 @@ class DatabaseFile:
         self._writer = threading.Lock()  # SQLite's own wait for a writer sleeps and is not fair.
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = _lock(folder)
             if not self.path.exists():
                 self.path.touch(mode=0o600)
             if not (os.access(self.path, os.W_OK) and os.access(folder, os.W_OK)):
@@ -54,6 +61,7 @@ class DatabaseFile:
     def close(self) -> None:
         while self._idle:
             self._idle.pop().close()
+        self._lock.close()
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[Database]:
@@ -62,7 +70,7 @@ class DatabaseFile:
                 db.execute(begin)
                 yield db
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+            if error.sqlite_errorcode in _NO_ROOM:
                 raise DiskFull("The disk is full, so nothing was stored. Free some room.") from None
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
                 raise Busy("Another program has locked the database. Try again.") from None
@@ -89,3 +97,47 @@ class DatabaseFile:
             raise StartError(f"{self.path} is from a newer release. Upgrade chat-sessions.")
         db.enable_wal()
         migrations.apply(db)
+
+
+def _lock(folder: Path) -> IO[str]:
+    """The order of turns is kept in memory, so one folder takes one server."""
+    (folder / "lock").touch(mode=0o600)
+    file, deadline = (folder / "lock").open(), time.monotonic() + _LOCK_SECONDS
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                file.close()
+                problem = f"Another server uses {folder}. Stop it, or give another --data-dir."
+                raise StartError(problem) from None
+            time.sleep(0.05)
+
+
+def back_up(folder: Path, target: Path, *, force: bool) -> int:
+    """Write one consistent moment to `target`, whole or not at all, and count its conversations."""
+    source, partial = folder / FILE_NAME, target.with_name(f"{target.name}.{os.getpid()}.partial")
+    try:
+        if not source.exists():
+            raise StartError(f"{folder} holds no conversations. Give the service's --data-dir.")
+        if target.resolve().is_relative_to(folder.resolve()) and target.name.startswith(FILE_NAME):
+            raise StartError(f"{target} belongs to the database itself. Choose another name.")
+        if target.exists() and not force:
+            raise StartError(f"{target} exists. Add --force to replace it.")
+        partial.touch(mode=0o600)
+        try:
+            with (
+                closing(sqlite3.connect(source)) as live,
+                closing(sqlite3.connect(partial)) as copy,
+            ):
+                live.backup(copy)
+                copy.execute("PRAGMA journal_mode = DELETE")  # One file, which reading leaves so.
+                count = copy.execute("SELECT count(*) FROM conversations").fetchone()[0]
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, sqlite3.Error) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise StartError(f"Cannot back {source} up to {target}: {reason}.") from None
+    return int(count)

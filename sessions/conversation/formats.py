@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
-from importlib.resources import files
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -11,6 +10,7 @@ from sessions.backends.vocabulary import Vocabulary
 from sessions.config import read_toml
 from sessions.conversation.records import Affixes, Format, Message
 from sessions.errors import InvalidRequest, StartError
+from sessions.shipped import shipped
 from sessions.validation import first_problem
 
 MODEL = "model"
@@ -58,7 +58,7 @@ class Templates:
     """The shipped formats, and those of a user's folder, which win."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self.named = _read_folder(_shipped())
+        self.named = _read_folder(shipped("templates"))
         if folder:
             self.named |= _read_folder(folder)
 
@@ -79,12 +79,6 @@ class Templates:
             message = f"There is no template {name[:80]!r}. Choose one of: {known}."
             raise InvalidRequest(message, field="template")
         return Format(name, self.named.get(name))
-
-
-def _shipped() -> Path:
-    checkout = Path(__file__).parents[2] / "templates"
-    installed = Path(str(files("sessions"))) / "templates"
-    return installed if installed.is_dir() else checkout
 
 
 def _read_folder(folder: Path) -> dict[str, Affixes]:

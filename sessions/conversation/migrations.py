@@ -55,3 +55,22 @@ def m001_conversations(db: Database) -> None:
         END;
         """
     )
+
+
+@migrations()
+def m002_receipts(db: Database) -> None:
+    db.executescript(
+        """
+        CREATE TABLE receipts (
+            owner TEXT NOT NULL,
+            key TEXT NOT NULL,
+            uuid TEXT NOT NULL,
+            request TEXT NOT NULL,
+            answer TEXT NOT NULL,
+            created TEXT NOT NULL,
+            PRIMARY KEY (owner, key)
+        );
+        CREATE INDEX receipts_by_conversation ON receipts (owner, uuid);
+        CREATE INDEX receipts_by_age ON receipts (created);
+        """
+    )

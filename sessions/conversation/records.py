@@ -1,10 +1,19 @@
 """The values that the store keeps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple
+
+from sessions.engine.generator import Finished
+from sessions.keys import DEFAULT_OWNER
 
 Role = Literal["system", "user", "assistant"]
 Overflow = Literal["truncate", "error"]
+
+
+def timestamp(offset: timedelta = timedelta()) -> str:
+    """Now, as text that sorts by time."""
+    return (datetime.now(UTC) + offset).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 @dataclass(frozen=True)
@@ -12,7 +21,7 @@ class Address:
     """Names a conversation. `7` and `"7"` are the same one; replies echo `uuid` as it came."""
 
     uuid: str | int
-    owner: str = "default"
+    owner: str = DEFAULT_OWNER
 
     @property
     def key(self) -> tuple[str, str]:
@@ -73,3 +82,39 @@ class Conversation:
     updated: str = ""
     message_count: int = 0
     window: Window | None = None
+
+
+class Put(NamedTuple):
+    uuid: str | int
+    created: bool
+
+
+@dataclass(frozen=True)
+class Reply:
+    finished: Finished
+    prompt_tokens: int
+    model: str
+    kind: str
+    stream: bool
+    dropped_messages: int = 0
+    query_id: int | None = None
+    reply_id: int | None = None
+    replayed: bool = False
+
+    def stats(self) -> dict[str, object]:
+        finished = self.finished
+        return {
+            "finish_reason": finished.reason,
+            "tokens": finished.tokens,
+            "seconds": round(finished.seconds, 4),
+            "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": finished.cached_tokens,
+        }
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"finished": vars(self.finished)}
+
+    @classmethod
+    def replay(cls, stored: dict[str, Any]) -> "Reply":
+        """From `as_json`, perhaps an earlier release's: a new field needs a default."""
+        return replace(cls(**stored), finished=Finished(**stored["finished"]), replayed=True)

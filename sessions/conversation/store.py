@@ -3,16 +3,27 @@
 import json
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict
-from datetime import UTC, datetime
+from dataclasses import asdict, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from sqlite_utils import Database
 
+from sessions.conversation import receipts
 from sessions.conversation.database import DatabaseFile
-from sessions.conversation.records import Address, Affixes, Conversation, Format, Message, Window
+from sessions.conversation.receipts import Once
+from sessions.conversation.records import (
+    Address,
+    Affixes,
+    Conversation,
+    Format,
+    Message,
+    Put,
+    Reply,
+    Window,
+    timestamp,
+)
 from sessions.errors import UnknownConversation
 
 _FIRST = -(2**63)
@@ -100,6 +111,17 @@ class Store:
             )
             return [_conversation(row) for row in rows]
 
+    def unchanged_since(self, cutoff: str) -> list[Address]:
+        with self._file.reading() as db:
+            rows = db.execute("SELECT uuid, owner FROM conversations WHERE updated < ?", (cutoff,))
+            return [Address(*row) for row in rows]
+
+    def check_receipt(self, owner: str, once: Once | None) -> None:
+        """As `receipts.check`, which each change repeats in its own transaction."""
+        if once:
+            with self._file.reading() as db:
+                receipts.check(db, owner, once)
+
     def put(
         self,
         address: Address,
@@ -107,37 +129,40 @@ class Store:
         messages: Sequence[Message],
         *,
         resume: bool,
-    ) -> bool:
-        """Create, replace or resume a conversation, and say whether its uuid was new.
+        once: Once | None,
+    ) -> Put:
+        """Create, replace or resume a conversation.
 
         `describe` gets the conversation that is resumed, if one is, and gives the one to store.
         """
         with self._file.writing() as db:
             old = _find(db, address)
+            result = Put(address.uuid, created=old is None)
+            receipts.keep(db, address, once, result)
             if old and resume:
                 _update(db, old.id, _description(describe(old)))
                 system = list(takewhile(lambda message: message.role == "system", messages))
                 _replace_system(db, History(db, old), system)
-                return False
+                return result
             if old:
                 db.execute("DELETE FROM conversations WHERE id = ?", (old.id,))
-            now = _now()
+            now = timestamp()
             row = _description(describe(None)) | {"created": now, "updated": now}
             new_id = _insert(db, "conversations", row | {"owner": address.owner})
             _insert_messages(db, new_id, 0, messages or [Message("system", "")])
-            return old is None
+            return result
 
     def add_turn(
         self,
         address: Address,
         conversation_id: int,
         query: Message | None,
-        reply: str,
+        reply: Reply,
         *,
         window: Window,
-        stats: Mapping[str, object],
-    ) -> tuple[int | None, int]:
-        """Store a query and its reply together, and return their ids."""
+        once: Once | None,
+    ) -> Reply:
+        """Store a query and its reply together, and return the reply with their ids."""
         columns = {f"window_{name}": value for name, value in vars(window).items()}
         with self._file.writing() as db:
             if not _update(db, conversation_id, columns):
@@ -147,19 +172,21 @@ class Store:
             if query:
                 query_id = _insert(db, "messages", _message_row(conversation_id, position, query))
                 position += 1
-            row = _message_row(conversation_id, position, Message("assistant", reply))
-            row |= {"query_id": query_id, "stats": _json(stats)}
-            return query_id, _insert(db, "messages", row)
+            row = _message_row(conversation_id, position, Message("assistant", reply.finished.text))
+            row |= {"query_id": query_id, "stats": _json(reply.stats())}
+            reply = replace(reply, query_id=query_id, reply_id=_insert(db, "messages", row))
+            receipts.keep(db, address, once, reply.as_json())
+            return reply
 
-    def delete(self, address: Address) -> None:
+    def delete(self, address: Address, once: Once | None = None, *, before: str = "~") -> None:
+        """`before` spares a conversation that was changed since then."""
         with self._file.writing() as db:
-            sql = "DELETE FROM conversations WHERE owner = ? AND uuid = ?"
-            if not db.execute(sql, address.key).rowcount:
+            receipts.check(db, address.owner, once)
+            sql = "DELETE FROM conversations WHERE owner = ? AND uuid = ? AND updated < ?"
+            if not db.execute(sql, (*address.key, before)).rowcount:
                 raise UnknownConversation(address.uuid)
-
-
-def _now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+            receipts.drop_for(db, address)
+            receipts.keep(db, address, once, None)
 
 
 def _json(value: object) -> str | None:
@@ -204,7 +231,7 @@ def _message_row(conversation_id: int, position: int, message: Message) -> dict[
         "content": message.content,
         "name": message.name,
         "metadata": _json(message.metadata),
-        "created": _now(),
+        "created": timestamp(),
     }
 
 
@@ -224,7 +251,7 @@ def _insert_messages(
 def _update(db: Database, conversation_id: int, columns: Mapping[str, object]) -> bool:
     """Change a conversation and mark it as used. False if it is gone."""
     sql = f"UPDATE conversations SET {' = ?, '.join(columns)} = ?, updated = ? WHERE id = ?"
-    return bool(db.execute(sql, (*columns.values(), _now(), conversation_id)).rowcount)
+    return bool(db.execute(sql, (*columns.values(), timestamp(), conversation_id)).rowcount)
 
 
 def _next_position(db: Database, conversation_id: int) -> int:

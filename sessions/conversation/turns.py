@@ -39,7 +39,7 @@ class TurnQueue:
         self._capacity = capacity
         self._lock = threading.Lock()
         self._lines: dict[Hashable, list[Ticket]] = {}
-        self._tickets = 0
+        self.tickets = 0
 
     @contextmanager
     def join(
@@ -54,7 +54,7 @@ class TurnQueue:
                     f"{self._per_conversation} requests already wait for this conversation. "
                     "Wait for their replies."
                 )
-            if self._tickets >= self._capacity and (generates or line):
+            if self.tickets >= self._capacity and (generates or line):
                 raise Busy("Too many requests are waiting. Try again shortly.")
             self._enter(key, ticket, len(line))
         try:
@@ -75,17 +75,28 @@ class TurnQueue:
         finally:
             self._leave(key, ticket)
 
+    @contextmanager
+    def unless_in_use(self, key: Hashable) -> Iterator[bool]:
+        """Take the turn, if nobody has it or waits for it."""
+        ticket = Ticket(lambda: False)
+        with self._lock:
+            self._enter(key, ticket, len(self._lines.get(key, [])))
+        try:
+            yield ticket.called.is_set()
+        finally:
+            self._leave(key, ticket)
+
     def _enter(self, key: Hashable, ticket: Ticket, place: int) -> None:
         line = self._lines.setdefault(key, [])
         line.insert(place, ticket)
         line[0].called.set()
-        self._tickets += 1
+        self.tickets += 1
 
     def _leave(self, key: Hashable, ticket: Ticket) -> None:
         with self._lock:
             line = self._lines[key]
             line.remove(ticket)
-            self._tickets -= 1
+            self.tickets -= 1
             if line:
                 line[0].called.set()
             else:

@@ -16,6 +16,7 @@ class Drafter:
 
     def __init__(self) -> None:
         self._text = ""
+        self.drafted = self.accepted = 0
         self._match, self._length = _LEAST_MATCH, _FIRST_LENGTH
 
     def propose(self, tokens: Sequence[int], most: int) -> Sequence[int]:
@@ -26,6 +27,8 @@ class Drafter:
         return tokens[at + self._match : at + self._match + min(self._length, most)]
 
     def record(self, drafted: int, accepted: int) -> None:
+        self.drafted += drafted
+        self.accepted += accepted
         if accepted == drafted:
             self._length = min(2 * self._length, 2 * drafted + 1)
             self._match = max(self._match - 1, _LEAST_MATCH)

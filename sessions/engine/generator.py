@@ -88,6 +88,11 @@ class Finished:
     stop_text: str | None
     cached_tokens: int
     seconds: float
+    first_text_seconds: float | None = None
+    tier: str = "slot"
+    """Where the cached tokens' state came from: a slot, `ram` or `disk`."""
+    drafted: int = 0
+    accepted: int = 0
 
 
 class Stream:

@@ -19,7 +19,7 @@ class Job:
         self.adapter = generation.lora
         self.tokens = list(request.prompt)
         """The prompt, then what was sampled."""
-        self.cached_tokens = 0
+        self.cached_tokens, self.tier = 0, "slot"
         self.done = False
         self.suspect = False
         """It was in a step that failed, and runs alone until it has shown that it works."""
@@ -34,7 +34,8 @@ class Job:
         self._gate = StopGate(stop_strings)
         self._text: list[str] = []
         self._drafter = Drafter()
-        self._started = time.perf_counter()
+        self._submitted = self._started = time.perf_counter()
+        self._first_text_seconds: float | None = None
 
     @property
     def sampled(self) -> int:
@@ -85,6 +86,10 @@ class Job:
                 stop_text=stop_text,
                 cached_tokens=self.cached_tokens,
                 seconds=time.perf_counter() - self._started,
+                first_text_seconds=self._first_text_seconds,
+                tier=self.tier,
+                drafted=self._drafter.drafted,
+                accepted=self._drafter.accepted,
             )
         )
 
@@ -94,6 +99,8 @@ class Job:
 
     def _release(self, text: str) -> None:
         if text:
+            if not self._text:
+                self._first_text_seconds = time.perf_counter() - self._submitted
             self._text.append(text)
             if self.request.generation.stream:
                 self.stream.put(Delta(text))

@@ -50,8 +50,8 @@ class Engine:
         self._inbox_lock = threading.Lock()
         self._deadline = math.inf
         self._ended = False
-        self._failure: Exception | None = None
-        self._quiet_from = 0.0
+        self.failure: Exception | None = None
+        self._quiet_from, self._working_since = 0.0, math.inf
         self._waiting: deque[Job] = deque()
         self._running: dict[Job, Slot] = {}
         loaded: Future[Model] = Future()
@@ -64,6 +64,14 @@ class Engine:
     @property
     def accepting(self) -> bool:
         return self._deadline == math.inf
+
+    @property
+    def generating(self) -> int:
+        return len(self._running)
+
+    def is_stuck(self, seconds: float) -> bool:
+        """Whether one piece of work has taken longer than this. Sleeping is not work."""
+        return time.monotonic() - self._working_since > seconds
 
     def submit(self, request: Request) -> Stream:
         job = Job(request, self.model)
@@ -92,10 +100,10 @@ class Engine:
         self.stop()
         self.wait()
 
-    def wait(self) -> Exception | None:
-        """Returns when the engine has ended, with the cause if it was not asked to."""
-        self._thread.join()
-        return self._failure
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether the engine has ended by then. If it was not asked to, `failure` says why."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
 
     def _post(self, message: Job | _Forget | None) -> bool:
         with self._inbox_lock:
@@ -113,7 +121,7 @@ class Engine:
             while self.accepting or (self._running and time.monotonic() < self._deadline):
                 self._work()
         except Exception as error:
-            self._failure = error
+            self.failure = error
         self._end()
 
     def _start(self, backend: Backend) -> Model:
@@ -141,7 +149,9 @@ class Engine:
             self._collect(0)
         else:
             wake = min(next_save, self._quiet_from if self._ahead else math.inf)
+            self._working_since = math.inf
             self._collect(wake - time.monotonic())
+        self._working_since = time.monotonic()
         self._admit()
         now = time.monotonic()
         if self._running:
@@ -157,9 +167,10 @@ class Engine:
             self._ended, self._deadline = True, 0
         self._collect(0)
         for job in (*self._running, *self._waiting):
-            job.fail(_stopping())
+            if not job.done:
+                job.fail(_stopping())
         self._retire()
-        if not self._failure:
+        if not self.failure:
             self._slots.close()
         self._backend.close()
 
@@ -203,7 +214,8 @@ class Engine:
             else:
                 job.start()
                 slot = self._slots.claim(job.tokens, job.adapter, job.request.source)
-                self._running[job], job.cached_tokens = slot, len(slot.tokens)
+                self._running[job] = slot
+                job.cached_tokens, job.tier = len(slot.tokens), slot.filled_from
             self._waiting.popleft()
 
     def _step(self) -> None:
@@ -212,6 +224,10 @@ class Engine:
             outputs = self._backend.forward(list(step.values()), next(iter(step)).adapter)
         except Exception as error:
             self._recover(list(step), error)
+            # If even this fails, as after a CUDA fault, only a new process can go on.
+            slot = self._running[next(iter(step))]
+            self._backend.forward([Chunk(slot.index, [0])])
+            self._slots.cut(slot, 0)
         else:
             for (job, chunk), logits in zip(step.items(), outputs, strict=True):
                 try:

@@ -35,6 +35,7 @@ class Slot:
     used: float = 0.0
     speculative: bool = False
     save_at: float = math.inf
+    filled_from: str = "slot"
 
     @property
     def label(self) -> str:
@@ -169,6 +170,7 @@ class Slots:
     def _fill(self, slot: Slot, label: str, shared: dict[Slot, int]) -> None:
         """Leave in `slot` the longest prefix of `label` that is worth fetching."""
         worth: dict[Slot | Entry, float] = {slot: shared[slot]}
+        slot.filled_from = "slot"
         for entry in self._states.nearest(label):
             # Putting state back is quicker than taking it out, and quickest from RAM.
             speed = _COPIED_PER_COMPUTED * (8 if self._states.in_ram(entry) else 2)
@@ -209,6 +211,8 @@ class Slots:
             self.cut(slot, 0)
         else:
             slot.key, slot.tokens = entry.label[:KEY_LENGTH], [*map(ord, entry.label[KEY_LENGTH:])]
+            if origin is entry:
+                slot.filled_from = "disk" if entry.state is None else "ram"
 
     def _stash(self, slot: Slot) -> Entry | None:
         if entry := self._copy_out(slot):

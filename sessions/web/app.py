@@ -1,5 +1,8 @@
 """The WSGI application: what holds for every route."""
 
+import logging
+import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
@@ -10,11 +13,20 @@ from sessions.errors import Busy, InvalidRequest, MethodNotAllowed, NotFound, Se
 from sessions.service import Service
 from sessions.settings import Settings
 from sessions.web.guards import Guards, is_loopback
+from sessions.web.metrics import Metrics
 from sessions.web.native import NativeRoutes
 from sessions.web.responses import error_reply
+from sessions.web.visits import ENVIRON_KEY, Visit, visit
+
+log = logging.getLogger(__name__)
 
 SOCKET_TIMEOUT_SECONDS = 30
 """How long a client that stalls, sending or reading, may hold a thread."""
+
+
+def request_threads(settings: Settings) -> int:
+    """Each stream and each waiting request holds one, and reads need some beside them."""
+    return settings.slots + settings.max_waiting + 32
 
 
 class Application(Bottle):  # type: ignore[misc]
@@ -24,6 +36,8 @@ class Application(Bottle):  # type: ignore[misc]
         super().__init__(autojson=False)
         self.settings = settings
         self._guards = Guards(settings)
+        self._metrics = Metrics()
+        self._threads = threading.Semaphore(request_threads(settings))
         self._services: list[Service] = []  # Bottle refuses to set an attribute twice.
         self.router.add_filter("text", lambda _: (r"[^/]+", _decoded, quote))
         self.add_hook("before_request", self._admit)
@@ -34,10 +48,27 @@ class Application(Bottle):  # type: ignore[misc]
         return self._services[0] if self._services else None
 
     def serve(self, service: Service) -> None:
-        NativeRoutes(service).add_to(self)
+        self._metrics.watch(service)
+        for route in NativeRoutes(service, self._metrics).routes:
+            rule = route.path.replace("{uuid}", "<uuid:text>")
+            self.route(rule, route.method, route.handler, name=route.path)
         self._services.append(service)
 
+    def finish(self, environ: dict[str, Any], status: int) -> None:
+        """Call once the last byte has left. The log gets nothing that a user wrote."""
+        ended: Visit = environ[ENVIRON_KEY]
+        if ended.counted:
+            self._threads.release()
+        route = environ.get("bottle.route")
+        method, path = (route.method, route.name) if route else self._unrouted(environ)
+        self._metrics.count_request(method, path, status)
+        milliseconds = 1000 * (time.perf_counter() - ended.began)
+        owner = f"key={ended.owner}" if self.settings.api_key and status != 401 else ""
+        parts = (method, path, str(status), f"{milliseconds:.0f}ms", owner, ended.outcome)
+        log.info("%s", " ".join(filter(None, parts)))
+
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+        environ[ENVIRON_KEY] = Visit()
         # A uuid may hold a slash, so routing takes the path before it is decoded.
         if target := environ.get("RAW_URI"):
             path = target.partition("?")[0] if target.startswith("/") else urlsplit(target).path
@@ -65,6 +96,14 @@ class Application(Bottle):  # type: ignore[misc]
             NotFound("There is no such route. Start with PUT /prompt or POST /chat.")
         )
 
+    def _unrouted(self, environ: dict[str, Any]) -> tuple[str, str]:
+        """The route that a refused request was for, if any."""
+        try:
+            route, _ = self.router.match(environ)
+        except HTTPError:
+            return "-", "-"
+        return route.method, route.name
+
     def _admit(self) -> None:
         environ = request.environ
         connection = environ.get("gunicorn.socket")
@@ -78,6 +117,11 @@ class Application(Bottle):  # type: ignore[misc]
                 raise SessionsError("Start gunicorn with -c python:sessions.web.gunicorn_config.")
             if request.method == "OPTIONS":
                 raise _preflight(environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", ""))
+            if request.path != "/health":
+                visit().counted = self._threads.acquire(blocking=False)
+                if not visit().counted:
+                    raise Busy("Too many requests are open. Try again shortly.")
+                visit().owner = self._guards.owner(environ.get("HTTP_AUTHORIZATION", ""))
             if self.service is None:
                 raise Busy("The model is still loading. Try again shortly.")
         except SessionsError as error:

@@ -1,5 +1,6 @@
 """The native routes."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -7,14 +8,18 @@ from typing import Any
 from urllib.parse import parse_qsl
 from uuid import uuid4
 
-from bottle import Bottle, request, response
+from bottle import request, response
 
-from sessions.conversation.conversations import Reply
-from sessions.conversation.records import Address, Conversation, Message
+from sessions.backends.base import digest
+from sessions.conversation.conversations import Gone
+from sessions.conversation.receipts import Once
+from sessions.conversation.records import Address, Conversation, Message, Reply
 from sessions.errors import Busy, InvalidRequest, UnknownConversation
 from sessions.service import Service
 from sessions.validation import Fields
 from sessions.web.body import read_json
+from sessions.web.metrics import Metrics
+from sessions.web.openapi import Route, document
 from sessions.web.requests import (
     LONGEST_PAGE,
     ChatBody,
@@ -24,34 +29,44 @@ from sessions.web.requests import (
     PromptBody,
 )
 from sessions.web.responses import answer, client_watch, error_reply, json_reply
+from sessions.web.visits import visit
+
+_LONGEST_KEY = 256
 
 
 class NativeRoutes:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service, metrics: Metrics) -> None:
+        self._service, self._metrics = service, metrics
         self._settings = service.settings
         self._conversations = service.conversations
-
-    def add_to(self, app: Bottle) -> None:
-        app.route("/prompt", "PUT", self.put_prompt)
-        app.route("/chat", "POST", self.chat)
-        app.route("/complete", "POST", self.complete)
-        app.route("/health", "GET", self.health)
-        app.route("/templates", "GET", self.templates)
-        app.route("/sessions", "GET", self.sessions)
-        app.route("/sessions/<uuid:text>", "GET", self.session)
-        app.route("/sessions/<uuid:text>", "DELETE", self.delete)
-        app.route("/sessions/<uuid:text>/messages", "GET", self.messages)
-        app.route("/sessions/<uuid:text>/prompt", ["GET", "POST"], self.preview)
+        self.routes = [
+            Route("PUT", "/prompt", self.put_prompt, PromptBody, changes=True),
+            Route("POST", "/chat", self.chat, ChatBody, changes=True),
+            Route("POST", "/complete", self.complete, CompleteBody),
+            Route("GET", "/health", self.health),
+            Route("GET", "/metrics", self.metrics),
+            Route("GET", "/openapi.json", self.openapi),
+            Route("GET", "/templates", self.templates),
+            Route("GET", "/sessions", self.sessions, Page),
+            Route("GET", "/sessions/{uuid}", self.session),
+            Route("DELETE", "/sessions/{uuid}", self.delete, changes=True),
+            Route("GET", "/sessions/{uuid}/messages", self.messages, Page),
+            Route("GET", "/sessions/{uuid}/prompt", self.preview, PreviewBody),
+            Route("POST", "/sessions/{uuid}/prompt", self.preview, PreviewBody),
+        ]
 
     def put_prompt(self) -> bytes:
-        body = PromptBody.parse(read_json(self._settings), self._settings)
-        address = Address(str(uuid4()) if body.uuid is None else body.uuid)
-        created = self._conversations.put(address, body.setup(), client_watch())
-        return _reply(body, {"message": "Prompt set", "uuid": address.uuid, "created": created})
+        """Create, replace or resume a conversation."""
+        given = read_json(self._settings)
+        body, once = PromptBody.parse(given, self._settings), _once(given)
+        address = _address(str(uuid4()) if body.uuid is None else body.uuid)
+        put = self._conversations.put(address, body.setup(), _watch(once), once)
+        return _reply(body, {"message": "Prompt set", **put._asdict()})
 
     def chat(self) -> Iterator[bytes]:
-        body = ChatBody.parse(read_json(self._settings), self._settings)
+        """Add a turn to a conversation."""
+        given = read_json(self._settings)
+        body, once = ChatBody.parse(given, self._settings), _once(given)
 
         def describe(reply: Reply) -> Mapping[str, object]:
             turn = {k: getattr(reply, k) for k in ("dropped_messages", "query_id", "reply_id")}
@@ -63,11 +78,12 @@ class NativeRoutes:
                 response.status = 200
             return reply
 
-        address, fields = Address(body.uuid), body.given()
-        events = self._conversations.chat(address, body.asked(), fields, client_watch())
-        return answer(events, describe, stream=bool(body.stream), fail=fail)
+        address, fields = _address(body.uuid), body.given()
+        events = self._conversations.chat(address, body.asked(), fields, _watch(once), once)
+        return answer(events, describe, stream=bool(body.stream), fail=fail, detached=bool(once))
 
     def complete(self) -> Iterator[bytes]:
+        """Continue raw text, and store nothing."""
         body = CompleteBody.parse(read_json(self._settings), self._settings)
         events = self._conversations.complete(
             body.query,
@@ -75,32 +91,47 @@ class NativeRoutes:
             client_watch(),
             add_bos=body.add_bos,
             encode_special=body.encode_special,
+            owner=visit().owner,
         )
         return answer(
             events, lambda reply: self._generated(reply) | _ignored(body), stream=bool(body.stream)
         )
 
     def health(self) -> bytes:
+        """200 once the model can generate. It needs no key."""
         engine = self._service.engine
         if not engine.accepting:
             raise Busy("The service is stopping.")
-        return json_reply({"status": "ok", **self._model(), "context_length": engine.model.context})
+        model = {"model": self._conversations.model_name, "type": engine.model.kind}
+        return json_reply({"status": "ok", **model, "context_length": engine.model.context})
+
+    def metrics(self) -> bytes:
+        """Counters for Prometheus."""
+        response.content_type = "text/plain; version=0.0.4; charset=utf-8"
+        return self._metrics.text()
+
+    def openapi(self) -> bytes:
+        """This document."""
+        return json_reply(document(self.routes))
 
     def templates(self) -> bytes:
+        """The named formats."""
         named = self._service.templates.named
         return json_reply({"templates": [{"name": n, **asdict(named[n])} for n in sorted(named)]})
 
     def sessions(self) -> bytes:
+        """The conversations, last used first."""
         page = Page.parse(_query_string(), self._settings)
         cursor = _cursor(page, r"([\dT:.Z-]+)_(\d{1,18})")
         before = (cursor[1], int(cursor[2])) if cursor else None
-        found = self._service.store.recent(Address.owner, page.limit + 1, before)
+        found = self._service.store.recent(visit().owner, page.limit + 1, before)
         shown = found[: page.limit]
         following = f"{shown[-1].updated}_{shown[-1].id}" if found[page.limit :] else None
         return _reply(page, {"sessions": [_summary(each) for each in shown], "next": following})
 
     def session(self, uuid: str) -> bytes:
-        with self._service.store.history(Address(uuid)) as history:
+        """A conversation with its newest messages."""
+        with self._service.store.history(_address(uuid)) as history:
             messages = history.system + history.last(LONGEST_PAGE)
         conversation = history.conversation
         affixes = conversation.format.affixes
@@ -112,40 +143,65 @@ class NativeRoutes:
         )
 
     def delete(self, uuid: str) -> bytes:
-        self._conversations.delete(Address(uuid))
+        """Remove a conversation and its cached state."""
+        self._conversations.delete(_address(uuid), _once(uuid))
         return json_reply({"uuid": uuid, "deleted": True})
 
     def messages(self, uuid: str) -> bytes:
+        """A conversation's messages, oldest first."""
         page = Page.parse(_query_string(), self._settings)
         cursor = _cursor(page, r"-?\d{1,18}")
-        with self._service.store.history(Address(uuid)) as history:
+        with self._service.store.history(_address(uuid)) as history:
             found = history.page(int(cursor[0]) if cursor else None, page.limit + 1)
         following = str(found.pop().position) if found[page.limit :] else None
         return _reply(page, {"messages": [_message(each) for each in found], "next": following})
 
     def preview(self, uuid: str) -> bytes:
+        """The prompt that /chat would send."""
         given = read_json(self._settings) if request.method == "POST" else _query_string()
         body = PreviewBody.parse(given, self._settings)
-        plan = self._conversations.preview(Address(uuid), body.asked(), body.given())
+        plan = self._conversations.preview(_address(uuid), body.asked(), body.given())
         prompt = {"text": plan.prompt.text, "tokens": plan.prompt.tokens}
         return _reply(body, {**prompt, "dropped_messages": plan.dropped_messages})
 
-    def _model(self) -> dict[str, object]:
-        return {"model": self._service.model_name, "type": self._service.engine.model.kind}
-
     def _generated(self, reply: Reply) -> dict[str, object]:
         finished = reply.finished
+        if reply.replayed:
+            visit().outcome = "replayed"
+        else:
+            self._metrics.count_reply(reply)
+            visit().outcome = " ".join(f"{name}={value}" for name, value in reply.stats().items())
         return {
             "text": finished.text,
             "tokens": finished.tokens,
             "ctx": reply.prompt_tokens + finished.tokens,
             "rate": round(finished.tokens / finished.seconds, 2),
-            **self._model(),
+            "model": reply.model,
+            "type": reply.kind,
             "finish_reason": finished.reason,
             "stop_text": finished.stop_text,
             "prompt_tokens": reply.prompt_tokens,
             "cached_tokens": finished.cached_tokens,
         }
+
+
+def _address(uuid: str | int) -> Address:
+    return Address(uuid, visit().owner)
+
+
+def _once(asked: object) -> Once | None:
+    key = request.environ.get("HTTP_IDEMPOTENCY_KEY")
+    if key is None:
+        return None
+    if not 0 < len(key) <= _LONGEST_KEY:
+        raise InvalidRequest(f"Idempotency-Key should have 1 to {_LONGEST_KEY} characters.")
+    # The same fields in another order or spacing are the same request.
+    return Once(key, digest(request.method, request.route.name, json.dumps(asked, sort_keys=True)))
+
+
+def _watch(once: Once | None) -> Gone:
+    """A request with a key is carried out even if its client leaves."""
+    return (lambda: False) if once else client_watch()
 
 
 def _query_string() -> dict[str, str]:

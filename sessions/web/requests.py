@@ -63,9 +63,11 @@ def _joined_parts(value: object, info: ValidationInfo) -> object:
     return "".join(map(str, texts))
 
 
-Uuid = Annotated[str | int, PlainValidator(_uuid)]
+Uuid = Annotated[str | int, PlainValidator(_uuid, json_schema_input_type=str | int)]
 Metadata = Annotated[Any, AfterValidator(_metadata)]
-Text = Annotated[str, BeforeValidator(_joined_parts)]
+Text = Annotated[
+    str, BeforeValidator(_joined_parts, json_schema_input_type=str | list[dict[str, str]])
+]
 
 
 class MessageBody(Fields):

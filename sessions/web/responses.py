@@ -4,15 +4,18 @@ import json
 import logging
 import select
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 
 from bottle import request, response
 
 from sessions import errors
-from sessions.conversation.conversations import Events, Gone, Reply, Started
+from sessions.conversation.conversations import Events, Gone, Started
+from sessions.conversation.records import Reply
 from sessions.conversation.turns import ClientGone
 from sessions.engine.generator import Delta
+from sessions.web.visits import visit
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +26,12 @@ _STATUSES = {
     errors.InvalidRequest: 400,
     errors.Unsupported: 400,
     errors.ContextExceeded: 400,
+    errors.Unauthorized: 401,
     errors.Forbidden: 403,
     errors.NotFound: 404,
     errors.MethodNotAllowed: 405,
     errors.TooLarge: 413,
+    errors.KeyReused: 422,
     errors.ConversationBusy: 429,
     errors.Busy: 503,
     errors.DiskFull: 507,
@@ -48,6 +53,8 @@ def error_reply(error: Exception) -> bytes:
     response.status = next(status for kind, status in _STATUSES.items() if isinstance(known, kind))
     if isinstance(known, errors.Busy):
         response.set_header("Retry-After", "1")
+    if isinstance(known, errors.Unauthorized):
+        response.set_header("WWW-Authenticate", "Bearer")
     return json_reply(known.as_json())
 
 
@@ -74,8 +81,12 @@ def answer(
     *,
     stream: bool,
     fail: Callable[[Exception], bytes] = error_reply,
+    detached: bool = False,
 ) -> Iterator[bytes]:
-    """Send a turn as server-sent events or as one object. Headers leave with the first bytes."""
+    """Send a turn as server-sent events or as one object. Headers leave with the first bytes.
+
+    A `detached` turn runs to its end even if the client leaves.
+    """
     opened, last_sent = False, time.monotonic()
     with closing(events):
         try:
@@ -101,6 +112,12 @@ def answer(
                     response.set_header("X-Accel-Buffering", "no")  # Or nginx holds events back.
                 opened, last_sent = True, time.monotonic()
                 yield data
+        except GeneratorExit:
+            with suppress(errors.SessionsError):
+                for event in events if detached else ():
+                    if isinstance(event, Reply):
+                        describe(event)
+            raise
         except Exception as error:
             yield _event({**_explained(error).as_json(), "done": True}) if opened else fail(error)
 
@@ -112,8 +129,13 @@ def _event(body: Mapping[str, object]) -> bytes:
 
 def _explained(error: Exception) -> errors.SessionsError:
     if isinstance(error, errors.SessionsError):
-        return error
-    if isinstance(error, ClientGone):  # One that closed only its sending side can still read this.
-        return errors.InvalidRequest("The client closed its connection, so nothing was stored.")
-    log.error("A request failed.", exc_info=error)
-    return errors.SessionsError("The service failed on this request. Its log has the cause.")
+        known = error
+    elif isinstance(error, ClientGone):  # One that closed only its sending side can still read it.
+        known = errors.InvalidRequest("The client closed its connection, so nothing was stored.")
+    else:
+        # Without the exception's own text, which may quote a message.
+        place = "".join(traceback.format_tb(error.__traceback__))
+        log.error("A request failed with %s:\n%s", type(error).__name__, place.rstrip())
+        known = errors.SessionsError("The service failed on this request. Its log has the cause.")
+    visit().outcome = known.code
+    return known

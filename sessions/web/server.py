@@ -20,20 +20,23 @@ from gunicorn.errors import HaltServer
 from gunicorn.http.errors import ParseException
 
 from sessions.config import load_settings
-from sessions.errors import InvalidRequest, SessionsError, StartError, TooLarge
+from sessions.engine.local import Engine
+from sessions.errors import InvalidRequest, NotYet, SessionsError, StartError, TooLarge
 from sessions.service import Service, build_service
 from sessions.settings import Settings
-from sessions.web.app import Application
+from sessions.web.app import Application, request_threads
+from sessions.web.guards import is_loopback
 from sessions.web.responses import encode
+from sessions.web.systemd import JournalFormatter, Notifier, logs_to_journal
+from sessions.web.visits import ENVIRON_KEY
 
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 10
 """How long running turns get to finish after SIGTERM."""
 
-_SPARE_THREADS = 32  # For /health, reads and refusals while every waiting request holds a thread.
-_CANNOT_START = 4  # The status on which gunicorn halts instead of starting another worker.
-_CANNOT_GO_ON = 3  # Halts it too.
+_SPARE_THREADS = 32  # For /health and refusals while all the others are held.
+_CANNOT_GO_ON = 3  # gunicorn starts no other worker on this status, and systemd restarts.
 _DISCARD_SECONDS = 2
 _PR_SET_PDEATHSIG = 1
 
@@ -56,16 +59,16 @@ def settings_from_environment() -> Settings:
     try:
         return load_settings()
     except StartError as error:
-        sys.exit(f"Error: {error}")
+        _give_up(error)
 
 
 def gunicorn_settings(settings: Settings, build: Build = build_service) -> dict[str, Any]:
-    ip = settings.ip.strip("[]")
+    ip, notifier = settings.ip.strip("[]"), Notifier()
     return {
         "bind": f"[{ip}]:{settings.port}" if ":" in ip else f"{ip}:{settings.port}",
         "workers": 1,
         "worker_class": "gthread",
-        "threads": (threads := settings.slots + settings.max_waiting + _SPARE_THREADS),
+        "threads": (threads := request_threads(settings) + _SPARE_THREADS),
         "worker_connections": threads + 700,
         "keepalive": 75,  # Longer than clients keep an idle connection, so that they close first.
         "timeout": 0,  # A long call into a runtime is no hang.
@@ -73,22 +76,31 @@ def gunicorn_settings(settings: Settings, build: Build = build_service) -> dict[
         "limit_request_line": 8190,
         "control_socket_disable": True,
         "loglevel": "warning",
-        "on_starting": _on_starting,
+        "on_starting": lambda server: _on_starting(server, notifier),
         "pre_fork": _pre_fork,
-        "post_worker_init": lambda worker: _start_worker(worker, build),
+        "post_worker_init": lambda worker: _start_worker(worker, build, notifier),
         "post_request": _post_request,
         "worker_exit": _worker_exit,
     }
 
 
-def _on_starting(server: Any) -> None:
-    logging.basicConfig(format="%(message)s")
+def _on_starting(server: Any, notifier: Notifier) -> None:
+    notifier.mute_gunicorn()
+    handler = logging.StreamHandler()
+    handler.setFormatter(JournalFormatter() if logs_to_journal() else logging.Formatter())
+    logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("sessions").setLevel(logging.INFO)
-    # The worker has said why it failed; the arbiter's account of that would bury the line.
-    retold = ("Worker (pid:%s) exited", "Shutting down", "Reason:")
-    server.log.error_log.addFilter(lambda record: not str(record.msg).startswith(retold))
+    # The first three would bury the worker's own line; the others quote what a client sent.
+    unwanted = (
+        "Worker (pid:%s) exited",
+        "Shutting down",
+        "Reason:",
+        "Invalid request",
+        "Error handling request %s",
+    )
+    server.log.error_log.addFilter(lambda record: not str(record.msg).startswith(unwanted))
     if server.cfg.workers != 1:
-        sys.exit("Error: The service needs exactly one gunicorn worker. Use --slots instead.")
+        _give_up(StartError("The service needs exactly one gunicorn worker. Use --slots instead."))
     for address in server.cfg.address:
         if isinstance(address, tuple):
             _check_free(*address)
@@ -105,7 +117,7 @@ def _check_free(host: str, port: int) -> None:
         advice = "Choose another --ip or --port."
         if error.errno == errno.EADDRINUSE:
             advice = "Stop what uses that port, or choose another with --port."
-        sys.exit(f"Error: Cannot listen on {host}, port {port}: {error.strerror}. {advice}")
+        _give_up(NotYet(f"Cannot listen on {host}, port {port}: {error.strerror}. {advice}"))
 
 
 def _pre_fork(server: Any, worker: Any) -> None:
@@ -114,7 +126,7 @@ def _pre_fork(server: Any, worker: Any) -> None:
         raise HaltServer("the model's process is not replaced in place", 1)
 
 
-def _start_worker(worker: Any, build: Build) -> None:
+def _start_worker(worker: Any, build: Build, notifier: Notifier) -> None:
     app: Application = worker.wsgi
     util.write_error = _write_error
     if sys.platform == "linux":  # After kill -9 of the arbiter, nothing may keep the port.
@@ -123,6 +135,7 @@ def _start_worker(worker: Any, build: Build) -> None:
     def stop(number: int, frame: object) -> None:
         if app.service is None:
             os._exit(0)
+        notifier.send("STOPPING=1")
         app.service.engine.stop(DRAIN_SECONDS if number == signal.SIGTERM else 0)
         worker.handle_exit(number, frame)
 
@@ -130,17 +143,15 @@ def _start_worker(worker: Any, build: Build) -> None:
         try:
             service = build(app.settings)
         except StartError as error:
-            _give_up(" ".join(str(error).split()))
+            _give_up(error)
         except BaseException:
             log.exception("Loading failed.")
-            _give_up("The service could not start; the cause is above.")
+            _give_up(NotYet("The service could not start; the cause is above."))
         gc.freeze()  # Or each full collection walks all that was loaded, in the middle of a turn.
         app.serve(service)
-        log.info("Conversations are kept in %s.", service.store.path)
-        log.info("Ready: %s at %s", service.model_name, ", ".join(map(str, worker.sockets)))
-        if failure := service.engine.wait():
-            log.error("Error: The engine cannot go on.", exc_info=failure)
-            os._exit(_CANNOT_GO_ON)
+        _announce(service, worker.sockets)
+        notifier.send("READY=1")
+        _watch(service.engine, notifier)
 
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, stop)
@@ -148,25 +159,54 @@ def _start_worker(worker: Any, build: Build) -> None:
     threading.Thread(target=load, name="load", daemon=True).start()
 
 
-def _give_up(reason: str) -> NoReturn:
-    log.error("Error: %s", reason)
-    os._exit(_CANNOT_START)
+def _announce(service: Service, listeners: list[Any]) -> None:
+    addresses = [listener.getsockname() for listener in listeners]
+    is_reachable = any(isinstance(a, tuple) and not is_loopback(a[0]) for a in addresses)
+    if is_reachable and not service.settings.api_key:
+        log.warning(
+            "WARNING: NO API KEY IS SET, and the service listens beyond this machine. "
+            "Anyone who can reach it can read and delete every conversation. Set --api-key."
+        )
+    log.info("Conversations are kept in %s.", service.store.path)
+    log.info("Ready: %s at %s", service.conversations.model_name, ", ".join(map(str, listeners)))
+
+
+def _watch(engine: Engine, notifier: Notifier) -> None:
+    period = notifier.watchdog_seconds
+    while not engine.wait(period):
+        if period and not engine.is_stuck(period):
+            notifier.send("WATCHDOG=1")
+    if engine.failure:
+        log.error("Error: The engine cannot go on.", exc_info=engine.failure)
+        time.sleep(0.5)  # For the errors of its requests to leave.
+        os._exit(_CANNOT_GO_ON)
+
+
+def _give_up(error: StartError) -> NoReturn:
+    log.error("Error: %s", " ".join(str(error).split()))
+    os._exit(error.exit_status)
 
 
 def _post_request(worker: Any, request: Any, environ: dict[str, Any], response: Any) -> None:
-    if response and response.status_code == 413:
-        _discard_body(environ)
-    if response and response.should_close():
+    if not (ended := environ.get(ENVIRON_KEY)):
+        return
+    has_body = environ.get("CONTENT_LENGTH", "0") != "0" or "HTTP_TRANSFER_ENCODING" in environ
+    # Gunicorn would wait for the rest of an unread body, on a thread that /health may need.
+    is_whole = not has_body or (ended.counted and _discard_body(environ))
+    if response.should_close() or not is_whole:
         _stop_reading(environ["gunicorn.socket"])
+    worker.wsgi.finish(environ, getattr(response, "status_code", None) or 500)
 
 
-def _discard_body(environ: dict[str, Any]) -> None:
-    """Some clients read the refusal only once they have sent everything."""
+def _discard_body(environ: dict[str, Any]) -> bool:
+    """Some clients read a refusal only once they have sent everything."""
     deadline = time.monotonic() + _DISCARD_SECONDS
     with suppress(OSError, ParseException):
         environ["gunicorn.socket"].settimeout(_DISCARD_SECONDS)
-        while time.monotonic() < deadline and environ["wsgi.input"].read(2**16):
-            pass
+        while time.monotonic() < deadline:
+            if not environ["wsgi.input"].read(2**16):
+                return True
+    return False
 
 
 def _stop_reading(connection: socket.socket) -> None:
@@ -189,5 +229,6 @@ def _write_error(connection: socket.socket, status: int, reason: str, detail: st
         f"HTTP/1.1 {status} {reason}\r\nConnection: close\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
     )
+    log.info("- - %d %s", status, kind.code)
     util.write_nonblock(connection, head.encode() + body)
     _stop_reading(connection)

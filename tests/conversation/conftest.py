@@ -1,8 +1,8 @@
 import pytest
 
-from sessions.conversation.conversations import Reply, Setup
+from sessions.conversation.conversations import Setup
 from sessions.conversation.prompts import Query
-from sessions.conversation.records import Address, Message
+from sessions.conversation.records import Address, Message, Reply
 from sessions.service import build_service
 from sessions.settings import Settings
 from tests.support.scripted import ScriptedBackend, reciting
@@ -24,7 +24,7 @@ class Bot:
 
     def put(self, *messages, **setup):
         setup = Setup(messages=[Message(*message) for message in messages], **setup)
-        return self.conversations.put(self.address, setup, lambda: False)
+        return self.conversations.put(self.address, setup, lambda: False).created
 
     def say(self, text, context="", **fields):
         *_, reply = self.conversations.chat(self.address, _query(text, context), fields, bool)

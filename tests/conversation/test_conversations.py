@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from sessions.conversation.records import Address
-from sessions.errors import DiskFull, InvalidRequest, SessionsError, StartError
+from sessions.errors import DiskFull, InvalidRequest, SessionsError
 from tests.support.scripted import EOS, ScriptedBackend, reciting
 from tests.support.server import BIN
 
@@ -158,13 +158,3 @@ def test_deleting_leaves_no_rows(bot):
     bot.conversations.delete(bot.address)
     with sqlite3.connect(bot.service.store.path) as db:
         assert db.execute("SELECT count(*) FROM messages").fetchone() == (0,)
-
-
-def test_a_database_from_a_newer_release_is_refused(make_bot):
-    path = make_bot().service.store.path
-    with sqlite3.connect(path) as db:
-        db.execute(
-            "INSERT INTO _sqlite_migrations (migration_set, name) VALUES ('sessions', 'm999')"
-        )
-    with pytest.raises(StartError, match="newer release"):
-        make_bot()

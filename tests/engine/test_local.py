@@ -148,7 +148,7 @@ def test_a_back_end_that_cannot_go_on_ends_the_engine_and_leaves_nobody_waiting(
     backend.rewind = lambda slot, keep: 1 // 0
     with pytest.raises(Busy):
         result(submit(engine))
-    assert isinstance(engine.wait(), ZeroDivisionError)
+    assert engine.wait() and isinstance(engine.failure, ZeroDivisionError)
 
 
 def test_an_abandoned_request_ends_before_the_next_step(start):

@@ -1,6 +1,7 @@
 """The real server on a scripted model, which obeys the last line that it was sent.
 
 FOREVER goes on without end, FAIL fails after three letters, and anything else gets "ok".
+While the file `hang` is in the data folder no step ends, and while `broken` is, each one fails.
 Each step adds a byte to the file `steps` in the data folder.
 """
 
@@ -30,7 +31,15 @@ def load(settings):
         time.sleep(0.02)
     backend = ScriptedBackend(obey, slots=settings.slots, context=settings.length or 16384)
     steps = (settings.data_folder / "steps").open("ab", buffering=0)
-    backend.before_step = lambda chunks: steps.write(b".")
+
+    def before_step(chunks):
+        steps.write(b".")
+        while (settings.data_folder / "hang").exists():
+            time.sleep(0.02)
+        if (settings.data_folder / "broken").exists():
+            raise RuntimeError("the device is lost")
+
+    backend.before_step = before_step
     return backend
 
 

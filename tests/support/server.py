@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from http.client import HTTPResponse
 from pathlib import Path
 
 import httpx
@@ -117,10 +118,12 @@ class Server:
         messages = self.get(f"/sessions/{uuid}")["messages"]
         return [message["content"] for message in messages if message["role"] != "system"]
 
-    def send(self, path, body, method="POST"):
+    def send(self, path, body, method="POST", headers=None):
         """Send a request on a bare socket, which the caller reads or closes."""
         data = json.dumps(body).encode()
-        head = f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        fields = {"Host": "localhost", "Content-Length": len(data), **(headers or {})}
+        lines = [f"{method} {path} HTTP/1.1", *(f"{k}: {v}" for k, v in fields.items())]
+        head = "\r\n".join([*lines, "", ""])
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
         connection.sendall(head.encode() + data)
         return connection
@@ -128,3 +131,27 @@ class Server:
     def _ok(self, response):
         assert response.status_code == 200, response.text
         return response.json()
+
+
+def forever(server, uuid, headers=None, **fields):
+    """A turn that is generating, and goes on until its socket is closed."""
+    steps = server.steps
+    connection = server.send(
+        "/chat", {"uuid": uuid, "query": "FOREVER", "max_length": 0, **fields}, headers=headers
+    )
+    eventually(lambda: server.steps > steps + 3)
+    return connection
+
+
+def response_on(connection):
+    response = HTTPResponse(connection)
+    response.begin()
+    return response
+
+
+def queued(server, path, body, method="POST"):
+    """Send a request that has to wait, and give it the time to take its place."""
+    connection = server.send(path, body, method)
+    steps = server.steps
+    eventually(lambda: server.steps > steps + 20)
+    return connection

@@ -1,6 +1,7 @@
 import json
 import socket
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +11,15 @@ from sessions.web.requests import ChatBody, CompleteBody, PromptBody
 from tests.support.server import SCRIPTED, Server, events
 
 BODY = '{"query": "é", "max_length": 1}'
+
+
+@pytest.fixture(scope="module")
+def capped(tmp_path_factory):
+    """A server that may take 500 MB more than it has at its start."""
+    with Server(tmp_path_factory.mktemp("capped"), command=SCRIPTED) as server:
+        worker = psutil.Process(server.worker_pid)
+        worker.rlimit(psutil.RLIMIT_DATA, (worker.memory_info().data + 500 * 10**6,) * 2)
+        yield server
 
 
 def refusal(response, status, code):
@@ -154,10 +164,16 @@ def test_a_bad_message_is_named_by_its_place(scripted):
     ],
     ids=["body", "nesting", "messages", "stops", "stop-length", "uuid", "metadata"],
 )
-def test_each_limit_holds_just_above_and_not_at_it(scripted, body, limit, status):
-    assert scripted.http.put("/prompt", content=body(limit)).status_code == 200
-    over = scripted.http.put("/prompt", content=body(limit + 1))
+def test_each_limit_holds_just_above_and_not_at_it(capped, body, limit, status):
+    assert capped.http.put("/prompt", content=body(limit)).status_code == 200
+    over = capped.http.put("/prompt", content=body(limit + 1))
     assert over.status_code == status and str(limit) in over.json()["message"]
+
+
+@pytest.mark.parametrize("unit", ["[],", '"a",', "0,"])
+def test_the_costliest_body_within_the_limit_fits_the_memory_cap(capped, unit):
+    content = '{"x": [%s0]}' % (unit * (10 * 2**20 // len(unit) - 5))
+    assert capped.http.put("/prompt", content=content).status_code == 200
 
 
 def test_a_client_that_sends_everything_before_it_reads_sees_the_413(scripted):

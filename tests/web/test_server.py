@@ -23,10 +23,10 @@ def model(tmp_path_factory):
     return build_model(tmp_path_factory.mktemp("model"))
 
 
-def failure(folder, *flags, **options):
-    """The one line that a failed start ends in."""
+def failure(folder, *flags, status=4, **options):
+    """The one line that a failed start ends in. systemd retries on status 3, and not on 4."""
     with Server(folder, *flags, wait=False, **options) as server:
-        assert server.process.wait(120) != 0
+        assert server.process.wait(120) == status
     [line] = [
         line
         for line in server.log.splitlines()
@@ -52,7 +52,7 @@ def test_each_command_serves_and_fails_alike(tmp_path, model, command):
         assert server.chat("a", "Hi", max_length=3)["model"] == "tiny"
         assert "tokens in each of 4 slots" in server.log
         assert "Address already in use" in failure(
-            tmp_path / "second", command=command, SESSIONS_PORT=server.port
+            tmp_path / "second", command=command, status=3, SESSIONS_PORT=server.port
         )
         assert server.stop() == 0
     assert "absent.gguf" in failure(tmp_path, command=command, SESSIONS_MODEL="absent.gguf")
@@ -98,7 +98,20 @@ def test_a_damaged_database_is_left_alone(tmp_path):
 @pytest.mark.parametrize("backend", ["auto", "transformers", "exllamav2"])
 def test_cuda_fails_rather_than_run_on_the_cpu(tmp_path, model, backend):
     flags = ["-m", model, "--device", "cuda", "--backend", backend]
-    assert "GPU" in failure(tmp_path, *flags, CUDA_VISIBLE_DEVICES="")
+    assert "GPU" in failure(tmp_path, *flags, status=3, CUDA_VISIBLE_DEVICES="")
+
+
+def test_a_second_server_on_the_same_data_folder_is_refused(tmp_path):
+    with Server(tmp_path, command=SCRIPTED) as first:
+        line = failure(tmp_path / "second", "--data-dir", tmp_path, command=SCRIPTED)
+        assert "Another server uses" in line and first.put()["created"]
+
+
+def test_a_back_end_that_cannot_go_on_ends_the_process(tmp_path):
+    with Server(tmp_path, command=SCRIPTED) as server:
+        (tmp_path / "broken").touch()
+        assert server.http.post("/complete", json={"query": "a"}).status_code == 500
+        assert server.process.wait(60) == 3
 
 
 def test_health_is_503_until_the_model_is_loaded(tmp_path):

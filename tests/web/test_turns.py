@@ -5,34 +5,11 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from http.client import HTTPResponse
 from pathlib import Path
 
 import pytest
 
-from tests.support.server import SCRIPTED, Server, events, eventually
-
-
-def forever(server, uuid, **fields):
-    """A turn that is generating, and goes on until its socket is closed."""
-    steps = server.steps
-    connection = server.send("/chat", {"uuid": uuid, "query": "FOREVER", "max_length": 0, **fields})
-    eventually(lambda: server.steps > steps + 3)
-    return connection
-
-
-def response_on(connection):
-    response = HTTPResponse(connection)
-    response.begin()
-    return response
-
-
-def queued(server, path, body, method="POST"):
-    """Send a request that has to wait, and give it the time to take its place."""
-    connection = server.send(path, body, method)
-    steps = server.steps
-    eventually(lambda: server.steps > steps + 20)
-    return connection
+from tests.support.server import SCRIPTED, Server, events, forever, queued, response_on
 
 
 def test_a_stream_is_deltas_and_then_the_reply(scripted, uuid):

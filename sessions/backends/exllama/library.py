@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sessions.backends.torch_support import cuda_problem, one_line, set_threads
-from sessions.errors import StartError
+from sessions.errors import NotYet, StartError
 from sessions.settings import ModelSettings
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,8 @@ def problem() -> str | None:
 
 def load(settings: ModelSettings) -> Any:
     if reason := "it does not run under --device cpu" if settings.device == "cpu" else problem():
-        raise StartError(f"ExLlamaV2 cannot start: {reason}.")
+        kind = NotYet if settings.device != "cpu" and cuda_problem() else StartError
+        raise kind(f"ExLlamaV2 cannot start: {reason}.")
     if _needs_compiling():
         os.environ["PATH"] = _search_path()
         log.info("Loading ExLlamaV2's extension. The first time, it compiles for several minutes.")

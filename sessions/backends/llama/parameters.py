@@ -9,7 +9,7 @@ import llama_cpp as llama
 from sessions.backends import hardware
 from sessions.backends.base import choose_cache, ntk_base
 from sessions.backends.llama import library
-from sessions.errors import StartError
+from sessions.errors import NotYet, StartError
 from sessions.settings import ModelSettings
 
 log = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ def _uses_gpu(settings: ModelSettings) -> bool:
     if library.gpu_support():
         return True
     if settings.device == "cuda":
-        raise StartError(
+        raise NotYet(
             "--device cuda was given, but llama.cpp finds no GPU. "
             f"Check the driver with nvidia-smi; if llama.cpp was built for the CPU, {_CUDA_BUILD}"
         )

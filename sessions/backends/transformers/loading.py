@@ -17,7 +17,7 @@ from sessions.backends.checkpoint.files import quantisation, read_json, reportin
 from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
 from sessions.backends.checkpoint.vocabulary import CheckpointVocabulary
 from sessions.backends.torch_support import cuda_problem, is_out_of_memory, one_line
-from sessions.errors import StartError
+from sessions.errors import NotYet, StartError
 from sessions.settings import ModelSettings
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def choose_device(settings: ModelSettings) -> str:
     if not (problem := cuda_problem()):
         return "cuda"
     if settings.device == "cuda":
-        raise StartError(f"--device cuda was given, but there is no GPU to use: {problem}.")
+        raise NotYet(f"--device cuda was given, but there is no GPU to use: {problem}.")
     if hardware.has_nvidia_gpu():
         log.warning("The GPU is unused: %s.", problem)
     return "cpu"

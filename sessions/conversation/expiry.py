@@ -1,0 +1,41 @@
+"""Deleting the conversations that nobody has changed for a long time."""
+
+import logging
+import threading
+from datetime import timedelta
+
+from sessions.conversation.conversations import Conversations
+from sessions.conversation.records import timestamp
+from sessions.conversation.store import Store
+
+log = logging.getLogger(__name__)
+
+_LONGEST_WAIT = timedelta(hours=1)
+
+
+class Expiry:
+    def __init__(self, store: Store, conversations: Conversations, age: timedelta) -> None:
+        self._store, self._conversations, self._age = store, conversations, age
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="expiry", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._closed.is_set():
+            try:
+                if count := self._sweep():
+                    log.info("Deleted %d expired conversations.", count)
+            except Exception:
+                log.exception("Deleting expired conversations failed, and will be tried again.")
+            self._closed.wait(min(self._age / 10, _LONGEST_WAIT).total_seconds())
+
+    def _sweep(self) -> int:
+        cutoff, count = timestamp(-self._age), 0
+        for address in self._store.unchanged_since(cutoff):
+            if not self._closed.is_set():
+                count += self._conversations.expire(address, cutoff)
+        return count

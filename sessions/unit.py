@@ -1,0 +1,109 @@
+"""Writing a systemd unit for this installation."""
+
+import json
+import os
+import pwd
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from sessions.backends.doctor import device_in_use
+from sessions.backends.loader import find_adapters
+from sessions.errors import StartError
+from sessions.settings import Settings
+from sessions.shipped import shipped
+
+_HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # By ProtectHome and PrivateTmp.
+
+
+def install(
+    settings: Settings,
+    flags: Mapping[str, object],
+    config: str | None,
+    *,
+    user: bool,
+    folder: Path | None,
+    force: bool,
+) -> Iterator[str]:
+    """Write the unit, and yield what to tell the person."""
+    if "api_key" in flags:
+        raise StartError("Anyone can read a unit. Put the key in a file, and give --api-key-file.")
+    own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "systemd/user"
+    path = (folder or (own if user else Path("/etc/systemd/system"))) / "sessions.service"
+    text = _unit(settings, flags, config, user=user)
+    try:
+        if path.exists() and path.read_text(errors="replace") != text and not force:
+            raise StartError(f"{path} exists and differs. Add --force to replace it.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    except OSError as error:
+        raise StartError(f"Cannot write {path}: {error.strerror}. Use sudo, or --user.") from None
+    yield f"Wrote {path}. Next:"
+    systemctl = "systemctl --user" if user else "sudo systemctl"
+    if not user and "sessions" not in (account.pw_name for account in pwd.getpwall()):
+        yield "  sudo useradd --system --home-dir /nonexistent --shell /usr/sbin/nologin sessions"
+    for owned in () if user else filter(None, (settings.data_dir, settings.cache_dir)):
+        yield f"  sudo install -d -m 700 -o sessions {shlex.quote(str(owned.absolute()))}"
+    yield f"  {systemctl} daemon-reload && {systemctl} enable --now sessions"
+    if user:
+        yield "  loginctl enable-linger   # to keep it running after you log out"
+
+
+def _unit(
+    settings: Settings, flags: Mapping[str, object], config: str | None, *, user: bool
+) -> str:
+    values = {name: getattr(settings, name) for name in flags if name != "api_key_file"}
+    values["device"] = device_in_use(settings)
+    read = [Path(sys.prefix), Path(sys.base_prefix), shipped("templates").parent]
+    if config:
+        values["config"] = Path(config).expanduser()
+    if os.path.exists(model := Path(settings.model).expanduser()):  # noqa: PTH110
+        values["model"] = model
+    if adapters := find_adapters(settings.lora):
+        values["lora"] = tuple(f"{name}={path.absolute()}" for name, path in adapters.items())
+    read += [
+        *adapters.values(),
+        *(v for v in (values.get("config"), values.get("model")) if isinstance(v, Path)),
+    ]
+    read += filter(None, [settings.template_dir])
+    written = [path for path in (settings.data_dir, settings.cache_dir) if path]
+
+    program = [sys.executable, "-m", "sessions", "serve"]
+    command = " ".join(_word(word).replace("$", "$$") for word in [*program, *_arguments(values)])
+    lines = [f"ExecStart={command}"]
+    if settings.api_key_file:
+        lines.append(
+            f"LoadCredential=api-key:{str(settings.api_key_file.absolute()).replace('%', '%%')}"
+        )
+    text = (shipped("systemd") / f"sessions{'-user' if user else ''}.service").read_text()
+    if not user:
+        hidden = sorted(
+            {str(p.absolute()) for p in read if any(map(p.absolute().is_relative_to, _HIDDEN))}
+        )
+        lines += [f"BindReadOnlyPaths={_word(path)}" for path in hidden]
+        lines += [f"BindPaths={_word(str(path.absolute()))}" for path in written]
+        if hidden or written:  # Nothing can be mounted below a folder that is made inaccessible.
+            text = text.replace("ProtectHome=yes", "ProtectHome=tmpfs")
+    text = re.sub(r"^(#.*install.*|LoadCredential=.*)\n", "", text, flags=re.M)
+    return re.sub(r"^ExecStart=.*", lambda _: "\n".join(lines), text, flags=re.M)
+
+
+def _arguments(values: Mapping[str, object]) -> Iterator[str]:
+    for name, value in values.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool) and name != "remote":
+            yield f"--{flag}" if value else f"--no-{flag}"
+            continue
+        for item in value if isinstance(value, tuple) else [value]:
+            item = item.absolute() if isinstance(item, Path) else item
+            yield f"--{flag}={json.dumps(item) if isinstance(item, dict) else item}"
+
+
+def _word(text: str) -> str:
+    """Quoted as systemd reads it."""
+    text = text.replace("%", "%%")
+    if re.fullmatch(r"[\w%@=:,./+-]+", text):
+        return text
+    return '"{}"'.format(text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n"))

@@ -1,0 +1,69 @@
+"""What GET /metrics shows."""
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+
+from sessions.conversation.records import Reply
+from sessions.service import Service
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_RATES = (1, 2, 5, 10, 20, 50, 100, 200, 500)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"sessions_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"sessions_{name}", meaning, registry=registry, buckets=buckets)
+
+        self._requests = counter("requests", "Requests answered.", "method", "route", "status")
+        self._prompt = counter(
+            "prompt_tokens", "Prompt tokens, by where their state came from.", "source"
+        )
+        self._generated = counter("generated_tokens", "Tokens sampled.")
+        self._drafted = counter("drafted_tokens", "Tokens guessed from the context.")
+        self._accepted = counter("accepted_tokens", "Guessed tokens that the sampler picked too.")
+        self._first_text = histogram(
+            "first_text_seconds", "From queueing for a slot to text.", _SECONDS
+        )
+        self._rate = histogram("tokens_per_second", "The rate of each reply.", _RATES)
+        for source in ("slot", "ram", "disk", "computed"):
+            self._prompt.labels(source)
+
+    def watch(self, service: Service) -> None:
+        def waiting() -> int:
+            return max(service.conversations.in_progress - service.engine.generating, 0)
+
+        for name, meaning, read in (
+            ("generating", "Requests that hold a slot.", lambda: service.engine.generating),
+            ("waiting", "Requests that wait for a slot or their conversation.", waiting),
+        ):
+            Gauge(f"sessions_{name}", meaning, registry=self._registry).set_function(read)
+
+    def count_request(self, method: str, route: str, status: int) -> None:
+        self._requests.labels(method, route, status).inc()
+
+    def count_reply(self, reply: Reply) -> None:
+        finished = reply.finished
+        self._prompt.labels(finished.tier).inc(finished.cached_tokens)
+        self._prompt.labels("computed").inc(reply.prompt_tokens - finished.cached_tokens)
+        self._generated.inc(finished.tokens)
+        self._drafted.inc(finished.drafted)
+        self._accepted.inc(finished.accepted)
+        self._rate.observe(finished.tokens / finished.seconds)
+        if finished.first_text_seconds is not None:
+            self._first_text.observe(finished.first_text_seconds)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)

@@ -1,0 +1,74 @@
+"""The OpenAPI document, made from the routes and their request models."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from pydantic.json_schema import models_json_schema
+
+from sessions.validation import Fields
+
+_REFERENCE = "#/components/schemas/{model}"
+_TEXT = {"type": "string"}
+_ERROR = {
+    "type": "object",
+    "required": ["error", "message"],
+    "properties": {"error": _TEXT, "message": _TEXT, "field": _TEXT},
+}
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    handler: Callable[..., Any]
+    """Its docstring is the summary."""
+    fields: type[Fields] | None = None
+    """The body, or for a GET the query string."""
+    changes: bool = False
+    """It changes a conversation, and so takes an Idempotency-Key."""
+
+
+def document(routes: Iterable[Route]) -> dict[str, Any]:
+    routes = list(routes)
+    models = dict.fromkeys(route.fields for route in routes if route.fields)
+    _, found = models_json_schema([(m, "validation") for m in models], ref_template=_REFERENCE)
+    schemas = found["$defs"] | {"Error": _ERROR}
+    paths: dict[str, dict[str, Any]] = {}
+    for route in routes:
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "chat-sessions", "version": version("chat-sessions")},
+        "paths": paths,
+        "security": [{}, {"key": []}],
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
+    def json(model: str) -> dict[str, Any]:
+        return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=model)}}}
+
+    parameters: list[dict[str, Any]] = []
+    operation = {
+        "summary": inspect.getdoc(route.handler),
+        "parameters": parameters,
+        "responses": {
+            "200": {"description": "Done."},
+            "default": {"description": "An error.", "content": json("Error")},
+        },
+    }
+    if "{uuid}" in route.path:
+        parameters.append({"name": "uuid", "in": "path", "required": True, "schema": _TEXT})
+    if route.changes:
+        parameters.append({"name": "Idempotency-Key", "in": "header", "schema": _TEXT})
+    if route.fields and route.method == "GET":
+        properties = schemas[route.fields.__name__]["properties"]
+        parameters += [{"name": n, "in": "query", "schema": s} for n, s in properties.items()]
+    elif route.fields:
+        operation["requestBody"] = {"content": json(route.fields.__name__)}
+    return operation

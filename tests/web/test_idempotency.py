@@ -1,0 +1,92 @@
+import json
+import signal
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.server import SCRIPTED, Server, events, eventually, forever, response_on
+
+
+def once(server, key, method="POST", path="/chat", **body):
+    return server.http.request(method, path, json=body or None, headers={"Idempotency-Key": key})
+
+
+def test_a_retry_gets_the_first_reply_even_after_a_crash(tmp_path):
+    with Server(tmp_path, "-a", "first", command=SCRIPTED) as server:
+        server.put(uuid="a")
+        first = once(server, "k", uuid="a", query="Hi").json()
+        server.stop(signal.SIGKILL)
+    with Server(tmp_path, "-a", "second", command=SCRIPTED) as server:
+        steps = server.steps
+        assert once(server, "k", query="Hi", uuid="a").json() == first
+        assert server.steps == steps and server.said("a") == ["Hi", "ok"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_turn_outlives_its_client_and_a_retry_meanwhile_joins_it(scripted, uuid, stream):
+    scripted.put(uuid=uuid)
+    fields = {"max_length": 100, "stream": stream}
+    forever(scripted, uuid, {"Idempotency-Key": uuid}, **fields).close()
+    retry = once(scripted, uuid, uuid=uuid, query="FOREVER", **fields)
+    *deltas, reply = events(retry) if stream else [retry.json()]
+    assert reply["text"] == "x" * 100 and deltas == [{"delta": reply["text"]}] * stream
+    assert scripted.said(uuid) == ["FOREVER", reply["text"]]
+
+
+def test_with_no_retry_at_all_it_is_still_stored(scripted, uuid):
+    scripted.put(uuid=uuid)
+    forever(scripted, uuid, {"Idempotency-Key": uuid}, max_length=50, stream=True).close()
+    assert eventually(lambda: scripted.said(uuid)) == ["FOREVER", "x" * 50]
+
+
+def test_the_same_key_with_another_request_is_422(scripted, uuid):
+    scripted.put(uuid=uuid)
+    once(scripted, uuid, uuid=uuid, query="Hi")
+    for other in (
+        once(scripted, uuid, uuid=uuid, query="Bye"),
+        once(scripted, uuid, "PUT", "/prompt", uuid=uuid, query="Hi"),
+        once(scripted, uuid, "DELETE", f"/sessions/{uuid}"),
+    ):
+        assert (other.status_code, other.json()["error"]) == (422, "key_reused")
+    assert scripted.said(uuid) == ["Hi", "ok"]
+
+
+def test_a_failure_leaves_the_key_free(scripted, uuid):
+    assert once(scripted, uuid, uuid=uuid, query="Hi").status_code == 404
+    scripted.put(uuid=uuid)
+    assert once(scripted, uuid, uuid=uuid, query="FAIL").status_code == 500
+    assert once(scripted, uuid, uuid=uuid, query="Hi").status_code == 200
+    assert once(scripted, "k" * 257, uuid=uuid, query="Hi").status_code == 400
+
+
+def test_a_put_happens_once_however_many_arrive_together(scripted, uuid):
+    with ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda _: once(scripted, uuid, "PUT", "/prompt").json(), range(8)))
+    assert replies == [replies[0]] * 8 and replies[0]["created"]
+    scripted.chat(replies[0]["uuid"], "Hi")
+    assert once(scripted, uuid, "PUT", "/prompt").json() == replies[0]
+    assert scripted.said(replies[0]["uuid"]) == ["Hi", "ok"]
+
+
+def test_a_repeated_delete_spares_the_next_conversation_of_that_name(scripted, uuid):
+    scripted.put(uuid=uuid)
+    once(scripted, f"{uuid} turn", uuid=uuid, query="Hi")
+    first = once(scripted, uuid, "DELETE", f"/sessions/{uuid}").json()
+    assert once(scripted, f"{uuid} turn", uuid=uuid, query="Hi").status_code == 404
+    scripted.put(uuid=uuid)
+    with forever(scripted, uuid, max_length=60) as running:
+        assert once(scripted, uuid, "DELETE", f"/sessions/{uuid}").json() == first
+        assert json.load(response_on(running))["tokens"] == 60
+
+
+def test_a_key_is_kept_for_a_day(scripted, uuid):
+    scripted.put(uuid=uuid)
+    for hours, stored in ((0, 2), (23, 2), (25, 4)):
+        with sqlite3.connect(scripted.folder / "sessions.db") as db:
+            then = "strftime('%Y-%m-%dT%H:%M:%fZ', 'now', ?)"
+            db.execute(
+                f"UPDATE receipts SET created = {then} WHERE key = ?", (f"-{hours} hours", uuid)
+            )
+        assert once(scripted, uuid, uuid=uuid, query="Hi").is_success
+        assert len(scripted.said(uuid)) == stored
