@@ -50,6 +50,8 @@ def load_settings(
             continue
         if name := _name(key):
             given[name] = text, variable
+        elif "KEY" in key:
+            raise StartError(f"{variable} is no setting.{_did_you_mean(key)}")
         else:
             log.warning("%s is no setting and has no effect.%s", variable, _did_you_mean(key))
     for name, flag in (flags or {}).items():
@@ -71,6 +73,19 @@ def load_settings(
         raise StartError(f"{given['expire_after'][1]} {error}.") from None
     _check_generation(settings)
     return _with_keys_from_files(settings, environ)
+
+
+def named_by(environ: Mapping[str, str]) -> set[str]:
+    """The settings that variables give."""
+    keys = (
+        name.removeprefix(_PREFIX) for name in environ if name.startswith(_PREFIX) and environ[name]
+    )
+    return {name for key in keys if (name := _name(key))}
+
+
+def named_in(file: Path) -> set[str]:
+    """The settings that a configuration file gives."""
+    return {name for key in read_toml(file) if (name := _name(key))}
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -125,7 +140,7 @@ def _tidy(name: str, value: object, source: str) -> object:
     if get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         if name == "api_key":  # A key may hold a comma, but no space.
-            return [part for item in items for part in str(item).split() or [""]]
+            return (str(value).split() if source.startswith(_PREFIX) else items) or [""]
         return [part for item in items for part in _split(item)]
     if get_origin(kind) is Literal or name == "cache_type":
         return {"True": "on", "False": "off"}.get(str(value), fold_case(value))

@@ -19,8 +19,12 @@ class Keys:
         for entry in entries:
             named = _NAMED.fullmatch(entry)
             owner, key = named.groups() if named else (DEFAULT_OWNER, entry)
-            if not re.fullmatch(r"[!-~]+", key):
-                raise StartError("An API key should be KEY or NAME=KEY, in ASCII without spaces.")
+            # The length also catches `NAME=$UNSET`, which would make a key of the name.
+            if not re.fullmatch(r"[!-~]{12,}", key) or re.fullmatch(r"[\w.-]{,20}=", key):
+                raise StartError(
+                    "An API key should be KEY or NAME=KEY, where KEY is at least 12 ASCII "
+                    "characters without spaces. Make one with: openssl rand -hex 24"
+                )
             if self._owners.setdefault(_digest(key), owner) != owner:
                 raise StartError(
                     f"The API key of {owner} is also another name's. Give each its own."

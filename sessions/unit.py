@@ -1,5 +1,6 @@
 """Writing a systemd unit for this installation."""
 
+import glob
 import json
 import os
 import pwd
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from sessions.backends.doctor import device_in_use
 from sessions.backends.loader import find_adapters
+from sessions.config import named_by, named_in
 from sessions.errors import StartError
 from sessions.settings import Settings
 from sessions.shipped import shipped
@@ -28,11 +30,13 @@ def install(
     force: bool,
 ) -> Iterator[str]:
     """Write the unit, and yield what to tell the person."""
-    if "api_key" in flags:
+    given = {*flags, *named_by(os.environ)}  # The unit will not have this shell's variables.
+    if "api_key" in given:
         raise StartError("Anyone can read a unit. Put the key in a file, and give --api-key-file.")
+    config = config or os.environ.get("SESSIONS_CONFIG")
     own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "systemd/user"
     path = (folder or (own if user else Path("/etc/systemd/system"))) / "sessions.service"
-    text = _unit(settings, flags, config, user=user)
+    text = _unit(settings, given, Path(config).expanduser() if config else None, user=user)
     try:
         if path.exists() and path.read_text(errors="replace") != text and not force:
             raise StartError(f"{path} exists and differs. Add --force to replace it.")
@@ -46,31 +50,31 @@ def install(
         yield "  sudo useradd --system --home-dir /nonexistent --shell /usr/sbin/nologin sessions"
     for owned in () if user else filter(None, (settings.data_dir, settings.cache_dir)):
         yield f"  sudo install -d -m 700 -o sessions {shlex.quote(str(owned.absolute()))}"
-    yield f"  {systemctl} daemon-reload && {systemctl} enable --now sessions"
+    yield f"  {systemctl} daemon-reload && {systemctl} enable sessions"
+    yield f"  {systemctl} restart sessions"
     if user:
         yield "  loginctl enable-linger   # to keep it running after you log out"
 
 
-def _unit(
-    settings: Settings, flags: Mapping[str, object], config: str | None, *, user: bool
-) -> str:
-    values = {name: getattr(settings, name) for name in flags if name != "api_key_file"}
-    values["device"] = device_in_use(settings)
-    read = [Path(sys.prefix), Path(sys.base_prefix), shipped("templates").parent]
-    if config:
-        values["config"] = Path(config).expanduser()
-    if os.path.exists(model := Path(settings.model).expanduser()):  # noqa: PTH110
-        values["model"] = model
-    if adapters := find_adapters(settings.lora):
+def _unit(settings: Settings, given: set[str], config: Path | None, *, user: bool) -> str:
+    values: dict[str, object] = {name: getattr(settings, name) for name in sorted(given)}
+    values.pop("api_key_file", None)  # It becomes a credential.
+    in_file = named_in(config) if config else set()
+    if "device" in given or "device" not in in_file:
+        values["device"] = device_in_use(settings)
+    # As flags, since the service has another home and working folder than this shell.
+    paths = {name: getattr(settings, name) for name in ("data_dir", "cache_dir", "template_dir")}
+    model, adapters = Path(settings.model).expanduser(), find_adapters(settings.lora)
+    paths |= {"config": config, "model": model if os.path.exists(model) else None}  # noqa: PTH110
+    values |= {name: path for name, path in paths.items() if path}
+    if adapters:
         values["lora"] = tuple(f"{name}={path.absolute()}" for name, path in adapters.items())
-    read += [
-        *adapters.values(),
-        *(v for v in (values.get("config"), values.get("model")) if isinstance(v, Path)),
-    ]
-    read += filter(None, [settings.template_dir])
     written = [path for path in (settings.data_dir, settings.cache_dir) if path]
+    read = [Path(sys.prefix), Path(sys.base_prefix), shipped("templates").parent]
+    for path in filter(None, (config, settings.template_dir, paths["model"], *adapters.values())):
+        read += _with_parts(path)
 
-    program = [sys.executable, "-m", "sessions", "serve"]
+    program = [sys.executable, "-P", "-m", "sessions", "serve"]
     command = " ".join(_word(word).replace("$", "$$") for word in [*program, *_arguments(values)])
     lines = [f"ExecStart={command}"]
     if settings.api_key_file:
@@ -88,6 +92,14 @@ def _unit(
             text = text.replace("ProtectHome=yes", "ProtectHome=tmpfs")
     text = re.sub(r"^(#.*install.*|LoadCredential=.*)\n", "", text, flags=re.M)
     return re.sub(r"^ExecStart=.*", lambda _: "\n".join(lines), text, flags=re.M)
+
+
+def _with_parts(path: Path) -> list[Path]:
+    """With a split GGUF file's other parts, and whatever links among them lead to."""
+    pattern = re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-*", glob.escape(path.name))
+    parts = list(path.iterdir() if path.is_dir() else path.parent.glob(pattern))
+    links = [part.resolve() for part in (path, *parts) if part.is_symlink()]
+    return ([path] if path.is_dir() else parts) + links
 
 
 def _arguments(values: Mapping[str, object]) -> Iterator[str]:

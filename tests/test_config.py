@@ -92,8 +92,12 @@ def test_a_file_is_read_as_people_save_it(tmp_path):
         ("[generation]\ntemprature = 1", "unknown field 'temprature'"),
         ('expire_after = "6m"', "expire_after in .* such as 30d"),
         ("expire_after = 30", "expire_after in .* such as 30d"),
+        ("api_key = []", "An API key should be"),
+        ("api_key = false", "api_key in .* valid string.$"),
+        ('api_key = "a-long-name-of-mine="', "An API key should be"),
+        ('api_key = "ann = 0123456789ab"', "An API key should be"),
         ('api_key = ""', "An API key should be"),
-        ('api_key = ["a=k", "b=k"]', "also another name's"),
+        ('api_key = ["a=0123456789ab", "b=0123456789ab"]', "also another name's"),
         ("port =", "not valid TOML"),
     ],
 )
@@ -112,16 +116,18 @@ def test_lengths_of_time(text, hours):
 
 
 def test_keys_come_whole_from_a_flag_a_file_or_a_credential(tmp_path):
-    (file := tmp_path / "api-key").write_bytes(
-        "# ours\r\nann = a==\r\n\r\nb\r\n".encode("utf-8-sig")
-    )
-    assert from_flags("--api-key", "c,d", "--api-key-file", str(file)).api_key == (
-        "c,d",
-        "ann=a==",
-        "b",
-    )
-    assert from_flags(CREDENTIALS_DIRECTORY=str(tmp_path)).api_key == ("ann=a==", "b")
+    text = "# ours\r\nann = 0123456789==\r\n\r\nanother-key-here\r\n"
+    (file := tmp_path / "api-key").write_bytes(text.encode("utf-8-sig"))
+    keys = ("with,a,comma", "ann=0123456789==", "another-key-here")
+    assert from_flags("--api-key", keys[0], "--api-key-file", str(file)).api_key == keys
+    assert from_flags(CREDENTIALS_DIRECTORY=str(tmp_path)).api_key == keys[1:]
+    assert from_flags(SESSIONS_API_KEY=" ".join(keys)).api_key == keys
     file.write_text("\n")
-    for mistake in ({"API_KEY_FILE": str(file)}, {"API_KEY_FILE": ""}, {"API_KEY": ""}):
+    for mistake in (
+        {"API_KEY_FILE": str(file)},
+        {"API_KEY_FILE": ""},
+        {"API_KEY": ""},
+        {"API_KEYS": keys[0]},
+    ):
         with pytest.raises(StartError):
             load_settings(environ={f"SESSIONS_{name}": value for name, value in mistake.items()})

@@ -54,7 +54,7 @@ def test_the_example_configuration_loads():
 def test_an_installed_unit_verifies_and_its_command_serves(tmp_path, monkeypatch, user):
     monkeypatch.chdir(tmp_path)
     build_adapter(build_model(tmp_path / "my 100% model"), tmp_path / "tuned")
-    (tmp_path / "keys").write_text("secret\n")
+    (tmp_path / "keys").write_text("secret-and-long\n")
     flags = [
         "-m",
         "my 100% model",
@@ -69,7 +69,7 @@ def test_an_installed_unit_verifies_and_its_command_serves(tmp_path, monkeypatch
     result = install(
         tmp_path, *user, *flags, "--data-dir", "data", "--generation", '{"max_length": 2}'
     )
-    assert "enable --now sessions" in result.output
+    assert "restart sessions" in result.output
     unit = tmp_path / "sessions.service"
     text = unit.read_text()
     assert analyze("verify", unit) == ""
@@ -88,4 +88,16 @@ def test_it_never_overwrites_silently_or_writes_a_key(tmp_path):
     assert "--force" in install(tmp_path, "--device", "cuda").output
     assert "--device=cpu" in (tmp_path / "sessions.service").read_text()
     assert install(tmp_path, "--device", "cuda", "--force").exit_code == 0
-    assert "--api-key-file" in install(tmp_path, "--api-key", "k", "--force").output
+    assert "--api-key-file" in install(tmp_path, "--api-key", "secret-and-long", "--force").output
+
+
+def test_variables_and_a_files_relative_paths_reach_the_unit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.toml").write_text('data_dir = "chats"\ndevice = "cpu"')
+    monkeypatch.setenv("SESSIONS_CONFIG", "a.toml")
+    monkeypatch.setenv("SESSIONS_SLOTS", "2")
+    assert install(tmp_path, "--user").exit_code == 0
+    flags = f"serve --slots=2 --data-dir={tmp_path}/chats --config={tmp_path}/a.toml\n"
+    assert flags in (tmp_path / "sessions.service").read_text()
+    monkeypatch.setenv("SESSIONS_API_KEY", "secret-and-long")
+    assert "--api-key-file" in install(tmp_path, "--user", "--force").output

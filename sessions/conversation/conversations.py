@@ -101,7 +101,7 @@ class Conversations:
 
         try:
             self._store.check_receipt(address.owner, once)
-            with self._turns.join(address.key, gone, generates=False) as ticket:
+            with self._turns.join(address.key, gone, once, generates=False) as ticket:
                 deque(ticket.wait(), maxlen=0)
                 put = self._store.put(
                     address, describe, setup.messages, resume=setup.resume, once=once
@@ -114,8 +114,9 @@ class Conversations:
     def delete(self, address: Address, once: Once | None = None) -> None:
         with suppress(AlreadyDone):
             self._store.check_receipt(address.owner, once)  # A retry must end no newer turn.
-            with self._turns.interrupt(address.key):
+            with self._turns.interrupt(address.key) as end_running_turn:
                 self._store.delete(address, once)
+                end_running_turn()
                 self._engine.forget(Source(*address.key))
 
     def expire(self, address: Address, cutoff: str) -> bool:
@@ -140,7 +141,7 @@ class Conversations:
     ) -> Events:
         try:
             self._store.check_receipt(address.owner, once)
-            with self._turns.join(address.key, gone) as ticket:
+            with self._turns.join(address.key, gone, once) as ticket:
                 yield from ticket.wait()
                 self._store.check_receipt(address.owner, once)  # The first try may have been ahead.
                 conversation, plan, generation = self._plan(address, query, fields)

@@ -1,5 +1,6 @@
 """The SQLite file: opening it, its connections and its transactions."""
 
+import errno
 import fcntl
 import os
 import sqlite3
@@ -13,7 +14,7 @@ from typing import IO
 from sqlite_utils import Database
 
 from sessions.conversation.migrations import migrations
-from sessions.errors import Busy, DiskFull, StartError
+from sessions.errors import Busy, DiskFull, NotYet, StartError
 
 FILE_NAME = "sessions.db"
 _MOST_READERS = 8
@@ -41,7 +42,14 @@ class DatabaseFile:
                 self._migrate(db)
         except (OSError, sqlite3.Error) as error:
             reason = error.strerror if isinstance(error, OSError) else error
-            raise StartError(
+            code = getattr(error, "sqlite_errorcode", 0)
+            no_room = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT)
+            passes = no_room or code in (
+                *_NO_ROOM,
+                sqlite3.SQLITE_BUSY,
+                sqlite3.SQLITE_IOERR_SHMOPEN,
+            )
+            raise (NotYet if passes else StartError)(
                 f"Cannot keep conversations in {self.path}: {reason}. "
                 "Mend that, or give another folder with --data-dir."
             ) from None

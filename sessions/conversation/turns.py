@@ -13,8 +13,8 @@ class ClientGone(Exception):
 
 
 class Ticket:
-    def __init__(self, gone: Callable[[], bool]) -> None:
-        self.gone = gone
+    def __init__(self, gone: Callable[[], bool], once: Hashable = None) -> None:
+        self.gone, self.once = gone, once
         self.called = threading.Event()
         self.interrupted = False
 
@@ -43,11 +43,18 @@ class TurnQueue:
 
     @contextmanager
     def join(
-        self, key: Hashable, gone: Callable[[], bool], *, generates: bool = True
+        self,
+        key: Hashable,
+        gone: Callable[[], bool],
+        once: Hashable = None,
+        *,
+        generates: bool = True,
     ) -> Iterator[Ticket]:
-        ticket = Ticket(gone)
+        """A request with `once` goes on if its client leaves, but no retry behind it does."""
         with self._lock:
             line = self._lines.get(key, [])
+            is_first_try = once is not None and all(other.once != once for other in line)
+            ticket = Ticket((lambda: False) if is_first_try else gone, once)
             # A client that gave up and sent its request again is not counted twice.
             if line and sum(not other.gone() for other in line) > self._per_conversation:
                 raise ConversationBusy(
@@ -63,15 +70,19 @@ class TurnQueue:
             self._leave(key, ticket)
 
     @contextmanager
-    def interrupt(self, key: Hashable) -> Iterator[None]:
-        """End the running turn, and hold the next one back meanwhile."""
+    def interrupt(self, key: Hashable) -> Iterator[Callable[[], None]]:
+        """Hold the next turn back meanwhile. Gives a function that ends the running one."""
+
+        def end_running_turn() -> None:
+            for turn in running:
+                turn.interrupted = True
+
         ticket = Ticket(lambda: False)
         with self._lock:
-            for running in self._lines.get(key, [])[:1]:
-                running.interrupted = True
+            running = self._lines.get(key, [])[:1]
             self._enter(key, ticket, 0)
         try:
-            yield
+            yield end_running_turn
         finally:
             self._leave(key, ticket)
 

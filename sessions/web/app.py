@@ -118,10 +118,10 @@ class Application(Bottle):  # type: ignore[misc]
             if request.method == "OPTIONS":
                 raise _preflight(environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", ""))
             if request.path != "/health":
+                visit().owner = self._guards.owner(environ.get("HTTP_AUTHORIZATION", ""))
                 visit().counted = self._threads.acquire(blocking=False)
                 if not visit().counted:
                     raise Busy("Too many requests are open. Try again shortly.")
-                visit().owner = self._guards.owner(environ.get("HTTP_AUTHORIZATION", ""))
             if self.service is None:
                 raise Busy("The model is still loading. Try again shortly.")
         except SessionsError as error:

@@ -2,6 +2,9 @@
 
 import json
 import re
+import time
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from bottle import request
@@ -10,8 +13,19 @@ from gunicorn.http.errors import ParseException
 from sessions.errors import InvalidRequest, TooLarge
 from sessions.settings import Settings
 
+_PART = 1024  # As much as gunicorn reads at a time.
+_BODY_SECONDS = 60
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def body_parts(environ: dict[str, Any], seconds: float) -> Iterator[bytes]:
+    """Raises TimeoutError after `seconds`, which a trickle outlasts only by one small part."""
+    deadline = time.monotonic() + seconds
+    while part := environ["wsgi.input"].read(_PART):
+        yield part
+        if time.monotonic() > deadline:
+            raise TimeoutError
 
 
 def read_json(limits: Settings) -> dict[str, Any]:
@@ -21,7 +35,7 @@ def read_json(limits: Settings) -> dict[str, Any]:
     if announced > limit:
         raise too_large
     try:
-        raw = request.environ["wsgi.input"].read(limit + 1)
+        raw = b"".join(islice(body_parts(request.environ, _BODY_SECONDS), limit // _PART + 1))
     except (OSError, ParseException):
         raise cut_short from None
     if len(raw) > limit:

@@ -11,7 +11,6 @@ from uuid import uuid4
 from bottle import request, response
 
 from sessions.backends.base import digest
-from sessions.conversation.conversations import Gone
 from sessions.conversation.receipts import Once
 from sessions.conversation.records import Address, Conversation, Message, Reply
 from sessions.errors import Busy, InvalidRequest, UnknownConversation
@@ -32,6 +31,7 @@ from sessions.web.responses import answer, client_watch, error_reply, json_reply
 from sessions.web.visits import visit
 
 _LONGEST_KEY = 256
+_HANG_SECONDS = 300
 
 
 class NativeRoutes:
@@ -60,7 +60,7 @@ class NativeRoutes:
         given = read_json(self._settings)
         body, once = PromptBody.parse(given, self._settings), _once(given)
         address = _address(str(uuid4()) if body.uuid is None else body.uuid)
-        put = self._conversations.put(address, body.setup(), _watch(once), once)
+        put = self._conversations.put(address, body.setup(), client_watch(), once)
         return _reply(body, {"message": "Prompt set", **put._asdict()})
 
     def chat(self) -> Iterator[bytes]:
@@ -79,7 +79,7 @@ class NativeRoutes:
             return reply
 
         address, fields = _address(body.uuid), body.given()
-        events = self._conversations.chat(address, body.asked(), fields, _watch(once), once)
+        events = self._conversations.chat(address, body.asked(), fields, client_watch(), once)
         return answer(events, describe, stream=bool(body.stream), fail=fail, detached=bool(once))
 
     def complete(self) -> Iterator[bytes]:
@@ -102,6 +102,8 @@ class NativeRoutes:
         engine = self._service.engine
         if not engine.accepting:
             raise Busy("The service is stopping.")
+        if engine.is_stuck(_HANG_SECONDS):
+            raise Busy("The model hangs. Restart the service.")
         model = {"model": self._conversations.model_name, "type": engine.model.kind}
         return json_reply({"status": "ok", **model, "context_length": engine.model.context})
 
@@ -197,11 +199,6 @@ def _once(asked: object) -> Once | None:
         raise InvalidRequest(f"Idempotency-Key should have 1 to {_LONGEST_KEY} characters.")
     # The same fields in another order or spacing are the same request.
     return Once(key, digest(request.method, request.route.name, json.dumps(asked, sort_keys=True)))
-
-
-def _watch(once: Once | None) -> Gone:
-    """A request with a key is carried out even if its client leaves."""
-    return (lambda: False) if once else client_watch()
 
 
 def _query_string() -> dict[str, str]:

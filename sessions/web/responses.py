@@ -113,7 +113,7 @@ def answer(
                 opened, last_sent = True, time.monotonic()
                 yield data
         except GeneratorExit:
-            with suppress(errors.SessionsError):
+            with suppress(errors.SessionsError, ClientGone):
                 for event in events if detached else ():
                     if isinstance(event, Reply):
                         describe(event)

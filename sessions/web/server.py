@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -25,6 +26,7 @@ from sessions.errors import InvalidRequest, NotYet, SessionsError, StartError, T
 from sessions.service import Service, build_service
 from sessions.settings import Settings
 from sessions.web.app import Application, request_threads
+from sessions.web.body import body_parts
 from sessions.web.guards import is_loopback
 from sessions.web.responses import encode
 from sessions.web.systemd import JournalFormatter, Notifier, logs_to_journal
@@ -200,12 +202,10 @@ def _post_request(worker: Any, request: Any, environ: dict[str, Any], response: 
 
 def _discard_body(environ: dict[str, Any]) -> bool:
     """Some clients read a refusal only once they have sent everything."""
-    deadline = time.monotonic() + _DISCARD_SECONDS
     with suppress(OSError, ParseException):
         environ["gunicorn.socket"].settimeout(_DISCARD_SECONDS)
-        while time.monotonic() < deadline:
-            if not environ["wsgi.input"].read(2**16):
-                return True
+        deque(body_parts(environ, _DISCARD_SECONDS), maxlen=0)
+        return True
     return False
 
 

@@ -40,6 +40,16 @@ def test_with_no_retry_at_all_it_is_still_stored(scripted, uuid):
     assert eventually(lambda: scripted.said(uuid)) == ["FOREVER", "x" * 50]
 
 
+def test_retries_that_give_up_do_not_fill_the_queue(scripted, uuid):
+    scripted.put(uuid=uuid)
+    body, key = {"uuid": uuid, "query": "FOREVER", "max_length": 300}, {"Idempotency-Key": uuid}
+    forever(scripted, uuid, key, max_length=300).close()
+    for _ in range(20):
+        scripted.send("/chat", body, headers=key).close()
+    assert once(scripted, uuid, **body).json()["tokens"] == 300
+    assert len(scripted.said(uuid)) == 2
+
+
 def test_the_same_key_with_another_request_is_422(scripted, uuid):
     scripted.put(uuid=uuid)
     once(scripted, uuid, uuid=uuid, query="Hi")

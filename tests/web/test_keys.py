@@ -91,7 +91,7 @@ def test_the_log_has_one_line_for_each_request_and_no_text(server):
     assert "key=bob finish_reason=eos tokens=3" in lines[3] and "invalid_request" in lines[4]
 
 
-@pytest.mark.parametrize("flags, warns", [([], True), (["--api-key", "k"], False)])
+@pytest.mark.parametrize("flags, warns", [([], True), (["--api-key", KEYS["bob"]], False)])
 def test_listening_beyond_loopback_without_a_key_warns(tmp_path, flags, warns):
     with Server(tmp_path, "--ip", "0.0.0.0", *flags, command=SCRIPTED) as server:
         assert ("NO API KEY" in server.log) == warns

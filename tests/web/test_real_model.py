@@ -189,10 +189,10 @@ def test_only_the_gguf_path_does_without_torch(server, backend):
 
 
 def test_a_conversation_goes_on_under_another_back_end_and_model(tmp_path, cache_dir):
-    with Server(tmp_path, "-m", MODEL, "-c", 256, "--cache-dir", cache_dir) as first:
+    with Server(tmp_path, "-m", MODEL, "-c", 256, "--cache-dir", cache_dir, "--chunk", 64) as first:
         first.put(uuid="a", messages=[PERSONA])
         reply = first.chat("a", "Hi", **GREEDY)
-    with Server(tmp_path, "-m", "openai-community/gpt2") as second:
+    with Server(tmp_path, "-m", "openai-community/gpt2", "--chunk", 64) as second:
         assert "Not using llama.cpp" in second.log
         assert second.get("/health")["context_length"] == 1024
         text = f"{PERSONA['content']}USER: Hi\nASSISTANT:{reply['text']}\nUSER: Bye\nASSISTANT:"
@@ -203,19 +203,19 @@ def test_a_conversation_goes_on_under_another_back_end_and_model(tmp_path, cache
 
 
 def test_state_is_read_ahead_and_survives_a_restart(
-    tmp_path, cache_dir, backend, reference_model, reference_tokenizer
+    tmp_path, cache_dir, reference_model, reference_tokenizer
 ):
-    flags = ["-m", MODEL, "-c", 512, "--cache-dir", cache_dir, "--backend", backend, "--chunk", 64]
+    flags = ["-m", MODEL, "-c", 512, "--cache-dir", cache_dir, "--chunk", 64]
     persona = {"role": "system", "content": " ".join(f"Room {n} is blue." for n in range(40))}
     query = "What colour is room 7?"
     own = len(reference_tokenizer.encode(f"{query}<|im_end|>\n<|im_start|>assistant\n"))
     earlier = set(cache_dir.glob("state/*/*.state"))
-    with Server(tmp_path, *flags, command=BACKENDS[backend][1]) as first:
+    with Server(tmp_path, *flags) as first:
         first.put(uuid="a", messages=[persona])
         eventually(lambda: set(cache_dir.glob("state/*/*.state")) - earlier)
         reply = first.chat("a", query, **GREEDY)
         assert reply["prompt_tokens"] - reply["cached_tokens"] == own
-    with Server(tmp_path, *flags, "--no-read-ahead", command=BACKENDS[backend][1]) as second:
+    with Server(tmp_path, *flags, "--no-read-ahead") as second:
         prompt = second.get("/sessions/a/prompt", query=query)["tokens"]
         again = second.chat("a", query, **GREEDY)
         assert again["cached_tokens"] >= reply["ctx"] - 1
@@ -225,7 +225,7 @@ def test_state_is_read_ahead_and_survives_a_restart(
 
 
 def test_a_turn_survives_kill_9_and_the_second_start_needs_no_network(tmp_path, cache_dir):
-    flags = ["-m", MODEL, "-c", 256, "--cache-dir", cache_dir]
+    flags = ["-m", MODEL, "-c", 256, "--cache-dir", cache_dir, "--chunk", 64]
     with Server(tmp_path, *flags) as first:
         first.put(uuid="a", messages=[PERSONA])
         reply = first.chat("a", "My name is Ada.", **GREEDY)

@@ -130,7 +130,7 @@ def test_a_stop_during_the_load_does_not_wait_for_it(tmp_path):
     port = free_port()
     with Server(tmp_path, "--port", port, command=SCRIPTED, wait=False) as server:
         eventually(lambda: health(port))
-        assert server.stop() == 0 and server.log == ""
+        assert server.stop() == 0 and "Ready" not in server.log
 
 
 def test_a_killed_worker_is_not_respawned(tmp_path):

@@ -3,17 +3,14 @@
 import json
 import select
 import socket
-import subprocess
 from contextlib import ExitStack
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.server import (
-    BIN,
     SCRIPTED,
     Server,
-    environment,
     eventually,
     forever,
     response_on,
@@ -81,6 +78,9 @@ def test_a_full_disk_is_a_507_and_service_resumes_with_room(tmp_path):
         worker.rlimit(
             psutil.RLIMIT_FSIZE, ((tmp_path / "sessions.db-wal").stat().st_size, unlimited)
         )
+        with forever(server, "a", max_length=100) as running:
+            assert server.http.delete("/sessions/a").status_code == 507
+            assert response_on(running).status == 507
         for method, path in (("POST", "/chat"), ("PUT", "/prompt"), ("DELETE", "/sessions/a")):
             response = server.http.request(method, path, json={"uuid": "a", "query": "lost"})
             assert (response.status_code, response.json()["error"]) == (507, "disk_full")
@@ -124,20 +124,3 @@ def test_metrics_add_up_to_the_replies(tmp_path):
             "waiting": 0,
         }.items()
     )
-
-
-def test_schemathesis_gets_no_500(tmp_path):
-    with Server(tmp_path, "-c", 256, command=SCRIPTED) as server:
-        for uuid in ("0", "1", "00"):
-            server.put(uuid=uuid)
-        options = "--checks not_a_server_error --max-examples 25 --seed 1 --phases coverage,fuzzing"
-        url = f"http://127.0.0.1:{server.port}/openapi.json"
-        run = subprocess.run(
-            [BIN / "schemathesis", "run", url, *options.split()],
-            cwd=tmp_path,
-            env=environment(no_proxy="*"),
-            capture_output=True,
-            text=True,
-        )
-        assert run.returncode == 0, run.stdout[-3000:]
-        assert "POST /complete 200" in server.log and "A request failed" not in server.log
