@@ -33,7 +33,7 @@ def one_stream(stage: Stage) -> Iterator[Result]:
     with stage.sides() as sides:
         measure = partial(tokens_per_second, stage=stage, bots=1, length=128)
         yield stage.compare("One sampled stream", "tokens/s", sides, measure)
-        yield Result("Resident memory after that", "MB", [side.megabytes() for side in sides])
+        yield Result("Resident memory after one stream", "MB", [side.megabytes() for side in sides])
 
 
 def eight_bots(stage: Stage) -> Iterator[Result]:

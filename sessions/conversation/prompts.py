@@ -113,7 +113,7 @@ class Prompter:
         self, history: History, date: str, query: list[Message], context: str, window: list[Message]
     ) -> Prompt:
         messages = [*history.system, *_with_context(window + query, context)]
-        if refused := self._hopeless(sum(len(shown(message)) for message in messages)):
+        if refused := self._hopeless(sum([len(message.content) for message in messages])):
             return refused
         text = self._renderer(history.conversation.format).render(messages, date)
         return self._encode(text, self._vocabulary.wants_bos)

@@ -44,11 +44,11 @@ class History:
     def newest(self, start: int | None, characters: int) -> tuple[list[Message], bool]:
         """The newest messages from `start` on, oldest first, and whether they are all of them.
 
-        Reading ends at a user message once `characters` are passed. Metadata is left out.
+        Reading ends at a user message once `characters` are passed. It skips ids and metadata.
         """
         found: list[Message] = []
         since = self._after_system if start is None else start
-        with closing(self._read(since, "DESC", metadata=False)) as messages:
+        with closing(self._read(since, "DESC", whole=False)) as messages:
             for message in messages:
                 if characters < 0 and found and found[-1].role == "user":
                     return found[::-1], False
@@ -64,18 +64,18 @@ class History:
         return list(self._read(_FIRST if start is None else start, "ASC", count))
 
     def awaits_reply(self) -> bool:
-        with closing(self._read(self._after_system, "DESC", metadata=False)) as messages:
+        with closing(self._read(self._after_system, "DESC", whole=False)) as messages:
             return next((m.role for m in messages if m.role != "system"), None) == "user"
 
     def next_position(self) -> int:
         return _next_position(self._db, self.conversation.id)
 
     def _read(
-        self, start: int, order: str, count: int = -1, *, metadata: bool = True
+        self, start: int, order: str, count: int = -1, *, whole: bool = True
     ) -> Generator[Message, None, None]:
-        last_column = "metadata" if metadata else "NULL"
+        rest = "id, created, metadata" if whole else "0, '', NULL"
         rows = self._db.execute(
-            f"SELECT role, content, name, position, id, created, {last_column}"
+            f"SELECT role, content, name, position, {rest}"
             " FROM messages WHERE conversation_id = ? AND position >= ?"
             f" ORDER BY position {order} LIMIT ?",
             (self.conversation.id, start, count),

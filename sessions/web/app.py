@@ -62,9 +62,11 @@ class Application(Bottle):  # type: ignore[misc]
         route = environ.get("bottle.route")
         method, path = (route.method, route.name) if route else self._unrouted(environ)
         self._metrics.count_request(method, path, status)
+        if ended.reply and not ended.reply.replayed:
+            self._metrics.count_reply(ended.reply)
         milliseconds = 1000 * (time.perf_counter() - ended.began)
         owner = f"key={ended.owner}" if self.settings.api_key and status != 401 else ""
-        parts = (method, path, str(status), f"{milliseconds:.0f}ms", owner, ended.outcome)
+        parts = (method, path, str(status), f"{milliseconds:.0f}ms", owner, ended.outcome())
         log.info("%s", " ".join(filter(None, parts)))
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:

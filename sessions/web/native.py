@@ -70,7 +70,7 @@ class NativeRoutes:
 
         def describe(reply: Reply) -> Mapping[str, object]:
             turn = {k: getattr(reply, k) for k in ("dropped_messages", "query_id", "reply_id")}
-            return {"uuid": body.uuid, **self._generated(reply), **turn, **_ignored(body)}
+            return {"uuid": body.uuid, **_generated(reply), **turn, **_ignored(body)}
 
         def fail(error: Exception) -> bytes:
             reply = error_reply(error)
@@ -94,7 +94,7 @@ class NativeRoutes:
             owner=visit().owner,
         )
         return answer(
-            events, lambda reply: self._generated(reply) | _ignored(body), stream=bool(body.stream)
+            events, lambda reply: _generated(reply) | _ignored(body), stream=bool(body.stream)
         )
 
     def health(self) -> bytes:
@@ -166,25 +166,21 @@ class NativeRoutes:
         prompt = {"text": plan.prompt.text, "tokens": plan.prompt.tokens}
         return _reply(body, {**prompt, "dropped_messages": plan.dropped_messages})
 
-    def _generated(self, reply: Reply) -> dict[str, object]:
-        finished = reply.finished
-        if reply.replayed:
-            visit().outcome = "replayed"
-        else:
-            self._metrics.count_reply(reply)
-            visit().outcome = " ".join(f"{name}={value}" for name, value in reply.stats().items())
-        return {
-            "text": finished.text,
-            "tokens": finished.tokens,
-            "ctx": reply.prompt_tokens + finished.tokens,
-            "rate": round(finished.tokens / finished.seconds, 2),
-            "model": reply.model,
-            "type": reply.kind,
-            "finish_reason": finished.reason,
-            "stop_text": finished.stop_text,
-            "prompt_tokens": reply.prompt_tokens,
-            "cached_tokens": finished.cached_tokens,
-        }
+
+def _generated(reply: Reply) -> dict[str, object]:
+    finished = reply.finished
+    return {
+        "text": finished.text,
+        "tokens": finished.tokens,
+        "ctx": reply.prompt_tokens + finished.tokens,
+        "rate": round(finished.tokens / finished.seconds, 2),
+        "model": reply.model,
+        "type": reply.kind,
+        "finish_reason": finished.reason,
+        "stop_text": finished.stop_text,
+        "prompt_tokens": reply.prompt_tokens,
+        "cached_tokens": finished.cached_tokens,
+    }
 
 
 def _address(uuid: str | int) -> Address:

@@ -93,6 +93,8 @@ def answer(
             for event in events:
                 if isinstance(event, Started):
                     stream = event.stream
+                if isinstance(event, Reply):
+                    visit().reply = event
                 if isinstance(event, Reply) and not stream:
                     body = json_reply(describe(event))
                     response.content_length = len(body)
@@ -116,7 +118,7 @@ def answer(
             with suppress(errors.SessionsError, ClientGone):
                 for event in events if detached else ():
                     if isinstance(event, Reply):
-                        describe(event)
+                        visit().reply = event
             raise
         except Exception as error:
             yield _event({**_explained(error).as_json(), "done": True}) if opened else fail(error)
@@ -137,5 +139,5 @@ def _explained(error: Exception) -> errors.SessionsError:
         place = "".join(traceback.format_tb(error.__traceback__))
         log.error("A request failed with %s:\n%s", type(error).__name__, place.rstrip())
         known = errors.SessionsError("The service failed on this request. Its log has the cause.")
-    visit().outcome = known.code
+    visit().error = known.code
     return known

@@ -149,6 +149,7 @@ def _start_worker(worker: Any, build: Build, notifier: Notifier) -> None:
         except BaseException:
             log.exception("Loading failed.")
             _give_up(NotYet("The service could not start; the cause is above."))
+        gc.collect()  # Frees the copies of the model that measuring has opened.
         gc.freeze()  # Or each full collection walks all that was loaded, in the middle of a turn.
         app.serve(service)
         _announce(service, worker.sockets)

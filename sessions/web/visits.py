@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from bottle import request
 
+from sessions.conversation.records import Reply
 from sessions.keys import DEFAULT_OWNER
 
 ENVIRON_KEY = "sessions.visit"
@@ -14,10 +15,17 @@ ENVIRON_KEY = "sessions.visit"
 class Visit:
     began: float = field(default_factory=time.perf_counter)
     owner: str = DEFAULT_OWNER
-    outcome: str = ""
-    """An error's code, or a reply's counts. Never a user's text."""
+    error: str = ""
+    """Its code only, as a message may quote the user."""
+    reply: Reply | None = None
     counted: bool = False
     """It holds one of the threads that are not kept for /health."""
+
+    def outcome(self) -> str:
+        if self.reply is None:
+            return self.error
+        counts = (f"{name}={value}" for name, value in self.reply.stats().items())
+        return "replayed" if self.reply.replayed else " ".join(counts)
 
 
 def visit() -> Visit:

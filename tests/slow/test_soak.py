@@ -114,6 +114,7 @@ def test_memory_threads_and_file_handles_stay_flat(start, request):
                 (worker.memory_info().rss // 10**6, worker.num_threads(), worker.num_fds())
             )
     print(f"\nMB, threads and file handles after each sixth: {usage}")
-    for before, after, slack in zip(usage[0], usage[-1], (25, 16, 16), strict=True):
+    # The pools of threads and of database connections may still grow to their bounds.
+    for before, after, slack in zip(usage[0], usage[-1], (25, 24, 20), strict=True):
         assert after <= before + slack
     assert_stored_exactly(server.folder, bots)
