@@ -31,7 +31,7 @@ def _draw(rows: list[tuple[str, str, str]]) -> None:
     axes = figure.subplots()
     series = [
         ("llama-server as it comes", "#1f6feb", -0.2),
-        ("with its opt-in features", "#9db8dd", 0.2),
+        ("llama-server opted in", "#9db8dd", 0.2),
     ]
     for ratios, (label, colour, shift) in zip(columns, series, strict=True):
         places = [n + shift for n in range(len(names))]
