@@ -1,0 +1,254 @@
+"""The routes as methods, each written once. Further keywords go to the server as fields."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, Self, TypeVar
+from urllib.parse import quote, urlencode
+
+from sessions.client._errors import InvalidRequest
+from sessions.client._modes import Awaited, Blocking, operation
+from sessions.client._records import Json, Message, Reply, Summary
+from sessions.client._streams import AsyncStream, Stream
+from sessions.client._turn import Turn
+from sessions.client._wire import AsyncioWire, BlockingWire, Server, Wire
+
+C = TypeVar("C")
+S = TypeVar("S")
+_LONGEST_PAGE = 1000
+
+
+class BaseConversation(Generic[C, S]):
+    def __init__(self, client: "BaseClient[C, S]", uuid: str | int) -> None:
+        if uuid is None or uuid == "":
+            raise InvalidRequest("uuid should be a non-empty string or an integer.")
+        self.uuid = _well_formed(str(uuid))
+        self._client, self._wire = client, client._wire
+        # A bare . or .. would be resolved as a folder.
+        self._path = "/sessions/" + quote(self.uuid, safe="").replace(".", "%2E")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.uuid!r}>"
+
+    @operation
+    async def say(self, /, query: str | None = None, **fields: Any) -> Reply:
+        """Add a turn. Without `query`, answer the messages that were appended."""
+        return await self._chat(query, fields).whole()
+
+    def stream(self, /, query: str | None = None, **fields: Any) -> S:
+        """`say`, piece by piece."""
+        return self._client._stream(self._chat(query, fields))
+
+    @operation
+    async def regenerate(self, /, **fields: Any) -> Reply:
+        """Replace the last reply, once the new one is whole."""
+        return await self._turn(f"{self._path}/regenerate", fields).whole()
+
+    def stream_regenerate(self, /, **fields: Any) -> S:
+        """`regenerate`, piece by piece."""
+        return self._client._stream(self._turn(f"{self._path}/regenerate", fields))
+
+    @operation
+    async def append(self, *messages: str | Mapping[str, Any]) -> list[Message]:
+        """Store messages, all or none, without an answer. A string is a user's message."""
+        given = [{"role": "user", "content": m} if isinstance(m, str) else {**m} for m in messages]
+        stored = await self._call("POST", "/messages", {"messages": given})
+        return [Message._read(each) for each in stored["messages"]]
+
+    @operation
+    async def edit(self, /, message_id: int, content: str | None = None, **fields: Any) -> Message:
+        """Change a message's content or `metadata`."""
+        body = fields | {"content": content}
+        return Message._read(await self._call("PATCH", _message_path(message_id), body))
+
+    @operation
+    async def remove(self, message_id: int) -> None:
+        """Remove one message."""
+        await self._call("DELETE", _message_path(message_id))
+
+    @operation
+    async def undo(self) -> list[int]:
+        """Remove the last reply with its query, or else the last message. Returns their ids."""
+        return list((await self._call("POST", "/undo", {}))["removed"])
+
+    @operation
+    async def fork(self, uuid: str | int | None = None, *, at: int | None = None) -> C:
+        """Copy the conversation, up to and with the message `at` if that is given."""
+        copy = await self._call("POST", "/fork", {"uuid": uuid, "at": at})
+        return self._client.conversation(copy["uuid"])
+
+    @operation
+    async def cancel(self) -> bool:
+        """End the running turn, whoever began it. Returns whether there was one."""
+        return bool((await self._call("POST", "/cancel", {}))["cancelled"])
+
+    @operation
+    async def messages(self) -> list[Message]:
+        """All messages, oldest first."""
+        found = await _pages(self._wire, f"{self._path}/messages", "messages", None)
+        return [Message._read(each) for each in found]
+
+    @operation
+    async def info(self) -> Json:
+        """The format, the settings, the times and the newest messages."""
+        return await self._call("GET", "")
+
+    @operation
+    async def prompt(self, /, query: str | None = "", **fields: Any) -> Json:
+        """What `say` would send to the model. It changes nothing."""
+        return await self._call("POST", "/prompt", fields | {"query": query})
+
+    @operation
+    async def delete(self) -> None:
+        """Delete the whole conversation."""
+        await self._call("DELETE", "")
+
+    async def _call(self, method: str, route: str, body: Json | None = None) -> Json:
+        return await self._wire.call(method, self._path + route, body)
+
+    def _chat(self, query: str | None, fields: Json) -> Turn:
+        return self._turn("/chat", fields | {"uuid": self.uuid, "query": query})
+
+    def _turn(self, target: str, body: Json) -> Turn:
+        return Turn(self._wire, target, body, f"{self._path}/cancel")
+
+
+class BaseClient(Generic[C, S]):
+    _wire_kind: type[BlockingWire] | type[AsyncioWire]
+    _conversation: Callable[[Any, str | int], C]
+    _stream: Callable[[Turn], S]
+
+    def __init__(
+        self,
+        url: str | None = None,
+        key: str | None = None,
+        *,
+        retry_for: float = 60,
+        timeout: float = 300,
+    ) -> None:
+        """`url` and `key` default to SESSIONS_URL and SESSIONS_KEY.
+
+        A call is retried for `retry_for` seconds from its first failure. A try fails once the
+        server has been silent for `timeout` seconds.
+        """
+        server = Server(url, key, retry_for, timeout)
+        try:
+            self._wire: Wire = self._wire_kind(server)
+        except (ImportError, OSError, ValueError) as error:
+            problem = f"A proxy or certificate variable cannot be used: {error}"
+            raise InvalidRequest(problem) from error
+
+    @operation
+    async def open(
+        self, /, uuid: str | int | None = None, system: str | None = None, **fields: Any
+    ) -> C:
+        """Create a conversation, or resume the one of that name. `system` is its persona."""
+        body = {"uuid": uuid, "resume": True} | fields
+        if system is not None:
+            persona = {"role": "system", "content": system}
+            body["messages"] = [persona, *(fields.get("messages") or ())]
+        return self.conversation((await self._wire.call("PUT", "/prompt", body))["uuid"])
+
+    def conversation(self, uuid: str | int) -> C:
+        """A conversation that should exist already. This sends no request."""
+        return self._conversation(self, uuid)
+
+    @operation
+    async def recent(self, *, limit: int | None = 100) -> list[Summary]:
+        """The conversations, last used first. A `limit` of None gives all."""
+        found = await _pages(self._wire, "/sessions", "sessions", limit)
+        return [Summary._read(each) for each in found]
+
+    @operation
+    async def search(self, words: str, *, limit: int | None = 100) -> list[Summary]:
+        """The conversations that have all `words` in one message."""
+        if not words.strip():  # The server would take that as no search, and list them all.
+            return []
+        found = await _pages(self._wire, "/sessions", "sessions", limit, q=_well_formed(words))
+        return [Summary._read(each) for each in found]
+
+    @operation
+    async def complete(self, /, query: str, **fields: Any) -> Reply:
+        """Continue raw text, and store nothing."""
+        return await self._completion(query, fields).whole()
+
+    def stream_complete(self, /, query: str, **fields: Any) -> S:
+        """`complete`, piece by piece."""
+        return self._stream(self._completion(query, fields))
+
+    @operation
+    async def model(self) -> Json:
+        """The model's name, context length, adapters and defaults."""
+        return await self._wire.call("GET", "/model")
+
+    @operation
+    async def templates(self) -> list[Json]:
+        """The named prompt formats."""
+        return list((await self._wire.call("GET", "/templates"))["templates"])
+
+    @operation
+    async def health(self) -> Json:
+        """Returns once the server can generate."""
+        return await self._wire.call("GET", "/health")
+
+    @operation
+    async def close(self) -> None:
+        """Close the connections."""
+        await self._wire.close()
+
+    def _completion(self, query: str, fields: Json) -> Turn:
+        return Turn(self._wire, "/complete", fields | {"query": query}, None)
+
+
+class Conversation(BaseConversation["Conversation", Stream], Blocking):
+    """A conversation on the server, from `Client.open`."""
+
+
+class AsyncConversation(BaseConversation["AsyncConversation", AsyncStream], Awaited):
+    """A conversation on the server, from `AsyncClient.open`."""
+
+
+class Client(BaseClient[Conversation, Stream], Blocking):
+    """A blocking client. Threads may share one."""
+
+    _wire_kind, _conversation, _stream = BlockingWire, Conversation, Stream
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(BaseClient[AsyncConversation, AsyncStream], Awaited):
+    """`Client` for asyncio. The tasks of one event loop may share one."""
+
+    _wire_kind, _conversation, _stream = AsyncioWire, AsyncConversation, AsyncStream
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+async def _pages(wire: Wire, path: str, name: str, limit: int | None, **query: str) -> list[Json]:
+    found: list[Json] = []
+    while limit is None or len(found) < limit:
+        size = _LONGEST_PAGE if limit is None else limit - len(found)
+        page = await wire.call("GET", f"{path}?{urlencode({**query, 'limit': size})}")
+        found += page[name]
+        if page["next"] is None:
+            break
+        query["cursor"] = page["next"]
+    return found
+
+
+def _message_path(message_id: int) -> str:
+    # Anything else, such as "..", could address the conversation itself.
+    if not str(message_id).isdecimal():
+        raise InvalidRequest(f"message_id should be a message's id, not {message_id!r}.")
+    return f"/messages/{int(message_id)}"
+
+
+def _well_formed(text: str) -> str:
+    """Half of a surrogate pair becomes U+FFFD, as it does in a body."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

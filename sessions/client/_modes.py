@@ -1,0 +1,50 @@
+"""One implementation for blocking callers and for asyncio.
+
+Everything is written as coroutines over a `Wire`. The blocking wire never suspends, so its
+coroutines end in their first step and need no event loop.
+"""
+
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from types import MethodType
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast, overload
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Blocking:
+    """Its operations return their results."""
+
+
+class Awaited:
+    """Its operations are coroutines."""
+
+
+def finish(work: Coroutine[Any, Any, T]) -> T:
+    try:
+        work.send(None)
+    except StopIteration as end:
+        return cast(T, end.value)
+    raise AssertionError("a blocking call was suspended")
+
+
+class operation(Generic[P, T]):
+    """Makes an `async def` an ordinary method of a `Blocking` class, for type checkers too."""
+
+    def __init__(self, method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> None:
+        @wraps(method)
+        def blocking(owner: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            return finish(method(owner, *args, **kwargs))
+
+        self._awaited, self._blocking = method, blocking
+
+    @overload
+    def __get__(self, instance: Blocking, owner: type) -> Callable[P, T]: ...
+    @overload
+    def __get__(self, instance: Awaited, owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    @overload
+    def __get__(self, instance: None, owner: type) -> Callable[..., Any]: ...
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
+        method = self._blocking if issubclass(owner, Blocking) else self._awaited
+        return method if instance is None else MethodType(method, instance)

@@ -1,0 +1,54 @@
+"""What the server answers. `raw` is the whole object, with any fields that are not named here."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Record:
+    raw: Json = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def _read(cls, raw: Json) -> Self:
+        known = {
+            each.name: raw[each.name] for each in fields(cls) if raw.get(each.name) is not None
+        }
+        return cls(**known | {"raw": raw})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply(_Record):
+    """Generated text. `str(reply)` is its `text`."""
+
+    text: str = ""
+    finish_reason: str = ""
+    query_id: int | None = None
+    reply_id: int | None = None
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Message(_Record):
+    """A stored message."""
+
+    id: int
+    role: str
+    created: str
+    content: str = ""
+    name: str | None = None
+    metadata: Any = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary(_Record):
+    """A conversation in a list. In a search, `excerpt` and `message_id` are those of the match."""
+
+    uuid: str
+    updated: str
+    message_count: int
+    excerpt: str = ""
+    message_id: int | None = None

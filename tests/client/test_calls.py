@@ -1,0 +1,115 @@
+import subprocess
+import sys
+
+import pytest
+
+import sessions.client
+from sessions.client import (
+    Client,
+    Conflict,
+    ContextExceeded,
+    InvalidRequest,
+    NotFound,
+    SessionsError,
+)
+from tests.support.server import ROOT
+
+
+def test_a_conversation_is_resumed_by_name(client, scripted, uuid):
+    reply = client.open(uuid, "Be brief.").say("Hi", name="Ann", metadata={"n": 1}, tpyo=1)
+    assert (str(reply), reply.finish_reason, reply.raw["ignored"]) == ("ok", "eos", ["tpyo"])
+    chat = client.open(uuid, "Be kind.", settings={"stream": False})
+    stream = chat.stream("FOREVER", max_length=3)
+    assert "".join(stream) == stream.reply.text == "xxx"
+    persona, query, answer, *_ = chat.messages()
+    assert (persona.content, query.name, query.metadata) == ("Be kind.", "Ann", {"n": 1})
+    assert (query.id, answer.id) == (reply.query_id, reply.reply_id)
+    assert scripted.said(client.open(uuid).uuid) == ["Hi", "ok", "FOREVER", "xxx"]
+    assert chat.info()["settings"] == {"stream": False}
+    assert scripted.said(client.open(uuid, resume=False).uuid) == []
+
+
+def test_editing(client, scripted, uuid):
+    chat = client.open(uuid)
+    first, second = chat.append("one", {"role": "user", "content": "two"})
+    assert chat.say().text == "ok"
+    assert chat.edit(second.id, "FOREVER").content == "FOREVER"
+    assert chat.edit(second.id, metadata=[1]).metadata == [1]
+    assert chat.regenerate(max_length=2).text == "xx"
+    assert "".join(chat.stream_regenerate(max_length=3)) == "xxx"
+    assert scripted.said(chat.fork(at=first.id).uuid) == ["one"]
+    chat.remove(first.id)
+    assert chat.prompt("Hi")["text"] == "USER: FOREVER\nASSISTANT:xxx\nUSER: Hi\nASSISTANT:"
+    reply = chat.say("Hi")
+    assert sorted(chat.undo()) == [reply.query_id, reply.reply_id]
+    assert scripted.said(uuid) == ["FOREVER", "xxx"]
+    assert chat.cancel() is False
+
+
+def test_reading(client, uuid):
+    word = f"rare{len(uuid)}"
+    chat = client.open(uuid)
+    stored = chat.append(f"a {word} & more", *map(str, range(1100)))
+    assert chat.messages()[1:] == stored
+    (found,) = client.search(f"{word} &")
+    assert (found.uuid, found.message_id, found.message_count) == (uuid, stored[0].id, 1102)
+    assert client.search(" ") == []
+    assert [each.uuid for each in client.recent(limit=1)] == [uuid]
+    assert client.health()["context_length"] == client.model()["context_length"]
+    assert "chatml" in [each["name"] for each in client.templates()]
+    assert client.complete("USER: Hi").text == "".join(client.stream_complete("USER: Hi")) == "ok"
+
+
+def test_any_uuid_addresses_its_own_conversation(url):
+    names = [".", "..", "a/b", "a/../b", "b", "/", "%2E", "#ops?x=1", " ", "é\n", -100123, "\ud83d"]
+    with Client(url) as client:
+        for name in names:
+            client.open(name).append(ascii(name))
+        for name in names:
+            chat = client.conversation(name)
+            assert [message.content for message in chat.messages()] == ["", ascii(name)]
+            chat.delete()
+            with pytest.raises(NotFound, match="There is no conversation"):
+                chat.say("Hi")
+
+
+def test_errors_are_typed(client, scripted, uuid):
+    chat = client.open(uuid)
+    for kind, code, call in [
+        (InvalidRequest, "invalid_request", lambda: chat.say("Hi", temperature="hot")),
+        (ContextExceeded, "context_exceeded", lambda: chat.say("y" * 20_000)),
+        (Conflict, "conflict", lambda: chat.fork(uuid)),
+        (Conflict, "conflict", lambda: chat.regenerate()),
+        (NotFound, "not_found", lambda: chat.remove(10**9)),
+        (SessionsError, "internal", lambda: list(chat.stream("FAIL"))),
+        (InvalidRequest, None, lambda: chat.remove("..")),
+        (InvalidRequest, None, lambda: client.conversation("")),
+    ]:
+        with pytest.raises(SessionsError) as raised:
+            call()
+        assert (type(raised.value), raised.value.code) == (kind, code)
+    assert scripted.said(uuid) == []
+
+
+@pytest.mark.parametrize("bad", ["ftp://localhost", "http://", "localhost:port", "localhost:99999"])
+def test_a_bad_url_is_refused(bad):
+    with pytest.raises(InvalidRequest, match="URL should look like"):
+        Client(bad)
+
+
+def test_it_imports_nothing_heavy():
+    script = """
+import sys, asyncio, httpx
+before = set(sys.modules)
+import sessions.client
+print(*{name for name in set(sys.modules) - before if not name.startswith("sessions.client")})
+"""
+    added = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=ROOT).split()
+    assert [n for n in added if n.split(".")[0] not in sys.stdlib_module_names] == ["sessions"]
+
+
+def test_the_whole_surface_is_documented():
+    page = (ROOT / "docs/client.md").read_text()
+    kinds = (Client, sessions.client.Conversation)
+    methods = [f"`{name}(" for kind in kinds for name in dir(kind) if not name.startswith("_")]
+    assert [name for name in [*sessions.client.__all__, *methods] if name not in page] == []
