@@ -1,0 +1,111 @@
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.server import BIN, environment
+
+CHAT = [BIN / "sessions", "chat"]
+# A new session with the pty as its controlling terminal, so that Ctrl-C is a real signal.
+LOGIN = [
+    sys.executable,
+    "-Sc",
+    "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])",
+]
+
+
+class Terminal:
+    def __init__(self, *args, **variables):
+        self._fd, inner = os.openpty()
+        variables = environment(**variables, TERM="dumb", INPUTRC=os.devnull)
+        self.process = subprocess.Popen([*LOGIN, *CHAT, *args], stdin=inner, env=variables)
+        os.close(inner)
+        self._unread = b""
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        os.close(self._fd)
+
+    def type(self, keys, until="\n> "):
+        os.write(self._fd, keys.encode())
+        while until.encode() not in self._unread:
+            assert select.select([self._fd], [], [], 60)[0], self._unread
+            self._unread += os.read(self._fd, 65536)
+        shown, _, self._unread = self._unread.partition(until.encode())
+        return shown.decode().replace("\r\n", "\n").removesuffix("\r")
+
+
+def test_a_chat_on_a_terminal(server, variables, uuid):
+    server.put(uuid=uuid, messages=[{"role": "user", "content": "Old \x1b[2J"}])
+    with Terminal(uuid, "--system", "Be brief.", "--set", "max_length=0", **variables) as terminal:
+        assert terminal.type("").endswith("system: Be brief.\nuser: Old \\x1b[2J")
+        assert terminal.type("/retry\r").startswith("/retry\nError: ")
+        assert terminal.type("/undo\r").endswith("Removed 1 message.")
+        assert terminal.type("/UNDO\r").endswith("There is nothing to undo.")
+        assert terminal.type("i\x01H\r").endswith("\nok")  # Ctrl-A goes to the line's start.
+        first = server.get(f"/sessions/{uuid}")["messages"][-1]["id"]
+        assert terminal.type("/retry\r") == "/retry\nok"
+        assert server.get(f"/sessions/{uuid}")["messages"][-1]["id"] > first
+        assert terminal.type("/prompt Bye\r") == (
+            "/prompt Bye\nBe brief.USER: Hi\nASSISTANT:ok\nUSER: Bye\nASSISTANT:\n"
+            "[51 of 16384 tokens, 0 messages left out]"
+        )
+        terminal.type("FOREVER\r", until="xxx")
+        terminal.type("\x03")
+        assert server.said(uuid)[2] == "FOREVER" and server.said(uuid)[3].startswith("xxx")
+        assert terminal.type("/undo\r").endswith("Removed 2 messages.")
+        assert "not a command" in terminal.type("/udno\r")
+        terminal.type("//undo\r")
+        terminal.type("\x04", until="\n")
+        assert terminal.process.wait(60) == 0
+    assert server.said(uuid) == ["Hi", "ok", "/undo", "ok"]
+
+
+@pytest.fixture
+def piped(variables):
+    def piped(*args, lines):
+        options = {"env": environment(**variables), "capture_output": True}
+        return subprocess.run([*CHAT, *args], input=lines, **options)
+
+    return piped
+
+
+def test_a_pipe_in_gives_plain_text_out(piped, server, uuid):
+    done = piped(uuid, lines=b"\xef\xbb\xbfHi\r\n\r\n/undo\ncaf\xe9")
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"ok\nok\nok\n", b"")
+    assert server.said(uuid)[::2] == ["Hi", "/undo", "caf\ufffd"]
+
+
+def test_json_lines_until_the_first_error(piped):
+    done = piped("--json", "--set", "tpyo=1", lines=b"Hi\nFAIL\nBye\n")
+    assert [json.loads(line)["text"] for line in done.stdout.splitlines()] == ["ok"]
+    assert done.returncode == 1 and b"field tpyo" in done.stderr and b"Error: " in done.stderr
+
+
+def test_a_reply_cannot_send_escape_codes(piped):
+    only_escapes = ["--set", "logit_bias=[[27, 100], [111, false], [107, false]]"]
+    done = piped(*only_escapes, "--set", "max_length=2", lines=b"Hi\n")
+    assert done.stdout == rb"\x1b\x1b" + b"\n" and b"max_length" in done.stderr
+
+
+@pytest.mark.parametrize("ending", ["reader leaves", "terminated"])
+def test_the_turn_ends_with_the_command(server, variables, uuid, ending):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    command = [*CHAT, uuid, "--set", "max_length=0"]
+    with subprocess.Popen(command, env=environment(**variables), bufsize=0, **pipes) as process:
+        process.stdin.write(b"FOREVER\n")
+        assert process.stdout.read(1) == b"x"
+        if ending == "terminated":
+            process.send_signal(signal.SIGTERM)
+        else:
+            process.stdout.close()
+        assert process.stderr.read() == b""
+    assert server.get(f"/sessions/{uuid}")["messages"][-1]["stats"]["finish_reason"] == "cancelled"
