@@ -1,0 +1,124 @@
+// The prompt inspector: what the model would be sent now, and how its latest replies went.
+
+import * as api from "./api.js";
+import { $, element, followingEnd } from "./dom.js";
+import { markDropped } from "./transcript.js";
+import { counted, formatName, number, speaker, speed } from "./wording.js";
+
+const LISTED_DROPPED = 20;
+const LISTED_REPLIES = 4;
+const view = $("#prompt");
+let request, prompt;
+
+export function clear() {
+  request?.abort();
+  prompt = null;
+  view.replaceChildren();
+  $("#context").hidden = true;
+}
+
+export async function inspect(conversation, model) {
+  request?.abort();
+  request = new AbortController();
+  $("#format").textContent = `Format: ${formatName(conversation.details.template)}`;
+  drawReplies(conversation.messages);
+  try {
+    const query = conversation.turn?.query ?? conversation.draft;
+    prompt = await api.preview(conversation.uuid, query, request.signal);
+  } catch (error) {
+    if (error.name === "AbortError") return;
+    clear();
+    $("#prompt-problem").textContent = error.message;
+    return;
+  }
+  $("#prompt-problem").textContent = "";
+  followingEnd(view, () => {
+    drawContext(Number(conversation.details.settings.max_length ?? model.defaults.max_length));
+    drawDropped(conversation);
+    drawPrompt();
+  });
+  markDropped(prompt.dropped_messages);
+}
+
+function fill(bar, part, whole) {
+  bar.style.width = `${(100 * part) / whole}%`;
+  return bar;
+}
+
+function drawContext(maxLength) {
+  const [used, length] = [prompt.tokens.length, prompt.context_length];
+  // What the window has to leave for a reply: see docs/templates.md.
+  const reserved = Math.min(
+    maxLength > 0 ? maxLength : length,
+    Math.floor(length / 4),
+    length - used,
+  );
+  $("#context").hidden = false;
+  $("#used").textContent = number(used);
+  $("#length").textContent = number(length);
+  $("#percent").textContent = `${number((100 * used) / length)}% full`;
+  $("#reserved").textContent = `${number(reserved)} kept for the reply`;
+  $("#free").textContent = `${number(length - used - reserved)} free`;
+  Object.assign($("#meter"), { ariaValueNow: used, ariaValueMax: length });
+  fill($("#meter .used"), used, length);
+  fill($("#meter .reserved"), reserved, length);
+}
+
+function drawDropped({ messages, unloaded }) {
+  const count = prompt.dropped_messages;
+  const newest = messages.slice(0, Math.max(count - unloaded, 0)).slice(-LISTED_DROPPED);
+  const line = (message) =>
+    element("li", {}, element("b", {}, speaker(message)), ` ${message.content.slice(0, 200)}`);
+  $("#dropped").hidden = !count;
+  $("#dropped summary").textContent = `${counted(count, "message")} fell out of the window`;
+  $("#dropped ol").start = count - newest.length + 1;
+  $("#dropped ol").replaceChildren(...newest.map(line));
+}
+
+function drawPrompt() {
+  if (!prompt) return;
+  if ($("#show-ids").checked) return view.replaceChildren(prompt.tokens.join(" "));
+  const marked = new DocumentFragment();
+  for (const { text, control } of prompt.parts) {
+    if (control) {
+      marked.append(element("mark", { title: "Control token" }, text));
+      continue;
+    }
+    // The sign for a line break comes from the style sheet, so a selection copies the exact text.
+    for (const piece of text.split(/(\n)/)) {
+      marked.append(piece === "\n" ? element("span", { className: "break" }, piece) : piece);
+    }
+  }
+  view.replaceChildren(marked);
+}
+
+function drawReplies(messages) {
+  const row = ({ content, stats }) =>
+    element(
+      "tr",
+      {},
+      element("td", {}, content.slice(0, 80)),
+      element("td", {}, speed(stats)),
+      element(
+        "td",
+        {},
+        element(
+          "div",
+          { className: "bar" },
+          fill(element("i", { className: "used" }), stats.cached_tokens, stats.prompt_tokens),
+        ),
+      ),
+      element("td", {}, `${number(stats.cached_tokens)} / ${number(stats.prompt_tokens)}`),
+    );
+  const replies = messages.filter((message) => message.stats).slice(-LISTED_REPLIES);
+  $("#replies").hidden = !replies.length;
+  $("#replies tbody").replaceChildren(...replies.map(row));
+}
+
+$("#show-ids").onchange = drawPrompt;
+$("#copy").hidden = !navigator.clipboard; // Browsers offer it only on localhost and over HTTPS.
+$("#copy").onclick = async ({ target }) => {
+  await navigator.clipboard.writeText(view.textContent);
+  target.textContent = "Copied";
+  setTimeout(() => (target.textContent = "Copy"), 1500);
+};

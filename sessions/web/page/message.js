@@ -1,0 +1,113 @@
+// One message, with what can be done to it.
+
+import * as api from "./api.js";
+import { linkTo } from "./conversation.js";
+import { $, button, element, fitHeight, openDialog, showProblem, submitOnEnter } from "./dom.js";
+import { counted, number, speaker, speed, time } from "./wording.js";
+
+const ENDINGS = { length: "cut at the token limit", cancelled: "stopped" };
+
+export function bubble(message) {
+  const folded = (title, text) => element("details", {}, element("summary", {}, title), text);
+  return element(
+    "article",
+    { className: `message ${message.role}`, tabIndex: -1 },
+    element(
+      "header",
+      {},
+      element("b", {}, speaker(message)),
+      message.created && time(message.created),
+    ),
+    message.reasoning && folded("Reasoning", message.reasoning),
+    element("p", { className: "content", dir: "auto" }, message.content?.trim()),
+    ...(message.tool_calls ?? []).map((call) =>
+      folded(`Calls ${call.function.name}`, call.function.arguments),
+    ),
+  );
+}
+
+export function storedMessage(conversation, message) {
+  const node = bubble(message);
+  const actions = element(
+    "span",
+    { className: "actions" },
+    button("Edit", () => edit(conversation, message, node), "quiet edit"),
+    button("Fork", () => fork(conversation, message)),
+    button("Delete", () => confirmDeletion("Delete this message?", remove)),
+  );
+  const remove = () => conversation.change("DELETE", `/messages/${message.id}`);
+  $("header", node).append(actions);
+  if (message.stats) node.append(element("footer", {}, figures(message.stats)));
+  node.dataset.id = message.id;
+  return node;
+}
+
+export function confirmDeletion(question, remove) {
+  $("#confirm-title").textContent = question;
+  openDialog($("#confirm"), remove);
+}
+
+function figures(stats) {
+  const parts = [
+    counted(stats.tokens, "token"),
+    `${speed(stats)} tokens/s`,
+    `${number(stats.cached_tokens)} of ${number(stats.prompt_tokens)} cached`,
+    ENDINGS[stats.finish_reason],
+  ];
+  return parts.filter(Boolean).join(" · ");
+}
+
+function edit(conversation, message, node) {
+  if ($("form", node)) return $("textarea", node).focus();
+  const text = element("textarea", {
+    value: message.content,
+    ariaLabel: "Edit message",
+    dir: "auto",
+    rows: 1,
+  });
+  const original = text.value; // A textarea changes CRLF, which alone is no edit.
+  const buttons = [
+    button("Cancel", close, ""),
+    element("button", { className: "primary" }, "Save"),
+  ];
+  const form = element("form", {}, text, element("footer", {}, ...buttons));
+
+  function close() {
+    form.remove();
+    $(`[data-id="${message.id}"] .edit`)?.focus();
+  }
+
+  form.onkeydown = (event) => {
+    if (event.key !== "Escape") return;
+    event.stopPropagation();
+    close();
+  };
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    if (text.value === original) return close();
+    showProblem(null);
+    conversation
+      .change("PATCH", `/messages/${message.id}`, { content: text.value })
+      .then(close, showProblem);
+  };
+  text.oninput = () => fitHeight(text);
+  submitOnEnter(text);
+  $(".content", node).after(form);
+  fitHeight(text);
+  text.focus();
+}
+
+function fork(conversation, message) {
+  const name = $("#fork input");
+  name.value = `${conversation.uuid}-fork`;
+  openDialog($("#fork"), async () => {
+    const uuid = name.value.trim() || null;
+    if (uuid) api.pathOf(uuid); // Refuses a name that the page could not open.
+    const copy = await api.change("POST", api.pathOf(conversation.uuid, "/fork"), {
+      at: message.id,
+      uuid,
+    });
+    location.hash = linkTo(copy.uuid);
+  });
+  name.select();
+}
