@@ -3,7 +3,7 @@
 import { $ } from "./dom.js";
 import { currentKey, replaceKey } from "./key.js";
 
-const LONGEST_WAIT_MS = 3000;
+const LONGEST_WAIT_MS = 1000;
 const LOST = "The service does not answer. Trying again…";
 
 export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));

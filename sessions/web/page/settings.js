@@ -43,7 +43,8 @@ export async function openSettings(conversation) {
   for (const input of sampling) {
     const value = settings[input.name];
     input.value = value?.rawJSON ?? value ?? "";
-    input.placeholder = input.name === "seed" && model.defaults.seed === -1 ? "random" : model.defaults[input.name];
+    input.placeholder =
+      input.name === "seed" && model.defaults.seed === -1 ? "random" : model.defaults[input.name];
   }
 
   openDialog($("#settings"), async () => {
