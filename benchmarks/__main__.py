@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import overhead, record, throughput, transformers_backend, waiting
+from benchmarks import archive, overhead, record, throughput, transformers_backend, waiting
 from benchmarks.results import HEADER
 from benchmarks.stage import Stage
 
@@ -23,6 +23,7 @@ WORKLOADS = {
         throughput.eight_bots,
         throughput.second_start,
         overhead.turn_overhead,
+        archive.archive,
         transformers_backend.transformers,
     )
 }

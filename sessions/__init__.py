@@ -1,4 +1,4 @@
 """A conversation service for local language models.
 
-The HTTP routes and the command line are public. The modules of this package are internal.
+The HTTP routes, the command line and `sessions.client` are public. All other modules are internal.
 """

@@ -1,74 +1,16 @@
 """The `sessions` command. It imports nothing heavy until a command runs."""
 
-import logging
-from collections.abc import Callable
-from dataclasses import Field, fields
+import json
+import sys
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, BinaryIO
 
 import click
-from click.core import ParameterSource
 
 from sessions.errors import StartError
+from sessions.flags import CONTEXT, given_flags, with_settings
 from sessions.settings import Settings
-
-_CONTEXT = {
-    "help_option_names": ["-h", "--help"],
-    "token_normalize_func": lambda flag: flag.replace("_", "-"),
-    "max_content_width": 100,
-}
-_METAVARS: dict[object, str] = {int: "N", float: "X", Path | None: "DIR"}
-
-
-def _option(setting: Field[Any]) -> click.Option:
-    """Values stay text here: `config` checks them, wherever they come from."""
-    kind, flag = setting.type, "--" + setting.name.replace("_", "-")
-    description, aliases = setting.metadata["description"], setting.metadata["aliases"]
-    if setting.name == "remote":  # Existing scripts write `-r True`.
-        names = [setting.name, *aliases, flag]
-        return click.Option(
-            names, is_flag=False, flag_value="true", metavar="[BOOL]", help=description
-        )
-    if kind is bool:
-        description += " [default: on]" if setting.default else ""
-        names = [setting.name, *aliases, f"{flag}/--no-{flag[2:]}"]
-        return click.Option(names, help=description)
-    if setting.default and isinstance(setting.default, str | int | float):
-        description += f" [default: {setting.default}]"
-    if get_origin(kind) is Literal:
-        metavar = "|".join(get_args(kind))
-    else:
-        metavar = "FILE" if flag.endswith("-file") else _METAVARS.get(kind, "TEXT")
-    names = [setting.name, flag, *aliases]
-    return click.Option(
-        names, multiple=get_origin(kind) is tuple, metavar=metavar, help=description
-    )
-
-
-def with_settings(run: Callable[..., None], *further: click.Parameter) -> click.Command:
-    """Make `run` a command that has a flag for every setting, and `further` parameters."""
-
-    def callback(config: str | None, **values: object) -> None:
-        from sessions.config import load_settings
-
-        own = {str(parameter.name): values.pop(str(parameter.name)) for parameter in further}
-        logging.basicConfig(format="%(message)s")
-        try:
-            run(load_settings(_given_flags(), config), **own)
-        except StartError as error:
-            click.echo(f"Error: {error}", err=True)
-            raise SystemExit(error.exit_status) from None
-
-    config = click.Option(["--config"], metavar="FILE", help="A TOML file of these settings.")
-    options: list[click.Parameter] = [*further, *map(_option, fields(Settings)), config]
-    return click.Command(run.__name__, _CONTEXT, callback, options, help=run.__doc__)
-
-
-def _given_flags() -> dict[str, object]:
-    context = click.get_current_context()
-    names = (setting.name for setting in fields(Settings))
-    typed = (n for n in names if context.get_parameter_source(n) is ParameterSource.COMMANDLINE)
-    return {name: context.params[name] for name in typed}
+from sessions.terminal.commands import COMMANDS
 
 
 @with_settings
@@ -95,13 +37,43 @@ def doctor(settings: Settings) -> None:
 
 
 def backup(settings: Settings, file: Path, force: bool) -> None:
-    """Copy the conversations to FILE, also while the service runs.
-
-    Of the flags of serve, only --data-dir and --config matter.
-    """
+    """Copy the conversations to FILE, also while the service runs."""
     from sessions.conversation.database import back_up
 
     click.echo(f"Wrote {back_up(settings.data_folder, file, force=force)} conversations to {file}.")
+
+
+def export(settings: Settings, file: Path | None, owner: str | None, force: bool) -> None:
+    """Write the conversations as JSON Lines, to FILE or to standard output."""
+    from sessions.conversation import database, transfer
+
+    if file is None or file == Path("-"):
+        transfer.export(settings.data_folder, sys.stdout.buffer, owner)
+        return
+    with (
+        database.copying_out(settings.data_folder, file, force=force) as partial,
+        partial.open("wb") as out,
+    ):
+        count = transfer.export(settings.data_folder, out, owner)
+    click.echo(f"Wrote {count} conversations to {file}.")
+
+
+def import_(
+    settings: Settings, file: BinaryIO, owner: str | None, if_taken: Any, as_json: bool
+) -> None:
+    """Store all of FILE's conversations, or none.
+
+    FILE is an export, or JSON or JSON Lines in OpenAI's or ShareGPT's style. - is standard input.
+    """
+    from sessions.conversation import imported, transfer
+
+    try:
+        records = imported.read_conversations(file, settings, owner)
+        stored, skipped = transfer.import_all(settings.data_folder, records, if_taken)
+    except (StartError, OSError, UnicodeError) as error:
+        raise StartError(f"{str(error).rstrip('.')}. Nothing was imported.") from None
+    report = f"Imported {stored} conversations" + (f", and skipped {skipped}." if skipped else ".")
+    click.echo(json.dumps({"imported": stored, "skipped": skipped}) if as_json else report)
 
 
 def install(settings: Settings, user: bool, unit_dir: Path | None, force: bool) -> None:
@@ -110,7 +82,7 @@ def install(settings: Settings, user: bool, unit_dir: Path | None, force: bool) 
 
     config = click.get_current_context().params["config"]
     for line in unit.install(
-        settings, _given_flags(), config, user=user, folder=unit_dir, force=force
+        settings, given_flags(), config, user=user, folder=unit_dir, force=force
     ):
         click.echo(line)
 
@@ -123,15 +95,39 @@ _INSTALL = with_settings(
     click.Option(["--unit-dir"], type=_PATH, metavar="DIR", help="Write it here instead."),
     _FORCE,
 )
+_EXPORT = with_settings(
+    export,
+    click.Argument(["file"], type=_PATH, required=False),
+    click.Option(["--owner"], metavar="NAME", help="Only those of this key name."),
+    _FORCE,
+    only={"data_dir"},
+)
+_IMPORT = with_settings(
+    import_,
+    click.Argument(["file"], type=click.File("rb")),
+    click.Option(["--owner"], metavar="NAME", help="Give them all to this key name."),
+    click.Option(
+        ["--if-taken"],
+        type=click.Choice(["fail", "skip", "replace"], case_sensitive=False),
+        default="fail",
+        show_default=True,
+        help="What to do where a uuid exists.",
+    ),
+    click.Option(["as_json", "--json"], is_flag=True, help="Report as JSON."),
+    only={"data_dir", "template", "template_dir"},
+)
 _COMMANDS = [
     serve,
     doctor,
-    with_settings(backup, click.Argument(["file"], type=_PATH), _FORCE),
+    *COMMANDS,
+    with_settings(backup, click.Argument(["file"], type=_PATH), _FORCE, only={"data_dir"}),
+    _EXPORT,
+    _IMPORT,
     click.Group("service", [_INSTALL], help="Run under systemd."),
 ]
 
 
-@click.group(context_settings=_CONTEXT, commands=_COMMANDS)
+@click.group(context_settings=CONTEXT, commands=_COMMANDS)
 @click.version_option(package_name="chat-sessions")
 def main() -> None:
     """A conversation service for local language models."""

@@ -22,6 +22,7 @@ from sessions.validation import first_problem, fold_case
 log = logging.getLogger(__name__)
 
 _PREFIX = "SESSIONS_"
+_OTHER_VARIABLES = ("CONFIG", "URL", "KEY")  # The last two are for the commands that call a server.
 _SHORTEST_CONTEXT = 16
 _TYPES: dict[str, Any] = {field.name: field.type for field in fields(Settings)}
 _NAMES = {name: name for name in _TYPES} | {
@@ -46,7 +47,7 @@ def load_settings(
     for variable, text in environ.items():
         key = variable.removeprefix(_PREFIX)
         # An empty variable is unset, but for a key: that mistake must not leave the service open.
-        if key in (variable, "CONFIG") or not (text or key.startswith("API_KEY")):
+        if key in (variable, *_OTHER_VARIABLES) or not (text or key.startswith("API_KEY")):
             continue
         if name := _name(key):
             given[name] = text, variable
@@ -72,7 +73,12 @@ def load_settings(
     except ValueError as error:
         raise StartError(f"{given['expire_after'][1]} {error}.") from None
     _check_generation(settings)
-    return _with_keys_from_files(settings, environ)
+    settings = _with_keys_from_files(settings, environ)
+    if f"{_PREFIX}KEY" in environ and not settings.api_key:  # It must not look protected.
+        raise StartError(
+            f"{_PREFIX}KEY is a client's key. Give the service {_PREFIX}API_KEY too, or unset it."
+        )
+    return settings
 
 
 def named_by(environ: Mapping[str, str]) -> set[str]:

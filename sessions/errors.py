@@ -68,6 +68,10 @@ class MethodNotAllowed(SessionsError):
     code = "method_not_allowed"
 
 
+class Conflict(SessionsError):
+    code = "conflict"
+
+
 class TooLarge(SessionsError):
     code = "too_large"
 

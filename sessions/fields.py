@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, TypeAdapter, ValidationInfo, field_validator
 
-from sessions.validation import Fields, Integer, Number
+from sessions.validation import Fields, Integer, Number, limits
 
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 Count = Annotated[Integer, Field(ge=-1, lt=2**63)]
@@ -47,12 +47,11 @@ class GenerationFields(Fields):
     @field_validator("stop", mode="plain", json_schema_input_type=str | list[str | int])
     @classmethod
     def _stop_list(cls, value: Any, info: ValidationInfo) -> list[str | int]:
-        stops, limits = value if isinstance(value, list) else [value], info.context
-        assert limits is not None
-        if len(stops) > limits.max_stops:
-            raise ValueError(f"has {len(stops)} entries, and the limit is {limits.max_stops}")
-        if any(isinstance(stop, str) and len(stop) > limits.max_stop_length for stop in stops):
-            raise ValueError(f"takes strings of at most {limits.max_stop_length} characters")
+        stops, settings = value if isinstance(value, list) else [value], limits(info)
+        if len(stops) > settings.max_stops:
+            raise ValueError(f"has {len(stops)} entries, and the limit is {settings.max_stops}")
+        if any(isinstance(stop, str) and len(stop) > settings.max_stop_length for stop in stops):
+            raise ValueError(f"takes strings of at most {settings.max_stop_length} characters")
         try:
             present = (stop for stop in stops if stop not in ("", None))
             return [s if isinstance(s, str) else _TOKEN_ID.validate_python(s) for s in present]

@@ -1,5 +1,7 @@
 """Reading values as people type them, and saying in one sentence what is wrong with one."""
 
+import json
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
@@ -9,11 +11,23 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     ValidationError,
+    ValidationInfo,
     model_validator,
 )
 
 from sessions.errors import InvalidRequest
 from sessions.settings import Settings
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def whole_characters(value: Any, source: str) -> Any:
+    """`value`, read from the JSON text `source`, with U+FFFD for each half of a surrogate pair."""
+    if _ESCAPED_SURROGATE.search(source) or _SURROGATE.search(source):
+        whole = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
+        return json.loads(whole.decode("utf-16", "replace"))
+    return value
 
 
 def refuse_bool(value: object) -> object:
@@ -24,6 +38,11 @@ def refuse_bool(value: object) -> object:
 
 def fold_case(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def limits(info: ValidationInfo) -> Settings:
+    assert isinstance(info.context, Settings)
+    return info.context
 
 
 Number = Annotated[float, BeforeValidator(refuse_bool)]
@@ -56,9 +75,9 @@ class Fields(BaseModel):
         return name not in body and (name in cls.model_fields or name in others)
 
     @classmethod
-    def parse(cls, body: object, limits: Settings) -> Self:
+    def parse(cls, body: object, settings: Settings) -> Self:
         try:
-            return cls.model_validate(body, context=limits)
+            return cls.model_validate(body, context=settings)
         except ValidationError as error:
             field, problem = first_problem(error)
             raise InvalidRequest(f"{field or 'The body'} {problem}.", field=field) from None

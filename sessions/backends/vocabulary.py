@@ -118,6 +118,14 @@ class Vocabulary(ABC):
             return [self.bos, *dropwhile(lambda token: token == self.bos, tokens)]
         return tokens
 
+    def parts(self, text: str) -> list[tuple[str, bool]]:
+        """A prompt's text in pieces, each with whether `encode` takes it as markup."""
+        return [
+            (part.replace(GUARD, ""), bool(n % 2) and self._added[part].id in self._markup_ids)
+            for n, part in enumerate(self._at_added.split(text))
+            if part
+        ]
+
     def _encode_lines(self, run: str, place: Place) -> list[int]:
         """A format of plain words makes the whole prompt one run, which no cache would hold."""
         ends = _LINE_END.finditer(run) if self._lines_are_independent else ()

@@ -6,9 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from sessions.backends.base import digest
 from sessions.backends.lookup import model_alias
 from sessions.conversation.defaults import Defaults
 from sessions.conversation.formats import DEFAULT, MODEL, Templates
+from sessions.conversation.history import Editor, History
 from sessions.conversation.prompts import Plan, Prompter, Query
 from sessions.conversation.receipts import AlreadyDone, Once
 from sessions.conversation.records import (
@@ -21,7 +23,7 @@ from sessions.conversation.records import (
     Reply,
 )
 from sessions.conversation.store import Store
-from sessions.conversation.turns import Ticket, TurnQueue
+from sessions.conversation.turns import Gone, Ticket, TurnQueue
 from sessions.engine import generator
 from sessions.engine.generator import Delta, Finished, Generation, Prefix, Request, Source, Waiting
 from sessions.errors import SessionsError, UnknownConversation
@@ -29,8 +31,9 @@ from sessions.fields import GenerationFields
 from sessions.keys import Keys
 from sessions.settings import Settings
 
-Gone = Callable[[], bool]
-"""Says, without blocking, whether the client has left."""
+Json = Mapping[str, Any]
+
+_STORING_SECONDS = 10  # A cancelled turn is stored at once, unless its reader stalls.
 
 
 @dataclass(frozen=True)
@@ -63,23 +66,23 @@ class Conversations:
         self._store, self._templates, self._engine = store, templates, engine
         self._prompter = Prompter(engine.model)
         server_fields = GenerationFields.parse(settings.generation, settings).given()
-        self._defaults = Defaults(engine.model, server_fields)
-        self._defaults.resolve()
+        self.defaults = Defaults(engine.model, server_fields)
+        self.defaults.resolve()
         self._turns = TurnQueue(
             per_conversation=settings.max_waiting_per_conversation,
             capacity=settings.slots + settings.max_waiting,
         )
-        self._format = templates.get(settings.template)
-        if self._format.template == MODEL and (settings.legacy or not self._prompter.chat_template):
-            self._format = templates.get(DEFAULT)
+        self.format = templates.get(settings.template)
+        if self.format.template == MODEL and (settings.legacy or not self._prompter.chat_template):
+            self.format = templates.get(DEFAULT)
         self.model_name = settings.model_name or model_alias(settings.model)
         recent = [
             (conversation.updated, owner, conversation.uuid)
             for owner in Keys(settings.api_key).owners
-            for conversation in store.recent(owner, settings.slots, None)
+            for conversation, *_ in store.recent(owner, settings.slots)
         ]
         for _, owner, uuid in sorted(recent)[-settings.slots :]:
-            self._expect(Address(uuid, owner), {})
+            self.expect(Address(uuid, owner))
 
     @property
     def in_progress(self) -> int:
@@ -87,10 +90,10 @@ class Conversations:
 
     def put(self, address: Address, setup: Setup, gone: Gone, once: Once | None = None) -> Put:
         """Create, replace or resume a conversation."""
-        self._defaults.resolve(setup.settings or {})
+        self.defaults.resolve(setup.settings or {})
 
         def describe(old: Conversation | None) -> Conversation:
-            base = Format(MODEL) if setup.affixes else self._format
+            base = Format(MODEL) if setup.affixes else self.format
             old = old or Conversation(uuid=str(address.uuid), format=base, settings={})
             return replace(
                 old,
@@ -99,63 +102,70 @@ class Conversations:
                 overflow=setup.overflow or old.overflow,
             )
 
-        try:
-            self._store.check_receipt(address.owner, once)
-            with self._turns.join(address.key, gone, once, generates=False) as ticket:
-                deque(ticket.wait(), maxlen=0)
-                put = self._store.put(
-                    address, describe, setup.messages, resume=setup.resume, once=once
-                )
-                self._expect(address, {})
-                return put
+        def write() -> Put:
+            return self._store.put(
+                address, describe, setup.messages, resume=setup.resume, once=once
+            )
+
+        return Put(*self._in_turn(address, write, gone, once))
+
+    def change(
+        self,
+        address: Address,
+        apply: Callable[[Editor], Json],
+        gone: Gone,
+        once: Once | None = None,
+    ) -> Json:
+        """Edit the history, after the turns that came earlier."""
+        return dict(
+            self._in_turn(address, lambda: self._store.change(address, apply, once), gone, once)
+        )
+
+    def cancel(self, address: Address, turn: str | None, once: Once | None = None) -> bool:
+        """End the running turn, or the one with the key `turn`, and wait until it is stored."""
+        turns = self._turns.turns(address.key)
+        chosen = [t for t in turns if t.once and t.once.key == turn] if turn else turns[:1]
+        try:  # The receipt comes first: a retry must end no newer turn.
+            self._store.change(address, lambda _: bool(chosen), once)
         except AlreadyDone as done:
-            return Put(*done.answer)
+            return bool(done.answer)
+        for ticket in chosen:
+            ticket.cancelled.set()
+        if chosen and chosen[0].called.is_set():
+            chosen[0].left.wait(_STORING_SECONDS)
+        return bool(chosen)
 
     def delete(self, address: Address, once: Once | None = None) -> None:
-        with suppress(AlreadyDone):
-            self._store.check_receipt(address.owner, once)  # A retry must end no newer turn.
-            with self._turns.interrupt(address.key) as end_running_turn:
-                self._store.delete(address, once)
-                end_running_turn()
-                self._engine.forget(Source(*address.key))
+        with suppress(AlreadyDone), self._turns.jump(address.key):
+            self._store.delete(address, once)
+            for ticket in self._turns.turns(address.key):
+                ticket.interrupted = ticket.called.is_set()
+            self._engine.forget(Source(*address.key))
 
     def expire(self, address: Address, cutoff: str) -> bool:
         """Delete a conversation, unless it is in use or was changed since `cutoff`."""
-        with self._turns.unless_in_use(address.key) as is_free, suppress(UnknownConversation):
-            if is_free:
+        with self._turns.try_now(address.key) as ticket, suppress(UnknownConversation):
+            if ticket.called.is_set():
                 self._store.delete(address, before=cutoff)
                 self._engine.forget(Source(*address.key))
                 return True
         return False
 
-    def preview(self, address: Address, query: Query, fields: Mapping[str, Any]) -> Plan:
-        return self._plan(address, query, fields)[1]
+    def plan(self, history: History, query: Query, fields: Json) -> tuple[Plan, Generation]:
+        generation = self.defaults.resolve(history.conversation.settings, fields)
+        plan = self._prompter.plan(history, query, generation.max_length)
+        return plan, replace(generation, stop=[*generation.stop, *plan.stops])
 
     def chat(
-        self,
-        address: Address,
-        query: Query,
-        fields: Mapping[str, Any],
-        gone: Gone,
-        once: Once | None = None,
+        self, address: Address, query: Query, fields: Json, gone: Gone, once: Once | None = None
     ) -> Events:
         try:
             self._store.check_receipt(address.owner, once)
             with self._turns.join(address.key, gone, once) as ticket:
                 yield from ticket.wait()
                 self._store.check_receipt(address.owner, once)  # The first try may have been ahead.
-                conversation, plan, generation = self._plan(address, query, fields)
-                request = Request(
-                    plan.prompt.tokens, generation, Source(*address.key), ticket.abandoned
-                )
-                reply = yield from self._generate(request, ticket)
-                if reply is None or ticket.interrupted:
-                    raise UnknownConversation(address.uuid)
-                reply = replace(reply, dropped_messages=plan.dropped_messages)
-                reply = self._store.add_turn(
-                    address, conversation.id, query.message, reply, window=plan.window, once=once
-                )
-                self._expect(address, fields)
+                reply = yield from self._take_turn(address, query, fields, ticket)
+                self.expect(address, fields)
         except AlreadyDone as done:
             reply = Reply.replay(done.answer)
             yield Started(reply.stream)
@@ -166,7 +176,7 @@ class Conversations:
     def complete(
         self,
         text: str,
-        fields: Mapping[str, Any],
+        fields: Json,
         gone: Gone,
         *,
         add_bos: bool,
@@ -174,20 +184,20 @@ class Conversations:
         owner: str = Address.owner,
     ) -> Events:
         with self._turns.join(object(), gone) as ticket:
-            generation = self._defaults.resolve(fields)
+            generation = self.defaults.resolve(fields)
             prompt = self._prompter.raw(text, add_bos=add_bos, encode_special=encode_special)
             request = Request(prompt.tokens, generation, Source(owner), ticket.abandoned)
             reply = yield from self._generate(request, ticket)
         assert reply, "only a conversation's turn is interrupted"
         yield reply
 
-    def _expect(self, address: Address, fields: Mapping[str, Any]) -> None:
+    def expect(self, address: Address, fields: Json | None = None) -> None:
         """After any change. The next turn is taken to have the same `fields` as this one."""
 
         def forecast() -> list[Prefix]:
             try:
                 with self._store.history(address) as history:
-                    generation = self._defaults.resolve(history.conversation.settings, fields)
+                    generation = self.defaults.resolve(history.conversation.settings, fields or {})
                     prefixes = self._prompter.forecast(history, generation.max_length)
             except SessionsError:  # Its next request will be told.
                 return []
@@ -195,13 +205,49 @@ class Conversations:
 
         self._engine.expect(Source(*address.key), forecast)
 
-    def _plan(
-        self, address: Address, query: Query, fields: Mapping[str, Any]
-    ) -> tuple[Conversation, Plan, Generation]:
+    def _in_turn(
+        self, address: Address, write: Callable[[], Any], gone: Gone, once: Once | None
+    ) -> Any:
+        """What `write` gives, or for a retry that result as JSON."""
+        try:
+            self._store.check_receipt(address.owner, once)
+            with self._turns.join(address.key, gone, once, generates=False) as ticket:
+                deque(ticket.wait(), maxlen=0)
+                result = write()
+                self.expect(address)
+                return result
+        except AlreadyDone as done:
+            return done.answer
+
+    def _take_turn(
+        self, address: Address, query: Query, fields: Json, ticket: Ticket
+    ) -> Generator[Waiting | Started | Delta, None, Reply]:
         with self._store.history(address) as history:
-            generation = self._defaults.resolve(history.conversation.settings, fields)
-            plan = self._prompter.plan(history, query, generation.max_length)
-        return history.conversation, plan, replace(generation, stop=[*generation.stop, *plan.stops])
+            old = history.last_reply() if query.again else None
+            plan, generation = self.plan(
+                history.before(old.position) if old else history, query, fields
+            )
+        request = Request(
+            plan.prompt.tokens,
+            generation,
+            Source(*address.key),
+            ticket.abandoned,
+            ticket.cancelled,
+            entropy=digest(address.key, ticket.once) if ticket.once else None,
+        )
+        generated = yield from self._generate(request, ticket)
+
+        def keep(editor: Editor) -> Reply:
+            is_same = editor.conversation.id == history.conversation.id  # An import can replace it.
+            if generated is None or ticket.interrupted or not is_same:
+                raise UnknownConversation(address.uuid)
+            reply = replace(generated, dropped_messages=plan.dropped_messages)
+            if old is None:
+                return editor.add_turn(query.message, reply, plan.window)
+            is_whole = reply.finished.reason != "cancelled"
+            return editor.replace_reply(old, reply, plan.window) if is_whole else reply
+
+        return self._store.change(address, keep, ticket.once)
 
     def _generate(
         self, request: Request, ticket: Ticket

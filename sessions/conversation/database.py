@@ -7,7 +7,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO
 
@@ -26,14 +26,16 @@ _LOCK_SECONDS = 2  # A server that was just killed may not quite be gone.
 class DatabaseFile:
     """Lends out a few connections: one for each of the server's threads would be hundreds."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, serving: bool = True) -> None:
+        """Unless `serving`, it works beside a server, and takes the folder only to migrate it."""
         self.path = folder / FILE_NAME
+        self._lock: IO[str] | None = None
         self._idle: list[Database] = []
         self._readers = threading.Semaphore(_MOST_READERS)
         self._writer = threading.Lock()  # SQLite's own wait for a writer sleeps and is not fair.
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = _lock(folder)
+            self._lock = _lock(folder) if serving else None
             if not self.path.exists():
                 self.path.touch(mode=0o600)
             if not (os.access(self.path, os.W_OK) and os.access(folder, os.W_OK)):
@@ -69,7 +71,8 @@ class DatabaseFile:
     def close(self) -> None:
         while self._idle:
             self._idle.pop().close()
-        self._lock.close()
+        if self._lock:
+            self._lock.close()
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[Database]:
@@ -103,8 +106,9 @@ class DatabaseFile:
         known = {step.name for step in migrations.pending(Database(memory=True))}
         if any(step.name not in known for step in migrations.applied(db)):
             raise StartError(f"{self.path} is from a newer release. Upgrade chat-sessions.")
-        db.enable_wal()
-        migrations.apply(db)
+        with nullcontext() if self._lock or not migrations.pending(db) else _lock(self.path.parent):
+            db.enable_wal()
+            migrations.apply(db)
 
 
 def _lock(folder: Path) -> IO[str]:
@@ -123,29 +127,42 @@ def _lock(folder: Path) -> IO[str]:
             time.sleep(0.05)
 
 
-def back_up(folder: Path, target: Path, *, force: bool) -> int:
-    """Write one consistent moment to `target`, whole or not at all, and count its conversations."""
-    source, partial = folder / FILE_NAME, target.with_name(f"{target.name}.{os.getpid()}.partial")
+def existing(folder: Path) -> Path:
+    if not os.path.exists(folder / FILE_NAME):  # noqa: PTH110 - Path's raises if it may not look
+        raise StartError(f"{folder} holds no conversations. Give the service's --data-dir.")
+    return folder / FILE_NAME
+
+
+@contextmanager
+def copying_out(folder: Path, target: Path, *, force: bool) -> Iterator[Path]:
+    """Gives a private file to fill, which then becomes `target`, whole or not at all."""
     try:
-        if not source.exists():
-            raise StartError(f"{folder} holds no conversations. Give the service's --data-dir.")
         if target.resolve().is_relative_to(folder.resolve()) and target.name.startswith(FILE_NAME):
             raise StartError(f"{target} belongs to the database itself. Choose another name.")
+        if target.exists() and not target.is_file():
+            raise StartError(f"{target} is not a plain file. Choose another name.")
         if target.exists() and not force:
             raise StartError(f"{target} exists. Add --force to replace it.")
+        partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
         partial.touch(mode=0o600)
         try:
-            with (
-                closing(sqlite3.connect(source)) as live,
-                closing(sqlite3.connect(partial)) as copy,
-            ):
-                live.backup(copy)
-                copy.execute("PRAGMA journal_mode = DELETE")  # One file, which reading leaves so.
-                count = copy.execute("SELECT count(*) FROM conversations").fetchone()[0]
+            yield partial
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     except (OSError, sqlite3.Error) as error:
         reason = error.strerror if isinstance(error, OSError) else error
-        raise StartError(f"Cannot back {source} up to {target}: {reason}.") from None
-    return int(count)
+        raise StartError(f"Cannot copy the conversations to {target}: {reason}.") from None
+
+
+def back_up(folder: Path, target: Path, *, force: bool) -> int:
+    """Write one consistent moment to `target`, and count its conversations."""
+    source = existing(folder)
+    with (
+        copying_out(folder, target, force=force) as partial,
+        closing(sqlite3.connect(source)) as live,
+        closing(sqlite3.connect(partial)) as copy,
+    ):
+        live.backup(copy)
+        copy.execute("PRAGMA journal_mode = DELETE")  # One file, which reading leaves so.
+        return int(copy.execute("SELECT count(*) FROM conversations").fetchone()[0])

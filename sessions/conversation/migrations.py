@@ -74,3 +74,27 @@ def m002_receipts(db: Database) -> None:
         CREATE INDEX receipts_by_age ON receipts (created);
         """
     )
+
+
+@migrations()
+def m003_search(db: Database) -> None:
+    db.executescript(
+        """
+        CREATE VIRTUAL TABLE search USING fts5 (
+            content, content = messages, content_rowid = id, columnsize = 0,
+            tokenize = 'unicode61 remove_diacritics 2'
+        );
+        INSERT INTO search (search) VALUES ('rebuild');
+
+        CREATE TRIGGER index_added_message AFTER INSERT ON messages BEGIN
+            INSERT INTO search (rowid, content) VALUES (new.id, new.content);
+        END;
+        CREATE TRIGGER index_removed_message AFTER DELETE ON messages BEGIN
+            INSERT INTO search (search, rowid, content) VALUES ('delete', old.id, old.content);
+        END;
+        CREATE TRIGGER index_edited_message AFTER UPDATE OF content ON messages BEGIN
+            INSERT INTO search (search, rowid, content) VALUES ('delete', old.id, old.content);
+            INSERT INTO search (rowid, content) VALUES (new.id, new.content);
+        END;
+        """
+    )

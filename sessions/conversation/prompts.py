@@ -7,11 +7,10 @@ from datetime import datetime
 from functools import partial
 
 from sessions.backends.base import digest
-from sessions.backends.vocabulary import GUARD
 from sessions.conversation.chat_template import ChatTemplate
 from sessions.conversation.formats import AffixRenderer, shown
+from sessions.conversation.history import History
 from sessions.conversation.records import Affixes, Conversation, Format, Message, Window
-from sessions.conversation.store import History
 from sessions.conversation.window import Fit, Prompt
 from sessions.engine.generator import Model
 from sessions.errors import InvalidRequest
@@ -24,6 +23,8 @@ class Query:
     message: Message | None
     """None answers the history as it is."""
     context: str = ""
+    again: bool = False
+    """The last reply is replaced."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Prompter:
 
     def plan(self, history: History, query: Query, max_length: int) -> Plan:
         conversation, fit = history.conversation, Fit(self._context, max_length)
-        if query.message is None and not history.awaits_reply():
+        if not (query.message or query.again or history.awaits_reply()):
             raise InvalidRequest(
                 "query is required, as no user message came since the last reply.", field="query"
             )
@@ -66,7 +67,7 @@ class Prompter:
             build = partial(self._build, history, fresh.date, [], query.context)
             bare = partial(self._build, history, fresh.date, [Message("user", "")], "")
             messages, prompt = fit.moved(stored, pending, build, bare)
-            window = replace(fresh, start=messages[0].position)
+            window = replace(fresh, start=messages[0].position if messages else None)
         dropped = conversation.message_count - len(history.system) - len(messages) + len(pending)
         return Plan(_not_empty(prompt), self._renderer(conversation.format).stops, window, dropped)
 
@@ -129,7 +130,7 @@ class Prompter:
 
     def _encode(self, text: str, add_bos: bool) -> Prompt:
         return self._hopeless(len(text)) or Prompt(
-            text.replace(GUARD, ""), self._vocabulary.encode(text, add_bos=add_bos)
+            text, self._vocabulary.encode(text, add_bos=add_bos)
         )
 
 
@@ -137,7 +138,9 @@ def _with_context(messages: list[Message], context: str) -> list[Message]:
     """Put this turn's `context` before the last user message."""
     if not context:
         return messages
-    at = max(index for index, message in enumerate(messages) if message.role == "user")
+    at = max((n for n, message in enumerate(messages) if message.role == "user"), default=None)
+    if at is None:
+        return [*messages, Message("user", context)]
     gap = "" if context[-1].isspace() else "\n\n"
     query = messages[at]._replace(content=context + gap + shown(messages[at]), name=None)
     return [*messages[:at], query, *messages[at + 1 :]]

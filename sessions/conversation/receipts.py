@@ -40,10 +40,11 @@ def keep(db: Database, address: Address, once: Once | None, answer: object) -> N
     if once:
         check(db, address.owner, once)
         drop_old(db)
+        text = json.dumps(answer, default=vars)
         db.execute(
             "INSERT INTO receipts (owner, uuid, key, request, answer, created)"
             " VALUES (?, ?, ?, ?, ?, ?)",
-            (*address.key, once.key, once.request, json.dumps(answer), timestamp()),
+            (*address.key, once.key, once.request, text, timestamp()),
         )
 
 

@@ -11,9 +11,13 @@ Role = Literal["system", "user", "assistant"]
 Overflow = Literal["truncate", "error"]
 
 
+def time_text(utc: datetime) -> str:
+    """Text that sorts by time."""
+    return utc.replace(tzinfo=None).isoformat(timespec="microseconds") + "Z"
+
+
 def timestamp(offset: timedelta = timedelta()) -> str:
-    """Now, as text that sorts by time."""
-    return (datetime.now(UTC) + offset).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    return time_text(datetime.now(UTC) + offset)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,12 @@ class Message(NamedTuple):
     id: int = 0
     created: str = ""
     metadata: Any = None
+    query_id: int | None = None
+    """Of a reply: the query that was sent for it."""
+    stats: dict[str, Any] | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return {k: v for k, v in self._asdict().items() if v is not None and k != "position"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +93,11 @@ class Conversation:
     message_count: int = 0
     window: Window | None = None
 
+    def summary(self) -> dict[str, Any]:
+        names = ("created", "updated", "message_count")
+        times = {name: getattr(self, name) for name in names}
+        return {"uuid": self.uuid, "template": self.format.template, **times}
+
 
 class Put(NamedTuple):
     uuid: str | int
@@ -111,10 +126,11 @@ class Reply:
             "cached_tokens": finished.cached_tokens,
         }
 
-    def as_json(self) -> dict[str, Any]:
-        return vars(self) | {"finished": vars(self.finished)}
+    def message(self, position: int) -> Message:
+        text, stats = self.finished.text, self.stats()
+        return Message("assistant", text, position=position, query_id=self.query_id, stats=stats)
 
     @classmethod
     def replay(cls, stored: dict[str, Any]) -> "Reply":
-        """From `as_json`, perhaps an earlier release's: a new field needs a default."""
+        """From a receipt, perhaps an earlier release's: a new field needs a default."""
         return replace(cls(**stored), finished=Finished(**stored["finished"]), replayed=True)

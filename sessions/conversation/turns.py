@@ -2,10 +2,14 @@
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
+from sessions.conversation.receipts import Once
 from sessions.engine.generator import HEARTBEAT_SECONDS, Waiting
 from sessions.errors import Busy, ConversationBusy
+
+Gone = Callable[[], bool]
+"""Says, without blocking, whether the client has left."""
 
 
 class ClientGone(Exception):
@@ -13,10 +17,15 @@ class ClientGone(Exception):
 
 
 class Ticket:
-    def __init__(self, gone: Callable[[], bool], once: Hashable = None) -> None:
-        self.gone, self.once = gone, once
-        self.called = threading.Event()
+    def __init__(
+        self, gone: Gone = lambda: False, once: Once | None = None, *, generates: bool = False
+    ) -> None:
+        self.gone, self.once, self.generates = gone, once, generates
+        self.called, self.left = threading.Event(), threading.Event()
         self.interrupted = False
+        """Its conversation was deleted."""
+        self.cancelled = threading.Event()
+        """Its reply is to end where it is."""
 
     def wait(self) -> Iterator[Waiting]:
         """Ends when it is this ticket's turn."""
@@ -41,20 +50,15 @@ class TurnQueue:
         self._lines: dict[Hashable, list[Ticket]] = {}
         self.tickets = 0
 
-    @contextmanager
     def join(
-        self,
-        key: Hashable,
-        gone: Callable[[], bool],
-        once: Hashable = None,
-        *,
-        generates: bool = True,
-    ) -> Iterator[Ticket]:
+        self, key: Hashable, gone: Gone, once: Once | None = None, *, generates: bool = True
+    ) -> AbstractContextManager[Ticket]:
         """A request with `once` goes on if its client leaves, but no retry behind it does."""
-        with self._lock:
-            line = self._lines.get(key, [])
-            is_first_try = once is not None and all(other.once != once for other in line)
-            ticket = Ticket((lambda: False) if is_first_try else gone, once)
+        ticket = Ticket(gone, once, generates=generates)
+
+        def place(line: list[Ticket]) -> int:
+            if once and all(other.once != once for other in line):
+                ticket.gone = lambda: False
             # A client that gave up and sent its request again is not counted twice.
             if line and sum(not other.gone() for other in line) > self._per_conversation:
                 raise ConversationBusy(
@@ -63,52 +67,41 @@ class TurnQueue:
                 )
             if self.tickets >= self._capacity and (generates or line):
                 raise Busy("Too many requests are waiting. Try again shortly.")
-            self._enter(key, ticket, len(line))
+            return len(line)
+
+        return self._holding(key, ticket, place)
+
+    def jump(self, key: Hashable) -> AbstractContextManager[Ticket]:
+        """Go to the front, beside the running turn, which holds the next one back."""
+        return self._holding(key, Ticket(), lambda line: 0)
+
+    def try_now(self, key: Hashable) -> AbstractContextManager[Ticket]:
+        """The ticket is called at once, unless somebody has the turn."""
+        return self._holding(key, Ticket(), len)
+
+    def turns(self, key: Hashable) -> list[Ticket]:
+        """Those that generate or wait to, the earliest first."""
+        with self._lock:
+            return [ticket for ticket in self._lines.get(key, []) if ticket.generates]
+
+    @contextmanager
+    def _holding(
+        self, key: Hashable, ticket: Ticket, place: Callable[[list[Ticket]], int]
+    ) -> Iterator[Ticket]:
+        with self._lock:
+            line = self._lines.get(key, [])
+            line.insert(place(line), ticket)
+            self._lines[key] = line
+            line[0].called.set()
+            self.tickets += 1
         try:
             yield ticket
         finally:
-            self._leave(key, ticket)
-
-    @contextmanager
-    def interrupt(self, key: Hashable) -> Iterator[Callable[[], None]]:
-        """Hold the next turn back meanwhile. Gives a function that ends the running one."""
-
-        def end_running_turn() -> None:
-            for turn in running:
-                turn.interrupted = True
-
-        ticket = Ticket(lambda: False)
-        with self._lock:
-            running = self._lines.get(key, [])[:1]
-            self._enter(key, ticket, 0)
-        try:
-            yield end_running_turn
-        finally:
-            self._leave(key, ticket)
-
-    @contextmanager
-    def unless_in_use(self, key: Hashable) -> Iterator[bool]:
-        """Take the turn, if nobody has it or waits for it."""
-        ticket = Ticket(lambda: False)
-        with self._lock:
-            self._enter(key, ticket, len(self._lines.get(key, [])))
-        try:
-            yield ticket.called.is_set()
-        finally:
-            self._leave(key, ticket)
-
-    def _enter(self, key: Hashable, ticket: Ticket, place: int) -> None:
-        line = self._lines.setdefault(key, [])
-        line.insert(place, ticket)
-        line[0].called.set()
-        self.tickets += 1
-
-    def _leave(self, key: Hashable, ticket: Ticket) -> None:
-        with self._lock:
-            line = self._lines[key]
-            line.remove(ticket)
-            self.tickets -= 1
-            if line:
-                line[0].called.set()
-            else:
-                del self._lines[key]
+            with self._lock:
+                line.remove(ticket)
+                self.tickets -= 1
+                if line:
+                    line[0].called.set()
+                else:
+                    del self._lines[key]
+            ticket.left.set()

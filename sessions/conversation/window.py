@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from sessions.backends.vocabulary import GUARD
 from sessions.conversation.records import Message
 from sessions.errors import ContextExceeded
 
@@ -17,10 +18,15 @@ _SHORT_QUERY_TOKENS = 64
 
 @dataclass(frozen=True)
 class Prompt:
-    text: str
+    guarded: str
+    """The text, with users' parts still defused."""
     tokens: Sequence[int]
     at_least: int = 0
     """For a prompt too long to be worth tokenising whole, which then has no `tokens`."""
+
+    @property
+    def text(self) -> str:
+        return self.guarded.replace(GUARD, "")
 
     @property
     def size(self) -> int:
@@ -85,7 +91,7 @@ class Fit:
     ) -> tuple[list[Message], Prompt]:
         """The newest messages that fill about half of the space after the system messages."""
         messages = stored + pending
-        starts = [index for index, message in enumerate(messages) if message.role == "user"]
+        starts = [index for index, message in enumerate(messages) if message.role == "user"] or [0]
         smallest = build(messages[starts[-1] :])
         if smallest.size >= self.context:
             advice = "Shorten the query or the system messages, or serve a longer --length."

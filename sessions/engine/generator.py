@@ -1,5 +1,6 @@
 """The seam above the engine: submit a prompt, read its events, cancel; and say what will come."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
@@ -66,6 +67,10 @@ class Request:
     source: Source = field(default_factory=Source)
     abandoned: Callable[[], bool] = lambda: False
     """Asked before every step, on the engine's thread, so it must not block."""
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    """Once set, the reply finishes as far as it got."""
+    entropy: str | None = None
+    """Stands in for a random seed, so that a retry after a crash samples as the first try did."""
 
 
 @dataclass(frozen=True)

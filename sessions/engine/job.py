@@ -27,7 +27,7 @@ class Job:
         room = model.context - len(request.prompt)
         self._limit = min(generation.max_length, room) if generation.max_length > 0 else room
         self._vocabulary = model.vocabulary
-        self._sampler = Sampler(generation, model.vocabulary, request.prompt)
+        self._sampler = Sampler(generation, model.vocabulary, request.prompt, request.entropy)
         stop_strings = [stop for stop in generation.stop if isinstance(stop, str)]
         self._stop_tokens = {stop for stop in generation.stop if isinstance(stop, int)}
         self._detokenizer = Detokenizer(model.vocabulary, stop_strings)
@@ -42,8 +42,13 @@ class Job:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def called_off(self) -> bool:
+        """Quick enough to ask of every waiting job at every step."""
+        return self.stream.cancelled or self.request.cancelled.is_set()
+
+    @property
     def unwanted(self) -> bool:
-        return self.stream.cancelled or self.request.abandoned()
+        return self.called_off or self.request.abandoned()
 
     def start(self) -> None:
         self._started = time.perf_counter()

@@ -204,7 +204,9 @@ class Engine:
         for job in [job for job in self._running if job.unwanted]:
             job.finish("cancelled")
         self._retire()
-        self._waiting = deque(job for job in self._waiting if not job.stream.cancelled)
+        for job in [job for job in self._waiting if job.called_off]:
+            job.finish("cancelled")
+            self._waiting.remove(job)
         while self._waiting and (self._slots.free or not self.accepting):
             job = self._waiting[0]
             if not self.accepting:

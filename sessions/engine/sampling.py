@@ -128,9 +128,15 @@ class Penalties:
 class Sampler:
     """Picks one reply's tokens. Each takes one random number, so a seed fixes them all."""
 
-    def __init__(self, generation: Generation, vocabulary: Vocabulary, prompt: Sequence[int]):
+    def __init__(
+        self,
+        generation: Generation,
+        vocabulary: Vocabulary,
+        prompt: Sequence[int],
+        entropy: str | None = None,
+    ):
         self._generation = generation
-        self._random = random.Random(None if generation.seed == -1 else str(generation.seed))
+        self._random = random.Random(entropy if generation.seed == -1 else str(generation.seed))
         self._penalties = Penalties(generation, vocabulary, prompt)
         self._filters = _filters(generation)
         bias = {t: -np.inf if b is False else b for t, b in generation.logit_bias.items()}

@@ -12,10 +12,13 @@ from bottle import Bottle, HTTPError, HTTPResponse, request
 from sessions.errors import Busy, InvalidRequest, MethodNotAllowed, NotFound, SessionsError
 from sessions.service import Service
 from sessions.settings import Settings
+from sessions.web import page
 from sessions.web.guards import Guards, is_loopback
+from sessions.web.managing import ManagingRoutes
 from sessions.web.metrics import Metrics
 from sessions.web.native import NativeRoutes
 from sessions.web.responses import error_reply
+from sessions.web.status import StatusRoutes
 from sessions.web.visits import ENVIRON_KEY, Visit, visit
 
 log = logging.getLogger(__name__)
@@ -42,6 +45,8 @@ class Application(Bottle):  # type: ignore[misc]
         self.router.add_filter("text", lambda _: (r"[^/]+", _decoded, quote))
         self.add_hook("before_request", self._admit)
         self.install(_answering_errors)
+        for path, handler in page.FILES.items():
+            self.route(path, "GET", handler, name=path)
 
     @property
     def service(self) -> Service | None:
@@ -49,8 +54,9 @@ class Application(Bottle):  # type: ignore[misc]
 
     def serve(self, service: Service) -> None:
         self._metrics.watch(service)
-        for route in NativeRoutes(service, self._metrics).routes:
-            rule = route.path.replace("{uuid}", "<uuid:text>")
+        routes = [*NativeRoutes(service).routes, *ManagingRoutes(service).routes]
+        for route in routes + StatusRoutes(service, self._metrics, routes).routes:
+            rule = route.path.replace("{", "<").replace("}", ":text>")
             self.route(rule, route.method, route.handler, name=route.path)
         self._services.append(service)
 
@@ -119,6 +125,8 @@ class Application(Bottle):  # type: ignore[misc]
                 raise SessionsError("Start gunicorn with -c python:sessions.web.gunicorn_config.")
             if request.method == "OPTIONS":
                 raise _preflight(environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", ""))
+            if request.path in page.FILES:  # The page holds no data, and asks for the key itself.
+                return
             if request.path != "/health":
                 visit().owner = self._guards.owner(environ.get("HTTP_AUTHORIZATION", ""))
                 visit().counted = self._threads.acquire(blocking=False)

@@ -1,7 +1,6 @@
 """Reading a request's JSON body. Bottle's own reader refuses chunked bodies and `curl -d`."""
 
 import json
-import re
 import time
 from collections.abc import Iterator
 from itertools import islice
@@ -12,11 +11,10 @@ from gunicorn.http.errors import ParseException
 
 from sessions.errors import InvalidRequest, TooLarge
 from sessions.settings import Settings
+from sessions.validation import whole_characters
 
 _PART = 1024  # As much as gunicorn reads at a time.
 _BODY_SECONDS = 60
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def body_parts(environ: dict[str, Any], seconds: float) -> Iterator[bytes]:
@@ -63,10 +61,7 @@ def parse_json(raw: bytes, max_nesting: int) -> dict[str, Any]:
         raise InvalidRequest('The body should be a JSON object, such as {"query": "Hi"}.')
     if _deeper_than(body, max_nesting):
         raise too_deep
-    if _ESCAPED_SURROGATE.search(text) or _SURROGATE.search(text):
-        whole = json.dumps(body, ensure_ascii=False).encode("utf-16", "surrogatepass")
-        return dict(json.loads(whole.decode("utf-16", "replace")))
-    return body
+    return dict(whole_characters(body, text))
 
 
 def _deeper_than(body: dict[str, Any], limit: int) -> bool:

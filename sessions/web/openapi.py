@@ -1,6 +1,7 @@
 """The OpenAPI document, made from the routes and their request models."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -62,8 +63,8 @@ def _operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
             "default": {"description": "An error.", "content": json("Error")},
         },
     }
-    if "{uuid}" in route.path:
-        parameters.append({"name": "uuid", "in": "path", "required": True, "schema": _TEXT})
+    for name in re.findall(r"{(\w+)}", route.path):
+        parameters.append({"name": name, "in": "path", "required": True, "schema": _TEXT})
     if route.changes:
         parameters.append({"name": "Idempotency-Key", "in": "header", "schema": _TEXT})
     if route.fields and route.method == "GET":

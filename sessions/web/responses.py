@@ -11,9 +11,9 @@ from contextlib import closing, suppress
 from bottle import request, response
 
 from sessions import errors
-from sessions.conversation.conversations import Events, Gone, Started
+from sessions.conversation.conversations import Events, Started
 from sessions.conversation.records import Reply
-from sessions.conversation.turns import ClientGone
+from sessions.conversation.turns import ClientGone, Gone
 from sessions.engine.generator import Delta
 from sessions.web.visits import visit
 
@@ -30,6 +30,7 @@ _STATUSES = {
     errors.Forbidden: 403,
     errors.NotFound: 404,
     errors.MethodNotAllowed: 405,
+    errors.Conflict: 409,
     errors.TooLarge: 413,
     errors.KeyReused: 422,
     errors.ConversationBusy: 429,

@@ -32,7 +32,8 @@ class Bot:
         return reply
 
     def plan(self, text=None, context="", name=None, **fields):
-        return self.conversations.preview(self.address, _query(text, context, name), fields)
+        with self.service.store.history(self.address) as history:
+            return self.conversations.plan(history, _query(text, context, name), fields)[0]
 
     def stored(self):
         with self.service.store.history(self.address) as history:

@@ -33,6 +33,7 @@ def test_a_database_of_each_format_opens_whole_and_goes_on(tmp_path, number):
         seven = server.get("/sessions/7")
         query = seven["messages"][1]
         assert (seven["overflow"], query["name"], query["metadata"]) == ("error", "Ann", {"at": 1})
+        assert [each["uuid"] for each in server.get("/sessions", q="hi")["sessions"]] == ["7"]
         assert server.chat(7, "Bye")["query_id"] == 5
         assert server.said(7) == ["Hi 🙂", "ok", "Bye", "ok"]
 
@@ -81,7 +82,7 @@ def test_only_conversations_past_their_age_expire_and_only_when_asked(make_bot):
         db.execute("UPDATE conversations SET updated = '2000-01-01' WHERE uuid = 'old'")
 
     def left():
-        return [each.uuid for each in bot.service.store.recent("default", 9, None)]
+        return [each.conversation.uuid for each in bot.service.store.recent("default", 9)]
 
     bot = make_bot()
     assert left() == ["new", "old"]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sessions.conversation.store import History
+from sessions.conversation.history import History
 from sessions.errors import ContextExceeded
 from tests.support.scripted import ScriptedBackend, reciting
 
@@ -128,14 +128,14 @@ def test_the_start_survives_a_restart_and_is_worked_out_anew_when_things_change(
 def test_messages_outside_the_window_are_never_read(small, monkeypatch):
     bot = small()
     bot.put(*[("user", "question"), ("assistant", "answer")] * 5000)
-    read, rows = History._read, []
+    read, rows = History.read, []
 
     def counting(*args, **kwargs):
         for message in read(*args, **kwargs):
             rows.append(message)
             yield message
 
-    monkeypatch.setattr(History, "_read", counting)
+    monkeypatch.setattr(History, "read", counting)
     assert bot.say("first").dropped_messages > 9980
     assert len(rows) < 150
     rows.clear()

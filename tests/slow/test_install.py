@@ -26,6 +26,7 @@ def test_a_clean_install_holds_a_conversation(tmp_path, cache_dir, source):
     flags = ["-m", MODEL, "-c", 512, "--cache-dir", cache_dir]
     with Server(tmp_path / "data", *flags, command=[sessions, "serve"], cwd=tmp_path) as server:
         assert len(server.get("/templates")["templates"]) == 9
+        assert server.http.get("/").is_success and server.http.get("/page/app.js").is_success
         server.put(uuid="a", template="chatml")
         reply = server.chat("a", "What is the capital of France?", temperature=0, max_length=16)
         assert "Paris" in reply["text"]

@@ -8,7 +8,7 @@ Each step adds a byte to the file `steps` in the data folder.
 import time
 from dataclasses import replace
 
-from sessions.cli import with_settings
+from sessions.flags import with_settings
 from sessions.service import build_service
 from sessions.web.server import run
 from tests.support.scripted import EOS, ScriptedBackend

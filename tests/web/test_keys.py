@@ -34,7 +34,9 @@ def test_every_route_but_health_needs_a_key(server, header):
     for path, methods in paths.items():
         for method in methods:
             headers = {"Authorization": header} if header else {}
-            response = server.http.request(method, path.replace("{uuid}", "a"), headers=headers)
+            response = server.http.request(
+                method, path.replace("{uuid}", "a").replace("{id}", "1"), headers=headers
+            )
             assert response.status_code == (200 if path == "/health" else 401), path
     assert (response.json()["error"], response.headers["www-authenticate"]) == (
         "unauthorized",

@@ -89,7 +89,8 @@ def test_the_preview_takes_the_body_of_chat_and_changes_nothing(scripted, uuid):
     body = {"uuid": uuid, "query": "Hi", "name": "Ann", "context": "Noon. ", "stream": False}
     preview = scripted.http.post(f"/sessions/{uuid}/prompt", json=body).json()
     text = "USER: Noon. Ann: Hi\nASSISTANT:"
-    assert preview == {"text": text, "tokens": list(text.encode()), "dropped_messages": 0}
+    room = {"dropped_messages": 0, "window_start": None, "context_length": 16384}
+    assert preview == {"text": text, "tokens": list(text.encode()), **room}
     assert scripted.get(f"/sessions/{uuid}") == before
     assert scripted.chat(**body)["prompt_tokens"] == len(text)
 

@@ -1,0 +1,96 @@
+"""Between the records and their rows."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from sqlite_utils import Database
+
+from sessions.conversation.records import (
+    Address,
+    Affixes,
+    Conversation,
+    Format,
+    Message,
+    Window,
+    timestamp,
+)
+
+MESSAGE_COLUMNS = ", ".join(Message._fields)
+
+_JSON_COLUMNS = ("metadata", "stats")
+
+
+def to_json(value: object) -> str | None:
+    return None if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def find_conversation(db: Database, address: Address) -> Conversation | None:
+    rows = list(db.query("SELECT * FROM conversations WHERE owner = ? AND uuid = ?", address.key))
+    return to_conversation(rows[0]) if rows else None
+
+
+def to_conversation(row: Mapping[str, Any]) -> Conversation:
+    affixes = None
+    if row["affixes"]:
+        strings = json.loads(row["affixes"])
+        affixes = Affixes(**strings | {"stop": tuple(strings["stop"])})
+    window = Window(row["window_start"], row["window_date"], row["window_key"])
+    return Conversation(
+        format=Format(row["template"], affixes),
+        settings=json.loads(row["settings"]),
+        window=window if window.key else None,
+        **{k: row[k] for k in ("id", "uuid", "overflow", "created", "updated", "message_count")},
+    )
+
+
+def to_message(row: Sequence[Any]) -> Message:
+    """From `MESSAGE_COLUMNS`."""
+    message = Message._make(row)
+    decoded = {name: json.loads(text) for name in _JSON_COLUMNS if (text := getattr(message, name))}
+    return message._replace(**decoded) if decoded else message
+
+
+def description(conversation: Conversation) -> dict[str, object]:
+    """The columns that a PUT sets."""
+    affixes = conversation.format.affixes
+    return {
+        "uuid": conversation.uuid,
+        "template": conversation.format.template,
+        "affixes": to_json(affixes and asdict(affixes)),
+        "settings": to_json(conversation.settings),
+        "overflow": conversation.overflow,
+    }
+
+
+def window_columns(window: Window | None) -> dict[str, object]:
+    return {f"window_{name}": getattr(window, name, None) for name in ("start", "date", "key")}
+
+
+def insert_conversation(db: Database, owner: str, conversation: Conversation) -> int:
+    now = timestamp()
+    times = {"created": conversation.created or now, "updated": conversation.updated or now}
+    row = description(conversation) | window_columns(conversation.window) | times
+    return _insert(db, "conversations", row | {"owner": owner})
+
+
+def update_conversation(db: Database, conversation_id: int, **columns: object) -> None:
+    """Also marks it as used."""
+    columns["updated"] = timestamp()
+    sql = f"UPDATE conversations SET {' = ?, '.join(columns)} = ? WHERE id = ?"
+    db.execute(sql, (*columns.values(), conversation_id))
+
+
+def insert_message(db: Database, conversation_id: int, message: Message) -> Message:
+    """It gets a new id and the present time, unless it has its own."""
+    message = message._replace(created=message.created or timestamp())
+    row = message._asdict() | {name: to_json(getattr(message, name)) for name in _JSON_COLUMNS}
+    row |= {"conversation_id": conversation_id, "id": message.id or None}
+    return message._replace(id=_insert(db, "messages", row))
+
+
+def _insert(db: Database, table: str, row: Mapping[str, object]) -> int:
+    """Plain SQL: the table methods look the schema up on every call."""
+    sql = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+    return int(db.execute(sql, tuple(row.values())).lastrowid or 0)
