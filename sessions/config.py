@@ -157,7 +157,13 @@ def _tidy(name: str, value: object, source: str) -> object:
             raise StartError(f'{source} should be JSON, such as {{"temperature": 0.7}}.') from None
     if Path in get_args(kind) and isinstance(value, str):
         return _home(value) if value else None
-    if kind in (int, float) and str(value).lower() in ("true", "false", "inf", "infinity", "nan"):
+    if kind in (int, float, int | None) and str(value).lower() in (
+        "true",
+        "false",
+        "inf",
+        "infinity",
+        "nan",
+    ):
         raise StartError(f"{source} should be a number, not {value!r}.")
     return str(value) if kind is str and isinstance(value, int | float) else value
 

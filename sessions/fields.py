@@ -3,15 +3,49 @@
 Only what was given is kept, so that layers can be merged. `engine.generator` has the defaults.
 """
 
-from typing import Annotated, Any, Literal
+import json
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, TypeAdapter, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+from sessions.errors import InvalidRequest
 from sessions.validation import Fields, Integer, Number, limits
+
+SAMPLERS = (
+    *("penalties", "dry", "top_n_sigma", "temperature"),
+    *("top_k", "top_p", "top_a", "min_p", "tfs_z", "typ_p", "xtc"),
+)
+"""In the default order."""
+CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")
+MOST_LOGPROBS = 128
+
+_SAMPLER_ALIASES = {
+    **{"temp": "temperature", "nucleus": "top_p", "tfs": "tfs_z"},
+    **dict.fromkeys(("typical", "typical_p", "typ"), "typ_p"),
+}
+
+
+def _listed(value: object) -> object:
+    """One text stands for a list of it, and empty ones are skipped."""
+    texts = value if isinstance(value, list) else [value]
+    return [text for text in texts if text not in ("", None)]
+
 
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 Count = Annotated[Integer, Field(ge=-1, lt=2**63)]
 Penalty = Annotated[Number, Field(ge=-100, le=100)]
+Amount = Annotated[Number, Field(ge=0, le=1e6)]
+TopCount = Annotated[Integer, Field(ge=0, le=MOST_LOGPROBS)]
+Texts = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
 
 _TOKEN_ID: TypeAdapter[int] = TypeAdapter(Annotated[Integer, Field(ge=0)])
 _BIAS: TypeAdapter[float] = TypeAdapter(Annotated[Number, Field(ge=-1e20, le=1e20)])
@@ -21,7 +55,7 @@ class GenerationFields(Fields):
     max_length: Count | None = Field(
         None, validation_alias=AliasChoices("max_length", "max_new_tokens", "max_tokens")
     )
-    temperature: Annotated[Number, Field(ge=0, le=1e6)] | None = None
+    temperature: Amount | None = None
     top_k: Count | None = None
     top_p: Fraction | None = None
     typical: Fraction | None = Field(None, validation_alias=AliasChoices("typical", "typical_p"))
@@ -39,10 +73,75 @@ class GenerationFields(Fields):
     lora: str | None = None
     stream: bool | None = None
 
+    samplers: list[str] | None = None
+    tfs_z: Fraction | None = Field(None, validation_alias=AliasChoices("tfs_z", "tfs"))
+    top_a: Fraction | None = None
+    top_n_sigma: Annotated[Number, Field(ge=-1, le=1e6)] | None = None
+    dynatemp_range: Amount | None = None
+    dynatemp_exponent: Annotated[Number, Field(ge=0, le=100)] | None = None
+    dry_multiplier: Amount | None = None
+    dry_base: Annotated[Number, Field(ge=1, le=100)] | None = None
+    dry_allowed_length: Annotated[Integer, Field(ge=0, le=1000)] | None = None
+    dry_penalty_last_n: Count | None = None
+    dry_sequence_breakers: Annotated[Texts, Field(max_length=64)] | None = None
+    xtc_probability: Fraction | None = None
+    xtc_threshold: Fraction | None = None
+    mirostat: Annotated[Integer, Field(ge=0, le=2)] | None = None
+    mirostat_tau: Annotated[Number, Field(ge=0, le=100)] | None = None
+    mirostat_eta: Annotated[Number, Field(ge=0, le=100)] | None = None
+    skew: Annotated[Number, Field(ge=-100, le=100)] | None = None
+
+    json_schema: dict[str, Any] | Literal[""] | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    choices: Texts | None = None
+    stop_regex: Texts | None = None
+    token_healing: bool | None = None
+    logprobs: TopCount | None = None
+
     def given(self) -> dict[str, Any]:
         """The generation fields that were set."""
         values = ((name, getattr(self, name)) for name in GenerationFields.model_fields)
         return {name: value for name, value in values if value is not None}
+
+    @model_validator(mode="after")
+    def _one_constraint(self) -> Self:
+        given = [name for name in CONSTRAINTS if getattr(self, name) not in (None, "", [])]
+        if len(given) > 1:
+            problem = f"{given[0]} and {given[1]} exclude each other. Give one constraint."
+            raise InvalidRequest(problem, field=given[1])
+        return self
+
+    @field_validator("json_schema", mode="plain", json_schema_input_type=dict[str, Any] | str)
+    @classmethod
+    def _schema(cls, value: Any) -> Any:
+        try:
+            schema = json.loads(value) if isinstance(value, str) and value else value
+        except (ValueError, RecursionError):
+            schema = None
+        if schema != "" and not isinstance(schema, dict):
+            raise ValueError("should be a JSON Schema object")
+        return schema
+
+    @field_validator(*CONSTRAINTS, "stop_regex")
+    @classmethod
+    def _not_too_large(cls, value: Any, info: ValidationInfo) -> Any:
+        try:
+            size = len(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
+        except ValueError:
+            raise ValueError("should hold finite numbers only") from None
+        if size > (limit := limits(info).max_constraint_bytes):
+            raise ValueError(f"has {size} bytes, and the limit is {limit}")
+        return value
+
+    @field_validator("samplers", mode="plain", json_schema_input_type=list[str])
+    @classmethod
+    def _sampler_names(cls, value: Any) -> list[str]:
+        names = value if isinstance(value, list) else str(value).replace(",", ";").split(";")
+        order = dict.fromkeys(filter(None, map(sampler_name, names)))
+        if any(name not in SAMPLERS for name in order):
+            raise ValueError(f"should be a list of these: {', '.join(SAMPLERS)}")
+        return list(order)
 
     @field_validator("stop", mode="plain", json_schema_input_type=str | list[str | int])
     @classmethod
@@ -72,6 +171,21 @@ class GenerationFields(Fields):
             return {_TOKEN_ID.validate_python(token): _bias(bias) for token, bias in pairs}
         except (TypeError, ValueError):
             raise ValueError('should be {"id": bias} or [[id, bias or false]]') from None
+
+
+def sampler_name(typed: object) -> str:
+    name = str(typed).strip().lower().replace("-", "_")
+    return _SAMPLER_ALIASES.get(name, name)
+
+
+def _not_too_many(count: int, info: ValidationInfo) -> int:
+    if count > (limit := limits(info).max_completions):
+        raise ValueError(f"should be at most {limit}")
+    return count
+
+
+CompletionCount = Annotated[Integer, Field(ge=1), AfterValidator(_not_too_many)]
+"""The field `n`."""
 
 
 def _bias(value: object) -> float | Literal[False]:

@@ -18,7 +18,7 @@ CONTEXT = {
     "token_normalize_func": lambda flag: flag.replace("_", "-"),
     "max_content_width": 100,
 }
-_METAVARS: dict[object, str] = {int: "N", float: "X", Path | None: "DIR"}
+_METAVARS: dict[object, str] = {int: "N", int | None: "N", float: "X", Path | None: "DIR"}
 
 
 def _option(setting: Field[Any]) -> click.Option:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sessions.backends.base import Backend, digest
 from sessions.backends.loader import load_backend
+from sessions.conversation.completions import Completions
 from sessions.conversation.conversations import Conversations
 from sessions.conversation.expiry import Expiry
 from sessions.conversation.formats import Templates
@@ -25,6 +26,10 @@ class Service:
     engine: Engine
     conversations: Conversations
     _parts: ExitStack
+
+    @property
+    def completions(self) -> Completions:
+        return self.conversations.completions
 
     def close(self) -> None:
         self._parts.close()

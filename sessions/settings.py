@@ -125,6 +125,12 @@ class Settings(EngineSettings):
     model_name: str = setting("", "The `model` of replies. Default: from the model.", "-a")
     ip: str = setting("127.0.0.1", "The address to listen on.", "--host")
     port: int = setting(8013, "The port to listen on. 0: any free one.", ge=0, le=65535)
+    ws_port: int | None = setting(
+        None,
+        "A port for ExLlamaV2's websocket protocol, such as 7862. Default: off.",
+        ge=0,
+        le=65535,
+    )
     data_dir: Path | None = setting(
         None, "Folder for the conversations. Default: the user's data folder."
     )
@@ -147,6 +153,8 @@ class Settings(EngineSettings):
     max_messages: int = setting(10_000, "Limit: messages in one request.", ge=1)
     max_stops: int = setting(64, "Limit: entries in a stop list.", ge=0)
     max_stop_length: int = setting(1024, "Limit: characters in a stop string.", ge=1)
+    max_constraint_bytes: int = setting(2**16, "Limit: size of a schema, regex or grammar.", ge=1)
+    max_completions: int = setting(16, "Limit: completions of one prompt (n).", ge=1)
     max_uuid_length: int = setting(256, "Limit: characters in a uuid.", ge=36)
     max_metadata_bytes: int = setting(16 * 2**10, "Limit: size of a message's metadata.", ge=0)
     max_waiting_per_conversation: int = setting(

@@ -88,6 +88,13 @@ class Vocabulary(ABC):
     def text_of(self, token: int | None) -> str:
         return "" if token is None else self.pieces[token].decode(errors="replace")
 
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+
+    def encode_plain(self, text: str) -> Sequence[int]:
+        """The tokens of text that goes on from other text, and has no markup."""
+        return self._encode_run(self.defuse(text), Place.AFTER_TEXT)
+
     def fewest_tokens(self, characters: int) -> int:
         """A lower bound, with which a huge text is refused without tokenising it."""
         return characters // self._longest_piece

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sessions.backends.base import digest
-from sessions.backends.lookup import model_alias
-from sessions.conversation.defaults import Defaults
+from sessions.conversation.completions import Completions, Events, Json, Progress, Started
 from sessions.conversation.formats import DEFAULT, MODEL, Templates
 from sessions.conversation.history import Editor, History
-from sessions.conversation.prompts import Plan, Prompter, Query
+from sessions.conversation.prompts import Plan, Query
 from sessions.conversation.receipts import AlreadyDone, Once
 from sessions.conversation.records import (
     Address,
@@ -23,28 +22,14 @@ from sessions.conversation.records import (
     Reply,
 )
 from sessions.conversation.store import Store
-from sessions.conversation.turns import Gone, Ticket, TurnQueue
+from sessions.conversation.turns import Gone, Ticket
 from sessions.engine import generator
-from sessions.engine.generator import Delta, Finished, Generation, Prefix, Request, Source, Waiting
+from sessions.engine.generator import Delta, Generation, Prefix, Request, Source
 from sessions.errors import SessionsError, UnknownConversation
-from sessions.fields import GenerationFields
 from sessions.keys import Keys
 from sessions.settings import Settings
 
-Json = Mapping[str, Any]
-
 _STORING_SECONDS = 10  # A cancelled turn is stored at once, unless its reader stalls.
-
-
-@dataclass(frozen=True)
-class Started:
-    """The request is good and waits for the model."""
-
-    stream: bool
-
-
-Events = Generator[Waiting | Started | Delta | Reply, None, None]
-"""Ends with a `Reply` or raises. Closing it earlier frees the model and stores nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,18 +49,12 @@ class Conversations:
         self, store: Store, templates: Templates, engine: generator.Generator, settings: Settings
     ) -> None:
         self._store, self._templates, self._engine = store, templates, engine
-        self._prompter = Prompter(engine.model)
-        server_fields = GenerationFields.parse(settings.generation, settings).given()
-        self.defaults = Defaults(engine.model, server_fields)
-        self.defaults.resolve()
-        self._turns = TurnQueue(
-            per_conversation=settings.max_waiting_per_conversation,
-            capacity=settings.slots + settings.max_waiting,
-        )
+        self.completions = completions = Completions(engine, settings)
+        self._prompter, self._defaults = completions.prompter, completions.defaults
+        self._turns = completions.turns
         self.format = templates.get(settings.template)
         if self.format.template == MODEL and (settings.legacy or not self._prompter.chat_template):
             self.format = templates.get(DEFAULT)
-        self.model_name = settings.model_name or model_alias(settings.model)
         recent = [
             (conversation.updated, owner, conversation.uuid)
             for owner in Keys(settings.api_key).owners
@@ -90,7 +69,7 @@ class Conversations:
 
     def put(self, address: Address, setup: Setup, gone: Gone, once: Once | None = None) -> Put:
         """Create, replace or resume a conversation."""
-        self.defaults.resolve(setup.settings or {})
+        self._defaults.resolve(setup.settings or {})
 
         def describe(old: Conversation | None) -> Conversation:
             base = Format(MODEL) if setup.affixes else self.format
@@ -152,9 +131,10 @@ class Conversations:
         return False
 
     def plan(self, history: History, query: Query, fields: Json) -> tuple[Plan, Generation]:
-        generation = self.defaults.resolve(history.conversation.settings, fields)
+        generation = self._defaults.resolve(history.conversation.settings, fields)
         plan = self._prompter.plan(history, query, generation.max_length)
-        return plan, replace(generation, stop=[*generation.stop, *plan.stops])
+        stops = () if generation.constraint else plan.stops  # They must not cut it short.
+        return plan, replace(generation, stop=[*generation.stop, *stops])
 
     def chat(
         self, address: Address, query: Query, fields: Json, gone: Gone, once: Once | None = None
@@ -173,31 +153,13 @@ class Conversations:
                 yield Delta(reply.finished.text)
         yield reply
 
-    def complete(
-        self,
-        text: str,
-        fields: Json,
-        gone: Gone,
-        *,
-        add_bos: bool,
-        encode_special: bool,
-        owner: str = Address.owner,
-    ) -> Events:
-        with self._turns.join(object(), gone) as ticket:
-            generation = self.defaults.resolve(fields)
-            prompt = self._prompter.raw(text, add_bos=add_bos, encode_special=encode_special)
-            request = Request(prompt.tokens, generation, Source(owner), ticket.abandoned)
-            reply = yield from self._generate(request, ticket)
-        assert reply, "only a conversation's turn is interrupted"
-        yield reply
-
     def expect(self, address: Address, fields: Json | None = None) -> None:
         """After any change. The next turn is taken to have the same `fields` as this one."""
 
         def forecast() -> list[Prefix]:
             try:
                 with self._store.history(address) as history:
-                    generation = self.defaults.resolve(history.conversation.settings, fields or {})
+                    generation = self._defaults.merge(history.conversation.settings, fields or {})
                     prefixes = self._prompter.forecast(history, generation.max_length)
             except SessionsError:  # Its next request will be told.
                 return []
@@ -221,7 +183,7 @@ class Conversations:
 
     def _take_turn(
         self, address: Address, query: Query, fields: Json, ticket: Ticket
-    ) -> Generator[Waiting | Started | Delta, None, Reply]:
+    ) -> Generator[Progress, None, Reply]:
         with self._store.history(address) as history:
             old = history.last_reply() if query.again else None
             plan, generation = self.plan(
@@ -235,7 +197,7 @@ class Conversations:
             ticket.cancelled,
             entropy=digest(address.key, ticket.once) if ticket.once else None,
         )
-        generated = yield from self._generate(request, ticket)
+        generated = yield from self.completions.generate(request, ticket)
 
         def keep(editor: Editor) -> Reply:
             is_same = editor.conversation.id == history.conversation.id  # An import can replace it.
@@ -248,23 +210,3 @@ class Conversations:
             return editor.replace_reply(old, reply, plan.window) if is_whole else reply
 
         return self._store.change(address, keep, ticket.once)
-
-    def _generate(
-        self, request: Request, ticket: Ticket
-    ) -> Generator[Waiting | Started | Delta, None, Reply | None]:
-        """Returns None if the turn was interrupted before it had a slot."""
-        stream = self._engine.submit(request)
-        try:
-            yield Started(request.generation.stream)
-            for event in stream:
-                if not isinstance(event, Delta):
-                    ticket.check_client()
-                if isinstance(event, Finished):
-                    model = self.model_name, self._engine.model.kind
-                    return Reply(event, len(request.prompt), *model, request.generation.stream)
-                if ticket.interrupted:
-                    break
-                yield event
-        finally:
-            stream.cancel()
-        return None

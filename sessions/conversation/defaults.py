@@ -1,11 +1,14 @@
 """The generation fields that hold for a request, from the layers that can set them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from sessions.backends.base import BASE_MODEL
 from sessions.engine.generator import Generation, Model
+from sessions.engine.grammars import constraint_grammar, stop_grammars
 from sessions.errors import InvalidRequest
+from sessions.fields import CONSTRAINTS
 from sessions.settings import DEFAULT_ADAPTER
 
 
@@ -15,17 +18,31 @@ class Defaults:
         adapter = DEFAULT_ADAPTER if DEFAULT_ADAPTER in model.adapters else BASE_MODEL
         self._server = {"lora": adapter, **server}
 
-    def resolve(self, *layers: Mapping[str, Any]) -> Generation:
-        """Later layers win, but stop lists add up. Each is a `GenerationFields.given()`."""
+    def resolve(self, *layers: Mapping[str, Any], native: bool = True) -> Generation:
+        """As `merge`, and checked."""
+        generation = self.merge(*layers, native=native)
+        constraint_grammar(generation)
+        stop_grammars(generation)
+        return generation
+
+    def merge(self, *layers: Mapping[str, Any], native: bool = True) -> Generation:
+        """Later layers win, but stop lists add up. Each is a `GenerationFields.given()`.
+
+        A dialect has its own defaults, and takes only the adapter from the server's.
+        """
         values: dict[str, Any] = {}
         stops: list[str | int] = []
-        for layer in (self._server, *layers):
+        for layer in (self._server if native else {"lora": self._server["lora"]}, *layers):
+            if not layer.keys().isdisjoint(CONSTRAINTS):
+                values = {name: value for name, value in values.items() if name not in CONSTRAINTS}
             values |= layer
             stops += layer.get("stop", ())
         bias = {int(token): value for token, value in values.get("logit_bias", {}).items()}
         values |= {"stop": stops, "logit_bias": bias}
         generation = Generation(**values)
         self._check(generation)
+        if generation.constraint and "repetition_penalty" not in values:
+            return replace(generation, repetition_penalty=1.0)  # JSON has to repeat itself.
         return generation
 
     def _check(self, generation: Generation) -> None:

@@ -92,11 +92,19 @@ class Prompter:
                 prefixes.append(before_query(fresh.date, [] if start is None else stored[start:]))
         return [prefix for prefix in prefixes if 0 < len(prefix) < self._context]
 
-    def raw(self, text: str, *, add_bos: bool, encode_special: bool) -> Prompt:
+    def raw(self, text: str, *, add_bos: bool, encode_special: bool = True) -> Prompt:
         """A prompt that the caller wrote whole."""
-        prompt = self._hopeless(len(text)) or self._encode(
-            text if encode_special else self._vocabulary.defuse(text), add_bos
-        )
+        guarded = text if encode_special else self._vocabulary.defuse(text)
+        return self._fitting(self._encode(guarded, add_bos))
+
+    def of_tokens(self, tokens: Sequence[int]) -> Prompt:
+        self._fitting(Prompt("", tokens))
+        if not 0 <= min(tokens) <= max(tokens) < len(self._vocabulary):
+            last = len(self._vocabulary) - 1
+            raise InvalidRequest(f"The prompt's token ids should be from 0 to {last}.")
+        return Prompt(self._vocabulary.decode(tokens), tokens)
+
+    def _fitting(self, prompt: Prompt) -> Prompt:
         if prompt.size >= self._context:
             raise prompt.too_long(self._context, "Shorten it, or serve a longer --length.")
         return _not_empty(prompt)
@@ -148,5 +156,5 @@ def _with_context(messages: list[Message], context: str) -> list[Message]:
 
 def _not_empty(prompt: Prompt) -> Prompt:
     if not prompt.tokens:
-        raise InvalidRequest("The prompt is empty. Send some text in query.", field="query")
+        raise InvalidRequest("The prompt is empty. Send some text.", field="query")
     return prompt

@@ -1,5 +1,6 @@
 """The values that the store keeps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple
@@ -115,6 +116,12 @@ class Reply:
     query_id: int | None = None
     reply_id: int | None = None
     replayed: bool = False
+    others: Sequence[Finished] = ()
+    """The further completions of `n`."""
+
+    @property
+    def completions(self) -> list[Finished]:
+        return [self.finished, *self.others]
 
     def stats(self) -> dict[str, object]:
         finished = self.finished

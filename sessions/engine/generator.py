@@ -4,11 +4,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from sessions.backends.base import digest
 from sessions.backends.vocabulary import Vocabulary
 from sessions.errors import SessionsError
+from sessions.fields import CONSTRAINTS, SAMPLERS
 
 HEARTBEAT_SECONDS = 1.0
 
@@ -35,6 +36,50 @@ class Generation:
     ignore_eos: bool = False
     lora: str = ""
     stream: bool = False
+
+    samplers: Sequence[str] = SAMPLERS
+    tfs_z: float = 1.0
+    top_a: float = 0.0
+    top_n_sigma: float = 0.0
+    dynatemp_range: float = 0.0
+    dynatemp_exponent: float = 1.0
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = -1
+    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    mirostat: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    skew: float = 0.0
+
+    json_schema: Mapping[str, Any] | Literal[""] = ""
+    regex: str = ""
+    grammar: str = ""
+    choices: Sequence[str] = ()
+    stop_regex: Sequence[str] = ()
+    token_healing: bool = False
+    logprobs: int | None = None
+
+    # No conversation has these.
+    n: int = 1
+    echo: bool = False
+    """With `logprobs`, the prompt's tokens are scored too."""
+    post_sampling_probs: bool = False
+    """`logprobs` are those that the samplers leave."""
+    penalize_prompt: bool = False
+    """The presence and frequency penalties cover `repetition_range`, not only the reply."""
+
+    def limit(self, room: int) -> int:
+        """The most new tokens, where the context has `room` for so many."""
+        return min(self.max_length, room) if self.max_length > 0 else room
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the field that holds one. An empty schema allows any JSON."""
+        return next((name for name in CONSTRAINTS if getattr(self, name) not in ("", (), [])), None)
 
 
 class Source(NamedTuple):
@@ -78,11 +123,30 @@ class Waiting:
     """Nothing has happened for a heartbeat."""
 
 
+class Likelihood(TypedDict):
+    id: int
+    token: str
+    logprob: float
+
+
+class Scored(TypedDict):
+    """A token, with the likeliest ones in its place. A prompt's first token has no `logprob`."""
+
+    id: int
+    token: str
+    logprob: float | None
+    top: list[Likelihood]
+
+
 @dataclass(frozen=True)
 class Delta:
-    """More of the text. Sent only under `stream`."""
+    """More of the text, with the tokens since the last one. Sent only under `stream`."""
 
     text: str
+    index: int = 0
+    """Which of the `n` completions it belongs to."""
+    ids: Sequence[int] = ()
+    logprobs: Sequence[Scored] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,12 +162,17 @@ class Finished:
     """Where the cached tokens' state came from: a slot, `ram` or `disk`."""
     drafted: int = 0
     accepted: int = 0
+    index: int = 0
+    ids: Sequence[int] = ()
+    """All that was sampled, also what has no part in `text`."""
+    logprobs: Sequence[Scored] = ()
 
 
 class Stream:
     """One request's events, from the thread that makes them to the thread that reads them."""
 
-    def __init__(self) -> None:
+    def __init__(self, completions: int = 1) -> None:
+        self._unfinished = completions
         # Unbounded, so that a slow reader never holds the engine. The context bounds it.
         self._events: SimpleQueue[Delta | Finished | SessionsError] = SimpleQueue()
         self.cancelled = False
@@ -116,8 +185,8 @@ class Stream:
         self.cancelled = True
 
     def __iter__(self) -> Iterator[Waiting | Delta | Finished]:
-        """Ends with `Finished`, or raises the failure."""
-        while True:
+        """Ends with the last completion's `Finished`, or raises the failure."""
+        while self._unfinished:
             try:
                 event = self._events.get(timeout=HEARTBEAT_SECONDS)
             except Empty:
@@ -125,9 +194,8 @@ class Stream:
                 continue
             if isinstance(event, SessionsError):
                 raise event
+            self._unfinished -= isinstance(event, Finished)
             yield event
-            if isinstance(event, Finished):
-                return
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -74,10 +74,14 @@ class Engine:
         return time.monotonic() - self._working_since > seconds
 
     def submit(self, request: Request) -> Stream:
-        job = Job(request, self.model)
-        if not (self.accepting and self._post(job)):
+        stream = Stream(request.generation.n)
+        leader = Job(request, self.model, stream)
+        others = (
+            Job(request, self.model, stream, leader, n) for n in range(1, request.generation.n)
+        )
+        if not (self.accepting and all(map(self._post, [leader, *others]))):
             raise _stopping()
-        return job.stream
+        return stream
 
     def expect(self, source: Source, forecast: Forecast) -> None:
         if self._settings.read_ahead:
@@ -207,18 +211,21 @@ class Engine:
         for job in [job for job in self._waiting if job.called_off]:
             job.finish("cancelled")
             self._waiting.remove(job)
-        while self._waiting and (self._slots.free or not self.accepting):
-            job = self._waiting[0]
+        for job in list(self._waiting) if self._slots.free or not self.accepting else ():
             if not self.accepting:
                 job.fail(_stopping())
+            elif not (self._slots.free and job.may_start):
+                continue
             elif job.unwanted:
                 job.finish("cancelled")
             else:
                 job.start()
-                slot = self._slots.claim(job.tokens, job.adapter, job.request.source)
-                self._running[job] = slot
+                wanted = job.tokens[:1] if job.is_scoring else job.tokens
+                self._running[job] = slot = self._slots.claim(
+                    wanted, job.adapter, job.request.source
+                )
                 job.cached_tokens, job.tier = len(slot.tokens), slot.filled_from
-            self._waiting.popleft()
+            self._waiting.remove(job)
 
     def _step(self) -> None:
         step = self._scheduler.next_step(self._running)
@@ -241,7 +248,9 @@ class Engine:
     def _advance(self, job: Job, chunk: Chunk, logits: Logits) -> None:
         slot = self._running[job]
         slot.tokens += chunk.tokens
-        if chunk.outputs:
+        if job.is_scoring:
+            job.score(len(slot.tokens) - len(chunk.tokens), logits)
+        elif chunk.outputs:
             job.suspect = False
             job.advance(logits, draft=chunk.tokens[len(chunk.tokens) - chunk.outputs + 1 :])
             if len(slot.tokens) >= len(job.tokens):  # Part of the draft was wrong.

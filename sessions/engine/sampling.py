@@ -1,132 +1,28 @@
-"""From logits to a token: bias, penalties, temperature, top-k, top-p, min-p, typical."""
+"""From logits to a token: the bias, a constraint, then the samplers that are on, in order."""
 
 import math
 import random
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sessions.backends.base import Logits
 from sessions.backends.vocabulary import Vocabulary
+from sessions.engine import filters
+from sessions.engine.filters import Candidates
 from sessions.engine.generator import Generation
+from sessions.engine.penalties import Dry, Penalties
 from sessions.errors import InvalidRequest
 
-Ids = NDArray[np.intp]
-Weights = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+Step = Callable[[Candidates], None]
 
-_COLDEST = 1e-6  # Below this, a temperature is greedy.
-
-
-class Candidates(NamedTuple):
-    """Tokens, with weights in proportion to their probabilities."""
-
-    ids: Ids
-    weights: Weights
-    ranked: bool = False
-    """Known to be in order, the likeliest first."""
-
-    def only(self, chosen: NDArray[np.bool_] | Ids | slice) -> "Candidates":
-        return Candidates(self.ids[chosen], self.weights[chosen])
-
-
-def top_indexes(scores: NDArray[np.floating], k: int) -> Ids:
-    """Where the `k` highest scores are, highest first, without sorting the rest."""
-    width = 16 * k
-    if scores.size < 8 * width:
-        return (-scores).argsort(kind="stable")[:k]
-    # At least k scores reach the k-th highest of these column maxima, and few others do.
-    maxima = scores[: scores.size - scores.size % width].reshape(-1, width).max(axis=0)
-    maxima.partition(width - k)
-    near: Ids = (scores >= maxima[width - k]).nonzero()[0]
-    return near[(-scores[near]).argsort(kind="stable")[:k]]
-
-
-def _best_with_mass(candidates: Candidates, scores: Weights, mass: float) -> Candidates:
-    """The fewest best-scoring candidates whose probabilities add up to `mass`."""
-    wanted = mass * candidates.weights.sum()
-    count = 64
-    while True:
-        best = top_indexes(scores, count)
-        sums = candidates.weights[best].cumsum()
-        if sums[-1] >= wanted or best.size < count:
-            return candidates.only(best[: sums.searchsorted(wanted) + 1])
-        count = count * 4 if count * 512 <= scores.size else scores.size + 1
-
-
-def keep_top_p(candidates: Candidates, top_p: float) -> Candidates:
-    if not candidates.ranked:
-        return _best_with_mass(candidates, candidates.weights, top_p)
-    sums = candidates.weights.cumsum()
-    return candidates.only(slice(int(sums.searchsorted(top_p * sums.item(-1))) + 1))
-
-
-def keep_min_p(candidates: Candidates, min_p: float) -> Candidates:
-    return candidates.only(candidates.weights >= min_p * candidates.weights.max())
-
-
-def keep_typical(candidates: Candidates, typical: float) -> Candidates:
-    candidates = candidates.only(candidates.weights > 1e-300)
-    probabilities = candidates.weights / candidates.weights.sum()
-    surprise = -np.log(probabilities)
-    entropy = (probabilities * surprise).sum()  # Not a dot product, which would wake BLAS threads.
-    return _best_with_mass(candidates, -np.abs(surprise - entropy), typical)
-
-
-def _filters(g: Generation) -> list[tuple[Callable[[Candidates, float], Candidates], float]]:
-    """The filters that are on, in order, each with its value."""
-    filters = [
-        (keep_top_p, g.top_p, 0 < g.top_p < 1),
-        (keep_min_p, g.min_p, g.min_p > 0),
-        (keep_typical, g.typical, 0 < g.typical < 1),
-    ]
-    return [(keep, value) for keep, value, is_on in filters if is_on]
-
-
-class Penalties:
-    """Lowers the logits of tokens already seen. Control tokens are exempt, or no reply ends."""
-
-    def __init__(self, generation: Generation, vocabulary: Vocabulary, prompt: Sequence[int]):
-        self._generation = generation
-        self._exempt = vocabulary.control | vocabulary.end_tokens
-        self._tokens = list(prompt)
-        span = generation.repetition_range
-        # Counts matter only where tokens leave the range again.
-        self._in_range = Counter(prompt[-span:] if span > 0 else set(prompt))
-        self._repeated: Ids | None = None
-        self._in_reply: Counter[int] = Counter()
-
-    def add(self, token: int) -> None:
-        self._tokens.append(token)
-        if token not in self._exempt:
-            self._in_reply[token] += 1
-            if token not in self._in_range and self._repeated is not None:
-                self._repeated = np.append(self._repeated, token)
-        self._in_range[token] += 1
-        if 0 < (span := self._generation.repetition_range) < len(self._tokens):
-            leaving = self._tokens[-span - 1]
-            self._in_range[leaving] -= 1
-            if not self._in_range[leaving]:
-                del self._in_range[leaving]
-                self._repeated = None
-
-    def apply(self, logits: Logits) -> None:
-        g = self._generation
-        if (penalty := g.repetition_penalty) != 1:
-            if self._repeated is None:
-                self._repeated = np.fromiter(self._in_range.keys() - self._exempt, np.intp)
-            seen = logits[self._repeated]
-            logits[self._repeated] = np.where(seen > 0, seen / penalty, seen * penalty)
-        if g.presence_penalty or g.frequency_penalty:
-            counts = np.fromiter(self._in_reply.values(), np.float32)
-            ids = np.fromiter(self._in_reply, np.intp)
-            logits[ids] -= counts * g.frequency_penalty + g.presence_penalty
+_ZIPF_SAMPLE = 100  # The likeliest tokens, from which Mirostat 1 estimates the distribution.
 
 
 class Sampler:
-    """Picks one reply's tokens. Each takes one random number, so a seed fixes them all."""
+    """Picks one reply's tokens. A seed fixes all its random numbers."""
 
     def __init__(
         self,
@@ -134,46 +30,115 @@ class Sampler:
         vocabulary: Vocabulary,
         prompt: Sequence[int],
         entropy: str | None = None,
+        index: int = 0,
     ):
-        self._generation = generation
-        self._random = random.Random(entropy if generation.seed == -1 else str(generation.seed))
-        self._penalties = Penalties(generation, vocabulary, prompt)
-        self._filters = _filters(generation)
-        bias = {t: -np.inf if b is False else b for t, b in generation.logit_bias.items()}
-        if generation.ignore_eos:
+        self._generation = g = generation
+        seed = entropy if g.seed == -1 else str(g.seed)
+        self._random = random.Random(f"{seed} {index}" if seed and index else seed)
+        self._memories: dict[str, Penalties | Dry] = {}
+        if g.repetition_penalty != 1 or g.presence_penalty or g.frequency_penalty:
+            self._memories["penalties"] = Penalties(g, vocabulary, prompt)
+        if g.dry_multiplier and g.dry_penalty_last_n:
+            self._memories["dry"] = Dry(g, vocabulary, prompt)
+        self._most_surprise = 2 * g.mirostat_tau
+        self._steps = self._steps_that_are_on()
+        bias = {t: -np.inf if b is False else b for t, b in g.logit_bias.items()}
+        if g.ignore_eos:
             bias |= dict.fromkeys(vocabulary.end_tokens, -np.inf)
         self._biased = np.fromiter(bias, np.intp)
         self._bias = np.fromiter(bias.values(), np.float32)
 
-    def pick(self, logits: Logits) -> int:
-        """Overwrites `logits`."""
-        candidates = self.candidates(logits)
-        sums = candidates.weights.cumsum()
-        token = candidates.ids.item(
-            sums.searchsorted(self._random.random() * sums.item(-1), "right")
-        )
-        self._penalties.add(token)
-        return token
-
-    def candidates(self, logits: Logits) -> Candidates:
+    def candidates(self, logits: Logits, allowed: Mask | None = None) -> Candidates:
         """The distribution that the next token is drawn from. Overwrites `logits`."""
-        g = self._generation
         if self._biased.size:
             logits[self._biased] += self._bias
-        self._penalties.apply(logits)
-        best = logits.argmax()  # A NaN counts as the highest.
-        highest = logits.item(best)
+        candidates = Candidates(logits)
+        if allowed is not None:
+            candidates.keep(allowed)
+        highest = candidates.logits.max(initial=-math.inf)  # A NaN counts as the highest.
         if highest == -math.inf:
-            raise InvalidRequest("logit_bias bans every token. Allow one.", field="logit_bias")
+            problem = "logit_bias or ignore_eos bans every token that may follow. Allow one."
+            raise InvalidRequest(problem, field="logit_bias")
         if not math.isfinite(highest):
             raise FloatingPointError("the model's logits are not finite")
-        if g.temperature < _COLDEST:
-            return Candidates(np.array([best]), np.ones(1))
-        # Temperature keeps the order, so top-k may go first and spare it most of the vocabulary.
-        ranked = 0 < g.top_k < logits.size
-        ids = top_indexes(logits, g.top_k) if ranked else np.arange(logits.size)
-        weights = np.exp((logits[ids] - highest) / g.temperature, dtype=np.float64)
-        candidates = Candidates(ids, weights, ranked)
-        for keep, value in self._filters:
-            candidates = keep(candidates, value)
+        for step in self._steps:
+            step(candidates)
         return candidates
+
+    def draw(self, candidates: Candidates) -> int:
+        sums = candidates.weights().cumsum()
+        chance = self._random.random() ** math.exp(-self._generation.skew)
+        below_all = math.nextafter(sums.item(-1), 0)
+        token = candidates.ids.item(sums.searchsorted(chance * below_all, "right"))
+        self.accept(token, candidates)
+        return token
+
+    def accept(self, token: int, candidates: Candidates) -> None:
+        g = self._generation
+        for memory in self._memories.values():
+            memory.add(token)
+        if g.mirostat:
+            surprise = -math.log2(candidates.probabilities()[candidates.ids == token].item())
+            self._most_surprise -= g.mirostat_eta * (surprise - g.mirostat_tau)
+
+    def _steps_that_are_on(self) -> list[Step]:
+        g = self._generation
+        low, high = max(g.temperature - g.dynatemp_range, 0), g.temperature + g.dynatemp_range
+        every: dict[str, tuple[object, Step]] = {
+            "temperature": (g.temperature != 1, lambda c: c.divide(g.temperature)),
+            "top_k": (g.top_k > 0, lambda c: c.keep_best(min(g.top_k, c.row.size))),
+            "top_p": (0 < g.top_p < 1, lambda c: filters.top_p(c, g.top_p)),
+            "top_a": (g.top_a, lambda c: filters.top_a(c, g.top_a)),
+            "min_p": (g.min_p, lambda c: filters.min_p(c, g.min_p)),
+            "tfs_z": (0 < g.tfs_z < 1, lambda c: filters.tail_free(c, g.tfs_z)),
+            "typ_p": (0 < g.typical < 1, lambda c: filters.typical(c, g.typical)),
+            "top_n_sigma": (g.top_n_sigma > 0, lambda c: filters.top_n_sigma(c, g.top_n_sigma)),
+            "xtc": (g.xtc_probability and g.xtc_threshold <= 0.5, self._sometimes_exclude),
+            "mirostat": (True, self._zipf_cut if g.mirostat == 1 else self._surprise_cut),
+        }
+        if is_dynamic := g.dynatemp_range and not g.mirostat:
+            exponent = g.dynatemp_exponent
+            every["temperature"] = (
+                True,
+                lambda c: filters.dynamic_temperature(c, low, high, exponent),
+            )
+        steps = {name: step for name, (is_on, step) in every.items() if is_on}
+        steps |= {name: _lowering(memory) for name, memory in self._memories.items()}
+        order = [
+            n for n in (("temperature", "mirostat") if g.mirostat else g.samplers) if n in steps
+        ]
+        # A plain temperature keeps the ranking, so top-k may go first and spare it most tokens.
+        at = order.index("top_k") if "top_k" in order else 0
+        if at and order[at - 1] == "temperature" and not is_dynamic and g.temperature:
+            order[at - 1 : at + 1] = "top_k", "temperature"
+        ranking: list[Step] = [lambda c: c.keep_best(c.row.size)] if g.skew else []
+        return [steps[name] for name in order] + ranking
+
+    def _sometimes_exclude(self, candidates: Candidates) -> None:
+        if self._random.random() < self._generation.xtc_probability:
+            filters.exclude_top_choices(candidates, self._generation.xtc_threshold)
+
+    def _zipf_cut(self, candidates: Candidates) -> None:
+        logits = candidates.logits
+        best = logits[filters.top_indexes(logits, _ZIPF_SAMPLE)].astype(np.float64)
+        best = best[best > -np.inf]
+        steps = np.diff(np.log(np.arange(1, best.size + 1)))
+        with np.errstate(all="ignore"):  # A flat or a tiny distribution gives no estimate.
+            s = (steps * -np.diff(best)).sum() / (steps * steps).sum()
+            share = (s - 1) / (1 - np.float64(candidates.row.size) ** (1 - s))
+            count = (share * np.exp2(self._most_surprise)) ** (1 / s)
+        if count < logits.size:
+            candidates.keep_best(max(int(count), 1))
+
+    def _surprise_cut(self, candidates: Candidates) -> None:
+        weights = candidates.weights()
+        least = weights.sum() * 2 ** -min(max(self._most_surprise, 0), 1000)
+        candidates.keep(weights >= min(least, 1))
+
+
+def _lowering(memory: Penalties | Dry) -> Step:
+    def step(candidates: Candidates) -> None:
+        memory.apply(candidates.row)
+        candidates.ranked = False
+
+    return step

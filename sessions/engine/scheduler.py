@@ -12,6 +12,8 @@ STEPS_PER_ADAPTER = 16
 LONGEST_DRAFTING_STEP = 16
 """Beyond this many tokens, one more in a step costs about what it can save."""
 
+_LONGEST_SCORED_CHUNK = 32  # Each of its tokens gives a row of logits as long as the vocabulary.
+
 
 class Scheduler:
     def __init__(self, batch_size: int, slots: int, chunk: int, *, drafting: bool) -> None:
@@ -61,6 +63,9 @@ class Scheduler:
 def _chunk(job: Job, slot: Slot, most: int) -> Chunk:
     start = len(slot.tokens)
     end = min(start + most, len(job.tokens))
+    if job.is_scoring:
+        end = min(end, start + _LONGEST_SCORED_CHUNK, len(job.tokens) - 1)
+        return Chunk(slot.index, job.tokens[start:end], outputs=end - start)
     # A step's size shows in the logits' last digits. A repeated prompt has only its last token
     # computed, so under a seed that token gets a step to itself the first time too.
     if job.request.generation.seed != -1 and start + 1 < end == len(job.tokens):

@@ -5,26 +5,62 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 from sessions.backends.vocabulary import Vocabulary
+from sessions.engine import grammars
+
+_MOST_HELD = 1024  # Characters, for a pattern. The start of a longer match has left already.
+
+
+class StopPattern:
+    """Finds a regular expression with automata, so in time linear in the text."""
+
+    def __init__(self, match: str, ending: str) -> None:
+        tokenizer = grammars.byte_tokenizer()
+        self._end_token = tokenizer.eos_token
+        self._match = grammars.matcher(tokenizer, match, "stop_regex")
+        self._ending = grammars.matcher(tokenizer, ending, "stop_regex")
+
+    def first_end(self, piece: str) -> int | None:
+        """Reads on, and says where in `piece` the first match is complete."""
+        for at, character in enumerate(piece, 1):
+            self._ending.consume_tokens(list(character.encode()))
+            grammars.check(self._ending, "stop_regex")
+            if self._ending.is_accepting():
+                return at
+        return None
+
+    def first_start(self, text: str, *, whole: bool) -> int:
+        """Of a match that ends with `text`, or unless `whole` may go on beyond it."""
+        first = max(len(text) - _MOST_HELD, 0)
+        for at in range(first, len(text)):
+            tokens = [*text[at:].encode(), *[self._end_token] * whole]
+            if self._match.validate_tokens(tokens) == len(tokens):
+                return at
+        return 0 if whole else len(text)
 
 
 class StopGate:
-    """Lets text through up to the first stop string, holding back what may be the start of one."""
+    """Lets text through up to the first stop, holding back what may be the start of one."""
 
-    def __init__(self, stops: Iterable[str]) -> None:
+    def __init__(self, stops: Iterable[str], pattern: StopPattern | None = None) -> None:
         self._stops = sorted(set(filter(None, stops)))
+        self._pattern = pattern
         self.held = ""
         self.stopped_at: str | None = None
 
     def feed(self, piece: str) -> str:
-        if not self._stops:
+        if not (self._stops or self._pattern):
             return piece
         text, self.held = self.held + piece, ""
         hits = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if self._pattern and (end := self._pattern.first_end(piece)):
+            end += len(text) - len(piece)
+            hits.append((end, self._pattern.first_start(text[:end], whole=True)))
         if hits:
             end, start = min(hits)
             self.stopped_at = text[start:end]
             return text[:start]
-        start = next((at for at in range(len(text)) if self._starts_a_stop(text[at:])), len(text))
+        start = self._pattern.first_start(text, whole=False) if self._pattern else len(text)
+        start = next((at for at in range(start) if self._starts_a_stop(text[at:])), start)
         self.held = text[start:]
         return text[:start]
 
@@ -36,8 +72,9 @@ class StopGate:
 class Detokenizer:
     """Gives whole characters only. A control token has no text, unless a stop string holds it."""
 
-    def __init__(self, vocabulary: Vocabulary, stops: Iterable[str]) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, stops: Iterable[str], skip: int = 0) -> None:
+        """The first `skip` bytes are the prompt's, which token healing took back."""
+        self._vocabulary, self._skip = vocabulary, skip
         self._stops = list(stops)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
 
@@ -46,4 +83,6 @@ class Detokenizer:
             text = self._vocabulary.text_of(token)
             if not any(text in stop for stop in self._stops):
                 return ""
-        return self._decoder.decode(self._vocabulary.pieces[token])
+        piece, skip = self._vocabulary.pieces[token], self._skip
+        self._skip = max(skip - len(piece), 0)
+        return self._decoder.decode(piece[skip:])

@@ -58,9 +58,10 @@ class Metrics:
         finished = reply.finished
         self._prompt.labels(finished.tier).inc(finished.cached_tokens)
         self._prompt.labels("computed").inc(reply.prompt_tokens - finished.cached_tokens)
-        self._generated.inc(finished.tokens)
-        self._drafted.inc(finished.drafted)
-        self._accepted.inc(finished.accepted)
+        for each in reply.completions:
+            self._generated.inc(each.tokens)
+            self._drafted.inc(each.drafted)
+            self._accepted.inc(each.accepted)
         self._rate.observe(finished.tokens / finished.seconds)
         if finished.first_text_seconds is not None:
             self._first_text.observe(finished.first_text_seconds)

@@ -1,6 +1,7 @@
 """The native routes that start a conversation or generate."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from uuid import uuid4
 
 from bottle import response
@@ -8,13 +9,14 @@ from bottle import response
 from sessions.conversation.prompts import Query
 from sessions.conversation.receipts import Once
 from sessions.conversation.records import Reply
-from sessions.errors import UnknownConversation
+from sessions.engine.generator import Delta, Finished
+from sessions.errors import SessionsError, UnknownConversation
 from sessions.fields import GenerationFields
 from sessions.service import Service
 from sessions.web.exchange import address, read, read_change, reply_to, with_ignored
 from sessions.web.openapi import Route
 from sessions.web.requests import ChatBody, CompleteBody, PromptBody, RegenerateBody
-from sessions.web.responses import answer, client_watch, error_reply
+from sessions.web.responses import Event, Wire, answer, client_watch, error_reply
 from sessions.web.visits import visit
 
 
@@ -48,25 +50,17 @@ class NativeRoutes:
     def complete(self) -> Iterator[bytes]:
         """Continue raw text, and store nothing."""
         body = read(CompleteBody, self._settings)
-        events = self._conversations.complete(
-            body.query,
-            body.given(),
-            client_watch(),
-            add_bos=body.add_bos,
-            encode_special=body.encode_special,
-            owner=visit().owner,
+        completions = self._conversations.completions
+        generation = completions.defaults.resolve(body.given(), {"n": body.n, "echo": body.echo})
+        prompt = completions.prompter.raw(
+            body.query, add_bos=body.add_bos, encode_special=body.encode_special
         )
-        return answer(
-            events, lambda reply: with_ignored(body, _generated(reply)), stream=bool(body.stream)
-        )
+        events = completions.complete(prompt, generation, visit().owner, client_watch())
+        return answer(events, _Native(body, indexed=body.n > 1), stream=generation.stream)
 
     def _turn(
         self, uuid: str | int, query: Query, body: GenerationFields, once: Once | None
     ) -> Iterator[bytes]:
-        def describe(reply: Reply) -> Mapping[str, object]:
-            turn = {k: getattr(reply, k) for k in ("dropped_messages", "query_id", "reply_id")}
-            return with_ignored(body, {"uuid": uuid, **_generated(reply), **turn})
-
         def fail(error: Exception) -> bytes:
             reply = error_reply(error)
             if self._settings.legacy and not query.again and isinstance(error, UnknownConversation):
@@ -74,20 +68,51 @@ class NativeRoutes:
             return reply
 
         events = self._conversations.chat(address(uuid), query, body.given(), client_watch(), once)
-        return answer(events, describe, stream=bool(body.stream), fail=fail, detached=bool(once))
+        return answer(
+            events, _Native(body, uuid), stream=bool(body.stream), fail=fail, detached=bool(once)
+        )
 
 
-def _generated(reply: Reply) -> dict[str, object]:
-    finished = reply.finished
+@dataclass(frozen=True)
+class _Native(Wire):
+    body: GenerationFields
+    uuid: str | int | None = None
+    indexed: bool = False
+
+    def whole(self, reply: Reply) -> Mapping[str, object]:
+        finished = reply.finished
+        result = _completion(finished) | {
+            "ctx": reply.prompt_tokens + finished.tokens,
+            "rate": round(finished.tokens / finished.seconds, 2),
+            "model": reply.model,
+            "type": reply.kind,
+            "prompt_tokens": reply.prompt_tokens,
+            "cached_tokens": finished.cached_tokens,
+        }
+        if reply.others:
+            result["completions"] = [_completion(each) for each in reply.completions]
+        if self.uuid is not None:
+            turn = {k: getattr(reply, k) for k in ("dropped_messages", "query_id", "reply_id")}
+            result = {"uuid": self.uuid, **result, **turn}
+        return with_ignored(self.body, result)
+
+    def delta(self, delta: Delta) -> Iterable[Event]:
+        index = {"index": delta.index} if self.indexed else {}
+        logprobs = {"logprobs": delta.logprobs} if delta.logprobs else {}
+        return [{"delta": delta.text, **index, **logprobs}]
+
+    def last(self, reply: Reply) -> Iterable[Event]:
+        return [{**self.whole(reply), "done": True}]
+
+    def failure(self, error: SessionsError) -> Iterable[Event]:
+        return [{**error.as_json(), "done": True}]
+
+
+def _completion(finished: Finished) -> dict[str, object]:
     return {
         "text": finished.text,
         "tokens": finished.tokens,
-        "ctx": reply.prompt_tokens + finished.tokens,
-        "rate": round(finished.tokens / finished.seconds, 2),
-        "model": reply.model,
-        "type": reply.kind,
         "finish_reason": finished.reason,
         "stop_text": finished.stop_text,
-        "prompt_tokens": reply.prompt_tokens,
-        "cached_tokens": finished.cached_tokens,
+        **({"logprobs": finished.logprobs} if finished.logprobs else {}),
     }

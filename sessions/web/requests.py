@@ -13,7 +13,7 @@ from sessions.conversation.arriving import Messages, Metadata, Text, Uuid
 from sessions.conversation.conversations import Setup
 from sessions.conversation.prompts import Query
 from sessions.conversation.records import Message, Overflow
-from sessions.fields import GenerationFields
+from sessions.fields import CompletionCount, GenerationFields
 from sessions.validation import Fields, Integer, fold_case
 
 LONGEST_PAGE = 1000
@@ -73,6 +73,8 @@ class CompleteBody(GenerationFields):
     query: Text
     add_bos: bool = False
     encode_special: bool = True
+    n: CompletionCount = 1
+    echo: bool = False
 
 
 class AppendBody(Fields):

@@ -5,16 +5,18 @@ import logging
 import select
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 
 from bottle import request, response
 
 from sessions import errors
-from sessions.conversation.conversations import Events, Started
+from sessions.conversation.completions import Events, Started
 from sessions.conversation.records import Reply
 from sessions.conversation.turns import ClientGone, Gone
 from sessions.engine.generator import Delta
+from sessions.web.failures import describe_error, status_of
 from sessions.web.visits import visit
 
 log = logging.getLogger(__name__)
@@ -22,22 +24,26 @@ log = logging.getLogger(__name__)
 PING_SECONDS = 5
 """How long a stream stays silent. Until its first ping, an error can still have its status."""
 
-_STATUSES = {
-    errors.InvalidRequest: 400,
-    errors.Unsupported: 400,
-    errors.ContextExceeded: 400,
-    errors.Unauthorized: 401,
-    errors.Forbidden: 403,
-    errors.NotFound: 404,
-    errors.MethodNotAllowed: 405,
-    errors.Conflict: 409,
-    errors.TooLarge: 413,
-    errors.KeyReused: 422,
-    errors.ConversationBusy: 429,
-    errors.Busy: 503,
-    errors.DiskFull: 507,
-    errors.SessionsError: 500,
-}
+Event = Mapping[str, object] | bytes
+"""An object for a `data:` line, or a whole server-sent event."""
+
+
+class Wire(ABC):
+    """How a dialect writes one request's reply."""
+
+    @abstractmethod
+    def whole(self, reply: Reply) -> Mapping[str, object]: ...
+
+    def delta(self, delta: Delta) -> Iterable[Event]:
+        return ()
+
+    def last(self, reply: Reply) -> Iterable[Event]:
+        """What ends a stream."""
+        return [self.whole(reply)]
+
+    def failure(self, error: errors.SessionsError) -> Iterable[Event]:
+        """What ends a stream that fails after its headers have left."""
+        return [describe_error(error, request.path)]
 
 
 def encode(body: Mapping[str, object]) -> bytes:
@@ -51,12 +57,12 @@ def json_reply(body: Mapping[str, object]) -> bytes:
 
 def error_reply(error: Exception) -> bytes:
     known = _explained(error)
-    response.status = next(status for kind, status in _STATUSES.items() if isinstance(known, kind))
+    response.status = status_of(known)
     if isinstance(known, errors.Busy):
         response.set_header("Retry-After", "1")
     if isinstance(known, errors.Unauthorized):
         response.set_header("WWW-Authenticate", "Bearer")
-    return json_reply(known.as_json())
+    return json_reply(describe_error(known, request.path))
 
 
 def client_watch() -> Gone:
@@ -78,7 +84,7 @@ def client_watch() -> Gone:
 
 def answer(
     events: Events,
-    describe: Callable[[Reply], Mapping[str, object]],
+    wire: Wire,
     *,
     stream: bool,
     fail: Callable[[Exception], bytes] = error_reply,
@@ -97,17 +103,19 @@ def answer(
                 if isinstance(event, Reply):
                     visit().reply = event
                 if isinstance(event, Reply) and not stream:
-                    body = json_reply(describe(event))
+                    body = json_reply(wire.whole(event))
                     response.content_length = len(body)
                     yield body
                     return
                 if isinstance(event, Reply):
-                    data = _event({**describe(event), "done": True})
+                    data = _sent(wire.last(event))
                 elif isinstance(event, Delta):
-                    data = _event({"delta": event.text})
+                    data = _sent(wire.delta(event))
                 elif stream and time.monotonic() - last_sent >= PING_SECONDS:
                     data = b": ping\n\n"
                 else:
+                    data = b""
+                if not data:
                     continue
                 if not opened:
                     response.content_type = "text/event-stream; charset=utf-8"
@@ -122,12 +130,16 @@ def answer(
                         visit().reply = event
             raise
         except Exception as error:
-            yield _event({**_explained(error).as_json(), "done": True}) if opened else fail(error)
+            yield _sent(wire.failure(_explained(error))) if opened else fail(error)
 
 
-def _event(body: Mapping[str, object]) -> bytes:
+def server_event(body: Mapping[str, object]) -> bytes:
     # ASCII, as some clients also split lines at U+2028 and the like.
     return b"data: %s\n\n" % json.dumps(body).encode()
+
+
+def _sent(events: Iterable[Event]) -> bytes:
+    return b"".join(each if isinstance(each, bytes) else server_event(each) for each in events)
 
 
 def _explained(error: Exception) -> errors.SessionsError:

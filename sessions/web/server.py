@@ -171,7 +171,7 @@ def _announce(service: Service, listeners: list[Any]) -> None:
             "Anyone who can reach it can read and delete every conversation. Set --api-key."
         )
     log.info("Conversations are kept in %s.", service.store.path)
-    log.info("Ready: %s at %s", service.conversations.model_name, ", ".join(map(str, listeners)))
+    log.info("Ready: %s at %s", service.completions.model_name, ", ".join(map(str, listeners)))
 
 
 def _watch(engine: Engine, notifier: Notifier) -> None:

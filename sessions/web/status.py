@@ -6,6 +6,7 @@ from dataclasses import asdict
 from bottle import response
 
 from sessions.errors import Busy
+from sessions.fields import GenerationFields
 from sessions.service import Service
 from sessions.web.metrics import Metrics
 from sessions.web.openapi import Route, document
@@ -18,7 +19,7 @@ class StatusRoutes:
     def __init__(self, service: Service, metrics: Metrics, others: Sequence[Route]) -> None:
         self._service, self._metrics, self._others = service, metrics, others
         model = service.engine.model
-        name = service.conversations.model_name
+        name = service.completions.model_name
         self._served = {"model": name, "type": model.kind, "context_length": model.context}
         self.routes = [
             Route("GET", "/health", self.health),
@@ -40,10 +41,11 @@ class StatusRoutes:
     def model(self) -> bytes:
         """The model, its adapters, and this server's defaults."""
         conversations = self._service.conversations
+        defaults = self._service.completions.defaults.merge()
         choices = {
             "adapters": sorted(self._service.engine.model.adapters),
             "template": conversations.format.template,
-            "defaults": asdict(conversations.defaults.resolve()),
+            "defaults": {name: getattr(defaults, name) for name in GenerationFields.model_fields},
         }
         return json_reply(self._served | choices)
 

@@ -77,14 +77,9 @@ def test_state_from_a_file_and_drafts_leave_the_engines_logits_alone(
     served, tiny, oracle, cache_dir, tmp_path, monkeypatch
 ):
     runtime, folder = served[0], tiny(served[1])
-    rows, pick = [], Sampler.pick
-
-    def recording(sampler, row):
-        rows.append(row.copy())
-        pick(sampler, row)
-        return reply[len(rows) - 1]
-
-    monkeypatch.setattr(Sampler, "pick", recording)
+    rows = []
+    monkeypatch.setattr(Sampler, "candidates", lambda _, row, allowed: rows.append(row.copy()))
+    monkeypatch.setattr(Sampler, "draw", lambda *_: reply[len(rows) - 1])
     prompt, reply = TOKENS[:100], TOKENS[20:40] + TOKENS[200:205]  # A quotation, then a miss.
     for length, max_length in ((90, 1), (100, len(reply))):
         rows.clear()

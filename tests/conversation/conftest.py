@@ -31,6 +31,11 @@ class Bot:
         assert isinstance(reply, Reply)
         return reply
 
+    def complete(self, text, **fields):
+        completions = self.service.completions
+        prompt = completions.prompter.raw(text, add_bos=False)
+        return completions.complete(prompt, completions.defaults.resolve(fields), "default", bool)
+
     def plan(self, text=None, context="", name=None, **fields):
         with self.service.store.history(self.address) as history:
             return self.conversations.plan(history, _query(text, context, name), fields)[0]

@@ -85,9 +85,7 @@ def test_a_request_waits_for_one_small_step_at_most(eager):
     bot.backend.before_step = lambda chunks: (reading.set(), arrived.wait())
     bot.put(("system", "x" * 3000))
     reading.wait()
-    list(
-        bot.conversations.complete("?", {"max_length": 1}, bool, add_bos=False, encode_special=True)
-    )
+    list(bot.complete("?", max_length=1))
     settle(engine)
     sizes = [len(chunks[0].tokens) for chunks, _ in bot.backend.steps]
     assert sizes[:2] == [64, 1] and max(sizes) == 64 and sum(sizes) == 1 + 3000 + len("USER: ")
@@ -174,5 +172,5 @@ def test_deleting_a_conversation_deletes_its_state(eager, tmp_path):
     bot.conversations.delete(bot.address)
     assert list(tmp_path.glob("cache/state/*/*")) == []
     text = PERSONA[1] + "USER: Hi"
-    *_, reply = bot.conversations.complete(text, {}, bool, add_bos=False, encode_special=True)
+    *_, reply = bot.complete(text)
     assert reply.finished.cached_tokens == 0

@@ -7,8 +7,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sessions.engine.filters import top_indexes
 from sessions.engine.generator import Generation
-from sessions.engine.sampling import Sampler, top_indexes
+from sessions.engine.sampling import Sampler
 from sessions.errors import InvalidRequest
 from tests.support.scripted import EOS, IM_END, ByteVocabulary
 
@@ -16,8 +17,13 @@ VOCABULARY = ByteVocabulary()
 PLAIN = {"temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
 
 
+class Picker(Sampler):
+    def pick(self, row):
+        return self.draw(self.candidates(row))
+
+
 def sampler(prompt=(0,), **fields):
-    return Sampler(Generation(**PLAIN | fields), VOCABULARY, prompt)
+    return Picker(Generation(**PLAIN | fields), VOCABULARY, prompt)
 
 
 def logits(scores):
@@ -27,9 +33,8 @@ def logits(scores):
 
 
 def probabilities(sampler, row):
-    ids, weights, _ = sampler.candidates(row.copy())
-    dense = np.zeros(row.size)
-    dense[ids] = weights / weights.sum()
+    candidates, dense = sampler.candidates(row.copy()), np.zeros(row.size)
+    dense[candidates.ids] = candidates.probabilities()
     return dense
 
 

@@ -35,9 +35,6 @@ class ByteVocabulary(Vocabulary):
     def _tokenize(self, text, place):
         return [self.ids[piece] for piece in self._piece.findall(text.encode())]
 
-    def decode(self, tokens):
-        return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
-
 
 def reciting(script):
     """A model that goes on with `script` from wherever the tokens end in its start, then ends."""
