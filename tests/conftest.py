@@ -70,3 +70,11 @@ def reference_model(checkpoint):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(checkpoint, dtype="float32").eval()
+
+
+@pytest.fixture(scope="session")
+def gguf_file(checkpoint, cache_dir) -> Path:
+    """The real model, as the service converts it."""
+    from sessions.backends.convert import checkpoint_to_gguf
+
+    return checkpoint_to_gguf(checkpoint, cache_dir, "q8_0")
