@@ -20,6 +20,7 @@ class LlamaServer(Server):
 
     def wait_until_ready(self):
         self.http.base_url = f"http://127.0.0.1:{self.port}"
+        self.http.headers["Connection"] = "close"  # It hangs up after a stream, unannounced.
         try:
             eventually(self._is_ready, 300)
         except BaseException:
