@@ -5,7 +5,15 @@ from pathlib import Path
 
 import click
 
-from benchmarks import archive, overhead, record, throughput, transformers_backend, waiting
+from benchmarks import (
+    archive,
+    constrained,
+    overhead,
+    record,
+    throughput,
+    transformers_backend,
+    waiting,
+)
 from benchmarks.results import HEADER
 from benchmarks.stage import Stage
 
@@ -22,6 +30,7 @@ WORKLOADS = {
         throughput.one_stream,
         throughput.eight_bots,
         throughput.second_start,
+        constrained.json_schema,
         overhead.turn_overhead,
         archive.archive,
         transformers_backend.transformers,

@@ -31,14 +31,14 @@ class Defaults:
         A dialect has its own defaults, and takes only the adapter from the server's.
         """
         values: dict[str, Any] = {}
-        stops: list[str | int] = []
+        stops: dict[str, list[Any]] = {"stop": [], "stop_regex": []}
         for layer in (self._server if native else {"lora": self._server["lora"]}, *layers):
             if not layer.keys().isdisjoint(CONSTRAINTS):
                 values = {name: value for name, value in values.items() if name not in CONSTRAINTS}
             values |= layer
-            stops += layer.get("stop", ())
+            stops = {name: [*so_far, *layer.get(name, ())] for name, so_far in stops.items()}
         bias = {int(token): value for token, value in values.get("logit_bias", {}).items()}
-        values |= {"stop": stops, "logit_bias": bias}
+        values |= {**stops, "logit_bias": bias}
         generation = Generation(**values)
         self._check(generation)
         if generation.constraint and "repetition_penalty" not in values:

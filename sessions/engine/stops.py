@@ -30,8 +30,7 @@ class StopPattern:
 
     def first_start(self, text: str, *, whole: bool) -> int:
         """Of a match that ends with `text`, or unless `whole` may go on beyond it."""
-        first = max(len(text) - _MOST_HELD, 0)
-        for at in range(first, len(text)):
+        for at in range(0 if whole else max(len(text) - _MOST_HELD, 0), len(text)):
             tokens = [*text[at:].encode(), *[self._end_token] * whole]
             if self._match.validate_tokens(tokens) == len(tokens):
                 return at

@@ -1,10 +1,12 @@
 """The three core routes on the real model and each back end, with transformers as the oracle."""
 
+import json
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jsonschema_rs
 import pytest
 import torch
 
@@ -50,6 +52,25 @@ def assert_greedy(model, tokenizer, prompt, text):
     with torch.no_grad():
         logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
     assert reply and (logits.max(-1).values - logits[range(len(reply)), reply]).max() < NEAR_TIE
+
+
+def test_scores_of_prompt_and_reply_are_transformers_own(server, reference_model):
+    text = "The quick brown fox jumps over the lazy dog. " * 4 + "The"
+    scored = server.complete(text, echo=True, logprobs=1, **GREEDY | {"max_length": 3})["logprobs"]
+    ids = [each["id"] for each in scored]
+    with torch.no_grad():
+        expected = reference_model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+    errors = [abs(s["logprob"] - row[s["id"]]) for s, row in zip(scored[1:], expected, strict=True)]
+    assert len(errors) > 40 and max(errors) < NEAR_TIE and sum(errors) / len(errors) < 0.1
+
+
+def test_a_schema_and_healing_hold_on_the_real_tokens(server):
+    properties = {"città": {"type": "string", "maxLength": 9}, "big": {"type": "boolean"}}
+    schema = {"properties": properties, "required": [*properties], "additionalProperties": False}
+    reply = server.complete("Paris, as JSON: ", json_schema=schema | {"type": "object"}, n=2)
+    assert all(jsonschema_rs.is_valid(schema, json.loads(c["text"])) for c in reply["completions"])
+    healed = server.complete("The capital of France is Par", token_healing=True, **GREEDY)
+    assert healed["text"].startswith("is")
 
 
 def test_a_conversation_is_transformers_own_and_is_never_reread(
