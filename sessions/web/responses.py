@@ -26,31 +26,33 @@ PING_SECONDS = 5
 
 Event = Mapping[str, object] | bytes
 """An object for a `data:` line, or a whole server-sent event."""
+Whole = Mapping[str, object] | list[Mapping[str, object]]
 
 
 class Wire(ABC):
     """How a dialect writes one request's reply."""
 
     @abstractmethod
-    def whole(self, reply: Reply) -> Mapping[str, object]: ...
+    def whole(self, reply: Reply) -> Whole: ...
 
     def delta(self, delta: Delta) -> Iterable[Event]:
         return ()
 
     def last(self, reply: Reply) -> Iterable[Event]:
         """What ends a stream."""
-        return [self.whole(reply)]
+        whole = self.whole(reply)
+        return whole if isinstance(whole, list) else [whole]
 
     def failure(self, error: errors.SessionsError) -> Iterable[Event]:
         """What ends a stream that fails after its headers have left."""
         return [describe_error(error, request.path)]
 
 
-def encode(body: Mapping[str, object]) -> bytes:
+def encode(body: Whole) -> bytes:
     return json.dumps(body, ensure_ascii=False).encode(errors="replace")
 
 
-def json_reply(body: Mapping[str, object]) -> bytes:
+def json_reply(body: Whole) -> bytes:
     response.content_type = "application/json"
     return encode(body) + b"\n"
 
