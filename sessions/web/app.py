@@ -38,7 +38,7 @@ class Application(Bottle):  # type: ignore[misc]
     def __init__(self, settings: Settings) -> None:
         super().__init__(autojson=False)
         self.settings = settings
-        self._guards = Guards(settings)
+        self.guards = Guards(settings)
         self._metrics = Metrics()
         self._threads = threading.Semaphore(request_threads(settings))
         self._services: list[Service] = []  # Bottle refuses to set an attribute twice.
@@ -61,12 +61,16 @@ class Application(Bottle):  # type: ignore[misc]
         self._services.append(service)
 
     def finish(self, environ: dict[str, Any], status: int) -> None:
-        """Call once the last byte has left. The log gets nothing that a user wrote."""
+        """Call once the last byte has left."""
         ended: Visit = environ[ENVIRON_KEY]
         if ended.counted:
             self._threads.release()
         route = environ.get("bottle.route")
         method, path = (route.method, route.name) if route else self._unrouted(environ)
+        self.record(method, path, status, ended)
+
+    def record(self, method: str, path: str, status: int, ended: Visit) -> None:
+        """Count a request and log it. The log gets nothing that a user wrote."""
         self._metrics.count_request(method, path, status)
         if ended.reply and not ended.reply.replayed:
             self._metrics.count_reply(ended.reply)
@@ -86,7 +90,7 @@ class Application(Bottle):  # type: ignore[misc]
 
         def start(status: str, headers: list[tuple[str, str]], failure: object = None) -> Any:
             origin = environ.get("HTTP_ORIGIN")
-            if origin and self._guards.shares_with(origin):
+            if origin and self.guards.shares_with(origin):
                 headers.append(("Access-Control-Allow-Origin", origin))
                 headers.append(("Access-Control-Expose-Headers", "Retry-After"))
             return start_response(status, [*headers, ("Vary", "Origin")], failure)
@@ -118,7 +122,7 @@ class Application(Bottle):  # type: ignore[misc]
         local = connection.getsockname() if connection else None
         on_loopback = not isinstance(local, tuple) or is_loopback(local[0])
         try:
-            self._guards.check(
+            self.guards.check(
                 environ.get("HTTP_HOST"), environ.get("HTTP_ORIGIN"), on_loopback=on_loopback
             )
             if not environ.get("wsgi.multithread"):
@@ -128,7 +132,7 @@ class Application(Bottle):  # type: ignore[misc]
             if request.path in page.FILES:  # The page holds no data, and asks for the key itself.
                 return
             if request.path != "/health":
-                visit().owner = self._guards.owner(environ.get("HTTP_AUTHORIZATION", ""))
+                visit().owner = self.guards.owner(environ.get("HTTP_AUTHORIZATION", ""))
                 visit().counted = self._threads.acquire(blocking=False)
                 if not visit().counted:
                     raise Busy("Too many requests are open. Try again shortly.")

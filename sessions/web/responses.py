@@ -145,6 +145,12 @@ def _sent(events: Iterable[Event]) -> bytes:
 
 
 def _explained(error: Exception) -> errors.SessionsError:
+    known = explained(error)
+    visit().error = known.code
+    return known
+
+
+def explained(error: Exception) -> errors.SessionsError:
     if isinstance(error, errors.SessionsError):
         known = error
     elif isinstance(error, ClientGone):  # One that closed only its sending side can still read it.
@@ -154,5 +160,4 @@ def _explained(error: Exception) -> errors.SessionsError:
         place = "".join(traceback.format_tb(error.__traceback__))
         log.error("A request failed with %s:\n%s", type(error).__name__, place.rstrip())
         known = errors.SessionsError("The service failed on this request. Its log has the cause.")
-    visit().error = known.code
     return known

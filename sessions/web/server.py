@@ -27,6 +27,7 @@ from sessions.service import Service, build_service
 from sessions.settings import Settings
 from sessions.web.app import Application, request_threads
 from sessions.web.body import body_parts
+from sessions.web.dialects.websocket import WebsocketServer
 from sessions.web.guards import is_loopback
 from sessions.web.responses import encode
 from sessions.web.systemd import JournalFormatter, Notifier, logs_to_journal
@@ -105,21 +106,29 @@ def _on_starting(server: Any, notifier: Notifier) -> None:
         _give_up(StartError("The service needs exactly one gunicorn worker. Use --slots instead."))
     for address in server.cfg.address:
         if isinstance(address, tuple):
-            _check_free(*address)
+            _bind(*address, flag="--port").close()  # Gunicorn would retry, in a dozen lines.
 
 
-def _check_free(host: str, port: int) -> None:
-    """Gunicorn would retry for five seconds, in a dozen lines."""
+def _bind(host: str, port: int, *, flag: str) -> socket.socket:
     try:
-        family = socket.AF_INET6 if util.is_ipv6(host) else socket.AF_INET
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((host, port))
+        bound = socket.socket(socket.AF_INET6 if util.is_ipv6(host) else socket.AF_INET)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind((host, port))
+        bound.listen()
     except OSError as error:
-        advice = "Choose another --ip or --port."
+        advice = f"Choose another --ip or {flag}."
         if error.errno == errno.EADDRINUSE:
-            advice = "Stop what uses that port, or choose another with --port."
+            advice = f"Stop what uses that port, or choose another with {flag}."
         _give_up(NotYet(f"Cannot listen on {host}, port {port}: {error.strerror}. {advice}"))
+    return bound
+
+
+def _open_websocket(app: Application) -> WebsocketServer | None:
+    if (port := app.settings.ws_port) is None:
+        return None
+    if port and port == app.settings.port:
+        _give_up(StartError(f"--ws-port and --port are both {port}. Give each its own port."))
+    return WebsocketServer(_bind(app.settings.ip.strip("[]"), port, flag="--ws-port"), app)
 
 
 def _pre_fork(server: Any, worker: Any) -> None:
@@ -133,6 +142,7 @@ def _start_worker(worker: Any, build: Build, notifier: Notifier) -> None:
     util.write_error = _write_error
     if sys.platform == "linux":  # After kill -9 of the arbiter, nothing may keep the port.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    worker.websocket = _open_websocket(app)
 
     def stop(number: int, frame: object) -> None:
         if app.service is None:
@@ -152,7 +162,7 @@ def _start_worker(worker: Any, build: Build, notifier: Notifier) -> None:
         gc.collect()  # Frees the copies of the model that measuring has opened.
         gc.freeze()  # Or each full collection walks all that was loaded, in the middle of a turn.
         app.serve(service)
-        _announce(service, worker.sockets)
+        _announce(service, worker.sockets, worker.websocket)
         notifier.send("READY=1")
         _watch(service.engine, notifier)
 
@@ -162,8 +172,11 @@ def _start_worker(worker: Any, build: Build, notifier: Notifier) -> None:
     threading.Thread(target=load, name="load", daemon=True).start()
 
 
-def _announce(service: Service, listeners: list[Any]) -> None:
+def _announce(service: Service, listeners: list[Any], websocket: WebsocketServer | None) -> None:
     addresses = [listener.getsockname() for listener in listeners]
+    if websocket:
+        addresses.append(websocket.address)
+        log.info("The ExLlamaV2 websocket is at %s", websocket.url)
     is_reachable = any(isinstance(a, tuple) and not is_loopback(a[0]) for a in addresses)
     if is_reachable and not service.settings.api_key:
         log.warning(
@@ -219,6 +232,10 @@ def _stop_reading(connection: socket.socket) -> None:
 def _worker_exit(server: Any, worker: Any) -> None:
     app = getattr(worker, "wsgi", None)
     if worker.pid == os.getpid() and app and app.service:
+        if worker.websocket:  # Gunicorn has waited for its own requests only.
+            app.service.engine.stop(DRAIN_SECONDS)
+            app.service.engine.wait()
+            worker.websocket.close()
         app.service.close()
 
 

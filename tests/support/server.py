@@ -81,6 +81,10 @@ class Server:
         return (self.folder / "steps").stat().st_size
 
     @property
+    def ws_url(self):
+        return re.search(r"websocket is at (\S+)", self.log)[1]
+
+    @property
     def worker_pid(self):
         pid = self.process.pid
         return int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
