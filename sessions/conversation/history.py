@@ -190,12 +190,15 @@ def insert_copy(
     keep_ids: bool = False,
 ) -> None:
     """Each reply still points to its query, under whichever id that gets."""
-    conversation_id = rows.insert_conversation(db, owner, conversation)
-    new_ids: dict[int, int] = {}
-    for message in messages:
-        query_id = new_ids.get(message.query_id) if message.query_id else None
-        copy = message._replace(id=message.id if keep_ids else 0, query_id=query_id)
-        new_ids[message.id] = rows.insert_message(db, conversation_id, copy).id
+
+    def renumbered() -> Generator[Message, None, None]:
+        new_ids: dict[int | None, int] = {}
+        for unused, message in enumerate(messages, rows.last_message_id(db) + 1):
+            query_id = new_ids.get(message.query_id) if message.query_id else None
+            new_ids[message.id] = message.id if keep_ids else unused
+            yield message._replace(id=new_ids[message.id], query_id=query_id)
+
+    rows.insert_messages(db, rows.insert_conversation(db, owner, conversation), renumbered())
 
 
 def _start_of(window: Window | None) -> int:

@@ -1,8 +1,9 @@
 """Between the records and their rows."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from itertools import chain, islice
 from typing import Any
 
 from sqlite_utils import Database
@@ -20,6 +21,7 @@ from sessions.conversation.records import (
 MESSAGE_COLUMNS = ", ".join(Message._fields)
 
 _JSON_COLUMNS = ("metadata", "stats")
+_ROWS_AT_ONCE = 200
 
 
 def to_json(value: object) -> str | None:
@@ -72,7 +74,7 @@ def insert_conversation(db: Database, owner: str, conversation: Conversation) ->
     now = timestamp()
     times = {"created": conversation.created or now, "updated": conversation.updated or now}
     row = description(conversation) | window_columns(conversation.window) | times
-    return _insert(db, "conversations", row | {"owner": owner})
+    return _insert(db, "conversations", [row | {"owner": owner}])
 
 
 def update_conversation(db: Database, conversation_id: int, **columns: object) -> None:
@@ -82,15 +84,36 @@ def update_conversation(db: Database, conversation_id: int, **columns: object) -
     db.execute(sql, (*columns.values(), conversation_id))
 
 
+def last_message_id(db: Database) -> int:
+    """The highest that was ever given out."""
+    sql = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'messages'"
+    return int(db.execute(sql).fetchone()[0])
+
+
 def insert_message(db: Database, conversation_id: int, message: Message) -> Message:
     """It gets a new id and the present time, unless it has its own."""
-    message = message._replace(created=message.created or timestamp())
+    row = _message_row(conversation_id, message, timestamp())
+    return message._replace(id=_insert(db, "messages", [row]), created=row["created"])
+
+
+def insert_messages(db: Database, conversation_id: int, messages: Iterable[Message]) -> None:
+    """Many in each statement, as the search index is written out at the end of every one."""
+    now = timestamp()
+    rows = (_message_row(conversation_id, message, now) for message in messages)
+    while some := list(islice(rows, _ROWS_AT_ONCE)):
+        _insert(db, "messages", some)
+
+
+def _message_row(conversation_id: int, message: Message, now: str) -> dict[str, Any]:
     row = message._asdict() | {name: to_json(getattr(message, name)) for name in _JSON_COLUMNS}
-    row |= {"conversation_id": conversation_id, "id": message.id or None}
-    return message._replace(id=_insert(db, "messages", row))
+    row.update(
+        conversation_id=conversation_id, id=message.id or None, created=message.created or now
+    )
+    return row
 
 
-def _insert(db: Database, table: str, row: Mapping[str, object]) -> int:
-    """Plain SQL: the table methods look the schema up on every call."""
-    sql = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
-    return int(db.execute(sql, tuple(row.values())).lastrowid or 0)
+def _insert(db: Database, table: str, rows: Sequence[Mapping[str, object]]) -> int:
+    """Plain SQL: the table methods look the schema up on every call. Returns the last id."""
+    places = ", ".join([f"({', '.join('?' * len(rows[0]))})"] * len(rows))
+    sql = f"INSERT INTO {table} ({', '.join(rows[0])}) VALUES {places}"
+    return int(db.execute(sql, [*chain.from_iterable(row.values() for row in rows)]).lastrowid or 0)
