@@ -3,14 +3,23 @@
 import io
 import json
 import re
+import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Annotated, Any, BinaryIO, NamedTuple
+from typing import Annotated, Any, BinaryIO, NamedTuple, Self
 from uuid import uuid4
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, field_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    field_validator,
+    model_validator,
+)
 
-from sessions.conversation.arriving import MessageBody, Uuid
+from sessions.conversation.arriving import MessageBody, Text, Uuid
 from sessions.conversation.formats import MODEL, Templates
 from sessions.conversation.records import (
     Address,
@@ -36,6 +45,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "bing", "bard"), "assistant"),
     "developer": "system",
 }
+_LIMITS = ("max_stops", "max_stop_length", "max_uuid_length", "max_metadata_bytes")
 _SPACE = re.compile(r"\s*")
 
 
@@ -54,6 +64,11 @@ def _utc(time: datetime) -> str:
         raise ValueError("should be a time after the year 1") from None
 
 
+def _own_id(id: object) -> int:
+    """0 for another program's kind of id, such as text or a number of 19 digits."""
+    return id if type(id) is int and 0 < id <= 2**52 else 0
+
+
 _Time = Annotated[datetime, AfterValidator(_utc)]
 _Id = Annotated[Integer, Field(ge=-(2**53), le=2**53)]
 
@@ -62,11 +77,18 @@ class _Message(MessageBody):
     role: Annotated[
         Role, BeforeValidator(lambda name: _ROLES.get(str(fold_case(name)), fold_case(name)))
     ] = Field(validation_alias=AliasChoices("role", "from"))
-    id: Annotated[_Id, BeforeValidator(lambda id: id if isinstance(id, int) else 0)] = 0
+    content: Text = Field("", validation_alias=AliasChoices("content", "value", "text"))
+    id: Annotated[int, BeforeValidator(_own_id)] = 0
     position: _Id | None = None
     created: _Time | None = None
     query_id: _Id | None = None
     stats: dict[str, str | int | float] | None = None
+
+    @model_validator(mode="after")
+    def _loses_no_text(self) -> Self:
+        if self.model_extra and "content" not in self.model_fields_set:
+            raise ValueError(f"should have its text in content, not in {[*self.model_extra][0]!r}")
+        return self
 
     def stored(self, position: int) -> Message:
         return self.message()._replace(
@@ -113,14 +135,18 @@ class _Record(Fields):
 def read_conversations(file: BinaryIO, settings: Settings, owner: str | None) -> Iterator[Imported]:
     """`owner` takes the place of each record's own."""
     templates = Templates(settings.template_dir)
+    # What a server has stored comes back, whichever limits it ran with.
+    unlimited = replace(settings, **dict.fromkeys(_LIMITS, sys.maxsize))  # type: ignore[arg-type]
     for line, value in _values(file):
         try:
-            record = _Record.parse(
-                {"messages": value} if isinstance(value, list) else value, settings
-            )
+            body = {"messages": value} if isinstance(value, list) else value
+            is_export = isinstance(body, dict) and "version" in body
+            record = _Record.parse(body, unlimited if is_export else settings)
             yield _imported(f"Line {line}", record, templates, settings, owner)
         except SessionsError as error:
-            problem = str(error).replace("The body", "a conversation")
+            # It may name one of the file's keys, which must not steer the terminal.
+            problem = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error))
+            problem = problem.replace("The body", "a conversation")
             raise StartError(f"Line {line}: {problem}") from None
 
 
@@ -156,13 +182,14 @@ def _values(file: BinaryIO) -> Iterator[tuple[int, Any]]:
     buffered = io.BufferedReader(file)  # type: ignore[type-var]
     encoding = json.detect_encoding(buffered.peek(4)[:4])
     lines = io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
-    for number, line in enumerate(lines, 1):
-        if not line.strip("\ufeff \t\n"):
-            continue
+    filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip("\ufeff \t\n"))
+    for earlier, (number, line) in enumerate(filled):
+        line = line.lstrip("\ufeff")
         try:
-            yield from list(_in_text(line.lstrip("\ufeff"), number))
+            yield from list(_in_text(line, number))
         except StartError:
-            if not re.fullmatch(r"\s*[\[{]\s*|\s*\[\s*{.*|.*[\[{,]\s*", line, re.S):
+            # Only a file's first line opens a longer value. A later one was cut short.
+            if earlier or not re.fullmatch(r"\s*\[\s*{.*|.*[\[{,]\s*", line, re.S):
                 raise
             yield from _in_text(line + lines.read(), number)
 

@@ -25,18 +25,25 @@ def export(folder: Path, out: IO[bytes], owner: str | None = None) -> int:
     existing(folder)
     count, sql = 0, "SELECT * FROM conversations WHERE coalesce(?, owner) = owner ORDER BY id"
     with closing(DatabaseFile(folder, serving=False)) as file, file.reading() as db:
-        for row in db.query(sql, (owner,)):
-            conversation = rows.to_conversation(row)
-            head = {"version": VERSION, "owner": row["owner"], **asdict(conversation)}
-            del head["id"], head["message_count"]
-            out.write(_encode(head)[:-1] + b', "messages": [')
-            for n, message in enumerate(History(db, conversation).read()):
-                out.write(
-                    b", " * bool(n) + _encode(message.as_json() | {"position": message.position})
-                )
-            out.write(b"]}\n")
-            count += 1
+        try:
+            for row in db.query(sql, (owner,)):
+                out.writelines(_line(row["owner"], History(db, rows.to_conversation(row))))
+                count += 1
+            out.flush()
+        except BrokenPipeError:  # Its reader, such as `head`, has had enough.
+            raise
+        except OSError as error:
+            raise StartError(f"Cannot write the export: {error.strerror}.") from None
     return count
+
+
+def _line(owner: str, history: History) -> Iterator[bytes]:
+    head = {"version": VERSION, "owner": owner, **asdict(history.conversation)}
+    del head["id"], head["message_count"]
+    yield _encode(head)[:-1] + b', "messages": ['
+    for n, message in enumerate(history.read()):
+        yield b", " * bool(n) + _encode(message.as_json() | {"position": message.position})
+    yield b"]}\n"
 
 
 def import_all(folder: Path, records: Iterable[Imported], if_taken: IfTaken) -> tuple[int, int]:
@@ -85,4 +92,4 @@ def _are_new(db: Database, ids: list[int], last_used: int) -> bool:
 
 def _encode(value: object) -> bytes:
     # ASCII, so that no text can break a line or send an escape code to a terminal.
-    return json.dumps(value).encode().replace(b"\x7f", rb"\u007f")
+    return json.dumps(value).encode()

@@ -3,12 +3,14 @@
 import json
 import shutil
 import tracemalloc
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from sessions.cli import main
 from sessions.conversation import transfer
+from sessions.errors import StartError
 from tests.support.server import ROOT, SCRIPTED, Server
 
 TURN = [{"role": "user", "content": "Hi é"}, {"role": "assistant", "content": "Yo"}]
@@ -55,6 +57,7 @@ def test_an_export_round_trips_whole_into_a_running_server(tmp_path):
         json.dumps({"model": "any", "messages": TURN}, indent=2).encode(),
         json.dumps([{"id": "a_0", "conversations": SHARED}], indent=2).encode(),
         json.dumps([{"Conversations": SHARED}]).encode(),
+        json.dumps([{"role": m["role"], "text": m["content"], "id": 2**60} for m in TURN]).encode(),
     ],
 )
 def test_other_programs_files_are_read_as_they_are_saved(tmp_path, data):
@@ -71,6 +74,9 @@ def test_other_programs_files_are_read_as_they_are_saved(tmp_path, data):
         (f'{LINE}\n{{"messages": [{{"role": "narrator"}}]}}', "Line 2: messages[0].role should"),
         (f'[\n{LINE},\n{LINE},\n{{"text": 1}}\n]', "Line 4: messages is required"),
         (f"[\n{LINE},\n{LINE}", "Line 3 is not valid JSON"),
+        (f'{LINE}\n{{"messages": [\n{LINE}\n{LINE}', "Line 2 is not valid JSON"),
+        ('[{"role": "user", "body": "Hi"}]', "Line 1: messages[0] should have its text in content"),
+        ('[{"role": "user", "stats": {"\\u001b[2J": []}}]', r"messages[0].stats.\x1b[2J"),
         (f"{LINE}\n7", "Line 2: a conversation should be an object"),
         (f"{LINE}\n".encode() + LINE.encode("cp1252"), "Line 2 is not UTF-8"),
         ('{"id": 1, "messages": []}\n' * 2, "Line 2 repeats the uuid '1'"),
@@ -96,6 +102,32 @@ def test_a_taken_uuid_fails_or_is_skipped_or_replaced_and_no_id_is_reused(tmp_pa
     assert [m["id"] for record in records for m in record["messages"]] == list(range(5, 13))
     assert records[3]["messages"][2]["query_id"] == 11
     assert len(run(tmp_path, "export", "--owner", "ann").stdout.splitlines()) == 2
+
+
+def test_an_export_comes_back_whichever_limits_its_server_had(tmp_path):
+    messages = [TURN[0] | {"metadata": "m" * 20_000}]
+    record = {"uuid": "u" * 300, "settings": {"stop": ["s" * 2000] * 70}, "messages": messages}
+    assert "at most 256" in run(tmp_path, "import", "-", input=json.dumps(record)).stderr
+    run(tmp_path, "import", "-", input=json.dumps(record | {"version": 1}))
+    [stored] = exported(tmp_path)
+    assert (stored["uuid"], stored["settings"]) == (record["uuid"], record["settings"])
+    assert stored["messages"][0]["metadata"] == messages[0]["metadata"]
+
+
+def test_replies_keep_their_queries_in_a_long_copy(tmp_path):
+    messages = [TURN[0]] + [
+        TURN[n % 2] | {"id": 1000 + n, "query_id": 999 + n if n % 2 else None} for n in range(500)
+    ]
+    run(tmp_path, "import", "-", input=json.dumps(messages))
+    stored = exported(tmp_path)[0]["messages"]
+    assert [message["id"] for message in stored] == list(range(1, 502))
+    assert [reply["query_id"] for reply in stored[2::2]] == list(range(2, 502, 2))
+
+
+def test_an_export_to_a_full_disk_says_so(tmp_path):
+    run(tmp_path, "import", "-", input=LINE)
+    with Path("/dev/full").open("wb", 0) as out, pytest.raises(StartError, match="No space left"):
+        transfer.export(tmp_path, out)
 
 
 def test_export_holds_one_message_at_a_time(tmp_path):
