@@ -131,3 +131,13 @@ def test_keys_come_whole_from_a_flag_a_file_or_a_credential(tmp_path):
     ):
         with pytest.raises(StartError):
             load_settings(environ={f"SESSIONS_{name}": value for name, value in mistake.items()})
+
+
+def test_a_clients_key_alone_does_not_start_an_open_service():
+    key = "0123456789ab"
+    for mistake in (key, ""):
+        with pytest.raises(StartError, match="SESSIONS_KEY is a client's key") as raised:
+            load_settings(environ={"SESSIONS_KEY": mistake})
+        assert key not in str(raised.value)
+    assert from_flags("--api-key", key, SESSIONS_KEY=key).api_key == (key,)
+    assert from_flags(SESSIONS_API_KEY=key, SESSIONS_KEY="another").api_key == (key,)
