@@ -87,7 +87,7 @@ class _Message(MessageBody):
     @model_validator(mode="after")
     def _loses_no_text(self) -> Self:
         if self.model_extra and "content" not in self.model_fields_set:
-            raise ValueError(f"should have its text in content, not in {[*self.model_extra][0]!r}")
+            raise ValueError(f"should have its text in content, and has only {[*self.model_extra]}")
         return self
 
     def stored(self, position: int) -> Message:
