@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from benchmarks.results import Result
@@ -44,6 +45,12 @@ def archive(stage: Stage) -> Iterator[Result]:
     seconds, megabytes = _command("export", "--data-dir", server.data)
     yield Result("… export", "s", [seconds])
     yield Result("… peak memory of that export", "MB", [megabytes])
+    few, folder = stage.scratch / "few.jsonl", stage.folder()
+    with file.open() as records:
+        few.write_text("".join(islice(records, _CONVERSATIONS // 100)))
+    _command("import", few, "--data-dir", folder)
+    _, megabytes = _command("export", "--data-dir", folder)
+    yield Result("… and of one a hundredth its size", "MB", [megabytes])
 
 
 def _command(*words: object) -> tuple[float, float]:
@@ -53,6 +60,6 @@ def _command(*words: object) -> tuple[float, float]:
         while process.poll() is None:
             for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
                 kilobytes = int(line.split()[1]) if line.startswith("VmHWM") else kilobytes
-            time.sleep(0.05)
+            time.sleep(0.02)
     assert process.returncode == 0
     return time.perf_counter() - began, kilobytes / 1000
