@@ -12,7 +12,8 @@ from sessions.client import Client, Diverged, InvalidRequest, SessionsError, Una
 from tests.support.server import SCRIPTED, Server
 
 
-def test_a_stream_and_a_change_happen_once_through_kill_9(tmp_path):
+def test_a_stream_and_a_change_happen_once_through_kill_9(tmp_path, monkeypatch):
+    monkeypatch.setattr("sessions.client._wire._LONGEST_PAUSE", 0.05)
     with Server(tmp_path, command=SCRIPTED) as first, ThreadPoolExecutor() as pool:
         client = Client(str(first.http.base_url))
         other = client.open("other")

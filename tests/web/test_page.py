@@ -25,7 +25,8 @@ def browser():
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on the PATH: apt install chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server"])
+        flags = ["--no-proxy-server", "--disable-gpu"]  # An emulated GPU makes each frame slow.
+        yield playwright.chromium.launch(executable_path=chromium, args=flags)
 
 
 @contextmanager
