@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from datetime import UTC, datetime
 from typing import Annotated, Any, BinaryIO, NamedTuple, Self
 from uuid import uuid4
@@ -45,7 +45,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "bing", "bard"), "assistant"),
     "developer": "system",
 }
-_LIMITS = ("max_stops", "max_stop_length", "max_uuid_length", "max_metadata_bytes")
+_LIMITS = [setting.name for setting in fields(Settings) if setting.name.startswith("max_")]
 _SPACE = re.compile(r"\s*")
 
 
