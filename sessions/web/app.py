@@ -13,6 +13,9 @@ from sessions.errors import Busy, InvalidRequest, MethodNotAllowed, NotFound, Se
 from sessions.service import Service
 from sessions.settings import Settings
 from sessions.web import page
+from sessions.web.dialects.guidance import GuidanceRoutes
+from sessions.web.dialects.llama import LlamaRoutes
+from sessions.web.dialects.models import ModelRoutes
 from sessions.web.guards import Guards, is_loopback
 from sessions.web.managing import ManagingRoutes
 from sessions.web.metrics import Metrics
@@ -43,6 +46,7 @@ class Application(Bottle):  # type: ignore[misc]
         self._threads = threading.Semaphore(request_threads(settings))
         self._services: list[Service] = []  # Bottle refuses to set an attribute twice.
         self.router.add_filter("text", lambda _: (r"[^/]+", _decoded, quote))
+        self.router.add_filter("rest", lambda _: (r".+", _decoded, quote))
         self.add_hook("before_request", self._admit)
         self.install(_answering_errors)
         for path, handler in page.FILES.items():
@@ -54,9 +58,12 @@ class Application(Bottle):  # type: ignore[misc]
 
     def serve(self, service: Service) -> None:
         self._metrics.watch(service)
-        routes = [*NativeRoutes(service).routes, *ManagingRoutes(service).routes]
+        groups = (NativeRoutes, ManagingRoutes, LlamaRoutes, ModelRoutes, GuidanceRoutes)
+        routes = [route for group in groups for route in group(service).routes]
         for route in routes + StatusRoutes(service, self._metrics, routes).routes:
-            rule = route.path.replace("{", "<").replace("}", ":text>")
+            rule = route.path.replace("{", "<").replace(
+                "}", ":rest>" if route.slashes else ":text>"
+            )
             self.route(rule, route.method, route.handler, name=route.path)
         self._services.append(service)
 

@@ -32,15 +32,23 @@ def status_of(error: errors.SessionsError) -> int:
     return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
 
 
+def nests_errors(path: str) -> bool:
+    """Whether `error` is an object, as with llama-server and OpenAI."""
+    return path in _LLAMA_PATHS or path.startswith("/v1/")
+
+
 def describe_error(error: errors.SessionsError, path: str) -> dict[str, object]:
     """By path, as a guard may refuse a request before it has a route."""
-    status = status_of(error)
+    if not nests_errors(path):
+        return error.as_json()
+    status, is_long = status_of(error), isinstance(error, errors.ContextExceeded)
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    shared = {"message": str(error), "type": kind}
-    if path in _LLAMA_PATHS:
-        return {"error": shared | {"code": status}}
-    if path.startswith("/v1/"):
-        is_long = isinstance(error, errors.ContextExceeded)
-        code = "context_length_exceeded" if is_long else error.code
-        return {"error": shared | {"code": code, "param": error.details.get("field")}}
-    return error.as_json()
+    nested: dict[str, object] = {"message": str(error), "type": kind, "code": status}
+    if path not in _LLAMA_PATHS:
+        nested["code"] = "context_length_exceeded" if is_long else error.code
+        nested["param"] = error.details.get("field")
+    elif is_long:
+        nested["type"] = "exceed_context_size_error"
+        nested["n_prompt_tokens"] = error.details["prompt_tokens"]
+        nested["n_ctx"] = error.details["context_length"]
+    return {"error": nested}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pydantic.json_schema import models_json_schema
 
 from sessions.validation import Fields
+from sessions.web.failures import nests_errors
 
 _REFERENCE = "#/components/schemas/{model}"
 _TEXT = {"type": "string"}
@@ -16,6 +17,17 @@ _ERROR = {
     "type": "object",
     "required": ["error", "message"],
     "properties": {"error": _TEXT, "message": _TEXT, "field": _TEXT},
+}
+_NESTED_ERROR = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {
+        "error": {
+            "type": "object",
+            "required": ["message", "type", "code"],
+            "properties": {"message": _TEXT, "type": _TEXT},
+        }
+    },
 }
 
 
@@ -28,13 +40,15 @@ class Route(NamedTuple):
     """The body, or for a GET the query string."""
     changes: bool = False
     """It changes a conversation, and so takes an Idempotency-Key."""
+    slashes: bool = False
+    """The path ends in a parameter that may hold slashes as they are."""
 
 
 def document(routes: Iterable[Route]) -> dict[str, Any]:
     routes = list(routes)
     models = dict.fromkeys(route.fields for route in routes if route.fields)
     _, found = models_json_schema([(m, "validation") for m in models], ref_template=_REFERENCE)
-    schemas = found["$defs"] | {"Error": _ERROR}
+    schemas = found["$defs"] | {"Error": _ERROR, "NestedError": _NESTED_ERROR}
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas)
@@ -54,13 +68,14 @@ def _operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
     def json(model: str) -> dict[str, Any]:
         return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=model)}}}
 
+    error = "NestedError" if nests_errors(route.path) else "Error"
     parameters: list[dict[str, Any]] = []
     operation = {
         "summary": inspect.getdoc(route.handler),
         "parameters": parameters,
         "responses": {
             "200": {"description": "Done."},
-            "default": {"description": "An error.", "content": json("Error")},
+            "default": {"description": "An error.", "content": json(error)},
         },
     }
     for name in re.findall(r"{(\w+)}", route.path):
