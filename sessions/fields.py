@@ -40,6 +40,33 @@ def _listed(value: object) -> object:
     return [text for text in texts if text not in ("", None)]
 
 
+def _schema(value: Any) -> Any:
+    try:
+        schema = json.loads(value) if isinstance(value, str) and value else value
+    except (ValueError, RecursionError):
+        schema = None
+    if schema != "" and not isinstance(schema, dict):
+        raise ValueError("should be a JSON Schema object")
+    return schema
+
+
+def _bounded(value: Any, info: ValidationInfo) -> Any:
+    try:
+        size = len(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
+    except ValueError:
+        raise ValueError("should hold finite numbers only") from None
+    if size > (limit := limits(info).max_constraint_bytes):
+        raise ValueError(f"has {size} bytes, and the limit is {limit}")
+    return value
+
+
+_BOUNDED = AfterValidator(_bounded)
+
+Schema = Annotated[
+    dict[str, Any] | Literal[""],
+    BeforeValidator(_schema, json_schema_input_type=dict[str, Any] | str),
+    _BOUNDED,
+]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 Count = Annotated[Integer, Field(ge=-1, lt=2**63)]
 Penalty = Annotated[Number, Field(ge=-100, le=100)]
@@ -91,11 +118,11 @@ class GenerationFields(Fields):
     mirostat_eta: Annotated[Number, Field(ge=0, le=100)] | None = None
     skew: Annotated[Number, Field(ge=-100, le=100)] | None = None
 
-    json_schema: dict[str, Any] | Literal[""] | None = None
-    regex: str | None = None
-    grammar: str | None = None
-    choices: Texts | None = None
-    stop_regex: Texts | None = None
+    json_schema: Schema | None = None
+    regex: Annotated[str, _BOUNDED] | None = None
+    grammar: Annotated[str, _BOUNDED] | None = None
+    choices: Annotated[Texts, _BOUNDED] | None = None
+    stop_regex: Annotated[Texts, _BOUNDED] | None = None
     token_healing: bool | None = None
     logprobs: TopCount | None = None
 
@@ -111,28 +138,6 @@ class GenerationFields(Fields):
             problem = f"{given[0]} and {given[1]} exclude each other. Give one constraint."
             raise InvalidRequest(problem, field=given[1])
         return self
-
-    @field_validator("json_schema", mode="plain", json_schema_input_type=dict[str, Any] | str)
-    @classmethod
-    def _schema(cls, value: Any) -> Any:
-        try:
-            schema = json.loads(value) if isinstance(value, str) and value else value
-        except (ValueError, RecursionError):
-            schema = None
-        if schema != "" and not isinstance(schema, dict):
-            raise ValueError("should be a JSON Schema object")
-        return schema
-
-    @field_validator(*CONSTRAINTS, "stop_regex")
-    @classmethod
-    def _not_too_large(cls, value: Any, info: ValidationInfo) -> Any:
-        try:
-            size = len(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
-        except ValueError:
-            raise ValueError("should hold finite numbers only") from None
-        if size > (limit := limits(info).max_constraint_bytes):
-            raise ValueError(f"has {size} bytes, and the limit is {limit}")
-        return value
 
     @field_validator("samplers", mode="plain", json_schema_input_type=list[str])
     @classmethod

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sessions.backends.base import Backend, digest
 from sessions.backends.loader import load_backend
+from sessions.conversation.chains import Chains
 from sessions.conversation.completions import Completions
 from sessions.conversation.conversations import Conversations
 from sessions.conversation.expiry import Expiry
@@ -25,6 +26,7 @@ class Service:
     store: Store
     engine: Engine
     conversations: Conversations
+    chains: Chains
     _parts: ExitStack
 
     @property
@@ -52,7 +54,8 @@ def build_service(
             raise StartError(f"In the settings: {error}") from None
         if settings.expiry:
             undo.callback(Expiry(store, conversations, settings.expiry).close)
-        return Service(settings, templates, store, engine, conversations, undo.pop_all())
+        chains = Chains(store, conversations.completions, engine, conversations.format)
+        return Service(settings, templates, store, engine, conversations, chains, undo.pop_all())
 
 
 def _state_folder(settings: Settings) -> Path:

@@ -19,7 +19,7 @@ GUARD = "\ud800"
 
 _TAG = re.compile(r"<.+>|\[.+\]")
 _BARRED_TAG = re.compile(r"<[|｜].+[|｜]>")
-_THINK_TAGS = ("<think>", "</think>")  # Templates look for these in earlier replies.
+THINK_TAGS = ("<think>", "</think>")  # Templates look for these in earlier replies.
 _ASCII_SPACE = " \t\n\r\v\f"
 _LONGEST_CACHED_RUN = 4096
 _SHORTEST_SPLIT_RUN = 512
@@ -71,7 +71,7 @@ class Vocabulary(ABC):
         markup = [token for token in self._added.values() if self._is_markup(token)]
         self._markup_ids = frozenset(token.id for token in markup)
         markup_starts = {t.text[:n] for t in markup for n in range(1, len(t.text) + 1)}
-        harmless = _any_of({*self._added, *_THINK_TAGS} - markup_starts)
+        harmless = _any_of({*self._added, *THINK_TAGS} - markup_starts)
         opener = _any_of({token.text[0] for token in markup})
         self._has_opener = re.compile(opener).search
         self._at_opener = re.compile(f"(?!{harmless})({opener})")
@@ -170,7 +170,7 @@ class Vocabulary(ABC):
         """Some models leave their role tags unmarked, among ordinary tokens such as `<table>`."""
         if token.control or _BARRED_TAG.fullmatch(token.text):
             return True
-        is_tag = bool(_TAG.fullmatch(token.text)) and token.text not in _THINK_TAGS
+        is_tag = bool(_TAG.fullmatch(token.text)) and token.text not in THINK_TAGS
         return is_tag and token.text in (self.chat_template or "")
 
 

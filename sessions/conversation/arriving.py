@@ -12,9 +12,12 @@ from pydantic import (
     ValidationInfo,
 )
 
+from sessions.conversation.arriving_tools import CallBody
 from sessions.conversation.records import Message, Role
 from sessions.errors import Unsupported
 from sessions.validation import Fields, fold_case, limits
+
+_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 def _uuid(value: object, info: ValidationInfo) -> str | int:
@@ -42,13 +45,17 @@ def _joined_parts(value: object, info: ValidationInfo) -> object:
         return value
     texts = []
     for part in value:
-        if isinstance(part, dict) and fold_case(part.get("type") or "text") != "text":
+        if isinstance(part, dict) and fold_case(part.get("type") or "text") not in _TEXT_PARTS:
             problem = f"Only text is supported. Remove the other parts from {info.field_name}."
             raise Unsupported(problem, field=info.field_name)
         texts.append(part.get("text") if isinstance(part, dict) else part)
     if not all(isinstance(text, str) for text in texts):
         raise ValueError('should be text, or a list of {"type": "text", "text": ...} parts')
     return "".join(map(str, texts))
+
+
+def _role(value: object) -> object:
+    return "system" if fold_case(value) == "developer" else fold_case(value)
 
 
 Uuid = Annotated[str | int, PlainValidator(_uuid, json_schema_input_type=str | int)]
@@ -59,13 +66,26 @@ Text = Annotated[
 
 
 class MessageBody(Fields):
-    role: Annotated[Role, BeforeValidator(fold_case)]
+    role: Annotated[Role, BeforeValidator(_role)]
     content: Text = Field("", validation_alias=AliasChoices("content", "value"))
     name: str | None = None
     metadata: Metadata = None
+    tool_calls: list[CallBody] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
+    reasoning: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning", "reasoning_content")
+    )
 
     def message(self) -> Message:
-        return Message(self.role, self.content, self.name, metadata=self.metadata)
+        return Message(
+            self.role,
+            self.content,
+            self.name,
+            tool_calls=[each.call() for each in self.tool_calls] or None,
+            tool_call_id=self.tool_call_id,
+            metadata=self.metadata,
+            reasoning=self.reasoning,
+        )
 
 
 def _not_too_many(value: object, info: ValidationInfo) -> object:

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from itertools import groupby, takewhile
 from typing import Any, NoReturn
 
@@ -13,10 +15,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from sessions.backends.vocabulary import Vocabulary
 from sessions.conversation.formats import shown
-from sessions.conversation.records import Message
+from sessions.conversation.records import Json, Message
+from sessions.conversation.template_tools import find_syntax
+from sessions.conversation.tools import Syntax, defused, has_tools, in_plain_words
 from sessions.errors import InvalidRequest
+from sessions.validation import whole_characters
 
-Turn = dict[str, str]
+Turn = dict[str, Any]
 
 _ANY_DATE = "2000-01-01"
 
@@ -45,23 +50,54 @@ class ChatTemplate:
         opening = [first] if self._takes_system else []
         self._takes_later_system = self._shows_all([*opening, user, reply, second, user])
 
-    def render(self, messages: Sequence[Message], date: str) -> str:
-        defuse = self._vocabulary.defuse
-        said = (message for message in messages if message.content or message.role != "system")
-        turns = self._place_system([{"role": m.role, "content": defuse(shown(m))} for m in said])
+    @property
+    def syntax(self) -> Syntax:
+        return self._own_syntax or Syntax().defused(self._vocabulary.defuse)
+
+    def render(self, messages: Sequence[Message], date: str, tools: Sequence[Json] = ()) -> str:
+        own_tools: Sequence[Json] = ()
+        if tools or has_tools(messages):
+            if self._own_syntax:
+                own_tools, tools = tools, ()
+                with suppress(Exception):  # It may refuse several calls at once, or some ids.
+                    return self._run(self._turns(messages), date, own_tools)
+            messages = in_plain_words(messages, tools, self.syntax)
         try:
-            return self._run_repairing(turns, date)
+            return self._run_repairing(self._turns(messages), date, own_tools)
         except Exception as error:
             raise InvalidRequest(
                 f"The model's chat template refuses this conversation: {error}. "
                 "Give the conversation a named template instead."
             ) from None
 
-    def _run_repairing(self, turns: list[Turn], date: str) -> str:
+    @cached_property
+    def _own_syntax(self) -> Syntax | None:
+        def render(messages: Sequence[Message], tools: Sequence[Json], prompting: bool) -> str:
+            return self._run(self._turns(messages), _ANY_DATE, tools, prompting)
+
+        return find_syntax(render, [*map(self._vocabulary.text_of, self._vocabulary.end_tokens)])
+
+    def _turns(self, messages: Sequence[Message]) -> list[Turn]:
+        defuse = self._vocabulary.defuse
+        turns: list[Turn] = []
+        names: dict[str, str] = {}
+        for message in messages:
+            turn = _turn(message.role, defuse(shown(message)))
+            if message.tool_calls:
+                names |= {call["id"]: call["function"]["name"] for call in message.tool_calls}
+                turn["tool_calls"] = defused([*map(_parsed, message.tool_calls)], defuse)
+            elif message.role == "tool":
+                call = message.tool_call_id or ""
+                turn |= defused({"tool_call_id": call, "name": names.get(call, "")}, defuse)
+            if message.content or message.role != "system":
+                turns.append(turn)
+        return self._place_system(turns)
+
+    def _run_repairing(self, turns: list[Turn], date: str, tools: Sequence[Json] = ()) -> str:
         try:
-            return self._run(turns, date)
+            return self._run(turns, date, tools)
         except Exception:
-            return self._run(_regular(turns), date)
+            return self._run(_regular(turns), date, tools)
 
     def _place_system(self, turns: list[Turn]) -> list[Turn]:
         """Put system text where this template shows it, which may be a user's turn."""
@@ -81,12 +117,14 @@ class ChatTemplate:
             return False
         return all(turn["content"] in text for turn in turns)
 
-    def _run(self, turns: list[Turn], date: str) -> str:
+    def _run(
+        self, turns: list[Turn], date: str, tools: Sequence[Json] = (), prompting: bool = True
+    ) -> str:
         return self._template.render(
             messages=turns,
-            tools=None,
+            tools=defused(tools, self._vocabulary.defuse) or None,
             documents=None,
-            add_generation_prompt=True,
+            add_generation_prompt=prompting,
             bos_token=self._vocabulary.text_of(self._vocabulary.bos),
             eos_token=self._vocabulary.text_of(self._vocabulary.eos),
             strftime_now=datetime.fromisoformat(date).strftime,
@@ -97,9 +135,18 @@ def _turn(role: str, content: str) -> Turn:
     return {"role": role, "content": content}
 
 
+def _parsed(call: Json) -> Json:
+    """Templates take the arguments as an object."""
+    function = dict(call["function"])
+    with suppress(ValueError, RecursionError):
+        text = function["arguments"]
+        function["arguments"] = whole_characters(json.loads(text), text)
+    return {**call, "function": function}
+
+
 def _merged(turns: list[Turn]) -> list[Turn]:
-    runs = groupby(turns, key=lambda turn: turn["role"])
-    return [_turn(role, "\n\n".join(turn["content"] for turn in run)) for role, run in runs]
+    runs = (list(run) for _, run in groupby(turns, key=lambda turn: turn["role"]))
+    return [run[-1] | {"content": "\n\n".join(turn["content"] for turn in run)} for run in runs]
 
 
 def _regular(turns: list[Turn]) -> list[Turn]:

@@ -1,34 +1,21 @@
 """Generating from a finished prompt, which every route comes down to."""
 
-from collections.abc import Generator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 from sessions.backends.lookup import model_alias
 from sessions.conversation.defaults import Defaults
-from sessions.conversation.prompts import Prompter
+from sessions.conversation.phases import Phases, thinks_first
+from sessions.conversation.progress import Events, Generating, Started
+from sessions.conversation.prompts import Plan, Prompter
+from sessions.conversation.reasoning import opens_thinking, separated
 from sessions.conversation.records import Reply
-from sessions.conversation.turns import Gone, Ticket, TurnQueue
+from sessions.conversation.turns import Gone, Interrupted, Ticket, TurnQueue
 from sessions.conversation.window import Prompt
 from sessions.engine import generator
-from sessions.engine.generator import Delta, Finished, Generation, Request, Source, Waiting
+from sessions.engine.generator import Delta, Finished, Generation, Request, Source
 from sessions.fields import GenerationFields
 from sessions.settings import Settings
-
-Json = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Started:
-    """The request is good and waits for the model."""
-
-    stream: bool
-
-
-Progress = Waiting | Started | Delta
-
-Events = Generator[Progress | Reply, None, None]
-"""Ends with a `Reply` or raises. Closing it earlier frees the model and stores nothing."""
 
 
 class Completions:
@@ -49,30 +36,60 @@ class Completions:
         with self.turns.join(object(), gone) as ticket:
             request = Request(prompt.tokens, generation, Source(owner), ticket.abandoned)
             reply = yield from self.generate(request, ticket, prompt.text * generation.echo)
-        assert reply, "only a conversation's turn is interrupted"
         yield reply
 
+    def chat(self, plan: Plan, generation: Generation, source: Source, gone: Gone) -> Events:
+        """Stores nothing. `plan` is from `prompter.plan_given`."""
+        with self.turns.join(object(), gone) as ticket:
+            request = Request(
+                plan.prompt.tokens, plan.stopping(generation), source, ticket.abandoned
+            )
+            reply = yield from self.answer(plan, request, ticket)
+        yield reply
+
+    def answer(self, plan: Plan, request: Request, ticket: Ticket) -> Generating:
+        """A reply to messages, with the tool calls and reasoning that its form allows."""
+        yield Started(request.generation.stream)
+        in_phases = plan.syntax or thinks_first(plan, request.generation)
+        events = (
+            self._in_phases(plan, request, ticket) if in_phases else self.generate(request, ticket)
+        )
+        if plan.form.reasoning:
+            events = separated(events, opens_thinking(plan.prompt.guarded))
+        return replace((yield from events), dropped_messages=plan.dropped_messages)
+
     def generate(
-        self, request: Request, ticket: Ticket, echo: str = ""
-    ) -> Generator[Progress, None, Reply | None]:
-        """Returns None if the turn was interrupted. Each completion's text starts with `echo`."""
+        self, request: Request, ticket: Ticket, echo: str = "", index: int = 0
+    ) -> Generating:
+        """Each completion's text starts with `echo`, and they are numbered from `index`."""
         generation, stream = request.generation, self._engine.submit(request)
         finished: list[Finished] = []
         try:
-            yield Started(generation.stream)
             if echo and generation.stream:
-                yield from (Delta(echo, index) for index in range(generation.n))
+                yield from (Delta(echo, n) for n in range(generation.n))
             for event in stream:
                 if not isinstance(event, Delta):
                     ticket.check_client()
+                if ticket.interrupted:
+                    raise Interrupted
                 if isinstance(event, Finished):
                     finished.append(replace(event, text=echo + event.text) if echo else event)
-                elif ticket.interrupted:
-                    return None
                 else:
-                    yield event
+                    yield (
+                        replace(event, index=index) if index and isinstance(event, Delta) else event
+                    )
         finally:
             stream.cancel()
-        first, *others = sorted(finished, key=lambda each: each.index)
-        model = self.model_name, self.model.kind
-        return Reply(first, len(request.prompt), *model, generation.stream, others=others)
+        return self._reply(request, sorted(finished, key=lambda each: each.index))
+
+    def _in_phases(self, plan: Plan, request: Request, ticket: Ticket) -> Generating:
+        finished = []
+        for index in range(request.generation.n):
+            generate = partial(self.generate, ticket=ticket, index=index)
+            phases = Phases(generate, self.prompter, self.model, plan, request, index)
+            finished.append((yield from phases.run()))
+        return self._reply(request, finished)
+
+    def _reply(self, request: Request, finished: list[Finished]) -> Reply:
+        model, stream = (self.model_name, self.model.kind), request.generation.stream
+        return Reply(finished[0], len(request.prompt), *model, stream, others=finished[1:])

@@ -1,30 +1,33 @@
 """What can be done with a conversation. A turn goes down through here, and its events come up."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sessions.backends.base import digest
-from sessions.conversation.completions import Completions, Events, Json, Progress, Started
+from sessions.conversation.completions import Completions
 from sessions.conversation.formats import DEFAULT, MODEL, Templates
 from sessions.conversation.history import Editor, History
+from sessions.conversation.progress import Events, Generating, Started
 from sessions.conversation.prompts import Plan, Query
 from sessions.conversation.receipts import AlreadyDone, Once
 from sessions.conversation.records import (
     Address,
     Conversation,
     Format,
+    Json,
     Message,
     Overflow,
     Put,
     Reply,
 )
 from sessions.conversation.store import Store
-from sessions.conversation.turns import Gone, Ticket
+from sessions.conversation.tools import Form
+from sessions.conversation.turns import Gone, Interrupted, Ticket
 from sessions.engine import generator
-from sessions.engine.generator import Delta, Generation, Prefix, Request, Source
+from sessions.engine.generator import Delta, Finished, Generation, Prefix, Request, Source
 from sessions.errors import SessionsError, UnknownConversation
 from sessions.keys import Keys
 from sessions.settings import Settings
@@ -41,6 +44,7 @@ class Setup:
     affixes: Mapping[str, str] = field(default_factory=dict)
     settings: dict[str, Any] | None = None
     overflow: Overflow | None = None
+    tools: Sequence[Json] | None = None
     resume: bool = False
 
 
@@ -70,6 +74,7 @@ class Conversations:
     def put(self, address: Address, setup: Setup, gone: Gone, once: Once | None = None) -> Put:
         """Create, replace or resume a conversation."""
         self._defaults.resolve(setup.settings or {})
+        Form(tools=setup.tools).checked()
 
         def describe(old: Conversation | None) -> Conversation:
             base = Format(MODEL) if setup.affixes else self.format
@@ -79,6 +84,7 @@ class Conversations:
                 format=self._templates.choose(setup.template, setup.affixes, old.format),
                 settings=old.settings if setup.settings is None else setup.settings,
                 overflow=setup.overflow or old.overflow,
+                tools=old.tools if setup.tools is None else setup.tools,
             )
 
         def write() -> Put:
@@ -133,8 +139,7 @@ class Conversations:
     def plan(self, history: History, query: Query, fields: Json) -> tuple[Plan, Generation]:
         generation = self._defaults.resolve(history.conversation.settings, fields)
         plan = self._prompter.plan(history, query, generation.max_length)
-        stops = () if generation.constraint else plan.stops  # They must not cut it short.
-        return plan, replace(generation, stop=[*generation.stop, *stops])
+        return plan, plan.stopping(generation)
 
     def chat(
         self, address: Address, query: Query, fields: Json, gone: Gone, once: Once | None = None
@@ -149,8 +154,7 @@ class Conversations:
         except AlreadyDone as done:
             reply = Reply.replay(done.answer)
             yield Started(reply.stream)
-            if reply.stream and reply.finished.text:
-                yield Delta(reply.finished.text)
+            yield from _as_deltas(reply.finished) if reply.stream else ()
         yield reply
 
     def expect(self, address: Address, fields: Json | None = None) -> None:
@@ -183,7 +187,7 @@ class Conversations:
 
     def _take_turn(
         self, address: Address, query: Query, fields: Json, ticket: Ticket
-    ) -> Generator[Progress, None, Reply]:
+    ) -> Generating:
         with self._store.history(address) as history:
             old = history.last_reply() if query.again else None
             plan, generation = self.plan(
@@ -197,16 +201,24 @@ class Conversations:
             ticket.cancelled,
             entropy=digest(address.key, ticket.once) if ticket.once else None,
         )
-        generated = yield from self.completions.generate(request, ticket)
+        try:
+            reply = yield from self.completions.answer(plan, request, ticket)
+        except Interrupted:
+            raise UnknownConversation(address.uuid) from None
 
         def keep(editor: Editor) -> Reply:
             is_same = editor.conversation.id == history.conversation.id  # An import can replace it.
-            if generated is None or ticket.interrupted or not is_same:
+            if ticket.interrupted or not is_same:
                 raise UnknownConversation(address.uuid)
-            reply = replace(generated, dropped_messages=plan.dropped_messages)
             if old is None:
                 return editor.add_turn(query.message, reply, plan.window)
             is_whole = reply.finished.reason != "cancelled"
             return editor.replace_reply(old, reply, plan.window) if is_whole else reply
 
         return self._store.change(address, keep, ticket.once)
+
+
+def _as_deltas(finished: Finished) -> list[Delta]:
+    thought = [Delta("", reasoning=finished.reasoning)] if finished.reasoning else []
+    text = [Delta(finished.text, logprobs=finished.logprobs)] if finished.text else []
+    return thought + text + [Delta("", tool_call=call) for call in finished.tool_calls]

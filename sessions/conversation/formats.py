@@ -8,7 +8,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from sessions.backends.vocabulary import Vocabulary
 from sessions.config import read_toml
-from sessions.conversation.records import Affixes, Format, Message
+from sessions.conversation.records import Affixes, Format, Json, Message
+from sessions.conversation.tools import Syntax, defused, in_plain_words
 from sessions.errors import InvalidRequest, StartError
 from sessions.shipped import shipped
 from sessions.validation import first_problem
@@ -30,8 +31,13 @@ class AffixRenderer:
         self._defuse = vocabulary.defuse
         self.stops = (*affixes.stop, affixes.prefix.rstrip(), "<|im_end|>")
 
-    def render(self, messages: Sequence[Message], date: str) -> str:
+    @property
+    def syntax(self) -> Syntax:
+        return Syntax().defused(self._defuse)
+
+    def render(self, messages: Sequence[Message], date: str, tools: Sequence[Json] = ()) -> str:
         a = self._affixes
+        messages = in_plain_words(messages, defused(tools, self._defuse), Syntax())
         # Under bare affixes, bots put their own markup into the leading system messages.
         trusted = not (a.system_prefix or a.system_suffix or a.system_in_user)
         parts, folded = [], ""

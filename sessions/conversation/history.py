@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import starmap, takewhile
+from itertools import takewhile
 from typing import Any
 
 from sqlite_utils import Database
@@ -14,7 +14,7 @@ from sessions.errors import Conflict, NotFound
 
 _FIRST, _LAST = -(2**63), 2**63 - 1
 _MESSAGE_OVERHEAD = 8  # Characters that even an empty message is taken to cost.
-_PROMPT_COLUMNS = "role, content, name, position"
+_PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id"
 
 
 class History:
@@ -37,7 +37,8 @@ class History:
             (self.conversation.id, _FIRST if start is None else start, self._end, count),
         )
         with closing(found):
-            yield from map(rows.to_message, found) if whole else starmap(Message, found)
+            for row in found:  # Most have no JSON in them, and a prompt has hundreds.
+                yield rows.to_message(row) if whole or row[4] else Message(*row)
 
     def newest(self, start: int | None, characters: int) -> tuple[list[Message], bool]:
         """The newest messages from `start` on, oldest first, and whether they are all of them.
@@ -61,6 +62,10 @@ class History:
     def page(self, start: int | None, count: int) -> list[Message]:
         return list(self.read(start, "ASC", count))
 
+    def since(self, start: int) -> list[Message]:
+        """The leading system messages, and the others from `start` on."""
+        return self.system + self.page(max(start, self._after_system), -1)
+
     def first_in(self, window: Window) -> Message | None:
         return next(iter(self.page(max(self._after_system, _start_of(window)), 1)), None)
 
@@ -76,7 +81,7 @@ class History:
 
     def awaits_reply(self) -> bool:
         with closing(self.read(self._after_system, "DESC", whole=False)) as messages:
-            return next((m.role for m in messages if m.role != "system"), None) == "user"
+            return next((m.role for m in messages if m.role != "system"), None) in ("user", "tool")
 
     def next_position(self) -> int:
         sql = "SELECT coalesce(max(position), -1) + 1 FROM messages WHERE conversation_id = ?"
@@ -149,13 +154,23 @@ class Editor(History):
             self.append(system, rest[0].position - len(system) if rest else 0)
             self._update(window_key=None)
 
+    def drop_response(self, last: Message) -> bool:
+        """Its messages go too, unless later ones build on them. Returns whether none is left."""
+        if last.position + 1 < self.next_position():
+            self._db.execute("UPDATE messages SET response = NULL WHERE id = ?", (last.id,))
+            return False
+        with closing(self.read(None, "DESC")) as messages:
+            own = list(takewhile(lambda m: m.id == last.id or not m.response, messages))
+        self.remove(own)
+        return len(own) == self.conversation.message_count
+
     def fork(self, to: Address, at: int | None) -> None:
         """The copy keeps the window, and so starts from the same cached state."""
         if rows.find_conversation(self._db, to):
             raise Conflict("That uuid is taken. Choose another, or leave it out.", field="uuid")
         source = self if at is None else self.before(self.message(at).position + 1)
         copy = replace(source.conversation, uuid=str(to.uuid), created="", updated="")
-        insert_copy(self._db, to.owner, copy, source.read())
+        insert_copy(self._db, to.owner, copy, (m._replace(response=None) for m in source.read()))
 
     def _add_reply(self, reply: Reply, position: int, window: Window) -> Reply:
         self._update(**rows.window_columns(window))

@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from sessions.conversation.arriving import MessageBody, Text, Uuid
+from sessions.conversation.arriving_tools import Tools
 from sessions.conversation.formats import MODEL, Templates
 from sessions.conversation.records import (
     Address,
@@ -41,9 +42,9 @@ VERSION = 1
 """Of an exported record."""
 
 _ROLES = {
+    "developer": "system",
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "bing", "bard"), "assistant"),
-    "developer": "system",
 }
 _LIMITS = [setting.name for setting in fields(Settings) if setting.name.startswith("max_")]
 _SPACE = re.compile(r"\s*")
@@ -73,6 +74,12 @@ _Time = Annotated[datetime, AfterValidator(_utc)]
 _Id = Annotated[Integer, Field(ge=-(2**53), le=2**53)]
 
 
+class _Response(Fields):
+    id: str
+    window_start: _Id | None = None
+    body: dict[str, Any]
+
+
 class _Message(MessageBody):
     role: Annotated[
         Role, BeforeValidator(lambda name: _ROLES.get(str(fold_case(name)), fold_case(name)))
@@ -83,10 +90,11 @@ class _Message(MessageBody):
     created: _Time | None = None
     query_id: _Id | None = None
     stats: dict[str, str | int | float] | None = None
+    response: _Response | None = None
 
     @model_validator(mode="after")
     def _loses_no_text(self) -> Self:
-        if self.model_extra and "content" not in self.model_fields_set:
+        if self.model_extra and self.model_fields_set.isdisjoint({"content", "tool_calls"}):
             raise ValueError(f"should have its text in content, and has only {[*self.model_extra]}")
         return self
 
@@ -97,6 +105,7 @@ class _Message(MessageBody):
             created=str(self.created or ""),
             query_id=self.query_id,
             stats=self.stats,
+            response=self.response.model_dump() if self.response else None,
         )
 
 
@@ -108,6 +117,7 @@ class _Record(Fields):
     template: str | None = None
     settings: GenerationFields | None = None
     overflow: Annotated[Overflow, BeforeValidator(fold_case)] = "truncate"
+    tools: Tools = []  # noqa: RUF012
     created: _Time | None = None
     updated: _Time | None = None
     window: Window | None = None
@@ -168,6 +178,7 @@ def _imported(
         format=format,
         settings=record.settings.given() if record.settings else {},
         overflow=record.overflow,
+        tools=[tool.declared() for tool in record.tools],
         created=str(record.created or ""),
         updated=str(record.updated or ""),
         window=record.window,

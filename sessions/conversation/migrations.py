@@ -98,3 +98,14 @@ def m003_search(db: Database) -> None:
         END;
         """
     )
+
+
+@migrations()
+def m004_responses(db: Database) -> None:
+    db.executescript(
+        """
+        ALTER TABLE messages ADD COLUMN response TEXT;
+        CREATE INDEX messages_by_response ON messages (json_extract(response, '$.id'))
+        WHERE response IS NOT NULL;
+        """
+    )

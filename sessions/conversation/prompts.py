@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
+from typing import NamedTuple
 
 from sessions.backends.base import digest
 from sessions.conversation.chat_template import ChatTemplate
 from sessions.conversation.formats import AffixRenderer, shown
-from sessions.conversation.history import History
-from sessions.conversation.records import Affixes, Conversation, Format, Message, Window
+from sessions.conversation.history import History, leading_system
+from sessions.conversation.records import Affixes, Conversation, Format, Json, Message, Window
+from sessions.conversation.tools import Form, Syntax
 from sessions.conversation.window import Fit, Prompt
-from sessions.engine.generator import Model
+from sessions.engine.generator import Generation, Model
 from sessions.errors import InvalidRequest
 
 log = logging.getLogger(__name__)
@@ -25,6 +27,7 @@ class Query:
     context: str = ""
     again: bool = False
     """The last reply is replaced."""
+    form: Form = field(default_factory=Form)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,21 @@ class Plan:
     stops: Sequence[str]
     window: Window
     dropped_messages: int
+    form: Form
+    syntax: Syntax | None
+    """Of tool calls, where there are tools."""
+
+    def stopping(self, generation: Generation) -> Generation:
+        stops = () if generation.constraint else self.stops  # They must not cut it short.
+        return replace(generation, stop=[*generation.stop, *stops])
+
+
+class _Frame(NamedTuple):
+    """What stands around a prompt's window."""
+
+    format: Format
+    system: Sequence[Message]
+    tools: Sequence[Json]
 
 
 class Prompter:
@@ -51,32 +69,59 @@ class Prompter:
         conversation, fit = history.conversation, Fit(self._context, max_length)
         if not (query.message or query.again or history.awaits_reply()):
             raise InvalidRequest(
-                "query is required, as no user message came since the last reply.", field="query"
+                "query is required, as no user message or tool result came since the last reply.",
+                field="query",
             )
         pending = (
             [query.message._replace(position=history.next_position())] if query.message else []
         )
         window, fresh = self._windows(conversation)
-        build = partial(self._build, history, window.date, pending, query.context)
+        form = query.form.checked(conversation.tools)
+        frame = _Frame(conversation.format, history.system, form.tools or ())
+        build = partial(self._build, frame, window.date, pending, query.context)
         stored, prompt = fit.current(partial(history.newest, window.start), build)
         messages = stored + pending
         if prompt.size > fit.limit:
             if conversation.overflow == "error":
                 advice = f'The reply needs {fit.reserve}. Set "overflow" to "truncate" to go on.'
                 raise prompt.too_long(self._context, advice)
-            build = partial(self._build, history, fresh.date, [], query.context)
-            bare = partial(self._build, history, fresh.date, [Message("user", "")], "")
+            build = partial(self._build, frame, fresh.date, [], query.context)
+            bare = partial(self._build, frame, fresh.date, [Message("user", "")], "")
             messages, prompt = fit.moved(stored, pending, build, bare)
             window = replace(fresh, start=messages[0].position if messages else None)
         dropped = conversation.message_count - len(history.system) - len(messages) + len(pending)
-        return Plan(_not_empty(prompt), self._renderer(conversation.format).stops, window, dropped)
+        return self._plan(prompt, frame, window, dropped, form)
+
+    def plan_given(
+        self,
+        format: Format,
+        messages: Sequence[Message],
+        form: Form,
+        truncate_for: int | None = None,
+    ) -> Plan:
+        """For messages that came whole. Given a `max_length`, the oldest may be left out."""
+        form, system = form.checked(), leading_system(messages)
+        frame, rest = _Frame(format, system, form.tools or ()), list(messages[len(system) :])
+        window = Window(None, _now(), "")
+        build = partial(self._build, frame, window.date, [], "")
+        prompt, fit = build(rest), Fit(self._context, truncate_for or 0)
+        if truncate_for is not None and prompt.size > fit.limit:
+            bare = partial(self._build, frame, window.date, [Message("user", "")], "")
+            rest, prompt = fit.moved(rest, [], build, bare)
+            window = replace(window, start=rest[0].position if rest else None)
+        dropped = len(messages) - len(system) - len(rest)
+        return self._plan(self._fitting(prompt), frame, window, dropped, form)
+
+    def continued(self, prompt: Prompt, guarded: str) -> Prompt:
+        return self._encode(prompt.guarded + guarded, self._vocabulary.wants_bos)
 
     def forecast(self, history: History, max_length: int) -> list[Sequence[int]]:
         """What the next prompt starts with, then the next window if this one is nearly full."""
         fit, (window, fresh) = Fit(self._context, max_length), self._windows(history.conversation)
+        frame = _Frame(history.conversation.format, history.system, history.conversation.tools)
 
         def build(date: str, query: str, messages: list[Message]) -> Prompt:
-            return self._build(history, date, [Message("user", query)], "", messages)
+            return self._build(frame, date, [Message("user", query)], "", messages)
 
         def before_query(date: str, messages: list[Message]) -> Sequence[int]:
             one, other = (build(date, query, messages).tokens for query in "AZ")
@@ -112,19 +157,23 @@ class Prompter:
     def _windows(self, conversation: Conversation) -> tuple[Window, Window]:
         """The window that holds, and a new one with today's date."""
         key = digest(self._model_key, conversation.format.affixes, conversation.overflow)
-        fresh, stored = (
-            Window(None, datetime.now().isoformat(timespec="seconds"), key),
-            conversation.window,
-        )
+        fresh, stored = Window(None, _now(), key), conversation.window
         return stored if stored and stored.key == key else fresh, fresh
 
+    def _plan(
+        self, prompt: Prompt, frame: _Frame, window: Window, dropped: int, form: Form
+    ) -> Plan:
+        renderer = self._renderer(frame.format)
+        syntax = renderer.syntax if frame.tools else None
+        return Plan(_not_empty(prompt), renderer.stops, window, dropped, form, syntax)
+
     def _build(
-        self, history: History, date: str, query: list[Message], context: str, window: list[Message]
+        self, frame: _Frame, date: str, query: list[Message], context: str, window: list[Message]
     ) -> Prompt:
-        messages = [*history.system, *_with_context(window + query, context)]
+        messages = [*frame.system, *_with_context(window + query, context)]
         if refused := self._hopeless(sum([len(message.content) for message in messages])):
             return refused
-        text = self._renderer(history.conversation.format).render(messages, date)
+        text = self._renderer(frame.format).render(messages, date, frame.tools)
         return self._encode(text, self._vocabulary.wants_bos)
 
     def _renderer(self, format: Format) -> AffixRenderer | ChatTemplate:
@@ -140,6 +189,10 @@ class Prompter:
         return self._hopeless(len(text)) or Prompt(
             text, self._vocabulary.encode(text, add_bos=add_bos)
         )
+
+
+def _now() -> str:
+    return datetime.now().isoformat(timespec="seconds")
 
 
 def _with_context(messages: list[Message], context: str) -> list[Message]:

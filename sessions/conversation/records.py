@@ -1,6 +1,6 @@
 """The values that the store keeps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple
@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 from sessions.engine.generator import Finished
 from sessions.keys import DEFAULT_OWNER
 
-Role = Literal["system", "user", "assistant"]
+Json = Mapping[str, Any]
+Role = Literal["system", "user", "assistant", "tool"]
 Overflow = Literal["truncate", "error"]
 
 
@@ -39,15 +40,21 @@ class Message(NamedTuple):
     name: str | None = None
     position: int = 0
     """Orders a conversation's messages. Replaced system messages can have negative ones."""
+    tool_calls: Sequence[Json] | None = None
+    """In OpenAI's shape."""
+    tool_call_id: str | None = None
     id: int = 0
     created: str = ""
     metadata: Any = None
     query_id: int | None = None
     """Of a reply: the query that was sent for it."""
     stats: dict[str, Any] | None = None
+    reasoning: str | None = None
+    response: Json | None = None
+    """Of the last message of a stored OpenAI response: its `id`, `body` and `window_start`."""
 
-    def as_json(self) -> dict[str, Any]:
-        return {k: v for k, v in self._asdict().items() if v is not None and k != "position"}
+    def as_json(self, hidden: Sequence[str] = ("position", "response")) -> dict[str, Any]:
+        return {k: v for k, v in self._asdict().items() if v is not None and k not in hidden}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +95,7 @@ class Conversation:
     format: Format
     settings: dict[str, Any]
     overflow: Overflow = "truncate"
+    tools: Sequence[Json] = ()
     id: int = 0
     created: str = ""
     updated: str = ""
@@ -134,8 +142,15 @@ class Reply:
         }
 
     def message(self, position: int) -> Message:
-        text, stats = self.finished.text, self.stats()
-        return Message("assistant", text, position=position, query_id=self.query_id, stats=stats)
+        return Message(
+            "assistant",
+            self.finished.text,
+            position=position,
+            tool_calls=self.finished.tool_calls or None,
+            query_id=self.query_id,
+            stats=self.stats(),
+            reasoning=self.finished.reasoning or None,
+        )
 
     @classmethod
     def replay(cls, stored: dict[str, Any]) -> "Reply":

@@ -20,7 +20,7 @@ from sessions.conversation.records import (
 
 MESSAGE_COLUMNS = ", ".join(Message._fields)
 
-_JSON_COLUMNS = ("metadata", "stats")
+_JSON_COLUMNS = ("tool_calls", "metadata", "stats", "response")
 _ROWS_AT_ONCE = 200
 
 
@@ -42,14 +42,15 @@ def to_conversation(row: Mapping[str, Any]) -> Conversation:
     return Conversation(
         format=Format(row["template"], affixes),
         settings=json.loads(row["settings"]),
+        tools=json.loads(row["tools"] or "[]"),
         window=window if window.key else None,
         **{k: row[k] for k in ("id", "uuid", "overflow", "created", "updated", "message_count")},
     )
 
 
 def to_message(row: Sequence[Any]) -> Message:
-    """From `MESSAGE_COLUMNS`."""
-    message = Message._make(row)
+    """From `MESSAGE_COLUMNS`, or the first of them."""
+    message = Message(*row)
     decoded = {name: json.loads(text) for name in _JSON_COLUMNS if (text := getattr(message, name))}
     return message._replace(**decoded) if decoded else message
 
@@ -63,6 +64,7 @@ def description(conversation: Conversation) -> dict[str, object]:
         "affixes": to_json(affixes and asdict(affixes)),
         "settings": to_json(conversation.settings),
         "overflow": conversation.overflow,
+        "tools": to_json(conversation.tools or None),
     }
 
 

@@ -11,8 +11,8 @@ from sessions.conversation import listing, receipts, rows
 from sessions.conversation.database import DatabaseFile
 from sessions.conversation.history import Editor, History, insert_copy, leading_system
 from sessions.conversation.receipts import Once
-from sessions.conversation.records import Address, Conversation, Message, Put
-from sessions.errors import UnknownConversation
+from sessions.conversation.records import Address, Conversation, Format, Message, Put
+from sessions.errors import NotFound, UnknownConversation
 
 T = TypeVar("T")
 
@@ -96,6 +96,50 @@ class Store:
                 raise UnknownConversation(address.uuid)
             receipts.drop_for(db, address)
             receipts.keep(db, address, once, None)
+
+    @contextmanager
+    def up_to_response(self, owner: str, id: str) -> Iterator[tuple[History, Message]]:
+        """The history that ends with a stored response, and that last message."""
+        with self._file.reading() as db:
+            editor, last = _response(db, owner, id)
+            yield editor.before(last.position + 1), last
+
+    def add_response(
+        self, own: Address, previous: str | None, format: Format, messages: Sequence[Message]
+    ) -> None:
+        """Goes on from `previous`: in its conversation if that ends there, or else in `own`."""
+        with self._file.writing() as db:
+            if previous is None:
+                new = Conversation(uuid=str(own.uuid), format=format, settings={})
+                insert_copy(db, own.owner, new, messages)
+                return
+            editor, last = _response(db, own.owner, previous)
+            if last.position + 1 < editor.next_position():
+                editor.fork(own, last.id)
+                editor = Editor(db, _existing(db, own))
+            editor.append(messages)
+
+    def delete_response(self, owner: str, id: str) -> Address | None:
+        """Returns its conversation, if that is gone with it."""
+        with self._file.writing() as db:
+            editor, last = _response(db, owner, id)
+            if not editor.drop_response(last):
+                return None
+            db.execute("DELETE FROM conversations WHERE id = ?", (editor.conversation.id,))
+            return Address(editor.conversation.uuid, owner)
+
+
+def _response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:
+    found = db.execute(
+        "SELECT uuid, messages.id FROM messages CROSS JOIN conversations"
+        " WHERE response IS NOT NULL AND json_extract(response, '$.id') = ?"
+        " AND conversations.id = conversation_id AND owner = ?",
+        (id, owner),
+    ).fetchone()
+    if not found:
+        raise NotFound("There is no stored response with that id.")
+    editor = Editor(db, _existing(db, Address(found[0], owner)))
+    return editor, editor.message(found[1])
 
 
 def _existing(db: Database, address: Address) -> Conversation:

@@ -42,7 +42,7 @@ def _line(owner: str, history: History) -> Iterator[bytes]:
     del head["id"], head["message_count"]
     yield _encode(head)[:-1] + b', "messages": ['
     for n, message in enumerate(history.read()):
-        yield b", " * bool(n) + _encode(message.as_json() | {"position": message.position})
+        yield b", " * bool(n) + _encode(message.as_json(hidden=()))
     yield b"]}\n"
 
 

@@ -16,6 +16,10 @@ class ClientGone(Exception):
     """Nobody is left to answer."""
 
 
+class Interrupted(Exception):
+    """The turn's conversation was deleted."""
+
+
 class Ticket:
     def __init__(
         self, gone: Gone = lambda: False, once: Once | None = None, *, generates: bool = False

@@ -13,7 +13,7 @@ from sessions.fields import CONSTRAINTS, SAMPLERS
 
 HEARTBEAT_SECONDS = 1.0
 
-FinishReason = Literal["eos", "stop", "length", "cancelled"]
+FinishReason = Literal["eos", "stop", "length", "tool_calls", "cancelled"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,6 +147,9 @@ class Delta:
     """Which of the `n` completions it belongs to."""
     ids: Sequence[int] = ()
     logprobs: Sequence[Scored] = ()
+    # The conversation layer finds these in the text.
+    reasoning: str = ""
+    tool_call: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +169,8 @@ class Finished:
     ids: Sequence[int] = ()
     """All that was sampled, also what has no part in `text`."""
     logprobs: Sequence[Scored] = ()
+    reasoning: str = ""
+    tool_calls: Sequence[Mapping[str, Any]] = ()
 
 
 class Stream:
@@ -206,6 +211,8 @@ class Model:
     vocabulary: Vocabulary
     context: int
     adapters: frozenset[str]
+    heals: bool = True
+    """It takes `token_healing`."""
 
 
 class Generator(Protocol):

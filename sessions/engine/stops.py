@@ -4,7 +4,7 @@ import codecs
 from bisect import bisect_left
 from collections.abc import Iterable
 
-from sessions.backends.vocabulary import Vocabulary
+from sessions.backends.vocabulary import THINK_TAGS, Vocabulary
 from sessions.engine import grammars
 
 _MOST_HELD = 1024  # Characters, for a pattern. The start of a longer match has left already.
@@ -74,7 +74,7 @@ class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, stops: Iterable[str], skip: int = 0) -> None:
         """The first `skip` bytes are the prompt's, which token healing took back."""
         self._vocabulary, self._skip = vocabulary, skip
-        self._stops = list(stops)
+        self._stops = [*stops, *THINK_TAGS]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
 
     def feed(self, token: int) -> str:

@@ -71,6 +71,7 @@ class ManagingRoutes:
             conversation.summary()
             | (asdict(affixes) if affixes else {})
             | {"settings": conversation.settings, "overflow": conversation.overflow}
+            | ({"tools": conversation.tools} if conversation.tools else {})
             | {"messages": [message.as_json() for message in messages]}
         )
 

@@ -45,7 +45,7 @@ class NativeRoutes:
     def again(self, uuid: str) -> Iterator[bytes]:
         """Replace the last reply."""
         body, once = read_change(RegenerateBody, self._settings)
-        return self._turn(uuid, Query(None, body.context, again=True), body, once)
+        return self._turn(uuid, body.asked(), body, once)
 
     def complete(self) -> Iterator[bytes]:
         """Continue raw text, and store nothing."""
@@ -98,8 +98,9 @@ class _Native(Wire):
 
     def delta(self, delta: Delta) -> Iterable[Event]:
         index = {"index": delta.index} if self.indexed else {}
-        logprobs = {"logprobs": delta.logprobs} if delta.logprobs else {}
-        return [{"delta": delta.text, **index, **logprobs}]
+        return [
+            {"delta": delta.text, **index, **_present(delta, "logprobs", "reasoning", "tool_call")}
+        ]
 
     def last(self, reply: Reply) -> Iterable[Event]:
         return [{**self.whole(reply), "done": True}]
@@ -114,5 +115,9 @@ def _completion(finished: Finished) -> dict[str, object]:
         "tokens": finished.tokens,
         "finish_reason": finished.reason,
         "stop_text": finished.stop_text,
-        **({"logprobs": finished.logprobs} if finished.logprobs else {}),
+        **_present(finished, "logprobs", "reasoning", "tool_calls"),
     }
+
+
+def _present(event: Delta | Finished, *names: str) -> dict[str, object]:
+    return {name: value for name in names if (value := getattr(event, name))}

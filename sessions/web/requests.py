@@ -1,6 +1,7 @@
 """The bodies and query strings of the native routes."""
 
-from typing import Annotated
+from dataclasses import replace
+from typing import Annotated, Literal
 
 from pydantic import (
     AfterValidator,
@@ -10,6 +11,7 @@ from pydantic import (
 )
 
 from sessions.conversation.arriving import Messages, Metadata, Text, Uuid
+from sessions.conversation.arriving_tools import ToolFields, Tools
 from sessions.conversation.conversations import Setup
 from sessions.conversation.prompts import Query
 from sessions.conversation.records import Message, Overflow
@@ -29,6 +31,7 @@ class PromptBody(Fields):
     template: str | None = None
     settings: GenerationFields | None = None
     overflow: Annotated[Overflow | None, BeforeValidator(fold_case)] = None
+    tools: Tools | None = None
     resume: bool = False
 
     def setup(self) -> Setup:
@@ -40,21 +43,28 @@ class PromptBody(Fields):
             ),
             settings=self.settings.given() if self.settings else None,
             overflow=self.overflow,
+            tools=None if self.tools is None else [tool.declared() for tool in self.tools],
             resume=self.resume,
         )
 
 
-class QueryBody(GenerationFields):
+class RegenerateBody(GenerationFields, ToolFields):
+    context: str = ""
+    reasoning: Annotated[Literal["inline", "separate"], BeforeValidator(fold_case)] = "inline"
+
+    def asked(self) -> Query:
+        return Query(None, self.context, True, self.form(reasoning=self.reasoning == "separate"))
+
+
+class QueryBody(RegenerateBody):
     uuid: Uuid | None = None
     query: Text | None = None
     name: str | None = None
     metadata: Metadata = None
-    context: str = ""
 
     def asked(self) -> Query:
-        if self.query is None:
-            return Query(None, self.context)
-        return Query(Message("user", self.query, self.name, metadata=self.metadata), self.context)
+        said = Message("user", self.query or "", self.name, metadata=self.metadata)
+        return replace(super().asked(), message=None if self.query is None else said, again=False)
 
 
 class ChatBody(QueryBody):
@@ -63,10 +73,6 @@ class ChatBody(QueryBody):
 
 class PreviewBody(QueryBody):
     parts: bool = False
-
-
-class RegenerateBody(GenerationFields):
-    context: str = ""
 
 
 class CompleteBody(GenerationFields):

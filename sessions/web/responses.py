@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from bottle import request, response
 
 from sessions import errors
-from sessions.conversation.completions import Events, Started
+from sessions.conversation.progress import Events, Started
 from sessions.conversation.records import Reply
 from sessions.conversation.turns import ClientGone, Gone
 from sessions.engine.generator import Delta

@@ -1,11 +1,16 @@
+from dataclasses import replace
+
 import pytest
 
 from sessions.conversation.conversations import Setup
 from sessions.conversation.prompts import Query
 from sessions.conversation.records import Address, Message, Reply
+from sessions.conversation.tools import Form
 from sessions.service import build_service
 from sessions.settings import Settings
 from tests.support.scripted import ScriptedBackend, reciting
+
+PLAIN = Form()
 
 
 class Bot:
@@ -26,8 +31,9 @@ class Bot:
         setup = Setup(messages=[Message(*message) for message in messages], **setup)
         return self.conversations.put(self.address, setup, lambda: False).created
 
-    def say(self, text, context="", **fields):
-        *_, reply = self.conversations.chat(self.address, _query(text, context), fields, bool)
+    def say(self, text, context="", form=PLAIN, **fields):
+        query = replace(_query(text, context), form=form)
+        *self.events, reply = self.conversations.chat(self.address, query, fields, bool)
         assert isinstance(reply, Reply)
         return reply
 
