@@ -40,7 +40,7 @@ def backup(settings: Settings, file: Path, force: bool) -> None:
     """Copy the conversations to FILE, also while the service runs."""
     from sessions.conversation.database import back_up
 
-    click.echo(f"Wrote {back_up(settings.data_folder, file, force=force)} conversations to {file}.")
+    click.echo(f"Wrote {_counted(back_up(settings.data_folder, file, force=force))} to {file}.")
 
 
 def export(settings: Settings, file: Path | None, owner: str | None, force: bool) -> None:
@@ -55,7 +55,7 @@ def export(settings: Settings, file: Path | None, owner: str | None, force: bool
         partial.open("wb") as out,
     ):
         count = transfer.export(settings.data_folder, out, owner)
-    click.echo(f"Wrote {count} conversations to {file}.")
+    click.echo(f"Wrote {_counted(count)} to {file}.")
 
 
 def import_(
@@ -72,7 +72,7 @@ def import_(
         stored, skipped = transfer.import_all(settings.data_folder, records, if_taken)
     except (StartError, OSError, UnicodeError) as error:
         raise StartError(f"{str(error).rstrip('.')}. Nothing was imported.") from None
-    report = f"Imported {stored} conversations" + (f", and skipped {skipped}." if skipped else ".")
+    report = f"Imported {_counted(stored)}" + (f", and skipped {skipped}." if skipped else ".")
     click.echo(json.dumps({"imported": stored, "skipped": skipped}) if as_json else report)
 
 
@@ -85,6 +85,10 @@ def install(settings: Settings, user: bool, unit_dir: Path | None, force: bool) 
         settings, given_flags(), config, user=user, folder=unit_dir, force=force
     ):
         click.echo(line)
+
+
+def _counted(conversations: int) -> str:
+    return f"{conversations} conversation{'s' * (conversations != 1)}"
 
 
 _PATH = click.Path(path_type=Path)

@@ -26,6 +26,8 @@ class Reply(_Record):
     finish_reason: str = ""
     query_id: int | None = None
     reply_id: int | None = None
+    reasoning: str = ""
+    tool_calls: list[Json] = field(default_factory=list)
 
     def __str__(self) -> str:
         return self.text

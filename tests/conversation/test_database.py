@@ -62,7 +62,7 @@ def test_a_backup_while_serving_holds_whole_turns_and_can_be_served(tmp_path):
         result = back_up(server.folder, copy)
         done.set()
         talker.join()
-        assert "Wrote 1 conversations" in result.output
+        assert "Wrote 1 conversation " in result.output
         assert "--force" in back_up(server.folder, copy).output
         assert "itself" in back_up(server.folder, server.folder / "sessions.db", "--force").output
         live = server.said("a")

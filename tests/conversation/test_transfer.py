@@ -61,7 +61,7 @@ def test_an_export_round_trips_whole_into_a_running_server(tmp_path):
     ],
 )
 def test_other_programs_files_are_read_as_they_are_saved(tmp_path, data):
-    assert run(tmp_path, "import", "-", input=data).output == "Imported 1 conversations.\n"
+    assert run(tmp_path, "import", "-", input=data).output == "Imported 1 conversation.\n"
     [record] = exported(tmp_path)
     assert [{key: m[key] for key in ("role", "content")} for m in record["messages"]] == TURN
     assert (record["owner"], record["format"]["template"]) == ("default", "model")
