@@ -13,6 +13,7 @@ from sessions.errors import Busy, InvalidRequest, MethodNotAllowed, NotFound, Se
 from sessions.service import Service
 from sessions.settings import Settings
 from sessions.web import page
+from sessions.web.body import has_body
 from sessions.web.dialects.guidance import GuidanceRoutes
 from sessions.web.dialects.llama import LlamaRoutes
 from sessions.web.dialects.models import ModelRoutes
@@ -96,6 +97,8 @@ class Application(Bottle):  # type: ignore[misc]
             connection.settimeout(SOCKET_TIMEOUT_SECONDS)
 
         def start(status: str, headers: list[tuple[str, str]], failure: object = None) -> Any:
+            if connection and has_body(environ) and not environ[ENVIRON_KEY].counted:
+                start_response.__self__.force_close()  # The body stays unread: say so in time.
             origin = environ.get("HTTP_ORIGIN")
             if origin and self.guards.shares_with(origin):
                 headers.append(("Access-Control-Allow-Origin", origin))

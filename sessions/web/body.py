@@ -17,6 +17,10 @@ _PART = 1024  # As much as gunicorn reads at a time.
 _BODY_SECONDS = 60
 
 
+def has_body(environ: dict[str, Any]) -> bool:
+    return environ.get("CONTENT_LENGTH", "0") != "0" or "HTTP_TRANSFER_ENCODING" in environ
+
+
 def body_parts(environ: dict[str, Any], seconds: float) -> Iterator[bytes]:
     """Raises TimeoutError after `seconds`, which a trickle outlasts only by one small part."""
     deadline = time.monotonic() + seconds

@@ -26,7 +26,7 @@ from sessions.errors import InvalidRequest, NotYet, SessionsError, StartError, T
 from sessions.service import Service, build_service
 from sessions.settings import Settings
 from sessions.web.app import Application, request_threads
-from sessions.web.body import body_parts
+from sessions.web.body import body_parts, has_body
 from sessions.web.dialects.websocket import WebsocketServer
 from sessions.web.guards import is_loopback
 from sessions.web.responses import encode
@@ -206,10 +206,10 @@ def _give_up(error: StartError) -> NoReturn:
 def _post_request(worker: Any, request: Any, environ: dict[str, Any], response: Any) -> None:
     if not (ended := environ.get(ENVIRON_KEY)):
         return
-    has_body = environ.get("CONTENT_LENGTH", "0") != "0" or "HTTP_TRANSFER_ENCODING" in environ
     # Gunicorn would wait for the rest of an unread body, on a thread that /health may need.
-    is_whole = not has_body or (ended.counted and _discard_body(environ))
+    is_whole = not has_body(environ) or (ended.counted and _discard_body(environ))
     if response.should_close() or not is_whole:
+        request.force_close()  # Or a body that comes late is read as the next request.
         _stop_reading(environ["gunicorn.socket"])
     worker.wsgi.finish(environ, getattr(response, "status_code", None) or 500)
 

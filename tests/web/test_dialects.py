@@ -1,11 +1,12 @@
 """What holds on the routes of every HTTP dialect, on a scripted model."""
 
 import json
+import socket
 
 import pytest
 
 from tests.support.scripted import BOS, EOS
-from tests.support.server import SCRIPTED, Server, events, eventually
+from tests.support.server import SCRIPTED, Server, events, eventually, response_on
 
 ROUTES = {
     "/completion": {"prompt": "a"},
@@ -127,3 +128,11 @@ def test_a_model_is_found_with_its_slash_as_it_is_or_encoded(server):
     for id in (model["id"], model["id"].replace("/", "%2F")):
         assert server.get(f"/v1/models/{id}") == model
     assert model["id"] in problem(server.http.get("/v1/models/other/model"), 404)
+
+
+def test_a_refused_body_that_comes_late_is_not_read_as_a_request(server):
+    head = b"POST /tokenize HTTP/1.1\r\nHost: other.example\r\nContent-Length: 2\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        connection.sendall(head)
+        refusal = response_on(connection)
+        assert (refusal.status, refusal.getheader("Connection")) == (403, "close")
