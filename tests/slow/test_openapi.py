@@ -17,4 +17,6 @@ def test_schemathesis_gets_no_500(tmp_path):
             text=True,
         )
         assert run.returncode == 0, run.stdout[-3000:]
-        assert "POST /complete 200" in server.log and "A request failed" not in server.log
+        assert "A request failed" not in server.log
+        for path in ("/complete", "/completion", "/api/v1/call"):
+            assert f"POST {path} 200" in server.log
