@@ -47,11 +47,14 @@ class Route(NamedTuple):
 def document(routes: Iterable[Route]) -> dict[str, Any]:
     routes = list(routes)
     models = dict.fromkeys(route.fields for route in routes if route.fields)
-    _, found = models_json_schema([(m, "validation") for m in models], ref_template=_REFERENCE)
+    refs, found = models_json_schema([(m, "validation") for m in models], ref_template=_REFERENCE)
+    # Not the class's name: two classes of one name get longer ones.
+    names = {model: ref["$ref"].rpartition("/")[2] for (model, _), ref in refs.items()}
     schemas = found["$defs"] | {"Error": _ERROR, "NestedError": _NESTED_ERROR}
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
-        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas)
+        operation = _operation(route, names[route.fields] if route.fields else "", schemas)
+        paths.setdefault(route.path, {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "chat-sessions", "version": version("chat-sessions")},
@@ -64,7 +67,7 @@ def document(routes: Iterable[Route]) -> dict[str, Any]:
     }
 
 
-def _operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
+def _operation(route: Route, fields: str, schemas: dict[str, Any]) -> dict[str, Any]:
     def json(model: str) -> dict[str, Any]:
         return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=model)}}}
 
@@ -83,8 +86,8 @@ def _operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
     if route.changes:
         parameters.append({"name": "Idempotency-Key", "in": "header", "schema": _TEXT})
     if route.fields and route.method == "GET":
-        properties = schemas[route.fields.__name__]["properties"]
+        properties = schemas[fields]["properties"]
         parameters += [{"name": n, "in": "query", "schema": s} for n, s in properties.items()]
     elif route.fields:
-        operation["requestBody"] = {"content": json(route.fields.__name__)}
+        operation["requestBody"] = {"content": json(fields)}
     return operation

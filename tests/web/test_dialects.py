@@ -1,6 +1,7 @@
 """What holds on the routes of every HTTP dialect, on a scripted model."""
 
 import json
+import re
 import socket
 
 import pytest
@@ -136,3 +137,9 @@ def test_a_refused_body_that_comes_late_is_not_read_as_a_request(server):
         connection.sendall(head)
         refusal = response_on(connection)
         assert (refusal.status, refusal.getheader("Connection")) == (403, "close")
+
+
+def test_every_reference_in_the_openapi_document_leads_to_a_schema(server):
+    document = server.get("/openapi.json")
+    named = set(re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(document)))
+    assert "NestedError" in named and named <= document["components"]["schemas"].keys()

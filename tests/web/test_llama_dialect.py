@@ -4,8 +4,10 @@ import math
 
 import pytest
 
+from sessions.backends.convert import checkpoint_to_gguf
 from tests.support.llama_server import LlamaServer
 from tests.support.server import Server, events
+from tests.support.tiny import build_model
 
 CONTEXT = 256
 NEAR_TIE = 0.3  # The two are other builds of llama.cpp, with other kernels.
@@ -190,3 +192,25 @@ def test_errors_are_alike(both, body):
     ours, theirs = (reply["error"] for reply in post(both, "/completion", body, 400))
     assert ours.pop("message") and theirs.pop("message")
     assert ours == theirs
+
+
+def test_bos_and_the_leading_space_of_a_sentencepiece_model(tmp_path):
+    gguf = checkpoint_to_gguf(build_model(tmp_path / "model", "sentencepiece"), tmp_path, "f16")
+    with (
+        LlamaServer(tmp_path / "peer", gguf) as peer,
+        Server(tmp_path / "ours", "-m", gguf, "-c", CONTEXT) as server,
+    ):
+        both = server, peer
+        for prompt in ["The user", [300, 301], ["The", 300, "user"], [300, "user"], ""]:
+            body = {"prompt": prompt, "n_predict": 1, "logit_bias": [[300, 100]]}
+            ours, theirs = post(both, "/completion", body)
+            for name in ("prompt", "tokens_evaluated", "content"):
+                assert ours[name] == theirs[name]
+            for add in (True, False):
+                ours, theirs = post(both, "/tokenize", {"content": prompt, "add_special": add})
+                assert ours == theirs
+            ours, theirs = post(both, "/detokenize", ours)
+            assert ours == theirs
+        [encoded] = server.http.post("/api/v1/encode", json={"text": "The user"}).json()["results"]
+        decoded = server.http.post("/api/v1/decode", json=encoded).json()
+        assert decoded == {"results": [{"ids": "The user"}]}
