@@ -67,6 +67,7 @@ Schema = Annotated[
     BeforeValidator(_schema, json_schema_input_type=dict[str, Any] | str),
     _BOUNDED,
 ]
+Regex = Annotated[str, _BOUNDED]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 Count = Annotated[Integer, Field(ge=-1, lt=2**63)]
 Penalty = Annotated[Number, Field(ge=-100, le=100)]
@@ -119,7 +120,7 @@ class GenerationFields(Fields):
     skew: Annotated[Number, Field(ge=-100, le=100)] | None = None
 
     json_schema: Schema | None = None
-    regex: Annotated[str, _BOUNDED] | None = None
+    regex: Regex | None = None
     grammar: Annotated[str, _BOUNDED] | None = None
     choices: Annotated[Texts, _BOUNDED] | None = None
     stop_regex: Annotated[Texts, _BOUNDED] | None = None

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 from sessions.conversation.records import Reply
 from sessions.engine.generator import Finished
 from sessions.errors import InvalidRequest
-from sessions.fields import CompletionCount, GenerationFields
+from sessions.fields import CompletionCount, GenerationFields, Regex
 from sessions.service import Service
 from sessions.validation import Fields, Integer
 from sessions.web.dialects.tokens import Ids, Tokens
@@ -31,7 +31,7 @@ class CallBody(GenerationFields):
     max_length: Annotated[Integer, Field(ge=1, lt=2**63)] | None = Field(
         None, validation_alias=AliasChoices("max_tokens", "max_new_tokens", "max_length")
     )
-    regex: str | None = Field(None, validation_alias=AliasChoices("pattern", "regex"))
+    regex: Regex | None = Field(None, validation_alias=AliasChoices("pattern", "regex"))
 
     def translated(self) -> dict[str, Any]:
         """guidance's `select` biases its options and reads their logprobs, so the bias counts."""
