@@ -51,6 +51,7 @@ def check(matcher: LLMatcher, field: str) -> None:
 
 
 def refusal(field: str, problem: str) -> InvalidRequest:
+    problem = problem.replace("NoExtensionBias", "no text can satisfy it")
     problem = " ".join(problem.replace("<non-verbose/>", "").split())[:_LONGEST_PROBLEM]
     return InvalidRequest(f"{field} cannot be used: {problem.rstrip('.')}.", field=field)
 

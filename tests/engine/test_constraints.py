@@ -80,6 +80,7 @@ def test_a_lark_grammar_can_name_a_control_token(start):
         ("json_schema", {"type": "string", "pattern": "^(a$"}, "unclosed group"),
         ("json_schema", {"$ref": "http://localhost/x"}, "localhost/x"),
         ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ("json_schema", {"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
         ("regex", "a(?=b)", "look-ahead"),
         ("grammar", "root ::= missing", "missing"),
         ("grammar", "start: <|nothing|>", "nothing"),
