@@ -68,8 +68,10 @@ class Backend(Protocol):
         """Free the model."""
 
 
-def context_length(settings: ModelSettings, trained: int) -> int:
-    """`trained` is 0 for a model that states none."""
+def context_length(settings: ModelSettings, trained: int, *, learned: bool = False) -> int:
+    """`trained` is 0 for a model that states none. `learned` positions end there, unlike RoPE's."""
+    if learned and 0 < trained < settings.length:
+        raise StartError(f"This model has only {trained} positions. Lower --length to that.")
     return settings.length or min(trained or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)
 
 

@@ -124,9 +124,8 @@ class ExLlamaBackend:
         self.batches = bool(attention.has_flash_attn_with_paged and not config.no_flash_attn)
         if not self.batches:
             log.info("Slots run one after another. Install flash-attn to batch them.")
-        self.context = context_length(settings, config.max_seq_len)
-        if config.arch.lm.keys["learned_pos_emb"] and self.context > config.max_seq_len:
-            raise StartError(f"This model has only {config.max_seq_len} positions. Lower --length.")
+        learned = bool(config.arch.lm.keys["learned_pos_emb"])
+        self.context = context_length(settings, config.max_seq_len, learned=learned)
         if 0 < config.sliding_window < self.context:
             if not (self.batches and attention.has_flash_attn_with_window):
                 raise Declined(

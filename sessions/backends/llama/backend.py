@@ -41,11 +41,8 @@ class LlamaBackend:
         self._adapters = {name: self._open_adapter(file) for name, file in adapters.items()}
         self.adapters = frozenset(adapters)
         self.slots = settings.slots
-        self.context = context_length(settings, vocabulary.trained_context)
-        has_rope = llama.llama_model_rope_type(model) != llama.LLAMA_ROPE_TYPE_NONE
-        if not has_rope and 0 < (trained := vocabulary.trained_context) < self.context:
-            # llama.cpp would abort at the first position beyond a learned table.
-            raise StartError(f"This model has only {trained} positions. Lower --length to that.")
+        learned = llama.llama_model_rope_type(model) == llama.LLAMA_ROPE_TYPE_NONE
+        self.context = context_length(settings, vocabulary.trained_context, learned=learned)
         self.batch_size = max(settings.batch_size, self.slots)
 
         params = parameters.for_context(settings, model, self.context, self.batch_size)

@@ -24,7 +24,6 @@ from sessions.backends.transformers.packed import PackedSlots
 from sessions.backends.transformers.probe import Probe
 from sessions.backends.transformers.separate import SeparateSlots
 from sessions.backends.vocabulary import Vocabulary
-from sessions.errors import StartError
 from sessions.settings import ModelSettings
 
 log = logging.getLogger(__name__)
@@ -44,8 +43,10 @@ class TransformersBackend:
         try:
             model = loading.load_model(folder, settings, device, quantize)
             self.vocabulary: Vocabulary = loading.load_vocabulary(folder, model, settings)
-            self.context = context_length(settings, self.vocabulary.trained_context)
-            self._check_context(model.config.get_text_config())
+            learned = not loading.rope_tables(model.config.get_text_config())
+            self.context = context_length(
+                settings, self.vocabulary.trained_context, learned=learned
+            )
             self._adapters = loading.Adapters(model, adapters)
             self._state = self._choose_slots(model)
         except Exception as error:
@@ -83,11 +84,6 @@ class TransformersBackend:
 
     def close(self) -> None:
         del self._state, self._adapters
-
-    def _check_context(self, config: object) -> None:
-        trained = self.vocabulary.trained_context
-        if 0 < trained < self.context and not loading.rope_tables(config):
-            raise StartError(f"This model has only {trained} positions. Lower --length to that.")
 
     def _choose_slots(self, model: torch.nn.Module) -> PackedSlots | SeparateSlots:
         with torch.inference_mode():
