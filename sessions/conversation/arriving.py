@@ -94,4 +94,5 @@ def _not_too_many(value: object, info: ValidationInfo) -> object:
     return value
 
 
-Messages = Annotated[list[MessageBody], Field(fail_fast=True), BeforeValidator(_not_too_many)]
+FEW_ENOUGH = BeforeValidator(_not_too_many)
+Messages = Annotated[list[MessageBody], Field(fail_fast=True), FEW_ENOUGH]

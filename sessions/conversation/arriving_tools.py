@@ -13,13 +13,13 @@ from sessions.validation import Fields, fold_case
 
 _MOST_TOOLS = 128
 
-_Name = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 
 
 class _Function(Fields):
     """Chat completions have its fields under `function`, and responses have them beside `type`."""
 
-    name: _Name
+    name: ToolName
 
     @model_validator(mode="before")
     @classmethod
@@ -47,9 +47,12 @@ def _as_text(value: object) -> object:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
 
 
+Arguments = Annotated[str, BeforeValidator(_as_text)]
+
+
 class CallBody(_Function):
     id: str | None = None
-    arguments: Annotated[str, BeforeValidator(_as_text)] = "{}"
+    arguments: Arguments = "{}"
 
     def call(self) -> Json:
         return new_call(self.name, self.arguments, self.id)

@@ -55,7 +55,12 @@ def _schema(function: Json) -> Json:
     schema = {"type": "object", **function.get("parameters", {"properties": {}})}
     if "properties" in schema:  # Or a small model invents further ones without end.
         schema.setdefault("additionalProperties", False)
-    return schema if function.get("strict") else schema | {"x-guidance": {"lenient": True}}
+    return schema if function.get("strict") else leniently(schema)
+
+
+def leniently(schema: Json) -> Json:
+    """Keywords that cannot be enforced are then skipped, and not refused."""
+    return {"x-guidance": {"lenient": True}, **schema}
 
 
 def new_call(name: str, arguments: str, id: str | None = None) -> Json:

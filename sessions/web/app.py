@@ -17,6 +17,7 @@ from sessions.web.body import has_body
 from sessions.web.dialects.guidance import GuidanceRoutes
 from sessions.web.dialects.llama import LlamaRoutes
 from sessions.web.dialects.models import ModelRoutes
+from sessions.web.dialects.openai.routes import OpenAIRoutes
 from sessions.web.guards import Guards, is_loopback
 from sessions.web.managing import ManagingRoutes
 from sessions.web.metrics import Metrics
@@ -59,7 +60,8 @@ class Application(Bottle):  # type: ignore[misc]
 
     def serve(self, service: Service) -> None:
         self._metrics.watch(service)
-        groups = (NativeRoutes, ManagingRoutes, LlamaRoutes, ModelRoutes, GuidanceRoutes)
+        dialects = (OpenAIRoutes, LlamaRoutes, ModelRoutes, GuidanceRoutes)
+        groups = (NativeRoutes, ManagingRoutes, *dialects)
         routes = [route for group in groups for route in group(service).routes]
         for route in routes + StatusRoutes(service, self._metrics, routes).routes:
             rule = route.path.replace("{", "<").replace(

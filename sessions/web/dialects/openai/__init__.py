@@ -1,0 +1,1 @@
+"""OpenAI's API: text completions, chat completions and responses."""

@@ -1,0 +1,43 @@
+"""The scripted server, with a model that says what was last put in «guillemets».
+
+After a tool's result it repeats that, and to DICE it says any of four letters without end. The
+adapter `loud` speaks in capitals. Anything else is obeyed as by the scripted server.
+"""
+
+import re
+from dataclasses import replace
+
+from sessions.flags import with_settings
+from sessions.service import build_service
+from sessions.web.server import run
+from tests.support import scripted_server
+from tests.support.scripted import EOS
+
+DICE = {ord(letter): 3.0 - n for n, letter in enumerate("abcd")}
+_SCRIPT = re.compile("«(.*?)»|<tool_response>\n(.*?)\n</".encode(), re.S)
+
+
+def recite(tokens, adapter):
+    turn = bytes(token for token in tokens[-600:] if token < 256).rpartition(b"USER: ")[2]
+    if b"DICE" in turn:
+        return DICE
+    if not (found := _SCRIPT.search(turn)):
+        return scripted_server.obey(tokens, adapter)
+    script, said = found[1] or found[2] or b"", turn[found.end() :].rpartition(b"ASSISTANT:")[2]
+    return [*(script.upper() if adapter else script)[len(said) :], EOS][0]
+
+
+def load(settings):
+    backend = scripted_server.load(settings)
+    backend.model, backend.adapters = recite, frozenset({"loud"})
+    return backend
+
+
+@with_settings
+def serve(settings):
+    settings = replace(settings, chunk=64, read_ahead=False, draft=False, model_name="scripted")
+    run(settings, lambda settings: build_service(settings, load))
+
+
+if __name__ == "__main__":
+    serve()
