@@ -84,8 +84,9 @@ def test_truncation_moves_the_start_rarely(client):
     responses = chain(client, *queries, truncation="auto", max_output_tokens=16)
     new = [r.usage.input_tokens - r.usage.input_tokens_details.cached_tokens for r in responses]
     assert 2 <= sum(count > 200 for count in new) <= 5
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, match="holds 2048") as refusal:
         respond(client, "a", responses[-1])
+    assert refusal.value.code == "context_length_exceeded"
 
 
 def test_a_response_whose_chain_is_deleted_meanwhile_is_not_stored(server, client):
