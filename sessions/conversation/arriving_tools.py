@@ -1,6 +1,7 @@
 """Tools, their calls and the choice among them as they arrive, in OpenAI's shapes."""
 
 import json
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -13,7 +14,14 @@ from sessions.validation import Fields, fold_case
 
 _MOST_TOOLS = 128
 
-ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+
+def _name(name: str) -> str:
+    if not re.fullmatch(r"[\w.:/-]{1,128}", name):
+        raise ValueError("should have 1 to 128 letters, digits, or any of _ - . : /")
+    return name
+
+
+ToolName = Annotated[str, AfterValidator(_name)]
 
 
 class _Function(Fields):

@@ -55,15 +55,17 @@ class ChatTemplate:
         return self._own_syntax or Syntax().defused(self._vocabulary.defuse)
 
     def render(self, messages: Sequence[Message], date: str, tools: Sequence[Json] = ()) -> str:
-        own_tools: Sequence[Json] = ()
-        if tools or has_tools(messages):
-            if self._own_syntax:
-                own_tools, tools = tools, ()
-                with suppress(Exception):  # It may refuse several calls at once, or some ids.
-                    return self._run(self._turns(messages), date, own_tools)
-            messages = in_plain_words(messages, tools, self.syntax)
+        if (tools or has_tools(messages)) and self._own_syntax:
+            # It may refuse a tool without a description, several calls at once, or some ids.
+            for declared in (tools, [*map(_completed, tools)]):
+                with suppress(Exception):
+                    return self._run_with_tools(self._turns(messages), date, declared)
+            with suppress(Exception):
+                plain = in_plain_words(messages, (), self.syntax)
+                return self._run_repairing(self._turns(plain), date, declared)
         try:
-            return self._run_repairing(self._turns(messages), date, own_tools)
+            plain = in_plain_words(messages, tools, self.syntax)
+            return self._run_repairing(self._turns(plain), date)
         except Exception as error:
             raise InvalidRequest(
                 f"The model's chat template refuses this conversation: {error}. "
@@ -93,6 +95,14 @@ class ChatTemplate:
                 turns.append(turn)
         return self._place_system(turns)
 
+    def _run_with_tools(self, turns: list[Turn], date: str, tools: Sequence[Json]) -> str:
+        """Mistral's put system text only into a last turn of the user, so a result loses it."""
+        text, first = self._run(turns, date, tools), turns[0]
+        is_lost = first["role"] == "system" and first["content"].strip() not in text
+        if is_lost and turns[-1]["role"] == "tool":
+            return self._run(_system_as_user(turns), date, tools)
+        return text
+
     def _run_repairing(self, turns: list[Turn], date: str, tools: Sequence[Json] = ()) -> str:
         try:
             return self._run(turns, date, tools)
@@ -106,8 +116,7 @@ class ChatTemplate:
         if not self._takes_later_system:
             rest = [_turn("user", t["content"]) if t["role"] == "system" else t for t in rest]
         if not self._takes_system:
-            as_user = [_turn("user", turn["content"]) for turn in system]
-            return _merged(as_user + rest[:1]) + rest[1:]
+            return _system_as_user(system + rest)
         return (system if self._takes_several_system else _merged(system)) + rest
 
     def _shows_all(self, turns: list[Turn]) -> bool:
@@ -142,6 +151,18 @@ def _parsed(call: Json) -> Json:
         text = function["arguments"]
         function["arguments"] = whole_characters(json.loads(text), text)
     return {**call, "function": function}
+
+
+def _completed(tool: Json) -> Json:
+    blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return {**tool, "function": blank | tool["function"]}
+
+
+def _system_as_user(turns: list[Turn]) -> list[Turn]:
+    system = takewhile(lambda turn: turn["role"] == "system", turns)
+    as_user = [_turn("user", turn["content"]) for turn in system]
+    rest = turns[len(as_user) :]
+    return _merged(as_user + rest[:1]) + rest[1:]
 
 
 def _merged(turns: list[Turn]) -> list[Turn]:

@@ -4,20 +4,20 @@ The model only ever chooses. What stands between its choices is written for it, 
 whatever the model, and needs no parsing. Each generation starts from the cached state of the last.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sessions.backends.vocabulary import GUARD
 from sessions.conversation.progress import Generating, Progress
 from sessions.conversation.prompts import Plan, Prompter
 from sessions.conversation.reasoning import CLOSING, opens_thinking
 from sessions.conversation.records import Json
-from sessions.conversation.tools import Syntax, new_call, trigger
+from sessions.conversation.tools import Syntax, new_call, signs_of
 from sessions.engine.generator import Delta, Finished, FinishReason, Generation, Model, Request
 
 _MOST_CALLS = 16
+_SPACE_TOKENS = 4
 _FREE: dict[str, Any] = {"json_schema": "", "regex": "", "grammar": "", "choices": ()}
 _HIDDEN: dict[str, Any] = _FREE | {
     "stream": False,
@@ -90,25 +90,29 @@ class Phases:
             yield from [Delta(closing, self._index)] * generation.stream
         if plan.syntax is None:
             return (yield from self._speak([])).reason
-        opening = plan.syntax.opening
-        if not plan.form.must_call:
-            if generation.constraint and not (yield from self._goes_on_with(opening)):
+        signs, start = signs_of(plan.syntax.opening, plan.form.schemas()), ""
+        if not plan.form.must_call and generation.constraint:
+            if not (sign := (yield from self._goes_on_with(signs))):
                 return (yield from self._speak([])).reason
-            if not generation.constraint:
-                signs = [gap + _shown(trigger(opening)) for gap in ("", "\n", "\n\n")]
-                said = yield from self._speak(signs)
-                if said.stop_text not in signs:
-                    return said.reason
-                self._written += said.stop_text.removesuffix(signs[0])
-        yield from self._call_tools(plan.syntax)
+            start = signs[sign]
+        elif not plan.form.must_call:
+            stops = {gap + sign: (gap, sign) for gap in ("", "\n", "\n\n") for sign in signs}
+            said = yield from self._speak([*stops])
+            if said.stop_text not in stops:
+                return said.reason
+            gap, sign = stops[said.stop_text]
+            start = signs[sign]
+            self._written += gap.removesuffix(_leading_space(plan.syntax.opening))
+        yield from self._call_tools(plan.syntax, start)
         return "tool_calls"
 
-    def _call_tools(self, syntax: Syntax) -> Generator[Progress, None, None]:
+    def _call_tools(self, syntax: Syntax, start: str) -> Generator[Progress, None, None]:
+        """The model has said the `start` of the first name."""
         form, (after, further) = self._plan.form, syntax.after_call
         schemas, defuse = form.schemas(), self._model.vocabulary.defuse
-        self._written += syntax.opening
+        self._written += syntax.opening + start
         while True:
-            name = yield from self._choose_name(list(schemas), syntax.middle)
+            name = yield from self._choose_name(start, list(schemas), syntax.middle)
             self._written += syntax.middle
             arguments = yield from self._fill(json_schema=schemas[name])
             self._written += defuse(arguments) + after
@@ -121,16 +125,18 @@ class Phases:
             ):
                 return
             with suppress(_Over):
-                if (yield from self._goes_on_with(further)):
-                    self._written += further
+                if (yield from self._goes_on_with(signs_of(further))):
+                    self._written, start = self._written + further, ""
                     continue
             return
 
-    def _choose_name(self, names: list[str], middle: str) -> Generator[Progress, None, str]:
+    def _choose_name(
+        self, name: str, names: list[str], middle: str
+    ) -> Generator[Progress, None, str]:
         """In steps, as one name may start another, and what ends a name may be markup."""
-        name, end = "", middle if middle[0] in "<[" else middle.strip()[0]
+        end = middle if middle[0] in "<[" else middle.strip()[0]
         while rests := [n.removeprefix(name) for n in names if n.startswith(name) and n != name]:
-            if name in names and (yield from self._goes_on_with(end)):
+            if name in names and (yield from self._goes_on_with(signs_of(end))):
                 break
             steps = [
                 r for r in rests if not any(r != other and r.startswith(other) for other in rests)
@@ -152,14 +158,13 @@ class Phases:
             raise _Over(filled.reason)
         return filled.text
 
-    def _goes_on_with(self, opening: str) -> Generator[Progress, None, bool]:
-        """Lets the model say just enough to tell."""
-        sign = _shown(trigger(opening))
-        most = len(self._model.vocabulary.encode(opening)) + 2
+    def _goes_on_with(self, signs: Collection[str]) -> Generator[Progress, None, str | None]:
+        """Which of them comes next, if any. The model says just enough to tell."""
+        most = max(len(self._model.vocabulary.encode(sign)) for sign in signs) + _SPACE_TOKENS
         tried = yield from self._part(
-            most, **_HIDDEN | {"stop": [sign]}, token_healing=self._model.heals
+            most, **_HIDDEN | {"stop": [*signs]}, token_healing=self._model.heals
         )
-        return tried.stop_text == sign and not tried.text.strip()
+        return None if tried.text.strip() else tried.stop_text
 
     def _part(self, most: int = 0, **fields: Any) -> Generator[Progress, None, Finished]:
         request, generation = self._request, self._request.generation
@@ -185,5 +190,5 @@ class Phases:
         return self._parts[-1]
 
 
-def _shown(guarded: str) -> str:
-    return guarded.replace(GUARD, "")
+def _leading_space(text: str) -> str:
+    return text.removesuffix(text.lstrip())

@@ -5,10 +5,11 @@ import os
 import random
 import re
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from sessions.backends.vocabulary import GUARD
 from sessions.conversation.records import Json, Message
 from sessions.engine.generator import Generation
 from sessions.engine.grammars import constraint_grammar
@@ -95,10 +96,16 @@ class Syntax:
         return Syntax(*map(defuse, vars(self).values()))
 
 
-def trigger(opening: str) -> str:
-    """The start of an opening that shows a call is meant. The rest is written for the model."""
-    tag = re.match(r"<[^>]+>|\[\w+\]", opening.strip())
-    return tag[0] if tag else opening.strip()
+def signs_of(opening: str, names: Iterable[str] = ("",)) -> dict[str, str]:
+    """What shows that a call is meant, each with the start of a name that it holds.
+
+    A tag is enough, and the rest is written for the model. Anything else, such as `{"name": "`,
+    also occurs in answers, so there a tool's name has to follow.
+    """
+    shown = opening.replace(GUARD, "")
+    if tag := re.match(r"<[^>]+>|\[\w+\]", shown.strip()):
+        return {tag[0]: ""}
+    return {(shown + name).strip(): name for name in names}
 
 
 def has_tools(messages: Sequence[Message]) -> bool:

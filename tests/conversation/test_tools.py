@@ -125,6 +125,32 @@ def test_a_template_for_single_calls_makes_one_and_still_shows_two(saying):
     assert bot.plan().prompt.text.count('{"name": "add", "parameters": {"a": 1}}') == 3
 
 
+@pytest.mark.parametrize("fields", [{}, {"json_schema": {}}])
+def test_json_that_only_starts_like_a_call_is_an_answer(saying, fields):
+    finished = saying('{"name": "Ann"}', SINGLE).say("Go", **fields).finished
+    assert (finished.text, finished.tool_calls) == ('{"name": "Ann"}', [])
+    bot = saying('{"name": "add_all", "parameters": {"b": "y"}}', SINGLE)
+    assert called(bot.say("Go", **fields).finished) == [("add_all", {"b": "y"})]
+
+
+@pytest.mark.parametrize(
+    "needs, shown",
+    [("t.function.description", "Tools: "), ("t.function.parameters.required[0]", "You can call")],
+)
+def test_a_template_that_needs_more_of_a_tool_still_shows_it(saying, needs, shown):
+    demanding = "{% for t in tools or [] %}{{ " + needs + " + '' }}{% endfor %}" + LISTED
+    prompt = saying("", demanding, tools=[tool("bare")]).plan("Go").prompt.text
+    assert shown in prompt and "bare" in prompt
+
+
+def test_system_text_stays_where_a_template_drops_it_after_a_result(saying):
+    keeps = "{% for m in messages if m.role != 'system' or messages[-1].role == 'user' %}"
+    bot = saying(SPOKEN["a list"][1], LISTED.replace("{% for m in messages %}", keeps))
+    bot.put(("system", "Be brief."), tools=TOOLS)
+    append(bot, Message("tool", "3", tool_call_id=bot.say("Go").finished.tool_calls[0]["id"]))
+    assert "user\nBe brief.\n\nGo" in bot.plan().prompt.text
+
+
 @pytest.mark.parametrize(
     "form, fields, text, names, reason",
     [

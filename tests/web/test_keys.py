@@ -67,6 +67,19 @@ def test_cached_tokens_and_idempotency_keys_tell_nothing_of_another_name(server)
     assert holding(server, "-").complete(SECRET)["cached_tokens"] == 0
 
 
+@pytest.mark.parametrize("route", ["completions", "chat/completions", "responses"])
+def test_openais_routes_share_no_state_between_names(server, route):
+    def is_cached(name):
+        text = route + SECRET
+        field = {"completions": "prompt", "responses": "input"}.get(route, "messages")
+        body = {field: [{"role": "user", "content": text}] if field == "messages" else text}
+        usage = holding(server, name).http.post(f"/v1/{route}", json=body).json()["usage"]
+        details = usage.get("prompt_tokens_details") or usage["input_tokens_details"]
+        return details["cached_tokens"] >= len(SECRET)
+
+    assert [is_cached(name) for name in ("ann", "ann's next", "bob")] == [False, True, False]
+
+
 def test_with_a_key_any_host_name_is_answered(server):
     assert holding(server, "bob").http.get("/sessions", headers={"Host": "a.example"}).is_success
 

@@ -42,6 +42,7 @@ SCHEMA = {"type": "json_schema", "schema": {"type": "string", "pattern": "^(a$"}
         (RESPONSES, {"input": user("") * 10_001}, "input", "limit is 10000"),
         (RESPONSES, {"input": "a" * 3000, "truncation": "auto"}, None, "holds 2048"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools", '"function"'),
+        (RESPONSES, {"tools": [{"name": "a b"}]}, "tools[0].name", "letters, digits"),
         (RESPONSES, {"background": True}, "background", "not supported"),
         (RESPONSES, {"conversation": "c"}, "conversation", "previous_response_id"),
         (RESPONSES, {"metadata": {"a": []}}, "metadata.a", "string"),

@@ -129,7 +129,7 @@ def test_chains_belong_to_their_key_and_outlive_a_kill_a_restart_and_an_export(t
         kept = [called, respond(client, [result], called, **tools), *chain(client, "one " * 20)]
         assert is_gone(client.with_options(api_key="secret-of-bob"), called)
         os.kill(server.worker_pid, signal.SIGKILL)
-        server.stop(signal.SIGKILL)
+        server.process.wait(60)
     exported = sessions("export", folder="old")
     (tmp_path / "export.jsonl").write_bytes(exported)
     sessions("import", tmp_path / "export.jsonl", folder="new")

@@ -2,8 +2,12 @@ import math
 
 import pytest
 
+from sessions.conversation.window import Prompt
+from sessions.engine.logprobs import unscored
+from sessions.web.dialects.openai.logprobs import Table
 from tests.support.openai_client import connect
 from tests.support.reciting_server import DICE
+from tests.support.scripted import BOS, ByteVocabulary
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # So the package calls the route.
 
@@ -86,3 +90,10 @@ def test_a_harness_scores_a_prompt(lenient, most, more):
     chunks = [c.choices[0].logprobs for c in complete(lenient, "«a»a", stream=True, **fields)]
     for name, column in table:
         assert [entry for chunk in chunks for entry in getattr(chunk, name)] == column
+
+
+def test_an_added_bos_takes_no_room_in_the_text():
+    vocabulary, tokens = ByteVocabulary(), [BOS, *b"ab"]
+    table = Table(vocabulary, Prompt("ab", tokens), echo=True)
+    scored = [unscored(token, vocabulary) for token in [*tokens, *b"c"]]
+    assert table.extend(scored)["text_offset"] == [0, 0, 1, 2]
