@@ -10,7 +10,8 @@ import click
 from sessions.errors import StartError
 from sessions.flags import CONTEXT, given_flags, with_settings
 from sessions.settings import Settings
-from sessions.terminal.commands import COMMANDS
+from sessions.terminal import commands as terminal
+from sessions.tools import commands as tools
 
 
 @with_settings
@@ -123,10 +124,11 @@ _IMPORT = with_settings(
 _COMMANDS = [
     serve,
     doctor,
-    *COMMANDS,
+    *terminal.COMMANDS,
     with_settings(backup, click.Argument(["file"], type=_PATH), _FORCE, only={"data_dir"}),
     _EXPORT,
     _IMPORT,
+    *tools.COMMANDS,
     click.Group("service", [_INSTALL], help="Run under systemd."),
 ]
 

@@ -16,12 +16,10 @@ _FORMS = "Give --model a checkpoint folder, a .gguf file, OWNER/REPO or OWNER/RE
 _HUB_TIMEOUT_SECONDS = 30
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
-_SMALL_FILES = (
-    "*config.json",
+TOKENIZER_FILES = (
     "*token*.json",
     "*token*.model",
     "*.tiktoken",
-    "*.py",
     "chat_template.*",
     "merges.txt",
     "sentencepiece*.model",
@@ -29,6 +27,7 @@ _SMALL_FILES = (
     "tekken.json",
     "vocab.*",
 )
+_SMALL_FILES = ("*config.json", "*.py", *TOKENIZER_FILES)
 # The first that a repository has is its weights. EXL2 and GPTQ use the loose safetensors names.
 _WEIGHTS = (
     "model.safetensors",

@@ -1,6 +1,7 @@
 """From a checkpoint and the settings to a Transformers model, its adapters and its vocabulary."""
 
 import logging
+import re
 import tempfile
 import warnings
 from collections.abc import Mapping
@@ -21,6 +22,8 @@ from sessions.errors import NotYet, StartError
 from sessions.settings import ModelSettings
 
 log = logging.getLogger(__name__)
+
+_WRAPPED = re.compile(r"\.(modules_to_save|original_module)\.")
 
 
 def choose_device(settings: ModelSettings) -> str:
@@ -44,7 +47,9 @@ def choose_quantisation(folder: Path, settings: ModelSettings, device: str) -> s
     return "int8" if settings.eight else "nf4" if device == "cuda" else "none"
 
 
-def load_model(folder: Path, settings: ModelSettings, device: str, quantize: str) -> Any:
+def load_model(
+    folder: Path, settings: ModelSettings, device: str, quantize: str, **options: str
+) -> Any:
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     remote = {"trust_remote_code": settings.remote}
@@ -59,7 +64,7 @@ def load_model(folder: Path, settings: ModelSettings, device: str, quantize: str
             config=config,
             output_loading_info=True,
             **remote,
-            **_placement(config, settings, device, quantize),
+            **_placement(config, settings, device, quantize) | options,
         )
     except Exception as error:  # Its failures share no base class.
         if isinstance(error, StartError) or is_out_of_memory(error):
@@ -107,7 +112,7 @@ class Adapters:
     """PEFT adapters, put into the model's own layers."""
 
     def __init__(self, model: Any, folders: Mapping[str, Path]) -> None:
-        self._peft: Any = None
+        self.peft: Any = None
         self._names = {name: f"adapter_{n}" for n, name in enumerate(folders)}  # PEFT bans dots.
         for name, folder in folders.items():
             with reporting(folder):
@@ -121,13 +126,13 @@ class Adapters:
         self.choose(BASE_MODEL)
 
     def choose(self, name: str) -> None:
-        if self._peft is None or name == self._chosen:
+        if self.peft is None or name == self._chosen:
             return
         if name == BASE_MODEL:
-            self._peft.base_model.disable_adapter_layers()
+            self.peft.base_model.disable_adapter_layers()
         else:
-            self._peft.base_model.enable_adapter_layers()
-            self._peft.set_adapter(self._names[name])
+            self.peft.base_model.enable_adapter_layers()
+            self.peft.set_adapter(self._names[name])
         self._chosen = name
 
     def _load(self, model: Any, folder: Path, name: str) -> None:
@@ -138,19 +143,21 @@ class Adapters:
             with warnings.catch_warnings(action="ignore"):  # What it warns of is checked below.
                 config = peft.PeftConfig.from_pretrained(str(folder))
                 config.inference_mode = True
-                if self._peft is None:
-                    self._peft = peft.PeftModel(model, config, name)
+                if self.peft is None:
+                    self.peft = peft.PeftModel(model, config, name)
                 else:
-                    self._peft.add_adapter(name, config)
-                result = self._peft.load_adapter(str(folder), name)
+                    self.peft.add_adapter(name, config)
+                result = self.peft.load_adapter(str(folder), name)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             raise StartError(misfit.format(one_line(error))) from error
         missing = [key for key in result.missing_keys if f".{name}." in key]
-        if unmatched := missing + result.unexpected_keys:
+        # Beside resized embeddings, PEFT saves its wrapper's copies of them.
+        unexpected = [k for k in result.unexpected_keys if not _WRAPPED.search(k)]
+        if unmatched := missing + unexpected:
             raise StartError(misfit.format(f"it and the model differ in {unmatched[0]}"))
-        self._peft.eval()
+        self.peft.eval()
 
 
 def _placement(config: Any, settings: ModelSettings, device: str, quantize: str) -> dict[str, Any]:

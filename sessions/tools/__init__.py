@@ -1,0 +1,1 @@
+"""Commands for the people who prepare and check a model."""
