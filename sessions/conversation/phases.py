@@ -11,7 +11,7 @@ from typing import Any
 
 from sessions.conversation.progress import Generating, Progress
 from sessions.conversation.prompts import Plan, Prompter
-from sessions.conversation.reasoning import CLOSING, opens_thinking
+from sessions.conversation.reasoning import CLOSING, is_thinking, opens_thinking
 from sessions.conversation.records import Json
 from sessions.conversation.tools import Syntax, new_call, signs_of
 from sessions.engine.generator import Delta, Finished, FinishReason, Generation, Model, Request
@@ -85,9 +85,7 @@ class Phases:
             thought = yield from self._speak([CLOSING], **_FREE)
             if thought.stop_text != CLOSING:
                 return thought.reason
-            self._text += (closing := f"{CLOSING}\n\n")
-            self._written += closing
-            yield from [Delta(closing, self._index)] * generation.stream
+            yield from self._add_text(f"{CLOSING}\n\n")
         if plan.syntax is None:
             return (yield from self._speak([])).reason
         signs, start = signs_of(plan.syntax.opening, plan.form.schemas()), ""
@@ -98,6 +96,9 @@ class Phases:
         elif not plan.form.must_call:
             stops = {gap + sign: (gap, sign) for gap in ("", "\n", "\n\n") for sign in signs}
             said = yield from self._speak([*stops])
+            while said.stop_text in stops and is_thinking(plan.prompt.guarded, self._text):
+                yield from self._add_text(said.stop_text)  # It only thinks of calling.
+                said = yield from self._speak([*stops])
             if said.stop_text not in stops:
                 return said.reason
             gap, sign = stops[said.stop_text]
@@ -151,6 +152,11 @@ class Phases:
         self._text += said.text
         self._written += self._model.vocabulary.defuse(said.text)
         return said
+
+    def _add_text(self, text: str) -> list[Delta]:
+        self._text += text
+        self._written += text
+        return [Delta(text, self._index)] * self._request.generation.stream
 
     def _fill(self, **constraint: Any) -> Generator[Progress, None, str]:
         filled = yield from self._part(**_HIDDEN | constraint, token_healing=self._model.heals)

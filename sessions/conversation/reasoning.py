@@ -17,6 +17,10 @@ def opens_thinking(prompt: str) -> bool:
     return prompt.rstrip().endswith(OPENING)
 
 
+def is_thinking(prompt: str, reply: str) -> bool:
+    return (opens_thinking(prompt) or reply.lstrip().startswith(OPENING)) and CLOSING not in reply
+
+
 class Splitter:
     """White space around the block and at both its ends belongs to neither part."""
 

@@ -196,6 +196,13 @@ def test_a_tool_that_cannot_be_called_is_refused_at_once(saying):
     saying("", tools=[tool("lenient", a={"type": "array", "uniqueItems": True})])
 
 
+def test_a_call_that_is_only_thought_of_is_not_made(saying):
+    thought = "I need a\n<tool_call> here."
+    bot = saying(f"<think>{thought}</think>{PLAIN_CALLS}")
+    finished = bot.say("Go", form=Form(reasoning=True)).finished
+    assert (finished.reasoning, finished.text, len(finished.tool_calls)) == (thought, "Sure.", 2)
+
+
 def test_reasoning_comes_apart_only_when_asked_and_is_not_replayed(saying):
     bot = saying("<think>\nHm.\n</think>\n\nYes.", tools=[])
     finished = bot.say("Go", form=Form(reasoning=True), stream=True).finished

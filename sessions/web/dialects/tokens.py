@@ -9,8 +9,6 @@ from sessions.engine.generator import Model
 from sessions.errors import InvalidRequest, TooLarge
 from sessions.validation import Integer
 
-_LEAST_LIMIT = 2**20
-_BYTES_PER_CONTEXT_TOKEN = 8
 _MOST_IDS = 2**21
 
 
@@ -37,12 +35,15 @@ Parts = Annotated[
 """Texts and token ids in any mix."""
 
 
-class Tokens:
+def most_text(model: Model) -> int:
     """Clients count texts that are longer than the context, so the limit lies well above it."""
+    return max(2**20, 16 * model.context)
 
+
+class Tokens:
     def __init__(self, model: Model) -> None:
         self._vocabulary = model.vocabulary
-        self._limit = max(_LEAST_LIMIT, _BYTES_PER_CONTEXT_TOKEN * model.context)
+        self._limit = most_text(model)
 
     def encode(
         self, parts: Sequence[str | int], field: str, *, add_bos: bool, special: bool = True

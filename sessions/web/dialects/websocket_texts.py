@@ -3,8 +3,8 @@
 from sessions.conversation.window import Fit, Prompt
 from sessions.engine.generator import Model
 from sessions.errors import ContextExceeded, InvalidRequest, TooLarge
+from sessions.web.dialects.tokens import most_text
 
-_MOST_CHARACTERS = 2**20
 _CHARACTERS_PER_TOKEN = 8  # Generous, so that one reading is nearly always enough.
 _MARGIN = 64  # Tokens. A text's end alone starts with other tokens than it has within the whole.
 
@@ -12,7 +12,7 @@ _MARGIN = 64  # Tokens. A text's end alone starts with other tokens than it has 
 class Texts:
     def __init__(self, model: Model) -> None:
         self._vocabulary, self._context = model.vocabulary, model.context
-        self._limit = max(_MOST_CHARACTERS, 2 * _CHARACTERS_PER_TOKEN * model.context)
+        self._limit = most_text(model)
 
     def count(self, text: str) -> int:
         return len(self._encode(text))
