@@ -12,6 +12,7 @@ from benchmarks import (
     record,
     throughput,
     transformers_backend,
+    upstream,
     waiting,
 )
 from benchmarks.results import HEADER
@@ -34,6 +35,8 @@ WORKLOADS = {
         overhead.turn_overhead,
         archive.archive,
         transformers_backend.transformers,
+        upstream.upstream,
+        upstream.instant_upstream,
     )
 }
 

@@ -4,19 +4,22 @@ import json
 import logging
 import os
 import re
+import shlex
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
+from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter, ValidationError
 
 from sessions.errors import InvalidRequest, StartError
 from sessions.fields import GenerationFields
 from sessions.keys import Keys
-from sessions.settings import Settings
+from sessions.settings import EngineSettings, Settings
 from sessions.validation import first_problem, fold_case
 
 log = logging.getLogger(__name__)
@@ -24,6 +27,8 @@ log = logging.getLogger(__name__)
 _PREFIX = "SESSIONS_"
 _OTHER_VARIABLES = ("CONFIG", "URL", "KEY")  # The last two are for the commands that call a server.
 _SHORTEST_CONTEXT = 16
+_SECRET = ("api_key", "upstream_key", "upstream_command")
+_ALSO_FOR_UPSTREAM = ("model", "length", "slots", "cache_dir", "read_ahead")
 _TYPES: dict[str, Any] = {field.name: field.type for field in fields(Settings)}
 _NAMES = {name: name for name in _TYPES} | {
     alias[2:].replace("-", "_"): field.name
@@ -64,7 +69,7 @@ def load_settings(
     except ValidationError as error:
         field, problem = first_problem(error)
         value, source = given[field.split("[")[0].split(".")[0]]
-        shown = "" if field.startswith("api_key") else f", not {value!r}"
+        shown = "" if field.startswith(_SECRET) else f", not {value!r}"
         raise StartError(f"{source} {problem}{shown}.") from None
     if 0 < settings.length < _SHORTEST_CONTEXT:
         raise StartError(f"{given['length'][1]} should be 0, or at least {_SHORTEST_CONTEXT}.")
@@ -73,7 +78,7 @@ def load_settings(
     except ValueError as error:
         raise StartError(f"{given['expire_after'][1]} {error}.") from None
     _check_generation(settings)
-    settings = _with_keys_from_files(settings, environ)
+    settings = _with_upstream(_with_keys_from_files(settings, environ), environ)
     if f"{_PREFIX}KEY" in environ and not settings.api_key:  # It must not look protected.
         raise StartError(
             f"{_PREFIX}KEY is a client's key. Give the service {_PREFIX}API_KEY too, or unset it."
@@ -112,10 +117,7 @@ def _read_text(path: Path) -> str:
 
 
 def _with_keys_from_files(settings: Settings, environ: Mapping[str, str]) -> Settings:
-    """systemd's credential stands for the key file, which the service's user need not read."""
-    folder, file = environ.get("CREDENTIALS_DIRECTORY"), settings.api_key_file
-    if folder and (Path(folder) / "api-key").exists():
-        file = Path(folder) / "api-key"
+    file = _credential("api-key", environ) or settings.api_key_file
     lines = [line.strip() for line in _read_text(file).splitlines()] if file else []
     keys = [re.sub(r"\s+=\s+", "=", line) for line in lines if line and not line.startswith("#")]
     if file and not keys:
@@ -123,6 +125,50 @@ def _with_keys_from_files(settings: Settings, environ: Mapping[str, str]) -> Set
     settings = replace(settings, api_key=(*settings.api_key, *keys))
     Keys(settings.api_key)
     return settings
+
+
+def _credential(name: str, environ: Mapping[str, str]) -> Path | None:
+    """systemd's credential stands for a key file, which the service's user need not read."""
+    folder = environ.get("CREDENTIALS_DIRECTORY")
+    return Path(folder, name) if folder and Path(folder, name).exists() else None
+
+
+def _with_upstream(settings: Settings, environ: Mapping[str, str]) -> Settings:
+    """No message quotes a value, as any may hold a key."""
+    if not settings.upstream.strip():
+        if settings.upstream_command:
+            raise StartError("--upstream-command needs --upstream, the URL at which it listens.")
+        return replace(settings, upstream="")
+    try:
+        if settings.upstream_command and not shlex.split(settings.upstream_command):
+            raise ValueError("no program")
+    except ValueError as error:
+        raise StartError(f"--upstream-command is no command line: {str(error).lower()}.") from None
+    file = _credential("upstream-key", environ) or settings.upstream_key_file
+    key = (_read_text(file) if file else settings.upstream_key).strip()
+    if not re.fullmatch(r"[!-~]+" if file else r"[!-~]*", key):
+        raise StartError(f"{file or '--upstream-key'} should hold one key, in ASCII with no space.")
+    if not re.fullmatch(r"[\w-]*", header := settings.upstream_header.strip(" :"), re.ASCII):
+        raise StartError("--upstream-header should be a header's name, such as X-Session-ID.")
+    if settings.lora:
+        raise StartError("With --upstream, adapters are the upstream's own. Leave out --lora.")
+    for field in fields(EngineSettings):
+        if field.name not in _ALSO_FOR_UPSTREAM and getattr(settings, field.name) != field.default:
+            log.warning("--%s has no effect with --upstream.", field.name.replace("_", "-"))
+    return replace(settings, upstream=_base_url(settings), upstream_key=key, upstream_header=header)
+
+
+def _base_url(settings: Settings) -> str:
+    """People also give it without a scheme, or with OpenAI's /v1."""
+    typed = settings.upstream.strip()
+    with suppress(ValueError):
+        url = urlsplit(typed if "://" in typed else f"http://{typed}")
+        is_plain = re.fullmatch(r"[!-~]+", typed) and set(typed).isdisjoint("@?#")
+        if is_plain and url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/v1')}"
+    raise StartError(
+        "--upstream should be a URL such as http://127.0.0.1:8000. A key goes in --upstream-key."
+    )
 
 
 def _name(key: str) -> str | None:

@@ -90,5 +90,9 @@ class ConversationBusy(Busy):
     """Too many requests wait for one conversation."""
 
 
+class UpstreamFailed(SessionsError):
+    code = "upstream_failed"
+
+
 class DiskFull(SessionsError):
     code = "disk_full"

@@ -25,6 +25,11 @@ SAMPLERS = (
     *("top_k", "top_p", "top_a", "min_p", "tfs_z", "typ_p", "xtc"),
 )
 """In the default order."""
+LLAMA_SAMPLERS = (
+    *("penalties", "dry", "top_n_sigma", "top_k", "tfs_z", "top_a"),
+    *("typ_p", "top_p", "min_p", "xtc", "temperature"),
+)
+"""In llama-server's. It has no tfs_z or top_a, which are off unless they are sent."""
 CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")
 MOST_LOGPROBS = 128
 

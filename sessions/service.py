@@ -7,14 +7,16 @@ from functools import partial
 from pathlib import Path
 
 from sessions.backends.base import Backend, digest
-from sessions.backends.loader import load_backend
+from sessions.backends.loader import load_backend, load_vocabulary
 from sessions.conversation.chains import Chains
 from sessions.conversation.completions import Completions
 from sessions.conversation.conversations import Conversations
 from sessions.conversation.expiry import Expiry
 from sessions.conversation.formats import Templates
 from sessions.conversation.store import Store
+from sessions.engine.generator import Generator
 from sessions.engine.local import Engine
+from sessions.engine.upstream.engine import Upstream
 from sessions.errors import InvalidRequest, StartError
 from sessions.settings import Settings
 
@@ -24,7 +26,7 @@ class Service:
     settings: Settings
     templates: Templates
     store: Store
-    engine: Engine
+    engine: Generator
     conversations: Conversations
     chains: Chains
     _parts: ExitStack
@@ -47,7 +49,11 @@ def build_service(
             templates.get(settings.template)
             store = Store(settings.data_folder)
             undo.callback(store.close)
-            engine = Engine(partial(load, settings), settings, _state_folder(settings))
+            engine: Generator = (
+                Upstream(load_vocabulary(settings), settings)
+                if settings.upstream
+                else Engine(partial(load, settings), settings, _state_folder(settings))
+            )
             undo.callback(engine.close)
             conversations = Conversations(store, templates, engine, settings)
         except InvalidRequest as error:

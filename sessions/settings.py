@@ -119,7 +119,28 @@ class EngineSettings(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(EngineSettings):
+class UpstreamSettings(EngineSettings):
+    """For handing generation to another server."""
+
+    upstream: str = setting(
+        "", "The URL of a vLLM or llama-server that generates. -m then gives only the tokenizer."
+    )
+    upstream_command: str = setting("", "Starts that server, which ends with this service.")
+    upstream_key: str = setting("", "The upstream's API key.")
+    upstream_key_file: Path | None = setting(None, "A file with that key.")
+    upstream_header: str = setting(
+        "X-Session-ID", "The header that tells a router a conversation's opaque id."
+    )
+    upstream_timeout: float = setting(
+        300.0, "Seconds for which the upstream may be silent, its queue included.", gt=0, le=1e6
+    )
+    upstream_retry: float = setting(
+        30.0, "Seconds for which a failure before the first text is retried.", ge=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(UpstreamSettings):
     """What the service needs beside the engine."""
 
     model_name: str = setting("", "The `model` of replies. Default: from the model.", "-a")

@@ -18,6 +18,7 @@ from sessions.settings import Settings
 from sessions.shipped import shipped
 
 _HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # By ProtectHome and PrivateTmp.
+_KEYS = ("api_key", "upstream_key")
 
 
 def install(
@@ -31,8 +32,9 @@ def install(
 ) -> Iterator[str]:
     """Write the unit, and yield what to tell the person."""
     given = {*flags, *named_by(os.environ)}  # The unit will not have this shell's variables.
-    if "api_key" in given:
-        raise StartError("Anyone can read a unit. Put the key in a file, and give --api-key-file.")
+    for name in given & set(_KEYS):
+        flag = f"--{name.replace('_', '-')}-file"
+        raise StartError(f"Anyone can read a unit. Put the key in a file, and give {flag}.")
     config = config or os.environ.get("SESSIONS_CONFIG")
     own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "systemd/user"
     path = (folder or (own if user else Path("/etc/systemd/system"))) / "sessions.service"
@@ -58,9 +60,10 @@ def install(
 
 def _unit(settings: Settings, given: set[str], config: Path | None, *, user: bool) -> str:
     values: dict[str, object] = {name: getattr(settings, name) for name in sorted(given)}
-    values.pop("api_key_file", None)  # It becomes a credential.
+    for name in _KEYS:
+        values.pop(f"{name}_file", None)  # It becomes a credential.
     in_file = named_in(config) if config else set()
-    if "device" in given or "device" not in in_file:
+    if not settings.upstream and ("device" in given or "device" not in in_file):
         values["device"] = device_in_use(settings)
     # As flags, since the service has another home and working folder than this shell.
     paths = {name: getattr(settings, name) for name in ("data_dir", "cache_dir", "template_dir")}
@@ -77,10 +80,10 @@ def _unit(settings: Settings, given: set[str], config: Path | None, *, user: boo
     program = [sys.executable, "-P", "-m", "sessions", "serve"]
     command = " ".join(_word(word).replace("$", "$$") for word in [*program, *_arguments(values)])
     lines = [f"ExecStart={command}"]
-    if settings.api_key_file:
-        lines.append(
-            f"LoadCredential=api-key:{str(settings.api_key_file.absolute()).replace('%', '%%')}"
-        )
+    for name in _KEYS:
+        if file := getattr(settings, f"{name}_file"):
+            place = str(file.absolute()).replace("%", "%%")
+            lines.append(f"LoadCredential={name.replace('_', '-')}:{place}")
     text = (shipped("systemd") / f"sessions{'-user' if user else ''}.service").read_text()
     if not user:
         hidden = sorted(

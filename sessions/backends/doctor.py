@@ -8,15 +8,16 @@ from importlib.util import find_spec
 from sessions.backends import hardware
 from sessions.backends.checkpoint.files import Declined
 from sessions.backends.choice import EXLLAMA, LLAMA, choices
+from sessions.backends.loader import load_vocabulary
 from sessions.backends.lookup import find_model
-from sessions.settings import ModelSettings
+from sessions.settings import ModelSettings, UpstreamSettings
 
 _PACKAGES = (
     "chat-sessions llama-cpp-python torch transformers peft bitsandbytes exllamav2 flash-attn"
 )
 
 
-def report(settings: ModelSettings) -> Iterator[str]:
+def report(settings: UpstreamSettings) -> Iterator[str]:
     yield "Installed"
     yield f"  Python: {platform.python_version()}"
     for package in _PACKAGES.split():
@@ -27,7 +28,11 @@ def report(settings: ModelSettings) -> Iterator[str]:
     yield "Devices"
     yield from (f"  {line}" for line in _devices())
     yield f"Model {settings.model}"
-    yield from (f"  {line}" for line in _choice(settings))
+    if settings.upstream:
+        yield f"  Only its tokenizer, of {len(load_vocabulary(settings))} tokens, and its template."
+        yield f"  Back end: the upstream at {settings.upstream}, which is checked at the start."
+    else:
+        yield from (f"  {line}" for line in _choice(settings))
 
 
 def device_in_use(settings: ModelSettings) -> str:

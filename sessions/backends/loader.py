@@ -10,9 +10,10 @@ from pathlib import Path
 
 from sessions.backends import convert
 from sessions.backends.base import Backend
-from sessions.backends.checkpoint.files import Declined
+from sessions.backends.checkpoint.files import Declined, read_json, reporting
 from sessions.backends.choice import EXLLAMA, LLAMA, TRANSFORMERS, Choice, choices
 from sessions.backends.lookup import find_model
+from sessions.backends.vocabulary import Vocabulary
 from sessions.errors import StartError
 from sessions.settings import DEFAULT_ADAPTER, ModelSettings
 
@@ -32,6 +33,29 @@ def load_backend(settings: ModelSettings) -> Backend:
         log.info("Not using %s: %s", first.backend, error)
     gc.collect()  # The failed attempt may still hold video memory.
     return _load(fallback[0], path, adapters, settings)
+
+
+def load_vocabulary(settings: ModelSettings) -> Vocabulary:
+    """With no weights, and no runtime for them."""
+    path = find_model(settings.model, weights=False)
+    if path.is_file():
+        from sessions.backends.llama.vocabulary import LlamaVocabulary
+
+        return LlamaVocabulary(path)
+    if not path.is_dir():
+        raise StartError(
+            f"The tokenizer of {settings.model} lies among its weights, which are not here. "
+            "Give --model a copy of the file, or the hub id of the model that it was made from."
+        )
+    from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
+    from sessions.backends.checkpoint.vocabulary import CheckpointVocabulary
+
+    with reporting(path, "take the tokenizer from {}"):
+        config = read_json(path / "config.json")
+        config |= config.get("text_config") or {}
+        source = CheckpointTokenizer(path, config)
+        size = config.get("vocab_size") or source.tokenizer.get_vocab_size()
+        return CheckpointVocabulary(source, size, config.get("max_position_embeddings") or 0)
 
 
 def find_adapters(specs: Iterable[str]) -> dict[str, Path]:

@@ -119,11 +119,11 @@ def _local_gguf(path: Path) -> Path:
 def _hub_model(repo: str, gguf: str | None, weights: bool) -> Path:
     if gguf and not _is_gguf(gguf):
         raise StartError(f"{gguf} is not the name of a .gguf file. {_FORMS}")
-    snapshot = _complete_snapshot(repo, gguf) or _download(repo, gguf, weights)
+    snapshot = _complete_snapshot(repo, gguf, weights) or _download(repo, gguf, weights)
     return snapshot / _parts(gguf)[0] if gguf else snapshot
 
 
-def _complete_snapshot(repo: str, gguf: str | None) -> Path | None:
+def _complete_snapshot(repo: str, gguf: str | None, weights: bool) -> Path | None:
     """Judged by the listing that huggingface_hub keeps beside a download, with no network."""
     from huggingface_hub import constants, errors, get_cached_repo_tree
 
@@ -135,6 +135,7 @@ def _complete_snapshot(repo: str, gguf: str | None) -> Path | None:
         else:
             files = [file.path for file in get_cached_repo_tree(repo)]
             needed = _checkpoint_files(repo, files, snapshot.joinpath)
+            needed = [name for name in needed if weights or not name.endswith(_WEIGHT_SUFFIXES)]
         return snapshot if all((snapshot / name).is_file() for name in needed) else None
     except (OSError, ValueError, StartError, errors.CachedRepoTreeNotFoundError):
         return None

@@ -37,7 +37,7 @@ class Conflict(SessionsError):
 
 
 class Unavailable(SessionsError):
-    """The server stayed away or busy for all of `retry_for`."""
+    """The server, or its upstream, stayed away or busy for all of `retry_for`."""
 
 
 class Diverged(SessionsError):
@@ -56,6 +56,7 @@ _KINDS: dict[str, type[SessionsError]] = {
     "not_found": NotFound,
     "conflict": Conflict,
     "busy": Unavailable,
+    "upstream_failed": Unavailable,
 }
 
 

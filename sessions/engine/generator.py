@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from sessions.backends.base import digest
 from sessions.backends.vocabulary import Vocabulary
-from sessions.errors import SessionsError
+from sessions.errors import Busy, SessionsError
 from sessions.fields import CONSTRAINTS, SAMPLERS
 
 HEARTBEAT_SECONDS = 1.0
@@ -217,6 +217,19 @@ class Model:
 
 class Generator(Protocol):
     model: Model
+    failure: Exception | None
+    """Why it has ended, if it was not asked to."""
+    outage: str | None
+    """Why it cannot generate for the time being."""
+
+    @property
+    def accepting(self) -> bool: ...
+
+    @property
+    def generating(self) -> int: ...
+
+    def is_stuck(self, seconds: float) -> bool:
+        """Whether one piece of work has taken longer than this. Sleeping is not work."""
 
     def submit(self, request: Request) -> Stream:
         """Queue a request whose prompt is not empty and leaves room for a token."""
@@ -226,3 +239,19 @@ class Generator(Protocol):
 
     def forget(self, source: Source) -> None:
         """End the source's request, and delete the state that only it used."""
+
+    def stop(self, grace_seconds: float = 0) -> None:
+        """Take no more work, and fail what has not finished after `grace_seconds`.
+
+        It takes no lock, so a signal handler may call it.
+        """
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether it has ended by then."""
+
+    def close(self) -> None:
+        """Stop at once, and wait."""
+
+
+def stopping() -> Busy:
+    return Busy("The service is stopping. Nothing was stored; send the request again shortly.")

@@ -13,13 +13,13 @@ from queue import Empty, SimpleQueue
 
 from sessions.backends import hardware, measuring
 from sessions.backends.base import Backend, Chunk, Logits
-from sessions.engine.generator import Forecast, Model, Request, Source, Stream
+from sessions.engine.generator import Forecast, Model, Request, Source, Stream, stopping
 from sessions.engine.job import Job
 from sessions.engine.read_ahead import ReadAhead
 from sessions.engine.scheduler import Scheduler
 from sessions.engine.slots import Slot, Slots
 from sessions.engine.states import States
-from sessions.errors import Busy, SessionsError
+from sessions.errors import SessionsError
 from sessions.settings import EngineSettings
 
 log = logging.getLogger(__name__)
@@ -51,6 +51,7 @@ class Engine:
         self._deadline = math.inf
         self._ended = False
         self.failure: Exception | None = None
+        self.outage: str | None = None
         self._quiet_from, self._working_since = 0.0, math.inf
         self._waiting: deque[Job] = deque()
         self._running: dict[Job, Slot] = {}
@@ -70,7 +71,6 @@ class Engine:
         return len(self._running)
 
     def is_stuck(self, seconds: float) -> bool:
-        """Whether one piece of work has taken longer than this. Sleeping is not work."""
         return time.monotonic() - self._working_since > seconds
 
     def submit(self, request: Request) -> Stream:
@@ -80,7 +80,7 @@ class Engine:
             Job(request, self.model, stream, leader, n) for n in range(1, request.generation.n)
         )
         if not (self.accepting and all(map(self._post, [leader, *others]))):
-            raise _stopping()
+            raise stopping()
         return stream
 
     def expect(self, source: Source, forecast: Forecast) -> None:
@@ -93,10 +93,6 @@ class Engine:
             order.done.wait()
 
     def stop(self, grace_seconds: float = 0) -> None:
-        """Take no more work, and fail what has not finished after `grace_seconds`.
-
-        It takes no lock, so a signal handler may call it.
-        """
         self._deadline = min(self._deadline, time.monotonic() + grace_seconds)
         self._inbox.put(None)
 
@@ -105,7 +101,6 @@ class Engine:
         self.wait()
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Whether the engine has ended by then. If it was not asked to, `failure` says why."""
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
@@ -172,7 +167,7 @@ class Engine:
         self._collect(0)
         for job in (*self._running, *self._waiting):
             if not job.done:
-                job.fail(_stopping())
+                job.fail(stopping())
         self._retire()
         if not self.failure:
             self._slots.close()
@@ -213,7 +208,7 @@ class Engine:
             self._waiting.remove(job)
         for job in list(self._waiting) if self._slots.free or not self.accepting else ():
             if not self.accepting:
-                job.fail(_stopping())
+                job.fail(stopping())
             elif not (self._slots.free and job.may_start):
                 continue
             elif job.unwanted:
@@ -292,7 +287,3 @@ def _warm_up(backend: Backend) -> bool:
         slot_bytes * backend.slots / 1e6,
     )
     return rewinds
-
-
-def _stopping() -> Busy:
-    return Busy("The service is stopping. Nothing was stored; send the request again shortly.")

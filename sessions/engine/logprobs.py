@@ -7,7 +7,7 @@ from sessions.backends.vocabulary import Vocabulary
 from sessions.engine.filters import Candidates, top_indexes
 from sessions.engine.generator import Likelihood, Scored
 
-_IMPOSSIBLE = -9999.0  # JSON has no infinity.
+IMPOSSIBLE = -9999.0  # JSON has no infinity.
 
 
 def score(token: int, among: Candidates, count: int, vocabulary: Vocabulary) -> Scored:
@@ -16,7 +16,7 @@ def score(token: int, among: Candidates, count: int, vocabulary: Vocabulary) -> 
     total = float(highest + np.log(np.exp(logits - highest).sum(dtype=np.float64)))
 
     def likelihood(id: int) -> Likelihood:
-        logprob = min(max(_IMPOSSIBLE, among.row.item(id) - total), 0.0)
+        logprob = min(max(IMPOSSIBLE, among.row.item(id) - total), 0.0)
         return {"id": id, "token": vocabulary.text_of(id), "logprob": logprob}
 
     top = ids[top_indexes(logits, count)].tolist() if count else []

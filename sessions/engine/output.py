@@ -21,7 +21,7 @@ class Output:
         index: int,
         skip: int = 0,
     ) -> None:
-        self._stream, self._streams, self._index = stream, generation.stream, index
+        self._stream, self._generation, self._index = stream, generation, index
         self._vocabulary = vocabulary
         strings = [stop for stop in generation.stop if isinstance(stop, str)]
         self._stop_tokens = {stop for stop in generation.stop if isinstance(stop, int)}
@@ -34,6 +34,16 @@ class Output:
         self._ids_sent = self._logprobs_sent = 0
         self._submitted = self.started = time.perf_counter()
         self._first_text_seconds: float | None = None
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self._text)
+
+    def anew(self) -> "Output":
+        """For another try, with the clock still running."""
+        output = Output(self._stream, self._generation, self._vocabulary, self._index)
+        output._submitted = self._submitted
+        return output
 
     def add(self, token: int) -> Ending | None:
         self.ids.append(token)
@@ -67,7 +77,7 @@ class Output:
         if not self._text:
             self._first_text_seconds = time.perf_counter() - self._submitted
         self._text.append(text)
-        if self._streams:
+        if self._generation.stream:
             ids, logprobs = self.ids[self._ids_sent :], self.logprobs[self._logprobs_sent :]
             self._ids_sent, self._logprobs_sent = len(self.ids), len(self.logprobs)
             self._stream.put(Delta(text, self._index, ids, logprobs))

@@ -14,6 +14,7 @@ _STATUSES = {
     errors.TooLarge: 413,
     errors.KeyReused: 422,
     errors.ConversationBusy: 429,
+    errors.UpstreamFailed: 502,
     errors.Busy: 503,
     errors.DiskFull: 507,
     errors.SessionsError: 500,

@@ -46,7 +46,11 @@ class Metrics:
             return max(service.conversations.in_progress - service.engine.generating, 0)
 
         for name, meaning, read in (
-            ("generating", "Requests that hold a slot.", lambda: service.engine.generating),
+            (
+                "generating",
+                "Requests that hold a slot or are upstream.",
+                lambda: service.engine.generating,
+            ),
             ("waiting", "Requests that wait for a slot or their conversation.", waiting),
         ):
             Gauge(f"sessions_{name}", meaning, registry=self._registry).set_function(read)

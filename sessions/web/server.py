@@ -21,8 +21,15 @@ from gunicorn.errors import HaltServer
 from gunicorn.http.errors import ParseException
 
 from sessions.config import load_settings
-from sessions.engine.local import Engine
-from sessions.errors import InvalidRequest, NotYet, SessionsError, StartError, TooLarge
+from sessions.engine.generator import Generator
+from sessions.errors import (
+    InvalidRequest,
+    NotYet,
+    SessionsError,
+    StartError,
+    TooLarge,
+    UpstreamFailed,
+)
 from sessions.service import Service, build_service
 from sessions.settings import Settings
 from sessions.web.app import Application, request_threads
@@ -187,13 +194,16 @@ def _announce(service: Service, listeners: list[Any], websocket: WebsocketServer
     log.info("Ready: %s at %s", service.completions.model_name, ", ".join(map(str, listeners)))
 
 
-def _watch(engine: Engine, notifier: Notifier) -> None:
+def _watch(engine: Generator, notifier: Notifier) -> None:
     period = notifier.watchdog_seconds
     while not engine.wait(period):
         if period and not engine.is_stuck(period):
             notifier.send("WATCHDOG=1")
     if engine.failure:
-        log.error("Error: The engine cannot go on.", exc_info=engine.failure)
+        if isinstance(engine.failure, UpstreamFailed):
+            log.error("Error: %s", engine.failure)
+        else:
+            log.error("Error: The engine cannot go on.", exc_info=engine.failure)
         time.sleep(0.5)  # For the errors of its requests to leave.
         os._exit(_CANNOT_GO_ON)
 

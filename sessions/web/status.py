@@ -36,6 +36,8 @@ class StatusRoutes:
             raise Busy("The service is stopping.")
         if engine.is_stuck(_HANG_SECONDS):
             raise Busy("The model hangs. Restart the service.")
+        if engine.outage:
+            raise Busy(engine.outage)
         return json_reply({"status": "ok", **self._served})
 
     def model(self) -> bytes:

@@ -12,9 +12,9 @@ from tests.support.server import BIN, Server, eventually, free_port
 class LlamaServer(Server):
     """Serves `gguf`, with `http`, `get` and `log` as ours has them. Skips if there is none."""
 
-    def __init__(self, folder, gguf, *flags, context=512, slots=1):
-        self.port = free_port()
-        command = [_program(), "--host", "127.0.0.1", "--port", self.port, "-m", gguf]
+    def __init__(self, folder, gguf, *flags, context=512, slots=1, port=None):
+        self.port = port or free_port()
+        command = [program(), "--host", "127.0.0.1", "--port", self.port, "-m", gguf]
         command += ["-c", context * slots, "--parallel", slots, "--threads", 1]
         super().__init__(folder, *flags, command=command)
 
@@ -35,7 +35,7 @@ class LlamaServer(Server):
             return False
 
 
-def _program():
+def program():
     built = BIN / f"llama-server-{version('llama-cpp-python')}"  # By benchmarks/peer.py.
     return (
         shutil.which("llama-server")

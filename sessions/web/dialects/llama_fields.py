@@ -7,6 +7,7 @@ from pydantic import AfterValidator, AliasChoices, Field, field_validator
 
 from sessions.engine.generator import Generation
 from sessions.fields import (
+    LLAMA_SAMPLERS,
     MOST_LOGPROBS,
     SAMPLERS,
     CompletionCount,
@@ -27,11 +28,7 @@ _DEFAULTS = {
     **{"max_length": -1, "temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05},
     **{"typical": 1.0, "top_n_sigma": -1.0, "seed": _RANDOM_SEED, "logprobs": 0},
     **{"repetition_penalty": 1.0, "repetition_range": 64, "dry_penalty_last_n": 64},
-    # It has no tfs_z or top_a, which are off unless they are sent.
-    "samplers": (
-        *("penalties", "dry", "top_n_sigma", "top_k", "tfs_z", "top_a"),
-        *("typ_p", "top_p", "min_p", "xtc", "temperature"),
-    ),
+    "samplers": LLAMA_SAMPLERS,
 }
 _OWN_NAMES = {
     **{"max_length": "n_predict", "typical": "typical_p", "logprobs": "n_probs"},

@@ -1,0 +1,51 @@
+"""A program that answers as llama-server does, at once, and always with the same reply."""
+
+import argparse
+import json
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+from sessions.backends.llama.vocabulary import LlamaVocabulary
+
+_REPLY_TOKENS = 48
+
+parser = argparse.ArgumentParser()
+for name, kind in (("model", Path), ("--host", str), ("--port", int)):
+    parser.add_argument(name, type=kind)
+arguments = parser.parse_args()
+vocabulary = LlamaVocabulary(arguments.model)
+tokens = vocabulary.encode("Nobody knows, but the tale goes on. " * 9)[: _REPLY_TOKENS - 1]
+STREAM = b"".join(
+    b"data: %s\n\n"
+    % json.dumps(
+        {"content": vocabulary.text_of(token), "tokens": [token], "stop": False}
+        | {"index": 0, "id_slot": -1, "tokens_predicted": count, "tokens_evaluated": 1000}
+    ).encode()
+    for count, token in enumerate([*tokens, min(vocabulary.end_tokens)], 1)
+)
+FACTS = {
+    "/health": {},
+    "/v1/models": {"data": [{"owned_by": "llamacpp"}]},
+    "/props": {"default_generation_settings": {"n_ctx": 4096}},
+    "/lora-adapters": [],
+}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self) -> None:
+        self._answer(json.dumps(FACTS[self.path]).encode())
+
+    def do_POST(self) -> None:
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path == "/tokenize":
+            encoded = vocabulary.encode(json.loads(body)["content"])
+            self._answer(json.dumps({"tokens": encoded}).encode())
+        else:
+            self._answer(STREAM)
+
+    def _answer(self, body: bytes) -> None:
+        self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + body)
+
+
+HTTPServer.request_queue_size = 128
+HTTPServer((arguments.host, arguments.port), Handler).serve_forever()

@@ -1,0 +1,72 @@
+"""What going through this service costs, and how many turns it carries."""
+
+import json
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from statistics import median
+from sys import executable
+
+from benchmarks.peer import llama_server
+from benchmarks.results import Result, paired
+from benchmarks.servers import OurBot, Ours, Peer, Server
+from benchmarks.stage import Stage
+from benchmarks.throughput import STORYTELLER, tokens_per_second
+
+_BOTS, _TURNS_PER_ROUND, _HISTORY = 16, 8, 1000
+
+
+def _in_front_of(upstream: Server, stage: Stage, *flags: object) -> Ours:
+    return stage.ours(4096, 4, "--upstream", f"127.0.0.1:{upstream.port}", *flags)
+
+
+def upstream(stage: Stage) -> Iterator[Result]:
+    """Without read-ahead, so that the upstream has the same work from both."""
+    with (
+        Peer(llama_server(), stage.gguf, 4096, 4) as peer,
+        _in_front_of(peer, stage, "--no-read-ahead") as ours,
+    ):
+        for name, bots, length in (("one stream", 1, 128), ("4 streams in total", 4, 96)):
+            measure = partial(tokens_per_second, stage=stage, bots=bots, length=length)
+            yield stage.compare(f"Upstream: {name}", "tokens/s", (ours, peer), measure)
+
+        def first_text(server: Ours | Peer, round: int) -> float:
+            """Of a prompt that is cached but for one token, as reading varies by more than this."""
+            samples = []
+            for _ in range(4):
+                bot = server.bot(STORYTELLER)
+                peer.wait_until_idle()
+                samples.append(bot.say("Tell me a story.", 2, temperature=0).arrivals[0])
+            return 1000 * median(samples[1:])
+
+        sides = (partial(first_text, server) for server in (ours, peer))
+        yield paired("Upstream: first text", "ms", stage.rounds, *sides)
+
+
+def instant_upstream(stage: Stage) -> Iterator[Result]:
+    def talk(bot: OurBot, stream: bool) -> None:
+        with closing(ours.connect()) as connection:
+            for turn in range(_TURNS_PER_ROUND):
+                body = {"uuid": bot.uuid, "query": f"And on day {turn}?", "stream": stream}
+                connection.request("POST", "/chat", json.dumps(body).encode())
+                response = connection.getresponse()
+                assert b'"finish_reason": "eos"' in (answer := response.read()), answer
+
+    program = Path(__file__).with_name("instant.py")
+    with (
+        Server(executable, "-P", program, stage.gguf) as instant,
+        _in_front_of(instant, stage) as ours,
+        ThreadPoolExecutor(_BOTS) as pool,
+    ):
+        for name, stream in (("Turns with an instant upstream", False), ("… streamed", True)):
+            rates = []
+            for _ in range(stage.rounds):
+                bots = [ours.bot(stage.texts.history(_HISTORY)) for _ in range(_BOTS)]
+                ours.wait_until_idle()
+                began = time.perf_counter()
+                list(pool.map(partial(talk, stream=stream), bots))
+                rates.append(_BOTS * _TURNS_PER_ROUND / (time.perf_counter() - began))
+            yield Result(name, "turns/s", [median(rates)])

@@ -1,0 +1,1 @@
+"""Generation by another server, vLLM or llama-server, with token ids going both ways."""

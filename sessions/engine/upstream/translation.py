@@ -1,0 +1,98 @@
+"""What each kind of upstream has to say in its own words, and what they share."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from sessions.backends.base import digest
+from sessions.backends.vocabulary import Vocabulary
+from sessions.engine.generator import FinishReason, Generation, Likelihood, Request, Scored
+from sessions.engine.logprobs import IMPOSSIBLE
+from sessions.engine.upstream.link import Json, Link
+from sessions.errors import Unsupported
+
+_SEEDS = 2**31  # What both servers take.
+
+Sampled = tuple[int, Sequence[Scored]]
+"""A token, and the scores that come with it."""
+
+
+@dataclass
+class Report:
+    """What the upstream says beside the tokens."""
+
+    cached_tokens: int = 0
+    reason: FinishReason | None = None
+
+
+class Translation(Protocol):
+    name: str
+    path: str
+    """Where completions are asked for."""
+    context: int
+    adapters: frozenset[str]
+    keeps_branches: bool
+    """Reading one prompt does not displace another that starts alike."""
+
+    def tokenize(self, link: Link, text: str) -> list[int]: ...
+
+    def body(self, request: Request, index: int) -> Json:
+        """For one of the `n` completions. Raises `Unsupported`."""
+
+    def read(self, events: Iterator[Json], request: Request, report: Report) -> Iterator[Sampled]:
+        """`report` is filled in as early as it can be, as the caller may stop at any token."""
+
+
+def samplers_in_use(g: Generation) -> list[str]:
+    is_on = {
+        "penalties": g.repetition_penalty != 1 or g.presence_penalty or g.frequency_penalty,
+        "dry": g.dry_multiplier and g.dry_penalty_last_n,
+        "top_n_sigma": g.top_n_sigma > 0,
+        "temperature": g.temperature != 1 or g.dynatemp_range,
+        "top_k": g.top_k > 0,
+        "top_p": 0 < g.top_p < 1,
+        "top_a": g.top_a,
+        "min_p": g.min_p,
+        "tfs_z": 0 < g.tfs_z < 1,
+        "typ_p": 0 < g.typical < 1,
+        "xtc": g.xtc_probability and g.xtc_threshold <= 0.5,
+    }
+    return [] if g.mirostat else [name for name in g.samplers if is_on[name]]
+
+
+def refuse(server: str, g: Generation, **lacking: object) -> None:
+    """Each keyword is a field, with whether the request uses it in a way that `server` lacks."""
+    for field, is_used in ({"token_healing": g.token_healing, "skew": g.skew} | lacking).items():
+        if is_used:
+            raise unsupported(server, field, "cannot do that. Leave it out")
+    if g.ignore_eos and g.constraint:
+        raise unsupported(server, "ignore_eos", "ends a constrained reply only by an end token")
+
+
+def unsupported(server: str, field: str, problem: str) -> Unsupported:
+    return Unsupported(f"{field} cannot be used: the upstream, {server}, {problem}.", field=field)
+
+
+def seed_of(request: Request, index: int) -> int | None:
+    seed = request.generation.seed
+    if 0 <= seed < _SEEDS and not index:
+        return seed
+    source = request.entropy if seed == -1 else str(seed)
+    return int(digest(source, index), 16) % _SEEDS if source else None
+
+
+def constraint_of(g: Generation) -> Any:
+    """The constraint's value, without what only llguidance reads or forgives."""
+    if g.json_schema != "":
+        return {key: value for key, value in g.json_schema.items() if key != "x-guidance"}
+    if g.constraint == "grammar":
+        return g.grammar.lstrip("\ufeff").replace("\r\n", "\n")
+    return g.regex or list(g.choices)
+
+
+def scored(
+    token: int, logprob: float, rivals: Iterable[tuple[int, float]], g: Generation, of: Vocabulary
+) -> Scored:
+    best = sorted(rivals, key=lambda rival: -rival[1])[: g.logprobs]
+    top = [Likelihood(id=id, token=of.text_of(id), logprob=max(p, IMPOSSIBLE)) for id, p in best]
+    return Scored(id=token, token=of.text_of(token), logprob=max(logprob, IMPOSSIBLE), top=top)
