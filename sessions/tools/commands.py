@@ -1,5 +1,6 @@
 """The tools' command lines. What they need is imported only when one runs."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -12,8 +13,11 @@ from sessions.errors import StartError
 from sessions.flags import CONTEXT, given_flags, with_settings
 from sessions.settings import ModelSettings, Settings
 
-_PATH = click.Path(path_type=Path)
 _BATCH = 16
+
+
+def _path(typed: str) -> Path:
+    return Path(os.path.expanduser(typed))  # noqa: PTH111  # Path's own raises on an unknown user.
 
 
 @contextmanager
@@ -32,7 +36,7 @@ def _explaining() -> Iterator[None]:
 
 
 @click.command(context_settings=CONTEXT)
-@click.option("-m", "--model", type=_PATH, required=True, metavar="DIR", help="The folder.")
+@click.option("-m", "--model", type=_path, required=True, metavar="DIR", help="The folder.")
 @click.option("-d", "--delete", is_flag=True, help="Delete the originals once all have passed.")
 @click.option(
     "--dtype",
@@ -46,15 +50,24 @@ def to_safetensors(model: Path, delete: bool, dtype: str) -> None:
     with _explaining():
         from sessions.tools.to_safetensors import convert
 
-        for line in convert(model.expanduser(), dtype, delete=delete):
+        for line in convert(model, dtype, delete=delete):
             click.echo(line)
 
 
 @click.command(context_settings=CONTEXT)
 @click.option("-m", "--model", required=True, help="The base: a hub id or a folder.")
-@click.option("-l", "--lora", type=_PATH, required=True, metavar="DIR", help="A PEFT folder.")
-@click.option("-o", "--output", type=_PATH, default="./out", show_default=True, metavar="DIR")
-@click.option("-r", "--remote", is_flag=True, help="Run the code that the model brings.")
+@click.option("-l", "--lora", type=_path, required=True, metavar="DIR", help="A PEFT folder.")
+@click.option("-o", "--output", type=_path, default="./out", show_default=True, metavar="DIR")
+@click.option(
+    "-r",
+    "--remote",
+    type=bool,
+    default=False,
+    is_flag=False,  # Existing scripts write `-r True`.
+    flag_value=True,
+    metavar="[BOOL]",
+    help="Run the code that the model brings.",
+)
 @click.option("--force", is_flag=True, help="Merge although the adapter names another base.")
 def merge_lora(model: str, lora: Path, output: Path, remote: bool, force: bool) -> None:
     """Write a model with an adapter merged into its weights."""
@@ -62,7 +75,7 @@ def merge_lora(model: str, lora: Path, output: Path, remote: bool, force: bool) 
         from sessions.tools.merge_lora import merge
 
         base = ModelSettings(model=model, remote=remote)
-        merge(base, lora.expanduser(), output.expanduser(), force=force)
+        merge(base, lora, output, force=force)
     click.echo(f"Wrote {output}. Serve it with: sessions serve -m {output}")
 
 
@@ -85,7 +98,6 @@ def humaneval(
         from sessions.tools import humaneval, humaneval_files, humaneval_scoring
 
         given = GenerationFields.parse(sampling, settings).given()
-        output = output.expanduser()
         every = humaneval_files.read_problems(problems, plus=plus)
         if score:
             humaneval_scoring.check(every, plus=plus)
@@ -107,9 +119,11 @@ _HUMANEVAL = with_settings(
         ["-n", "--samples"], type=_COUNT, default=1, help="For each problem. [default: 1]"
     ),
     click.Option(["-p", "--plus"], is_flag=True, help="HumanEval+, through evalplus."),
-    click.Option(["-o", "--output"], type=_PATH, default="samples.jsonl", show_default=True),
     click.Option(
-        ["--problems"], type=_PATH, metavar="FILE", help="JSON Lines, or the same as .gz."
+        ["-o", "--output"], type=_path, default="samples.jsonl", show_default=True, metavar="FILE"
+    ),
+    click.Option(
+        ["--problems"], type=_path, metavar="FILE", help="JSON Lines, or the same as .gz."
     ),
     click.Option(["--limit"], type=_COUNT, help="Only the first problems."),
     click.Option(["--score"], is_flag=True, help="Run the model's code, and print pass@k."),

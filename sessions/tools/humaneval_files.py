@@ -26,7 +26,7 @@ def read_problems(file: Path | None, *, plus: bool) -> Problems:
         from human_eval.data import HUMAN_EVAL
 
         file = Path(HUMAN_EVAL)
-    data = file.expanduser().read_bytes()
+    data = file.read_bytes()
     try:
         records = _records(
             gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data, file, "prompt"

@@ -120,21 +120,33 @@ def _merged(tuned: Any, model: Any) -> Any:
 
 
 def _write(model: Any, output: Path, *sources: Path) -> None:
-    """The tokenizer's files are copied, as saving them again would change some. Later ones win."""
+    """Of the tokenizers in `sources`, the later one wins."""
     partial = output / _PARTIAL
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         model.save_pretrained(partial, max_shard_size="5GB")
-        for file in (
-            f for source in sources for pattern in TOKENIZER_FILES for f in source.glob(pattern)
-        ):
-            shutil.copyfile(file, partial / file.name)
+        for source in sources:
+            _copy_tokenizer(source, partial)
         # Without config.json, what an interruption leaves is not taken for a model.
         for file in sorted(partial.iterdir(), key=lambda file: file.name == "config.json"):
-            shutil.copymode(partial / "config.json", file)
+            if file.is_file():
+                shutil.copymode(partial / "config.json", file)
             file.replace(output / file.name)
     except (SafetensorError, ValueError) as error:
         raise StartError(f"Cannot write {output}: {one_line(error)}.") from None
     finally:
         shutil.rmtree(partial)
+
+
+def _copy_tokenizer(source: Path, target: Path) -> None:
+    """Saving it again would change some of its files."""
+    with reporting(source):
+        config = read_json(source / "tokenizer_config.json", optional=True)
+    if config.get("chat_template"):  # An earlier source's file would take its place.
+        for file in target.glob("chat_template.*"):
+            file.unlink()
+    for pattern in (*TOKENIZER_FILES, "*token*.py", "additional_chat_templates/*.jinja"):
+        for file in source.glob(pattern):
+            (copy := target / file.relative_to(source)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)

@@ -18,6 +18,7 @@ from sessions.tools.ties import Ties
 
 _ORIGIN = "converted_from"  # In a file's metadata. It marks what a later run may replace.
 _TIED = "tied"
+_SCRATCH = ".safetensors-partial"
 
 
 def convert(folder: Path, dtype: str, *, delete: bool) -> Iterator[str]:
@@ -30,6 +31,7 @@ def convert(folder: Path, dtype: str, *, delete: bool) -> Iterator[str]:
                 f"{folder} has no pytorch_model.bin, index of shards or adapter_model.bin."
             )
         yield f"{folder} has safetensors already, and nothing to convert."
+    shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
     for pickles in found:
         yield from _convert_set(pickles, None if dtype == "keep" else getattr(torch, dtype))
     if delete and found:
@@ -139,14 +141,16 @@ def _metadata(path: Path) -> dict[str, str]:
 
 @contextmanager
 def _atomically(target: Path, like: Path) -> Iterator[Path]:
-    partial = target.with_name(f".{target.name}.partial")
+    """In a folder, as safetensors has temporary files of its own, which a kill would leave."""
+    scratch = target.with_name(_SCRATCH)
+    scratch.mkdir()
     try:
-        yield partial
+        yield (partial := scratch / target.name)
         shutil.copymode(like, partial)
         _flush(partial)
         partial.replace(target)
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(scratch)
 
 
 def _flush(path: Path) -> None:

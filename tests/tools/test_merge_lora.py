@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import MODEL
 from tests.support.server import Server
-from tests.support.tiny import CHATML, build_adapter, build_model, edit_json
+from tests.support.tiny import CHATML, build_adapter, build_model, build_tokenizer, edit_json
 
 TOKENS = torch.arange(30)[None]
 TIED = {"tie_word_embeddings": True}
@@ -130,3 +130,23 @@ def test_a_base_on_the_hub_is_told_by_its_name(run, pair, tmp_path, checkpoint):
     assert "--force" in run(
         "merge-lora", "-m", MODEL, "-l", adapter, "-o", tmp_path / "o", fails=True
     )
+
+
+@pytest.mark.parametrize("remote", [["-r"], ["-r", "True"]])
+def test_the_adapters_older_template_beats_the_bases_file(run, pair, tmp_path, remote):
+    base, adapter = (shutil.copytree(folder, tmp_path / folder.name) for folder in pair)
+    (base / "chat_template.jinja").write_text(CHATML)
+    (base / "tokenization_own.py").touch()
+    build_tokenizer(adapter, chat_template="{{ messages[0].content }}")
+    run("merge-lora", "-m", base, "-l", adapter, *remote, "-o", out := tmp_path / "out")
+    assert AutoTokenizer.from_pretrained(out).chat_template == "{{ messages[0].content }}"
+    assert (out / "tokenization_own.py").is_file()
+
+
+def test_further_templates_are_kept(run, pair, tmp_path):
+    base = shutil.copytree(pair[0], tmp_path / "base")
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = {"default": CHATML, "tool_use": "tools"}
+    tokenizer.save_pretrained(base)
+    run("merge-lora", "-m", base, "-l", pair[1], "-o", tmp_path / "out")
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == tokenizer.chat_template

@@ -174,7 +174,7 @@ def test_a_write_that_goes_wrong_is_caught_by_the_comparison(run, tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    "step, at", [("replace", 2), ("replace", 4), *(("unlink", n) for n in (6, 7, 8))]
+    "step, at", [("replace", 2), ("replace", 4), *(("unlink", n) for n in (2, 3, 4))]
 )
 def test_a_run_that_is_interrupted_anywhere_can_be_repeated(run, tmp_path, monkeypatch, step, at):
     expected, real, calls = pickled(tmp_path, 3, tie_word_embeddings=True), getattr(Path, step), []
@@ -189,3 +189,24 @@ def test_a_run_that_is_interrupted_anywhere_can_be_repeated(run, tmp_path, monke
     for fails in (True, False):
         run("to-safetensors", "-m", tmp_path, "-d", "--dtype", "keep", fails=fails)
     assert not originals(tmp_path) and torch.equal(logits(load(tmp_path)), expected)
+
+
+def test_nothing_stays_of_a_write_that_was_killed(run, tmp_path, monkeypatch):
+    def killed(tensors, path, metadata):
+        path.with_name(".tmpA1b2C3").touch()  # As safetensors names its own.
+        raise KeyboardInterrupt
+
+    torch.save({"a": torch.ones(9)}, tmp_path / "pytorch_model.bin")
+    with monkeypatch.context() as patch:
+        patch.setattr("sessions.tools.to_safetensors.save_file", killed)
+        patch.setattr("shutil.rmtree", lambda *_, **__: None)
+        run("to-safetensors", "-m", tmp_path, fails=True)
+    run("to-safetensors", "-m", tmp_path, "-d")
+    assert [file.name for file in tmp_path.iterdir()] == ["model.safetensors"]
+
+
+def test_a_path_may_start_with_a_tilde(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    torch.save({"a": torch.ones(9)}, tmp_path / "pytorch_model.bin")
+    assert f"{tmp_path}/model.safetensors has passed" in run("to-safetensors", "-m", "~/")
+    assert "is not a folder" in run("to-safetensors", "-m", "~no-such-user/a", fails=True)
