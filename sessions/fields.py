@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from sessions.errors import InvalidRequest
-from sessions.validation import Fields, Integer, Number, limits
+from sessions.validation import Fields, Integer, Number, limits, whole_characters
 
 SAMPLERS = (
     *("penalties", "dry", "top_n_sigma", "temperature"),
@@ -46,8 +46,10 @@ def _listed(value: object) -> object:
 
 
 def _schema(value: Any) -> Any:
+    schema = value
     try:
-        schema = json.loads(value) if isinstance(value, str) and value else value
+        if isinstance(value, str) and value:
+            schema = whole_characters(json.loads(value.removeprefix("\ufeff")), value)
     except (ValueError, RecursionError):
         schema = None
     if schema != "" and not isinstance(schema, dict):

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -14,6 +15,25 @@ from sessions.errors import InvalidRequest
 
 _TRIALS_AT_ONCE = threading.Semaphore(2)
 _LONGEST_PROBLEM = 400
+_SECONDS_EACH, _SECONDS_OVER = 0.05, 0.5  # Of the thread's own time.
+
+
+class Guard:
+    """Around each use of matchers. All other streams wait, so they may be slow only briefly."""
+
+    def __init__(self, field: str, *matchers: LLMatcher) -> None:
+        self._field, self._matchers = field, matchers
+        self._began = self._over = 0.0
+
+    def __enter__(self) -> None:
+        self._began = time.thread_time()
+
+    def __exit__(self, *_: object) -> None:
+        for each in self._matchers:
+            check(each, self._field)
+        self._over = max(self._over + time.thread_time() - self._began - _SECONDS_EACH, 0)
+        if self._over > _SECONDS_OVER:
+            raise refusal(self._field, "it takes too long to follow. Simplify it")
 
 
 def constraint_grammar(generation: Generation) -> str | None:

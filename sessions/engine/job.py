@@ -11,7 +11,9 @@ from sessions.engine.generator import FinishReason, Model, Request, Stream
 from sessions.engine.grammars import constraint_grammar
 from sessions.engine.output import Output
 from sessions.engine.sampling import Sampler
-from sessions.errors import SessionsError
+from sessions.errors import InvalidRequest, SessionsError
+
+_MOST_ECHOED_LOGPROBS = 1_000_000  # Each is an object in memory, and then in the reply.
 
 
 class Job:
@@ -51,6 +53,13 @@ class Job:
         self._output = Output(stream, generation, vocabulary, index, skip=len(healed))
         self._scores_prompt = generation.echo and generation.logprobs is not None
         if self._scores_prompt:
+            count = len(request.prompt) * (1 + (generation.logprobs or 0)) * generation.n
+            if count > _MOST_ECHOED_LOGPROBS:
+                raise InvalidRequest(
+                    f"echo would give {count} logprobs, and the limit is {_MOST_ECHOED_LOGPROBS}. "
+                    "Lower logprobs or n.",
+                    field="logprobs",
+                )
             self._output.logprobs.append(logprobs.unscored(self.tokens[0], vocabulary))
 
     @property

@@ -74,12 +74,14 @@ class Engine:
         return time.monotonic() - self._working_since > seconds
 
     def submit(self, request: Request) -> Stream:
+        if not self.accepting:  # Before the jobs are made, which can take long.
+            raise stopping()
         stream = Stream(request.generation.n)
         leader = Job(request, self.model, stream)
         others = (
             Job(request, self.model, stream, leader, n) for n in range(1, request.generation.n)
         )
-        if not (self.accepting and all(map(self._post, [leader, *others]))):
+        if not all(map(self._post, [leader, *others])):
             raise stopping()
         return stream
 

@@ -18,12 +18,12 @@ class StopPattern:
         self._end_token = tokenizer.eos_token
         self._match = grammars.matcher(tokenizer, match, "stop_regex")
         self._ending = grammars.matcher(tokenizer, ending, "stop_regex")
+        self.guard = grammars.Guard("stop_regex", self._match, self._ending)
 
     def first_end(self, piece: str) -> int | None:
         """Reads on, and says where in `piece` the first match is complete."""
         for at, character in enumerate(piece, 1):
             self._ending.consume_tokens(list(character.encode()))
-            grammars.check(self._ending, "stop_regex")
             if self._ending.is_accepting():
                 return at
         return None
@@ -47,8 +47,12 @@ class StopGate:
         self.stopped_at: str | None = None
 
     def feed(self, piece: str) -> str:
-        if not (self._stops or self._pattern):
-            return piece
+        if self._pattern:
+            with self._pattern.guard:
+                return self._feed(piece)
+        return self._feed(piece) if self._stops else piece
+
+    def _feed(self, piece: str) -> str:
         text, self.held = self.held + piece, ""
         hits = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if self._pattern and (end := self._pattern.first_end(piece)):

@@ -21,12 +21,15 @@ _STACK_BYTES = 2**21  # A quarter of what the service's threads have.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+def lark_string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\x7f")
+
+
 def _grammar(field: str, value: Any) -> str:
     if field == "json_schema":
         return LLMatcher.grammar_from_json_schema(value, defaults=_JSON_STYLE)
     if field == "choices":
-        texts = (json.dumps(text, ensure_ascii=False).replace("\x7f", r"\x7f") for text in value)
-        return f"start: CHOICE\nCHOICE: {' | '.join(texts)}"
+        return f"start: CHOICE\nCHOICE: {' | '.join(map(lark_string, value))}"
     if field != "grammar":
         return LLMatcher.grammar_from_regex(value)
     text = value.lstrip("\ufeff").replace("\r\n", "\n")
@@ -38,7 +41,9 @@ def _grammar(field: str, value: Any) -> str:
 def _unescaped(escape: re.Match[str]) -> str:
     if not (digits := escape[1] or escape[2]):
         return escape[0]
-    return f"\\x{code:02x}" if (code := int(digits, 16)) < 256 else chr(code)
+    if (code := int(digits, 16)) > sys.maxunicode:
+        raise ValueError(f"{escape[0]} is no character")
+    return f"\\x{code:02x}" if code < 256 else chr(code)
 
 
 def _try(field: str, value: Any) -> None:

@@ -1,10 +1,12 @@
 """Several completions of one prompt, and logprobs."""
 
+import itertools
 import math
 
 import pytest
 
 from sessions.engine.generator import Delta, Finished
+from sessions.errors import Busy, InvalidRequest
 from tests.support.jobs import result, submit
 from tests.support.scripted import ScriptedBackend
 
@@ -62,3 +64,34 @@ def test_echo_scores_a_prompt_that_is_cached_and_once_for_all_completions(start)
         first, *rest = (each["logprob"] for each in end.logprobs[: len(prompt)])
         assert first is None and rest == pytest.approx([math.log(3 / 4)] * len(rest))
     assert backend.computed == len(prompt) - 1 + 3 * 2
+
+
+def test_too_many_logprobs_of_a_prompt_are_refused_before_any_step(start):
+    engine = start(backend := ScriptedBackend())
+    with pytest.raises(InvalidRequest, match="echo would give 1176480 logprobs"):
+        submit(engine, PROMPT * 2, echo=True, logprobs=128, n=16)
+    assert not backend.steps
+
+
+@pytest.mark.parametrize("at", [1, 14])
+def test_a_step_that_fails_once_spoils_no_completion(start, at):
+    backend = ScriptedBackend(slots=3)
+    engine, steps = start(backend, draft=True), itertools.count(1)
+
+    def fail_once(chunks):
+        if next(steps) >= at and len(chunks) > 1:
+            backend.before_step = lambda chunks: None
+            raise MemoryError
+
+    backend.before_step = fail_once
+    fields = {"echo": True, "logprobs": 1, "token_healing": True, "regex": "[a-z]{5}-abab-[a-z]{5}"}
+    finished = ends(submit(engine, PROMPT, n=5, **fields))
+    (alone,) = ends(submit(engine, PROMPT, **fields))
+    assert backend.before_step is not fail_once
+    assert [(end.text, end.logprobs) for end in finished] == [(alone.text, alone.logprobs)] * 5
+
+
+def test_an_engine_that_has_stopped_prepares_nothing(start):
+    (engine := start(ScriptedBackend())).close()
+    with pytest.raises(Busy):
+        submit(engine, regex="(")

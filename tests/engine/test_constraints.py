@@ -1,5 +1,8 @@
+import itertools
 import json
 import re
+import unicodedata
+from types import SimpleNamespace
 
 import jsonschema_rs
 import numpy as np
@@ -12,7 +15,9 @@ from sessions.engine.generator import Generation
 from sessions.engine.grammars import stop_grammars
 from sessions.engine.stops import StopGate, StopPattern
 from sessions.errors import InvalidRequest
-from tests.support.jobs import result, submit, together
+from sessions.fields import GenerationFields
+from sessions.settings import Settings
+from tests.support.jobs import cold, result, submit, together
 from tests.support.scripted import EOS, IM_END, ByteVocabulary, ScriptedBackend, reciting
 
 WORDS = ByteVocabulary(['{"', '": ', "true", "http", "://", ":x"])
@@ -84,6 +89,7 @@ def test_a_lark_grammar_can_name_a_control_token(start):
         ("regex", "a(?=b)", "look-ahead"),
         ("grammar", "root ::= missing", "missing"),
         ("grammar", "start: <|nothing|>", "nothing"),
+        ("grammar", r'root ::= "\UFFFFFFFF"', "no character"),
         ("stop_regex", ["a*"], "empty text"),
         ("stop_regex", ["["], "unclosed"),
         pytest.param("regex", "a?b?" * 15000, "too large", id="hang"),
@@ -103,12 +109,14 @@ def test_a_bad_one_is_refused_before_any_step(start, field, value, cause):
     assert refused.value.details == {"field": field} and not backend.steps
 
 
-def test_one_that_is_slow_to_follow_fails_alone(start, monkeypatch):
-    monkeypatch.setattr("sessions.engine.constraints._SLOWEST_SECONDS", -1)
+@pytest.mark.parametrize("fields", [{"regex": "[a-z]+"}, {"stop_regex": ["!"]}])
+def test_one_that_is_a_little_slow_at_every_token_fails_alone(start, monkeypatch, fields):
+    clock = SimpleNamespace(thread_time=itertools.count(step=0.1).__next__)
+    monkeypatch.setattr("sessions.engine.grammars.time", clock)
     engine = start(ScriptedBackend())
     with pytest.raises(InvalidRequest, match="too long to follow"):
-        result(submit(engine, regex="a+"))
-    assert result(submit(engine)).reason == "length"
+        result(submit(engine, **fields))
+    assert result(submit(engine, max_length=3, **fields)).reason == "length"
 
 
 @pytest.mark.parametrize("fields, text", [({}, "//"), ({"regex": "x!"}, "x!")])
@@ -153,3 +161,53 @@ def test_a_pattern_that_would_backtrack_for_ever_holds_back_a_bounded_part():
     gate = StopGate([], StopPattern(*stop_grammars(Generation(stop_regex=["(a+)+b"]))))
     assert "".join(gate.feed("a" * 100) for _ in range(30)) == "a" * (3000 - 1024)
     assert gate.feed("b") == "" and gate.stopped_at.endswith("ab")
+
+
+class Normalising(ByteVocabulary):
+    """Changes text as it tokenises, as those of SentencePiece and Qwen do."""
+
+    def _tokenize(self, text, place):
+        return super()._tokenize(unicodedata.normalize("NFC", text).replace("▁", " "), place)
+
+
+@pytest.mark.parametrize("draft", [False, True])
+@pytest.mark.parametrize("text", ["a▁b c", "cafe\u0301 noir"])
+def test_forced_text_that_the_tokenizer_would_change_comes_as_it_is(start, text, draft):
+    engine = start(ScriptedBackend(vocabulary=Normalising()), draft=draft)
+    assert result(submit(engine, choices=[text])).text == text
+
+
+def test_no_token_stands_in_for_an_end_that_the_model_lacks(start):
+    vocabulary = ByteVocabulary()
+    vocabulary.end_tokens = frozenset()
+    engine = start(ScriptedBackend(lambda *_: {0: 9}, vocabulary))
+    assert result(submit(engine, regex="a+", max_length=3)).text == "aaa"
+    end = result(submit(engine, choices=["a\0b"]))
+    assert (end.text, end.reason) == ("a\0b", "eos")
+
+
+def test_rows_without_a_token_are_never_chosen(start):
+    vocabulary = ByteVocabulary(["padding"])
+    vocabulary.pieces[-1] = b""
+    engine = start(ScriptedBackend(lambda *_: len(vocabulary) - 1, vocabulary))
+    assert result(submit(engine, regex="[ab]{2}", repetition_penalty=1)).ids == [97, 97]
+
+
+@pytest.mark.parametrize("last", ["\x7f", "\\", '"', "\n"])
+def test_any_character_can_be_healed_under_a_constraint(start, last):
+    engine = start(ScriptedBackend())
+    assert result(submit(engine, f"a{last}".encode(), token_healing=True, regex="b")).text == "b"
+
+
+def test_healing_leaves_an_end_token_that_is_plain_text(start):
+    vocabulary = ByteVocabulary()
+    vocabulary.end_tokens = frozenset(b"!")
+    engine = start(ScriptedBackend(vocabulary=vocabulary))
+    assert result(submit(engine, b"a!", token_healing=True)).text == cold(b"a!")
+
+
+def test_a_schema_as_text_is_read_as_a_body_is():
+    given = GenerationFields.parse(
+        {"json_schema": '\ufeff{"const": "\\ud800"}'}, Settings()
+    ).given()
+    assert given == {"json_schema": {"const": "\ufffd"}}
