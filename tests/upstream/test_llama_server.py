@@ -7,6 +7,7 @@ import signal
 
 import psutil
 import pytest
+from openai import OpenAI
 
 from sessions.backends.convert import adapter_to_gguf, checkpoint_to_gguf
 from sessions.engine.upstream.llama import _mend
@@ -127,6 +128,18 @@ def test_a_tool_is_called(server):
     reply = server.chat("tools", "Weather in Oslo?", tool_choice="required", **GREEDY)
     call = reply["tool_calls"][0]["function"]
     assert call["name"] in names and json.loads(call["arguments"])["city"] in ("Oslo", "Rome")
+
+
+def test_the_openai_package_works_through_it(server):
+    client = OpenAI(base_url=f"{server.http.base_url}/v1", api_key="-", max_retries=0)
+    asked = {"model": server.get("/health")["model"], "max_tokens": 24, "temperature": 0}
+    asked["messages"] = [{"role": "user", "content": "Say hello."}]
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+    with client:
+        several = client.chat.completions.create(**asked | {"max_tokens": 3}, n=3, logprobs=True)
+        assert [len(each.logprobs.content) for each in several.choices] == [3, 3, 3]
+        (free,) = client.chat.completions.create(**asked, tools=tools).choices
+        assert free.message.content or free.message.tool_calls
 
 
 def is_idle(llama):

@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from uuid import uuid4
 
 import pytest
+from click.testing import CliRunner
 
+from sessions.cli import main
 from sessions.config import load_settings
 from sessions.errors import NotYet, StartError
 from sessions.service import build_service
@@ -301,3 +303,23 @@ def test_an_upstream_that_is_not_there_may_yet_come(refusal):
 )
 def test_a_command_that_fails_stops_the_start(refusal, command, words):
     assert words in str(refusal(upstream=f"127.0.0.1:{free_port()}", upstream_command=command))
+
+
+def test_a_unit_holds_the_key_only_as_a_credential(tmp_path):
+    (file := tmp_path / "upstream-key").write_text(KEY)
+    install = [
+        "service",
+        "install",
+        "--user",
+        "--unit-dir",
+        tmp_path,
+        "--upstream",
+        "127.0.0.1:8000",
+    ]
+    refused = CliRunner().invoke(main, [*map(str, install), "--upstream-key", KEY])
+    assert "--upstream-key-file" in refused.output
+    CliRunner().invoke(main, list(map(str, [*install, "--upstream-key-file", file])))
+    unit = (tmp_path / "sessions.service").read_text()
+    assert f"LoadCredential=upstream-key:{file}" in unit and "--upstream-key" not in unit
+    environ = {"CREDENTIALS_DIRECTORY": str(tmp_path), "SESSIONS_UPSTREAM": "127.0.0.1:8000"}
+    assert load_settings(environ=environ).upstream_key == KEY

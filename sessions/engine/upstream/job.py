@@ -84,6 +84,7 @@ class Job:
                         if ending[0] == "stop":
                             self.link.part()
                         return ending
+                    self.link.gathers = output.has_text
         except Unsupported as refusal:  # All else was checked here, and a constraint cannot be.
             if not g.constraint:
                 raise

@@ -1,6 +1,7 @@
 """HTTP to the upstream, which another thread can cut short."""
 
 import json
+import select
 import socket
 import ssl
 import threading
@@ -19,6 +20,7 @@ Json = dict[str, Any]
 
 _CONNECT_SECONDS = 5
 _PARTING_SECONDS = 1
+_GATHERING_SECONDS = 0.03
 _BLOCK = 2**16
 _LONGEST_REASON = 300
 
@@ -44,6 +46,8 @@ class Link:
         self._socket: socket.socket | None = None
         self._lock = threading.Lock()
         self.is_cut = threading.Event()
+        self.gathers = False
+        """Events may wait a moment for the next ones."""
 
     def is_answered(self) -> bool:
         """Whether anything listens there."""
@@ -123,9 +127,11 @@ class Link:
             connection.close()
 
     def _events(self, response: HTTPResponse) -> Iterator[Json]:
-        rest, heard = b"", time.monotonic()
+        rest = b""
+        heard = asked = time.monotonic()
         while block := response.read1(_BLOCK):
             *lines, rest = (rest + block).split(b"\n")
+            is_quick = time.monotonic() - asked < _GATHERING_SECONDS / 2
             for line in lines:
                 if line.startswith(b"data:") and b"[DONE]" not in line[:12]:
                     event, heard = json.loads(line[5:].decode()), time.monotonic()
@@ -134,6 +140,18 @@ class Link:
                     yield event
             if time.monotonic() - heard > self._seconds:  # Pings come from a stuck server too.
                 raise TimeoutError
+            asked = time.monotonic()
+            # All that has come is read once only the end of the last chunk is left.
+            if self.gathers and is_quick and response.fp and response.fp.peek() == b"\r\n":
+                self._gather()
+                asked = time.monotonic()
+
+    def _gather(self) -> None:
+        """Waking up costs far more than an event does. The stream's end does not wait."""
+        if self._socket and hasattr(select, "POLLRDHUP"):
+            poller = select.poll()
+            poller.register(self._socket.fileno(), select.POLLRDHUP)
+            poller.poll(1000 * _GATHERING_SECONDS)
 
     def _failure(self, status: object, subject: str, body: bytes) -> UpstreamFailed | Unsupported:
         if status in (401, 403):
