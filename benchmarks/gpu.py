@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.results import HEADER, paired
-from sessions.engine.generator import Generation, Request
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Request
 from sessions.errors import StartError
 from sessions.settings import EngineSettings
 

@@ -15,7 +15,7 @@ from uuid import uuid4
 
 import psutil
 
-from sessions.engine.generator import Generation
+from sessions.engine.generation import Generation
 
 Json = dict[str, Any]
 

@@ -7,7 +7,7 @@ from benchmarks.results import Result, paired
 from benchmarks.stage import MODEL, Stage
 from benchmarks.throughput import STORYTELLER, story_query, tokens_per_second
 from sessions.backends.lookup import find_model
-from sessions.engine.generator import Generation
+from sessions.engine.generation import Generation
 
 _LENGTH = 48
 

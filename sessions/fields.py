@@ -1,6 +1,6 @@
 """The generation fields as they arrive: in a request, a conversation or the configuration.
 
-Only what was given is kept, so that layers can be merged. `engine.generator` has the defaults.
+Only what was given is kept, so that layers can be merged. `engine.generation` has the defaults.
 """
 
 import json

@@ -11,7 +11,8 @@ from sessions.conversation.store import Store
 from sessions.conversation.tools import Form
 from sessions.conversation.turns import Gone
 from sessions.engine import generator
-from sessions.engine.generator import Generation, Source
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Source
 
 
 @dataclass(frozen=True, kw_only=True)

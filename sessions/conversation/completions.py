@@ -13,7 +13,8 @@ from sessions.conversation.records import Reply
 from sessions.conversation.turns import Gone, Interrupted, Ticket, TurnQueue
 from sessions.conversation.window import Prompt
 from sessions.engine import generator
-from sessions.engine.generator import Delta, Finished, Generation, Request, Source
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Delta, Finished, Request, Source
 from sessions.fields import GenerationFields
 from sessions.settings import Settings
 

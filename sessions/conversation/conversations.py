@@ -27,7 +27,8 @@ from sessions.conversation.store import Store
 from sessions.conversation.tools import Form
 from sessions.conversation.turns import Gone, Interrupted, Ticket
 from sessions.engine import generator
-from sessions.engine.generator import Delta, Finished, Generation, Prefix, Request, Source
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Delta, Finished, Prefix, Request, Source
 from sessions.errors import SessionsError, UnknownConversation
 from sessions.keys import Keys
 from sessions.settings import Settings

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from sessions.backends.base import BASE_MODEL
-from sessions.engine.generator import Generation, Model
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Model
 from sessions.engine.grammars import constraint_grammar, stop_grammars
 from sessions.errors import InvalidRequest
 from sessions.fields import CONSTRAINTS

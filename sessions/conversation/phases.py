@@ -14,7 +14,8 @@ from sessions.conversation.prompts import Plan, Prompter
 from sessions.conversation.reasoning import CLOSING, is_thinking, opens_thinking
 from sessions.conversation.records import Json
 from sessions.conversation.tools import Syntax, new_call, signs_of
-from sessions.engine.generator import Delta, Finished, FinishReason, Generation, Model, Request
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Delta, Finished, FinishReason, Model, Request
 
 _MOST_CALLS = 16
 _SPACE_TOKENS = 4

@@ -14,7 +14,8 @@ from sessions.conversation.history import History, leading_system
 from sessions.conversation.records import Affixes, Conversation, Format, Json, Message, Window
 from sessions.conversation.tools import Form, Syntax
 from sessions.conversation.window import Fit, Prompt
-from sessions.engine.generator import Generation, Model
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Model
 from sessions.errors import InvalidRequest
 
 log = logging.getLogger(__name__)

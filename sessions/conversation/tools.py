@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from sessions.backends.vocabulary import GUARD
 from sessions.conversation.records import Json, Message
-from sessions.engine.generator import Generation
+from sessions.engine.generation import Generation
 from sessions.engine.grammars import constraint_grammar
 from sessions.errors import InvalidRequest
 

@@ -8,78 +8,12 @@ from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from sessions.backends.base import digest
 from sessions.backends.vocabulary import Vocabulary
+from sessions.engine.generation import Generation
 from sessions.errors import Busy, SessionsError
-from sessions.fields import CONSTRAINTS, SAMPLERS
 
 HEARTBEAT_SECONDS = 1.0
 
 FinishReason = Literal["eos", "stop", "length", "tool_calls", "cancelled"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Generation:
-    """The generation fields with their defaults. `sessions.fields` says what each may be."""
-
-    max_length: int = 256
-    temperature: float = 0.5
-    top_k: int = 40
-    top_p: float = 0.9
-    typical: float = 0.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.15
-    repetition_range: int = 0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int = -1
-    stop: Sequence[str | int] = ()
-    logit_bias: Mapping[int, float | Literal[False]] = field(default_factory=dict)
-    ignore_eos: bool = False
-    lora: str = ""
-    stream: bool = False
-
-    samplers: Sequence[str] = SAMPLERS
-    tfs_z: float = 1.0
-    top_a: float = 0.0
-    top_n_sigma: float = 0.0
-    dynatemp_range: float = 0.0
-    dynatemp_exponent: float = 1.0
-    dry_multiplier: float = 0.0
-    dry_base: float = 1.75
-    dry_allowed_length: int = 2
-    dry_penalty_last_n: int = -1
-    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
-    xtc_probability: float = 0.0
-    xtc_threshold: float = 0.1
-    mirostat: int = 0
-    mirostat_tau: float = 5.0
-    mirostat_eta: float = 0.1
-    skew: float = 0.0
-
-    json_schema: Mapping[str, Any] | Literal[""] = ""
-    regex: str = ""
-    grammar: str = ""
-    choices: Sequence[str] = ()
-    stop_regex: Sequence[str] = ()
-    token_healing: bool = False
-    logprobs: int | None = None
-
-    # No conversation has these.
-    n: int = 1
-    echo: bool = False
-    """With `logprobs`, the prompt's tokens are scored too."""
-    post_sampling_probs: bool = False
-    """`logprobs` are those that the samplers leave."""
-    penalize_prompt: bool = False
-    """The presence and frequency penalties cover `repetition_range`, not only the reply."""
-
-    def limit(self, room: int) -> int:
-        """The most new tokens, where the context has `room` for so many."""
-        return min(self.max_length, room) if self.max_length > 0 else room
-
-    @property
-    def constraint(self) -> str | None:
-        """The name of the field that holds one. An empty schema allows any JSON."""
-        return next((name for name in CONSTRAINTS if getattr(self, name) not in ("", (), [])), None)
 
 
 class Source(NamedTuple):

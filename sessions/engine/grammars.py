@@ -10,7 +10,7 @@ from functools import lru_cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from sessions.engine import trial
-from sessions.engine.generator import Generation
+from sessions.engine.generation import Generation
 from sessions.errors import InvalidRequest
 
 _TRIALS_AT_ONCE = threading.Semaphore(2)

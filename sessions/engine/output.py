@@ -4,7 +4,8 @@ import time
 from typing import Any
 
 from sessions.backends.vocabulary import Vocabulary
-from sessions.engine.generator import Delta, Finished, FinishReason, Generation, Scored, Stream
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Delta, Finished, FinishReason, Scored, Stream
 from sessions.engine.grammars import stop_grammars
 from sessions.engine.stops import Detokenizer, StopGate, StopPattern
 

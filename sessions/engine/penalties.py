@@ -10,7 +10,7 @@ import numpy as np
 from sessions.backends.base import Logits
 from sessions.backends.vocabulary import Vocabulary
 from sessions.engine.filters import Ids
-from sessions.engine.generator import Generation
+from sessions.engine.generation import Generation
 
 _LONGEST_REPEAT = 1024  # A longer one counts as this long.
 _LONGEST_BREAKER, _LONGEST_TAIL = 40, 20  # In bytes and in tokens, as llama.cpp cuts them.

@@ -11,13 +11,14 @@ from sessions.backends.base import Logits
 from sessions.backends.vocabulary import Vocabulary
 from sessions.engine import filters
 from sessions.engine.filters import Candidates
-from sessions.engine.generator import Generation
+from sessions.engine.generation import Generation
 from sessions.engine.penalties import Dry, Penalties
 from sessions.errors import InvalidRequest
 
 Mask = NDArray[np.bool_]
 Step = Callable[[Candidates], None]
 
+_MEMORIES: dict[str, type[Penalties | Dry]] = {"penalties": Penalties, "dry": Dry}
 _ZIPF_SAMPLE = 100  # The likeliest tokens, from which Mirostat 1 estimates the distribution.
 
 
@@ -35,13 +36,12 @@ class Sampler:
         self._generation = g = generation
         seed = entropy if g.seed == -1 else str(g.seed)
         self._random = random.Random(f"{seed} {index}" if seed and index else seed)
-        self._memories: dict[str, Penalties | Dry] = {}
-        if g.repetition_penalty != 1 or g.presence_penalty or g.frequency_penalty:
-            self._memories["penalties"] = Penalties(g, vocabulary, prompt)
-        if g.dry_multiplier and g.dry_penalty_last_n:
-            self._memories["dry"] = Dry(g, vocabulary, prompt)
+        order = g.samplers_in_use()
+        self._memories = {
+            n: kind(g, vocabulary, prompt) for n, kind in _MEMORIES.items() if n in order
+        }
         self._most_surprise = 2 * g.mirostat_tau
-        self._steps = self._steps_that_are_on()
+        self._steps = self._steps_for(order)
         bias = {t: -np.inf if b is False else b for t, b in g.logit_bias.items()}
         if g.ignore_eos:
             bias |= dict.fromkeys(vocabulary.end_tokens, -np.inf)
@@ -81,38 +81,36 @@ class Sampler:
             surprise = -math.log2(candidates.probabilities()[candidates.ids == token].item())
             self._most_surprise -= g.mirostat_eta * (surprise - g.mirostat_tau)
 
-    def _steps_that_are_on(self) -> list[Step]:
+    def _steps_for(self, order: list[str]) -> list[Step]:
         g = self._generation
-        low, high = max(g.temperature - g.dynatemp_range, 0), g.temperature + g.dynatemp_range
-        every: dict[str, tuple[object, Step]] = {
-            "temperature": (g.temperature != 1, lambda c: c.divide(g.temperature)),
-            "top_k": (g.top_k > 0, lambda c: c.keep_best(min(g.top_k, c.row.size))),
-            "top_p": (0 < g.top_p < 1, lambda c: filters.top_p(c, g.top_p)),
-            "top_a": (g.top_a, lambda c: filters.top_a(c, g.top_a)),
-            "min_p": (g.min_p, lambda c: filters.min_p(c, g.min_p)),
-            "tfs_z": (0 < g.tfs_z < 1, lambda c: filters.tail_free(c, g.tfs_z)),
-            "typ_p": (0 < g.typical < 1, lambda c: filters.typical(c, g.typical)),
-            "top_n_sigma": (g.top_n_sigma > 0, lambda c: filters.top_n_sigma(c, g.top_n_sigma)),
-            "xtc": (g.xtc_probability and g.xtc_threshold <= 0.5, self._sometimes_exclude),
-            "mirostat": (True, self._zipf_cut if g.mirostat == 1 else self._surprise_cut),
+        steps: dict[str, Step] = {
+            "temperature": self._apply_temperature,
+            "top_k": lambda c: c.keep_best(min(g.top_k, c.row.size)),
+            "top_p": lambda c: filters.top_p(c, g.top_p),
+            "top_a": lambda c: filters.top_a(c, g.top_a),
+            "min_p": lambda c: filters.min_p(c, g.min_p),
+            "tfs_z": lambda c: filters.tail_free(c, g.tfs_z),
+            "typ_p": lambda c: filters.typical(c, g.typical),
+            "top_n_sigma": lambda c: filters.top_n_sigma(c, g.top_n_sigma),
+            "xtc": self._sometimes_exclude,
+            "mirostat": self._zipf_cut if g.mirostat == 1 else self._surprise_cut,
+            "skew": lambda c: c.keep_best(c.row.size),  # It needs them ranked.
+            **{name: _lowering(memory) for name, memory in self._memories.items()},
         }
-        if is_dynamic := g.dynatemp_range and not g.mirostat:
-            exponent = g.dynatemp_exponent
-            every["temperature"] = (
-                True,
-                lambda c: filters.dynamic_temperature(c, low, high, exponent),
-            )
-        steps = {name: step for name, (is_on, step) in every.items() if is_on}
-        steps |= {name: _lowering(memory) for name, memory in self._memories.items()}
-        order = [
-            n for n in (("temperature", "mirostat") if g.mirostat else g.samplers) if n in steps
-        ]
         # A plain temperature keeps the ranking, so top-k may go first and spare it most tokens.
         at = order.index("top_k") if "top_k" in order else 0
-        if at and order[at - 1] == "temperature" and not is_dynamic and g.temperature:
+        if at and order[at - 1] == "temperature" and g.temperature and not g.dynatemp_range:
             order[at - 1 : at + 1] = "top_k", "temperature"
-        ranking: list[Step] = [lambda c: c.keep_best(c.row.size)] if g.skew else []
-        return [steps[name] for name in order] + ranking
+        order += ["temperature", "mirostat"] * bool(g.mirostat) + ["skew"] * bool(g.skew)
+        return [steps[name] for name in order]
+
+    def _apply_temperature(self, candidates: Candidates) -> None:
+        g = self._generation
+        if g.dynatemp_range and not g.mirostat:
+            low, high = max(g.temperature - g.dynatemp_range, 0), g.temperature + g.dynatemp_range
+            filters.dynamic_temperature(candidates, low, high, g.dynatemp_exponent)
+        else:
+            candidates.divide(g.temperature)
 
     def _sometimes_exclude(self, candidates: Candidates) -> None:
         if self._random.random() < self._generation.xtc_probability:

@@ -16,7 +16,8 @@ from typing import Any
 
 from sessions.backends.loader import load_backend
 from sessions.conversation.defaults import Defaults
-from sessions.engine.generator import Delta, Generation, Generator, Request
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Delta, Generator, Request
 from sessions.engine.local import Engine
 from sessions.errors import StartError
 from sessions.settings import Settings

@@ -5,7 +5,8 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 from sessions.backends.base import Chunk
-from sessions.engine.generator import Generation, Request
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Request
 from sessions.engine.local import Engine
 from sessions.engine.sampling import Sampler
 from sessions.settings import EngineSettings

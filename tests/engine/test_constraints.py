@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sessions.backends.base import digest
-from sessions.engine.generator import Generation
+from sessions.engine.generation import Generation
 from sessions.engine.grammars import stop_grammars
 from sessions.engine.stops import StopGate, StopPattern
 from sessions.errors import InvalidRequest

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from sessions.backends.convert import checkpoint_to_gguf
 from sessions.backends.llama.vocabulary import LlamaVocabulary
-from sessions.engine.generator import Generation
+from sessions.engine.generation import Generation
 from sessions.engine.sampling import Sampler
 from tests.support.scripted import ByteVocabulary
 

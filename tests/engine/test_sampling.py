@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sessions.engine.filters import top_indexes
-from sessions.engine.generator import Generation
+from sessions.engine.generation import Generation
 from sessions.engine.sampling import Sampler
 from sessions.errors import InvalidRequest
 from tests.support.scripted import EOS, IM_END, ByteVocabulary

@@ -3,7 +3,8 @@
 import math
 import threading
 
-from sessions.engine.generator import Delta, Finished, Generation, Request, Source
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Delta, Finished, Request, Source
 from tests.support.scripted import hashing
 from tests.support.server import eventually
 

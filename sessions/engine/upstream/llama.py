@@ -10,7 +10,8 @@ from typing import Any
 from llguidance.gbnf_to_lark import is_lark_syntax
 
 from sessions.backends.vocabulary import Vocabulary
-from sessions.engine.generator import Generation, Request, Scored
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Request, Scored
 from sessions.engine.upstream import translation
 from sessions.engine.upstream.link import Json, Link
 from sessions.engine.upstream.translation import Report, Sampled
@@ -46,7 +47,7 @@ class LlamaServer:
     def body(self, request: Request, index: int) -> Json:
         """Without the stops: it would hold back the text from which `read` mends characters."""
         g, seed = request.generation, translation.seed_of(request, index)
-        samplers = translation.samplers_in_use(g)
+        samplers = g.samplers_in_use()
         lacking = {name: name in samplers for name in ("tfs_z", "top_a")}
         scores_prompt = g.echo and g.logprobs is not None
         translation.refuse(self.name, g, regex=g.regex, echo=scores_prompt, **lacking)

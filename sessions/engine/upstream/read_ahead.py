@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from sessions.engine.generator import Forecast, Generation, Request, Source
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Forecast, Request, Source
 from sessions.engine.read_ahead import MOST_FORECASTS
 from sessions.engine.upstream.link import Link
 from sessions.engine.upstream.remote import Remote

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 from sessions.backends.base import digest
 from sessions.backends.vocabulary import Vocabulary
-from sessions.engine.generator import FinishReason, Generation, Likelihood, Request, Scored
+from sessions.engine.generation import Generation
+from sessions.engine.generator import FinishReason, Likelihood, Request, Scored
 from sessions.engine.logprobs import IMPOSSIBLE
 from sessions.engine.upstream.link import Json, Link
 from sessions.errors import Unsupported
@@ -41,23 +42,6 @@ class Translation(Protocol):
 
     def read(self, events: Iterator[Json], request: Request, report: Report) -> Iterator[Sampled]:
         """`report` is filled in as early as it can be, as the caller may stop at any token."""
-
-
-def samplers_in_use(g: Generation) -> list[str]:
-    is_on = {
-        "penalties": g.repetition_penalty != 1 or g.presence_penalty or g.frequency_penalty,
-        "dry": g.dry_multiplier and g.dry_penalty_last_n,
-        "top_n_sigma": g.top_n_sigma > 0,
-        "temperature": g.temperature != 1 or g.dynatemp_range,
-        "top_k": g.top_k > 0,
-        "top_p": 0 < g.top_p < 1,
-        "top_a": g.top_a,
-        "min_p": g.min_p,
-        "tfs_z": 0 < g.tfs_z < 1,
-        "typ_p": 0 < g.typical < 1,
-        "xtc": g.xtc_probability and g.xtc_threshold <= 0.5,
-    }
-    return [] if g.mirostat else [name for name in g.samplers if is_on[name]]
 
 
 def refuse(server: str, g: Generation, **lacking: object) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from sessions.backends.base import digest
 from sessions.backends.vocabulary import Vocabulary
 from sessions.engine import logprobs
-from sessions.engine.generator import Generation, Request, Scored
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Request, Scored
 from sessions.engine.upstream import translation
 from sessions.engine.upstream.link import Json, Link
 from sessions.engine.upstream.translation import Report, Sampled
@@ -79,7 +80,7 @@ class Vllm:
 
     def _sampling(self, g: Generation) -> Json:
         """Every value is sent, as vLLM's defaults are the model's generation_config.json."""
-        used = translation.samplers_in_use(g)
+        used = g.samplers_in_use()
         translation.refuse(
             self.name,
             g,

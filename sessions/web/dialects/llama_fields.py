@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, AliasChoices, Field, field_validator
 
-from sessions.engine.generator import Generation
+from sessions.engine.generation import Generation
 from sessions.fields import (
     LLAMA_SAMPLERS,
     MOST_LOGPROBS,

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from sessions.conversation.defaults import Defaults
-from sessions.engine.generator import Finished, Generation
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Finished
 from sessions.errors import InvalidRequest, SessionsError, TooLarge
 from sessions.fields import Amount, Count, Fraction, GenerationFields, Penalty
 from sessions.settings import Settings

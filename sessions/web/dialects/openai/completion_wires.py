@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from sessions.backends.vocabulary import Vocabulary
 from sessions.conversation.records import Json, Reply
 from sessions.conversation.window import Prompt
-from sessions.engine.generator import Delta, Finished, Generation, Scored
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Delta, Finished, Scored
 from sessions.web.dialects.openai.fields import ChoicesBody, TextCompletionBody
 from sessions.web.dialects.openai.logprobs import Table, before_ending, listed
 from sessions.web.responses import Event, Whole, Wire

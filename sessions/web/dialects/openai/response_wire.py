@@ -7,7 +7,8 @@ from itertools import count
 
 from sessions.backends.vocabulary import Vocabulary
 from sessions.conversation.records import Json, Reply
-from sessions.engine.generator import Delta, Generation, Scored
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Delta, Scored
 from sessions.errors import SessionsError
 from sessions.web.dialects.openai.logprobs import before_ending, listed
 from sessions.web.dialects.openai.response_fields import ResponseBody

@@ -8,7 +8,8 @@ from sessions.conversation.chains import Link
 from sessions.conversation.progress import Events
 from sessions.conversation.records import Reply
 from sessions.conversation.window import Prompt
-from sessions.engine.generator import Delta, Finished, Generation, Source
+from sessions.engine.generation import Generation
+from sessions.engine.generator import Delta, Finished, Source
 from sessions.service import Service
 from sessions.web.dialects.openai.completion_wires import ChatWire, TextWire
 from sessions.web.dialects.openai.fields import (
