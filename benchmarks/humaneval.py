@@ -7,14 +7,15 @@ import time
 from pathlib import Path
 
 import torch
-from human_eval.data import read_problems, stream_jsonl, write_jsonl
+from human_eval.data import read_problems, write_jsonl
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from benchmarks.results import paired
 from sessions.backends.lookup import find_model
 from sessions.settings import ModelSettings
 from sessions.tools.humaneval import function_end
 
-_EVERY = 8
+_EVERY, _ROUNDS = 8, 3
 
 
 def ours(output: Path, *flags: object) -> float:
@@ -24,8 +25,8 @@ def ours(output: Path, *flags: object) -> float:
     return time.perf_counter() - began
 
 
-def plain_loop(problems: list[dict[str, str]]) -> tuple[float, int]:
-    """Its seconds and characters. It ends where the function ends too, and loading is free."""
+def plain_loop(problems: list[dict[str, str]]) -> float:
+    """Its seconds. It ends where the function ends too, and loading is free."""
     folder = find_model(ModelSettings.model)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32").eval()
@@ -44,25 +45,24 @@ def plain_loop(problems: list[dict[str, str]]) -> tuple[float, int]:
         return text[: function_end(text)]
 
     began = time.perf_counter()
-    characters = sum(len(complete(problem["prompt"])) for problem in problems)
-    return time.perf_counter() - began, characters
+    for problem in problems:
+        complete(problem["prompt"])
+    return time.perf_counter() - began
 
 
 def main(folder: Path) -> None:
     sample = list(read_problems().values())[::_EVERY]
     write_jsonl(str(folder / "problems.jsonl"), sample)
     ours(folder / "warm.jsonl", "--limit", 1, "--max-new-tokens", 1)  # Converts the model.
-    runs = {
-        "All 164": (everything := folder / "all.jsonl", []),
-        f"Every {_EVERY}th": (folder / "some.jsonl", ["--problems", folder / "problems.jsonl"]),
-    }
-    for name, (output, flags) in runs.items():
-        seconds = ours(output, *flags)
-        characters = sum(len(each["completion"]) for each in stream_jsonl(str(output)))
-        print(f"{name}: {seconds:.0f} s for {characters} characters", flush=True)
-    print(
-        "The same with generate: {:.0f} s for {} characters".format(*plain_loop(sample)), flush=True
+    seconds = ours(everything := folder / "all.jsonl")
+
+    def on_sample(round: int) -> float:
+        return ours(folder / f"{round}.jsonl", "--problems", folder / "problems.jsonl")
+
+    pair = paired(
+        f"Every {_EVERY}th problem", "s", _ROUNDS, on_sample, lambda _: plain_loop(sample)
     )
+    print(f"All problems: {seconds:.0f} s", pair.row(), sep="\n", flush=True)
     ours(everything, "--score")
 
 

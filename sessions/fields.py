@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from sessions.errors import InvalidRequest
-from sessions.validation import Fields, Integer, Number, limits, whole_characters
+from sessions.validation import Fields, Integer, Number, as_list, limits, whole_characters
 
 SAMPLERS = (
     *("penalties", "dry", "top_n_sigma", "temperature"),
@@ -41,8 +41,7 @@ _SAMPLER_ALIASES = {
 
 def _listed(value: object) -> object:
     """One text stands for a list of it, and empty ones are skipped."""
-    texts = value if isinstance(value, list) else [value]
-    return [text for text in texts if text not in ("", None)]
+    return [text for text in as_list(value) if text not in ("", None)]
 
 
 def _schema(value: Any) -> Any:
@@ -159,7 +158,7 @@ class GenerationFields(Fields):
     @field_validator("stop", mode="plain", json_schema_input_type=str | list[str | int])
     @classmethod
     def _stop_list(cls, value: Any, info: ValidationInfo) -> list[str | int]:
-        stops, settings = value if isinstance(value, list) else [value], limits(info)
+        stops, settings = as_list(value), limits(info)
         if len(stops) > settings.max_stops:
             raise ValueError(f"has {len(stops)} entries, and the limit is {settings.max_stops}")
         if any(isinstance(stop, str) and len(stop) > settings.max_stop_length for stop in stops):

@@ -40,6 +40,10 @@ def fold_case(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def limits(info: ValidationInfo) -> Settings:
     assert isinstance(info.context, Settings)
     return info.context
@@ -89,7 +93,7 @@ class Fields(BaseModel):
     def _unknown(self) -> Iterator[str]:
         yield from self.model_extra or ()
         for name, value in vars(self).items():
-            for item in value if isinstance(value, list) else [value]:
+            for item in as_list(value):
                 if isinstance(item, Fields):
                     yield from (f"{name}.{inner}" for inner in item._unknown())
 

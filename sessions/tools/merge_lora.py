@@ -1,6 +1,7 @@
 """Merging a PEFT adapter into the weights of its base."""
 
 import logging
+import os
 import shutil
 import warnings
 from pathlib import Path
@@ -26,6 +27,8 @@ _PARTIAL = ".partial"
 def merge(base: ModelSettings, adapter: Path, output: Path, *, force: bool) -> None:
     if output.exists() and (output.is_file() or any(f.name != _PARTIAL for f in output.iterdir())):
         raise StartError(f"{output} is not an empty folder. Choose another with -o.")
+    if not os.access(next(p for p in (output, *output.absolute().parents) if p.exists()), os.W_OK):
+        raise StartError(f"{output} cannot be written. Choose another with -o.")
     with reporting(adapter):
         named = str(lora.peft_config(adapter).get("base_model_name_or_path") or "")
     folder = find_model(base.model)

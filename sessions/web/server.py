@@ -10,35 +10,27 @@ import socket
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NoReturn
 
 from gunicorn import util
 from gunicorn.app.base import BaseApplication
 from gunicorn.errors import HaltServer
-from gunicorn.http.errors import ParseException
 
 from sessions.config import load_settings
 from sessions.engine.generator import Generator
 from sessions.errors import (
-    InvalidRequest,
     NotYet,
-    SessionsError,
     StartError,
-    TooLarge,
     UpstreamFailed,
 )
 from sessions.service import Service, build_service
 from sessions.settings import Settings
+from sessions.web import connections
 from sessions.web.app import Application, request_threads
-from sessions.web.body import body_parts, has_body
 from sessions.web.dialects.websocket import WebsocketServer
 from sessions.web.guards import is_loopback
-from sessions.web.responses import encode
 from sessions.web.systemd import JournalFormatter, Notifier, logs_to_journal
-from sessions.web.visits import ENVIRON_KEY
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +39,6 @@ DRAIN_SECONDS = 10
 
 _SPARE_THREADS = 32  # For /health and refusals while all the others are held.
 _CANNOT_GO_ON = 3  # gunicorn starts no other worker on this status, and systemd restarts.
-_DISCARD_SECONDS = 2
 _PR_SET_PDEATHSIG = 1
 
 Build = Callable[[Settings], Service]
@@ -89,7 +80,7 @@ def gunicorn_settings(settings: Settings, build: Build = build_service) -> dict[
         "on_starting": lambda server: _on_starting(server, notifier),
         "pre_fork": _pre_fork,
         "post_worker_init": lambda worker: _start_worker(worker, build, notifier),
-        "post_request": _post_request,
+        "post_request": connections.post_request,
         "worker_exit": _worker_exit,
     }
 
@@ -146,7 +137,7 @@ def _pre_fork(server: Any, worker: Any) -> None:
 
 def _start_worker(worker: Any, build: Build, notifier: Notifier) -> None:
     app: Application = worker.wsgi
-    util.write_error = _write_error
+    util.write_error = connections.write_error
     if sys.platform == "linux":  # After kill -9 of the arbiter, nothing may keep the port.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     worker.websocket = _open_websocket(app)
@@ -213,32 +204,6 @@ def _give_up(error: StartError) -> NoReturn:
     os._exit(error.exit_status)
 
 
-def _post_request(worker: Any, request: Any, environ: dict[str, Any], response: Any) -> None:
-    if not (ended := environ.get(ENVIRON_KEY)):
-        return
-    # Gunicorn would wait for the rest of an unread body, on a thread that /health may need.
-    is_whole = not has_body(environ) or (ended.counted and _discard_body(environ))
-    if response.should_close() or not is_whole:
-        request.force_close()  # Or a body that comes late is read as the next request.
-        _stop_reading(environ["gunicorn.socket"])
-    worker.wsgi.finish(environ, getattr(response, "status_code", None) or 500)
-
-
-def _discard_body(environ: dict[str, Any]) -> bool:
-    """Some clients read a refusal only once they have sent everything."""
-    with suppress(OSError, ParseException):
-        environ["gunicorn.socket"].settimeout(_DISCARD_SECONDS)
-        deque(body_parts(environ, _DISCARD_SECONDS), maxlen=0)
-        return True
-    return False
-
-
-def _stop_reading(connection: socket.socket) -> None:
-    """Or the accept loop waits up to two seconds for this client to close, and everyone with it."""
-    with suppress(OSError):
-        connection.shutdown(socket.SHUT_RD)
-
-
 def _worker_exit(server: Any, worker: Any) -> None:
     app = getattr(worker, "wsgi", None)
     if worker.pid == os.getpid() and app and app.service:
@@ -247,16 +212,3 @@ def _worker_exit(server: Any, worker: Any) -> None:
             app.service.engine.wait()
             worker.websocket.close()
         app.service.close()
-
-
-def _write_error(connection: socket.socket, status: int, reason: str, detail: str) -> None:
-    """Takes the place of gunicorn's HTML page for requests that never reach the application."""
-    kind = {414: TooLarge, 431: TooLarge, 500: SessionsError}.get(status, InvalidRequest)
-    body = encode(kind(f"{detail or reason}.").as_json())
-    head = (
-        f"HTTP/1.1 {status} {reason}\r\nConnection: close\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
-    )
-    log.info("- - %d %s", status, kind.code)
-    util.write_nonblock(connection, head.encode() + body)
-    _stop_reading(connection)

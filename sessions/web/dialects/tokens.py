@@ -7,13 +7,9 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from sessions.engine.generator import Model
 from sessions.errors import InvalidRequest, TooLarge
-from sessions.validation import Integer
+from sessions.validation import Integer, as_list
 
 _MOST_IDS = 2**21
-
-
-def _listed(value: object) -> object:
-    return value if isinstance(value, list) else [value]
 
 
 def _parts(value: Any) -> list[str | int]:
@@ -27,7 +23,7 @@ def _parts(value: Any) -> list[str | int]:
 Ids = Annotated[
     list[Integer],
     Field(max_length=_MOST_IDS, fail_fast=True),
-    BeforeValidator(_listed, json_schema_input_type=int | list[int]),
+    BeforeValidator(as_list, json_schema_input_type=int | list[int]),
 ]
 Parts = Annotated[
     list[str | int], PlainValidator(_parts, json_schema_input_type=str | list[str | int])

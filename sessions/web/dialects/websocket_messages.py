@@ -12,7 +12,7 @@ from sessions.engine.generator import Finished
 from sessions.errors import InvalidRequest, SessionsError, TooLarge
 from sessions.fields import Amount, Count, Fraction, GenerationFields, Penalty
 from sessions.settings import Settings
-from sessions.validation import Fields, Integer, Number, fold_case
+from sessions.validation import Fields, Integer, Number, as_list, fold_case
 
 Json = dict[str, Any]
 
@@ -21,7 +21,6 @@ _STOP_REASONS = {"eos": "eos", "stop": "eos", "length": "num_tokens", "cancelled
 _NAMES = {"stop": "stop_conditions", "logit_bias": "bann_bann"}
 
 _Truncated = BeforeValidator(lambda n: int(n) if isinstance(n, float) and math.isfinite(n) else n)
-_Listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
 
 class Envelope(Fields):
@@ -48,7 +47,9 @@ class Infer(Fields):
     custom_bos: str = Field("", validation_alias=AliasChoices("custombos", "custom_bos"))
     token_healing: bool = False
     stop_conditions: Any = None
-    bann_bann: Annotated[list[Annotated[Integer, Field(ge=0)]], _Listed] = Field([])
+    bann_bann: Annotated[list[Annotated[Integer, Field(ge=0)]], BeforeValidator(as_list)] = Field(
+        []
+    )
     temperature: Amount = 0.9
     top_k: Annotated[Count, _Truncated] = 100
     top_p: Fraction = 0.8
