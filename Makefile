@@ -9,8 +9,9 @@ run: install
 
 install: .venv/installed
 
+# Two files at a time. Threads that spin while they wait would slow the other's model.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -132,10 +132,10 @@ def test_half_a_surrogate_pair_becomes_a_replacement_character(scripted, half):
 
 def test_content_may_be_text_parts_or_null_but_no_image(scripted, uuid):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    call = {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]}
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f"}}]}
     scripted.put(uuid=uuid, messages=[{"role": "user", "content": parts}, call])
     text = scripted.get(f"/sessions/{uuid}/prompt", query="c")["text"]
-    assert text == "USER: ab\nASSISTANT:\nUSER: c\nASSISTANT:"
+    assert text.startswith('USER: ab\nASSISTANT:<tool_call>\n{"name": "f"') and "None" not in text
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
     reply = refusal(scripted.http.put("/prompt", json={"messages": [image]}), 400, "unsupported")
     assert "Only text" in reply["message"]

@@ -14,7 +14,7 @@ from tests.support import MODEL
 from tests.support.server import SERVE, Server, events, eventually
 from tests.support.tiny import build_adapter
 
-GREEDY = {"temperature": 0, "repetition_penalty": 1, "max_length": 12}
+GREEDY = {"temperature": 0, "repetition_penalty": 1, "max_length": 12, "logprobs": 0}
 NEAR_TIE = 1.0  # Q8_0 moves this model's logits by about half of that.
 BACKENDS = {  # The `type` of replies, and how to start it.
     "llama.cpp": ("gguf", SERVE),
@@ -46,9 +46,9 @@ def server(tmp_path_factory, cache_dir, adapters, backend):
         yield server
 
 
-def assert_greedy(model, tokenizer, prompt, text):
-    """Each token of `text` is the oracle's first choice, or all but tied with it."""
-    reply = tokenizer.encode(text, add_special_tokens=False)
+def assert_greedy(model, prompt, answer):
+    """Each sampled token is the oracle's first choice, or all but tied with it."""
+    reply = [each["id"] for each in answer["logprobs"]]
     with torch.no_grad():
         logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
     assert reply and (logits.max(-1).values - logits[range(len(reply)), reply]).max() < NEAR_TIE
@@ -56,7 +56,7 @@ def assert_greedy(model, tokenizer, prompt, text):
 
 def test_scores_of_prompt_and_reply_are_transformers_own(server, reference_model):
     text = "The quick brown fox jumps over the lazy dog. " * 4 + "The"
-    scored = server.complete(text, echo=True, logprobs=1, **GREEDY | {"max_length": 3})["logprobs"]
+    scored = server.complete(text, echo=True, **GREEDY | {"max_length": 3})["logprobs"]
     ids = [each["id"] for each in scored]
     with torch.no_grad():
         expected = reference_model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
@@ -85,7 +85,7 @@ def test_a_conversation_is_transformers_own_and_is_never_reread(
         )
         assert server.get(f"/sessions/{uuid}/prompt", query=query)["tokens"] == prompt
         reply = server.chat(uuid, query, **GREEDY)
-        assert_greedy(reference_model, reference_tokenizer, prompt, reply["text"])
+        assert_greedy(reference_model, prompt, reply)
         assert reply["prompt_tokens"] == len(prompt) == reply["ctx"] - reply["tokens"]
         assert reply["cached_tokens"] >= held
         messages.append({"role": "assistant", "content": reply["text"]})
@@ -130,7 +130,7 @@ def test_complete_continues_raw_text(server, reference_model, reference_tokenize
     text = "The days of the week are Monday, Tuesday,"
     reply = server.complete(text, **GREEDY)
     prompt = reference_tokenizer.encode(text)
-    assert_greedy(reference_model, reference_tokenizer, prompt, reply["text"])
+    assert_greedy(reference_model, prompt, reply)
     assert not {"uuid", "dropped_messages", "query_id", "reply_id"} & set(reply)
     stopped = server.complete(text, stop="day, Th", **GREEDY)
     assert (stopped["text"], stopped["finish_reason"]) == (" Wednes", "stop")
@@ -173,14 +173,14 @@ def test_eight_conversations_at_once_each_get_their_own_text(
         server.put(uuid=country, messages=[PERSONA])
         query = f"What is the capital of {country}?"
         prompt = server.get(f"/sessions/{country}/prompt", query=query)["tokens"]
-        return prompt, server.chat(country, query, **GREEDY)["text"]
+        return prompt, server.chat(country, query, **GREEDY)
 
     countries = ["France", "Japan", "Italy", "Spain", "Egypt", "Peru", "Kenya", "Canada"]
     with ThreadPoolExecutor(8) as pool:
         turns = list(pool.map(talk, countries))
-    assert len({text for _, text in turns}) == 8
-    for prompt, text in turns:
-        assert_greedy(reference_model, reference_tokenizer, prompt, text)
+    assert len({reply["text"] for _, reply in turns}) == 8
+    for prompt, reply in turns:
+        assert_greedy(reference_model, prompt, reply)
 
 
 def test_each_adapter_gives_what_peft_gives_from_a_cold_start(
@@ -199,9 +199,9 @@ def test_each_adapter_gives_what_peft_gives_from_a_cold_start(
     prompt = reference_tokenizer.encode(text)
     for name in "ab":
         oracle.set_adapter(name)
-        assert_greedy(oracle, reference_tokenizer, prompt, replies[name]["text"])
+        assert_greedy(oracle, prompt, replies[name])
     with oracle.disable_adapter():
-        assert_greedy(oracle, reference_tokenizer, prompt, replies[""]["text"])
+        assert_greedy(oracle, prompt, replies[""])
 
 
 def test_only_the_gguf_path_does_without_torch(server, backend):
@@ -240,7 +240,7 @@ def test_state_is_read_ahead_and_survives_a_restart(
         prompt = second.get("/sessions/a/prompt", query=query)["tokens"]
         again = second.chat("a", query, **GREEDY)
         assert again["cached_tokens"] >= reply["ctx"] - 1
-        assert_greedy(reference_model, reference_tokenizer, prompt, again["text"])
+        assert_greedy(reference_model, prompt, again)
         second.http.delete("/sessions/a")
         assert set(cache_dir.glob("state/*/*.state")) <= earlier
 
