@@ -50,7 +50,9 @@ def write_messages(messages: Iterable["Message"]) -> None:
     """Further lines are indented, so that a message cannot pose as another speaker's."""
     for message in messages:
         speaker = f"{message.role} ({message.name})" if message.name else message.role
-        text = message.content.replace("\r\n", "\n").strip(" \n").replace("\n", "\n  ")
+        functions = (call["function"] for call in message.raw.get("tool_calls", ()))
+        lines = [message.content, *(f"[calls {f['name']} {f['arguments']}]" for f in functions)]
+        text = "\n".join(lines).replace("\r\n", "\n").strip(" \n").replace("\n", "\n  ")
         if text or message.role != "system":
             write(f"{one_line(speaker)}: {text}")
 

@@ -49,6 +49,12 @@ def test_list_show_search_and_rm(run, server):
     assert run("search", "parsnips", "--json") == "[]\n"
 
 
+def test_show_has_the_tool_calls(run, server):
+    calls = [{"function": {"name": "add", "arguments": {"a": 1}}}]
+    server.put(uuid="calls", messages=[{"role": "assistant", "tool_calls": calls}])
+    assert run("show", "calls") == 'assistant: [calls add {"a": 1}]\n'
+
+
 def test_escape_codes_never_reach_the_terminal(run, server):
     uuid, message = f"u{CODES}\n", {"role": "user", "name": CODES, "content": f"turnip {CODES}"}
     server.put(uuid=uuid, messages=[message])
