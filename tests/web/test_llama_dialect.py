@@ -127,7 +127,7 @@ CASES = {
     "logprobs for n_probs": COUNTING | {"logprobs": 2},
     "top_p 0": COUNTING | {"temperature": 50, "top_p": 0, "top_k": -5},
     "temperature last": COUNTING | {"temperature": 50, "min_p": 0.9},
-    "unknown sampler": COUNTING | {"temperature": 50, "top_k": 1, "samplers": ["new", "top-k"]},
+    "unknown sampler": COUNTING | {"temperature": 50, "top_k": 1, "samplers": ["new", "top_k"]},
     "samplers as letters": COUNTING | {"temperature": 50, "top_k": 1, "samplers": "kt"},
     "below their ranges": COUNTING | {"temperature": -1, "dry_base": 0},
     "repeat_last_n 0": ECHOING | {"repeat_last_n": 0, "repeat_penalty": 9, "presence_penalty": 50},
