@@ -140,8 +140,10 @@ class Prompter:
 
     def raw(self, text: str, *, add_bos: bool, encode_special: bool = True) -> Prompt:
         """A prompt that the caller wrote whole."""
-        guarded = text if encode_special else self._vocabulary.defuse(text)
-        return self._fitting(self._encode(guarded, add_bos))
+        prompt = self._hopeless(len(text)) or self._encode(
+            text if encode_special else self._vocabulary.defuse(text), add_bos
+        )
+        return self._fitting(prompt)
 
     def of_tokens(self, tokens: Sequence[int]) -> Prompt:
         self._fitting(Prompt("", tokens))

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from typing import Generic, TypeVar
 
 from sessions.backends.base import Backend, Chunk
 from sessions.engine.generator import Forecast, Prefix, Source
@@ -13,45 +14,65 @@ MOST_FORECASTS = 16
 """Only the newest are kept, however many conversations a script creates."""
 
 
-class ReadAhead:
-    def __init__(self, backend: Backend, slots: Slots, chunk: int) -> None:
-        self._backend, self._slots, self._chunk = backend, slots, chunk
+Task = TypeVar("Task")
+
+
+class Forecasts(Generic[Task]):
+    """What is still to be read, for each conversation. Safe to use from any thread."""
+
+    def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._forecasts: dict[Source, Forecast | list[Prefix]] = {}
-        """Oldest first. One becomes its prefixes when its turn comes."""
-        self._last: tuple[Prefix, Slot, str] | None = None
-        """What the last step read, where, and the label that it left."""
+        self._tasks: dict[Source, Task] = {}
+        """Oldest first."""
 
     def __bool__(self) -> bool:
-        return bool(self._forecasts)
+        return bool(self._tasks)
 
-    def expect(self, source: Source, forecast: Forecast) -> None:
-        """From any thread."""
+    def expect(self, source: Source, task: Task) -> None:
         with self._lock:
-            self._forecasts.pop(source, None)
-            self._forecasts[source] = forecast
-            if len(self._forecasts) > MOST_FORECASTS:
-                del self._forecasts[next(iter(self._forecasts))]
+            self._tasks.pop(source, None)
+            self._tasks[source] = task
+            if len(self._tasks) > MOST_FORECASTS:
+                del self._tasks[next(iter(self._tasks))]
 
     def drop(self, source: Source) -> None:
         with self._lock:
-            self._forecasts.pop(source, None)
+            self._tasks.pop(source, None)
+
+    def newest(self) -> tuple[Source, Task] | None:
+        with self._lock:
+            return next(reversed(self._tasks.items()), None)
+
+    def settle(self, source: Source, task: Task, left: Task | None = None) -> None:
+        """Keep what is `left` of a task, unless a newer one has taken its place."""
+        with self._lock:
+            if self._tasks.get(source) is task:
+                if left:
+                    self._tasks[source] = left
+                else:
+                    del self._tasks[source]
+
+
+class ReadAhead(Forecasts[Forecast | list[Prefix]]):
+    """A forecast becomes its prefixes when its turn comes."""
+
+    def __init__(self, backend: Backend, slots: Slots, chunk: int) -> None:
+        super().__init__()
+        self._backend, self._slots, self._chunk = backend, slots, chunk
+        self._last: tuple[Prefix, Slot, str] | None = None
+        """What the last step read, where, and the label that it left."""
 
     def step(self) -> None:
         """One small piece of work for the newest forecast. It holds no slot between steps."""
-        with self._lock:
-            source, task = next(reversed(self._forecasts.items()))
+        if not (newest := self.newest()):
+            return
+        source, task = newest
         try:
             left = self._advance(source, task) if isinstance(task, list) else list(task())
         except Exception:
             log.exception("Reading ahead failed.")
             left = []
-        with self._lock:
-            if self._forecasts.get(source) is task:
-                if left:
-                    self._forecasts[source] = left
-                else:
-                    del self._forecasts[source]
+        self.settle(source, task, left)
 
     def _advance(self, source: Source, prefixes: list[Prefix]) -> list[Prefix]:
         tokens, adapter, later = prefixes[0]

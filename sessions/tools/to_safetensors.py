@@ -1,7 +1,6 @@
 """From pickled weights to safetensors. No original goes until all have been compared."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from sessions.backends.checkpoint.files import sync
 from sessions.errors import StartError
 from sessions.tools.pickles import Pickles, Tensors
 from sessions.tools.progress import bars
@@ -35,7 +35,7 @@ def convert(folder: Path, dtype: str, *, delete: bool) -> Iterator[str]:
     for pickles in found:
         yield from _convert_set(pickles, None if dtype == "keep" else getattr(torch, dtype))
     if delete and found:
-        _flush(folder)
+        sync(folder)
         for file in (file for each in found for file in (*each.files, each.entry)):
             file.unlink(missing_ok=True)  # An index goes last, as it shows what is left to delete.
         yield "Deleted the originals."
@@ -147,15 +147,7 @@ def _atomically(target: Path, like: Path) -> Iterator[Path]:
     try:
         yield (partial := scratch / target.name)
         shutil.copymode(like, partial)
-        _flush(partial)
+        sync(partial)
         partial.replace(target)
     finally:
         shutil.rmtree(scratch)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,6 +1,7 @@
 """Reading a source folder's configuration, and the two ways in which a source can fail."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,6 +63,15 @@ def read_json(path: Path, *, optional: bool = False) -> Json:
     if not isinstance(content, dict):
         raise Broken(f"{path.name} is not a JSON object")
     return content
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's names, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def stated_rope(config: Json) -> Json:

@@ -5,12 +5,12 @@ A result gets its name only when it is whole and on the disk, so finding one nee
 """
 
 import logging
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sessions.backends.base import digest, file_stamps, folder_stamps
+from sessions.backends.checkpoint.files import sync
 from sessions.errors import StartError
 
 log = logging.getLogger(__name__)
@@ -93,17 +93,9 @@ def _replacing(result: Path) -> Iterator[Path]:
     partial = result.with_name("partial")
     try:
         yield partial
-        _sync(partial)
+        sync(partial)
         partial.replace(result)
         with suppress(OSError):  # Not every file system can. A lost rename only converts again.
-            _sync(result.parent)
+            sync(result.parent)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from sessions.engine.generation import Generation
 from sessions.engine.generator import Forecast, Request, Source
-from sessions.engine.read_ahead import MOST_FORECASTS
+from sessions.engine.read_ahead import Forecasts
 from sessions.engine.upstream.link import Link
 from sessions.engine.upstream.remote import Remote
 from sessions.engine.upstream.translation import Report
@@ -30,33 +30,21 @@ class _Reading:
     done: threading.Event = field(default_factory=threading.Event)
 
 
-class ReadAhead:
+class ReadAhead(Forecasts[Forecast]):
     """A prefix is sent whole, as llama-server would cut what it has cached down to a part."""
 
     def __init__(self, remote: Remote, settings: UpstreamSettings) -> None:
+        super().__init__()
         self._remote, self._settings = remote, settings
-        self._lock = threading.Lock()
-        self._forecasts: dict[Source, Forecast] = {}
-        """Oldest first."""
+        self._turn_lock = threading.Lock()
         self._reading: _Reading | None = None
         self._requests, self._quiet_from = 0, 0.0
-
-    def expect(self, source: Source, forecast: Forecast) -> None:
-        with self._lock:
-            self._forecasts.pop(source, None)
-            self._forecasts[source] = forecast
-            if len(self._forecasts) > MOST_FORECASTS:
-                del self._forecasts[next(iter(self._forecasts))]
-
-    def drop(self, source: Source) -> None:
-        with self._lock:
-            self._forecasts.pop(source, None)
 
     @contextmanager
     def giving_way(self, source: Source, called_off: threading.Event) -> Iterator[None]:
         """Around a request, which waits only if it needs the very slot that is being filled."""
         self.drop(source)
-        with self._lock:
+        with self._turn_lock:
             self._requests += 1
             reading = self._reading
         if reading:
@@ -67,16 +55,16 @@ class ReadAhead:
         try:
             yield
         finally:
-            with self._lock:
+            with self._turn_lock:
                 self._requests -= 1
                 self._quiet_from = time.monotonic() + _QUIET_SECONDS
 
     def start_if_idle(self) -> None:
-        with self._lock:
+        with self._turn_lock:
             is_busy = self._requests or self._reading or time.monotonic() < self._quiet_from
-            if is_busy or not self._forecasts:
+            if is_busy or not (newest := self.newest()):
                 return
-            source, forecast = next(reversed(self._forecasts.items()))
+            source, forecast = newest
             self._reading = reading = _Reading(source, Link(self._settings, source.user))
         threading.Thread(target=self._run, args=(reading, forecast), daemon=True).start()
 
@@ -92,9 +80,9 @@ class ReadAhead:
                 self._read(reading, forecast)
         except Exception:
             log.exception("Reading ahead failed.")
-        with self._lock:
-            if self._forecasts.get(reading.source) is forecast and not reading.link.is_cut.is_set():
-                del self._forecasts[reading.source]
+        with self._turn_lock:
+            if not reading.link.is_cut.is_set():
+                self.settle(reading.source, forecast)
             self._reading = None
         reading.done.set()
 
