@@ -26,6 +26,7 @@ def result(stream):
 def settle(engine):
     """Wait until it has read ahead, saved and written all that it is going to."""
     slots = engine._slots
+    engine.forget(Source("nobody", "nothing"))  # A reply ends a moment before its slot is free.
     eventually(lambda: not engine._ahead and all(s.save_at == math.inf for s in slots.free))
     engine.forget(Source("nobody", "nothing"))  # Returns once the engine's thread is free.
     slots._states._files.wait()
