@@ -6,6 +6,6 @@ if __name__ == "__main__":
     serve()
 else:
     from sessions.web.app import Application
-    from sessions.web.server import settings_from_environment
+    from sessions.web.server.gunicorn import settings_from_environment
 
     app = Application(settings_from_environment())

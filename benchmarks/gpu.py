@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.results import HEADER, paired
+from sessions.config.settings import EngineSettings
+from sessions.engine.base import Request
 from sessions.engine.generation import Generation
-from sessions.engine.generator import Request
 from sessions.errors import StartError
-from sessions.settings import EngineSettings
 
 _CONTEXT, _SLOTS = 1024, 8
 
@@ -64,7 +64,7 @@ def _engine_rate(engine, streams: int, length: int, round: int) -> float:
 def measure(model: Path | None, scratch: Path, rounds: int, length: int) -> None:
     from sessions.backends.exllama import library
     from sessions.backends.loader import load_backend
-    from sessions.engine.local import Engine
+    from sessions.engine.engine import Engine
 
     if problem := library.problem():
         sys.exit(f"This benchmark runs ExLlamaV2, but {problem}.")

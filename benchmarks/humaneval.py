@@ -11,9 +11,9 @@ from human_eval.data import read_problems, write_jsonl
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks.results import paired
-from sessions.backends.lookup import find_model
-from sessions.settings import ModelSettings
-from sessions.tools.humaneval import function_end
+from sessions.backends.model_source import find_model
+from sessions.config.settings import ModelSettings
+from sessions.model_tools.humaneval import function_end
 
 _EVERY, _ROUNDS = 8, 3
 

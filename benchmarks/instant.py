@@ -5,7 +5,7 @@ import json
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-from sessions.backends.llama.vocabulary import LlamaVocabulary
+from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
 
 _REPLY_TOKENS = 48
 

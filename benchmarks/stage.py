@@ -11,8 +11,8 @@ from benchmarks.results import Result, paired
 from benchmarks.servers import Ours, Peer
 from benchmarks.texts import Texts
 from sessions.backends.convert import checkpoint_to_gguf
-from sessions.backends.llama.vocabulary import LlamaVocabulary
-from sessions.backends.lookup import find_model
+from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
+from sessions.backends.model_source import find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -2,7 +2,7 @@
 
 import random
 
-from sessions.backends.vocabulary import Vocabulary
+from sessions.tokenizer import Vocabulary
 
 _WORDS = """
 the a old small quiet bright river garden market station letter window morning evening teacher

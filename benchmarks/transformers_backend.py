@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from benchmarks.results import Result, paired
 from benchmarks.stage import MODEL, Stage
 from benchmarks.throughput import STORYTELLER, story_query, tokens_per_second
-from sessions.backends.lookup import find_model
+from sessions.backends.model_source import find_model
 from sessions.engine.generation import Generation
 
 _LENGTH = 48

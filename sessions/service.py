@@ -6,19 +6,20 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from sessions.backends.base import Backend, digest
+from sessions.backends.base import Backend
 from sessions.backends.loader import load_backend, load_vocabulary
-from sessions.conversation.chains import Chains
-from sessions.conversation.completions import Completions
+from sessions.config.settings import Settings
 from sessions.conversation.conversations import Conversations
 from sessions.conversation.expiry import Expiry
-from sessions.conversation.formats import Templates
-from sessions.conversation.store import Store
-from sessions.engine.generator import Generator
-from sessions.engine.local import Engine
-from sessions.engine.upstream.engine import Upstream
+from sessions.conversation.prompt.affix_template import Templates
+from sessions.conversation.responses import Chains
+from sessions.conversation.runner import Completions
+from sessions.conversation.store.store import Store
+from sessions.engine.base import Generator
+from sessions.engine.engine import Engine
 from sessions.errors import InvalidRequest, StartError
-from sessions.settings import Settings
+from sessions.hashing import digest
+from sessions.upstream.engine import Upstream
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from sessions.config.settings import Settings
 from sessions.errors import InvalidRequest
-from sessions.settings import Settings
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")

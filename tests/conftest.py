@@ -38,14 +38,14 @@ def pytest_runtest_makereport(item):
 @pytest.fixture
 def quick_idle(monkeypatch):
     """An engine in this process takes the shortest rest as idle time."""
-    monkeypatch.setattr("sessions.engine.slots.IDLE_SECONDS", 0.01)
-    monkeypatch.setattr("sessions.engine.local._QUIET_SECONDS", 0.001)
+    monkeypatch.setattr("sessions.engine.kv_cache.slots.IDLE_SECONDS", 0.01)
+    monkeypatch.setattr("sessions.engine.engine._QUIET_SECONDS", 0.001)
 
 
 @pytest.fixture(scope="session")
 def checkpoint():
     """The folder of the real model."""
-    from sessions.backends.lookup import find_model
+    from sessions.backends.model_source import find_model
 
     return find_model(MODEL)
 

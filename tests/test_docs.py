@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from sessions.cli import main
-from sessions.fields import GenerationFields
+from sessions.sampling_params import GenerationFields
 from tests.support import MODEL
 from tests.support.server import ROOT, Server, environment
 

@@ -3,7 +3,6 @@
 One thread makes every call on a back end, its loading included.
 """
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,10 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from sessions.backends.vocabulary import Vocabulary
+from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
-from sessions.settings import ModelSettings
+from sessions.hashing import digest
+from sessions.tokenizer import Vocabulary
 
 T = TypeVar("T")
 Logits = NDArray[np.float32]
@@ -80,11 +80,6 @@ def choose_cache(settings: ModelSettings, kinds: Mapping[str, T], runtime: str) 
     if name not in kinds:
         raise StartError(f"{runtime} has no --cache-type {name}. Choose from: {', '.join(kinds)}.")
     return kinds[name]
-
-
-def digest(*facts: object) -> str:
-    """A short, stable name for plain values."""
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
 def file_stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:

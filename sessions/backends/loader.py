@@ -11,11 +11,11 @@ from pathlib import Path
 from sessions.backends import convert
 from sessions.backends.base import Backend
 from sessions.backends.checkpoint.files import Declined, read_json, reporting
-from sessions.backends.choice import EXLLAMA, LLAMA, TRANSFORMERS, Choice, choices
-from sessions.backends.lookup import find_model
-from sessions.backends.vocabulary import Vocabulary
+from sessions.backends.model_source import find_model
+from sessions.backends.selection import EXLLAMA, LLAMA, TRANSFORMERS, Choice, choices
+from sessions.config.settings import DEFAULT_ADAPTER, ModelSettings
 from sessions.errors import StartError
-from sessions.settings import DEFAULT_ADAPTER, ModelSettings
+from sessions.tokenizer import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def load_vocabulary(settings: ModelSettings) -> Vocabulary:
     """With no weights, and no runtime for them."""
     path = find_model(settings.model, weights=False)
     if path.is_file():
-        from sessions.backends.llama.vocabulary import LlamaVocabulary
+        from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
 
         return LlamaVocabulary(path)
     if not path.is_dir():
@@ -47,8 +47,8 @@ def load_vocabulary(settings: ModelSettings) -> Vocabulary:
             f"The tokenizer of {settings.model} lies among its weights, which are not here. "
             "Give --model a copy of the file, or the hub id of the model that it was made from."
         )
-    from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
-    from sessions.backends.checkpoint.vocabulary import CheckpointVocabulary
+    from sessions.backends.checkpoint.tokenizer import CheckpointVocabulary
+    from sessions.backends.checkpoint.tokenizer_files import CheckpointTokenizer
 
     with reporting(path, "take the tokenizer from {}"):
         config = read_json(path / "config.json")
@@ -112,8 +112,8 @@ def _warn_of_unused(backend: str, settings: ModelSettings) -> None:
 
 
 def _load_llama(path: Path, adapters: dict[str, Path], settings: ModelSettings) -> Backend:
-    from sessions.backends.llama.attention import with_attention_mode
-    from sessions.backends.llama.backend import LlamaBackend
+    from sessions.backends.llama_cpp.attention import with_attention_mode
+    from sessions.backends.llama_cpp.backend import LlamaBackend
 
     cache = settings.cache_folder
     if path.is_dir():

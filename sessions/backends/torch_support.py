@@ -7,8 +7,8 @@ import torch
 from safetensors import SafetensorError
 
 from sessions.backends import hardware
+from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
-from sessions.settings import ModelSettings
 
 
 def set_threads(settings: ModelSettings) -> None:

@@ -6,13 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sessions.backends.base import digest
-from sessions.conversation.completions import Completions
-from sessions.conversation.formats import DEFAULT, MODEL, Templates
-from sessions.conversation.history import Editor, History
-from sessions.conversation.progress import Events, Generating, Started
-from sessions.conversation.prompts import Plan, Query
-from sessions.conversation.receipts import AlreadyDone, Once
+from sessions.config.api_keys import Keys
+from sessions.config.settings import Settings
+from sessions.conversation.events import Events, Generating, Started
+from sessions.conversation.locks import Gone, Interrupted, Ticket
+from sessions.conversation.prompt.affix_template import DEFAULT, MODEL, Templates
+from sessions.conversation.prompt.builder import Plan, Query
 from sessions.conversation.records import (
     Address,
     Conversation,
@@ -23,15 +22,16 @@ from sessions.conversation.records import (
     Put,
     Reply,
 )
-from sessions.conversation.store import Store
-from sessions.conversation.tools import Form
-from sessions.conversation.turns import Gone, Interrupted, Ticket
-from sessions.engine import generator
+from sessions.conversation.runner import Completions
+from sessions.conversation.store.history import Editor, History
+from sessions.conversation.store.idempotency import AlreadyDone, Once
+from sessions.conversation.store.store import Store
+from sessions.conversation.tools.syntax import Form
+from sessions.engine import base
+from sessions.engine.base import Delta, Finished, Prefix, Request, Source
 from sessions.engine.generation import Generation
-from sessions.engine.generator import Delta, Finished, Prefix, Request, Source
 from sessions.errors import SessionsError, UnknownConversation
-from sessions.keys import Keys
-from sessions.settings import Settings
+from sessions.hashing import digest
 
 _STORING_SECONDS = 10  # A cancelled turn is stored at once, unless its reader stalls.
 
@@ -51,7 +51,7 @@ class Setup:
 
 class Conversations:
     def __init__(
-        self, store: Store, templates: Templates, engine: generator.Generator, settings: Settings
+        self, store: Store, templates: Templates, engine: base.Generator, settings: Settings
     ) -> None:
         self._store, self._templates, self._engine = store, templates, engine
         self.completions = completions = Completions(engine, settings)

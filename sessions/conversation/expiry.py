@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from sessions.conversation.conversations import Conversations
 from sessions.conversation.records import timestamp
-from sessions.conversation.store import Store
+from sessions.conversation.store.store import Store
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from collections import defaultdict
 from contextlib import closing
 from dataclasses import replace
 
-from sessions.backends.vocabulary import THINK_TAGS
-from sessions.conversation.progress import Generating
+from sessions.conversation.events import Generating
 from sessions.conversation.records import Reply
-from sessions.engine.generator import Delta, Finished
+from sessions.engine.base import Delta, Finished
+from sessions.tokenizer import THINK_TAGS
 
 OPENING, CLOSING = THINK_TAGS
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple
 
-from sessions.engine.generator import Finished
-from sessions.keys import DEFAULT_OWNER
+from sessions.config.api_keys import DEFAULT_OWNER
+from sessions.engine.base import Finished
 
 Json = Mapping[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from sessions.fields import CONSTRAINTS, SAMPLERS
+from sessions.sampling_params import CONSTRAINTS, SAMPLERS
 
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
-    """The generation fields with their defaults. `sessions.fields` says what each may be."""
+    """The generation fields with their defaults."""
 
     max_length: int = 256
     temperature: float = 0.5

@@ -3,11 +3,11 @@
 import time
 from typing import Any
 
-from sessions.backends.vocabulary import Vocabulary
+from sessions.engine.base import Delta, Finished, FinishReason, Scored, Stream
+from sessions.engine.constraints.grammar import stop_grammars
 from sessions.engine.generation import Generation
-from sessions.engine.generator import Delta, Finished, FinishReason, Scored, Stream
-from sessions.engine.grammars import stop_grammars
 from sessions.engine.stops import Detokenizer, StopGate, StopPattern
+from sessions.tokenizer import Vocabulary
 
 Ending = tuple[FinishReason, str | None]
 """The reason, and the text of the stop."""

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from sessions.backends.base import BASE_MODEL, Chunk
-from sessions.engine.job import Job
-from sessions.engine.slots import Slot
+from sessions.engine.kv_cache.slots import Slot
+from sessions.engine.sequence import Job
 
 STEPS_PER_ADAPTER = 16
 """A step holds one adapter, and a switch is not free, so adapters take turns of this length."""

@@ -4,8 +4,8 @@ import codecs
 from bisect import bisect_left
 from collections.abc import Iterable
 
-from sessions.backends.vocabulary import THINK_TAGS, Vocabulary
-from sessions.engine import grammars
+from sessions.engine.constraints import grammar
+from sessions.tokenizer import THINK_TAGS, Vocabulary
 
 _MOST_HELD = 1024  # Characters, for a pattern. The start of a longer match has left already.
 
@@ -14,11 +14,11 @@ class StopPattern:
     """Finds a regular expression with automata, so in time linear in the text."""
 
     def __init__(self, match: str, ending: str) -> None:
-        tokenizer = grammars.byte_tokenizer()
+        tokenizer = grammar.byte_tokenizer()
         self._end_token = tokenizer.eos_token
-        self._match = grammars.matcher(tokenizer, match, "stop_regex")
-        self._ending = grammars.matcher(tokenizer, ending, "stop_regex")
-        self.guard = grammars.Guard("stop_regex", self._match, self._ending)
+        self._match = grammar.matcher(tokenizer, match, "stop_regex")
+        self._ending = grammar.matcher(tokenizer, ending, "stop_regex")
+        self.guard = grammar.Guard("stop_regex", self._match, self._ending)
 
     def first_end(self, piece: str) -> int | None:
         """Reads on, and says where in `piece` the first match is complete."""

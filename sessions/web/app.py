@@ -9,22 +9,22 @@ from urllib.parse import quote, unquote, urlsplit
 
 from bottle import Bottle, HTTPError, HTTPResponse, request
 
+from sessions.config.settings import Settings
 from sessions.errors import Busy, InvalidRequest, MethodNotAllowed, NotFound, SessionsError
 from sessions.service import Service
-from sessions.settings import Settings
 from sessions.web import page
-from sessions.web.body import has_body
-from sessions.web.dialects.guidance import GuidanceRoutes
-from sessions.web.dialects.llama import LlamaRoutes
-from sessions.web.dialects.models import ModelRoutes
-from sessions.web.dialects.openai.routes import OpenAIRoutes
-from sessions.web.guards import Guards, is_loopback
-from sessions.web.managing import ManagingRoutes
+from sessions.web.api.guidance import GuidanceRoutes
+from sessions.web.api.llama_server.routes import LlamaRoutes
+from sessions.web.api.native.generation import NativeRoutes
+from sessions.web.api.native.history import ManagingRoutes
+from sessions.web.api.native.status import StatusRoutes
+from sessions.web.api.openai.models import ModelRoutes
+from sessions.web.api.openai.routes import OpenAIRoutes
+from sessions.web.http.auth import Guards, is_loopback
+from sessions.web.http.context import ENVIRON_KEY, Visit, visit
+from sessions.web.http.json_body import has_body
+from sessions.web.http.streaming import error_reply
 from sessions.web.metrics import Metrics
-from sessions.web.native import NativeRoutes
-from sessions.web.responses import error_reply
-from sessions.web.status import StatusRoutes
-from sessions.web.visits import ENVIRON_KEY, Visit, visit
 
 log = logging.getLogger(__name__)
 

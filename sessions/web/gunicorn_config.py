@@ -1,5 +1,5 @@
 """The settings for starting gunicorn by hand: `-c python:sessions.web.gunicorn_config`."""
 
-from sessions.web import server
+from sessions.web.server import gunicorn
 
-globals().update(server.gunicorn_settings(server.settings_from_environment()))
+globals().update(gunicorn.gunicorn_settings(gunicorn.settings_from_environment()))

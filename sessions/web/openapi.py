@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pydantic.json_schema import models_json_schema
 
 from sessions.validation import Fields
-from sessions.web.failures import nests_errors
+from sessions.web.http.errors import nests_errors
 
 _REFERENCE = "#/components/schemas/{model}"
 _TEXT = {"type": "string"}

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sessions.backends.loader import load_backend
-from sessions.settings import ModelSettings
+from sessions.config.settings import ModelSettings
 from tests.support import exllama_on_cpu
 from tests.support.tiny import CHATML, build_adapter, build_model
 

@@ -5,11 +5,11 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 from sessions.backends.base import Chunk
+from sessions.config.settings import EngineSettings
+from sessions.engine.base import Request
+from sessions.engine.engine import Engine
 from sessions.engine.generation import Generation
-from sessions.engine.generator import Request
-from sessions.engine.local import Engine
-from sessions.engine.sampling import Sampler
-from sessions.settings import EngineSettings
+from sessions.engine.sampling.sampler import Sampler
 from tests.support.logits import ROUNDING, TOKENS, gap, run
 
 

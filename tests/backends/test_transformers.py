@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from sessions.backends.base import Chunk
 from sessions.backends.loader import load_backend
+from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
-from sessions.settings import ModelSettings
 from tests.support.logits import ROUNDING, TOKENS, gap, run
 from tests.support.tiny import build_adapter, build_model, edit_json
 

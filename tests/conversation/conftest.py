@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 
+from sessions.config.settings import Settings
 from sessions.conversation.conversations import Setup
-from sessions.conversation.prompts import Query
+from sessions.conversation.prompt.builder import Query
 from sessions.conversation.records import Address, Message, Reply
-from sessions.conversation.tools import Form
+from sessions.conversation.tools.syntax import Form
 from sessions.service import build_service
-from sessions.settings import Settings
 from tests.support.scripted import ScriptedBackend, reciting
 
 PLAIN = Form()

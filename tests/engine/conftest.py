@@ -1,7 +1,7 @@
 import pytest
 
-from sessions.engine.local import Engine
-from sessions.settings import EngineSettings
+from sessions.config.settings import EngineSettings
+from sessions.engine.engine import Engine
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import math
 
 import pytest
 
-from sessions.engine.generator import Delta, Finished
+from sessions.engine.base import Delta, Finished
 from sessions.errors import Busy, InvalidRequest
-from tests.support.jobs import result, submit
+from tests.support.engine import result, submit
 from tests.support.scripted import ScriptedBackend
 
 PROMPT = bytes(range(32, 127)) * 3

@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sessions.backends.base import digest
+from sessions.config.settings import Settings
+from sessions.engine.constraints.grammar import stop_grammars
 from sessions.engine.generation import Generation
-from sessions.engine.grammars import stop_grammars
 from sessions.engine.stops import StopGate, StopPattern
 from sessions.errors import InvalidRequest
-from sessions.fields import GenerationFields
-from sessions.settings import Settings
-from tests.support.jobs import cold, result, submit, together
+from sessions.hashing import digest
+from sessions.sampling_params import GenerationFields
+from tests.support.engine import cold, result, submit, together
 from tests.support.scripted import EOS, IM_END, ByteVocabulary, ScriptedBackend, reciting
 
 WORDS = ByteVocabulary(['{"', '": ', "true", "http", "://", ":x"])
@@ -112,7 +112,7 @@ def test_a_bad_one_is_refused_before_any_step(start, field, value, cause):
 @pytest.mark.parametrize("fields", [{"regex": "[a-z]+"}, {"stop_regex": ["!"]}])
 def test_one_that_is_a_little_slow_at_every_token_fails_alone(start, monkeypatch, fields):
     clock = SimpleNamespace(thread_time=itertools.count(step=0.1).__next__)
-    monkeypatch.setattr("sessions.engine.grammars.time", clock)
+    monkeypatch.setattr("sessions.engine.constraints.grammar.time", clock)
     engine = start(ScriptedBackend())
     with pytest.raises(InvalidRequest, match="too long to follow"):
         result(submit(engine, **fields))

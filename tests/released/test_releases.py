@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from sessions.config import load_settings
+from sessions.config.loading import load_settings
 from sessions.errors import StartError
 from tests.released.record import export, send, start_server
 from tests.released.surface import public_surface

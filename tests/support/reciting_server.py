@@ -7,9 +7,9 @@ adapter `loud` speaks in capitals. Anything else is obeyed as by the scripted se
 import re
 from dataclasses import replace
 
-from sessions.flags import with_settings
+from sessions.cli.options import with_settings
 from sessions.service import build_service
-from sessions.web.server import run
+from sessions.web.server.gunicorn import run
 from tests.support import scripted_server
 from tests.support.scripted import EOS
 

@@ -5,8 +5,9 @@ import threading
 
 import numpy as np
 
-from sessions.backends.base import BASE_MODEL, digest
-from sessions.backends.vocabulary import AddedToken, Vocabulary
+from sessions.backends.base import BASE_MODEL
+from sessions.hashing import digest
+from sessions.tokenizer import AddedToken, Vocabulary
 
 CONTROL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 BOS, EOS, IM_START, IM_END = range(256, 260)

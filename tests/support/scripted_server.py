@@ -8,9 +8,9 @@ Each step adds a byte to the file `steps` in the data folder.
 import time
 from dataclasses import replace
 
-from sessions.flags import with_settings
+from sessions.cli.options import with_settings
 from sessions.service import build_service
-from sessions.web.server import run
+from sessions.web.server.gunicorn import run
 from tests.support.scripted import EOS, ScriptedBackend
 
 

@@ -10,7 +10,7 @@ import pytest
 from openai import OpenAI
 
 from sessions.backends.convert import adapter_to_gguf, checkpoint_to_gguf
-from sessions.engine.upstream.llama import _mend
+from sessions.upstream.llama_server import _mend
 from tests.support.llama_server import LlamaServer, program
 from tests.support.restarts import LETTERS, hold_conversations_through_kills
 from tests.support.scripted import ByteVocabulary

@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from sessions.cli import main
-from sessions.config import load_settings
+from sessions.config.loading import load_settings
 from sessions.errors import NotYet, StartError
 from sessions.service import build_service
 from tests.support.server import Server, events, eventually, free_port, response_on

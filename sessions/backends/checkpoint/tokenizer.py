@@ -1,125 +1,90 @@
-"""A checkpoint's tokenizer, special tokens and chat template, as transformers would load them."""
+"""The vocabulary of a checkpoint, on the `tokenizers` library."""
 
 import json
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Callable, Sequence
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
-from sessions.backends.checkpoint.files import Broken, Json, NotListed, read_json, read_text
+from sessions.backends.checkpoint.files import Json
+from sessions.backends.checkpoint.tokenizer_files import CheckpointTokenizer, pipeline_steps
+from sessions.tokenizer import AddedToken, Place, Vocabulary
 
-# transformers' classes that add no rules of their own, with the special tokens that they assume.
-PLAIN_CLASSES: dict[str, Json] = {
-    "PreTrainedTokenizer": {},
-    "TokenizersBackend": {},
-    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
-    "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
-}
-LLAMA3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-METASPACE = {"type": "Metaspace", "replacement": "▁", "split": False}
-_TOKEN_TRAITS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-class CheckpointTokenizer:
-    def __init__(self, folder: Path, config: Json, files: Path | None = None) -> None:
-        """`files` holds the tokenizer's files, where `folder` has them in an older format."""
-        files = files or folder
-        if not (files / "tokenizer.json").exists():
-            raise NotListed("it has no tokenizer.json")
-        self.spec = read_json(files / "tokenizer.json")
-        self.settings = _settings(files, config, self.spec)
-        if self.settings["tokenizer_class"] == "LlamaTokenizer":
-            self.spec = _as_llama_tokenizer(self.spec, self.settings)
-        self.tokenizer = _tokenizer(self.spec, self.settings)
-        self.chat_template = _chat_template(files, self.settings)
-        generation = read_json(folder / "generation_config.json", optional=True)
-        stated = generation.get("eos_token_id", config.get("eos_token_id"))
-        ends = [self.special("eos_token"), *(stated if isinstance(stated, list) else [stated])]
-        self.ends = [end for end in dict.fromkeys(ends) if type(end) is int and end >= 0]
+class CheckpointVocabulary(Vocabulary):
+    def __init__(self, source: CheckpointTokenizer, size: int, trained_context: int) -> None:
+        """`size` is the number of the model's logits, which need not be that of the tokens."""
+        tokenizer = source.tokenizer
+        self._plain = {place: _plain_tokenizer(source, place) for place in Place}
+        added = {i: t for i, t in tokenizer.get_added_tokens_decoder().items() if i < size}
+        texts, to_bytes = map(tokenizer.id_to_token, range(size)), _byte_reader(source)
+        bos, eos = source.special("bos_token"), source.special("eos_token")
+        if leading := source.leading_tokens():
+            bos = leading[0]
+        super().__init__(
+            pieces=[
+                added[token].content.encode() if token in added else to_bytes(text or "")
+                for token, text in enumerate(texts)
+            ],
+            added=[
+                AddedToken(i, t.content, t.special, t.lstrip, t.rstrip) for i, t in added.items()
+            ],
+            end_tokens=(end for end in source.ends if end < size),
+            bos=bos if bos is not None and bos < size else None,
+            eos=eos if eos is not None and eos < size else None,
+            wants_bos=bool(leading),
+            chat_template=source.chat_template,
+            trained_context=trained_context,
+        )
 
-    def special(self, role: str) -> int | None:
-        token = self.settings.get(role)
-        return self.tokenizer.token_to_id(_text(token)) if token else None
-
-    def leading_tokens(self) -> list[int]:
-        """transformers adds what the post-processor adds, whatever add_bos_token says."""
-        sample = self.tokenizer.encode("a")
-        return list(sample.ids[: [*sample.sequence_ids, 0].index(0)])
-
-
-def pipeline_steps(stage: Any, members: str) -> list[Json]:
-    """A normalizer, pre-tokenizer or decoder of tokenizer.json as a flat list."""
-    if stage and stage["type"] == "Sequence":
-        return [step for member in stage[members] for step in pipeline_steps(member, members)]
-    return [stage] if stage else []
+    def _tokenize(self, text: str, place: Place) -> Sequence[int]:
+        return list(self._plain[place].encode(text).ids)
 
 
-def _settings(folder: Path, config: Json, spec: Json) -> Json:
-    """tokenizer_config.json, with the older files and the class's defaults folded in."""
-    settings = read_json(folder / "tokenizer_config.json", optional=True)
-    if "added_tokens_decoder" not in settings:
-        settings |= read_json(folder / "special_tokens_map.json", optional=True)
-        added = read_json(folder / "added_tokens.json", optional=True)
-        settings["added_tokens_decoder"] = {i: {"content": text} for text, i in added.items()}
-    by_model = "GPT2Tokenizer" if config.get("model_type") == "gpt2" else "TokenizersBackend"
-    name = settings.get("tokenizer_class") or config.get("tokenizer_class") or by_model
-    name = name.removesuffix("Fast")
-    misnamed = name == "LlamaTokenizer" and not spec["model"].get("byte_fallback")
-    if misnamed or (config.get("model_type") == "mistral" and name in PLAIN_CLASSES):
-        name = "TokenizersBackend"  # As AutoTokenizer, which then takes tokenizer.json as it is.
-    return PLAIN_CLASSES.get(name, {}) | settings | {"tokenizer_class": name}
+def _plain_tokenizer(source: CheckpointTokenizer, place: Place) -> Tokenizer:
+    """Knows no added tokens, and adds a leading space only where the whole prompt would get one."""
+
+    def without_space(step: Json) -> Json:
+        if step["type"] == "Metaspace":
+            scheme = step.get("prepend_scheme", "always")
+            if place is Place.AFTER_TEXT or (place is Place.AFTER_TOKEN and scheme == "first"):
+                return step | {"prepend_scheme": "never"}
+        if step["type"] == "ByteLevel" and place is Place.AFTER_TEXT:
+            return step | {"add_prefix_space": False}
+        return step
+
+    normalizers = pipeline_steps(source.spec.get("normalizer"), "normalizers")
+    if place is Place.AFTER_TEXT:
+        normalizers = [step for step in normalizers if step["type"] != "Prepend"]
+    splitters = pipeline_steps(source.spec.get("pre_tokenizer"), "pretokenizers")
+    spec = {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": list(map(without_space, splitters))},
+        "model": {"type": "BPE", "vocab": {}, "merges": []},
+    }
+    plain = Tokenizer.from_str(json.dumps(spec))
+    plain.model = source.tokenizer.model  # Shared, not copied.
+    return plain
 
 
-def _as_llama_tokenizer(spec: Json, settings: Json) -> Json:
-    """transformers' LlamaTokenizer takes only the vocabulary from tokenizer.json."""
-    if settings.get("add_prefix_space") is False:
-        scheme = "never"
-    else:
-        scheme = "always" if settings.get("legacy") else "first"
-    return spec | {"normalizer": None, "pre_tokenizer": METASPACE | {"prepend_scheme": scheme}}
+def _byte_reader(source: CheckpointTokenizer) -> Callable[[str], bytes]:
+    """From a token as the vocabulary spells it to its bytes, which may be part of a character."""
+    steps = pipeline_steps(source.spec.get("decoder"), "decoders")
+    steps += pipeline_steps(source.spec.get("pre_tokenizer"), "pretokenizers")
+    if any(step["type"] == "ByteLevel" for step in steps):
+        # Printable bytes stand for themselves, and the rest for the characters from U+0100 on.
+        printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+        hidden = [byte for byte in range(256) if byte not in printable]
+        table = {256 + n: byte for n, byte in enumerate(hidden)}
+        return lambda text: text.translate(table).encode("latin-1", errors="ignore")
+    decoder = source.tokenizer.decoder
 
+    def to_bytes(text: str) -> bytes:
+        if byte := _BYTE_TOKEN.fullmatch(text):
+            return bytes.fromhex(byte[1])
+        # After another token, as a decoder drops the first one's leading space.
+        return (decoder.decode(["a", text])[1:] if decoder else text).encode()
 
-def _tokenizer(spec: Json, settings: Json) -> Tokenizer:
-    try:
-        tokenizer = Tokenizer.from_str(json.dumps(spec | {"padding": None, "truncation": None}))
-    except Exception as error:  # The library raises nothing narrower.
-        raise Broken(f"tokenizer.json is not a tokenizer ({error})") from error
-    declared = sorted(settings["added_tokens_decoder"].items(), key=lambda item: int(item[0]))
-    tokenizer.add_tokens(
-        [
-            AddedToken(token["content"], **{t: token[t] for t in _TOKEN_TRAITS if t in token})
-            for _, token in declared
-            # Without traits it is from added_tokens.json, over which tokenizer.json has its say.
-            if len(token) > 1 or tokenizer.token_to_id(token["content"]) is None
-        ]
-    )
-    named = [
-        v for key, v in settings.items() if key.endswith("_token") and isinstance(v, str | dict)
-    ]
-    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    named += extra.values() if isinstance(extra, dict) else extra
-    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    tokenizer.add_special_tokens([text for text in map(_text, named) if text and text not in known])
-    return tokenizer
-
-
-def _text(token: Any) -> str:
-    return str(token["content"] if isinstance(token, dict) else token)
-
-
-def _chat_template(folder: Path, settings: Json) -> str | None:
-    """The template that transformers uses when none is named."""
-    if (file := folder / "chat_template.jinja").exists():
-        template: Any = read_text(file)
-    else:
-        template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}
-    if isinstance(template, dict):
-        template = template.get("default")
-    if not isinstance(template, str | None):
-        raise Broken("its chat_template is not text")
-    return template or None
+    return to_bytes

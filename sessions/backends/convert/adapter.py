@@ -13,8 +13,8 @@ from sessions.backends.checkpoint.files import Broken, Json, NotListed, reportin
 from sessions.backends.convert.architecture import Dimensions
 from sessions.backends.convert.weights import Block, Stored, tensors_in
 from sessions.backends.convert.writer import Tensor, write_gguf
-from sessions.backends.llama import library
-from sessions.backends.llama.vocabulary import LlamaVocabulary
+from sessions.backends.llama_cpp import library
+from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
 from sessions.errors import StartError
 
 # With an alpha of 0 llama.cpp scales nothing. Each module's own scale is in its B matrix.

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sessions.backends.base import digest, file_stamps, folder_stamps
+from sessions.backends.base import file_stamps, folder_stamps
 from sessions.backends.checkpoint.files import sync
 from sessions.errors import StartError
+from sessions.hashing import digest
 
 log = logging.getLogger(__name__)
 

@@ -1,10 +1,10 @@
 """The tokenizers on the list, recognised by their structure in tokenizer.json."""
 
 from sessions.backends.checkpoint.files import Json, NotListed
-from sessions.backends.checkpoint.tokenizer import LLAMA3_WORDS, METASPACE, pipeline_steps
+from sessions.backends.checkpoint.tokenizer_files import LLAMA3_WORDS, METASPACE, pipeline_steps
 from sessions.backends.convert.writer import Metadata
-from sessions.backends.llama.library import SPACE_PREFIX_KEY
-from sessions.backends.llama.vocabulary import PREPEND_SCHEME_KEY
+from sessions.backends.llama_cpp.library import SPACE_PREFIX_KEY
+from sessions.backends.llama_cpp.tokenizer import PREPEND_SCHEME_KEY
 
 _WORDS = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 _DIGITS = {"type": "Digits", "individual_digits": True}

@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from sessions.backends.checkpoint.files import NotListed
-from sessions.backends.llama.vocabulary import LlamaVocabulary
+from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
 from sessions.errors import StartError
 
 PROBES = (

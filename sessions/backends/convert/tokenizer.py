@@ -5,10 +5,10 @@ from pathlib import Path
 from gguf import TokenType
 
 from sessions.backends.checkpoint.files import Json, NotListed
-from sessions.backends.checkpoint.tokenizer import PLAIN_CLASSES, CheckpointTokenizer
+from sessions.backends.checkpoint.tokenizer_files import PLAIN_CLASSES, CheckpointTokenizer
 from sessions.backends.convert import pipelines
 from sessions.backends.convert.writer import Metadata
-from sessions.backends.llama.vocabulary import END_TOKENS_KEY, HAS_BOS_KEY
+from sessions.backends.llama_cpp.tokenizer import END_TOKENS_KEY, HAS_BOS_KEY
 
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _NEVER_MERGED = -1e9

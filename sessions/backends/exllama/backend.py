@@ -28,14 +28,14 @@ from sessions.backends.base import (
     folder_stamps,
 )
 from sessions.backends.checkpoint.files import Declined, reporting
-from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
-from sessions.backends.checkpoint.vocabulary import CheckpointVocabulary
+from sessions.backends.checkpoint.tokenizer import CheckpointVocabulary
+from sessions.backends.checkpoint.tokenizer_files import CheckpointTokenizer
 from sessions.backends.exllama import library
 from sessions.backends.exllama.adapters import load_adapter
 from sessions.backends.exllama.config import listed_config, stage
-from sessions.backends.vocabulary import Vocabulary
+from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
-from sessions.settings import ModelSettings
+from sessions.tokenizer import Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from sessions.backends.torch_support import cuda_problem, one_line, set_threads
+from sessions.config.settings import ModelSettings
 from sessions.errors import NotYet, StartError
-from sessions.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 

@@ -23,8 +23,8 @@ from sessions.backends.transformers import loading
 from sessions.backends.transformers.packed import PackedSlots
 from sessions.backends.transformers.probe import Probe
 from sessions.backends.transformers.separate import SeparateSlots
-from sessions.backends.vocabulary import Vocabulary
-from sessions.settings import ModelSettings
+from sessions.config.settings import ModelSettings
+from sessions.tokenizer import Vocabulary
 
 log = logging.getLogger(__name__)
 

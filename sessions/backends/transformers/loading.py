@@ -15,11 +15,11 @@ from sessions.backends import hardware
 from sessions.backends.base import BASE_MODEL, ntk_base
 from sessions.backends.checkpoint import lora
 from sessions.backends.checkpoint.files import quantisation, read_json, reporting
-from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
-from sessions.backends.checkpoint.vocabulary import CheckpointVocabulary
+from sessions.backends.checkpoint.tokenizer import CheckpointVocabulary
+from sessions.backends.checkpoint.tokenizer_files import CheckpointTokenizer
 from sessions.backends.torch_support import cuda_problem, is_out_of_memory, one_line
+from sessions.config.settings import ModelSettings
 from sessions.errors import NotYet, StartError
-from sessions.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sessions.backends.base import Chunk
-from sessions.backends.vocabulary import Vocabulary
+from sessions.tokenizer import Vocabulary
 
 _TEXT = "Pack my box with five dozen liquor jugs, then count to ten and say which of them is full."
 _TOKENS, _CHECKED = 16, 6

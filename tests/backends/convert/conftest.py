@@ -6,8 +6,8 @@ import pytest
 
 from sessions.backends.base import BASE_MODEL, Chunk
 from sessions.backends.convert import checkpoint_to_gguf
-from sessions.backends.llama.backend import LlamaBackend
-from sessions.settings import ModelSettings
+from sessions.backends.llama_cpp.backend import LlamaBackend
+from sessions.config.settings import ModelSettings
 from tests.support.tiny import build_model
 
 TOKENS = np.random.default_rng(0).integers(400, size=96).tolist()

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from sessions.backends.convert import checkpoint_to_gguf
 from sessions.backends.convert.probes import PROBES
-from sessions.backends.llama.vocabulary import LlamaVocabulary
+from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
 from tests.support.tiny import CHATML, TEXT, TOKENIZERS, build_model, edit_json
 
 TEXTS = [*PROBES, TEXT, "<|im_start|>user\nHi<|im_end|> there<|im_end|>the end", "a</s>b <s> c"]

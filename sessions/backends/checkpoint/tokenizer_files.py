@@ -1,0 +1,125 @@
+"""A checkpoint's tokenizer, special tokens and chat template, as transformers would load them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from sessions.backends.checkpoint.files import Broken, Json, NotListed, read_json, read_text
+
+# transformers' classes that add no rules of their own, with the special tokens that they assume.
+PLAIN_CLASSES: dict[str, Json] = {
+    "PreTrainedTokenizer": {},
+    "TokenizersBackend": {},
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
+}
+LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+METASPACE = {"type": "Metaspace", "replacement": "▁", "split": False}
+_TOKEN_TRAITS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class CheckpointTokenizer:
+    def __init__(self, folder: Path, config: Json, files: Path | None = None) -> None:
+        """`files` holds the tokenizer's files, where `folder` has them in an older format."""
+        files = files or folder
+        if not (files / "tokenizer.json").exists():
+            raise NotListed("it has no tokenizer.json")
+        self.spec = read_json(files / "tokenizer.json")
+        self.settings = _settings(files, config, self.spec)
+        if self.settings["tokenizer_class"] == "LlamaTokenizer":
+            self.spec = _as_llama_tokenizer(self.spec, self.settings)
+        self.tokenizer = _tokenizer(self.spec, self.settings)
+        self.chat_template = _chat_template(files, self.settings)
+        generation = read_json(folder / "generation_config.json", optional=True)
+        stated = generation.get("eos_token_id", config.get("eos_token_id"))
+        ends = [self.special("eos_token"), *(stated if isinstance(stated, list) else [stated])]
+        self.ends = [end for end in dict.fromkeys(ends) if type(end) is int and end >= 0]
+
+    def special(self, role: str) -> int | None:
+        token = self.settings.get(role)
+        return self.tokenizer.token_to_id(_text(token)) if token else None
+
+    def leading_tokens(self) -> list[int]:
+        """transformers adds what the post-processor adds, whatever add_bos_token says."""
+        sample = self.tokenizer.encode("a")
+        return list(sample.ids[: [*sample.sequence_ids, 0].index(0)])
+
+
+def pipeline_steps(stage: Any, members: str) -> list[Json]:
+    """A normalizer, pre-tokenizer or decoder of tokenizer.json as a flat list."""
+    if stage and stage["type"] == "Sequence":
+        return [step for member in stage[members] for step in pipeline_steps(member, members)]
+    return [stage] if stage else []
+
+
+def _settings(folder: Path, config: Json, spec: Json) -> Json:
+    """tokenizer_config.json, with the older files and the class's defaults folded in."""
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
+    if "added_tokens_decoder" not in settings:
+        settings |= read_json(folder / "special_tokens_map.json", optional=True)
+        added = read_json(folder / "added_tokens.json", optional=True)
+        settings["added_tokens_decoder"] = {i: {"content": text} for text, i in added.items()}
+    by_model = "GPT2Tokenizer" if config.get("model_type") == "gpt2" else "TokenizersBackend"
+    name = settings.get("tokenizer_class") or config.get("tokenizer_class") or by_model
+    name = name.removesuffix("Fast")
+    misnamed = name == "LlamaTokenizer" and not spec["model"].get("byte_fallback")
+    if misnamed or (config.get("model_type") == "mistral" and name in PLAIN_CLASSES):
+        name = "TokenizersBackend"  # As AutoTokenizer, which then takes tokenizer.json as it is.
+    return PLAIN_CLASSES.get(name, {}) | settings | {"tokenizer_class": name}
+
+
+def _as_llama_tokenizer(spec: Json, settings: Json) -> Json:
+    """transformers' LlamaTokenizer takes only the vocabulary from tokenizer.json."""
+    if settings.get("add_prefix_space") is False:
+        scheme = "never"
+    else:
+        scheme = "always" if settings.get("legacy") else "first"
+    return spec | {"normalizer": None, "pre_tokenizer": METASPACE | {"prepend_scheme": scheme}}
+
+
+def _tokenizer(spec: Json, settings: Json) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_str(json.dumps(spec | {"padding": None, "truncation": None}))
+    except Exception as error:  # The library raises nothing narrower.
+        raise Broken(f"tokenizer.json is not a tokenizer ({error})") from error
+    declared = sorted(settings["added_tokens_decoder"].items(), key=lambda item: int(item[0]))
+    tokenizer.add_tokens(
+        [
+            AddedToken(token["content"], **{t: token[t] for t in _TOKEN_TRAITS if t in token})
+            for _, token in declared
+            # Without traits it is from added_tokens.json, over which tokenizer.json has its say.
+            if len(token) > 1 or tokenizer.token_to_id(token["content"]) is None
+        ]
+    )
+    named = [
+        v for key, v in settings.items() if key.endswith("_token") and isinstance(v, str | dict)
+    ]
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    named += extra.values() if isinstance(extra, dict) else extra
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokenizer.add_special_tokens([text for text in map(_text, named) if text and text not in known])
+    return tokenizer
+
+
+def _text(token: Any) -> str:
+    return str(token["content"] if isinstance(token, dict) else token)
+
+
+def _chat_template(folder: Path, settings: Json) -> str | None:
+    """The template that transformers uses when none is named."""
+    if (file := folder / "chat_template.jinja").exists():
+        template: Any = read_text(file)
+    else:
+        template = settings.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}
+    if isinstance(template, dict):
+        template = template.get("default")
+    if not isinstance(template, str | None):
+        raise Broken("its chat_template is not text")
+    return template or None

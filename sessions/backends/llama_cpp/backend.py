@@ -1,0 +1,161 @@
+"""The back end on llama.cpp. Each slot is one of its sequences."""
+
+import ctypes
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as llama
+import numpy as np
+
+from sessions.backends.base import (
+    BASE_MODEL,
+    Chunk,
+    Logits,
+    context_length,
+    file_stamps,
+    fingerprints,
+)
+from sessions.backends.llama_cpp import library, parameters
+from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
+from sessions.config.settings import ModelSettings
+from sessions.errors import StartError
+from sessions.tokenizer import Vocabulary
+
+
+class LlamaBackend:
+    kind = "gguf"
+
+    def __init__(self, path: Path, adapters: Mapping[str, Path], settings: ModelSettings) -> None:
+        """`path` and the values of `adapters` are GGUF files."""
+        library.initialise()
+        if settings.numa != "off":
+            llama.llama_numa_init(parameters.NUMA[settings.numa])
+        model_params = parameters.for_model(settings)
+        vocabulary = LlamaVocabulary(path, model_params)
+        self.vocabulary: Vocabulary = vocabulary
+        self._model = model = vocabulary.model
+        if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
+            raise StartError(f"{path} is not a causal language model, so it cannot be served.")
+        self._adapters = {name: self._open_adapter(file) for name, file in adapters.items()}
+        self.adapters = frozenset(adapters)
+        self.slots = settings.slots
+        learned = llama.llama_model_rope_type(model) == llama.LLAMA_ROPE_TYPE_NONE
+        self.context = context_length(settings, vocabulary.trained_context, learned=learned)
+        self.batch_size = max(settings.batch_size, self.slots)
+
+        params = parameters.for_context(settings, model, self.context, self.batch_size)
+        context: Any = llama.llama_init_from_model(model, params)
+        if not context:
+            raise StartError(
+                f"Cannot make {self.slots} slots of {self.context} tokens: "
+                f"{library.failure_reason()}. Lower --length or --slots, or change --cache-type."
+            )
+        self._context = context
+        self._memory: Any = llama.llama_get_memory(context)
+        if not self._memory:
+            self.close()
+            raise StartError(f"{path} is not a causal language model, so it cannot be served.")
+        self.batch_size = min(self.batch_size, llama.llama_n_batch(context))
+        self._batch = llama.llama_batch_init(self.batch_size, 0, 1)
+        self._lengths = [0] * self.slots
+        self._adapter = BASE_MODEL
+        self._sliding_window = llama.llama_model_n_swa(model)
+
+        layout = (params.flash_attn_type, params.kv_unified, settings.cache_type, self.slots)
+        rope = (params.rope_freq_base, params.rope_freq_scale, self.context)
+        facts = (llama.__version__, file_stamps([path]), model_params.n_gpu_layers, layout, rope)
+        self._fingerprints = fingerprints(facts, adapters)
+
+    def forward(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
+        if sum(len(chunk.tokens) for chunk in chunks) > self.batch_size:
+            raise ValueError(f"a step holds at most {self.batch_size} tokens")
+        self._choose_adapter(adapter)
+        batch, size, rows = self._batch, 0, 0
+        tokens, positions, wanted = batch.token, batch.pos, batch.logits
+        sequence_counts, sequences = batch.n_seq_id, batch.seq_id
+        first_row = {}
+        # llama.cpp puts sequences into one pass only in ascending order.
+        for chunk in sorted(chunks, key=lambda chunk: chunk.slot):
+            start, silent = self._lengths[chunk.slot], len(chunk.tokens) - chunk.outputs
+            for offset, token in enumerate(chunk.tokens):
+                tokens[size], positions[size] = token, start + offset
+                sequence_counts[size], sequences[size][0] = 1, chunk.slot
+                wanted[size] = offset >= silent
+                size += 1
+            self._lengths[chunk.slot] += len(chunk.tokens)
+            first_row[chunk.slot] = rows
+            rows += chunk.outputs
+        batch.n_tokens = size
+        if status := llama.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama.cpp failed with status {status}: {library.failure_reason()}")
+        shape = (rows, len(self.vocabulary))
+        start = ctypes.addressof(llama.llama_get_logits(self._context).contents) if rows else 0
+        buffer: Any = (ctypes.c_float * (rows * shape[1])).from_address(start)
+        logits = np.ndarray(shape, np.float32, buffer) if rows else np.empty(shape, np.float32)
+        return [logits[first_row[c.slot] : first_row[c.slot] + c.outputs] for c in chunks]
+
+    def rewind(self, slot: int, keep: int) -> int:
+        if 0 < self._lengths[slot] <= keep:
+            return self._lengths[slot]
+        if not (keep and self._cut(slot, keep)):
+            llama.llama_memory_seq_rm(self._memory, slot, -1, -1)
+            keep = 0
+        self._lengths[slot] = keep
+        return keep
+
+    def save(self, slot: int) -> memoryview:
+        state = np.empty(llama.llama_state_seq_get_size(self._context, slot), np.uint8)
+        size = llama.llama_state_seq_get_data(self._context, _pointer(state), state.size, slot)
+        if not size:
+            raise RuntimeError(f"llama.cpp could not save a slot: {library.failure_reason()}")
+        return state[:size].data
+
+    def load(self, slot: int, state: memoryview) -> None:
+        self.rewind(slot, 0)
+        data = np.frombuffer(state, np.uint8)
+        if not llama.llama_state_seq_set_data(self._context, _pointer(data), data.size, slot):
+            self.rewind(slot, 0)
+            raise ValueError(f"llama.cpp refused the state: {library.failure_reason()}")
+        self._lengths[slot] = llama.llama_memory_seq_pos_max(self._memory, slot) + 1
+
+    def fingerprint(self, adapter: str = BASE_MODEL) -> str:
+        return self._fingerprints[adapter]
+
+    def close(self) -> None:
+        if self._context:
+            llama.llama_free(self._context)
+            self._context = None
+
+    def _cut(self, slot: int, keep: int) -> bool:
+        """False where the state before `keep` is gone: a recurrent model, or a slid window."""
+        oldest = llama.llama_memory_seq_pos_min(self._memory, slot)
+        needed = max(0, keep + 1 - self._sliding_window) if self._sliding_window else oldest
+        if not 0 <= oldest <= needed:
+            return False
+        return bool(llama.llama_memory_seq_rm(self._memory, slot, keep, -1))
+
+    def _open_adapter(self, path: Path) -> Any:
+        adapter = llama.llama_adapter_lora_init(self._model, os.fsencode(path))
+        if not adapter:
+            raise StartError(
+                f"Cannot load the adapter {path}: {library.failure_reason()}. "
+                "Give --lora an adapter that was trained on this model."
+            )
+        if llama.llama_adapter_get_alora_n_invocation_tokens(adapter):
+            raise StartError(f"The adapter {path} is an activated LoRA, which is not supported.")
+        return adapter
+
+    def _choose_adapter(self, name: str) -> None:
+        if name == self._adapter:
+            return
+        chosen = [] if name == BASE_MODEL else [self._adapters[name]]
+        handles = (llama.llama_adapter_lora_p_ctypes * len(chosen))(*chosen)
+        if llama.llama_set_adapters_lora(self._context, handles, len(chosen), ctypes.c_float(1)):
+            raise RuntimeError(f"llama.cpp could not set the adapter: {library.failure_reason()}")
+        self._adapter = name
+
+
+def _pointer(array: np.ndarray) -> Any:
+    return array.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

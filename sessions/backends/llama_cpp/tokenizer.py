@@ -1,0 +1,114 @@
+"""The vocabulary of a GGUF file."""
+
+import ctypes
+import re
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as llama
+
+from sessions.backends.llama_cpp import library
+from sessions.errors import StartError
+from sessions.tokenizer import AddedToken, Place, Vocabulary
+
+PREPEND_SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
+# Our converter's own keys. GGUF holds three end tokens, and llama.cpp makes up a missing BOS.
+END_TOKENS_KEY = "sessions.end_token_ids"
+HAS_BOS_KEY = "sessions.has_bos_token"
+
+_CONTROL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+_ADDED = _CONTROL | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
+
+# Some pre-tokenizers recurse once per character of a word, and a long one overflows the stack.
+_LONGEST_WORD = 4096
+_OVERLONG_WORD = re.compile(rf"(?<!\S)\S{{{_LONGEST_WORD},}}|(?<!\s)\s{{{_LONGEST_WORD},}}")
+
+
+class LlamaVocabulary(Vocabulary):
+    """Owns the loaded file, `model`, which is freed when nothing can tokenise with it any more."""
+
+    def __init__(self, path: Path, params: llama.llama_model_params | None = None) -> None:
+        """Without `params`, no weights are loaded."""
+        if params is None:
+            params = llama.llama_model_default_params()
+            params.vocab_only = True
+        self.model = model = library.open_model(path, params)
+        weakref.finalize(self, llama.llama_model_free, model).atexit = False
+        vocab: Any = llama.llama_model_get_vocab(model)
+        self._vocab = vocab
+        kind = llama.llama_vocab_type(vocab)
+        if kind == llama.LLAMA_VOCAB_TYPE_NONE:
+            raise StartError(f"{path} has no tokenizer. Use the GGUF file of a language model.")
+
+        sentencepiece = kind in (llama.LLAMA_VOCAB_TYPE_SPM, llama.LLAMA_VOCAB_TYPE_UGM)
+        self._scheme = library.metadata(model, PREPEND_SCHEME_KEY)
+        self._adds_space = (
+            sentencepiece
+            and library.metadata(model, library.SPACE_PREFIX_KEY) != "false"
+            and self._scheme != "never"
+        )
+        ids = range(llama.llama_vocab_n_tokens(vocab))
+        bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
+        has_bos = bos in ids and library.metadata(model, HAS_BOS_KEY) != "false"
+        stated_ends = (library.metadata(model, END_TOKENS_KEY) or "").split()
+        ends = [token for token in ids if llama.llama_vocab_is_eog(vocab, token)]
+        super().__init__(
+            pieces=_pieces(vocab, ids),
+            added=_added_tokens(vocab, ids),
+            end_tokens=[*ends, *(int(end) for end in stated_ends if end.isdecimal())],
+            bos=bos if has_bos else None,
+            eos=eos if eos in ids else None,
+            wants_bos=llama.llama_vocab_get_add_bos(vocab),
+            chat_template=library.metadata(model, "tokenizer.chat_template"),
+            trained_context=int(library.architecture_number(model, "context_length") or 0),
+        )
+
+    def _tokenize(self, text: str, place: Place) -> Sequence[int]:
+        if text and self._needs_space(text, place):
+            text = " " + text
+        cuts = [0]
+        if len(text) > _LONGEST_WORD:
+            for word in _OVERLONG_WORD.finditer(text):
+                cuts += range(word.start() + _LONGEST_WORD, word.end(), _LONGEST_WORD)
+        tokens: list[int] = []
+        for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True):
+            data = text[start:end].encode()
+            room = 3 * len(data) + 1  # A space can become the three bytes of "▁".
+            buffer = (llama.llama_token * room)()
+            count = llama.llama_tokenize(self._vocab, data, len(data), buffer, room, False, False)
+            tokens += buffer[:count]
+        return tokens
+
+    def _needs_space(self, text: str, place: Place) -> bool:
+        if not self._adds_space or place is Place.AFTER_TEXT:
+            return False
+        if self._scheme is None:
+            return True
+        # A file that names a scheme follows transformers' rule, which llama.cpp does not apply.
+        return not text.startswith((" ", "▁")) and (self._scheme != "first" or place is Place.START)
+
+
+def _pieces(vocab: Any, ids: range) -> list[bytes]:
+    buffer = ctypes.create_string_buffer(256)
+    pieces = []
+    for token in ids:
+        while (size := llama.llama_token_to_piece(vocab, token, buffer, len(buffer), 0, True)) < 0:
+            buffer = ctypes.create_string_buffer(-size)
+        pieces.append(buffer.raw[:size])
+    return pieces
+
+
+def _added_tokens(vocab: Any, ids: range) -> list[AddedToken]:
+    return [
+        AddedToken(
+            token,
+            llama.llama_vocab_get_text(vocab, token).decode(errors="replace"),
+            control=bool(traits & _CONTROL),
+            strips_left=bool(traits & llama.LLAMA_TOKEN_ATTR_LSTRIP),
+            strips_right=bool(traits & llama.LLAMA_TOKEN_ATTR_RSTRIP),
+        )
+        for token in ids
+        if (traits := llama.llama_vocab_get_attr(vocab, token)) & _ADDED
+    ]

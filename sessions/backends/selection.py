@@ -1,0 +1,52 @@
+"""Which back ends to try for a model, and why."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from sessions.backends import hardware
+from sessions.backends.checkpoint.files import Declined, quantisation, read_json, reporting
+from sessions.backends.exllama.config import QUANTISATIONS, listed_config
+from sessions.config.settings import ModelSettings
+from sessions.errors import StartError
+
+LLAMA, EXLLAMA, TRANSFORMERS = "llama.cpp", "exllamav2", "transformers"
+
+
+class Choice(NamedTuple):
+    backend: str
+    reason: str
+
+
+def choices(path: Path, settings: ModelSettings) -> list[Choice]:
+    """The first choice, then Transformers where that could stand in if the first one declines."""
+    if not path.is_dir():
+        if settings.backend not in ("auto", LLAMA):
+            raise StartError(f"{path} is a GGUF file, which needs --backend {LLAMA}.")
+        return [Choice(LLAMA, "the model is a GGUF file")]
+    if settings.backend != "auto":
+        return [Choice(settings.backend, "--backend names it")]
+    with reporting(path):
+        method = quantisation(path, read_json(path / "config.json"))
+    if method in QUANTISATIONS:
+        return [Choice(EXLLAMA, f"the model is quantised with {method.upper()}")]
+    fallback = Choice(TRANSFORMERS, "no other back end takes the model")
+    if not _torch_has_cuda(settings):
+        return [
+            Choice(LLAMA, "torch has no CUDA here, and the converter knows the model"),
+            fallback,
+        ]
+    try:
+        listed_config(path)
+    except Declined:
+        return [fallback]
+    return [Choice(EXLLAMA, "CUDA works, and it supports the model"), fallback]
+
+
+def _torch_has_cuda(settings: ModelSettings) -> bool:
+    """torch is imported only where there is a card, as that takes seconds."""
+    if settings.device == "cpu" or not hardware.has_nvidia_gpu() or not find_spec("torch"):
+        return False
+    from sessions.backends.torch_support import cuda_problem
+
+    return cuda_problem() is None

@@ -1,0 +1,141 @@
+"""The `sessions` command. It imports nothing heavy until a command runs."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import click
+
+from sessions.cli import model_tools as tools
+from sessions.cli.options import CONTEXT, given_flags, with_settings
+from sessions.cli.terminal import commands as terminal
+from sessions.config.settings import Settings
+from sessions.errors import StartError
+
+
+@with_settings
+def serve(settings: Settings) -> None:
+    """Serve conversations over HTTP.
+
+    Each flag is also a SESSIONS_* variable and a key of the --config file.
+    """
+    from sessions.web.server.gunicorn import run
+
+    run(settings)
+
+
+@with_settings
+def doctor(settings: Settings) -> None:
+    """Show what is installed, the devices, and the back end that a model would get.
+
+    It takes the flags of serve, and downloads no weights.
+    """
+    from sessions.cli.doctor import report
+
+    for line in report(settings):
+        click.echo(line)
+
+
+def backup(settings: Settings, file: Path, force: bool) -> None:
+    """Copy the conversations to FILE, also while the service runs."""
+    from sessions.conversation.store.database import back_up
+
+    click.echo(f"Wrote {_counted(back_up(settings.data_folder, file, force=force))} to {file}.")
+
+
+def export_(settings: Settings, file: Path | None, owner: str | None, force: bool) -> None:
+    """Write the conversations as JSON Lines, to FILE or to standard output."""
+    from sessions.conversation.store import database
+    from sessions.conversation.store.export import export
+
+    if file is None or file == Path("-"):
+        export(settings.data_folder, sys.stdout.buffer, owner)
+        return
+    with (
+        database.copying_out(settings.data_folder, file, force=force) as partial,
+        partial.open("wb") as out,
+    ):
+        count = export(settings.data_folder, out, owner)
+    click.echo(f"Wrote {_counted(count)} to {file}.")
+
+
+def import_(
+    settings: Settings, file: BinaryIO, owner: str | None, if_taken: Any, as_json: bool
+) -> None:
+    """Store all of FILE's conversations, or none.
+
+    FILE is an export, or JSON or JSON Lines in OpenAI's or ShareGPT's style. - is standard input.
+    """
+    from sessions.conversation.schemas import import_file
+    from sessions.conversation.store.export import import_all
+
+    try:
+        records = import_file.read_conversations(file, settings, owner)
+        stored, skipped = import_all(settings.data_folder, records, if_taken)
+    except (StartError, OSError, UnicodeError) as error:
+        raise StartError(f"{str(error).rstrip('.')}. Nothing was imported.") from None
+    report = f"Imported {_counted(stored)}" + (f", and skipped {skipped}." if skipped else ".")
+    click.echo(json.dumps({"imported": stored, "skipped": skipped}) if as_json else report)
+
+
+def install(settings: Settings, user: bool, unit_dir: Path | None, force: bool) -> None:
+    """Write a systemd unit that serves with these flags, and print the next command."""
+    from sessions.cli import install_service
+
+    config = click.get_current_context().params["config"]
+    for line in install_service.install(
+        settings, given_flags(), config, user=user, folder=unit_dir, force=force
+    ):
+        click.echo(line)
+
+
+def _counted(conversations: int) -> str:
+    return f"{conversations} conversation{'s' * (conversations != 1)}"
+
+
+_PATH = click.Path(path_type=Path)
+_FORCE = click.Option(["--force"], is_flag=True, help="Replace an existing file.")
+_INSTALL = with_settings(
+    install,
+    click.Option(["--user"], is_flag=True, help="A unit for your own account, without sudo."),
+    click.Option(["--unit-dir"], type=_PATH, metavar="DIR", help="Write it here instead."),
+    _FORCE,
+)
+_EXPORT = with_settings(
+    export_,
+    click.Argument(["file"], type=_PATH, required=False),
+    click.Option(["--owner"], metavar="NAME", help="Only those of this key name."),
+    _FORCE,
+    only={"data_dir"},
+)
+_IMPORT = with_settings(
+    import_,
+    click.Argument(["file"], type=click.File("rb")),
+    click.Option(["--owner"], metavar="NAME", help="Give them all to this key name."),
+    click.Option(
+        ["--if-taken"],
+        type=click.Choice(["fail", "skip", "replace"], case_sensitive=False),
+        default="fail",
+        show_default=True,
+        help="What to do where a uuid exists.",
+    ),
+    click.Option(["as_json", "--json"], is_flag=True, help="Report as JSON."),
+    only={"data_dir", "template", "template_dir"},
+)
+_COMMANDS = [
+    serve,
+    doctor,
+    *terminal.COMMANDS,
+    with_settings(backup, click.Argument(["file"], type=_PATH), _FORCE, only={"data_dir"}),
+    _EXPORT,
+    _IMPORT,
+    *tools.COMMANDS,
+    click.Group("service", [_INSTALL], help="Run under systemd."),
+]
+
+
+@click.group(context_settings=CONTEXT, commands=_COMMANDS)
+@click.version_option(package_name="chat-sessions")
+def main() -> None:
+    """A conversation service for local language models."""

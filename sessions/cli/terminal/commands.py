@@ -1,0 +1,167 @@
+"""`chat`, `list`, `show`, `search` and `rm`. The client is imported only once a command runs."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from sessions.cli.terminal import output
+
+if TYPE_CHECKING:
+    from sessions.client import Client, Summary
+
+_JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_LIMIT = click.option(
+    "-n",
+    "--limit",
+    type=click.IntRange(min=0),
+    default=20,
+    metavar="N",
+    help="At most this many conversations, or 0 for all. [default: 20]",
+)
+
+
+class _Remote(click.Command):
+    """A command that has --url and --key."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        url = "The server. [default: SESSIONS_URL, or http://127.0.0.1:8013]"
+        self.params += [
+            click.Option(["--url"], metavar="URL", help=url),
+            click.Option(["--key"], metavar="KEY", help="Its API key. [default: SESSIONS_KEY]"),
+        ]
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A chat id such as -100123 is an argument, not a row of flags."""
+        options = [each for each in self.params if isinstance(each, click.Option)]
+        valued = {flag for option in options if not option.is_flag for flag in option.opts}
+        end = args.index("--") if "--" in args else len(args)
+        ids: list[str] = []
+        others: list[str] = []
+        for before, arg in zip(["", *args], args[:end], strict=False):
+            (ids if re.match(r"-\d", arg) and before not in valued else others).append(arg)
+        return super().parse_args(ctx, [*others, "--", *ids, *args[end + 1 :]] if ids else args)
+
+
+@contextmanager
+def _client(url: str | None, key: str | None, retry_for: float = 0) -> Iterator["Client"]:
+    from sessions.client import Client, SessionsError
+
+    try:
+        with Client(url, key, retry_for=retry_for) as client:
+            yield client
+    except SessionsError as error:
+        output.complain(error)
+        raise SystemExit(1) from None
+
+
+def _fields(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    fields = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not name or not equals:
+            raise click.BadParameter(f"{pair!r} should be NAME=VALUE, such as temperature=0.8.")
+        if name in ("query", "uuid"):
+            raise click.BadParameter(f"{name} is not a generation field.")
+        try:  # The server reads numbers and booleans from text, and `stop=1` means the text.
+            fields[name] = json.loads(value) if value.startswith(("[", "{", '"')) else value
+        except ValueError:
+            fields[name] = value
+    return fields
+
+
+@click.command(cls=_Remote)
+@click.argument("uuid", required=False)
+@click.option("--system", metavar="TEXT", help="The persona. It replaces the stored one.")
+@click.option(
+    "--set",
+    "fields",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_fields,
+    help="A generation field for these turns, such as temperature=0.8. Repeatable.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print each reply as one line of JSON.")
+def chat(
+    uuid: str | None, system: str | None, fields: dict[str, Any], as_json: bool, **server: Any
+) -> None:
+    """Talk in the conversation UUID, or in a new one.
+
+    Type /help for the commands. From a pipe, each line is a turn and only the replies are printed.
+    """
+    from sessions.cli.terminal.chat import Chat
+
+    # A wrong address fails at once, while a chat under way outlasts a restart.
+    with _client(**server) as client:
+        uuid = client.open(uuid, system).uuid
+    with _client(**server, retry_for=60) as client:
+        Chat(client.conversation(uuid), fields, as_json=as_json).run()
+
+
+@click.command("list", cls=_Remote)
+@_LIMIT
+@_JSON
+def list_conversations(limit: int, as_json: bool, **server: Any) -> None:
+    """List the conversations, last used first."""
+    with _client(**server) as client:
+        _print_found(client.recent(limit=limit or None), as_json, "There are no conversations.")
+
+
+@click.command(cls=_Remote)
+@click.argument("words", nargs=-1, required=True)
+@_LIMIT
+@_JSON
+def search(words: tuple[str, ...], limit: int, as_json: bool, **server: Any) -> None:
+    """Find conversations that have all WORDS in one message."""
+    with _client(**server) as client:
+        found = client.search(" ".join(words), limit=limit or None)
+        _print_found(found, as_json, "No message has those words.")
+
+
+@click.command(cls=_Remote)
+@click.argument("uuid")
+@_JSON
+def show(uuid: str, as_json: bool, **server: Any) -> None:
+    """Print all messages of the conversation UUID."""
+    with _client(**server) as client:
+        conversation = client.conversation(uuid)
+        messages = conversation.messages()
+        if as_json:
+            output.write_json(conversation.info() | {"messages": [each.raw for each in messages]})
+        else:
+            output.write_messages(messages)
+
+
+@click.command(cls=_Remote)
+@click.argument("uuids", metavar="UUID...", nargs=-1, required=True)
+def rm(uuids: tuple[str, ...], **server: Any) -> None:
+    """Delete conversations for good."""
+    from sessions.client import NotFound
+
+    missed = False
+    with _client(**server) as client:
+        for uuid in dict.fromkeys(uuids):
+            try:
+                client.conversation(uuid).delete()
+                output.write(f"Deleted {output.one_line(uuid)}.")
+            except NotFound as error:
+                output.complain(error)
+                missed = True
+    if missed:
+        raise SystemExit(1)
+
+
+def _print_found(found: list["Summary"], as_json: bool, if_none: str) -> None:
+    if as_json:
+        output.write_json([each.raw for each in found])
+    elif found:
+        output.write_table(found)
+    else:
+        output.note(if_none)
+
+
+COMMANDS: list[click.Command] = [chat, list_conversations, show, search, rm]

@@ -1,0 +1,1 @@
+"""Building a prompt from a conversation: templates and the context window."""

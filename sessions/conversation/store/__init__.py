@@ -1,0 +1,1 @@
+"""The SQLite database. No other package knows SQL."""

@@ -1,0 +1,168 @@
+"""The SQLite file: opening it, its connections and its transactions."""
+
+import errno
+import fcntl
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from pathlib import Path
+from typing import IO
+
+from sqlite_utils import Database
+
+from sessions.conversation.store.migrations import migrations
+from sessions.errors import Busy, DiskFull, NotYet, StartError
+
+FILE_NAME = "sessions.db"
+_MOST_READERS = 8
+# A used-up quota or a limit on file size shows as a failed write.
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
+_LOCK_SECONDS = 2  # A server that was just killed may not quite be gone.
+
+
+class DatabaseFile:
+    """Lends out a few connections: one for each of the server's threads would be hundreds."""
+
+    def __init__(self, folder: Path, *, serving: bool = True) -> None:
+        """Unless `serving`, it works beside a server, and takes the folder only to migrate it."""
+        self.path = folder / FILE_NAME
+        self._lock: IO[str] | None = None
+        self._idle: list[Database] = []
+        self._readers = threading.Semaphore(_MOST_READERS)
+        self._writer = threading.Lock()  # SQLite's own wait for a writer sleeps and is not fair.
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = _lock(folder) if serving else None
+            if not self.path.exists():
+                self.path.touch(mode=0o600)
+            if not (os.access(self.path, os.W_OK) and os.access(folder, os.W_OK)):
+                raise PermissionError(0, "it is not writable")
+            with self._connection() as db:
+                self._migrate(db)
+        except (OSError, sqlite3.Error) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            code = getattr(error, "sqlite_errorcode", 0)
+            no_room = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT)
+            passes = no_room or code in (
+                *_NO_ROOM,
+                sqlite3.SQLITE_BUSY,
+                sqlite3.SQLITE_IOERR_SHMOPEN,
+            )
+            raise (NotYet if passes else StartError)(
+                f"Cannot keep conversations in {self.path}: {reason}. "
+                "Mend that, or give another folder with --data-dir."
+            ) from None
+
+    @contextmanager
+    def reading(self) -> Iterator[Database]:
+        """One consistent view."""
+        with self._readers, self._transaction("BEGIN") as db:
+            yield db
+
+    @contextmanager
+    def writing(self) -> Iterator[Database]:
+        """All or nothing, and on the disk when it ends. Never held across generation."""
+        with self._writer, self._transaction("BEGIN IMMEDIATE") as db:
+            yield db
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+        if self._lock:
+            self._lock.close()
+
+    @contextmanager
+    def _transaction(self, begin: str) -> Iterator[Database]:
+        try:
+            with self._connection() as db, db.conn:
+                db.execute(begin)
+                yield db
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode in _NO_ROOM:
+                raise DiskFull("The disk is full, so nothing was stored. Free some room.") from None
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                raise Busy("Another program has locked the database. Try again.") from None
+            raise
+
+    @contextmanager
+    def _connection(self) -> Iterator[Database]:
+        try:
+            db = self._idle.pop()
+        except IndexError:
+            connection = sqlite3.connect(self.path, timeout=10, check_same_thread=False)
+            db = Database(connection, execute_plugins=False)
+            db.execute("PRAGMA foreign_keys = ON")
+            db.execute("PRAGMA synchronous = FULL")  # NORMAL can lose commits in a power cut.
+            db.execute("PRAGMA fullfsync = ON")  # On macOS, fsync alone does not reach the disk.
+        try:
+            yield db
+        finally:
+            self._idle.append(db)
+
+    def _migrate(self, db: Database) -> None:
+        known = {step.name for step in migrations.pending(Database(memory=True))}
+        if any(step.name not in known for step in migrations.applied(db)):
+            raise StartError(f"{self.path} is from a newer release. Upgrade chat-sessions.")
+        with nullcontext() if self._lock or not migrations.pending(db) else _lock(self.path.parent):
+            db.enable_wal()
+            migrations.apply(db)
+
+
+def _lock(folder: Path) -> IO[str]:
+    """The order of turns is kept in memory, so one folder takes one server."""
+    (folder / "lock").touch(mode=0o600)
+    file, deadline = (folder / "lock").open(), time.monotonic() + _LOCK_SECONDS
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                file.close()
+                problem = f"Another server uses {folder}. Stop it, or give another --data-dir."
+                raise StartError(problem) from None
+            time.sleep(0.05)
+
+
+def existing(folder: Path) -> Path:
+    if not os.path.exists(folder / FILE_NAME):  # noqa: PTH110 - Path's raises if it may not look
+        raise StartError(f"{folder} holds no conversations. Give the service's --data-dir.")
+    return folder / FILE_NAME
+
+
+@contextmanager
+def copying_out(folder: Path, target: Path, *, force: bool) -> Iterator[Path]:
+    """Gives a private file to fill, which then becomes `target`, whole or not at all."""
+    try:
+        if target.resolve().is_relative_to(folder.resolve()) and target.name.startswith(FILE_NAME):
+            raise StartError(f"{target} belongs to the database itself. Choose another name.")
+        if target.exists() and not target.is_file():
+            raise StartError(f"{target} is not a plain file. Choose another name.")
+        if target.exists() and not force:
+            raise StartError(f"{target} exists. Add --force to replace it.")
+        partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
+        partial.touch(mode=0o600)
+        try:
+            yield partial
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, sqlite3.Error) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise StartError(f"Cannot copy the conversations to {target}: {reason}.") from None
+
+
+def back_up(folder: Path, target: Path, *, force: bool) -> int:
+    """Write one consistent moment to `target`, and count its conversations."""
+    source = existing(folder)
+    with (
+        copying_out(folder, target, force=force) as partial,
+        closing(sqlite3.connect(source)) as live,
+        closing(sqlite3.connect(partial)) as copy,
+    ):
+        live.backup(copy)
+        copy.execute("PRAGMA journal_mode = DELETE")  # One file, which reading leaves so.
+        return int(copy.execute("SELECT count(*) FROM conversations").fetchone()[0])

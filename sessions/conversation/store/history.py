@@ -1,0 +1,220 @@
+"""One conversation's messages, read and changed inside one transaction."""
+
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from sqlite_utils import Database
+
+from sessions.conversation.records import Address, Conversation, Message, Reply, Window
+from sessions.conversation.store import rows
+from sessions.errors import Conflict, NotFound
+
+_FIRST, _LAST = -(2**63), 2**63 - 1
+_MESSAGE_OVERHEAD = 8  # Characters that even an empty message is taken to cost.
+_PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id"
+
+
+class History:
+    def __init__(self, db: Database, conversation: Conversation, end: int = _LAST) -> None:
+        """Messages from the position `end` on are out of sight."""
+        self._db, self._end = db, end
+        self.conversation = conversation
+        with closing(self.read()) as messages:
+            self.system = leading_system(messages)
+        self._after_system = self.system[-1].position + 1 if self.system else _FIRST
+
+    def read(
+        self, start: int | None = None, order: str = "ASC", count: int = -1, *, whole: bool = True
+    ) -> Generator[Message, None, None]:
+        """Unless `whole`, a message has only what a prompt needs."""
+        found = self._db.execute(
+            f"SELECT {rows.MESSAGE_COLUMNS if whole else _PROMPT_COLUMNS} FROM messages"
+            " WHERE conversation_id = ? AND position >= ? AND position < ?"
+            f" ORDER BY position {order} LIMIT ?",
+            (self.conversation.id, _FIRST if start is None else start, self._end, count),
+        )
+        with closing(found):
+            for row in found:  # Most have no JSON in them, and a prompt has hundreds.
+                yield rows.to_message(row) if whole or row[4] else Message(*row)
+
+    def newest(self, start: int | None, characters: int) -> tuple[list[Message], bool]:
+        """The newest messages from `start` on, oldest first, and whether they are all of them.
+
+        Reading ends at a user message once `characters` are passed.
+        """
+        found: list[Message] = []
+        since = self._after_system if start is None else start
+        with closing(self.read(since, "DESC", whole=False)) as messages:
+            for message in messages:
+                if characters < 0 and found and found[-1].role == "user":
+                    return found[::-1], False
+                found.append(message)
+                characters -= len(message.content) + _MESSAGE_OVERHEAD
+        return found[::-1], True
+
+    def last(self, count: int) -> list[Message]:
+        """The newest messages after the leading system ones, oldest first."""
+        return list(self.read(self._after_system, "DESC", count))[::-1]
+
+    def page(self, start: int | None, count: int) -> list[Message]:
+        return list(self.read(start, "ASC", count))
+
+    def since(self, start: int) -> list[Message]:
+        """The leading system messages, and the others from `start` on."""
+        return self.system + self.page(max(start, self._after_system), -1)
+
+    def first_in(self, window: Window) -> Message | None:
+        return next(iter(self.page(max(self._after_system, _start_of(window)), 1)), None)
+
+    def message(self, message_id: int) -> Message:
+        if not (found := self._find("id = ?", message_id)):
+            raise NotFound(f"This conversation has no message {message_id}.")
+        return found
+
+    def last_reply(self) -> Message:
+        if not (found := self._find("role = ? ORDER BY position DESC", "assistant")):
+            raise Conflict("This conversation has no reply to replace yet. Use /chat.")
+        return found
+
+    def awaits_reply(self) -> bool:
+        with closing(self.read(self._after_system, "DESC", whole=False)) as messages:
+            return next((m.role for m in messages if m.role != "system"), None) in ("user", "tool")
+
+    def next_position(self) -> int:
+        sql = "SELECT coalesce(max(position), -1) + 1 FROM messages WHERE conversation_id = ?"
+        return int(self._db.execute(sql, (self.conversation.id,)).fetchone()[0])
+
+    def before(self, position: int) -> "History":
+        """The conversation as it would be without the messages from `position` on."""
+        whole, sql = (
+            self.conversation,
+            "SELECT count(*) FROM messages WHERE conversation_id = ? AND position >= ?",
+        )
+        hidden = self._db.execute(sql, (whole.id, position)).fetchone()[0]
+        window = whole.window if _start_of(whole.window) < position else None
+        shorter = replace(whole, message_count=whole.message_count - hidden, window=window)
+        return History(self._db, shorter, position)
+
+    def _find(self, condition: str, value: object) -> Message | None:
+        sql = f"SELECT {rows.MESSAGE_COLUMNS} FROM messages WHERE conversation_id = ?"
+        found = self._db.execute(f"{sql} AND {condition} LIMIT 1", (self.conversation.id, value))
+        return next(map(rows.to_message, found.fetchall()), None)
+
+
+class Editor(History):
+    """For one change: what it has read of the conversation is not brought up to date."""
+
+    def append(self, messages: Iterable[Message], start: int | None = None) -> list[Message]:
+        numbered = enumerate(messages, self.next_position() if start is None else start)
+        self._update()
+        return [self._insert(message._replace(position=at)) for at, message in numbered]
+
+    def add_turn(self, query: Message | None, reply: Reply, window: Window) -> Reply:
+        """Returns the reply with the ids."""
+        at = self.next_position()
+        query_id = self._insert(query._replace(position=at)).id if query else None
+        return self._add_reply(replace(reply, query_id=query_id), at + bool(query), window)
+
+    def replace_reply(self, old: Message, reply: Reply, window: Window) -> Reply:
+        self._delete([old])
+        return self._add_reply(replace(reply, query_id=old.query_id), old.position, window)
+
+    def edit(self, message_id: int, changes: dict[str, Any]) -> Message:
+        old = self.message(message_id)
+        new = old._replace(**changes)
+        sql = "UPDATE messages SET content = ?, metadata = ? WHERE id = ?"
+        self._db.execute(sql, (new.content, rows.to_json(new.metadata), new.id))
+        self._changed([old] if new.content != old.content else [])
+        return new
+
+    def remove(self, messages: Sequence[Message]) -> list[int]:
+        self._delete(messages)
+        self._changed(messages)
+        return [message.id for message in messages]
+
+    def undo(self) -> list[int]:
+        """The leading system messages stay, so one undo too many costs no persona."""
+        last = self.last(1)
+        query = self._find("id = ?", last[0].query_id) if last else None
+        return self.remove([query, *last] if query else last)
+
+    def describe(self, conversation: Conversation, system: Sequence[Message]) -> None:
+        """The same persona again changes nothing, so a PUT at each start keeps the window."""
+
+        def essence(messages: Sequence[Message]) -> list[object]:
+            return [(m.content, m.name, rows.to_json(m.metadata)) for m in messages]
+
+        self._update(**rows.description(conversation))
+        if system and essence(system) != essence(self.system):
+            self._delete(self.system)
+            rest = self.page(None, 1)
+            self.append(system, rest[0].position - len(system) if rest else 0)
+            self._update(window_key=None)
+
+    def drop_response(self, last: Message) -> bool:
+        """Its messages go too, unless later ones build on them. Returns whether none is left."""
+        if last.position + 1 < self.next_position():
+            self._db.execute("UPDATE messages SET response = NULL WHERE id = ?", (last.id,))
+            return False
+        with closing(self.read(None, "DESC")) as messages:
+            own = list(takewhile(lambda m: m.id == last.id or not m.response, messages))
+        self.remove(own)
+        return len(own) == self.conversation.message_count
+
+    def fork(self, to: Address, at: int | None) -> None:
+        """The copy keeps the window, and so starts from the same cached state."""
+        if rows.find_conversation(self._db, to):
+            raise Conflict("That uuid is taken. Choose another, or leave it out.", field="uuid")
+        source = self if at is None else self.before(self.message(at).position + 1)
+        copy = replace(source.conversation, uuid=str(to.uuid), created="", updated="")
+        insert_copy(self._db, to.owner, copy, (m._replace(response=None) for m in source.read()))
+
+    def _add_reply(self, reply: Reply, position: int, window: Window) -> Reply:
+        self._update(**rows.window_columns(window))
+        return replace(reply, reply_id=self._insert(reply.message(position)).id)
+
+    def _changed(self, messages: Sequence[Message]) -> None:
+        """A change after the window's start keeps it, and with it the state up to the change."""
+        start = _start_of(self.conversation.window)
+        is_earlier = any(message.position <= start for message in messages)
+        self._update(**{"window_key": None} if is_earlier else {})
+
+    def _insert(self, message: Message) -> Message:
+        return rows.insert_message(self._db, self.conversation.id, message)
+
+    def _delete(self, messages: Sequence[Message]) -> None:
+        self._db.conn.executemany("DELETE FROM messages WHERE id = ?", [(m.id,) for m in messages])
+
+    def _update(self, **columns: object) -> None:
+        rows.update_conversation(self._db, self.conversation.id, **columns)
+
+
+def leading_system(messages: Iterable[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message.role == "system", messages))
+
+
+def insert_copy(
+    db: Database,
+    owner: str,
+    conversation: Conversation,
+    messages: Iterable[Message],
+    *,
+    keep_ids: bool = False,
+) -> None:
+    """Each reply still points to its query, under whichever id that gets."""
+
+    def renumbered() -> Generator[Message, None, None]:
+        new_ids: dict[int | None, int] = {}
+        for unused, message in enumerate(messages, rows.last_message_id(db) + 1):
+            query_id = new_ids.get(message.query_id) if message.query_id else None
+            new_ids[message.id] = message.id if keep_ids else unused
+            yield message._replace(id=new_ids[message.id], query_id=query_id)
+
+    rows.insert_messages(db, rows.insert_conversation(db, owner, conversation), renumbered())
+
+
+def _start_of(window: Window | None) -> int:
+    return _FIRST if window is None or window.start is None else window.start

@@ -1,0 +1,102 @@
+"""Completing HumanEval's functions in batches."""
+
+import io
+import json
+import re
+import time
+import tokenize
+from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sessions.backends.loader import load_backend
+from sessions.config.settings import Settings
+from sessions.conversation.params import Defaults
+from sessions.engine.base import Delta, Generator, Request
+from sessions.engine.engine import Engine
+from sessions.engine.generation import Generation
+from sessions.errors import StartError
+from sessions.model_tools.humaneval_files import Problems, resume
+from sessions.model_tools.progress import bars
+
+_LEAST_CONTEXT = 1024
+_CHARACTERS_PER_TOKEN = 2.2  # Few enough for code under any tokenizer.
+_LINE_AT_MARGIN = re.compile(r"^[^\s#]|(?<=\n\n)#", re.M)
+
+
+def run(
+    settings: Settings,
+    problems: Problems,
+    output: Path,
+    fields: Mapping[str, Any],
+    samples: int,
+    limit: int | None,
+) -> str:
+    """Returns a line to report."""
+    done = resume(output, problems)
+    wanted = [id for id in list(problems)[:limit] for _ in range(samples - done[id])]
+    if not wanted:
+        return f"{output} has its {done.total()} samples already."
+    longest = max(len(problems[id]["prompt"]) for id in wanted) / _CHARACTERS_PER_TOKEN
+    length = settings.length or max(int(longest) + fields["max_length"], _LEAST_CONTEXT)
+    settings = replace(
+        settings, length=length, state_ram=0, state_disk=0, chunk=settings.batch_size
+    )
+    # The engine closes first, which ends the threads that wait for it.
+    with (
+        ThreadPoolExecutor(settings.slots + 2) as pool,
+        closing(Engine(partial(load_backend, settings), settings)) as engine,
+        output.open("a") as out,
+        bars() as progress,
+    ):
+        began = time.perf_counter()
+        # A prompt ends in a line break, which many tokenizers join to the indentation after it.
+        generation = Defaults(engine.model, fields).resolve({"stream": True, "token_healing": True})
+        prompts = {id: _tokens(engine, id, problems[id]["prompt"], generation) for id in wanted}
+        futures = {pool.submit(_complete, engine, prompts[id], generation): id for id in wanted}
+        for future in progress.track(as_completed(futures), len(futures), description="Completing"):
+            sample = {"task_id": futures[future], "completion": future.result()}
+            print(json.dumps(sample), file=out, flush=True)
+    earlier = f", beside {done.total()} from before" if done else ""
+    return (
+        f"Wrote {len(wanted)} samples to {output} in {time.perf_counter() - began:.0f} s{earlier}."
+    )
+
+
+def function_end(body: str) -> int | None:
+    """Where the first line starts that is no longer the function's."""
+    for line in _LINE_AT_MARGIN.finditer(body):
+        try:
+            deque(tokenize.generate_tokens(io.StringIO(body[: line.start()]).readline), maxlen=0)
+        except (tokenize.TokenError, SyntaxError) as error:
+            if "EOF" in str(error):  # Inside a string or brackets.
+                continue
+        return line.start()
+    return None
+
+
+def _tokens(engine: Generator, id: str, prompt: str, generation: Generation) -> Sequence[int]:
+    vocabulary, context = engine.model.vocabulary, engine.model.context
+    tokens = vocabulary.encode(vocabulary.defuse(prompt), add_bos=vocabulary.wants_bos)
+    if not tokens:
+        raise StartError(f"The prompt of {id!r} is empty.")
+    if (needed := len(tokens) + max(generation.max_length, 1)) > context:
+        advice = "Raise --length, or lower --max-new-tokens."
+        raise StartError(f"{id!r} needs {needed} tokens, and the context holds {context}. {advice}")
+    return tokens
+
+
+def _complete(engine: Generator, prompt: Sequence[int], generation: Generation) -> str:
+    stream, text = engine.submit(Request(prompt, generation)), ""
+    for event in stream:
+        if isinstance(event, Delta):
+            text += event.text
+            if (end := function_end(text)) is not None:
+                stream.cancel()
+                return text[:end]
+    return text

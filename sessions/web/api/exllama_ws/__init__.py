@@ -1,0 +1,1 @@
+"""The websocket protocol of ExLlamaV2's server."""

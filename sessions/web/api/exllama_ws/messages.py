@@ -1,0 +1,108 @@
+"""The messages of ExLlamaV2's websocket protocol: what arrives, and what an `infer` sends back."""
+
+import json
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from sessions.config.settings import Settings
+from sessions.conversation.params import Defaults
+from sessions.engine.base import Finished
+from sessions.engine.generation import Generation
+from sessions.errors import InvalidRequest, SessionsError, TooLarge
+from sessions.sampling_params import Amount, Count, Fraction, GenerationFields, Penalty
+from sessions.validation import Fields, Integer, Number, as_list, fold_case
+
+Json = dict[str, Any]
+
+_ECHOED = ("action", "request_id", "response_id", "tag")
+_STOP_REASONS = {"eos": "eos", "stop": "eos", "length": "num_tokens", "cancelled": "interrupted"}
+_NAMES = {"stop": "stop_conditions", "logit_bias": "bann_bann"}
+
+_Truncated = BeforeValidator(lambda n: int(n) if isinstance(n, float) and math.isfinite(n) else n)
+
+
+class Envelope(Fields):
+    action: Annotated[
+        Literal["echo", "estimate_token", "lefttrim_token", "infer", "stop"],
+        BeforeValidator(fold_case),
+    ]
+
+
+class Estimate(Fields):
+    text: str
+
+
+class Trim(Fields):
+    text: str
+    trimmed_length: Annotated[Integer, Field(ge=0), _Truncated]
+
+
+class Infer(Fields):
+    text: str
+    max_new_tokens: Annotated[Integer, Field(ge=1)]
+    stream: bool
+    stream_full: bool = False
+    custom_bos: str = Field("", validation_alias=AliasChoices("custombos", "custom_bos"))
+    token_healing: bool = False
+    stop_conditions: Any = None
+    bann_bann: Annotated[list[Annotated[Integer, Field(ge=0)]], BeforeValidator(as_list)] = Field(
+        []
+    )
+    temperature: Amount = 0.9
+    top_k: Annotated[Count, _Truncated] = 100
+    top_p: Fraction = 0.8
+    top_a: Fraction = 0
+    min_p: Fraction = 0
+    typical: Fraction = 0
+    skew: Penalty = 0
+    rep_pen: Annotated[Number, Field(ge=0.01, le=100)] = 1.05
+    freq_pen: Penalty = 0
+    pres_pen: Penalty = 0
+
+    def generation(self, defaults: Defaults, settings: Settings) -> Generation:
+        stops = GenerationFields.parse({"stop_conditions": self.stop_conditions}, settings).given()
+        same = ("stream", "token_healing", "top_k", "top_p", "top_a", "typical", "skew")
+        given = {name: getattr(self, name) for name in same} | {
+            "max_length": self.max_new_tokens,
+            "temperature": self.temperature if self.temperature >= 0.01 else 0,
+            "min_p": self.min_p if self.min_p < 1 else 0,
+            "repetition_penalty": self.rep_pen,
+            "frequency_penalty": self.freq_pen,
+            "presence_penalty": self.pres_pen,
+            "repetition_range": -1,
+            "penalize_prompt": True,
+            "logit_bias": dict.fromkeys(self.bann_bann, False),
+        }
+        try:
+            return defaults.resolve(given, stops, native=False)
+        except InvalidRequest as error:
+            ours = str(error.details.get("field"))
+            theirs = _NAMES.get(ours, ours)
+            raise InvalidRequest(str(error).replace(ours, theirs, 1), field=theirs) from None
+
+
+def echoed(body: Json, settings: Settings) -> Json:
+    """What each reply repeats, as it was sent."""
+    head = {key.lower(): value for key, value in body.items() if key.lower() in _ECHOED}
+    if len(json.dumps(head)) > (limit := max(settings.max_metadata_bytes, 1024)):
+        raise TooLarge(f"action, request_id, response_id and tag are over {limit} bytes together.")
+    return head
+
+
+def chunk(text: str) -> Json:
+    return {"response_type": "chunk", "chunk": text}
+
+
+def full(finished: Finished) -> Json:
+    return _last(finished.text, _STOP_REASONS[finished.reason])
+
+
+def failure(error: SessionsError) -> Json:
+    """Shaped as an `infer`'s last message, which is the only kind that ends a client's loop."""
+    return _last("", "error") | error.as_json()
+
+
+def _last(text: str, reason: str) -> Json:
+    return {"response_type": "full", "chunk": "", "response": text, "stop_reason": reason}

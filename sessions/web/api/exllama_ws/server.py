@@ -1,0 +1,115 @@
+"""The port of ExLlamaV2's websocket protocol: who may connect, and how it ends."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+from websockets.http11 import Request, Response
+from websockets.sync.server import ServerConnection, serve
+
+from sessions.errors import Busy, SessionsError, Unauthorized
+from sessions.web.api.exllama_ws.connection import Caller, Unfinished
+from sessions.web.app import SOCKET_TIMEOUT_SECONDS, Application
+from sessions.web.http.auth import is_loopback
+from sessions.web.http.context import Visit
+from sessions.web.http.errors import status_of
+from sessions.web.http.streaming import encode
+
+MOST_CONNECTIONS = 128
+"""Each takes three threads and four file descriptors."""
+
+_MOST_REFUSALS = 32  # At once. Any further connection is closed without an answer.
+_CLOSE_SECONDS = 2
+
+
+class WebsocketServer:
+    def __init__(self, listener: socket.socket, app: Application) -> None:
+        """Accepts at once, and answers 503 until `app` serves."""
+        self._app, self._record = app, partial(app.record, "WS")
+        self._unfinished = Unfinished()
+        self._callers: WeakSet[Caller] = WeakSet()
+        self._lock = threading.Lock()
+        self.address = listener.getsockname()
+        self._server = serve(
+            self._serve,
+            sock=listener,
+            create_connection=self._connect,  # type: ignore[arg-type]
+            process_request=self._admit,
+            compression=None,
+            server_header=None,
+            max_size=app.settings.max_body_bytes,
+            max_queue=1,
+            ping_timeout=60,
+            close_timeout=_CLOSE_SECONDS,
+        )
+        _in_background(self._server.serve_forever)  # Its threads are daemons too.
+
+    @property
+    def url(self) -> str:
+        ip, port = self.address[:2]
+        return f"ws://[{ip}]:{port}" if ":" in ip else f"ws://{ip}:{port}"
+
+    def close(self) -> None:
+        """Call once the engine has ended. The library's own way would wait for stalled clients."""
+        _in_background(partial(self._server.shutdown, close_connections=False))
+        with self._lock:
+            threads = [_in_background(caller.close) for caller in self._callers]
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for thread in threads:
+            thread.join(deadline - time.monotonic())
+
+    def _connect(self, sock: socket.socket, *args: Any, **options: Any) -> ServerConnection:
+        if len(self._server.handler_threads) > MOST_CONNECTIONS + _MOST_REFUSALS:
+            raise ConnectionRefusedError
+        sock.settimeout(SOCKET_TIMEOUT_SECONDS)  # For sending: the library polls before it reads.
+        return ServerConnection(sock, *args, **options)
+
+    def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
+        host, origin, authorization = (
+            ",".join(request.headers.get_all(name)) for name in ("Host", "Origin", "Authorization")
+        )
+        visit, guards, service = Visit(), self._app.guards, self._app.service
+        try:
+            on_loopback = is_loopback(connection.local_address[0])
+            guards.check(host or None, origin or None, on_loopback=on_loopback)
+            connection.username = visit.owner = guards.owner(authorization)
+            if len(self._server.handler_threads) > MOST_CONNECTIONS:
+                raise Busy(f"{MOST_CONNECTIONS} websockets are open already. Try again shortly.")
+            if service is None:
+                raise Busy("The model is still loading. Try again shortly.")
+            if not service.engine.accepting:
+                raise Busy("The service is stopping. Try again shortly.")
+        except SessionsError as error:
+            visit.error = error.code
+            self._record("handshake", status_of(error), visit)
+            return _refusal(connection, error)
+        return None
+
+    def _serve(self, connection: ServerConnection) -> None:
+        service = self._app.service
+        assert service
+        caller = Caller(connection, connection.username, service, self._unfinished, self._record)
+        with self._lock:
+            self._callers.add(caller)
+        caller.serve()
+
+
+def _refusal(connection: ServerConnection, error: SessionsError) -> Response:
+    response = connection.respond(status_of(error), encode(error.as_json()).decode() + "\n")
+    del response.headers["Content-Type"]
+    response.headers["Content-Type"] = "application/json"
+    if isinstance(error, Busy):
+        response.headers["Retry-After"] = "1"
+    if isinstance(error, Unauthorized):
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+def _in_background(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, name="websocket", daemon=True)
+    thread.start()
+    return thread

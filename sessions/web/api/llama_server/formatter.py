@@ -1,0 +1,105 @@
+"""The reply to /completion, as llama-server writes it."""
+
+import codecs
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from sessions.conversation.records import Reply
+from sessions.engine.base import Delta, Finished, Model, Scored
+from sessions.web.api.llama_server.bodies import CompletionBody
+from sessions.web.http.streaming import Event, Whole, Wire
+
+_STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit", "cancelled": "none"}
+
+
+class LlamaWire(Wire):
+    def __init__(self, body: CompletionBody, prompt: Sequence[int], model: Model) -> None:
+        self._body, self._prompt = body, prompt
+        self._vocabulary, self._context = model.vocabulary, model.context
+        self._sent: Counter[int] = Counter()
+        """How many tokens of each completion the stream has had."""
+
+    def whole(self, reply: Reply) -> Whole:
+        results: list[Mapping[str, object]] = []
+        for each in reply.completions:
+            stop = self._vocabulary.encode_plain(each.stop_text or "")
+            results.append(
+                self._ending(reply, each)
+                | {"content": each.text, "tokens": each.ids if self._body.return_tokens else []}
+                | self._probabilities(each.logprobs[: -len(stop) or None])
+            )
+        return results if reply.others else results[0]
+
+    def delta(self, delta: Delta) -> Iterable[Event]:
+        self._sent[delta.index] += len(delta.ids)
+        event = {
+            "index": delta.index,
+            "content": delta.text,
+            "tokens": delta.ids,
+            "stop": False,
+            "id_slot": -1,
+            "tokens_predicted": self._sent[delta.index],
+            "tokens_evaluated": len(self._prompt),
+        }
+        return [event | self._probabilities(delta.logprobs)]
+
+    def last(self, reply: Reply) -> Iterator[Event]:
+        for each in reply.completions:
+            sent = self._sent[each.index]
+            if textless := each.ids[sent:]:  # The end token, or those of a stop.
+                yield from self.delta(Delta("", each.index, textless, each.logprobs[sent:]))
+            yield self._ending(reply, each)
+
+    def _ending(self, reply: Reply, finished: Finished) -> dict[str, object]:
+        held = len(self._prompt) + finished.tokens
+        return {
+            "index": finished.index,
+            "content": "",
+            "tokens": [],
+            "id_slot": -1,
+            "stop": True,
+            "model": reply.model,
+            "tokens_predicted": finished.tokens,
+            "tokens_evaluated": len(self._prompt),
+            "generation_settings": self._body.shown(),
+            "prompt": self._vocabulary.decode(self._prompt),
+            "has_new_line": "\n" in finished.text,
+            "truncated": finished.reason == "length" and held >= self._context,
+            "stop_type": _STOP_TYPES[finished.reason],
+            "stopping_word": finished.stop_text or "",
+            "tokens_cached": held - 1,
+            "timings": _timings(finished, len(self._prompt)),
+        }
+
+    def _probabilities(self, scored: Sequence[Scored]) -> dict[str, object]:
+        top = "top_probs" if self._body.post_sampling_probs else "top_logprobs"
+        entries = [
+            self._chance(each["id"], each["logprob"] or 0.0)
+            | {top: [self._chance(rival["id"], rival["logprob"]) for rival in each["top"]]}
+            for each in scored
+        ]
+        return {"completion_probabilities": entries} if entries else {}
+
+    def _chance(self, id: int, logprob: float) -> dict[str, object]:
+        piece = b"" if id in self._vocabulary.control else self._vocabulary.pieces[id]
+        text, _ = codecs.utf_8_decode(piece, "replace", False)  # Less an unfinished character.
+        as_share = self._body.post_sampling_probs
+        chance = {"prob": math.exp(logprob)} if as_share else {"logprob": logprob}
+        return {"id": id, "token": text, "bytes": list(piece), **chance}
+
+
+def _timings(finished: Finished, prompt_tokens: int) -> dict[str, float]:
+    reading = min(finished.first_text_seconds or math.inf, finished.seconds)
+    timings: dict[str, float] = {"cache_n": finished.cached_tokens}
+    for phase, count, seconds in (
+        ("prompt", prompt_tokens - finished.cached_tokens, reading),
+        ("predicted", finished.tokens, finished.seconds - reading),
+    ):
+        timings |= {
+            f"{phase}_n": count,
+            f"{phase}_ms": round(1000 * seconds, 3),
+            f"{phase}_per_token_ms": round(1000 * seconds / count, 3) if count else 0.0,
+            f"{phase}_per_second": round(count / seconds, 3) if seconds else 0.0,
+        }
+    return timings

@@ -1,0 +1,181 @@
+"""The routes that read and edit stored conversations."""
+
+import re
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+from uuid import uuid4
+
+from sessions.conversation.store.history import Editor
+from sessions.conversation.store.idempotency import Once
+from sessions.conversation.store.search import Listed
+from sessions.errors import InvalidRequest, NotFound
+from sessions.service import Service
+from sessions.validation import Fields
+from sessions.web.api.native.bodies import (
+    LONGEST_PAGE,
+    AppendBody,
+    CancelBody,
+    EditBody,
+    ForkBody,
+    Page,
+    PreviewBody,
+    Search,
+)
+from sessions.web.http.context import visit
+from sessions.web.http.routing import address, once, read, read_change, reply_to
+from sessions.web.http.streaming import client_watch, json_reply
+from sessions.web.openapi import Route
+
+Json = dict[str, Any]
+
+
+class ManagingRoutes:
+    def __init__(self, service: Service) -> None:
+        self._settings, self._store = service.settings, service.store
+        self._conversations, self._model = service.conversations, service.engine.model
+        one = "/sessions/{uuid}"
+        self.routes = [
+            Route("GET", "/sessions", self.sessions, Search),
+            Route("GET", one, self.session),
+            Route("DELETE", one, self.delete, changes=True),
+            Route("GET", f"{one}/prompt", self.preview, PreviewBody),
+            Route("POST", f"{one}/prompt", self.preview, PreviewBody),
+            Route("GET", f"{one}/messages", self.messages, Page),
+            Route("POST", f"{one}/messages", self.append, AppendBody, changes=True),
+            Route("PATCH", f"{one}/messages/{{id}}", self.edit, EditBody, changes=True),
+            Route("DELETE", f"{one}/messages/{{id}}", self.remove, changes=True),
+            Route("POST", f"{one}/undo", self.undo, changes=True),
+            Route("POST", f"{one}/fork", self.fork, ForkBody, changes=True),
+            Route("POST", f"{one}/cancel", self.cancel, CancelBody, changes=True),
+        ]
+
+    def sessions(self) -> bytes:
+        """The conversations, last used first, or those whose messages hold some words."""
+        page = read(Search, self._settings)
+        cursor = _cursor(page, r"([\dT:.Z-]+)_(\d{1,18})")
+        before = (cursor[1], int(cursor[2])) if cursor else None
+        found = self._store.recent(visit().owner, page.limit + 1, before, page.q)
+        shown, following = found[: page.limit], None
+        if found[page.limit :]:
+            following = f"{shown[-1].conversation.updated}_{shown[-1].conversation.id}"
+        return reply_to(page, {"sessions": [_listed(each) for each in shown], "next": following})
+
+    def session(self, uuid: str) -> bytes:
+        """A conversation with its newest messages."""
+        with self._store.history(address(uuid)) as history:
+            messages = history.system + history.last(LONGEST_PAGE)
+        conversation = history.conversation
+        affixes = conversation.format.affixes
+        return json_reply(
+            conversation.summary()
+            | (asdict(affixes) if affixes else {})
+            | {"settings": conversation.settings, "overflow": conversation.overflow}
+            | ({"tools": conversation.tools} if conversation.tools else {})
+            | {"messages": [message.as_json() for message in messages]}
+        )
+
+    def delete(self, uuid: str) -> bytes:
+        """Remove a conversation and its cached state."""
+        self._conversations.delete(address(uuid), once(uuid))
+        return json_reply({"uuid": uuid, "deleted": True})
+
+    def preview(self, uuid: str) -> bytes:
+        """The prompt that /chat would send."""
+        body = read(PreviewBody, self._settings)
+        with self._store.history(address(uuid)) as history:
+            plan, _ = self._conversations.plan(history, body.asked(), body.given())
+            first = history.first_in(plan.window)
+        shown: Json = {
+            "text": plan.prompt.text,
+            "tokens": plan.prompt.tokens,
+            "dropped_messages": plan.dropped_messages,
+            "window_start": first and first.id,
+            "context_length": self._model.context,
+        }
+        if body.parts:
+            parts = self._model.vocabulary.parts(plan.prompt.guarded)
+            shown["parts"] = [{"text": text, "control": control} for text, control in parts]
+        return reply_to(body, shown)
+
+    def messages(self, uuid: str) -> bytes:
+        """A conversation's messages, oldest first."""
+        page = read(Page, self._settings)
+        cursor = _cursor(page, r"-?\d{1,18}")
+        with self._store.history(address(uuid)) as history:
+            found = history.page(int(cursor[0]) if cursor else None, page.limit + 1)
+        following = str(found.pop().position) if found[page.limit :] else None
+        return reply_to(page, {"messages": [each.as_json() for each in found], "next": following})
+
+    def append(self, uuid: str) -> bytes:
+        """Add messages without generating."""
+        body, key = read_change(AppendBody, self._settings)
+
+        def apply(editor: Editor) -> Json:
+            added = editor.append(message.message() for message in body.messages)
+            return {"messages": [message.as_json() for message in added]}
+
+        return self._change(uuid, apply, body, key)
+
+    def edit(self, uuid: str, id: str) -> bytes:
+        """Change a message's content or metadata."""
+        body, key = read_change(EditBody, self._settings)
+        changes = {n: v for n in EditBody.model_fields if (v := getattr(body, n)) is not None}
+        if not changes:
+            raise InvalidRequest("Give content or metadata to change.", field="content")
+        return self._change(uuid, lambda e: e.edit(_number(id), changes).as_json(), body, key)
+
+    def remove(self, uuid: str, id: str) -> bytes:
+        """Remove a message."""
+
+        def apply(editor: Editor) -> Json:
+            return {"removed": editor.remove([editor.message(_number(id))])}
+
+        return self._change(uuid, apply, *read_change(Fields, self._settings))
+
+    def undo(self, uuid: str) -> bytes:
+        """Remove the last reply with its query, or else the last message."""
+        body, key = read_change(Fields, self._settings)
+        return self._change(uuid, lambda editor: {"removed": editor.undo()}, body, key)
+
+    def fork(self, uuid: str) -> bytes:
+        """Copy a conversation, whole or up to a message."""
+        body, key = read_change(ForkBody, self._settings)
+        copy = address(str(uuid4()) if body.uuid is None else body.uuid)
+
+        def apply(editor: Editor) -> Json:
+            editor.fork(copy, body.at)
+            return {"uuid": copy.uuid}
+
+        reply = self._change(uuid, apply, body, key)
+        self._conversations.expect(copy)
+        return reply
+
+    def cancel(self, uuid: str) -> bytes:
+        """End the running turn, which is stored as far as it got."""
+        body, key = read_change(CancelBody, self._settings)
+        cancelled = self._conversations.cancel(address(uuid), body.turn, key)
+        return reply_to(body, {"cancelled": cancelled})
+
+    def _change(
+        self, uuid: str, apply: Callable[[Editor], Json], body: Fields, key: Once | None
+    ) -> bytes:
+        return reply_to(body, self._conversations.change(address(uuid), apply, client_watch(), key))
+
+
+def _cursor(page: Page, pattern: str) -> re.Match[str] | None:
+    cursor = re.fullmatch(pattern, page.cursor, re.ASCII)
+    if page.cursor and not cursor:
+        raise InvalidRequest("cursor should be the `next` of an earlier page.", field="cursor")
+    return cursor
+
+
+def _number(message_id: str) -> int:
+    if not re.fullmatch(r"\d{1,18}", message_id, re.ASCII):
+        raise NotFound("There is no such message. Give the `id` of one, which is a number.")
+    return int(message_id)
+
+
+def _listed(listed: Listed) -> Json:
+    match = {"message_id": listed.message_id} if listed.message_id else {}
+    return listed.conversation.summary() | {"excerpt": listed.excerpt} | match

@@ -1,0 +1,66 @@
+"""The routes about the service itself."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from bottle import response
+
+from sessions.errors import Busy
+from sessions.sampling_params import GenerationFields
+from sessions.service import Service
+from sessions.web.http.streaming import json_reply
+from sessions.web.metrics import Metrics
+from sessions.web.openapi import Route, document
+
+_HANG_SECONDS = 300
+
+
+class StatusRoutes:
+    def __init__(self, service: Service, metrics: Metrics, others: Sequence[Route]) -> None:
+        self._service, self._metrics, self._others = service, metrics, others
+        model = service.engine.model
+        name = service.completions.model_name
+        self._served = {"model": name, "type": model.kind, "context_length": model.context}
+        self.routes = [
+            Route("GET", "/health", self.health),
+            Route("GET", "/model", self.model),
+            Route("GET", "/templates", self.templates),
+            Route("GET", "/metrics", self.metrics),
+            Route("GET", "/openapi.json", self.openapi),
+        ]
+
+    def health(self) -> bytes:
+        """200 once the model can generate. It needs no key."""
+        engine = self._service.engine
+        if not engine.accepting:
+            raise Busy("The service is stopping.")
+        if engine.is_stuck(_HANG_SECONDS):
+            raise Busy("The model hangs. Restart the service.")
+        if engine.outage:
+            raise Busy(engine.outage)
+        return json_reply({"status": "ok", **self._served})
+
+    def model(self) -> bytes:
+        """The model, its adapters, and this server's defaults."""
+        conversations = self._service.conversations
+        defaults = self._service.completions.defaults.merge()
+        choices = {
+            "adapters": sorted(self._service.engine.model.adapters),
+            "template": conversations.format.template,
+            "defaults": {name: getattr(defaults, name) for name in GenerationFields.model_fields},
+        }
+        return json_reply(self._served | choices)
+
+    def templates(self) -> bytes:
+        """The named formats."""
+        named = self._service.templates.named
+        return json_reply({"templates": [{"name": n, **asdict(named[n])} for n in sorted(named)]})
+
+    def metrics(self) -> bytes:
+        """Counters for Prometheus."""
+        response.content_type = "text/plain; version=0.0.4; charset=utf-8"
+        return self._metrics.text()
+
+    def openapi(self) -> bytes:
+        """This document."""
+        return json_reply(document([*self._others, *self.routes]))

@@ -1,0 +1,182 @@
+"""OpenAI's request bodies for completions: its names, its defaults, and what has to be refused."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    model_validator,
+)
+
+from sessions.conversation.schemas.messages import Messages
+from sessions.conversation.schemas.tools import ToolFields
+from sessions.conversation.tools.syntax import leniently
+from sessions.errors import InvalidRequest, Unsupported
+from sessions.sampling_params import (
+    CONSTRAINTS,
+    CompletionCount,
+    Count,
+    GenerationFields,
+    Schema,
+    TopCount,
+)
+from sessions.validation import Fields, Integer, fold_case, limits
+
+DEFAULTS = {"max_length": -1, "temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
+
+
+def refused(advice: str, *harmless: object) -> AfterValidator:
+    """For a field whose reply would be wrong if it were ignored."""
+
+    def check(value: object, info: ValidationInfo) -> object:
+        if value not in harmless:
+            raise Unsupported(
+                f"{info.field_name} is not supported. {advice}", field=info.field_name
+            )
+        return value
+
+    return AfterValidator(check)
+
+
+Refused = Annotated[Any, refused("Leave it out.")]
+
+
+class TextFormat(Fields):
+    """Completions have its fields under `json_schema`, and responses have them beside `type`."""
+
+    type: Annotated[Literal["text", "json_object", "json_schema"], BeforeValidator(fold_case)]
+    name: str = "response"
+    description: str | None = None
+    shape: Schema | None = Field(None, validation_alias=AliasChoices("schema"))
+    strict: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flat(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return {"type": body} if isinstance(body, str) else body
+        inner = next((v for key, v in body.items() if key.lower() == "json_schema"), None)
+        return inner | body if isinstance(inner, dict) else body
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if self.type == "json_schema" and not isinstance(self.shape, dict):
+            raise ValueError('should have a JSON Schema in "schema"')
+        return self
+
+    def constraint(self) -> dict[str, Any]:
+        if self.type == "text":
+            return {}
+        schema = self.shape if isinstance(self.shape, dict) else {"type": "object"}
+        return {"json_schema": schema if self.strict else leniently(schema)}
+
+
+PLAIN_TEXT = TextFormat.model_construct(type="text")
+
+
+def _not_zero(count: int) -> int:
+    if count == 0:
+        raise ValueError("should be at least 1, or left out for no limit")
+    return count
+
+
+_LENGTH_NAMES = AliasChoices(
+    "max_output_tokens", "max_completion_tokens", "max_tokens", "max_new_tokens", "max_length"
+)
+
+
+class OpenAIBody(GenerationFields):
+    model: str | None = None
+    max_length: Annotated[Count, AfterValidator(_not_zero)] | None = Field(
+        None, validation_alias=_LENGTH_NAMES
+    )
+    repetition_range: Count | None = Field(
+        None, validation_alias=AliasChoices("repetition_range", "last_n_tokens")
+    )
+    response_format: TextFormat = PLAIN_TEXT
+    moderation: Refused = None
+
+    @property
+    def format(self) -> TextFormat:
+        return self.response_format
+
+    def translated(self) -> dict[str, Any]:
+        """The fields of a `Generation`."""
+        given, formatted = self.given(), self.format.constraint()
+        if formatted and (other := next(filter(given.get, CONSTRAINTS), None)):
+            raise InvalidRequest(f"{other} and a JSON format exclude each other.", field=other)
+        return given | formatted
+
+
+class _StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class ChoicesBody(OpenAIBody):
+    n: CompletionCount = 1
+    stream_options: _StreamOptions = _StreamOptions()
+
+    def translated(self) -> dict[str, Any]:
+        return super().translated() | {"n": self.n}
+
+
+def _prompts(value: Any) -> list[str | list[int]]:
+    def is_ids(each: object) -> bool:
+        return isinstance(each, list) and {*map(type, each)} <= {int}
+
+    prompts = value if isinstance(value, list) and not is_ids(value) else [value]
+    if not all(isinstance(each, str) or is_ids(each) for each in prompts):
+        raise ValueError("should be a text, a list of token ids, or a list of those")
+    if not all(prompts):
+        raise ValueError("should not be empty")
+    return prompts
+
+
+class TextCompletionBody(ChoicesBody):
+    prompt: Annotated[
+        list[str | list[int]],
+        PlainValidator(_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
+    ]
+    max_length: Count | None = Field(None, validation_alias=_LENGTH_NAMES)
+    echo: bool = False
+    suffix: Annotated[str, refused("Write the model's own infill tokens in prompt.", "")] = ""
+    best_of: Integer = 1
+
+    @model_validator(mode="after")
+    def _can_be_done(self, info: ValidationInfo) -> Self:
+        if self.best_of > self.n:
+            problem = "best_of is not supported. Ask for n completions with logprobs, and choose."
+            raise Unsupported(problem, field="best_of")
+        if (count := len(self.prompt) * self.n) > (limit := limits(info).max_completions):
+            problem = f"prompt and n make {count} completions, and the limit is {limit}."
+            raise InvalidRequest(f"{problem} Send fewer at once.", field="prompt")
+        return self
+
+    def translated(self) -> dict[str, Any]:
+        # The engine always samples a token, which the route then takes away.
+        none_wanted = {"max_length": 1, "stream": False} if self.max_length == 0 else {}
+        return super().translated() | {"echo": self.echo} | none_wanted
+
+
+def _switch(value: object) -> object:
+    """OpenAI's true or false, or the native count."""
+    return {"true": 0, "false": None}.get(str(value).strip().lower(), value)
+
+
+class ChatCompletionBody(ChoicesBody, ToolFields):
+    messages: Annotated[Messages, Field(min_length=1)]
+    logprobs: Annotated[
+        TopCount | None, BeforeValidator(_switch, json_schema_input_type=bool | int)
+    ] = None
+    top_logprobs: TopCount = 0
+    functions: Annotated[Any, refused("Use tools.", [])] = None
+    modalities: Annotated[Any, refused("Replies are text only.", [], ["text"])] = None
+    audio: Refused = None
+    web_search_options: Refused = None
+
+    def translated(self) -> dict[str, Any]:
+        return super().translated() | {"logprobs": self.top_logprobs or self.logprobs}

@@ -1,0 +1,156 @@
+"""Text completions and chat completions, whole and in chunks."""
+
+import secrets
+import time
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from sessions.conversation.prompt.context_window import Prompt
+from sessions.conversation.records import Json, Reply
+from sessions.engine.base import Delta, Finished, Scored
+from sessions.engine.generation import Generation
+from sessions.tokenizer import Vocabulary
+from sessions.web.api.openai.completion_bodies import ChoicesBody, TextCompletionBody
+from sessions.web.api.openai.logprobs import Table, before_ending, listed
+from sessions.web.http.streaming import Event, Whole, Wire
+
+_FINISH_REASONS = {"eos": "stop", "cancelled": "stop"}
+
+
+class _ChoicesWire(Wire):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, body: ChoicesBody, model: str) -> None:
+        self._body = body
+        id = f"{self.id_prefix}-{secrets.token_hex(12)}"
+        self._head = {"id": id, "created": int(time.time()), "model": model}
+
+    @abstractmethod
+    def _choice(self, finished: Finished) -> Json: ...
+
+    @abstractmethod
+    def _piece(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def _last_piece(self, finished: Finished) -> Json: ...
+
+    def whole(self, reply: Reply) -> Whole:
+        choices = [{**self._choice(each), **_ending(each)} for each in reply.completions]
+        usage = self._usage(reply)
+        return self._head | {"object": self.whole_object, "choices": choices, "usage": usage}
+
+    def delta(self, delta: Delta) -> Iterator[Event]:
+        yield self._chunk([{"index": delta.index, "finish_reason": None, **self._piece(delta)}])
+
+    def last(self, reply: Reply) -> Iterator[Event]:
+        for each in reply.completions:
+            yield self._chunk([{**self._last_piece(each), **_ending(each)}])
+        if self._body.stream_options.include_usage:
+            yield self._chunk([], self._usage(reply))
+        yield b"data: [DONE]\n\n"
+
+    def _chunk(self, choices: list[Json], usage: Json | None = None) -> Json:
+        counted = {"usage": usage} if self._body.stream_options.include_usage else {}
+        return self._head | {"object": self.chunk_object, "choices": choices} | counted
+
+    def _usage(self, reply: Reply) -> Json:
+        sampled = sum(each.tokens for each in reply.completions)
+        cached = sum(each.cached_tokens for each in reply.completions[:: self._body.n])
+        return {
+            "prompt_tokens": reply.prompt_tokens,
+            "completion_tokens": sampled,
+            "total_tokens": reply.prompt_tokens + sampled,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+def _ending(finished: Finished) -> dict[str, object]:
+    reason = _FINISH_REASONS.get(finished.reason, finished.reason)
+    return {"index": finished.index, "finish_reason": reason}
+
+
+class TextWire(_ChoicesWire):
+    """Its logprobs keep the end token, as harnesses cut off a known number of sampled ones."""
+
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(
+        self,
+        body: TextCompletionBody,
+        model: str,
+        prompts: Sequence[Prompt],
+        vocabulary: Vocabulary,
+    ) -> None:
+        super().__init__(body, model)
+        scored = prompts if body.logprobs is not None else ()
+        self._tables = [
+            Table(vocabulary, prompt, echo=body.echo) for prompt in scored for _ in range(body.n)
+        ]
+        self._characters: Counter[int] = Counter()
+
+    def _piece(self, delta: Delta) -> Json:
+        self._characters[delta.index] += len(delta.text)
+        logprobs = self._tables[delta.index].extend(delta.logprobs) if self._tables else None
+        return {"text": delta.text, "logprobs": logprobs}
+
+    def _choice(self, finished: Finished) -> Json:
+        """All that has not been streamed."""
+        index = finished.index
+        scored = finished.logprobs[self._tables[index].count :] if self._tables else ()
+        return self._piece(Delta(finished.text[self._characters[index] :], index, (), scored))
+
+    _last_piece = _choice
+
+
+class ChatWire(_ChoicesWire):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(
+        self, body: ChoicesBody, model: str, generation: Generation, vocabulary: Vocabulary
+    ) -> None:
+        super().__init__(body, model)
+        self._vocabulary, self._scores = vocabulary, generation.logprobs is not None
+        self._opened: set[int] = set()
+        self._calls: Counter[int] = Counter()
+
+    def delta(self, delta: Delta) -> Iterator[Event]:
+        yield from self._opening(delta.index)
+        yield from super().delta(delta)
+
+    def last(self, reply: Reply) -> Iterator[Event]:
+        for each in reply.completions:
+            yield from self._opening(each.index)
+        yield from super().last(reply)
+
+    def _opening(self, index: int) -> Iterator[Event]:
+        if index not in self._opened:
+            self._opened.add(index)
+            role = {"role": "assistant", "content": ""}
+            yield self._chunk([{"index": index, "finish_reason": None, "delta": role}])
+
+    def _choice(self, finished: Finished) -> Json:
+        content = finished.text or (None if finished.tool_calls else "")
+        message = {"role": "assistant", "content": content, "refusal": None}
+        more = _present(reasoning_content=finished.reasoning, tool_calls=finished.tool_calls)
+        logprobs = self._logprobs(before_ending(finished, self._vocabulary))
+        return {"message": message | more, "logprobs": logprobs}
+
+    def _piece(self, delta: Delta) -> Json:
+        calls = [{"index": self._calls[delta.index], **delta.tool_call}] if delta.tool_call else []
+        self._calls[delta.index] += len(calls)
+        piece = _present(content=delta.text, reasoning_content=delta.reasoning, tool_calls=calls)
+        return {"delta": piece, "logprobs": self._logprobs(delta.logprobs)}
+
+    def _last_piece(self, finished: Finished) -> Json:
+        return {"delta": {}, "logprobs": None}
+
+    def _logprobs(self, scored: Sequence[Scored]) -> Json | None:
+        content = listed(scored, self._vocabulary)
+        return {"content": content, "refusal": None} if self._scores else None
+
+
+def _present(**fields: object) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value}

@@ -1,0 +1,36 @@
+"""/v1/models, for llama-server's clients and OpenAI's alike."""
+
+import time
+
+from sessions.errors import NotFound
+from sessions.service import Service
+from sessions.web.http.streaming import json_reply
+from sessions.web.openapi import Route
+
+
+class ModelRoutes:
+    def __init__(self, service: Service) -> None:
+        model = service.completions.model
+        meta = {
+            "n_vocab": len(model.vocabulary),
+            "n_ctx": model.context,
+            "n_ctx_train": model.vocabulary.trained_context,
+        }
+        shared = {"object": "model", "created": int(time.time()), "owned_by": "chat-sessions"}
+        names = [service.completions.model_name, *sorted(model.adapters)]
+        self._models = {name: {"id": name, **shared, "meta": meta} for name in names}
+        self.routes = [
+            Route("GET", "/v1/models", self.every),
+            Route("GET", "/v1/models/{id}", self.one, slashes=True),
+        ]
+
+    def every(self) -> bytes:
+        """The model, then each adapter as a further one."""
+        return json_reply({"object": "list", "data": list(self._models.values())})
+
+    def one(self, id: str) -> bytes:
+        """The model or an adapter."""
+        if id not in self._models:
+            names = ", ".join(map(repr, self._models))
+            raise NotFound(f"There is no such model. Choose one of: {names}.", field="model")
+        return json_reply(self._models[id])

@@ -1,0 +1,73 @@
+"""Text to token ids and back on a caller's behalf, at a bounded cost."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from sessions.engine.base import Model
+from sessions.errors import InvalidRequest, TooLarge
+from sessions.validation import Integer, as_list
+
+_MOST_IDS = 2**21
+
+
+def _parts(value: Any) -> list[str | int]:
+    if type(value) in (str, int):
+        return [str(value)]
+    if not isinstance(value, list) or not {*map(type, value)} <= {str, int}:
+        raise ValueError("should be a text, or a list of token ids and texts")
+    return value
+
+
+Ids = Annotated[
+    list[Integer],
+    Field(max_length=_MOST_IDS, fail_fast=True),
+    BeforeValidator(as_list, json_schema_input_type=int | list[int]),
+]
+Parts = Annotated[
+    list[str | int], PlainValidator(_parts, json_schema_input_type=str | list[str | int])
+]
+"""Texts and token ids in any mix."""
+
+
+def most_text(model: Model) -> int:
+    """Clients count texts that are longer than the context, so the limit lies well above it."""
+    return max(2**20, 16 * model.context)
+
+
+class Tokens:
+    def __init__(self, model: Model) -> None:
+        self._vocabulary = model.vocabulary
+        self._limit = most_text(model)
+
+    def encode(
+        self, parts: Sequence[str | int], field: str, *, add_bos: bool, special: bool = True
+    ) -> list[int]:
+        """BOS goes only before a text, and only for a model that wants it."""
+        self._check(parts, field)
+        vocabulary, tokens = self._vocabulary, []
+        for at, part in enumerate(parts):
+            if isinstance(part, int):
+                tokens.append(part)
+            else:
+                text = part if special else vocabulary.defuse(part)
+                tokens += vocabulary.encode(
+                    text, add_bos=add_bos and vocabulary.wants_bos and not at
+                )
+        return tokens
+
+    def decode(self, tokens: Sequence[int], field: str) -> str:
+        self._check(tokens, field)
+        return self._vocabulary.decode(tokens)
+
+    def _check(self, parts: Sequence[str | int], field: str) -> None:
+        pieces, size = self._vocabulary.pieces, 0
+        for part in parts:
+            if isinstance(part, int) and not 0 <= part < len(pieces):
+                problem = f"{field} should have token ids from 0 to {len(pieces) - 1}."
+                raise InvalidRequest(problem, field=field)
+            size += len(pieces[part] if isinstance(part, int) else part.encode()) or 1
+            if size > self._limit:
+                problem = f"{field} is over the limit of {self._limit} bytes of text."
+                raise TooLarge(f"{problem} Send less at once.", field=field)

@@ -1,0 +1,33 @@
+"""What is known of the request at hand, for its routes and for its line in the log."""
+
+import time
+from dataclasses import dataclass, field
+
+from bottle import request
+
+from sessions.config.api_keys import DEFAULT_OWNER
+from sessions.conversation.records import Reply
+
+ENVIRON_KEY = "sessions.visit"
+
+
+@dataclass
+class Visit:
+    began: float = field(default_factory=time.perf_counter)
+    owner: str = DEFAULT_OWNER
+    error: str = ""
+    """Its code only, as a message may quote the user."""
+    reply: Reply | None = None
+    counted: bool = False
+    """It holds one of the threads that are not kept for /health."""
+
+    def outcome(self) -> str:
+        if self.reply is None:
+            return self.error
+        counts = (f"{name}={value}" for name, value in self.reply.stats().items())
+        return "replayed" if self.reply.replayed else " ".join(counts)
+
+
+def visit() -> Visit:
+    found: Visit = request.environ[ENVIRON_KEY]
+    return found

@@ -1,0 +1,1 @@
+"""The server process: gunicorn, its sockets, and systemd."""

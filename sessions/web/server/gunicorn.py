@@ -1,0 +1,214 @@
+"""Running under gunicorn: one worker process, which loads the model and is never replaced."""
+
+import ctypes
+import errno
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from gunicorn import util
+from gunicorn.app.base import BaseApplication
+from gunicorn.errors import HaltServer
+
+from sessions.config.loading import load_settings
+from sessions.config.settings import Settings
+from sessions.engine.base import Generator
+from sessions.errors import (
+    NotYet,
+    StartError,
+    UpstreamFailed,
+)
+from sessions.service import Service, build_service
+from sessions.web.api.exllama_ws.server import WebsocketServer
+from sessions.web.app import Application, request_threads
+from sessions.web.http.auth import is_loopback
+from sessions.web.server import connections
+from sessions.web.server.systemd import JournalFormatter, Notifier, logs_to_journal
+
+log = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 10
+"""How long running turns get to finish after SIGTERM."""
+
+_SPARE_THREADS = 32  # For /health and refusals while all the others are held.
+_CANNOT_GO_ON = 3  # gunicorn starts no other worker on this status, and systemd restarts.
+_PR_SET_PDEATHSIG = 1
+
+Build = Callable[[Settings], Service]
+
+
+def run(settings: Settings, build: Build = build_service) -> None:
+    class Embedded(BaseApplication):  # type: ignore[misc]
+        def load_config(self) -> None:
+            for name, value in gunicorn_settings(settings, build).items():
+                self.cfg.set(name, value)
+
+        def load(self) -> Application:
+            return Application(settings)
+
+    Embedded().run()
+
+
+def settings_from_environment() -> Settings:
+    try:
+        return load_settings()
+    except StartError as error:
+        _give_up(error)
+
+
+def gunicorn_settings(settings: Settings, build: Build = build_service) -> dict[str, Any]:
+    ip, notifier = settings.ip.strip("[]"), Notifier()
+    return {
+        "bind": f"[{ip}]:{settings.port}" if ":" in ip else f"{ip}:{settings.port}",
+        "workers": 1,
+        "worker_class": "gthread",
+        "threads": (threads := request_threads(settings) + _SPARE_THREADS),
+        "worker_connections": threads + 700,
+        "keepalive": 75,  # Longer than clients keep an idle connection, so that they close first.
+        "timeout": 0,  # A long call into a runtime is no hang.
+        "graceful_timeout": DRAIN_SECONDS + 10,
+        "limit_request_line": 8190,
+        "control_socket_disable": True,
+        "loglevel": "warning",
+        "on_starting": lambda server: _on_starting(server, notifier),
+        "pre_fork": _pre_fork,
+        "post_worker_init": lambda worker: _start_worker(worker, build, notifier),
+        "post_request": connections.post_request,
+        "worker_exit": _worker_exit,
+    }
+
+
+def _on_starting(server: Any, notifier: Notifier) -> None:
+    notifier.mute_gunicorn()
+    handler = logging.StreamHandler()
+    handler.setFormatter(JournalFormatter() if logs_to_journal() else logging.Formatter())
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.getLogger("sessions").setLevel(logging.INFO)
+    # The first three would bury the worker's own line; the others quote what a client sent.
+    unwanted = (
+        "Worker (pid:%s) exited",
+        "Shutting down",
+        "Reason:",
+        "Invalid request",
+        "Error handling request %s",
+    )
+    server.log.error_log.addFilter(lambda record: not str(record.msg).startswith(unwanted))
+    if server.cfg.workers != 1:
+        _give_up(StartError("The service needs exactly one gunicorn worker. Use --slots instead."))
+    for address in server.cfg.address:
+        if isinstance(address, tuple):
+            _bind(*address, flag="--port").close()  # Gunicorn would retry, in a dozen lines.
+
+
+def _bind(host: str, port: int, *, flag: str) -> socket.socket:
+    try:
+        bound = socket.socket(socket.AF_INET6 if util.is_ipv6(host) else socket.AF_INET)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind((host, port))
+        bound.listen()
+    except OSError as error:
+        advice = f"Choose another --ip or {flag}."
+        if error.errno == errno.EADDRINUSE:
+            advice = f"Stop what uses that port, or choose another with {flag}."
+        _give_up(NotYet(f"Cannot listen on {host}, port {port}: {error.strerror}. {advice}"))
+    return bound
+
+
+def _open_websocket(app: Application) -> WebsocketServer | None:
+    if (port := app.settings.ws_port) is None:
+        return None
+    if port and port == app.settings.port:
+        _give_up(StartError(f"--ws-port and --port are both {port}. Give each its own port."))
+    return WebsocketServer(_bind(app.settings.ip.strip("[]"), port, flag="--ws-port"), app)
+
+
+def _pre_fork(server: Any, worker: Any) -> None:
+    if worker.age > 1:
+        log.error("Error: The process that held the model has ended or was asked to reload.")
+        raise HaltServer("the model's process is not replaced in place", 1)
+
+
+def _start_worker(worker: Any, build: Build, notifier: Notifier) -> None:
+    app: Application = worker.wsgi
+    util.write_error = connections.write_error
+    if sys.platform == "linux":  # After kill -9 of the arbiter, nothing may keep the port.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    worker.websocket = _open_websocket(app)
+
+    def stop(number: int, frame: object) -> None:
+        if app.service is None:
+            os._exit(0)
+        notifier.send("STOPPING=1")
+        app.service.engine.stop(DRAIN_SECONDS if number == signal.SIGTERM else 0)
+        worker.handle_exit(number, frame)
+
+    def load() -> None:
+        try:
+            service = build(app.settings)
+        except StartError as error:
+            _give_up(error)
+        except BaseException:
+            log.exception("Loading failed.")
+            _give_up(NotYet("The service could not start; the cause is above."))
+        gc.collect()  # Frees the copies of the model that measuring has opened.
+        gc.freeze()  # Or each full collection walks all that was loaded, in the middle of a turn.
+        app.serve(service)
+        _announce(service, worker.sockets, worker.websocket)
+        notifier.send("READY=1")
+        _watch(service.engine, notifier)
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, stop)
+    # In the background, so that requests get a 503 meanwhile and do not hang.
+    threading.Thread(target=load, name="load", daemon=True).start()
+
+
+def _announce(service: Service, listeners: list[Any], websocket: WebsocketServer | None) -> None:
+    addresses = [listener.getsockname() for listener in listeners]
+    if websocket:
+        addresses.append(websocket.address)
+        log.info("The ExLlamaV2 websocket is at %s", websocket.url)
+    is_reachable = any(isinstance(a, tuple) and not is_loopback(a[0]) for a in addresses)
+    if is_reachable and not service.settings.api_key:
+        log.warning(
+            "WARNING: NO API KEY IS SET, and the service listens beyond this machine. "
+            "Anyone who can reach it can read and delete every conversation. Set --api-key."
+        )
+    log.info("Conversations are kept in %s.", service.store.path)
+    log.info("Ready: %s at %s", service.completions.model_name, ", ".join(map(str, listeners)))
+
+
+def _watch(engine: Generator, notifier: Notifier) -> None:
+    period = notifier.watchdog_seconds
+    while not engine.wait(period):
+        if period and not engine.is_stuck(period):
+            notifier.send("WATCHDOG=1")
+    if engine.failure:
+        if isinstance(engine.failure, UpstreamFailed):
+            log.error("Error: %s", engine.failure)
+        else:
+            log.error("Error: The engine cannot go on.", exc_info=engine.failure)
+        time.sleep(0.5)  # For the errors of its requests to leave.
+        os._exit(_CANNOT_GO_ON)
+
+
+def _give_up(error: StartError) -> NoReturn:
+    log.error("Error: %s", " ".join(str(error).split()))
+    os._exit(error.exit_status)
+
+
+def _worker_exit(server: Any, worker: Any) -> None:
+    app = getattr(worker, "wsgi", None)
+    if worker.pid == os.getpid() and app and app.service:
+        if worker.websocket:  # Gunicorn has waited for its own requests only.
+            app.service.engine.stop(DRAIN_SECONDS)
+            app.service.engine.wait()
+            worker.websocket.close()
+        app.service.close()

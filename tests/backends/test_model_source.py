@@ -1,0 +1,240 @@
+"""What `--model` takes. The hub is a mock, asked from a new process as the client keeps state."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from sessions.backends import model_source
+from sessions.backends.model_source import find_model, model_alias
+from sessions.errors import StartError
+
+COMMIT = "a" * 40
+SPLIT = ["big-00001-of-00002.gguf", "big-00002-of-00002.gguf"]
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+INDEX = "model.safetensors.index.json"
+SMALL = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "own.py"]
+UNWANTED = ["README.md", "onnx/model.onnx", "onnx/config.json", "training_args.bin", "a.gguf"]
+FIND = """
+import sys
+from sessions.backends.model_source import StartError, find_model
+try:
+    print(find_model(sys.argv[1]))
+except StartError as error:
+    print(error)
+    sys.exit(3)
+"""
+
+
+def content_of(name):
+    if name.endswith(".index.json"):
+        return json.dumps({"weight_map": dict(enumerate(SHARDS))}).encode()
+    return b"GGUF" + name.encode()
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append((self.command, path))
+        name = path.partition("/resolve/")[2].partition("/")[2]
+        if hub.hangs_up:
+            return
+        if "/owner/repo" not in path:
+            self.reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
+        elif "/tree/" in path:
+            sizes = {file: len(content_of(file)) for file in hub.files}
+            tree = [{"type": "file", "path": f, "size": n, "oid": COMMIT} for f, n in sizes.items()]
+            self.reply(json.dumps(tree).encode())
+        elif not name:
+            files = [{"rfilename": file} for file in hub.files]
+            self.reply(json.dumps({"id": "owner/repo", "sha": COMMIT, "siblings": files}).encode())
+        elif hub.gated:
+            self.reply(b"", 403, {"X-Error-Code": "GatedRepo"})
+        elif name in hub.failing:
+            self.reply(b"", 410)
+        else:
+            tag = hashlib.sha256(content_of(name)).hexdigest()
+            self.reply(content_of(name), 200, {"ETag": f'"{tag}"', "X-Repo-Commit": COMMIT})
+
+    do_HEAD = do_GET
+
+    def reply(self, body, status=200, headers=None):
+        self.send_response(status)
+        for header in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    """Holds one repository, owner/repo."""
+
+    def __init__(self, home):
+        super().__init__(("127.0.0.1", 0), HubHandler)
+        self.files, self.failing, self.requests = [*SMALL, "model.safetensors"], [], []
+        self.gated = self.hangs_up = False
+        self.env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+        self.env |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_HOME": str(home),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "no_proxy": "127.0.0.1",
+        }
+
+    def find(self, name, status=0):
+        self.requests.clear()
+        command = [sys.executable, "-c", FIND, name]
+        result = subprocess.run(command, env=self.env, capture_output=True, text=True)
+        assert result.returncode == status, result.stdout + result.stderr
+        [line] = result.stdout.splitlines()
+        return line
+
+    def downloads(self):
+        paths = (path for method, path in self.requests if method == "GET" and "/resolve/" in path)
+        return sorted(path.split("/", 5)[5] for path in paths)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with Hub(tmp_path / "hub") as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """Makes files in the current folder, which is also the home. The hub must not be asked."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(model_source, "_hub_model", lambda *_: pytest.fail("asked the hub"))
+
+    def make(names):
+        for name in names:
+            Path(name).parent.mkdir(exist_ok=True)
+            Path(name).write_bytes(content_of(name) if name.endswith(".gguf") else b"{}")
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "files, name, expected",
+    [
+        (["a.gguf"], "a.gguf", "a.gguf"),
+        (["a.gguf"], "~/a.gguf", "a.gguf"),
+        (["m/config.json", "m/model.safetensors", "m/a.gguf"], "m", "m"),
+        (["m/config.json", "m/a.gguf", "m/mmproj-a.gguf"], "m/", "m/a.gguf"),
+        (SPLIT, ".", SPLIT[0]),
+        (SPLIT, SPLIT[1], SPLIT[0]),
+    ],
+)
+def test_a_local_model(files, name, expected, here, tmp_path):
+    here(files)
+    assert find_model(name) == tmp_path / expected
+
+
+@pytest.mark.parametrize(
+    "files, name, reason",
+    [
+        *(
+            ([], name, "does not exist")
+            for name in ["", "m", "./m", "../no/m", "~/m", "~nobody-here/m", "m/a.gguf", "a/b/c"]
+        ),
+        ([], "m" * 300, "Cannot read"),
+        (["models/a.gguf"], "models/typo", "holds no typo"),
+        (["m/notes.txt"], "m", "neither a config.json nor"),
+        (["m/notes.txt"], "m/notes.txt", "not a GGUF file"),
+        (["m/adapter_config.json"], "m", "Give it to --lora"),
+        (["a.gguf", "b.gguf"], ".", "several models: a.gguf, b.gguf"),
+        (SPLIT[:1], SPLIT[0], f"{SPLIT[1]} is missing"),
+    ],
+)
+def test_a_bad_path_is_not_tried_on_the_hub(files, name, reason, here):
+    here(files)
+    with pytest.raises(StartError, match=reason):
+        find_model(name)
+
+
+@pytest.mark.parametrize(
+    "name, alias",
+    [
+        ("owner/Model-1.7B", "Model-1.7B"),
+        ("owner/repo:q4/model.Q4_0.gguf", "model.Q4_0"),
+        ("owner/repo:" + SPLIT[0], "big"),
+        ("~/models/llama-3.1/", "llama-3.1"),
+        ("models/a.gguf", "a"),
+        (".", Path.cwd().name),
+    ],
+)
+def test_model_alias(name, alias):
+    assert model_alias(name) == alias
+
+
+@pytest.mark.parametrize(
+    "weights, duplicates",
+    [
+        (["model.safetensors"], ["consolidated.safetensors", "pytorch_model.bin"]),
+        ([INDEX, *SHARDS], ["consolidated.safetensors", "model-00001-of-00003.safetensors"]),
+        (["pytorch_model.bin"], ["tf_model.h5"]),
+        (["output.safetensors"], ["cal_data.safetensors"]),
+        ([INDEX, "output-00001-of-00001.safetensors"], []),
+    ],
+)
+def test_only_what_is_needed_is_fetched_and_only_once(weights, duplicates, hub):
+    hub.files = [*SMALL, *weights, *duplicates, *UNWANTED]
+    folder = hub.find("owner/repo")
+    assert hub.downloads() == sorted([*SMALL, *weights])
+    assert sorted(file.name for file in Path(folder).iterdir()) == hub.downloads()
+    assert hub.find("owner/repo") == folder
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("parts", [["a[1].gguf"], [f"q8/{part}" for part in SPLIT]])
+def test_a_gguf_model_is_fetched_with_all_its_parts(parts, hub):
+    hub.files = [*parts, *SMALL, "other.gguf"]
+    file = hub.find(f"owner/repo:{parts[-1]}")
+    assert Path(file).read_bytes() == content_of(parts[0])
+    assert hub.downloads() == parts
+    assert hub.find(f"owner/repo:{parts[-1]}") == file
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("lost", [SHARDS[1], "chat_template.jinja"])
+def test_a_half_finished_download_is_resumed(lost, hub):
+    hub.files, hub.failing = [*SMALL, INDEX, *SHARDS], [lost]
+    assert "status 410" in hub.find("owner/repo", status=3)
+    fetched, hub.failing = hub.downloads(), []
+    assert (Path(hub.find("owner/repo")) / lost).exists()
+    assert sorted(set(fetched) - {lost}) == sorted(set(hub.files) - set(hub.downloads()))
+
+
+@pytest.mark.parametrize(
+    "name, state, env, reason",
+    [
+        ("owner/typo", {}, {}, "no such model on the hub"),
+        ("owner/repo", {"gated": True}, {}, "it is gated"),
+        ("owner/repo", {"hangs_up": True}, {}, "Check the network"),
+        ("owner/repo", {}, {"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE is set"),
+        ("owner/repo", {}, {"HF_HUB_CACHE": f"{__file__}/hub"}, "to a writable folder"),
+        ("owner/repo", {"files": ["a.gguf", *SPLIT]}, {}, f"{SPLIT[0]}. Name one: -m owner/repo:a"),
+        ("owner/repo:b.gguf", {"files": ["a.gguf"]}, {}, "Choose one of: a.gguf"),
+        ("owner/repo:main", {}, {}, "not the name of a .gguf file"),
+        ("owner/repo", {"files": ["README.md"]}, {}, "no config.json with weights"),
+        ("owner/repo", {"files": [*SMALL, INDEX, SHARDS[0]]}, {}, f"lacks {SHARDS[1]}"),
+    ],
+)
+def test_a_hub_fault_is_one_line(name, state, env, reason, hub):
+    vars(hub).update(state)
+    hub.env |= env
+    assert reason in hub.find(name, status=3)

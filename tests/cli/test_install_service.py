@@ -1,0 +1,103 @@
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from sessions.cli import main
+from sessions.config.loading import load_settings
+from tests.support.server import ROOT, Server
+from tests.support.tiny import build_adapter, build_model
+
+
+def install(folder, *flags):
+    return CliRunner().invoke(
+        main, ["service", "install", "--unit-dir", str(folder), *map(str, flags)]
+    )
+
+
+def analyze(*arguments):
+    if not shutil.which("systemd-analyze"):
+        pytest.skip("needs systemd-analyze: apt-get install systemd")
+    run = subprocess.run(["systemd-analyze", *map(str, arguments)], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout + run.stderr
+
+
+def assert_hardened(unit):
+    exposure = re.search(
+        r"exposure level .*: ([\d.]+)", analyze("security", "--offline=true", unit)
+    )
+    assert float(exposure[1]) <= 2.1
+    settings = re.findall(r"^\w.*", unit.read_text(), re.M)
+    assert "DeviceAllow=char-nvidia* rw" in settings
+    assert not re.search("PrivateDevices|MemoryDenyWrite|ProcSubset|@resources", "".join(settings))
+
+
+@pytest.mark.parametrize("name", ["sessions.service", "sessions-user.service"])
+def test_the_shipped_units_verify(tmp_path, name):
+    text = (ROOT / "systemd" / name).read_text()
+    (unit := tmp_path / name).write_text(re.sub(r"(?<=ExecStart=)\S+", sys.executable, text))
+    assert analyze("verify", unit) == ""
+    if "user" not in name:
+        assert_hardened(unit)
+
+
+def test_the_example_configuration_loads():
+    assert load_settings(file=str(ROOT / "systemd/sessions.toml"), environ={}).port == 8013
+
+
+@pytest.mark.parametrize("user", [[], ["--user"]])
+def test_an_installed_unit_verifies_and_its_command_serves(tmp_path, monkeypatch, user):
+    monkeypatch.chdir(tmp_path)
+    build_adapter(build_model(tmp_path / "my 100% model"), tmp_path / "tuned")
+    (tmp_path / "keys").write_text("secret-and-long\n")
+    flags = [
+        "-m",
+        "my 100% model",
+        "-l",
+        "a=tuned",
+        "--api-key-file",
+        "keys",
+        "--no-draft",
+        "--port",
+        0,
+    ]
+    result = install(
+        tmp_path, *user, *flags, "--data-dir", "data", "--generation", '{"max_length": 2}'
+    )
+    assert "restart sessions" in result.output
+    unit = tmp_path / "sessions.service"
+    text = unit.read_text()
+    assert analyze("verify", unit) == ""
+    assert f"LoadCredential=api-key:{tmp_path}/keys" in text and "secret" not in text
+    if not user:
+        assert_hardened(unit)
+        assert f"BindPaths={tmp_path}/data" in text
+    command = shlex.split(re.search(r"^ExecStart=(.*)", text, re.M)[1].replace("%%", "%"))
+    assert re.search("--device=(cpu|cuda)", " ".join(command))
+    with Server(tmp_path / "run", command=command, cwd="/") as server:
+        assert server.complete("a", lora="a", ignore_eos=True)["tokens"] == 2
+
+
+def test_it_never_overwrites_silently_or_writes_a_key(tmp_path):
+    assert [install(tmp_path, "--device", "cpu").exit_code for _ in range(2)] == [0, 0]
+    assert "--force" in install(tmp_path, "--device", "cuda").output
+    assert "--device=cpu" in (tmp_path / "sessions.service").read_text()
+    assert install(tmp_path, "--device", "cuda", "--force").exit_code == 0
+    assert "--api-key-file" in install(tmp_path, "--api-key", "secret-and-long", "--force").output
+
+
+def test_variables_and_a_files_relative_paths_reach_the_unit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.toml").write_text('data_dir = "chats"\ndevice = "cpu"')
+    monkeypatch.setenv("SESSIONS_CONFIG", "a.toml")
+    monkeypatch.setenv("SESSIONS_SLOTS", "2")
+    assert install(tmp_path, "--user").exit_code == 0
+    flags = f"serve --slots=2 --data-dir={tmp_path}/chats --config={tmp_path}/a.toml\n"
+    assert flags in (tmp_path / "sessions.service").read_text()
+    monkeypatch.setenv("SESSIONS_API_KEY", "secret-and-long")
+    assert "--api-key-file" in install(tmp_path, "--user", "--force").output

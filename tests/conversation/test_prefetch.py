@@ -1,0 +1,176 @@
+import threading
+
+import pytest
+
+from sessions.conversation.records import Address
+from sessions.engine.kv_cache.prefetch import MOST_FORECASTS
+from tests.support.engine import settle
+from tests.support.scripted import ByteVocabulary, ScriptedBackend, reciting
+from tests.support.tiny import CHATML
+
+pytestmark = pytest.mark.usefixtures("quick_idle")
+
+PERSONA = ("system", "You keep the lighthouse. " * 12)
+OWN = len("Hi\nASSISTANT:")
+
+
+@pytest.fixture
+def eager(make_bot):
+    def eager(backend=None, **settings):
+        return make_bot(backend, **{"read_ahead": True} | settings)
+
+    return eager
+
+
+def waited_for(bot, query="Hi", **fields):
+    """The prompt tokens that a turn has to compute once the engine has come to rest."""
+    settle(bot.service.engine)
+    reply = bot.say(query, **fields)
+    return reply.prompt_tokens - reply.finished.cached_tokens
+
+
+def test_the_persona_the_scaffolding_and_a_changed_history_are_read_ahead(eager):
+    bot = eager()
+    bot.put(PERSONA)
+    assert [waited_for(bot), waited_for(bot)] == [OWN, OWN]
+    bot.put(("system", "Now you keep bees."), resume=True)
+    assert waited_for(bot) == OWN
+
+
+def test_it_has_an_off_switch(eager):
+    bot = eager(read_ahead=False)
+    bot.put(PERSONA)
+    assert waited_for(bot) > len(PERSONA[1])
+
+
+def test_it_reads_under_the_adapter_of_the_conversation_or_the_last_turn(eager):
+    bot = eager(ScriptedBackend(reciting(b" Fine."), adapters=["x", "y"]))
+    bot.put(PERSONA, settings={"lora": "x"})
+    assert waited_for(bot) == OWN < waited_for(bot, lora="y")
+    assert waited_for(bot, lora="y") == OWN
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+@pytest.mark.parametrize("max_length", [16, 0])
+@pytest.mark.parametrize("template", [None, CHATML], ids=["affixes", "jinja"])
+def test_no_turn_waits_for_a_window_that_moves(eager, slots, max_length, template):
+    vocabulary = ByteVocabulary(chat_template=template)
+    bot = eager(
+        ScriptedBackend(reciting(b" Fine."), vocabulary, context=1024, slots=slots), state_disk=0
+    )
+    bot.put(PERSONA, settings={"max_length": max_length})
+    queries = [f"Line {n}" + "." * (n * 7 % 40) for n in range(45)]
+    beyond_the_query = {waited_for(bot, query) - len(query) for query in queries}
+    assert beyond_the_query == {13 if template else OWN - 2}
+    assert bot.plan("Hi").dropped_messages > 50
+
+
+def test_a_history_that_is_put_too_long_has_its_window_read(eager):
+    bot = eager(ScriptedBackend(reciting(b" Fine."), context=1024))
+    bot.put(PERSONA, *[(role, f"Line {n}") for n in range(500) for role in ("user", "assistant")])
+    assert waited_for(bot) == OWN
+
+
+def test_after_a_start_without_its_state_the_recent_conversations_are_read(eager):
+    eager(state_disk=0).put(PERSONA)
+    assert waited_for(eager(state_disk=0)) == OWN
+
+
+def test_a_request_waits_for_one_small_step_at_most(eager):
+    bot = eager()
+    engine, reading, arrived = bot.service.engine, threading.Event(), threading.Event()
+    submit = engine.submit
+    engine.submit = lambda request: (submit(request), arrived.set())[0]
+    bot.backend.steps.clear()
+    bot.backend.before_step = lambda chunks: (reading.set(), arrived.wait())
+    bot.put(("system", "x" * 3000))
+    reading.wait()
+    list(bot.complete("?", max_length=1))
+    settle(engine)
+    sizes = [len(chunks[0].tokens) for chunks, _ in bot.backend.steps]
+    assert sizes[:2] == [64, 1] and max(sizes) == 64 and sum(sizes) == 1 + 3000 + len("USER: ")
+
+
+@pytest.mark.parametrize("ram", [0, 0.1, 1.5])
+def test_new_conversations_never_push_out_those_in_use(eager, ram):
+    bot = eager(ScriptedBackend(reciting(b" Fine."), slots=3), state_ram=ram, state_disk=0)
+    for name in "abc":
+        bot.address = Address(name)
+        bot.put(("system", name * 300))
+        bot.say("Hi")
+    for n in range(40):
+        bot.address = Address(n)
+        bot.put(("system", f"{n} " * 100))
+        settle(bot.service.engine)
+    for name in "cba":
+        bot.address = Address(name)
+        assert waited_for(bot) <= len("\nUSER: ") + OWN
+
+
+def test_read_ahead_displaces_state_that_has_long_been_unused(eager):
+    bot = eager(ScriptedBackend(reciting(b" Fine."), slots=2), state_ram=1.2, state_disk=0)
+    for name in "abcdef":
+        bot.address = Address(name)
+        bot.put(("system", name * 300))
+        bot.say("Hi")
+    settle(engine := bot.service.engine)
+    for held in [*engine._slots.free, *engine._slots._states._ram]:
+        held.used -= 3600
+    for name in "xyz":
+        bot.address = Address(name)
+        bot.put(("system", name * 300))
+        settle(engine)
+    for name in "xyz":
+        bot.address = Address(name)
+        assert waited_for(bot) == OWN
+
+
+def test_it_ends_for_a_model_that_stops_rewinding_past_its_window(eager):
+    bot = eager()
+    bot.put(PERSONA)
+    bot.say("A long first turn. " * 10)
+    settle(bot.service.engine)
+    bot.backend.can_rewind = False
+    bot.address = Address("another")
+    bot.put(("system", PERSONA[1] + "And bees."))
+    assert waited_for(bot) == OWN
+    assert bot.backend.computed < 1000
+
+
+def test_ten_thousand_new_conversations_leave_a_bounded_amount_to_do(eager):
+    bot = eager(state_disk=0)
+    held = threading.Event()
+    bot.backend.before_step = lambda chunks: held.wait()
+    with bot.service.store._file._connection() as db:
+        db.execute("PRAGMA synchronous = OFF")
+    for n in range(10_000):
+        bot.address = Address(n)
+        bot.put(("system", f"{n} " * 20))
+    held.set()
+    assert waited_for(bot) == OWN
+    assert bot.backend.computed < (MOST_FORECASTS + 2) * 110
+
+
+def test_at_rest_the_engine_never_wakes(eager):
+    bot = eager()
+    bot.put(PERSONA)
+    bot.say("Hi")
+    settle(engine := bot.service.engine)
+    woke = threading.Event()
+    engine._quiet_from = 0
+    threading.Event().wait(0.05)
+    engine._admit = woke.set
+    assert not woke.wait(0.3)
+
+
+def test_deleting_a_conversation_deletes_its_state(eager, tmp_path):
+    bot = eager()
+    bot.put(PERSONA)
+    waited_for(bot)
+    settle(bot.service.engine)
+    assert len(list(tmp_path.glob("cache/state/*/*"))) == 1
+    bot.conversations.delete(bot.address)
+    assert list(tmp_path.glob("cache/state/*/*")) == []
+    text = PERSONA[1] + "USER: Hi"
+    *_, reply = bot.complete(text)
+    assert reply.finished.cached_tokens == 0
