@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.results import HEADER, paired
 from sessions.config.settings import EngineSettings
 from sessions.engine.base import Request
-from sessions.engine.generation import Generation
+from sessions.engine.generation import SamplingParams
 from sessions.errors import StartError
 
 _CONTEXT, _SLOTS = 1024, 8
@@ -39,10 +39,10 @@ class Library:
             model, cache, tokenizer, paged=paged, max_batch_size=_SLOTS if paged else 1
         )
         self._sampling = ExLlamaV2Sampler.Settings(
-            temperature=Generation.temperature,
-            top_k=Generation.top_k,
-            top_p=Generation.top_p,
-            token_repetition_penalty=Generation.repetition_penalty,
+            temperature=SamplingParams.temperature,
+            top_k=SamplingParams.top_k,
+            top_p=SamplingParams.top_p,
+            token_repetition_penalty=SamplingParams.repetition_penalty,
         )
 
     def rate(self, streams: int, length: int, round: int) -> float:
@@ -52,19 +52,19 @@ class Library:
 
 
 def _engine_rate(engine, streams: int, length: int, round: int) -> float:
-    generation, encode = (
-        Generation(max_length=length, ignore_eos=True),
-        engine.model.vocabulary.encode,
+    params, encode = (
+        SamplingParams(max_length=length, ignore_eos=True),
+        engine.model.tokenizer.encode,
     )
     began = time.perf_counter()
-    running = [engine.submit(Request(encode(p), generation)) for p in _prompts(streams, round)]
+    running = [engine.submit(Request(encode(p), params)) for p in _prompts(streams, round)]
     return sum(list(stream)[-1].tokens for stream in running) / (time.perf_counter() - began)
 
 
 def measure(model: Path | None, scratch: Path, rounds: int, length: int) -> None:
     from sessions.backends.exllama import library
     from sessions.backends.loader import load_backend
-    from sessions.engine.engine import Engine
+    from sessions.engine.engine import LocalEngine
 
     if problem := library.problem():
         sys.exit(f"This benchmark runs ExLlamaV2, but {problem}.")
@@ -84,7 +84,7 @@ def measure(model: Path | None, scratch: Path, rounds: int, length: int) -> None
         length=_CONTEXT,
         slots=_SLOTS,
     )
-    engine = Engine(partial(load_backend, settings), settings)
+    engine = LocalEngine(partial(load_backend, settings), settings)
     paged = library.load(settings).attn.has_flash_attn_with_paged
     peer = Library(model, paged)
     print(HEADER)

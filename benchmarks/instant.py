@@ -5,7 +5,7 @@ import json
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
+from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 
 _REPLY_TOKENS = 48
 
@@ -13,15 +13,15 @@ parser = argparse.ArgumentParser()
 for name, kind in (("model", Path), ("--host", str), ("--port", int)):
     parser.add_argument(name, type=kind)
 arguments = parser.parse_args()
-vocabulary = LlamaVocabulary(arguments.model)
-tokens = vocabulary.encode("Nobody knows, but the tale goes on. " * 9)[: _REPLY_TOKENS - 1]
+tokenizer = LlamaTokenizer(arguments.model)
+tokens = tokenizer.encode("Nobody knows, but the tale goes on. " * 9)[: _REPLY_TOKENS - 1]
 STREAM = b"".join(
     b"data: %s\n\n"
     % json.dumps(
-        {"content": vocabulary.text_of(token), "tokens": [token], "stop": False}
+        {"content": tokenizer.text_of(token), "tokens": [token], "stop": False}
         | {"index": 0, "id_slot": -1, "tokens_predicted": count, "tokens_evaluated": 1000}
     ).encode()
-    for count, token in enumerate([*tokens, min(vocabulary.end_tokens)], 1)
+    for count, token in enumerate([*tokens, min(tokenizer.end_tokens)], 1)
 )
 FACTS = {
     "/health": {},
@@ -38,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers["Content-Length"]))
         if self.path == "/tokenize":
-            encoded = vocabulary.encode(json.loads(body)["content"])
+            encoded = tokenizer.encode(json.loads(body)["content"])
             self._answer(json.dumps({"tokens": encoded}).encode())
         else:
             self._answer(STREAM)

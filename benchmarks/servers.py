@@ -15,7 +15,7 @@ from uuid import uuid4
 
 import psutil
 
-from sessions.engine.generation import Generation
+from sessions.engine.generation import SamplingParams
 
 Json = dict[str, Any]
 
@@ -155,11 +155,11 @@ class PeerBot:
         body = {
             "n_predict": max_length,
             "samplers": ["penalties", "top_k", "temperature", "top_p"],
-            "repeat_penalty": fields.pop("repetition_penalty", Generation.repetition_penalty),
+            "repeat_penalty": fields.pop("repetition_penalty", SamplingParams.repetition_penalty),
             "repeat_last_n": 4096,
-            "top_k": Generation.top_k,
-            "temperature": Generation.temperature,
-            "top_p": Generation.top_p,
+            "top_k": SamplingParams.top_k,
+            "temperature": SamplingParams.temperature,
+            "top_p": SamplingParams.top_p,
         } | fields
         while True:
             turns = (f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in self._messages)

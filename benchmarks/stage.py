@@ -11,7 +11,7 @@ from benchmarks.results import Result, paired
 from benchmarks.servers import Ours, Peer
 from benchmarks.texts import Texts
 from sessions.backends.convert import checkpoint_to_gguf
-from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
+from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.backends.model_source import find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,7 +25,7 @@ class Stage:
         self.long_rounds = -(-rounds // 3)
         """For workloads in which one measurement takes many seconds."""
         self.gguf = checkpoint_to_gguf(find_model(MODEL), scratch / "cache", "q8_0")
-        self.texts = Texts(LlamaVocabulary(self.gguf))
+        self.texts = Texts(LlamaTokenizer(self.gguf))
 
     @contextmanager
     def sides(self, *, context: int = 4096, slots: int = 4) -> Iterator[Sides]:

@@ -2,7 +2,7 @@
 
 import random
 
-from sessions.tokenizer import Vocabulary
+from sessions.tokenizer import Tokenizer
 
 _WORDS = """
 the a old small quiet bright river garden market station letter window morning evening teacher
@@ -22,8 +22,8 @@ PASSAGE = (
 
 
 class Texts:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
         self._random = random.Random(0)
 
     def reseed(self, seed: str) -> None:
@@ -34,7 +34,7 @@ class Texts:
 
     def persona(self, tokens: int) -> list[dict[str, str]]:
         text = ""
-        while len(self._vocabulary.encode(text)) < tokens:
+        while len(self._tokenizer.encode(text)) < tokens:
             text += self.sentence() + " "
         return [{"role": "system", "content": text}]
 
@@ -44,5 +44,5 @@ class Texts:
         while tokens > 25:
             for role, words in (("user", 12), ("assistant", 24)):
                 messages.append({"role": role, "content": self.sentence(words)})
-                tokens -= len(self._vocabulary.encode(messages[-1]["content"])) + 5
+                tokens -= len(self._tokenizer.encode(messages[-1]["content"])) + 5
         return messages

@@ -7,7 +7,7 @@ class StartError(Exception):
     exit_status = 4  # The units do not restart on it, and gunicorn starts no other worker.
 
 
-class NotYet(StartError):
+class RetryableStartError(StartError):
     """A later start may work with nothing changed: the network or a GPU is not ready."""
 
     exit_status = 3  # gunicorn starts no other worker on this one either.

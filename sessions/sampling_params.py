@@ -85,7 +85,7 @@ _TOKEN_ID: TypeAdapter[int] = TypeAdapter(Annotated[Integer, Field(ge=0)])
 _BIAS: TypeAdapter[float] = TypeAdapter(Annotated[Number, Field(ge=-1e20, le=1e20)])
 
 
-class GenerationFields(Fields):
+class SamplingFields(Fields):
     max_length: Count | None = Field(
         None, validation_alias=AliasChoices("max_length", "max_new_tokens", "max_tokens")
     )
@@ -135,7 +135,7 @@ class GenerationFields(Fields):
 
     def given(self) -> dict[str, Any]:
         """The generation fields that were set."""
-        values = ((name, getattr(self, name)) for name in GenerationFields.model_fields)
+        values = ((name, getattr(self, name)) for name in SamplingFields.model_fields)
         return {name: value for name, value in values if value is not None}
 
     @model_validator(mode="after")

@@ -7,19 +7,19 @@ from functools import partial
 from pathlib import Path
 
 from sessions.backends.base import Backend
-from sessions.backends.loader import load_backend, load_vocabulary
+from sessions.backends.loader import load_backend, load_tokenizer
 from sessions.config.settings import Settings
 from sessions.conversation.conversations import Conversations
 from sessions.conversation.expiry import Expiry
 from sessions.conversation.prompt.affix_template import Templates
-from sessions.conversation.responses import Chains
-from sessions.conversation.runner import Completions
+from sessions.conversation.responses import Responses
+from sessions.conversation.runner import ReplyRunner
 from sessions.conversation.store.store import Store
-from sessions.engine.base import Generator
-from sessions.engine.engine import Engine
+from sessions.engine.base import Engine
+from sessions.engine.engine import LocalEngine
 from sessions.errors import InvalidRequest, StartError
 from sessions.hashing import digest
-from sessions.upstream.engine import Upstream
+from sessions.upstream.engine import UpstreamEngine
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Service:
     settings: Settings
     templates: Templates
     store: Store
-    engine: Generator
+    engine: Engine
     conversations: Conversations
-    chains: Chains
+    chains: Responses
     _parts: ExitStack
 
     @property
-    def completions(self) -> Completions:
+    def completions(self) -> ReplyRunner:
         return self.conversations.completions
 
     def close(self) -> None:
@@ -50,10 +50,10 @@ def build_service(
             templates.get(settings.template)
             store = Store(settings.data_folder)
             undo.callback(store.close)
-            engine: Generator = (
-                Upstream(load_vocabulary(settings), settings)
+            engine: Engine = (
+                UpstreamEngine(load_tokenizer(settings), settings)
                 if settings.upstream
-                else Engine(partial(load, settings), settings, _state_folder(settings))
+                else LocalEngine(partial(load, settings), settings, _state_folder(settings))
             )
             undo.callback(engine.close)
             conversations = Conversations(store, templates, engine, settings)
@@ -61,7 +61,7 @@ def build_service(
             raise StartError(f"In the settings: {error}") from None
         if settings.expiry:
             undo.callback(Expiry(store, conversations, settings.expiry).close)
-        chains = Chains(store, conversations.completions, engine, conversations.format)
+        chains = Responses(store, conversations.completions, engine, conversations.format)
         return Service(settings, templates, store, engine, conversations, chains, undo.pop_all())
 
 

@@ -1,6 +1,6 @@
 """What the layers above know of a model: its tokens, and how text becomes them.
 
-Markup is the text of the tokens that give a prompt its structure. `defuse` puts a guard after
+Markup is the text of the tokens that give a prompt its structure. `escape` puts a guard after
 each character of a user's text that could open some; `encode` cuts a prompt at the markup that is
 left, drops the guards and tokenises what lies between as plain text. Safe to use from any thread.
 """
@@ -14,7 +14,7 @@ from enum import IntEnum, auto
 from functools import cached_property, lru_cache
 from itertools import dropwhile, groupby, pairwise
 
-GUARD = "\ud800"
+ESCAPE_MARK = "\ud800"
 """Half of a surrogate pair, which no valid text holds."""
 
 _TAG = re.compile(r"<.+>|\[.+\]")
@@ -45,7 +45,7 @@ class Place(IntEnum):
     AFTER_TEXT = auto()
 
 
-class Vocabulary(ABC):
+class Tokenizer(ABC):
     def __init__(
         self,
         *,
@@ -93,15 +93,15 @@ class Vocabulary(ABC):
 
     def encode_plain(self, text: str) -> Sequence[int]:
         """The tokens of text that goes on from other text, and has no markup."""
-        return self._encode_run(self.defuse(text), Place.AFTER_TEXT)
+        return self._encode_run(self.escape(text), Place.AFTER_TEXT)
 
     def fewest_tokens(self, characters: int) -> int:
         """A lower bound, with which a huge text is refused without tokenising it."""
         return characters // self._longest_piece
 
-    def defuse(self, text: str) -> str:
+    def escape(self, text: str) -> str:
         """Make `text` stay plain text in `encode`, whatever a template cuts from it or adds."""
-        return self._at_opener.sub(rf"\1{GUARD}", text) if self._has_opener(text) else text
+        return self._at_opener.sub(rf"\1{ESCAPE_MARK}", text) if self._has_opener(text) else text
 
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
         """Tokenise a prompt. Markup becomes its token unless it was defused.
@@ -128,7 +128,10 @@ class Vocabulary(ABC):
     def parts(self, text: str) -> list[tuple[str, bool]]:
         """A prompt's text in pieces, each with whether `encode` takes it as markup."""
         return [
-            (part.replace(GUARD, ""), bool(n % 2) and self._added[part].id in self._markup_ids)
+            (
+                part.replace(ESCAPE_MARK, ""),
+                bool(n % 2) and self._added[part].id in self._markup_ids,
+            )
             for n, part in enumerate(self._at_added.split(text))
             if part
         ]
@@ -152,11 +155,11 @@ class Vocabulary(ABC):
         return list(whole) == [t for line in lines for t in self._tokenize(line, Place.AFTER_TEXT)]
 
     def _encode_run(self, run: str, place: Place) -> Sequence[int]:
-        text = run.replace(GUARD, "")
+        text = run.replace(ESCAPE_MARK, "")
         tokens = array("i", self._tokenize(text, place) if text else ())
-        if GUARD in run and not self._markup_ids.isdisjoint(tokens):
+        if ESCAPE_MARK in run and not self._markup_ids.isdisjoint(tokens):
             # The runtime matched markup although told not to: hand it the halves one by one.
-            first, *rest = self._at_markup.sub(rf"\1{GUARD}", text).split(GUARD)
+            first, *rest = self._at_markup.sub(rf"\1{ESCAPE_MARK}", text).split(ESCAPE_MARK)
             tokens = array("i", self._tokenize(first, place))
             for part in rest:
                 tokens.extend(self._tokenize(part, Place.AFTER_TEXT))

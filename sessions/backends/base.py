@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from sessions.hashing import digest
-from sessions.tokenizer import Vocabulary
+from sessions.tokenizer import Tokenizer
 
 T = TypeVar("T")
 Logits = NDArray[np.float32]
@@ -37,7 +37,7 @@ class Chunk:
 class Backend(Protocol):
     kind: str
     """The `type` of replies."""
-    vocabulary: Vocabulary
+    tokenizer: Tokenizer
     adapters: frozenset[str]
     slots: int
     context: int

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from sessions.backends import convert
 from sessions.backends.base import Backend
-from sessions.backends.checkpoint.files import Declined, read_json, reporting
+from sessions.backends.checkpoint.files import UnsupportedModel, read_json, reporting
 from sessions.backends.model_source import find_model
 from sessions.backends.selection import EXLLAMA, LLAMA, TRANSFORMERS, Choice, choices
 from sessions.config.settings import DEFAULT_ADAPTER, ModelSettings
 from sessions.errors import StartError
-from sessions.tokenizer import Vocabulary
+from sessions.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -28,34 +28,34 @@ def load_backend(settings: ModelSettings) -> Backend:
         return _load(first, path, adapters, settings)
     except StartError as error:
         # What llama.cpp fails on without declining it is broken, and would be for any back end.
-        if not fallback or (first.backend == LLAMA and not isinstance(error, Declined)):
+        if not fallback or (first.backend == LLAMA and not isinstance(error, UnsupportedModel)):
             raise
         log.info("Not using %s: %s", first.backend, error)
     gc.collect()  # The failed attempt may still hold video memory.
     return _load(fallback[0], path, adapters, settings)
 
 
-def load_vocabulary(settings: ModelSettings) -> Vocabulary:
+def load_tokenizer(settings: ModelSettings) -> Tokenizer:
     """With no weights, and no runtime for them."""
     path = find_model(settings.model, weights=False)
     if path.is_file():
-        from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
+        from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 
-        return LlamaVocabulary(path)
+        return LlamaTokenizer(path)
     if not path.is_dir():
         raise StartError(
             f"The tokenizer of {settings.model} lies among its weights, which are not here. "
             "Give --model a copy of the file, or the hub id of the model that it was made from."
         )
-    from sessions.backends.checkpoint.tokenizer import CheckpointVocabulary
-    from sessions.backends.checkpoint.tokenizer_files import CheckpointTokenizer
+    from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
+    from sessions.backends.checkpoint.tokenizer_files import TokenizerFiles
 
     with reporting(path, "take the tokenizer from {}"):
         config = read_json(path / "config.json")
         config |= config.get("text_config") or {}
-        source = CheckpointTokenizer(path, config)
+        source = TokenizerFiles(path, config)
         size = config.get("vocab_size") or source.tokenizer.get_vocab_size()
-        return CheckpointVocabulary(source, size, config.get("max_position_embeddings") or 0)
+        return CheckpointTokenizer(source, size, config.get("max_position_embeddings") or 0)
 
 
 def find_adapters(specs: Iterable[str]) -> dict[str, Path]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from sessions.errors import NotYet, StartError
+from sessions.errors import RetryableStartError, StartError
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<file>.+))?", re.ASCII)
 _SPLIT_PART = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)")
@@ -157,7 +157,7 @@ def _download(repo: str, gguf: str | None, weights: bool) -> Path:
     except StartError:
         raise
     except Exception as error:  # The hub's transports share no base class.
-        kind = StartError if _is_final(error) else NotYet
+        kind = StartError if _is_final(error) else RetryableStartError
         raise kind(f"Cannot download {repo}: {_explain(error)}") from error
     if missing := [name for name in needed if not (snapshot / name).is_file()]:
         raise StartError(f"The download of {repo} lacks {missing[0]}. Start again to resume it.")

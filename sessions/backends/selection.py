@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sessions.backends import hardware
-from sessions.backends.checkpoint.files import Declined, quantisation, read_json, reporting
+from sessions.backends.checkpoint.files import UnsupportedModel, quantisation, read_json, reporting
 from sessions.backends.exllama.config import QUANTISATIONS, listed_config
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
@@ -38,7 +38,7 @@ def choices(path: Path, settings: ModelSettings) -> list[Choice]:
         ]
     try:
         listed_config(path)
-    except Declined:
+    except UnsupportedModel:
         return [fallback]
     return [Choice(EXLLAMA, "CUDA works, and it supports the model"), fallback]
 

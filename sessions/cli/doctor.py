@@ -6,8 +6,8 @@ from importlib import metadata
 from importlib.util import find_spec
 
 from sessions.backends import hardware
-from sessions.backends.checkpoint.files import Declined
-from sessions.backends.loader import load_vocabulary
+from sessions.backends.checkpoint.files import UnsupportedModel
+from sessions.backends.loader import load_tokenizer
 from sessions.backends.model_source import find_model
 from sessions.backends.selection import EXLLAMA, LLAMA, choices
 from sessions.config.settings import ModelSettings, UpstreamSettings
@@ -29,7 +29,7 @@ def report(settings: UpstreamSettings) -> Iterator[str]:
     yield from (f"  {line}" for line in _devices())
     yield f"Model {settings.model}"
     if settings.upstream:
-        yield f"  Only its tokenizer, of {len(load_vocabulary(settings))} tokens, and its template."
+        yield f"  Only its tokenizer, of {len(load_tokenizer(settings))} tokens, and its template."
         yield f"  Back end: the upstream at {settings.upstream}, which is checked at the start."
     else:
         yield from (f"  {line}" for line in _choice(settings))
@@ -72,7 +72,7 @@ def _choice(settings: ModelSettings) -> Iterator[str]:
 
             try:
                 check_listed(path)
-            except Declined as declined:
+            except UnsupportedModel as declined:
                 problem = str(declined).removesuffix(".")
         if not problem:
             yield f"Back end: {backend}, as {reason}."

@@ -95,9 +95,9 @@ def humaneval(
     """
     with _explaining():
         from sessions.model_tools import humaneval, humaneval_files, humaneval_scoring
-        from sessions.sampling_params import GenerationFields
+        from sessions.sampling_params import SamplingFields
 
-        given = GenerationFields.parse(sampling, settings).given()
+        given = SamplingFields.parse(sampling, settings).given()
         every = humaneval_files.read_problems(problems, plus=plus)
         if score:
             humaneval_scoring.check(every, plus=plus)

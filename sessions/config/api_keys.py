@@ -12,7 +12,7 @@ DEFAULT_OWNER = "default"
 _NAMED = re.compile(r"([\w.-]+)=([^=].*)")  # A base64 key only ends in equals signs.
 
 
-class Keys:
+class ApiKeys:
     def __init__(self, entries: Iterable[str]) -> None:
         """Each entry is KEY or NAME=KEY."""
         self._owners: dict[bytes, str] = {}

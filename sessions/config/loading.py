@@ -16,10 +16,10 @@ from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter, ValidationError
 
-from sessions.config.api_keys import Keys
+from sessions.config.api_keys import ApiKeys
 from sessions.config.settings import EngineSettings, Settings
 from sessions.errors import InvalidRequest, StartError
-from sessions.sampling_params import GenerationFields
+from sessions.sampling_params import SamplingFields
 from sessions.validation import first_problem, fold_case
 
 log = logging.getLogger(__name__)
@@ -123,7 +123,7 @@ def _with_keys_from_files(settings: Settings, environ: Mapping[str, str]) -> Set
     if file and not keys:
         raise StartError(f"{file} holds no API key. Put one on each line.")
     settings = replace(settings, api_key=(*settings.api_key, *keys))
-    Keys(settings.api_key)
+    ApiKeys(settings.api_key)
     return settings
 
 
@@ -225,7 +225,7 @@ def _split(item: object) -> list[object]:
 
 def _check_generation(settings: Settings) -> None:
     try:
-        unknown = GenerationFields.parse(settings.generation, settings).ignored()
+        unknown = SamplingFields.parse(settings.generation, settings).ignored()
     except InvalidRequest as error:
         raise StartError(f"In the generation settings, {error}") from None
     if unknown:

@@ -35,7 +35,7 @@ class Expiry:
 
     def _sweep(self) -> int:
         cutoff, count = timestamp(-self._age), 0
-        for address in self._store.unchanged_since(cutoff):
+        for conversation_id in self._store.unchanged_since(cutoff):
             if not self._closed.is_set():
-                count += self._conversations.expire(address, cutoff)
+                count += self._conversations.expire(conversation_id, cutoff)
         return count

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from sessions.conversation.store.idempotency import Once
+from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.engine.base import HEARTBEAT_SECONDS, Waiting
 from sessions.errors import Busy, ConversationBusy
 
@@ -22,9 +22,13 @@ class Interrupted(Exception):
 
 class Ticket:
     def __init__(
-        self, gone: Gone = lambda: False, once: Once | None = None, *, generates: bool = False
+        self,
+        gone: Gone = lambda: False,
+        idempotency_key: IdempotencyKey | None = None,
+        *,
+        generates: bool = False,
     ) -> None:
-        self.gone, self.once, self.generates = gone, once, generates
+        self.gone, self.idempotency_key, self.generates = gone, idempotency_key, generates
         self.called, self.left = threading.Event(), threading.Event()
         self.interrupted = False
         """Its conversation was deleted."""
@@ -55,13 +59,18 @@ class TurnQueue:
         self.tickets = 0
 
     def join(
-        self, key: Hashable, gone: Gone, once: Once | None = None, *, generates: bool = True
+        self,
+        key: Hashable,
+        gone: Gone,
+        idempotency_key: IdempotencyKey | None = None,
+        *,
+        generates: bool = True,
     ) -> AbstractContextManager[Ticket]:
-        """A request with `once` goes on if its client leaves, but no retry behind it does."""
-        ticket = Ticket(gone, once, generates=generates)
+        """A keyed request goes on if its client leaves, but no retry behind it does."""
+        ticket = Ticket(gone, idempotency_key, generates=generates)
 
         def place(line: list[Ticket]) -> int:
-            if once and all(other.once != once for other in line):
+            if idempotency_key and all(other.idempotency_key != idempotency_key for other in line):
                 ticket.gone = lambda: False
             # A client that gave up and sent its request again is not counted twice.
             if line and sum(not other.gone() for other in line) > self._per_conversation:

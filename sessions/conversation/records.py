@@ -23,7 +23,7 @@ def timestamp(offset: timedelta = timedelta()) -> str:
 
 
 @dataclass(frozen=True)
-class Address:
+class ConversationId:
     """Names a conversation. `7` and `"7"` are the same one; replies echo `uuid` as it came."""
 
     uuid: str | int
@@ -108,7 +108,7 @@ class Conversation:
         return {"uuid": self.uuid, "template": self.format.template, **times}
 
 
-class Put(NamedTuple):
+class PutResult(NamedTuple):
     uuid: str | int
     created: bool
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
-from sessions.engine.generation import Generation
+from sessions.engine.generation import SamplingParams
 from sessions.errors import Busy, SessionsError
 from sessions.hashing import digest
-from sessions.tokenizer import Vocabulary
+from sessions.tokenizer import Tokenizer
 
 HEARTBEAT_SECONDS = 1.0
 
 FinishReason = Literal["eos", "stop", "length", "tool_calls", "cancelled"]
 
 
-class Source(NamedTuple):
+class CacheOwner(NamedTuple):
     """Whose prompt it is. Attention state is shared only within one owner."""
 
     owner: str = ""
@@ -35,15 +35,15 @@ class Prefix(NamedTuple):
     """It is needed only after the prefix before it has been used."""
 
 
-Forecast = Callable[[], Sequence[Prefix]]
+PrefixHint = Callable[[], Sequence[Prefix]]
 """Says what a conversation's next prompts start with. Called in idle time, if at all."""
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
-    generation: Generation
-    source: Source = field(default_factory=Source)
+    params: SamplingParams
+    cache_owner: CacheOwner = field(default_factory=CacheOwner)
     abandoned: Callable[[], bool] = lambda: False
     """Asked before every step, on the engine's thread, so it must not block."""
     cancelled: threading.Event = field(default_factory=threading.Event)
@@ -57,19 +57,19 @@ class Waiting:
     """Nothing has happened for a heartbeat."""
 
 
-class Likelihood(TypedDict):
+class TopLogprob(TypedDict):
     id: int
     token: str
     logprob: float
 
 
-class Scored(TypedDict):
+class TokenLogprob(TypedDict):
     """A token, with the likeliest ones in its place. A prompt's first token has no `logprob`."""
 
     id: int
     token: str
     logprob: float | None
-    top: list[Likelihood]
+    top: list[TopLogprob]
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Delta:
     index: int = 0
     """Which of the `n` completions it belongs to."""
     ids: Sequence[int] = ()
-    logprobs: Sequence[Scored] = ()
+    logprobs: Sequence[TokenLogprob] = ()
     # The conversation layer finds these in the text.
     reasoning: str = ""
     tool_call: Mapping[str, Any] | None = None
@@ -102,12 +102,12 @@ class Finished:
     index: int = 0
     ids: Sequence[int] = ()
     """All that was sampled, also what has no part in `text`."""
-    logprobs: Sequence[Scored] = ()
+    logprobs: Sequence[TokenLogprob] = ()
     reasoning: str = ""
     tool_calls: Sequence[Mapping[str, Any]] = ()
 
 
-class Stream:
+class EventStream:
     """One request's events, from the thread that makes them to the thread that reads them."""
 
     def __init__(self, completions: int = 1) -> None:
@@ -138,19 +138,19 @@ class Stream:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model:
+class ModelInfo:
     """What the layers above know of the model that generates."""
 
     kind: str
-    vocabulary: Vocabulary
+    tokenizer: Tokenizer
     context: int
     adapters: frozenset[str]
     heals: bool = True
     """It takes `token_healing`."""
 
 
-class Generator(Protocol):
-    model: Model
+class Engine(Protocol):
+    model: ModelInfo
     failure: Exception | None
     """Why it has ended, if it was not asked to."""
     outage: str | None
@@ -165,13 +165,13 @@ class Generator(Protocol):
     def is_stuck(self, seconds: float) -> bool:
         """Whether one piece of work has taken longer than this. Sleeping is not work."""
 
-    def submit(self, request: Request) -> Stream:
+    def submit(self, request: Request) -> EventStream:
         """Queue a request whose prompt is not empty and leaves room for a token."""
 
-    def expect(self, source: Source, forecast: Forecast) -> None:
+    def prefetch(self, cache_owner: CacheOwner, hint: PrefixHint) -> None:
         """A hint, which replaces the source's last one."""
 
-    def forget(self, source: Source) -> None:
+    def forget(self, cache_owner: CacheOwner) -> None:
         """End the source's request, and delete the state that only it used."""
 
     def stop(self, grace_seconds: float = 0) -> None:

@@ -14,12 +14,12 @@ from queue import Empty, SimpleQueue
 from sessions.backends import autotune, hardware
 from sessions.backends.base import Backend, Chunk, Logits
 from sessions.config.settings import EngineSettings
-from sessions.engine.base import Forecast, Model, Request, Source, Stream, stopping
-from sessions.engine.kv_cache.prefetch import ReadAhead
+from sessions.engine.base import CacheOwner, EventStream, ModelInfo, PrefixHint, Request, stopping
+from sessions.engine.kv_cache.prefetch import Prefetcher
 from sessions.engine.kv_cache.slots import Slot, Slots
-from sessions.engine.kv_cache.tiers import States
+from sessions.engine.kv_cache.tiers import CacheTiers
 from sessions.engine.scheduler import Scheduler
-from sessions.engine.sequence import Job
+from sessions.engine.sequence import Sequence
 from sessions.errors import SessionsError
 
 log = logging.getLogger(__name__)
@@ -29,11 +29,11 @@ _QUIET_SECONDS = 0.03  # Before reading ahead: a bot's next request often follow
 
 @dataclass
 class _Forget:
-    source: Source
+    cache_owner: CacheOwner
     done: threading.Event = field(default_factory=threading.Event)
 
 
-class Engine:
+class LocalEngine:
     def __init__(
         self,
         load: Callable[[], Backend],
@@ -46,16 +46,16 @@ class Engine:
         a second team of threads, which slows every later step by a third.
         """
         self._settings, self._state_folder = settings, state_folder
-        self._inbox: SimpleQueue[Job | _Forget | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Sequence | _Forget | None] = SimpleQueue()
         self._inbox_lock = threading.Lock()
         self._deadline = math.inf
         self._ended = False
         self.failure: Exception | None = None
         self.outage: str | None = None
         self._quiet_from, self._working_since = 0.0, math.inf
-        self._waiting: deque[Job] = deque()
-        self._running: dict[Job, Slot] = {}
-        loaded: Future[Model] = Future()
+        self._waiting: deque[Sequence] = deque()
+        self._running: dict[Sequence, Slot] = {}
+        loaded: Future[ModelInfo] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(load, loaded), name="engine", daemon=True
         )
@@ -73,25 +73,25 @@ class Engine:
     def is_stuck(self, seconds: float) -> bool:
         return time.monotonic() - self._working_since > seconds
 
-    def submit(self, request: Request) -> Stream:
+    def submit(self, request: Request) -> EventStream:
         if not self.accepting:  # Before the jobs are made, which can take long.
             raise stopping()
-        stream = Stream(request.generation.n)
-        leader = Job(request, self.model, stream)
+        stream = EventStream(request.params.n)
+        leader = Sequence(request, self.model, stream)
         others = (
-            Job(request, self.model, stream, leader, n) for n in range(1, request.generation.n)
+            Sequence(request, self.model, stream, leader, n) for n in range(1, request.params.n)
         )
         if not all(map(self._post, [leader, *others])):
             raise stopping()
         return stream
 
-    def expect(self, source: Source, forecast: Forecast) -> None:
+    def prefetch(self, cache_owner: CacheOwner, hint: PrefixHint) -> None:
         if self._settings.read_ahead:
-            self._ahead.expect(source, forecast)
+            self._ahead.prefetch(cache_owner, hint)
             self._post(None)
 
-    def forget(self, source: Source) -> None:
-        if self._post(order := _Forget(source)):
+    def forget(self, cache_owner: CacheOwner) -> None:
+        if self._post(order := _Forget(cache_owner)):
             order.done.wait()
 
     def stop(self, grace_seconds: float = 0) -> None:
@@ -106,13 +106,13 @@ class Engine:
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
-    def _post(self, message: Job | _Forget | None) -> bool:
+    def _post(self, message: Sequence | _Forget | None) -> bool:
         with self._inbox_lock:
             if not self._ended:
                 self._inbox.put(message)
             return not self._ended
 
-    def _run(self, load: Callable[[], Backend], loaded: Future[Model]) -> None:
+    def _run(self, load: Callable[[], Backend], loaded: Future[ModelInfo]) -> None:
         try:
             loaded.set_result(self._start(load()))
         except BaseException as error:
@@ -125,20 +125,20 @@ class Engine:
             self.failure = error
         self._end()
 
-    def _start(self, backend: Backend) -> Model:
+    def _start(self, backend: Backend) -> ModelInfo:
         self._backend, settings = backend, self._settings
         rewinds = _warm_up(backend)
         machine = settings.threads or hardware.usable_cores()
         chunk = settings.chunk or autotune.best_chunk(backend, settings.cache_folder, machine)
         chunk = min(chunk, backend.batch_size)
-        self._slots = Slots(backend, States(settings, self._state_folder), rewinds=rewinds)
-        self._ahead = ReadAhead(backend, self._slots, chunk)
+        self._slots = Slots(backend, CacheTiers(settings, self._state_folder), rewinds=rewinds)
+        self._ahead = Prefetcher(backend, self._slots, chunk)
         self._scheduler = Scheduler(
             backend.batch_size, backend.slots, chunk, drafting=settings.draft and rewinds
         )
-        return Model(
+        return ModelInfo(
             kind=backend.kind,
-            vocabulary=backend.vocabulary,
+            tokenizer=backend.tokenizer,
             context=backend.context,
             adapters=backend.adapters,
         )
@@ -167,9 +167,9 @@ class Engine:
         with self._inbox_lock:
             self._ended, self._deadline = True, 0
         self._collect(0)
-        for job in (*self._running, *self._waiting):
-            if not job.done:
-                job.fail(stopping())
+        for sequence in (*self._running, *self._waiting):
+            if not sequence.done:
+                sequence.fail(stopping())
         self._retire()
         if not self.failure:
             self._slots.close()
@@ -183,46 +183,46 @@ class Engine:
             except Empty:
                 return
             seconds, self._quiet_from = 0, time.monotonic() + _QUIET_SECONDS
-            if isinstance(message, Job):
+            if isinstance(message, Sequence):
                 self._waiting.append(message)
-                self._ahead.drop(message.request.source)
+                self._ahead.drop(message.request.cache_owner)
             elif message:
                 try:
-                    self._forget(message.source)
+                    self._forget(message.cache_owner)
                 finally:
                     message.done.set()
 
-    def _forget(self, source: Source) -> None:
-        self._ahead.drop(source)
-        for job in self._running:
-            if job.request.source == source:
-                job.finish("cancelled")
+    def _forget(self, cache_owner: CacheOwner) -> None:
+        self._ahead.drop(cache_owner)
+        for sequence in self._running:
+            if sequence.request.cache_owner == cache_owner:
+                sequence.finish("cancelled")
         self._retire()
-        self._slots.forget(source.user)
+        self._slots.forget(cache_owner.user)
 
     def _admit(self) -> None:
         """Free the slots that nobody waits on, and give free slots out in order of arrival."""
-        for job in [job for job in self._running if job.unwanted]:
-            job.finish("cancelled")
+        for sequence in [sequence for sequence in self._running if sequence.unwanted]:
+            sequence.finish("cancelled")
         self._retire()
-        for job in [job for job in self._waiting if job.called_off]:
-            job.finish("cancelled")
-            self._waiting.remove(job)
-        for job in list(self._waiting) if self._slots.free or not self.accepting else ():
+        for sequence in [sequence for sequence in self._waiting if sequence.called_off]:
+            sequence.finish("cancelled")
+            self._waiting.remove(sequence)
+        for sequence in list(self._waiting) if self._slots.free or not self.accepting else ():
             if not self.accepting:
-                job.fail(stopping())
-            elif not (self._slots.free and job.may_start):
+                sequence.fail(stopping())
+            elif not (self._slots.free and sequence.may_start):
                 continue
-            elif job.unwanted:
-                job.finish("cancelled")
+            elif sequence.unwanted:
+                sequence.finish("cancelled")
             else:
-                job.start()
-                wanted = job.tokens[:1] if job.is_scoring else job.tokens
-                self._running[job] = slot = self._slots.claim(
-                    wanted, job.adapter, job.request.source
+                sequence.start()
+                wanted = sequence.tokens[:1] if sequence.is_scoring else sequence.tokens
+                self._running[sequence] = slot = self._slots.claim(
+                    wanted, sequence.adapter, sequence.request.cache_owner
                 )
-                job.cached_tokens, job.tier = len(slot.tokens), slot.filled_from
-            self._waiting.remove(job)
+                sequence.cached_tokens, sequence.tier = len(slot.tokens), slot.filled_from
+            self._waiting.remove(sequence)
 
     def _step(self) -> None:
         step = self._scheduler.next_step(self._running)
@@ -235,42 +235,42 @@ class Engine:
             self._backend.forward([Chunk(slot.index, [0])])
             self._slots.cut(slot, 0)
         else:
-            for (job, chunk), logits in zip(step.items(), outputs, strict=True):
+            for (sequence, chunk), logits in zip(step.items(), outputs, strict=True):
                 try:
-                    self._advance(job, chunk, logits)
+                    self._advance(sequence, chunk, logits)
                 except Exception as error:
-                    self._recover([job], error)
+                    self._recover([sequence], error)
         self._retire()
 
-    def _advance(self, job: Job, chunk: Chunk, logits: Logits) -> None:
-        slot = self._running[job]
+    def _advance(self, sequence: Sequence, chunk: Chunk, logits: Logits) -> None:
+        slot = self._running[sequence]
         slot.tokens += chunk.tokens
-        if job.is_scoring:
-            job.score(len(slot.tokens) - len(chunk.tokens), logits)
+        if sequence.is_scoring:
+            sequence.score(len(slot.tokens) - len(chunk.tokens), logits)
         elif chunk.outputs:
-            job.suspect = False
-            job.advance(logits, draft=chunk.tokens[len(chunk.tokens) - chunk.outputs + 1 :])
-            if len(slot.tokens) >= len(job.tokens):  # Part of the draft was wrong.
-                self._slots.cut(slot, len(job.tokens) - 1)
+            sequence.suspect = False
+            sequence.advance(logits, draft=chunk.tokens[len(chunk.tokens) - chunk.outputs + 1 :])
+            if len(slot.tokens) >= len(sequence.tokens):  # Part of the draft was wrong.
+                self._slots.cut(slot, len(sequence.tokens) - 1)
                 if not slot.tokens:  # Past its sliding window, a model may no longer rewind.
                     self._scheduler.drafting = False
 
-    def _recover(self, jobs: list[Job], error: Exception) -> None:
+    def _recover(self, sequences: list[Sequence], error: Exception) -> None:
         """A failing job fails alone: those that failed together start over, one at a time."""
-        for job in jobs:
-            self._slots.cut(self._running[job], 0)
-            job.suspect = True
-        if len(jobs) > 1:
+        for sequence in sequences:
+            self._slots.cut(self._running[sequence], 0)
+            sequence.suspect = True
+        if len(sequences) > 1:
             log.warning("A step failed (%s), so its requests are retried one by one.", error)
         elif isinstance(error, SessionsError):
-            jobs[0].fail(error)
+            sequences[0].fail(error)
         else:
             log.error("Generation failed.", exc_info=error)
-            jobs[0].fail(SessionsError(f"Generation failed: {error}. Nothing was stored."))
+            sequences[0].fail(SessionsError(f"Generation failed: {error}. Nothing was stored."))
 
     def _retire(self) -> None:
-        for job in [job for job in self._running if job.done]:
-            self._slots.release(self._running.pop(job))
+        for sequence in [sequence for sequence in self._running if sequence.done]:
+            self._slots.release(self._running.pop(sequence))
 
 
 def _warm_up(backend: Backend) -> bool:

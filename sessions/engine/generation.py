@@ -8,7 +8,7 @@ from sessions.sampling_params import CONSTRAINTS, SAMPLERS
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generation:
+class SamplingParams:
     """The generation fields with their defaults."""
 
     max_length: int = 256

@@ -3,11 +3,11 @@
 import time
 from typing import Any
 
-from sessions.engine.base import Delta, Finished, FinishReason, Scored, Stream
+from sessions.engine.base import Delta, EventStream, Finished, FinishReason, TokenLogprob
 from sessions.engine.constraints.grammar import stop_grammars
-from sessions.engine.generation import Generation
+from sessions.engine.generation import SamplingParams
 from sessions.engine.stops import Detokenizer, StopGate, StopPattern
-from sessions.tokenizer import Vocabulary
+from sessions.tokenizer import Tokenizer
 
 Ending = tuple[FinishReason, str | None]
 """The reason, and the text of the stop."""
@@ -16,21 +16,21 @@ Ending = tuple[FinishReason, str | None]
 class Output:
     def __init__(
         self,
-        stream: Stream,
-        generation: Generation,
-        vocabulary: Vocabulary,
+        stream: EventStream,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
         index: int,
         skip: int = 0,
     ) -> None:
-        self._stream, self._generation, self._index = stream, generation, index
-        self._vocabulary = vocabulary
-        strings = [stop for stop in generation.stop if isinstance(stop, str)]
-        self._stop_tokens = {stop for stop in generation.stop if isinstance(stop, int)}
-        self._detokenizer = Detokenizer(vocabulary, strings, skip)
-        patterns = stop_grammars(generation)
+        self._stream, self._params, self._index = stream, params, index
+        self._tokenizer = tokenizer
+        strings = [stop for stop in params.stop if isinstance(stop, str)]
+        self._stop_tokens = {stop for stop in params.stop if isinstance(stop, int)}
+        self._detokenizer = Detokenizer(tokenizer, strings, skip)
+        patterns = stop_grammars(params)
         self._gate = StopGate(strings, StopPattern(*patterns) if patterns else None)
         self.ids: list[int] = []
-        self.logprobs: list[Scored] = []
+        self.logprobs: list[TokenLogprob] = []
         self._text: list[str] = []
         self._ids_sent = self._logprobs_sent = 0
         self._submitted = self.started = time.perf_counter()
@@ -42,16 +42,16 @@ class Output:
 
     def anew(self) -> "Output":
         """For another try, with the clock still running."""
-        output = Output(self._stream, self._generation, self._vocabulary, self._index)
+        output = Output(self._stream, self._params, self._tokenizer, self._index)
         output._submitted = self._submitted
         return output
 
     def add(self, token: int) -> Ending | None:
         self.ids.append(token)
-        if token in self._vocabulary.end_tokens:
+        if token in self._tokenizer.end_tokens:
             return "eos", None
         if token in self._stop_tokens:
-            return "stop", self._vocabulary.text_of(token)
+            return "stop", self._tokenizer.text_of(token)
         self._release(self._gate.feed(self._detokenizer.feed(token)))
         return None if self._gate.stopped_at is None else ("stop", self._gate.stopped_at)
 
@@ -78,7 +78,7 @@ class Output:
         if not self._text:
             self._first_text_seconds = time.perf_counter() - self._submitted
         self._text.append(text)
-        if self._generation.stream:
+        if self._params.stream:
             ids, logprobs = self.ids[self._ids_sent :], self.logprobs[self._logprobs_sent :]
             self._ids_sent, self._logprobs_sent = len(self.ids), len(self.logprobs)
             self._stream.put(Delta(text, self._index, ids, logprobs))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from sessions.backends.base import BASE_MODEL, Chunk
 from sessions.engine.kv_cache.slots import Slot
-from sessions.engine.sequence import Job
+from sessions.engine.sequence import Sequence
 
 STEPS_PER_ADAPTER = 16
 """A step holds one adapter, and a switch is not free, so adapters take turns of this length."""
@@ -23,36 +23,44 @@ class Scheduler:
         self._adapter = BASE_MODEL
         self._steps_left = 0
 
-    def next_step(self, running: Mapping[Job, Slot]) -> dict[Job, Chunk]:
+    def next_step(self, running: Mapping[Sequence, Slot]) -> dict[Sequence, Chunk]:
         """One token from each generating job, and a bounded part of the unread prompts."""
-        if suspect := next((job for job in running if job.suspect), None):
+        if suspect := next((sequence for sequence in running if sequence.suspect), None):
             return {suspect: _chunk(suspect, running[suspect], self._batch_size)}
-        unread = {job: len(job.tokens) - len(slot.tokens) for job, slot in running.items()}
+        unread = {
+            sequence: len(sequence.tokens) - len(slot.tokens) for sequence, slot in running.items()
+        }
         adapter = self._next_adapter(running)
-        jobs = [job for job in running if job.adapter == adapter]
-        step = {job: _chunk(job, running[job], 1) for job in jobs if unread[job] == 1}
-        if len(step) == len(jobs):
+        sequences = [sequence for sequence in running if sequence.adapter == adapter]
+        step = {
+            sequence: _chunk(sequence, running[sequence], 1)
+            for sequence in sequences
+            if unread[sequence] == 1
+        }
+        if len(step) == len(sequences):
             is_full = len(running) == self._slots > 1
             return self._with_drafts(step) if self.drafting and not is_full else step
         room = self._batch_size - len(step)
-        if any(job.sampled for job in running):
+        if any(sequence.sampled for sequence in running):
             room = min(room, self._chunk)
         # The shortest goes first, so that a chat's next line does not wait behind a long prompt.
-        for job in sorted((job for job in jobs if job not in step), key=unread.__getitem__):
+        for sequence in sorted(
+            (sequence for sequence in sequences if sequence not in step), key=unread.__getitem__
+        ):
             if room > 0:
-                step[job] = _chunk(job, running[job], room)
-                room -= len(step[job].tokens)
+                step[sequence] = _chunk(sequence, running[sequence], room)
+                room -= len(step[sequence].tokens)
         return step
 
-    def _with_drafts(self, step: dict[Job, Chunk]) -> dict[Job, Chunk]:
+    def _with_drafts(self, step: dict[Sequence, Chunk]) -> dict[Sequence, Chunk]:
         each = min(LONGEST_DRAFTING_STEP, self._batch_size) // len(step) - 1
-        for job, chunk in step.items():
-            if each > 0 and job.sampled and (draft := job.draft(each)):
-                step[job] = Chunk(chunk.slot, [*chunk.tokens, *draft], outputs=1 + len(draft))
+        for sequence, chunk in step.items():
+            if each > 0 and sequence.sampled and (draft := sequence.draft(each)):
+                step[sequence] = Chunk(chunk.slot, [*chunk.tokens, *draft], outputs=1 + len(draft))
         return step
 
-    def _next_adapter(self, running: Mapping[Job, Slot]) -> str:
-        wanted = sorted({job.adapter for job in running})
+    def _next_adapter(self, running: Mapping[Sequence, Slot]) -> str:
+        wanted = sorted({sequence.adapter for sequence in running})
         if self._steps_left <= 0 or self._adapter not in wanted:
             self._adapter = next((name for name in wanted if name > self._adapter), wanted[0])
             self._steps_left = STEPS_PER_ADAPTER
@@ -60,14 +68,14 @@ class Scheduler:
         return self._adapter
 
 
-def _chunk(job: Job, slot: Slot, most: int) -> Chunk:
+def _chunk(sequence: Sequence, slot: Slot, most: int) -> Chunk:
     start = len(slot.tokens)
-    end = min(start + most, len(job.tokens))
-    if job.is_scoring:
-        end = min(end, start + _LONGEST_SCORED_CHUNK, len(job.tokens) - 1)
-        return Chunk(slot.index, job.tokens[start:end], outputs=end - start)
+    end = min(start + most, len(sequence.tokens))
+    if sequence.is_scoring:
+        end = min(end, start + _LONGEST_SCORED_CHUNK, len(sequence.tokens) - 1)
+        return Chunk(slot.index, sequence.tokens[start:end], outputs=end - start)
     # A step's size shows in the logits' last digits. A repeated prompt has only its last token
     # computed, so under a seed that token gets a step to itself the first time too.
-    if job.request.generation.seed != -1 and start + 1 < end == len(job.tokens):
+    if sequence.request.params.seed != -1 and start + 1 < end == len(sequence.tokens):
         end -= 1
-    return Chunk(slot.index, job.tokens[start:end], outputs=int(end == len(job.tokens)))
+    return Chunk(slot.index, sequence.tokens[start:end], outputs=int(end == len(sequence.tokens)))

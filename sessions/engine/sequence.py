@@ -1,65 +1,65 @@
 """One completion inside the engine: its tokens so far, and when it ends."""
 
 import time
-from collections.abc import Sequence
+from collections import abc
 
 from sessions.backends.base import Logits
-from sessions.engine.base import FinishReason, Model, Request, Stream
+from sessions.engine.base import EventStream, FinishReason, ModelInfo, Request
 from sessions.engine.constraints import matcher
 from sessions.engine.constraints.grammar import constraint_grammar
 from sessions.engine.output import Output
 from sessions.engine.sampling import logprobs
 from sessions.engine.sampling.filters import Candidates
 from sessions.engine.sampling.sampler import Sampler
-from sessions.engine.speculative import Drafter
+from sessions.engine.speculative import PromptLookup
 from sessions.errors import InvalidRequest, SessionsError
 
 _MOST_ECHOED_LOGPROBS = 1_000_000  # Each is an object in memory, and then in the reply.
 
 
-class Job:
+class Sequence:
     def __init__(
         self,
         request: Request,
-        model: Model,
-        stream: Stream,
-        leader: "Job | None" = None,
+        model: ModelInfo,
+        stream: EventStream,
+        leader: "Sequence | None" = None,
         index: int = 0,
     ) -> None:
         """Of `n` completions the first is the `leader`, which reads the prompt for all."""
-        generation, vocabulary = request.generation, model.vocabulary
+        params, tokenizer = request.params, model.tokenizer
         self.request, self.stream, self._leader = request, stream, leader
-        self.adapter = generation.lora
+        self.adapter = params.lora
         self.cached_tokens, self.tier = 0, "slot"
         self.done = False
         self.suspect = False
         """It was in a step that failed, and runs alone until it has shown that it works."""
 
-        healed = matcher.healable(vocabulary, request.prompt) if generation.token_healing else b""
+        healed = matcher.healable(tokenizer, request.prompt) if params.token_healing else b""
         self.tokens = list(request.prompt[:-1] if healed else request.prompt)
         """The prompt, then what was sampled."""
         self._prompt_length = len(self.tokens)
-        self._limit = generation.limit(model.context - len(request.prompt))
-        self._vocabulary = vocabulary
-        self._sampler = Sampler(generation, vocabulary, self.tokens, request.entropy, index)
+        self._limit = params.limit(model.context - len(request.prompt))
+        self._tokenizer = tokenizer
+        self._sampler = Sampler(params, tokenizer, self.tokens, request.entropy, index)
         self._constraint, self._first_allowed = None, None
-        if grammar := constraint_grammar(generation):
-            field = str(generation.constraint)
-            self._constraint = matcher.Constraint(grammar, field, vocabulary, healed)
+        if grammar := constraint_grammar(params):
+            field = str(params.constraint)
+            self._constraint = matcher.Constraint(grammar, field, tokenizer, healed)
         elif healed:
-            self._first_allowed = matcher.starting_with(vocabulary, healed)
-        self._drafter = Drafter()
-        self._output = Output(stream, generation, vocabulary, index, skip=len(healed))
-        self._scores_prompt = generation.echo and generation.logprobs is not None
+            self._first_allowed = matcher.starting_with(tokenizer, healed)
+        self._drafter = PromptLookup()
+        self._output = Output(stream, params, tokenizer, index, skip=len(healed))
+        self._scores_prompt = params.echo and params.logprobs is not None
         if self._scores_prompt:
-            count = len(request.prompt) * (1 + (generation.logprobs or 0)) * generation.n
+            count = len(request.prompt) * (1 + (params.logprobs or 0)) * params.n
             if count > _MOST_ECHOED_LOGPROBS:
                 raise InvalidRequest(
                     f"echo would give {count} logprobs, and the limit is {_MOST_ECHOED_LOGPROBS}. "
                     "Lower logprobs or n.",
                     field="logprobs",
                 )
-            self._output.logprobs.append(logprobs.unscored(self.tokens[0], vocabulary))
+            self._output.logprobs.append(logprobs.unscored(self.tokens[0], tokenizer))
 
     @property
     def sampled(self) -> int:
@@ -88,7 +88,7 @@ class Job:
         if self._leader and self._scores_prompt:
             self._output.logprobs = self._leader._output.logprobs[: self._prompt_length]
 
-    def draft(self, most: int) -> Sequence[int]:
+    def draft(self, most: int) -> abc.Sequence[int]:
         most = min(most, self._limit - self.sampled - 1)
         forced = self._constraint.forced if self._constraint else ()
         return forced[:most] or self._drafter.propose(self.tokens, most)
@@ -96,11 +96,11 @@ class Job:
     def score(self, start: int, logits: Logits) -> None:
         """`logits` are those of the prompt from the position `start` on."""
         following = self.tokens[start + 1 : start + 1 + len(logits)]
-        count = self.request.generation.logprobs or 0
-        scored = logprobs.score_prompt(following, logits, count, self._vocabulary)
+        count = self.request.params.logprobs or 0
+        scored = logprobs.score_prompt(following, logits, count, self._tokenizer)
         self._output.logprobs[start + 1 :] = scored
 
-    def advance(self, logits: Logits, draft: Sequence[int]) -> None:
+    def advance(self, logits: Logits, draft: abc.Sequence[int]) -> None:
         """Sample from the first row, and from each next one while the draft had the same token."""
         accepted = 0
         self._sample(logits[0])
@@ -111,16 +111,16 @@ class Job:
             self._drafter.record(len(draft), accepted)
 
     def _sample(self, logits: Logits) -> None:
-        generation, constraint = self.request.generation, self._constraint
-        raw = None if generation.logprobs is None else Candidates(logits.copy())
+        params, constraint = self.request.params, self._constraint
+        raw = None if params.logprobs is None else Candidates(logits.copy())
         allowed = constraint.allowed() if constraint else self._first_allowed
         self._first_allowed = None
         candidates = self._sampler.candidates(logits, allowed)
         token = self._sampler.draw(candidates)
         self.tokens.append(token)
         if raw:
-            among = candidates if generation.post_sampling_probs else raw
-            scored = logprobs.score(token, among, generation.logprobs or 0, self._vocabulary)
+            among = candidates if params.post_sampling_probs else raw
+            scored = logprobs.score(token, among, params.logprobs or 0, self._tokenizer)
             self._output.logprobs.append(scored)
         ending = self._output.add(token)
         if constraint and not ending:

@@ -11,7 +11,7 @@ _LEAST_MATCH, _MOST_MATCH = 3, 12
 _FIRST_LENGTH = 2
 
 
-class Drafter:
+class PromptLookup:
     """Drafts grow while they hit. Each miss asks for a longer match before the next try."""
 
     def __init__(self) -> None:

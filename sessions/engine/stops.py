@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 from sessions.engine.constraints import grammar
-from sessions.tokenizer import THINK_TAGS, Vocabulary
+from sessions.tokenizer import THINK_TAGS, Tokenizer
 
 _MOST_HELD = 1024  # Characters, for a pattern. The start of a longer match has left already.
 
@@ -14,10 +14,10 @@ class StopPattern:
     """Finds a regular expression with automata, so in time linear in the text."""
 
     def __init__(self, match: str, ending: str) -> None:
-        tokenizer = grammar.byte_tokenizer()
-        self._end_token = tokenizer.eos_token
-        self._match = grammar.matcher(tokenizer, match, "stop_regex")
-        self._ending = grammar.matcher(tokenizer, ending, "stop_regex")
+        byte_tokenizer = grammar.byte_tokenizer()
+        self._end_token = byte_tokenizer.eos_token
+        self._match = grammar.matcher(byte_tokenizer, match, "stop_regex")
+        self._ending = grammar.matcher(byte_tokenizer, ending, "stop_regex")
         self.guard = grammar.Guard("stop_regex", self._match, self._ending)
 
     def first_end(self, piece: str) -> int | None:
@@ -75,17 +75,17 @@ class StopGate:
 class Detokenizer:
     """Gives whole characters only. A control token has no text, unless a stop string holds it."""
 
-    def __init__(self, vocabulary: Vocabulary, stops: Iterable[str], skip: int = 0) -> None:
+    def __init__(self, tokenizer: Tokenizer, stops: Iterable[str], skip: int = 0) -> None:
         """The first `skip` bytes are the prompt's, which token healing took back."""
-        self._vocabulary, self._skip = vocabulary, skip
+        self._tokenizer, self._skip = tokenizer, skip
         self._stops = [*stops, *THINK_TAGS]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
 
     def feed(self, token: int) -> str:
-        if token in self._vocabulary.control:
-            text = self._vocabulary.text_of(token)
+        if token in self._tokenizer.control:
+            text = self._tokenizer.text_of(token)
             if not any(text in stop for stop in self._stops):
                 return ""
-        piece, skip = self._vocabulary.pieces[token], self._skip
+        piece, skip = self._tokenizer.pieces[token], self._skip
         self._skip = max(skip - len(piece), 0)
         return self._decoder.decode(piece[skip:])

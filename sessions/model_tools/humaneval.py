@@ -16,10 +16,10 @@ from typing import Any
 
 from sessions.backends.loader import load_backend
 from sessions.config.settings import Settings
-from sessions.conversation.params import Defaults
-from sessions.engine.base import Delta, Generator, Request
-from sessions.engine.engine import Engine
-from sessions.engine.generation import Generation
+from sessions.conversation.params import ParamResolver
+from sessions.engine.base import Delta, Engine, Request
+from sessions.engine.engine import LocalEngine
+from sessions.engine.generation import SamplingParams
 from sessions.errors import StartError
 from sessions.model_tools.humaneval_files import Problems, resume
 from sessions.model_tools.progress import bars
@@ -50,15 +50,17 @@ def run(
     # The engine closes first, which ends the threads that wait for it.
     with (
         ThreadPoolExecutor(settings.slots + 2) as pool,
-        closing(Engine(partial(load_backend, settings), settings)) as engine,
+        closing(LocalEngine(partial(load_backend, settings), settings)) as engine,
         output.open("a") as out,
         bars() as progress,
     ):
         began = time.perf_counter()
         # A prompt ends in a line break, which many tokenizers join to the indentation after it.
-        generation = Defaults(engine.model, fields).resolve({"stream": True, "token_healing": True})
-        prompts = {id: _tokens(engine, id, problems[id]["prompt"], generation) for id in wanted}
-        futures = {pool.submit(_complete, engine, prompts[id], generation): id for id in wanted}
+        params = ParamResolver(engine.model, fields).resolve(
+            {"stream": True, "token_healing": True}
+        )
+        prompts = {id: _tokens(engine, id, problems[id]["prompt"], params) for id in wanted}
+        futures = {pool.submit(_complete, engine, prompts[id], params): id for id in wanted}
         for future in progress.track(as_completed(futures), len(futures), description="Completing"):
             sample = {"task_id": futures[future], "completion": future.result()}
             print(json.dumps(sample), file=out, flush=True)
@@ -80,19 +82,19 @@ def function_end(body: str) -> int | None:
     return None
 
 
-def _tokens(engine: Generator, id: str, prompt: str, generation: Generation) -> Sequence[int]:
-    vocabulary, context = engine.model.vocabulary, engine.model.context
-    tokens = vocabulary.encode(vocabulary.defuse(prompt), add_bos=vocabulary.wants_bos)
+def _tokens(engine: Engine, id: str, prompt: str, params: SamplingParams) -> Sequence[int]:
+    tokenizer, context = engine.model.tokenizer, engine.model.context
+    tokens = tokenizer.encode(tokenizer.escape(prompt), add_bos=tokenizer.wants_bos)
     if not tokens:
         raise StartError(f"The prompt of {id!r} is empty.")
-    if (needed := len(tokens) + max(generation.max_length, 1)) > context:
+    if (needed := len(tokens) + max(params.max_length, 1)) > context:
         advice = "Raise --length, or lower --max-new-tokens."
         raise StartError(f"{id!r} needs {needed} tokens, and the context holds {context}. {advice}")
     return tokens
 
 
-def _complete(engine: Generator, prompt: Sequence[int], generation: Generation) -> str:
-    stream, text = engine.submit(Request(prompt, generation)), ""
+def _complete(engine: Engine, prompt: Sequence[int], params: SamplingParams) -> str:
+    stream, text = engine.submit(Request(prompt, params)), ""
     for event in stream:
         if isinstance(event, Delta):
             text += event.text

@@ -4,17 +4,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from sessions.engine.base import FinishReason, Likelihood, Request, Scored
-from sessions.engine.generation import Generation
+from sessions.engine.base import FinishReason, Request, TokenLogprob, TopLogprob
+from sessions.engine.generation import SamplingParams
 from sessions.engine.sampling.logprobs import IMPOSSIBLE
 from sessions.errors import Unsupported
 from sessions.hashing import digest
-from sessions.tokenizer import Vocabulary
-from sessions.upstream.http import Json, Link
+from sessions.tokenizer import Tokenizer
+from sessions.upstream.http import Json, UpstreamConnection
 
 _SEEDS = 2**31  # What both servers take.
 
-Sampled = tuple[int, Sequence[Scored]]
+Sampled = tuple[int, Sequence[TokenLogprob]]
 """A token, and the scores that come with it."""
 
 
@@ -26,7 +26,7 @@ class Report:
     reason: FinishReason | None = None
 
 
-class Translation(Protocol):
+class UpstreamApi(Protocol):
     name: str
     path: str
     """Where completions are asked for."""
@@ -35,7 +35,7 @@ class Translation(Protocol):
     keeps_branches: bool
     """Reading one prompt does not displace another that starts alike."""
 
-    def tokenize(self, link: Link, text: str) -> list[int]: ...
+    def tokenize(self, link: UpstreamConnection, text: str) -> list[int]: ...
 
     def body(self, request: Request, index: int) -> Json:
         """For one of the `n` completions. Raises `Unsupported`."""
@@ -44,12 +44,14 @@ class Translation(Protocol):
         """`report` is filled in as early as it can be, as the caller may stop at any token."""
 
 
-def refuse(server: str, g: Generation, **lacking: object) -> None:
+def refuse(server: str, params: SamplingParams, **lacking: object) -> None:
     """Each keyword is a field, with whether the request uses it in a way that `server` lacks."""
-    for field, is_used in ({"token_healing": g.token_healing, "skew": g.skew} | lacking).items():
+    for field, is_used in (
+        {"token_healing": params.token_healing, "skew": params.skew} | lacking
+    ).items():
         if is_used:
             raise unsupported(server, field, "cannot do that. Leave it out")
-    if g.ignore_eos and g.constraint:
+    if params.ignore_eos and params.constraint:
         raise unsupported(server, "ignore_eos", "ends a constrained reply only by an end token")
 
 
@@ -58,25 +60,31 @@ def unsupported(server: str, field: str, problem: str) -> Unsupported:
 
 
 def seed_of(request: Request, index: int) -> int | None:
-    seed = request.generation.seed
+    seed = request.params.seed
     if 0 <= seed < _SEEDS and not index:
         return seed
-    source = request.entropy if seed == -1 else str(seed)
-    return int(digest(source, index), 16) % _SEEDS if source else None
+    entropy = request.entropy if seed == -1 else str(seed)
+    return int(digest(entropy, index), 16) % _SEEDS if entropy else None
 
 
-def constraint_of(g: Generation) -> Any:
+def constraint_of(params: SamplingParams) -> Any:
     """The constraint's value, without what only llguidance reads or forgives."""
-    if g.json_schema != "":
-        return {key: value for key, value in g.json_schema.items() if key != "x-guidance"}
-    if g.constraint == "grammar":
-        return g.grammar.lstrip("\ufeff").replace("\r\n", "\n")
-    return g.regex or list(g.choices)
+    if params.json_schema != "":
+        return {key: value for key, value in params.json_schema.items() if key != "x-guidance"}
+    if params.constraint == "grammar":
+        return params.grammar.lstrip("\ufeff").replace("\r\n", "\n")
+    return params.regex or list(params.choices)
 
 
 def scored(
-    token: int, logprob: float, rivals: Iterable[tuple[int, float]], g: Generation, of: Vocabulary
-) -> Scored:
-    best = sorted(rivals, key=lambda rival: -rival[1])[: g.logprobs]
-    top = [Likelihood(id=id, token=of.text_of(id), logprob=max(p, IMPOSSIBLE)) for id, p in best]
-    return Scored(id=token, token=of.text_of(token), logprob=max(logprob, IMPOSSIBLE), top=top)
+    token: int,
+    logprob: float,
+    rivals: Iterable[tuple[int, float]],
+    params: SamplingParams,
+    of: Tokenizer,
+) -> TokenLogprob:
+    best = sorted(rivals, key=lambda rival: -rival[1])[: params.logprobs]
+    top = [TopLogprob(id=id, token=of.text_of(id), logprob=max(p, IMPOSSIBLE)) for id, p in best]
+    return TokenLogprob(
+        id=token, token=of.text_of(token), logprob=max(logprob, IMPOSSIBLE), top=top
+    )

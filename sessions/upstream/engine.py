@@ -7,14 +7,14 @@ import time
 from contextlib import ExitStack
 
 from sessions.config.settings import UpstreamSettings
-from sessions.engine.base import Forecast, Model, Request, Source, Stream, stopping
-from sessions.errors import NotYet, SessionsError, StartError, UpstreamFailed
-from sessions.tokenizer import Vocabulary
-from sessions.upstream.handshake import Remote
-from sessions.upstream.http import Link, Outage
-from sessions.upstream.prefetch import ReadAhead
-from sessions.upstream.process import Child
-from sessions.upstream.request import Job
+from sessions.engine.base import CacheOwner, EventStream, ModelInfo, PrefixHint, Request, stopping
+from sessions.errors import RetryableStartError, SessionsError, StartError, UpstreamFailed
+from sessions.tokenizer import Tokenizer
+from sessions.upstream.handshake import Handshake
+from sessions.upstream.http import Outage, UpstreamConnection
+from sessions.upstream.prefetch import UpstreamPrefetcher
+from sessions.upstream.process import UpstreamProcess
+from sessions.upstream.request import UpstreamRequest
 
 log = logging.getLogger(__name__)
 
@@ -24,23 +24,23 @@ _CHILD_START_SECONDS = 3600  # It may have a model to download.
 _OLD_CHILD_SECONDS = 6
 
 
-class Upstream:
+class UpstreamEngine:
     """Each completion has a thread. One more looks after them, and one asks for health."""
 
-    def __init__(self, vocabulary: Vocabulary, settings: UpstreamSettings) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: UpstreamSettings) -> None:
         """Returns once the upstream can generate."""
         self._settings = settings
-        self._child: Child | None = None
+        self._child: UpstreamProcess | None = None
         with ExitStack() as undo:
             if settings.upstream_command:
                 self._wait_for_vacancy()
-                self._child = Child(settings)
+                self._child = UpstreamProcess(settings)
                 undo.callback(self._child.close)
-            self._remote = remote = self._meet(vocabulary)
+            self._remote = remote = self._meet(tokenizer)
             undo.pop_all()
-        self.model = Model(
+        self.model = ModelInfo(
             kind="upstream",
-            vocabulary=vocabulary,
+            tokenizer=tokenizer,
             context=remote.context,
             adapters=remote.adapters,
             heals=False,
@@ -51,9 +51,9 @@ class Upstream:
         self.failure: Exception | None = None
         self.outage: str | None = None
         self._deadline, self._ticked = math.inf, time.monotonic()
-        self._jobs: set[Job] = set()
+        self._jobs: set[UpstreamRequest] = set()
         self._lock = threading.Lock()
-        self._ahead = ReadAhead(remote, settings)
+        self._ahead = UpstreamPrefetcher(remote, settings)
         self._thread = threading.Thread(target=self._supervise, name="upstream", daemon=True)
         self._thread.start()
         threading.Thread(target=self._watch_health, name="health", daemon=True).start()
@@ -70,9 +70,11 @@ class Upstream:
         """An upstream that hangs is an outage, which no restart of this service mends."""
         return time.monotonic() - self._ticked > seconds
 
-    def submit(self, request: Request) -> Stream:
-        stream = Stream(count := request.generation.n)
-        for job in [Job(request, n, stream, self.model, self._settings) for n in range(count)]:
+    def submit(self, request: Request) -> EventStream:
+        stream = EventStream(count := request.params.n)
+        for job in [
+            UpstreamRequest(request, n, stream, self.model, self._settings) for n in range(count)
+        ]:
             with self._lock:
                 if not self.accepting:
                     stream.cancel()
@@ -81,15 +83,15 @@ class Upstream:
                 self._jobs.add(job)
         return stream
 
-    def expect(self, source: Source, forecast: Forecast) -> None:
+    def prefetch(self, cache_owner: CacheOwner, hint: PrefixHint) -> None:
         if self._settings.read_ahead:
-            self._ahead.expect(source, forecast)
+            self._ahead.prefetch(cache_owner, hint)
 
-    def forget(self, source: Source) -> None:
+    def forget(self, cache_owner: CacheOwner) -> None:
         """What the upstream has cached stays until it is displaced."""
-        self._ahead.drop(source)
+        self._ahead.drop(cache_owner)
         for job in self._running():
-            if job.request.source == source:
+            if job.request.cache_owner == cache_owner:
                 job.cut()
 
     def stop(self, grace_seconds: float = 0) -> None:
@@ -103,13 +105,13 @@ class Upstream:
         self.stop()
         self.wait()
 
-    def _running(self) -> list[Job]:
+    def _running(self) -> list[UpstreamRequest]:
         with self._lock:
             return list(self._jobs)
 
-    def _run(self, job: Job) -> None:
+    def _run(self, job: UpstreamRequest) -> None:
         try:
-            with self._ahead.giving_way(job.request.source, job.link.is_cut):
+            with self._ahead.giving_way(job.request.cache_owner, job.link.is_cut):
                 job.run(self._remote)
         finally:
             with self._lock:
@@ -142,8 +144,8 @@ class Upstream:
         while not self.wait(_HEALTH_PERIOD):
             outage = None
             try:
-                Link(self._settings, seconds=_HEALTH_SECONDS).check_health()
-                self._remote.translation(Link(self._settings))
+                UpstreamConnection(self._settings, seconds=_HEALTH_SECONDS).check_health()
+                self._remote.translation(UpstreamConnection(self._settings))
             except SessionsError as error:
                 self._remote.doubt()
                 outage = str(error)
@@ -151,19 +153,21 @@ class Upstream:
                 log.warning("%s", outage or "The upstream is back.")
             self.outage = outage
 
-    def _meet(self, vocabulary: Vocabulary) -> Remote:
+    def _meet(self, tokenizer: Tokenizer) -> Handshake:
         settings = self._settings
         patience = _CHILD_START_SECONDS if self._child else settings.upstream_retry
         deadline, has_said = time.monotonic() + patience, False
         while True:
             try:
-                Link(settings, seconds=_HEALTH_SECONDS).check_health()
-                return Remote(Link(settings), vocabulary, settings.length)
+                UpstreamConnection(settings, seconds=_HEALTH_SECONDS).check_health()
+                return Handshake(UpstreamConnection(settings), tokenizer, settings.length)
             except Outage as outage:
                 if self._child and (ended := self._child.end_message()):
-                    raise NotYet(f"{ended} Its own output is above.") from None
+                    raise RetryableStartError(f"{ended} Its own output is above.") from None
                 if time.monotonic() >= deadline:
-                    raise NotYet(f"{outage} Start it, or check {settings.upstream}.") from None
+                    raise RetryableStartError(
+                        f"{outage} Start it, or check {settings.upstream}."
+                    ) from None
             except SessionsError as error:
                 raise StartError(f"At {settings.upstream}: {error}") from None
             if not has_said:
@@ -174,9 +178,9 @@ class Upstream:
     def _wait_for_vacancy(self) -> None:
         """Or another server would be taken for the child. The last run's may still be ending."""
         deadline = time.monotonic() + _OLD_CHILD_SECONDS
-        while Link(self._settings).is_answered():
+        while UpstreamConnection(self._settings).is_answered():
             if time.monotonic() > deadline:
-                raise NotYet(
+                raise RetryableStartError(
                     f"Something listens at {self._settings.upstream} already. "
                     "Stop it, or leave out --upstream-command."
                 )

@@ -3,9 +3,9 @@
 import logging
 
 from sessions.errors import Unsupported, UpstreamFailed
-from sessions.tokenizer import Vocabulary
-from sessions.upstream.base import Translation
-from sessions.upstream.http import Link
+from sessions.tokenizer import Tokenizer
+from sessions.upstream.base import UpstreamApi
+from sessions.upstream.http import UpstreamConnection
 from sessions.upstream.llama_server import LlamaServer
 from sessions.upstream.vllm import Vllm
 
@@ -18,34 +18,34 @@ _PROBE = (
 _MOST_MARKUP = 32
 
 
-class Remote:
+class Handshake:
     """Checked at the start and after each outage, as what comes back may be another model."""
 
-    def __init__(self, link: Link, vocabulary: Vocabulary, length: int) -> None:
+    def __init__(self, link: UpstreamConnection, tokenizer: Tokenizer, length: int) -> None:
         """`length` is the context that the settings ask for, or 0."""
-        self._vocabulary, self.context = vocabulary, length
+        self._tokenizer, self.context = tokenizer, length
         self.adapters: frozenset[str] = frozenset()
         self._has_warned = False
         first = self._identify(link)
-        self._checked: Translation | None = first
+        self._checked: UpstreamApi | None = first
         self.name, self.context = first.name, length or first.context
         self.adapters = first.adapters
 
-    def translation(self, link: Link) -> Translation:
+    def translation(self, link: UpstreamConnection) -> UpstreamApi:
         checked = self._checked = self._checked or self._identify(link)
         return checked
 
     def doubt(self) -> None:
         self._checked = None
 
-    def _identify(self, link: Link) -> Translation:
-        server: Translation
+    def _identify(self, link: UpstreamConnection) -> UpstreamApi:
+        server: UpstreamApi
         try:
             models = link.call("/v1/models")["data"]
             if models[0]["owned_by"] == "llamacpp":
-                server = LlamaServer(link, self._vocabulary)
+                server = LlamaServer(link, self._tokenizer)
             elif models[0]["owned_by"] == "vllm":
-                server = Vllm(models, self._vocabulary)
+                server = Vllm(models, self._tokenizer)
             else:
                 raise ValueError
             self._compare_tokens(server, link)
@@ -62,16 +62,16 @@ class Remote:
             raise UpstreamFailed(f"The upstream no longer has the adapter {min(lost)}.")
         return server
 
-    def _compare_tokens(self, server: Translation, link: Link) -> None:
+    def _compare_tokens(self, server: UpstreamApi, link: UpstreamConnection) -> None:
         """Ids have to mean the same to both. Where text is cut is ours to say."""
-        vocabulary, template = self._vocabulary, self._vocabulary.chat_template or ""
-        named = (t for t in sorted(vocabulary.control) if vocabulary.text_of(t) in template)
-        markup = [*vocabulary.end_tokens & vocabulary.control, *named][:_MOST_MARKUP]
-        ours, theirs = vocabulary.encode(_PROBE), server.tokenize(link, _PROBE)
+        tokenizer, template = self._tokenizer, self._tokenizer.chat_template or ""
+        named = (t for t in sorted(tokenizer.control) if tokenizer.text_of(t) in template)
+        markup = [*tokenizer.end_tokens & tokenizer.control, *named][:_MOST_MARKUP]
+        ours, theirs = tokenizer.encode(_PROBE), server.tokenize(link, _PROBE)
         if (
-            max(theirs) >= len(vocabulary)
-            or vocabulary.decode(theirs).split() != vocabulary.decode(ours).split()
-            or not set(markup) <= set(server.tokenize(link, vocabulary.decode(markup) + "."))
+            max(theirs) >= len(tokenizer)
+            or tokenizer.decode(theirs).split() != tokenizer.decode(ours).split()
+            or not set(markup) <= set(server.tokenize(link, tokenizer.decode(markup) + "."))
         ):
             raise UpstreamFailed(
                 "The upstream's tokens are not those of --model. Give both the same model."

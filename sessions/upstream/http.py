@@ -31,7 +31,7 @@ class Outage(UpstreamFailed):
     """Another try may work."""
 
 
-class Link:
+class UpstreamConnection:
     """A connection for each call, as closing it is how both servers are told to stop."""
 
     def __init__(self, settings: UpstreamSettings, session: str = "", seconds: float = 0) -> None:
@@ -115,7 +115,7 @@ class Link:
             if self._socket is None:
                 raise Outage(f"The upstream cannot be reached: {reason}.") from None
             if isinstance(error, TimeoutError):
-                raise Outage(f"The upstream was silent for {self._seconds:g} s.") from None
+                raise Outage(f"The upstream was silent for {self._seconds:params} s.") from None
             raise Outage(f"The connection to the upstream broke: {reason}.") from None
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise Outage(f"The upstream's answer to {path} is not understood.") from error

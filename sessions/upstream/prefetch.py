@@ -10,13 +10,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from sessions.config.settings import UpstreamSettings
-from sessions.engine.base import Forecast, Request, Source
-from sessions.engine.generation import Generation
-from sessions.engine.kv_cache.prefetch import Forecasts
+from sessions.engine.base import CacheOwner, PrefixHint, Request
+from sessions.engine.generation import SamplingParams
+from sessions.engine.kv_cache.prefetch import HintQueue
 from sessions.errors import SessionsError
 from sessions.upstream.base import Report
-from sessions.upstream.handshake import Remote
-from sessions.upstream.http import Link
+from sessions.upstream.handshake import Handshake
+from sessions.upstream.http import UpstreamConnection
 
 log = logging.getLogger(__name__)
 
@@ -25,15 +25,15 @@ _QUIET_SECONDS = 0.03  # A bot's next request often follows at once.
 
 @dataclass
 class _Reading:
-    source: Source
-    link: Link
+    cache_owner: CacheOwner
+    link: UpstreamConnection
     done: threading.Event = field(default_factory=threading.Event)
 
 
-class ReadAhead(Forecasts[Forecast]):
+class UpstreamPrefetcher(HintQueue[PrefixHint]):
     """A prefix is sent whole, as llama-server would cut what it has cached down to a part."""
 
-    def __init__(self, remote: Remote, settings: UpstreamSettings) -> None:
+    def __init__(self, remote: Handshake, settings: UpstreamSettings) -> None:
         super().__init__()
         self._remote, self._settings = remote, settings
         self._turn_lock = threading.Lock()
@@ -41,15 +41,15 @@ class ReadAhead(Forecasts[Forecast]):
         self._requests, self._quiet_from = 0, 0.0
 
     @contextmanager
-    def giving_way(self, source: Source, called_off: threading.Event) -> Iterator[None]:
+    def giving_way(self, cache_owner: CacheOwner, called_off: threading.Event) -> Iterator[None]:
         """Around a request, which waits only if it needs the very slot that is being filled."""
-        self.drop(source)
+        self.drop(cache_owner)
         with self._turn_lock:
             self._requests += 1
             reading = self._reading
         if reading:
             reading.link.cut(socket.SHUT_WR)
-            while reading.source == source and not reading.done.wait(_QUIET_SECONDS):
+            while reading.cache_owner == cache_owner and not reading.done.wait(_QUIET_SECONDS):
                 if called_off.is_set():
                     break
         try:
@@ -64,9 +64,11 @@ class ReadAhead(Forecasts[Forecast]):
             is_busy = self._requests or self._reading or time.monotonic() < self._quiet_from
             if is_busy or not (newest := self.newest()):
                 return
-            source, forecast = newest
-            self._reading = reading = _Reading(source, Link(self._settings, source.user))
-        threading.Thread(target=self._run, args=(reading, forecast), daemon=True).start()
+            cache_owner, hint = newest
+            self._reading = reading = _Reading(
+                cache_owner, UpstreamConnection(self._settings, cache_owner.user)
+            )
+        threading.Thread(target=self._run, args=(reading, hint), daemon=True).start()
 
     def close(self) -> None:
         """A forecast reads the store, which is closed next."""
@@ -74,23 +76,23 @@ class ReadAhead(Forecasts[Forecast]):
             reading.link.cut()
             reading.done.wait()
 
-    def _run(self, reading: _Reading, forecast: Forecast) -> None:
+    def _run(self, reading: _Reading, hint: PrefixHint) -> None:
         try:
             with suppress(SessionsError):  # The next request will be told.
-                self._read(reading, forecast)
+                self._read(reading, hint)
         except Exception:
             log.exception("Reading ahead failed.")
         with self._turn_lock:
             if not reading.link.is_cut.is_set():
-                self.settle(reading.source, forecast)
+                self.settle(reading.cache_owner, hint)
             self._reading = None
         reading.done.set()
 
-    def _read(self, reading: _Reading, forecast: Forecast) -> None:
+    def _read(self, reading: _Reading, hint: PrefixHint) -> None:
         server = self._remote.translation(reading.link)
-        for tokens, adapter, later in forecast():
+        for tokens, adapter, later in hint():
             if server.keeps_branches or not later:
-                one_token = Generation(max_length=1, repetition_penalty=1, lora=adapter)
-                request = Request(tokens, one_token, reading.source)
+                one_token = SamplingParams(max_length=1, repetition_penalty=1, lora=adapter)
+                request = Request(tokens, one_token, reading.cache_owner)
                 with reading.link.events(server.path, server.body(request, 0)) as events:
                     deque(server.read(events, request, Report()), maxlen=0)

@@ -13,7 +13,7 @@ from sessions.upstream import supervisor
 _OURS = ("SESSIONS_", "NOTIFY_SOCKET", "WATCHDOG_", "CREDENTIALS_DIRECTORY")
 
 
-class Child:
+class UpstreamProcess:
     def __init__(self, settings: UpstreamSettings) -> None:
         command = list(map(os.path.expanduser, shlex.split(settings.upstream_command)))
         if not shutil.which(command[0]):

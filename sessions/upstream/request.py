@@ -6,27 +6,32 @@ import time
 from dataclasses import replace
 
 from sessions.config.settings import UpstreamSettings
-from sessions.engine.base import Model, Request, Stream
+from sessions.engine.base import EventStream, ModelInfo, Request
 from sessions.engine.output import Ending, Output
 from sessions.errors import SessionsError, Unsupported, UpstreamFailed
 from sessions.upstream.base import Report
-from sessions.upstream.handshake import Remote
-from sessions.upstream.http import Link, Outage
+from sessions.upstream.handshake import Handshake
+from sessions.upstream.http import Outage, UpstreamConnection
 
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 
 
-class Job:
+class UpstreamRequest:
     def __init__(
-        self, request: Request, index: int, stream: Stream, model: Model, settings: UpstreamSettings
+        self,
+        request: Request,
+        index: int,
+        stream: EventStream,
+        model: ModelInfo,
+        settings: UpstreamSettings,
     ) -> None:
-        limit = request.generation.limit(model.context - len(request.prompt))
-        self.request = replace(request, generation=replace(request.generation, max_length=limit))
-        self.link = Link(settings, request.source.user)
+        limit = request.params.limit(model.context - len(request.prompt))
+        self.request = replace(request, params=replace(request.params, max_length=limit))
+        self.link = UpstreamConnection(settings, request.cache_owner.user)
         self._index, self._stream, self._retry_seconds = index, stream, settings.upstream_retry
-        self._output = Output(stream, request.generation, model.vocabulary, index)
+        self._output = Output(stream, request.params, model.tokenizer, index)
         self._report = Report()
         self._cut_by: SessionsError | None = None
 
@@ -40,7 +45,7 @@ class Job:
         self._cut_by = self._cut_by or error
         self.link.cut()
 
-    def run(self, remote: Remote) -> None:
+    def run(self, remote: Handshake) -> None:
         try:
             ending = self._persist(remote)
             cached = min(self._report.cached_tokens, len(self.request.prompt))
@@ -53,7 +58,7 @@ class Job:
             log.exception("Generation failed.")
             self._stream.put(SessionsError("Generation failed. Nothing was stored."))
 
-    def _persist(self, remote: Remote) -> Ending:
+    def _persist(self, remote: Handshake) -> Ending:
         """Tries again for as long as there is no text."""
         deadline, pause = math.inf, _FIRST_PAUSE
         while not self.link.is_cut.is_set():
@@ -73,8 +78,8 @@ class Job:
             raise self._cut_by
         return "cancelled", None
 
-    def _generate(self, remote: Remote) -> Ending:
-        server, output, g = remote.translation(self.link), self._output, self.request.generation
+    def _generate(self, remote: Handshake) -> Ending:
+        server, output, params = remote.translation(self.link), self._output, self.request.params
         body = server.body(self.request, self._index)
         try:
             with self.link.events(server.path, body) as events:
@@ -86,9 +91,9 @@ class Job:
                         return ending
                     self.link.gathers = output.has_text
         except Unsupported as refusal:  # All else was checked here, and a constraint cannot be.
-            if not g.constraint:
+            if not params.constraint:
                 raise
-            raise Unsupported(f"{g.constraint}: {refusal}", field=g.constraint) from None
+            raise Unsupported(f"{params.constraint}: {refusal}", field=params.constraint) from None
         if self._report.reason is None:
             raise Outage("The upstream broke off the reply.")
         return self._report.reason, None

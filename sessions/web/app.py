@@ -21,7 +21,7 @@ from sessions.web.api.native.status import StatusRoutes
 from sessions.web.api.openai.models import ModelRoutes
 from sessions.web.api.openai.routes import OpenAIRoutes
 from sessions.web.http.auth import Guards, is_loopback
-from sessions.web.http.context import ENVIRON_KEY, Visit, visit
+from sessions.web.http.context import ENVIRON_KEY, RequestContext, current_request
 from sessions.web.http.json_body import has_body
 from sessions.web.http.streaming import error_reply
 from sessions.web.metrics import Metrics
@@ -72,14 +72,14 @@ class Application(Bottle):  # type: ignore[misc]
 
     def finish(self, environ: dict[str, Any], status: int) -> None:
         """Call once the last byte has left."""
-        ended: Visit = environ[ENVIRON_KEY]
+        ended: RequestContext = environ[ENVIRON_KEY]
         if ended.counted:
             self._threads.release()
         route = environ.get("bottle.route")
         method, path = (route.method, route.name) if route else self._unrouted(environ)
         self.record(method, path, status, ended)
 
-    def record(self, method: str, path: str, status: int, ended: Visit) -> None:
+    def record(self, method: str, path: str, status: int, ended: RequestContext) -> None:
         """Count a request and log it. The log gets nothing that a user wrote."""
         self._metrics.count_request(method, path, status)
         if ended.reply and not ended.reply.replayed:
@@ -90,7 +90,7 @@ class Application(Bottle):  # type: ignore[misc]
         log.info("%s", " ".join(filter(None, parts)))
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
-        environ[ENVIRON_KEY] = Visit()
+        environ[ENVIRON_KEY] = RequestContext()
         # A uuid may hold a slash, so routing takes the path before it is decoded.
         if target := environ.get("RAW_URI"):
             path = target.partition("?")[0] if target.startswith("/") else urlsplit(target).path
@@ -144,9 +144,9 @@ class Application(Bottle):  # type: ignore[misc]
             if request.path in page.FILES:  # The page holds no data, and asks for the key itself.
                 return
             if request.path != "/health":
-                visit().owner = self.guards.owner(environ.get("HTTP_AUTHORIZATION", ""))
-                visit().counted = self._threads.acquire(blocking=False)
-                if not visit().counted:
+                current_request().owner = self.guards.owner(environ.get("HTTP_AUTHORIZATION", ""))
+                current_request().counted = self._threads.acquire(blocking=False)
+                if not current_request().counted:
                     raise Busy("Too many requests are open. Try again shortly.")
             if self.service is None:
                 raise Busy("The model is still loading. Try again shortly.")

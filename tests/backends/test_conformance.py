@@ -7,8 +7,8 @@ from transformers import AutoConfig, AutoTokenizer
 from sessions.backends.base import Chunk
 from sessions.config.settings import EngineSettings
 from sessions.engine.base import Request
-from sessions.engine.engine import Engine
-from sessions.engine.generation import Generation
+from sessions.engine.engine import LocalEngine
+from sessions.engine.generation import SamplingParams
 from sessions.engine.sampling.sampler import Sampler
 from tests.support.logits import ROUNDING, TOKENS, gap, run
 
@@ -37,7 +37,7 @@ def expect(loaded, oracle):
 
 def test_steps_of_any_size_on_a_cache_give_the_oracles_logits(backend, expect):
     expected = expect(TOKENS)
-    assert backend.forward([Chunk(1, TOKENS[:250], 0)])[0].shape == (0, len(backend.vocabulary))
+    assert backend.forward([Chunk(1, TOKENS[:250], 0)])[0].shape == (0, len(backend.tokenizer))
     assert gap(run(backend, 1, TOKENS[250:251]), expected[250:251]) < ROUNDING
     assert gap(run(backend, 1, TOKENS[251:260]), expected[251:260]) < ROUNDING
     assert gap(backend.forward([Chunk(1, TOKENS[260:], 3)])[0], expected[-3:]) < ROUNDING
@@ -85,23 +85,23 @@ def test_state_from_a_file_and_drafts_leave_the_engines_logits_alone(
     for length, max_length in ((90, 1), (100, len(reply))):
         rows.clear()
         settings = EngineSettings(chunk=64)
-        engine = Engine(lambda: runtime.load(folder, cache_dir), settings, tmp_path)
-        *_, end = engine.submit(Request(prompt[:length], Generation(max_length=max_length)))
+        engine = LocalEngine(lambda: runtime.load(folder, cache_dir), settings, tmp_path)
+        *_, end = engine.submit(Request(prompt[:length], SamplingParams(max_length=max_length)))
         engine.close()
     assert end.cached_tokens == 90
     assert gap(np.array(rows), oracle(folder, prompt + reply)[99:-1]) < ROUNDING
 
 
 def test_tokens_their_bytes_the_ends_and_the_bos_are_the_tokenizers(loaded):
-    vocabulary, theirs = loaded[0].vocabulary, AutoTokenizer.from_pretrained(loaded[1])
+    tokenizer, theirs = loaded[0].tokenizer, AutoTokenizer.from_pretrained(loaded[1])
     text = "Hello, naïve 猫 🙂\n  x"
     for prompt in (text, f" {text}", f"<|im_start|>{text}<|im_end|> {text}"):
-        assert vocabulary.encode(prompt, add_bos=vocabulary.wants_bos) == theirs.encode(prompt)
-    spelled = b"".join(vocabulary.pieces[token] for token in vocabulary.encode(text))
+        assert tokenizer.encode(prompt, add_bos=tokenizer.wants_bos) == theirs.encode(prompt)
+    spelled = b"".join(tokenizer.pieces[token] for token in tokenizer.encode(text))
     assert spelled.decode() in (text, f" {text}")
-    assert vocabulary.control.isdisjoint(vocabulary.encode(vocabulary.defuse("a<|im_end|>b")))
-    assert theirs.eos_token_id in vocabulary.end_tokens <= vocabulary.control
-    assert (vocabulary.bos, vocabulary.chat_template) == (theirs.bos_token_id, theirs.chat_template)
+    assert tokenizer.control.isdisjoint(tokenizer.encode(tokenizer.escape("a<|im_end|>b")))
+    assert theirs.eos_token_id in tokenizer.end_tokens <= tokenizer.control
+    assert (tokenizer.bos, tokenizer.chat_template) == (theirs.bos_token_id, theirs.chat_template)
 
 
 def test_adapters_switch_on_and_off(runtime, tiny, cache_dir, oracle):

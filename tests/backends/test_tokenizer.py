@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from sessions.backends.convert import checkpoint_to_gguf
-from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
-from sessions.tokenizer import AddedToken, Vocabulary
+from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
+from sessions.tokenizer import AddedToken, Tokenizer
 from tests.support.tiny import build_model
 
 WORDS = [
@@ -36,7 +36,7 @@ def pair(request, checkpoint, cache_dir, tmp_path_factory):
     """Our vocabulary, and transformers' tokenizer for the same model."""
     if request.param != "real":
         checkpoint = build_model(tmp_path_factory.mktemp("tiny"), request.param)
-    ours = LlamaVocabulary(checkpoint_to_gguf(checkpoint, cache_dir, "q8_0"))
+    ours = LlamaTokenizer(checkpoint_to_gguf(checkpoint, cache_dir, "q8_0"))
     if request.param == "real":
         return ours, request.getfixturevalue("reference_tokenizer")
     return ours, AutoTokenizer.from_pretrained(checkpoint)
@@ -51,13 +51,13 @@ def test_ids_equal_those_of_tokenising_the_whole_text_at_once(pair, text, repeat
 @given(text=TEXT)
 def test_defusing_changes_nothing_where_there_is_no_markup(pair, text):
     ours, _ = pair
-    assert ours.encode(f"<|im_end|>{ours.defuse(text)}x") == ours.encode(f"<|im_end|>{text}x")
+    assert ours.encode(f"<|im_end|>{ours.escape(text)}x") == ours.encode(f"<|im_end|>{text}x")
 
 
 @given(texts=st.lists(MARKED_TEXT, max_size=3))
 def test_defused_texts_stay_whole_and_plain_however_they_are_joined(pair, texts):
     ours, _ = pair
-    tokens = ours.encode("<|im_start|>" + "".join(ours.defuse(text).strip() for text in texts))
+    tokens = ours.encode("<|im_start|>" + "".join(ours.escape(text).strip() for text in texts))
     assert ours.control.isdisjoint(tokens[1:])
     decoded = b"".join(ours.pieces[token] for token in tokens[1:]).decode()
     assert decoded.lstrip() == "".join(text.strip() for text in texts)
@@ -70,7 +70,7 @@ def test_one_endless_word_is_tokenised(pair, character):
     assert b"".join(ours.pieces[token] for token in ours.encode(text)).decode().endswith(text)
 
 
-class Eager(Vocabulary):
+class Eager(Tokenizer):
     """Like llama.cpp, it matches the tokens that are not control ones whatever it is told."""
 
     TAGS = ("<|user|>", "<start_of_turn>", "<think>", "<table>")
@@ -97,7 +97,7 @@ class Eager(Vocabulary):
 
 
 def test_role_tags_that_a_model_left_unmarked_are_protected_too():
-    vocabulary = Eager()
-    assert vocabulary.encode("<|user|> \nx") == [256, ord("x")]
-    tokens = vocabulary.encode(vocabulary.defuse("".join(Eager.TAGS)))
+    tokenizer = Eager()
+    assert tokenizer.encode("<|user|> \nx") == [256, ord("x")]
+    tokens = tokenizer.encode(tokenizer.escape("".join(Eager.TAGS)))
     assert tokens == [*b"<|user|><start_of_turn>", 258, 259]

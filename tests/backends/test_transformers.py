@@ -132,7 +132,7 @@ def test_a_tokenizer_in_the_older_files(load, tiny, tmp_path):
     tokenizer.model.save(str(folder))
     (folder / "tokenizer.json").unlink()
     edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
-    assert load(folder).vocabulary.encode("Hello 猫") == tokenizer.encode("Hello 猫").ids
+    assert load(folder).tokenizer.encode("Hello 猫") == tokenizer.encode("Hello 猫").ids
 
 
 def test_missing_weights_are_not_made_up(load, tiny, tmp_path):

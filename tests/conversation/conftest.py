@@ -5,12 +5,12 @@ import pytest
 from sessions.config.settings import Settings
 from sessions.conversation.conversations import Setup
 from sessions.conversation.prompt.builder import Query
-from sessions.conversation.records import Address, Message, Reply
-from sessions.conversation.tools.syntax import Form
+from sessions.conversation.records import ConversationId, Message, Reply
+from sessions.conversation.tools.syntax import ToolOptions
 from sessions.service import build_service
 from tests.support.scripted import ScriptedBackend, reciting
 
-PLAIN = Form()
+PLAIN = ToolOptions()
 
 
 class Bot:
@@ -25,29 +25,29 @@ class Bot:
         } | settings
         self.service = build_service(Settings(data_dir=folder, **settings), lambda _: self.backend)
         self.conversations = self.service.conversations
-        self.address = Address("room")
+        self.conversation_id = ConversationId("room")
 
     def put(self, *messages, **setup):
         setup = Setup(messages=[Message(*message) for message in messages], **setup)
-        return self.conversations.put(self.address, setup, lambda: False).created
+        return self.conversations.put(self.conversation_id, setup, lambda: False).created
 
-    def say(self, text, context="", form=PLAIN, **fields):
-        query = replace(_query(text, context), form=form)
-        *self.events, reply = self.conversations.chat(self.address, query, fields, bool)
+    def say(self, text, context="", tool_options=PLAIN, **fields):
+        query = replace(_query(text, context), tool_options=tool_options)
+        *self.events, reply = self.conversations.chat(self.conversation_id, query, fields, bool)
         assert isinstance(reply, Reply)
         return reply
 
     def complete(self, text, **fields):
         completions = self.service.completions
-        prompt = completions.prompter.raw(text, add_bos=False)
+        prompt = completions.builder.raw(text, add_bos=False)
         return completions.complete(prompt, completions.defaults.resolve(fields), "default", bool)
 
     def plan(self, text=None, context="", name=None, **fields):
-        with self.service.store.history(self.address) as history:
+        with self.service.store.history(self.conversation_id) as history:
             return self.conversations.plan(history, _query(text, context, name), fields)[0]
 
     def stored(self):
-        with self.service.store.history(self.address) as history:
+        with self.service.store.history(self.conversation_id) as history:
             return history.page(None, 10**6)
 
 

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from sessions.conversation.records import Address
+from sessions.conversation.records import ConversationId
 from sessions.errors import DiskFull, InvalidRequest, SessionsError
 from tests.support.scripted import EOS, ScriptedBackend, reciting
 from tests.support.server import BIN
@@ -136,7 +136,7 @@ def test_commits_wait_for_the_disk(bot):
 
 
 def test_any_text_comes_back_as_it_was(bot):
-    bot.address = Address("a\0'; DROP TABLE messages; --")
+    bot.conversation_id = ConversationId("a\0'; DROP TABLE messages; --")
     text = "nul \0, quote ', emoji 🙂, \r\n"
     bot.put(("user", text))
     assert contents(bot) == [("user", text)]
@@ -155,6 +155,6 @@ def test_the_file_is_private_and_sqlite_utils_reads_it(bot):
 def test_deleting_leaves_no_rows(bot):
     bot.put()
     bot.say("Hi")
-    bot.conversations.delete(bot.address)
+    bot.conversations.delete(bot.conversation_id)
     with sqlite3.connect(bot.service.store.path) as db:
         assert db.execute("SELECT count(*) FROM messages").fetchone() == (0,)

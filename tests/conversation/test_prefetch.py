@@ -2,10 +2,10 @@ import threading
 
 import pytest
 
-from sessions.conversation.records import Address
-from sessions.engine.kv_cache.prefetch import MOST_FORECASTS
+from sessions.conversation.records import ConversationId
+from sessions.engine.kv_cache.prefetch import MAX_HINTS
 from tests.support.engine import settle
-from tests.support.scripted import ByteVocabulary, ScriptedBackend, reciting
+from tests.support.scripted import ByteTokenizer, ScriptedBackend, reciting
 from tests.support.tiny import CHATML
 
 pytestmark = pytest.mark.usefixtures("quick_idle")
@@ -54,9 +54,9 @@ def test_it_reads_under_the_adapter_of_the_conversation_or_the_last_turn(eager):
 @pytest.mark.parametrize("max_length", [16, 0])
 @pytest.mark.parametrize("template", [None, CHATML], ids=["affixes", "jinja"])
 def test_no_turn_waits_for_a_window_that_moves(eager, slots, max_length, template):
-    vocabulary = ByteVocabulary(chat_template=template)
+    tokenizer = ByteTokenizer(chat_template=template)
     bot = eager(
-        ScriptedBackend(reciting(b" Fine."), vocabulary, context=1024, slots=slots), state_disk=0
+        ScriptedBackend(reciting(b" Fine."), tokenizer, context=1024, slots=slots), state_disk=0
     )
     bot.put(PERSONA, settings={"max_length": max_length})
     queries = [f"Line {n}" + "." * (n * 7 % 40) for n in range(45)]
@@ -95,33 +95,33 @@ def test_a_request_waits_for_one_small_step_at_most(eager):
 def test_new_conversations_never_push_out_those_in_use(eager, ram):
     bot = eager(ScriptedBackend(reciting(b" Fine."), slots=3), state_ram=ram, state_disk=0)
     for name in "abc":
-        bot.address = Address(name)
+        bot.conversation_id = ConversationId(name)
         bot.put(("system", name * 300))
         bot.say("Hi")
     for n in range(40):
-        bot.address = Address(n)
+        bot.conversation_id = ConversationId(n)
         bot.put(("system", f"{n} " * 100))
         settle(bot.service.engine)
     for name in "cba":
-        bot.address = Address(name)
+        bot.conversation_id = ConversationId(name)
         assert waited_for(bot) <= len("\nUSER: ") + OWN
 
 
 def test_read_ahead_displaces_state_that_has_long_been_unused(eager):
     bot = eager(ScriptedBackend(reciting(b" Fine."), slots=2), state_ram=1.2, state_disk=0)
     for name in "abcdef":
-        bot.address = Address(name)
+        bot.conversation_id = ConversationId(name)
         bot.put(("system", name * 300))
         bot.say("Hi")
     settle(engine := bot.service.engine)
     for held in [*engine._slots.free, *engine._slots._states._ram]:
         held.used -= 3600
     for name in "xyz":
-        bot.address = Address(name)
+        bot.conversation_id = ConversationId(name)
         bot.put(("system", name * 300))
         settle(engine)
     for name in "xyz":
-        bot.address = Address(name)
+        bot.conversation_id = ConversationId(name)
         assert waited_for(bot) == OWN
 
 
@@ -131,7 +131,7 @@ def test_it_ends_for_a_model_that_stops_rewinding_past_its_window(eager):
     bot.say("A long first turn. " * 10)
     settle(bot.service.engine)
     bot.backend.can_rewind = False
-    bot.address = Address("another")
+    bot.conversation_id = ConversationId("another")
     bot.put(("system", PERSONA[1] + "And bees."))
     assert waited_for(bot) == OWN
     assert bot.backend.computed < 1000
@@ -144,11 +144,11 @@ def test_ten_thousand_new_conversations_leave_a_bounded_amount_to_do(eager):
     with bot.service.store._file._connection() as db:
         db.execute("PRAGMA synchronous = OFF")
     for n in range(10_000):
-        bot.address = Address(n)
+        bot.conversation_id = ConversationId(n)
         bot.put(("system", f"{n} " * 20))
     held.set()
     assert waited_for(bot) == OWN
-    assert bot.backend.computed < (MOST_FORECASTS + 2) * 110
+    assert bot.backend.computed < (MAX_HINTS + 2) * 110
 
 
 def test_at_rest_the_engine_never_wakes(eager):
@@ -169,7 +169,7 @@ def test_deleting_a_conversation_deletes_its_state(eager, tmp_path):
     waited_for(bot)
     settle(bot.service.engine)
     assert len(list(tmp_path.glob("cache/state/*/*"))) == 1
-    bot.conversations.delete(bot.address)
+    bot.conversations.delete(bot.conversation_id)
     assert list(tmp_path.glob("cache/state/*/*")) == []
     text = PERSONA[1] + "USER: Hi"
     *_, reply = bot.complete(text)

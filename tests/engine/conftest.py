@@ -1,7 +1,7 @@
 import pytest
 
 from sessions.config.settings import EngineSettings
-from sessions.engine.engine import Engine
+from sessions.engine.engine import LocalEngine
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def start(tmp_path):
 
     def start(backend, **settings):
         given = EngineSettings(**{"cache_dir": tmp_path, "chunk": 64, "draft": False} | settings)
-        engines.append(Engine(lambda: backend, given, tmp_path / "state"))
+        engines.append(LocalEngine(lambda: backend, given, tmp_path / "state"))
         backend.steps.clear()
         return engines[-1]
 

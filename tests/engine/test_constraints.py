@@ -12,15 +12,15 @@ from hypothesis import strategies as st
 
 from sessions.config.settings import Settings
 from sessions.engine.constraints.grammar import stop_grammars
-from sessions.engine.generation import Generation
+from sessions.engine.generation import SamplingParams
 from sessions.engine.stops import StopGate, StopPattern
 from sessions.errors import InvalidRequest
 from sessions.hashing import digest
-from sessions.sampling_params import GenerationFields
+from sessions.sampling_params import SamplingFields
 from tests.support.engine import cold, result, submit, together
-from tests.support.scripted import EOS, IM_END, ByteVocabulary, ScriptedBackend, reciting
+from tests.support.scripted import EOS, IM_END, ByteTokenizer, ScriptedBackend, reciting
 
-WORDS = ByteVocabulary(['{"', '": ', "true", "http", "://", ":x"])
+WORDS = ByteTokenizer(['{"', '": ', "true", "http", "://", ":x"])
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -143,7 +143,7 @@ def test_healing_leaves_a_lone_token_markup_and_part_of_a_character(start, promp
     st.lists(st.text("ab\n猫", min_size=2, max_size=4), max_size=2),
 )
 def test_a_pattern_stops_where_pythons_own_would_first_match(pieces, patterns, strings):
-    gate = StopGate(strings, StopPattern(*stop_grammars(Generation(stop_regex=patterns))))
+    gate = StopGate(strings, StopPattern(*stop_grammars(SamplingParams(stop_regex=patterns))))
     released, text = "", "".join(pieces)
     for piece in pieces:
         released += gate.feed(piece)
@@ -158,12 +158,12 @@ def test_a_pattern_stops_where_pythons_own_would_first_match(pieces, patterns, s
 
 
 def test_a_pattern_that_would_backtrack_for_ever_holds_back_a_bounded_part():
-    gate = StopGate([], StopPattern(*stop_grammars(Generation(stop_regex=["(a+)+b"]))))
+    gate = StopGate([], StopPattern(*stop_grammars(SamplingParams(stop_regex=["(a+)+b"]))))
     assert "".join(gate.feed("a" * 100) for _ in range(30)) == "a" * (3000 - 1024)
     assert gate.feed("b") == "" and gate.stopped_at.endswith("ab")
 
 
-class Normalising(ByteVocabulary):
+class Normalising(ByteTokenizer):
     """Changes text as it tokenises, as those of SentencePiece and Qwen do."""
 
     def _tokenize(self, text, place):
@@ -173,23 +173,23 @@ class Normalising(ByteVocabulary):
 @pytest.mark.parametrize("draft", [False, True])
 @pytest.mark.parametrize("text", ["a▁b c", "cafe\u0301 noir"])
 def test_forced_text_that_the_tokenizer_would_change_comes_as_it_is(start, text, draft):
-    engine = start(ScriptedBackend(vocabulary=Normalising()), draft=draft)
+    engine = start(ScriptedBackend(tokenizer=Normalising()), draft=draft)
     assert result(submit(engine, choices=[text])).text == text
 
 
 def test_no_token_stands_in_for_an_end_that_the_model_lacks(start):
-    vocabulary = ByteVocabulary()
-    vocabulary.end_tokens = frozenset()
-    engine = start(ScriptedBackend(lambda *_: {0: 9}, vocabulary))
+    tokenizer = ByteTokenizer()
+    tokenizer.end_tokens = frozenset()
+    engine = start(ScriptedBackend(lambda *_: {0: 9}, tokenizer))
     assert result(submit(engine, regex="a+", max_length=3)).text == "aaa"
     end = result(submit(engine, choices=["a\0b"]))
     assert (end.text, end.reason) == ("a\0b", "eos")
 
 
 def test_rows_without_a_token_are_never_chosen(start):
-    vocabulary = ByteVocabulary(["padding"])
-    vocabulary.pieces[-1] = b""
-    engine = start(ScriptedBackend(lambda *_: len(vocabulary) - 1, vocabulary))
+    tokenizer = ByteTokenizer(["padding"])
+    tokenizer.pieces[-1] = b""
+    engine = start(ScriptedBackend(lambda *_: len(tokenizer) - 1, tokenizer))
     assert result(submit(engine, regex="[ab]{2}", repetition_penalty=1)).ids == [97, 97]
 
 
@@ -200,14 +200,12 @@ def test_any_character_can_be_healed_under_a_constraint(start, last):
 
 
 def test_healing_leaves_an_end_token_that_is_plain_text(start):
-    vocabulary = ByteVocabulary()
-    vocabulary.end_tokens = frozenset(b"!")
-    engine = start(ScriptedBackend(vocabulary=vocabulary))
+    tokenizer = ByteTokenizer()
+    tokenizer.end_tokens = frozenset(b"!")
+    engine = start(ScriptedBackend(tokenizer=tokenizer))
     assert result(submit(engine, b"a!", token_healing=True)).text == cold(b"a!")
 
 
 def test_a_schema_as_text_is_read_as_a_body_is():
-    given = GenerationFields.parse(
-        {"json_schema": '\ufeff{"const": "\\ud800"}'}, Settings()
-    ).given()
+    given = SamplingFields.parse({"json_schema": '\ufeff{"const": "\\ud800"}'}, Settings()).given()
     assert given == {"json_schema": {"const": "\ufffd"}}

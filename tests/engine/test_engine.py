@@ -5,7 +5,7 @@ import pytest
 from sessions.engine.scheduler import STEPS_PER_ADAPTER
 from sessions.errors import Busy, SessionsError
 from tests.support.engine import cold, result, submit, together
-from tests.support.scripted import EOS, ByteVocabulary, ScriptedBackend, hashing, reciting
+from tests.support.scripted import EOS, ByteTokenizer, ScriptedBackend, hashing, reciting
 
 
 def each_byte(text):
@@ -35,9 +35,9 @@ def each_byte(text):
 )
 def test_how_a_reply_ends(start, pieces, fields, text, reason, stop_text, tokens):
     words = [p for p in pieces if isinstance(p, str) and len(p) > 1 and not p.startswith("<|")]
-    vocabulary = ByteVocabulary(words)
-    script = [vocabulary.ids[p.encode() if isinstance(p, str) else p] for p in pieces]
-    engine = start(ScriptedBackend(reciting(script), vocabulary))
+    tokenizer = ByteTokenizer(words)
+    script = [tokenizer.ids[p.encode() if isinstance(p, str) else p] for p in pieces]
+    engine = start(ScriptedBackend(reciting(script), tokenizer))
     end = result(submit(engine, **fields))
     assert (end.text, end.reason, end.stop_text, end.tokens) == (text, reason, stop_text, tokens)
 

@@ -2,9 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sessions.engine.stops import Detokenizer, StopGate
-from tests.support.scripted import IM_END, IM_START, ByteVocabulary
+from tests.support.scripted import IM_END, IM_START, ByteTokenizer
 
-VOCABULARY = ByteVocabulary()
+VOCABULARY = ByteTokenizer()
 FEW_LETTERS = "ab\n猫"
 
 

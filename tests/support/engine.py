@@ -3,17 +3,17 @@
 import math
 import threading
 
-from sessions.engine.base import Delta, Finished, Request, Source
-from sessions.engine.generation import Generation
+from sessions.engine.base import CacheOwner, Delta, Finished, Request
+from sessions.engine.generation import SamplingParams
 from tests.support.scripted import hashing
 from tests.support.server import eventually
 
-NOBODY = Source()
+NOBODY = CacheOwner()
 
 
 def submit(engine, prompt=b"?", abandoned=lambda: False, source=NOBODY, **fields):
-    generation = Generation(**{"temperature": 0, "stream": True, "max_length": 20} | fields)
-    return engine.submit(Request(list(prompt), generation, source, abandoned))
+    params = SamplingParams(**{"temperature": 0, "stream": True, "max_length": 20} | fields)
+    return engine.submit(Request(list(prompt), params, source, abandoned))
 
 
 def result(stream):
@@ -26,9 +26,9 @@ def result(stream):
 def settle(engine):
     """Wait until it has read ahead, saved and written all that it is going to."""
     slots = engine._slots
-    engine.forget(Source("nobody", "nothing"))  # A reply ends a moment before its slot is free.
+    engine.forget(CacheOwner("nobody", "nothing"))  # A reply ends a moment before its slot is free.
     eventually(lambda: not engine._ahead and all(s.save_at == math.inf for s in slots.free))
-    engine.forget(Source("nobody", "nothing"))  # Returns once the engine's thread is free.
+    engine.forget(CacheOwner("nobody", "nothing"))  # Returns once the engine's thread is free.
     slots._states._files.wait()
 
 

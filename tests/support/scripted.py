@@ -7,13 +7,13 @@ import numpy as np
 
 from sessions.backends.base import BASE_MODEL
 from sessions.hashing import digest
-from sessions.tokenizer import AddedToken, Vocabulary
+from sessions.tokenizer import AddedToken, Tokenizer
 
 CONTROL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 BOS, EOS, IM_START, IM_END = range(256, 260)
 
 
-class ByteVocabulary(Vocabulary):
+class ByteTokenizer(Tokenizer):
     """A token for each byte, then the control tokens, then `words`."""
 
     def __init__(self, words=(), *, chat_template=None, wants_bos=False):
@@ -63,7 +63,7 @@ class ScriptedBackend:
     def __init__(
         self,
         model=hashing,
-        vocabulary=None,
+        tokenizer=None,
         *,
         slots=4,
         context=4096,
@@ -71,7 +71,7 @@ class ScriptedBackend:
         adapters=(),
         can_rewind=True,
     ):
-        self.model, self.vocabulary = model, vocabulary or ByteVocabulary()
+        self.model, self.tokenizer = model, tokenizer or ByteTokenizer()
         self.slots, self.context, self.batch_size = slots, context, batch_size
         self.adapters = frozenset(adapters)
         self.steps = []
@@ -122,7 +122,7 @@ class ScriptedBackend:
         assert not cells or cells[-1] >> 20 == mark >> 20, "state from another adapter"
         cells += [mark | token for token in chunk.tokens]
         assert len(cells) <= self.context
-        logits = np.full((chunk.outputs, len(self.vocabulary)), -100, np.float32)
+        logits = np.full((chunk.outputs, len(self.tokenizer)), -100, np.float32)
         for row, end in zip(logits, range(len(cells) - chunk.outputs, len(cells)), strict=True):
             scores = self.model([cell & 0xFFFFF for cell in cells[: end + 1]], adapter)
             for token, logit in (scores if isinstance(scores, dict) else {scores: 100}).items():

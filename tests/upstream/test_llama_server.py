@@ -13,7 +13,7 @@ from sessions.backends.convert import adapter_to_gguf, checkpoint_to_gguf
 from sessions.upstream.llama_server import _mend
 from tests.support.llama_server import LlamaServer, program
 from tests.support.restarts import LETTERS, hold_conversations_through_kills
-from tests.support.scripted import ByteVocabulary
+from tests.support.scripted import ByteTokenizer
 from tests.support.server import Server, events, eventually, free_port
 from tests.support.tiny import build_adapter, build_model
 
@@ -80,7 +80,7 @@ def test_characters_of_several_tokens_arrive_whole(server, llama):
     [("é", 1, 0xA9, "é"), ("\ufffd", 2, 0xBD, "\ufffd"), ("\ufffda", 1, ord("a"), "a")],
 )
 def test_only_bytes_that_were_no_character_are_dropped(content, left_out, last, expected):
-    assert bytes(_mend(content, left_out, last, ByteVocabulary())).decode() == expected
+    assert bytes(_mend(content, left_out, last, ByteTokenizer())).decode() == expected
 
 
 def test_logprobs_are_the_upstreams(server, llama):

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from sessions.cli import main
 from sessions.config.loading import load_settings
-from sessions.errors import NotYet, StartError
+from sessions.errors import RetryableStartError, StartError
 from sessions.service import build_service
 from tests.support.server import Server, events, eventually, free_port, response_on
 from tests.support.tiny import build_tokenizer
@@ -295,7 +295,7 @@ def test_another_tokenizer_stops_the_start(refusal, tmp_path):
 
 def test_an_upstream_that_is_not_there_may_yet_come(refusal):
     error = refusal(upstream=f"127.0.0.1:{free_port()}", upstream_retry=0)
-    assert isinstance(error, NotYet) and "cannot be reached" in str(error)
+    assert isinstance(error, RetryableStartError) and "cannot be reached" in str(error)
 
 
 @pytest.mark.parametrize(

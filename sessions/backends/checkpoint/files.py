@@ -13,12 +13,12 @@ Json = dict[str, Any]
 NumberFormat = Literal["q8_0", "f16"]
 
 
-class Declined(StartError):
+class UnsupportedModel(StartError):
     """The source may be sound, but this back end cannot vouch for the result."""
 
 
 class NotListed(Exception):
-    """The reason for `Declined`, as a clause."""
+    """The reason for `UnsupportedModel`, as a clause."""
 
 
 class Broken(Exception):
@@ -33,7 +33,7 @@ def reporting(folder: Path, action: str = "load {}", alternative: str = "") -> I
         yield
     except NotListed as reason:
         line = f"Cannot {action.format(folder)}: {reason}. {alternative}".strip()
-        raise Declined(" ".join(line.splitlines())) from None
+        raise UnsupportedModel(" ".join(line.splitlines())) from None
     except Broken as reason:
         line = f"Cannot read {folder}: {reason}. {repair}"
         raise StartError(" ".join(line.splitlines())) from None

@@ -4,17 +4,17 @@ import json
 import re
 from collections.abc import Callable, Sequence
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer as HfTokenizer
 
 from sessions.backends.checkpoint.files import Json
-from sessions.backends.checkpoint.tokenizer_files import CheckpointTokenizer, pipeline_steps
-from sessions.tokenizer import AddedToken, Place, Vocabulary
+from sessions.backends.checkpoint.tokenizer_files import TokenizerFiles, pipeline_steps
+from sessions.tokenizer import AddedToken, Place, Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-class CheckpointVocabulary(Vocabulary):
-    def __init__(self, source: CheckpointTokenizer, size: int, trained_context: int) -> None:
+class CheckpointTokenizer(Tokenizer):
+    def __init__(self, source: TokenizerFiles, size: int, trained_context: int) -> None:
         """`size` is the number of the model's logits, which need not be that of the tokens."""
         tokenizer = source.tokenizer
         self._plain = {place: _plain_tokenizer(source, place) for place in Place}
@@ -43,7 +43,7 @@ class CheckpointVocabulary(Vocabulary):
         return list(self._plain[place].encode(text).ids)
 
 
-def _plain_tokenizer(source: CheckpointTokenizer, place: Place) -> Tokenizer:
+def _plain_tokenizer(source: TokenizerFiles, place: Place) -> HfTokenizer:
     """Knows no added tokens, and adds a leading space only where the whole prompt would get one."""
 
     def without_space(step: Json) -> Json:
@@ -64,12 +64,12 @@ def _plain_tokenizer(source: CheckpointTokenizer, place: Place) -> Tokenizer:
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": list(map(without_space, splitters))},
         "model": {"type": "BPE", "vocab": {}, "merges": []},
     }
-    plain = Tokenizer.from_str(json.dumps(spec))
+    plain = HfTokenizer.from_str(json.dumps(spec))
     plain.model = source.tokenizer.model  # Shared, not copied.
     return plain
 
 
-def _byte_reader(source: CheckpointTokenizer) -> Callable[[str], bytes]:
+def _byte_reader(source: TokenizerFiles) -> Callable[[str], bytes]:
     """From a token as the vocabulary spells it to its bytes, which may be part of a character."""
     steps = pipeline_steps(source.spec.get("decoder"), "decoders")
     steps += pipeline_steps(source.spec.get("pre_tokenizer"), "pretokenizers")

@@ -23,7 +23,7 @@ METASPACE = {"type": "Metaspace", "replacement": "▁", "split": False}
 _TOKEN_TRAITS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-class CheckpointTokenizer:
+class TokenizerFiles:
     def __init__(self, folder: Path, config: Json, files: Path | None = None) -> None:
         """`files` holds the tokenizer's files, where `folder` has them in an older format."""
         files = files or folder

@@ -5,14 +5,14 @@ The converters are imported only on a cache miss: their libraries are slow to lo
 
 from pathlib import Path
 
-from sessions.backends.checkpoint.files import Declined, NumberFormat
+from sessions.backends.checkpoint.files import NumberFormat, UnsupportedModel
 from sessions.backends.convert.cache import converted
 
-__all__ = ["Declined", "adapter_to_gguf", "checkpoint_to_gguf"]
+__all__ = ["UnsupportedModel", "adapter_to_gguf", "checkpoint_to_gguf"]
 
 
 def checkpoint_to_gguf(folder: Path, cache_folder: Path, number_format: NumberFormat) -> Path:
-    """Raises `Declined` for a model that is not on the converter's list."""
+    """Raises `UnsupportedModel` for a model that is not on the converter's list."""
 
     def write(target: Path) -> None:
         from sessions.backends.convert.checkpoint import write_checkpoint
@@ -23,7 +23,7 @@ def checkpoint_to_gguf(folder: Path, cache_folder: Path, number_format: NumberFo
 
 
 def adapter_to_gguf(folder: Path, base_gguf: Path, cache_folder: Path) -> Path:
-    """Raises `Declined` for a kind of adapter that is not on the converter's list."""
+    """Raises `UnsupportedModel` for a kind of adapter that is not on the converter's list."""
 
     def write(target: Path) -> None:
         from sessions.backends.convert.adapter import write_adapter

@@ -14,7 +14,7 @@ from sessions.backends.convert.architecture import Dimensions
 from sessions.backends.convert.weights import Block, Stored, tensors_in
 from sessions.backends.convert.writer import Tensor, write_gguf
 from sessions.backends.llama_cpp import library
-from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
+from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.errors import StartError
 
 # With an alpha of 0 llama.cpp scales nothing. Each module's own scale is in its B matrix.
@@ -62,7 +62,7 @@ def _pairs(folder: Path) -> dict[str, tuple[Stored, Stored]]:
 
 
 def _dimensions(base_gguf: Path) -> Dimensions:
-    opened = LlamaVocabulary(base_gguf)  # Reads the header alone.
+    opened = LlamaTokenizer(base_gguf)  # Reads the header alone.
     architecture = library.metadata(opened.model, "general.architecture")
     if architecture != "llama":
         raise NotListed(f"the model's architecture is {architecture}, not llama")

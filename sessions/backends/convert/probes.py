@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from sessions.backends.checkpoint.files import NotListed
-from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
+from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.errors import StartError
 
 PROBES = (
@@ -32,11 +32,11 @@ _RANDOM_PROBES = 200
 
 def check_tokenisation(gguf: Path, reference: Tokenizer) -> None:
     try:
-        vocabulary = LlamaVocabulary(gguf)
+        tokenizer = LlamaTokenizer(gguf)
     except StartError as error:
         raise NotListed(f"llama.cpp refuses its tokenizer ({error})") from error
     for text in _probes(reference):
-        if vocabulary.encode(text) != reference.encode(text, add_special_tokens=False).ids:
+        if tokenizer.encode(text) != reference.encode(text, add_special_tokens=False).ids:
             raise NotListed(f"llama.cpp would tokenise {text!r} differently")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from gguf import TokenType
 
 from sessions.backends.checkpoint.files import Json, NotListed
-from sessions.backends.checkpoint.tokenizer_files import PLAIN_CLASSES, CheckpointTokenizer
+from sessions.backends.checkpoint.tokenizer_files import PLAIN_CLASSES, TokenizerFiles
 from sessions.backends.convert import pipelines
 from sessions.backends.convert.writer import Metadata
 from sessions.backends.llama_cpp.tokenizer import END_TOKENS_KEY, HAS_BOS_KEY
@@ -17,7 +17,7 @@ _NEVER_MERGED = -1e9
 class SourceTokenizer:
     def __init__(self, folder: Path, config: Json, size: int) -> None:
         """`size` is the number of rows in the embedding table."""
-        self._source = source = CheckpointTokenizer(folder, config)
+        self._source = source = TokenizerFiles(folder, config)
         _check_settings(source.settings)
         spec = source.spec
         self.metadata = pipelines.recognise(spec)

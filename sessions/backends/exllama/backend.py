@@ -27,15 +27,15 @@ from sessions.backends.base import (
     fingerprints,
     folder_stamps,
 )
-from sessions.backends.checkpoint.files import Declined, reporting
-from sessions.backends.checkpoint.tokenizer import CheckpointVocabulary
-from sessions.backends.checkpoint.tokenizer_files import CheckpointTokenizer
+from sessions.backends.checkpoint.files import UnsupportedModel, reporting
+from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
+from sessions.backends.checkpoint.tokenizer_files import TokenizerFiles
 from sessions.backends.exllama import library
 from sessions.backends.exllama.adapters import load_adapter
 from sessions.backends.exllama.config import listed_config, stage
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
-from sessions.tokenizer import Vocabulary
+from sessions.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -55,12 +55,12 @@ class ExLlamaBackend:
         self.slots = settings.slots
         self._lengths = [0] * self.slots
         with reporting(folder):
-            source = CheckpointTokenizer(folder, listed)
+            source = TokenizerFiles(folder, listed)
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 stage(folder, listed, Path(scratch))
                 config = exllama.ExLlamaV2Config(scratch)
-                self.vocabulary: Vocabulary = CheckpointVocabulary(
+                self.tokenizer: Tokenizer = CheckpointTokenizer(
                     source, config.vocab_size, config.max_seq_len
                 )
                 self._configure(config, settings)
@@ -128,7 +128,7 @@ class ExLlamaBackend:
         self.context = context_length(settings, config.max_seq_len, learned=learned)
         if 0 < config.sliding_window < self.context:
             if not (self.batches and attention.has_flash_attn_with_window):
-                raise Declined(
+                raise UnsupportedModel(
                     f"ExLlamaV2 needs flash-attn to go beyond this model's sliding window. "
                     f"Install it, or use --length {config.sliding_window}."
                 )
@@ -196,8 +196,6 @@ class ExLlamaBackend:
             last_id_only=outputs == 1 and len(rows) == 1,
         )
         if not outputs:
-            return np.empty((len(rows), 0, len(self.vocabulary)), np.float32)
-        logits: Logits = (
-            result["logits"][:, -outputs:, : len(self.vocabulary)].float().cpu().numpy()
-        )
+            return np.empty((len(rows), 0, len(self.tokenizer)), np.float32)
+        logits: Logits = result["logits"][:, -outputs:, : len(self.tokenizer)].float().cpu().numpy()
         return logits

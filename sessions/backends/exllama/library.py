@@ -10,7 +10,7 @@ from typing import Any
 
 from sessions.backends.torch_support import cuda_problem, one_line, set_threads
 from sessions.config.settings import ModelSettings
-from sessions.errors import NotYet, StartError
+from sessions.errors import RetryableStartError, StartError
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def problem() -> str | None:
 
 def load(settings: ModelSettings) -> Any:
     if reason := "it does not run under --device cpu" if settings.device == "cpu" else problem():
-        kind = NotYet if settings.device != "cpu" and cuda_problem() else StartError
+        kind = RetryableStartError if settings.device != "cpu" and cuda_problem() else StartError
         raise kind(f"ExLlamaV2 cannot start: {reason}.")
     if _needs_compiling():
         os.environ["PATH"] = _search_path()

@@ -11,7 +11,7 @@ from sessions.backends import autotune, hardware
 from sessions.backends.base import file_stamps
 from sessions.backends.llama_cpp import library
 from sessions.backends.llama_cpp.backend import LlamaBackend
-from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
+from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.config.settings import ModelSettings
 
 _ROUNDS = 3
@@ -39,7 +39,7 @@ def with_attention_mode(path: Path, settings: ModelSettings) -> ModelSettings:
 
 def _faster(path: Path, settings: ModelSettings) -> str:
     """Times one stream, a batch and some reading. The modes alternate, as speed drifts."""
-    length = min(LlamaVocabulary(path).trained_context, 1536)
+    length = min(LlamaTokenizer(path).trained_context, 1536)
     if length < 256:  # Too short for the steps below, and for the mode to matter.
         return "auto"
     small = replace(settings, length=length, slots=4, batch_size=64, mmap=True, mlock=False)

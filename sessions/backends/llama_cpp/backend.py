@@ -18,10 +18,10 @@ from sessions.backends.base import (
     fingerprints,
 )
 from sessions.backends.llama_cpp import library, parameters
-from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
+from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
-from sessions.tokenizer import Vocabulary
+from sessions.tokenizer import Tokenizer
 
 
 class LlamaBackend:
@@ -33,16 +33,16 @@ class LlamaBackend:
         if settings.numa != "off":
             llama.llama_numa_init(parameters.NUMA[settings.numa])
         model_params = parameters.for_model(settings)
-        vocabulary = LlamaVocabulary(path, model_params)
-        self.vocabulary: Vocabulary = vocabulary
-        self._model = model = vocabulary.model
+        tokenizer = LlamaTokenizer(path, model_params)
+        self.tokenizer: Tokenizer = tokenizer
+        self._model = model = tokenizer.model
         if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
             raise StartError(f"{path} is not a causal language model, so it cannot be served.")
         self._adapters = {name: self._open_adapter(file) for name, file in adapters.items()}
         self.adapters = frozenset(adapters)
         self.slots = settings.slots
         learned = llama.llama_model_rope_type(model) == llama.LLAMA_ROPE_TYPE_NONE
-        self.context = context_length(settings, vocabulary.trained_context, learned=learned)
+        self.context = context_length(settings, tokenizer.trained_context, learned=learned)
         self.batch_size = max(settings.batch_size, self.slots)
 
         params = parameters.for_context(settings, model, self.context, self.batch_size)
@@ -90,7 +90,7 @@ class LlamaBackend:
         batch.n_tokens = size
         if status := llama.llama_decode(self._context, batch):
             raise RuntimeError(f"llama.cpp failed with status {status}: {library.failure_reason()}")
-        shape = (rows, len(self.vocabulary))
+        shape = (rows, len(self.tokenizer))
         start = ctypes.addressof(llama.llama_get_logits(self._context).contents) if rows else 0
         buffer: Any = (ctypes.c_float * (rows * shape[1])).from_address(start)
         logits = np.ndarray(shape, np.float32, buffer) if rows else np.empty(shape, np.float32)

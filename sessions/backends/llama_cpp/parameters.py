@@ -10,7 +10,7 @@ from sessions.backends import hardware
 from sessions.backends.base import choose_cache, ntk_base
 from sessions.backends.llama_cpp import library
 from sessions.config.settings import ModelSettings
-from sessions.errors import NotYet, StartError
+from sessions.errors import RetryableStartError, StartError
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ def _uses_gpu(settings: ModelSettings) -> bool:
     if library.gpu_support():
         return True
     if settings.device == "cuda":
-        raise NotYet(
+        raise RetryableStartError(
             "--device cuda was given, but llama.cpp finds no GPU. "
             f"Check the driver with nvidia-smi; if llama.cpp was built for the CPU, {_CUDA_BUILD}"
         )

@@ -11,7 +11,7 @@ import llama_cpp as llama
 
 from sessions.backends.llama_cpp import library
 from sessions.errors import StartError
-from sessions.tokenizer import AddedToken, Place, Vocabulary
+from sessions.tokenizer import AddedToken, Place, Tokenizer
 
 PREPEND_SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
 # Our converter's own keys. GGUF holds three end tokens, and llama.cpp makes up a missing BOS.
@@ -26,7 +26,7 @@ _LONGEST_WORD = 4096
 _OVERLONG_WORD = re.compile(rf"(?<!\S)\S{{{_LONGEST_WORD},}}|(?<!\s)\s{{{_LONGEST_WORD},}}")
 
 
-class LlamaVocabulary(Vocabulary):
+class LlamaTokenizer(Tokenizer):
     """Owns the loaded file, `model`, which is freed when nothing can tokenise with it any more."""
 
     def __init__(self, path: Path, params: llama.llama_model_params | None = None) -> None:

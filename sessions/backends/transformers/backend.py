@@ -24,7 +24,7 @@ from sessions.backends.transformers.packed import PackedSlots
 from sessions.backends.transformers.probe import Probe
 from sessions.backends.transformers.separate import SeparateSlots
 from sessions.config.settings import ModelSettings
-from sessions.tokenizer import Vocabulary
+from sessions.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +42,9 @@ class TransformersBackend:
         quantize = loading.choose_quantisation(folder, settings, device)
         try:
             model = loading.load_model(folder, settings, device, quantize)
-            self.vocabulary: Vocabulary = loading.load_vocabulary(folder, model, settings)
+            self.tokenizer: Tokenizer = loading.load_tokenizer(folder, model, settings)
             learned = not loading.rope_tables(model.config.get_text_config())
-            self.context = context_length(
-                settings, self.vocabulary.trained_context, learned=learned
-            )
+            self.context = context_length(settings, self.tokenizer.trained_context, learned=learned)
             self._adapters = loading.Adapters(model, adapters)
             self._state = self._choose_slots(model)
         except Exception as error:
@@ -65,7 +63,7 @@ class TransformersBackend:
     def forward(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
         self._adapters.choose(adapter)
         with torch.inference_mode():
-            logits = self._state.forward(chunks)[:, : len(self.vocabulary)].float().cpu().numpy()
+            logits = self._state.forward(chunks)[:, : len(self.tokenizer)].float().cpu().numpy()
         return np.split(logits, list(accumulate(chunk.outputs for chunk in chunks[:-1])))
 
     def rewind(self, slot: int, keep: int) -> int:
@@ -87,7 +85,7 @@ class TransformersBackend:
 
     def _choose_slots(self, model: torch.nn.Module) -> PackedSlots | SeparateSlots:
         with torch.inference_mode():
-            probe = Probe(model, self.vocabulary)
+            probe = Probe(model, self.tokenizer)
             packed = PackedSlots.adopt(model, self.slots, self.context, probe)
             if isinstance(packed, PackedSlots):
                 return packed

@@ -15,11 +15,11 @@ from sessions.backends import hardware
 from sessions.backends.base import BASE_MODEL, ntk_base
 from sessions.backends.checkpoint import lora
 from sessions.backends.checkpoint.files import quantisation, read_json, reporting
-from sessions.backends.checkpoint.tokenizer import CheckpointVocabulary
-from sessions.backends.checkpoint.tokenizer_files import CheckpointTokenizer
+from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
+from sessions.backends.checkpoint.tokenizer_files import TokenizerFiles
 from sessions.backends.torch_support import cuda_problem, is_out_of_memory, one_line
 from sessions.config.settings import ModelSettings
-from sessions.errors import NotYet, StartError
+from sessions.errors import RetryableStartError, StartError
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,9 @@ def choose_device(settings: ModelSettings) -> str:
     if not (problem := cuda_problem()):
         return "cuda"
     if settings.device == "cuda":
-        raise NotYet(f"--device cuda was given, but there is no GPU to use: {problem}.")
+        raise RetryableStartError(
+            f"--device cuda was given, but there is no GPU to use: {problem}."
+        )
     if hardware.has_nvidia_gpu():
         log.warning("The GPU is unused: %s.", problem)
     return "cpu"
@@ -79,7 +81,7 @@ def load_model(
     return model.eval().requires_grad_(False)
 
 
-def load_vocabulary(folder: Path, model: Any, settings: ModelSettings) -> CheckpointVocabulary:
+def load_tokenizer(folder: Path, model: Any, settings: ModelSettings) -> CheckpointTokenizer:
     with reporting(folder), tempfile.TemporaryDirectory() as scratch:
         files = folder
         if not (folder / "tokenizer.json").exists():
@@ -91,11 +93,11 @@ def load_vocabulary(folder: Path, model: Any, settings: ModelSettings) -> Checkp
                 )
             except Exception as error:
                 raise StartError(f"Cannot load {folder}'s tokenizer: {one_line(error)}.") from error
-        source = CheckpointTokenizer(folder, read_json(folder / "config.json"), files)
+        source = TokenizerFiles(folder, read_json(folder / "config.json"), files)
     config = model.config.get_text_config()
     names = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
     trained = next(filter(None, (getattr(config, name, 0) for name in names)), 0)
-    return CheckpointVocabulary(source, config.vocab_size, max(trained, 0))
+    return CheckpointTokenizer(source, config.vocab_size, max(trained, 0))
 
 
 def rope_tables(config: Any) -> list[dict[str, Any]]:

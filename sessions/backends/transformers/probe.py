@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from sessions.backends.base import Chunk
-from sessions.tokenizer import Vocabulary
+from sessions.tokenizer import Tokenizer
 
 _TEXT = "Pack my box with five dozen liquor jugs, then count to ten and say which of them is full."
 _TOKENS, _CHECKED = 16, 6
 
 
 class Probe:
-    def __init__(self, model: Any, vocabulary: Vocabulary) -> None:
-        self._tokens = vocabulary.encode(_TEXT)[:_TOKENS]
+    def __init__(self, model: Any, tokenizer: Tokenizer) -> None:
+        self._tokens = tokenizer.encode(_TEXT)[:_TOKENS]
         ids = torch.tensor([self._tokens], device=model.device)
         self._expected = model(input_ids=ids).logits[0, -_CHECKED:].float().cpu()
         is_exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)

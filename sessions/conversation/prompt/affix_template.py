@@ -8,10 +8,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from sessions.config.loading import read_toml
 from sessions.conversation.records import Affixes, Format, Json, Message
-from sessions.conversation.tools.syntax import Syntax, defused, in_plain_words
+from sessions.conversation.tools.syntax import CallSyntax, escaped, in_plain_words
 from sessions.errors import InvalidRequest, StartError
 from sessions.shipped import shipped
-from sessions.tokenizer import Vocabulary
+from sessions.tokenizer import Tokenizer
 from sessions.validation import first_problem
 
 MODEL = "model"
@@ -25,25 +25,25 @@ def shown(message: Message) -> str:
     return message.content
 
 
-class AffixRenderer:
-    def __init__(self, affixes: Affixes, vocabulary: Vocabulary) -> None:
+class AffixTemplate:
+    def __init__(self, affixes: Affixes, tokenizer: Tokenizer) -> None:
         self._affixes = affixes
-        self._defuse = vocabulary.defuse
+        self._escape = tokenizer.escape
         self.stops = (*affixes.stop, affixes.prefix.rstrip(), "<|im_end|>")
 
     @property
-    def syntax(self) -> Syntax:
-        return Syntax().defused(self._defuse)
+    def syntax(self) -> CallSyntax:
+        return CallSyntax().escaped(self._escape)
 
     def render(self, messages: Sequence[Message], date: str, tools: Sequence[Json] = ()) -> str:
         a = self._affixes
-        messages = in_plain_words(messages, defused(tools, self._defuse), Syntax())
+        messages = in_plain_words(messages, escaped(tools, self._escape), CallSyntax())
         # Under bare affixes, bots put their own markup into the leading system messages.
         trusted = not (a.system_prefix or a.system_suffix or a.system_in_user)
         parts, folded = [], ""
         for message in messages:
             trusted = trusted and message.role == "system"
-            text = message.content if trusted else self._defuse(shown(message))
+            text = message.content if trusted else self._escape(shown(message))
             if message.role == "user":
                 parts += [a.prefix, folded, text, a.infix]
                 folded = ""

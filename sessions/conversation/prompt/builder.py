@@ -7,14 +7,14 @@ from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
-from sessions.conversation.prompt.affix_template import AffixRenderer, shown
-from sessions.conversation.prompt.context_window import Fit, Prompt
-from sessions.conversation.prompt.jinja_template import ChatTemplate
+from sessions.conversation.prompt.affix_template import AffixTemplate, shown
+from sessions.conversation.prompt.context_window import ContextBudget, Prompt
+from sessions.conversation.prompt.jinja_template import JinjaTemplate
 from sessions.conversation.records import Affixes, Conversation, Format, Json, Message, Window
 from sessions.conversation.store.history import History, leading_system
-from sessions.conversation.tools.syntax import Form, Syntax
-from sessions.engine.base import Model
-from sessions.engine.generation import Generation
+from sessions.conversation.tools.syntax import CallSyntax, ToolOptions
+from sessions.engine.base import ModelInfo
+from sessions.engine.generation import SamplingParams
 from sessions.errors import InvalidRequest
 from sessions.hashing import digest
 
@@ -28,22 +28,22 @@ class Query:
     context: str = ""
     again: bool = False
     """The last reply is replaced."""
-    form: Form = field(default_factory=Form)
+    tool_options: ToolOptions = field(default_factory=ToolOptions)
 
 
 @dataclass(frozen=True)
-class Plan:
+class ChatPrompt:
     prompt: Prompt
     stops: Sequence[str]
     window: Window
     dropped_messages: int
-    form: Form
-    syntax: Syntax | None
+    tool_options: ToolOptions
+    syntax: CallSyntax | None
     """Of tool calls, where there are tools."""
 
-    def stopping(self, generation: Generation) -> Generation:
-        stops = () if generation.constraint else self.stops  # They must not cut it short.
-        return replace(generation, stop=[*generation.stop, *stops])
+    def stopping(self, params: SamplingParams) -> SamplingParams:
+        stops = () if params.constraint else self.stops  # They must not cut it short.
+        return replace(params, stop=[*params.stop, *stops])
 
 
 class _Frame(NamedTuple):
@@ -54,20 +54,20 @@ class _Frame(NamedTuple):
     tools: Sequence[Json]
 
 
-class Prompter:
-    def __init__(self, model: Model) -> None:
-        self._vocabulary = vocabulary = model.vocabulary
+class PromptBuilder:
+    def __init__(self, model: ModelInfo) -> None:
+        self._tokenizer = tokenizer = model.tokenizer
         self._context = model.context
-        self._model_key = digest(vocabulary.chat_template, len(vocabulary), model.context)
+        self._model_key = digest(tokenizer.chat_template, len(tokenizer), model.context)
         self.chat_template = None
-        if vocabulary.chat_template:
+        if tokenizer.chat_template:
             try:
-                self.chat_template = ChatTemplate(vocabulary.chat_template, vocabulary)
+                self.chat_template = JinjaTemplate(tokenizer.chat_template, tokenizer)
             except ValueError as error:
                 log.warning("The model's chat template fails (%s); using default affixes.", error)
 
-    def plan(self, history: History, query: Query, max_length: int) -> Plan:
-        conversation, fit = history.conversation, Fit(self._context, max_length)
+    def plan(self, history: History, query: Query, max_length: int) -> ChatPrompt:
+        conversation, fit = history.conversation, ContextBudget(self._context, max_length)
         if not (query.message or query.again or history.awaits_reply()):
             raise InvalidRequest(
                 "query is required, as no user message or tool result came since the last reply.",
@@ -77,8 +77,8 @@ class Prompter:
             [query.message._replace(position=history.next_position())] if query.message else []
         )
         window, fresh = self._windows(conversation)
-        form = query.form.checked(conversation.tools)
-        frame = _Frame(conversation.format, history.system, form.tools or ())
+        tool_options = query.tool_options.checked(conversation.tools)
+        frame = _Frame(conversation.format, history.system, tool_options.tools or ())
         build = partial(self._build, frame, window.date, pending, query.context)
         stored, prompt = fit.current(partial(history.newest, window.start), build)
         messages = stored + pending
@@ -91,34 +91,40 @@ class Prompter:
             messages, prompt = fit.moved(stored, pending, build, bare)
             window = replace(fresh, start=messages[0].position if messages else None)
         dropped = conversation.message_count - len(history.system) - len(messages) + len(pending)
-        return self._plan(prompt, frame, window, dropped, form)
+        return self._plan(prompt, frame, window, dropped, tool_options)
 
     def plan_given(
         self,
         format: Format,
         messages: Sequence[Message],
-        form: Form,
+        tool_options: ToolOptions,
         truncate_for: int | None = None,
-    ) -> Plan:
+    ) -> ChatPrompt:
         """For messages that came whole. Given a `max_length`, the oldest may be left out."""
-        form, system = form.checked(), leading_system(messages)
-        frame, rest = _Frame(format, system, form.tools or ()), list(messages[len(system) :])
+        tool_options, system = tool_options.checked(), leading_system(messages)
+        frame, rest = (
+            _Frame(format, system, tool_options.tools or ()),
+            list(messages[len(system) :]),
+        )
         window = Window(None, _now(), "")
         build = partial(self._build, frame, window.date, [], "")
-        prompt, fit = build(rest), Fit(self._context, truncate_for or 0)
+        prompt, fit = build(rest), ContextBudget(self._context, truncate_for or 0)
         if truncate_for is not None and prompt.size > fit.limit:
             bare = partial(self._build, frame, window.date, [Message("user", "")], "")
             rest, prompt = fit.moved(rest, [], build, bare)
             window = replace(window, start=rest[0].position if rest else None)
         dropped = len(messages) - len(system) - len(rest)
-        return self._plan(self._fitting(prompt), frame, window, dropped, form)
+        return self._plan(self._fitting(prompt), frame, window, dropped, tool_options)
 
-    def continued(self, prompt: Prompt, guarded: str) -> Prompt:
-        return self._encode(prompt.guarded + guarded, self._vocabulary.wants_bos)
+    def continued(self, prompt: Prompt, escaped_text: str) -> Prompt:
+        return self._encode(prompt.escaped_text + escaped_text, self._tokenizer.wants_bos)
 
     def forecast(self, history: History, max_length: int) -> list[Sequence[int]]:
         """What the next prompt starts with, then the next window if this one is nearly full."""
-        fit, (window, fresh) = Fit(self._context, max_length), self._windows(history.conversation)
+        fit, (window, fresh) = (
+            ContextBudget(self._context, max_length),
+            self._windows(history.conversation),
+        )
         frame = _Frame(history.conversation.format, history.system, history.conversation.tools)
 
         def build(date: str, query: str, messages: list[Message]) -> Prompt:
@@ -141,16 +147,16 @@ class Prompter:
     def raw(self, text: str, *, add_bos: bool, encode_special: bool = True) -> Prompt:
         """A prompt that the caller wrote whole."""
         prompt = self._hopeless(len(text)) or self._encode(
-            text if encode_special else self._vocabulary.defuse(text), add_bos
+            text if encode_special else self._tokenizer.escape(text), add_bos
         )
         return self._fitting(prompt)
 
     def of_tokens(self, tokens: Sequence[int]) -> Prompt:
         self._fitting(Prompt("", tokens))
-        if not 0 <= min(tokens) <= max(tokens) < len(self._vocabulary):
-            last = len(self._vocabulary) - 1
+        if not 0 <= min(tokens) <= max(tokens) < len(self._tokenizer):
+            last = len(self._tokenizer) - 1
             raise InvalidRequest(f"The prompt's token ids should be from 0 to {last}.")
-        return Prompt(self._vocabulary.decode(tokens), tokens)
+        return Prompt(self._tokenizer.decode(tokens), tokens)
 
     def _fitting(self, prompt: Prompt) -> Prompt:
         if prompt.size >= self._context:
@@ -164,11 +170,11 @@ class Prompter:
         return stored if stored and stored.key == key else fresh, fresh
 
     def _plan(
-        self, prompt: Prompt, frame: _Frame, window: Window, dropped: int, form: Form
-    ) -> Plan:
+        self, prompt: Prompt, frame: _Frame, window: Window, dropped: int, tool_options: ToolOptions
+    ) -> ChatPrompt:
         renderer = self._renderer(frame.format)
         syntax = renderer.syntax if frame.tools else None
-        return Plan(_not_empty(prompt), renderer.stops, window, dropped, form, syntax)
+        return ChatPrompt(_not_empty(prompt), renderer.stops, window, dropped, tool_options, syntax)
 
     def _build(
         self, frame: _Frame, date: str, query: list[Message], context: str, window: list[Message]
@@ -177,20 +183,20 @@ class Prompter:
         if refused := self._hopeless(sum([len(message.content) for message in messages])):
             return refused
         text = self._renderer(frame.format).render(messages, date, frame.tools)
-        return self._encode(text, self._vocabulary.wants_bos)
+        return self._encode(text, self._tokenizer.wants_bos)
 
-    def _renderer(self, format: Format) -> AffixRenderer | ChatTemplate:
+    def _renderer(self, format: Format) -> AffixTemplate | JinjaTemplate:
         if format.affixes is None and self.chat_template:
             return self.chat_template
-        return AffixRenderer(format.affixes or Affixes(), self._vocabulary)
+        return AffixTemplate(format.affixes or Affixes(), self._tokenizer)
 
     def _hopeless(self, characters: int) -> Prompt | None:
-        fewest = self._vocabulary.fewest_tokens(characters)
+        fewest = self._tokenizer.fewest_tokens(characters)
         return Prompt("", (), at_least=fewest) if fewest > self._context else None
 
     def _encode(self, text: str, add_bos: bool) -> Prompt:
         return self._hopeless(len(text)) or Prompt(
-            text, self._vocabulary.encode(text, add_bos=add_bos)
+            text, self._tokenizer.encode(text, add_bos=add_bos)
         )
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from sessions.conversation.records import Message
 from sessions.errors import ContextExceeded
-from sessions.tokenizer import GUARD
+from sessions.tokenizer import ESCAPE_MARK
 
 _CHARACTERS_PER_TOKEN = 8  # Generous, so that one reading is nearly always enough.
 _SHORT_QUERY_TOKENS = 64
@@ -18,7 +18,7 @@ _SHORT_QUERY_TOKENS = 64
 
 @dataclass(frozen=True)
 class Prompt:
-    guarded: str
+    escaped_text: str
     """The text, with users' parts still defused."""
     tokens: Sequence[int]
     at_least: int = 0
@@ -26,7 +26,7 @@ class Prompt:
 
     @property
     def text(self) -> str:
-        return self.guarded.replace(GUARD, "")
+        return self.escaped_text.replace(ESCAPE_MARK, "")
 
     @property
     def size(self) -> int:
@@ -40,7 +40,7 @@ Build = Callable[[list[Message]], Prompt]
 """Makes the whole prompt around some messages."""
 
 
-class Fit:
+class ContextBudget:
     """The room in one context, for replies of one length."""
 
     def __init__(self, context: int, max_length: int) -> None:

@@ -16,9 +16,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from sessions.conversation.prompt.affix_template import shown
 from sessions.conversation.records import Json, Message
 from sessions.conversation.tools.detect_syntax import find_syntax
-from sessions.conversation.tools.syntax import Syntax, defused, has_tools, in_plain_words
+from sessions.conversation.tools.syntax import CallSyntax, escaped, has_tools, in_plain_words
 from sessions.errors import InvalidRequest
-from sessions.tokenizer import Vocabulary
+from sessions.tokenizer import Tokenizer
 from sessions.validation import whole_characters
 
 Turn = dict[str, Any]
@@ -26,12 +26,12 @@ Turn = dict[str, Any]
 _ANY_DATE = "2000-01-01"
 
 
-class ChatTemplate:
+class JinjaTemplate:
     stops: tuple[str, ...] = ()
 
-    def __init__(self, source: str, vocabulary: Vocabulary) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         """Raises ValueError if the template cannot render even a plain exchange."""
-        self._vocabulary = vocabulary
+        self._tokenizer = tokenizer
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -51,8 +51,8 @@ class ChatTemplate:
         self._takes_later_system = self._shows_all([*opening, user, reply, second, user])
 
     @property
-    def syntax(self) -> Syntax:
-        return self._own_syntax or Syntax().defused(self._vocabulary.defuse)
+    def syntax(self) -> CallSyntax:
+        return self._own_syntax or CallSyntax().escaped(self._tokenizer.escape)
 
     def render(self, messages: Sequence[Message], date: str, tools: Sequence[Json] = ()) -> str:
         if (tools or has_tools(messages)) and self._own_syntax:
@@ -73,24 +73,24 @@ class ChatTemplate:
             ) from None
 
     @cached_property
-    def _own_syntax(self) -> Syntax | None:
+    def _own_syntax(self) -> CallSyntax | None:
         def render(messages: Sequence[Message], tools: Sequence[Json], prompting: bool) -> str:
             return self._run(self._turns(messages), _ANY_DATE, tools, prompting)
 
-        return find_syntax(render, [*map(self._vocabulary.text_of, self._vocabulary.end_tokens)])
+        return find_syntax(render, [*map(self._tokenizer.text_of, self._tokenizer.end_tokens)])
 
     def _turns(self, messages: Sequence[Message]) -> list[Turn]:
-        defuse = self._vocabulary.defuse
+        escape = self._tokenizer.escape
         turns: list[Turn] = []
         names: dict[str, str] = {}
         for message in messages:
-            turn = _turn(message.role, defuse(shown(message)))
+            turn = _turn(message.role, escape(shown(message)))
             if message.tool_calls:
                 names |= {call["id"]: call["function"]["name"] for call in message.tool_calls}
-                turn["tool_calls"] = defused([*map(_parsed, message.tool_calls)], defuse)
+                turn["tool_calls"] = escaped([*map(_parsed, message.tool_calls)], escape)
             elif message.role == "tool":
                 call = message.tool_call_id or ""
-                turn |= defused({"tool_call_id": call, "name": names.get(call, "")}, defuse)
+                turn |= escaped({"tool_call_id": call, "name": names.get(call, "")}, escape)
             if message.content or message.role != "system":
                 turns.append(turn)
         return self._place_system(turns)
@@ -131,11 +131,11 @@ class ChatTemplate:
     ) -> str:
         return self._template.render(
             messages=turns,
-            tools=defused(tools, self._vocabulary.defuse) or None,
+            tools=escaped(tools, self._tokenizer.escape) or None,
             documents=None,
             add_generation_prompt=prompting,
-            bos_token=self._vocabulary.text_of(self._vocabulary.bos),
-            eos_token=self._vocabulary.text_of(self._vocabulary.eos),
+            bos_token=self._tokenizer.text_of(self._tokenizer.bos),
+            eos_token=self._tokenizer.text_of(self._tokenizer.eos),
             strftime_now=datetime.fromisoformat(date).strftime,
         )
 

@@ -23,8 +23,8 @@ from sessions.config.api_keys import DEFAULT_OWNER
 from sessions.config.settings import Settings
 from sessions.conversation.prompt.affix_template import MODEL, Templates
 from sessions.conversation.records import (
-    Address,
     Conversation,
+    ConversationId,
     Format,
     Message,
     Overflow,
@@ -35,7 +35,7 @@ from sessions.conversation.records import (
 from sessions.conversation.schemas.messages import MessageBody, Text, Uuid
 from sessions.conversation.schemas.tools import Tools
 from sessions.errors import InvalidRequest, SessionsError, StartError
-from sessions.sampling_params import GenerationFields
+from sessions.sampling_params import SamplingFields
 from sessions.validation import Fields, Integer, fold_case, whole_characters
 
 VERSION = 1
@@ -53,7 +53,7 @@ _SPACE = re.compile(r"\s*")
 class Imported(NamedTuple):
     place: str
     """Such as `Line 7`."""
-    address: Address
+    conversation_id: ConversationId
     conversation: Conversation
     messages: list[Message]
 
@@ -115,7 +115,7 @@ class _Record(Fields):
     uuid: Uuid | None = Field(None, validation_alias=AliasChoices("uuid", "id"))
     format: Format | None = None
     template: str | None = None
-    settings: GenerationFields | None = None
+    settings: SamplingFields | None = None
     overflow: Annotated[Overflow, BeforeValidator(fold_case)] = "truncate"
     tools: Tools = []  # noqa: RUF012
     created: _Time | None = None
@@ -184,7 +184,7 @@ def _imported(
         window=record.window,
     )
     return Imported(
-        place, Address(uuid, owner or record.owner or DEFAULT_OWNER), conversation, messages
+        place, ConversationId(uuid, owner or record.owner or DEFAULT_OWNER), conversation, messages
     )
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from sessions.conversation.records import Json
-from sessions.conversation.tools.syntax import Form, new_call
+from sessions.conversation.tools.syntax import ToolOptions, new_call
 from sessions.errors import Unsupported
 from sessions.sampling_params import Schema
 from sessions.validation import Fields, fold_case
@@ -94,10 +94,10 @@ class ToolFields(Fields):
     ] = "auto"
     parallel_tool_calls: bool = True
 
-    def form(self, *, reasoning: bool) -> Form:
+    def tool_options(self, *, reasoning: bool) -> ToolOptions:
         tools = None if self.tools is None else [tool.declared() for tool in self.tools]
         choice = self.tool_choice
-        return Form(
+        return ToolOptions(
             tools=[] if choice == "none" else tools,
             must_call=choice not in ("auto", "none"),
             only=choice[0] if isinstance(choice, list) else None,

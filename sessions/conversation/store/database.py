@@ -14,7 +14,7 @@ from typing import IO
 from sqlite_utils import Database
 
 from sessions.conversation.store.migrations import migrations
-from sessions.errors import Busy, DiskFull, NotYet, StartError
+from sessions.errors import Busy, DiskFull, RetryableStartError, StartError
 
 FILE_NAME = "sessions.db"
 _MOST_READERS = 8
@@ -51,7 +51,7 @@ class DatabaseFile:
                 sqlite3.SQLITE_BUSY,
                 sqlite3.SQLITE_IOERR_SHMOPEN,
             )
-            raise (NotYet if passes else StartError)(
+            raise (RetryableStartError if passes else StartError)(
                 f"Cannot keep conversations in {self.path}: {reason}. "
                 "Mend that, or give another folder with --data-dir."
             ) from None

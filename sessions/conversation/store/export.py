@@ -62,23 +62,25 @@ def import_all(folder: Path, records: Iterable[Imported], if_taken: IfTaken) -> 
 
 def _store(db: Database, records: Iterable[Imported], if_taken: IfTaken) -> Iterator[bool]:
     last = dict(db.execute("SELECT name, seq FROM sqlite_sequence").fetchall())
-    for place, address, conversation, messages in records:
-        if old := rows.find_conversation(db, address):
+    for place, conversation_id, conversation, messages in records:
+        if old := rows.find_conversation(db, conversation_id):
             if old.id > last.get("conversations", 0):
-                raise StartError(f"{place} repeats the uuid {address.uuid!r}. Give each its own.")
+                raise StartError(
+                    f"{place} repeats the uuid {conversation_id.uuid!r}. Give each its own."
+                )
             if if_taken == "fail":
                 raise StartError(
-                    f"{place} has the uuid {address.uuid!r}, which is taken. "
+                    f"{place} has the uuid {conversation_id.uuid!r}, which is taken. "
                     "Add --if-taken skip or --if-taken replace."
                 )
             if if_taken == "skip":
                 yield False
                 continue
             db.execute("DELETE FROM conversations WHERE id = ?", (old.id,))
-            idempotency.drop_for(db, address)
+            idempotency.drop_for(db, conversation_id)
         ids = [message.id for message in messages]
         keep_ids = _are_new(db, ids, last.get("messages", 0))
-        insert_copy(db, address.owner, conversation, messages, keep_ids=keep_ids)
+        insert_copy(db, conversation_id.owner, conversation, messages, keep_ids=keep_ids)
         yield True
 
 

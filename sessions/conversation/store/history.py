@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlite_utils import Database
 
-from sessions.conversation.records import Address, Conversation, Message, Reply, Window
+from sessions.conversation.records import Conversation, ConversationId, Message, Reply, Window
 from sessions.conversation.store import rows
 from sessions.errors import Conflict, NotFound
 
@@ -164,7 +164,7 @@ class Editor(History):
         self.remove(own)
         return len(own) == self.conversation.message_count
 
-    def fork(self, to: Address, at: int | None) -> None:
+    def fork(self, to: ConversationId, at: int | None) -> None:
         """The copy keeps the window, and so starts from the same cached state."""
         if rows.find_conversation(self._db, to):
             raise Conflict("That uuid is taken. Choose another, or leave it out.", field="uuid")

@@ -7,14 +7,14 @@ from typing import Any
 
 from sqlite_utils import Database
 
-from sessions.conversation.records import Address, timestamp
+from sessions.conversation.records import ConversationId, timestamp
 from sessions.errors import KeyReused
 
 KEPT_FOR = timedelta(days=1)
 
 
 @dataclass(frozen=True)
-class Once:
+class IdempotencyKey:
     """A request that must change things at most once."""
 
     key: str
@@ -27,24 +27,31 @@ class AlreadyDone(Exception):
         self.answer = answer
 
 
-def check(db: Database, owner: str, once: Once | None) -> None:
+def check(db: Database, owner: str, idempotency_key: IdempotencyKey | None) -> None:
     """Raises `AlreadyDone` for a retry, and `KeyReused` for another request."""
     sql = "SELECT request, answer FROM receipts WHERE owner = ? AND key = ? AND created > ?"
-    if once and (row := db.execute(sql, (owner, once.key, timestamp(-KEPT_FOR))).fetchone()):
-        if row[0] != once.request:
+    if idempotency_key and (
+        row := db.execute(sql, (owner, idempotency_key.key, timestamp(-KEPT_FOR))).fetchone()
+    ):
+        if row[0] != idempotency_key.request:
             raise KeyReused("This Idempotency-Key was used for another request. Use a new one.")
         raise AlreadyDone(json.loads(row[1]))
 
 
-def keep(db: Database, address: Address, once: Once | None, answer: object) -> None:
-    if once:
-        check(db, address.owner, once)
+def keep(
+    db: Database,
+    conversation_id: ConversationId,
+    idempotency_key: IdempotencyKey | None,
+    answer: object,
+) -> None:
+    if idempotency_key:
+        check(db, conversation_id.owner, idempotency_key)
         drop_old(db)
         text = json.dumps(answer, default=vars)
         db.execute(
             "INSERT INTO receipts (owner, uuid, key, request, answer, created)"
             " VALUES (?, ?, ?, ?, ?, ?)",
-            (*address.key, once.key, once.request, text, timestamp()),
+            (*conversation_id.key, idempotency_key.key, idempotency_key.request, text, timestamp()),
         )
 
 
@@ -52,5 +59,5 @@ def drop_old(db: Database) -> None:
     db.execute("DELETE FROM receipts WHERE created <= ?", (timestamp(-KEPT_FOR),))
 
 
-def drop_for(db: Database, address: Address) -> None:
-    db.execute("DELETE FROM receipts WHERE owner = ? AND uuid = ?", address.key)
+def drop_for(db: Database, conversation_id: ConversationId) -> None:
+    db.execute("DELETE FROM receipts WHERE owner = ? AND uuid = ?", conversation_id.key)

@@ -9,9 +9,9 @@ from typing import Any
 from sqlite_utils import Database
 
 from sessions.conversation.records import (
-    Address,
     Affixes,
     Conversation,
+    ConversationId,
     Format,
     Message,
     Window,
@@ -28,8 +28,10 @@ def to_json(value: object) -> str | None:
     return None if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def find_conversation(db: Database, address: Address) -> Conversation | None:
-    rows = list(db.query("SELECT * FROM conversations WHERE owner = ? AND uuid = ?", address.key))
+def find_conversation(db: Database, conversation_id: ConversationId) -> Conversation | None:
+    rows = list(
+        db.query("SELECT * FROM conversations WHERE owner = ? AND uuid = ?", conversation_id.key)
+    )
     return to_conversation(rows[0]) if rows else None
 
 

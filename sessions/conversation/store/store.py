@@ -7,11 +7,11 @@ from typing import TypeVar
 
 from sqlite_utils import Database
 
-from sessions.conversation.records import Address, Conversation, Format, Message, Put
+from sessions.conversation.records import Conversation, ConversationId, Format, Message, PutResult
 from sessions.conversation.store import idempotency, rows, search
 from sessions.conversation.store.database import DatabaseFile
 from sessions.conversation.store.history import Editor, History, insert_copy, leading_system
-from sessions.conversation.store.idempotency import Once
+from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.errors import NotFound, UnknownConversation
 
 T = TypeVar("T")
@@ -26,9 +26,9 @@ class Store:
         self._file.close()
 
     @contextmanager
-    def history(self, address: Address) -> Iterator[History]:
+    def history(self, conversation_id: ConversationId) -> Iterator[History]:
         with self._file.reading() as db:
-            yield History(db, _existing(db, address))
+            yield History(db, _existing(db, conversation_id))
 
     def recent(
         self, owner: str, count: int, before: search.Cursor | None = None, words: str = ""
@@ -40,34 +40,34 @@ class Store:
                 return search.search(db, *page, wanted)
             return search.recent(db, *page)
 
-    def unchanged_since(self, cutoff: str) -> list[Address]:
+    def unchanged_since(self, cutoff: str) -> list[ConversationId]:
         with self._file.reading() as db:
             found = db.execute("SELECT uuid, owner FROM conversations WHERE updated < ?", (cutoff,))
-            return [Address(*row) for row in found]
+            return [ConversationId(*row) for row in found]
 
-    def check_receipt(self, owner: str, once: Once | None) -> None:
+    def check_idempotency_key(self, owner: str, idempotency_key: IdempotencyKey | None) -> None:
         """As `idempotency.check`, which each change repeats in its own transaction."""
-        if once:
+        if idempotency_key:
             with self._file.reading() as db:
-                idempotency.check(db, owner, once)
+                idempotency.check(db, owner, idempotency_key)
 
     def put(
         self,
-        address: Address,
+        conversation_id: ConversationId,
         describe: Callable[[Conversation | None], Conversation],
         messages: Sequence[Message],
         *,
         resume: bool,
-        once: Once | None,
-    ) -> Put:
+        idempotency_key: IdempotencyKey | None,
+    ) -> PutResult:
         """Create, replace or resume a conversation.
 
         `describe` gets the conversation that is resumed, if one is, and gives the one to store.
         """
         with self._file.writing() as db:
-            old = rows.find_conversation(db, address)
-            result = Put(address.uuid, created=old is None)
-            idempotency.keep(db, address, once, result)
+            old = rows.find_conversation(db, conversation_id)
+            result = PutResult(conversation_id.uuid, created=old is None)
+            idempotency.keep(db, conversation_id, idempotency_key, result)
             if old and resume:
                 Editor(db, old).describe(describe(old), leading_system(messages))
                 return result
@@ -75,27 +75,41 @@ class Store:
                 db.execute("DELETE FROM conversations WHERE id = ?", (old.id,))
             numbered = enumerate(messages or [Message("system", "")])
             insert_copy(
-                db, address.owner, describe(None), (m._replace(position=n) for n, m in numbered)
+                db,
+                conversation_id.owner,
+                describe(None),
+                (m._replace(position=n) for n, m in numbered),
             )
             return result
 
-    def change(self, address: Address, apply: Callable[[Editor], T], once: Once | None) -> T:
+    def change(
+        self,
+        conversation_id: ConversationId,
+        apply: Callable[[Editor], T],
+        idempotency_key: IdempotencyKey | None,
+    ) -> T:
         """What `apply` returns is kept as JSON, for a retry."""
         with self._file.writing() as db:
-            idempotency.check(db, address.owner, once)
-            result = apply(Editor(db, _existing(db, address)))
-            idempotency.keep(db, address, once, result)
+            idempotency.check(db, conversation_id.owner, idempotency_key)
+            result = apply(Editor(db, _existing(db, conversation_id)))
+            idempotency.keep(db, conversation_id, idempotency_key, result)
             return result
 
-    def delete(self, address: Address, once: Once | None = None, *, before: str = "~") -> None:
+    def delete(
+        self,
+        conversation_id: ConversationId,
+        idempotency_key: IdempotencyKey | None = None,
+        *,
+        before: str = "~",
+    ) -> None:
         """`before` spares a conversation that was changed since then."""
         with self._file.writing() as db:
-            idempotency.check(db, address.owner, once)
+            idempotency.check(db, conversation_id.owner, idempotency_key)
             sql = "DELETE FROM conversations WHERE owner = ? AND uuid = ? AND updated < ?"
-            if not db.execute(sql, (*address.key, before)).rowcount:
-                raise UnknownConversation(address.uuid)
-            idempotency.drop_for(db, address)
-            idempotency.keep(db, address, once, None)
+            if not db.execute(sql, (*conversation_id.key, before)).rowcount:
+                raise UnknownConversation(conversation_id.uuid)
+            idempotency.drop_for(db, conversation_id)
+            idempotency.keep(db, conversation_id, idempotency_key, None)
 
     @contextmanager
     def up_to_response(self, owner: str, id: str) -> Iterator[tuple[History, Message]]:
@@ -105,7 +119,7 @@ class Store:
             yield editor.before(last.position + 1), last
 
     def add_response(
-        self, own: Address, previous: str | None, format: Format, messages: Sequence[Message]
+        self, own: ConversationId, previous: str | None, format: Format, messages: Sequence[Message]
     ) -> None:
         """Goes on from `previous`: in its conversation if that ends there, or else in `own`."""
         with self._file.writing() as db:
@@ -119,14 +133,14 @@ class Store:
                 editor = Editor(db, _existing(db, own))
             editor.append(messages)
 
-    def delete_response(self, owner: str, id: str) -> Address | None:
+    def delete_response(self, owner: str, id: str) -> ConversationId | None:
         """Returns its conversation, if that is gone with it."""
         with self._file.writing() as db:
             editor, last = _response(db, owner, id)
             if not editor.drop_response(last):
                 return None
             db.execute("DELETE FROM conversations WHERE id = ?", (editor.conversation.id,))
-            return Address(editor.conversation.uuid, owner)
+            return ConversationId(editor.conversation.uuid, owner)
 
 
 def _response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:
@@ -138,11 +152,11 @@ def _response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:
     ).fetchone()
     if not found:
         raise NotFound("There is no stored response with that id.")
-    editor = Editor(db, _existing(db, Address(found[0], owner)))
+    editor = Editor(db, _existing(db, ConversationId(found[0], owner)))
     return editor, editor.message(found[1])
 
 
-def _existing(db: Database, address: Address) -> Conversation:
-    if not (conversation := rows.find_conversation(db, address)):
-        raise UnknownConversation(address.uuid)
+def _existing(db: Database, conversation_id: ConversationId) -> Conversation:
+    if not (conversation := rows.find_conversation(db, conversation_id)):
+        raise UnknownConversation(conversation_id.uuid)
     return conversation

@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from sessions.conversation.events import Generating, Progress
-from sessions.conversation.prompt.builder import Plan, Prompter
+from sessions.conversation.prompt.builder import ChatPrompt, PromptBuilder
 from sessions.conversation.reasoning import CLOSING, is_thinking, opens_thinking
 from sessions.conversation.records import Json
-from sessions.conversation.tools.syntax import Syntax, new_call, signs_of
-from sessions.engine.base import Delta, Finished, FinishReason, Model, Request
-from sessions.engine.generation import Generation
+from sessions.conversation.tools.syntax import CallSyntax, new_call, trigger_strings
+from sessions.engine.base import Delta, Finished, FinishReason, ModelInfo, Request
+from sessions.engine.generation import SamplingParams
 
 _MOST_CALLS = 16
 _SPACE_TOKENS = 4
@@ -32,10 +32,10 @@ _HIDDEN: dict[str, Any] = _FREE | {
 }
 
 
-def thinks_first(plan: Plan, generation: Generation) -> bool:
+def thinks_first(plan: ChatPrompt, params: SamplingParams) -> bool:
     """Whether an open think block has to be closed before anything is forced."""
-    is_forced = plan.form.must_call or (plan.form.reasoning and generation.constraint)
-    return bool(is_forced) and opens_thinking(plan.prompt.guarded)
+    is_forced = plan.tool_options.must_call or (plan.tool_options.reasoning and params.constraint)
+    return bool(is_forced) and opens_thinking(plan.prompt.escaped_text)
 
 
 class _Over(Exception):
@@ -43,17 +43,17 @@ class _Over(Exception):
         self.reason = reason
 
 
-class Phases:
+class ToolCallRunner:
     def __init__(
         self,
         generate: Callable[[Request], Generating],
-        prompter: Prompter,
-        model: Model,
-        plan: Plan,
+        builder: PromptBuilder,
+        model: ModelInfo,
+        plan: ChatPrompt,
         request: Request,
         index: int,
     ) -> None:
-        self._generate, self._prompter, self._model = generate, prompter, model
+        self._generate, self._builder, self._model = generate, builder, model
         self._plan, self._request, self._index = plan, request, index
         self._written = ""
         """All that follows the prompt so far."""
@@ -81,23 +81,23 @@ class Phases:
         )
 
     def _phases(self) -> Generator[Progress, None, FinishReason]:
-        plan, generation = self._plan, self._request.generation
-        if thinks_first(plan, generation):
+        plan, params = self._plan, self._request.params
+        if thinks_first(plan, params):
             thought = yield from self._speak([CLOSING], **_FREE)
             if thought.stop_text != CLOSING:
                 return thought.reason
             yield from self._add_text(f"{CLOSING}\n\n")
         if plan.syntax is None:
             return (yield from self._speak([])).reason
-        signs, start = signs_of(plan.syntax.opening, plan.form.schemas()), ""
-        if not plan.form.must_call and generation.constraint:
+        signs, start = trigger_strings(plan.syntax.opening, plan.tool_options.schemas()), ""
+        if not plan.tool_options.must_call and params.constraint:
             if not (sign := (yield from self._goes_on_with(signs))):
                 return (yield from self._speak([])).reason
             start = signs[sign]
-        elif not plan.form.must_call:
+        elif not plan.tool_options.must_call:
             stops = {gap + sign: (gap, sign) for gap in ("", "\n", "\n\n") for sign in signs}
             said = yield from self._speak([*stops])
-            while said.stop_text in stops and is_thinking(plan.prompt.guarded, self._text):
+            while said.stop_text in stops and is_thinking(plan.prompt.escaped_text, self._text):
                 yield from self._add_text(said.stop_text)  # It only thinks of calling.
                 said = yield from self._speak([*stops])
             if said.stop_text not in stops:
@@ -108,26 +108,26 @@ class Phases:
         yield from self._call_tools(plan.syntax, start)
         return "tool_calls"
 
-    def _call_tools(self, syntax: Syntax, start: str) -> Generator[Progress, None, None]:
+    def _call_tools(self, syntax: CallSyntax, start: str) -> Generator[Progress, None, None]:
         """The model has said the `start` of the first name."""
-        form, (after, further) = self._plan.form, syntax.after_call
-        schemas, defuse = form.schemas(), self._model.vocabulary.defuse
+        tool_options, (after, further) = self._plan.tool_options, syntax.after_call
+        schemas, escape = tool_options.schemas(), self._model.tokenizer.escape
         self._written += syntax.opening + start
         while True:
             name = yield from self._choose_name(start, list(schemas), syntax.middle)
             self._written += syntax.middle
             arguments = yield from self._fill(json_schema=schemas[name])
-            self._written += defuse(arguments) + after
+            self._written += escape(arguments) + after
             self._calls.append(call := new_call(name, arguments))
-            yield from [Delta("", self._index, tool_call=call)] * self._request.generation.stream
+            yield from [Delta("", self._index, tool_call=call)] * self._request.params.stream
             if (
-                form.only
-                or not (form.several and further.strip())
+                tool_options.only
+                or not (tool_options.several and further.strip())
                 or len(self._calls) == _MOST_CALLS
             ):
                 return
             with suppress(_Over):
-                if (yield from self._goes_on_with(signs_of(further))):
+                if (yield from self._goes_on_with(trigger_strings(further))):
                     self._written, start = self._written + further, ""
                     continue
             return
@@ -138,7 +138,7 @@ class Phases:
         """In steps, as one name may start another, and what ends a name may be markup."""
         end = middle if middle[0] in "<[" else middle.strip()[0]
         while rests := [n.removeprefix(name) for n in names if n.startswith(name) and n != name]:
-            if name in names and (yield from self._goes_on_with(signs_of(end))):
+            if name in names and (yield from self._goes_on_with(trigger_strings(end))):
                 break
             steps = [
                 r for r in rests if not any(r != other and r.startswith(other) for other in rests)
@@ -148,16 +148,16 @@ class Phases:
         return name
 
     def _speak(self, stops: list[str], **fields: Any) -> Generator[Progress, None, Finished]:
-        stop = [*self._request.generation.stop, *stops]
+        stop = [*self._request.params.stop, *stops]
         said = yield from self._part(stop=stop, token_healing=False, **fields)
         self._text += said.text
-        self._written += self._model.vocabulary.defuse(said.text)
+        self._written += self._model.tokenizer.escape(said.text)
         return said
 
     def _add_text(self, text: str) -> list[Delta]:
         self._text += text
         self._written += text
-        return [Delta(text, self._index)] * self._request.generation.stream
+        return [Delta(text, self._index)] * self._request.params.stream
 
     def _fill(self, **constraint: Any) -> Generator[Progress, None, str]:
         filled = yield from self._part(**_HIDDEN | constraint, token_healing=self._model.heals)
@@ -167,16 +167,16 @@ class Phases:
 
     def _goes_on_with(self, signs: Collection[str]) -> Generator[Progress, None, str | None]:
         """Which of them comes next, if any. The model says just enough to tell."""
-        most = max(len(self._model.vocabulary.encode(sign)) for sign in signs) + _SPACE_TOKENS
+        most = max(len(self._model.tokenizer.encode(sign)) for sign in signs) + _SPACE_TOKENS
         tried = yield from self._part(
             most, **_HIDDEN | {"stop": [*signs]}, token_healing=self._model.heals
         )
         return None if tried.text.strip() else tried.stop_text
 
     def _part(self, most: int = 0, **fields: Any) -> Generator[Progress, None, Finished]:
-        request, generation = self._request, self._request.generation
-        prompt = self._prompter.continued(self._plan.prompt, self._written)
-        room = generation.limit(self._model.context - len(request.prompt))
+        request, params = self._request, self._request.params
+        prompt = self._builder.continued(self._plan.prompt, self._written)
+        room = params.limit(self._model.context - len(request.prompt))
         left = min(
             room - sum(part.tokens for part in self._parts), self._model.context - prompt.size
         )
@@ -187,11 +187,11 @@ class Phases:
                 else prompt.too_long(self._model.context, "Shorten it.")
             )
         number = 1000 * self._index + len(self._parts)  # Each part gets random numbers of its own.
-        seed = generation.seed if generation.seed == -1 else abs(generation.seed) + number
-        part = replace(generation, n=1, max_length=min(left, most or left), seed=seed, **fields)
+        seed = params.seed if params.seed == -1 else abs(params.seed) + number
+        part = replace(params, n=1, max_length=min(left, most or left), seed=seed, **fields)
         entropy = request.entropy and f"{request.entropy} {number}"
         events = self._generate(
-            replace(request, prompt=prompt.tokens, generation=part, entropy=entropy)
+            replace(request, prompt=prompt.tokens, params=part, entropy=entropy)
         )
         self._parts.append((yield from events).finished)
         return self._parts[-1]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from sessions.conversation.records import Json, Message
-from sessions.conversation.tools.syntax import Syntax, new_call
+from sessions.conversation.tools.syntax import CallSyntax, new_call
 
 Render = Callable[[Sequence[Message], Sequence[Json], bool], str]
 """Takes messages, tools, and whether a reply is to follow."""
@@ -30,7 +30,7 @@ _TOOLS = [
 ]
 
 
-def find_syntax(render: Render, ends: Sequence[str]) -> Syntax | None:
+def find_syntax(render: Render, ends: Sequence[str]) -> CallSyntax | None:
     """None unless the template shows tools and results, and a call as a name and then JSON.
 
     `ends` are the texts of the tokens that end a reply.
@@ -64,5 +64,5 @@ def find_syntax(render: Render, ends: Sequence[str]) -> Syntax | None:
     try:
         _, _, between, _, _ = reply(two)
     except Exception:
-        return Syntax(opening, middle, None, closing)
-    return Syntax(opening, middle, between, closing)
+        return CallSyntax(opening, middle, None, closing)
+    return CallSyntax(opening, middle, between, closing)

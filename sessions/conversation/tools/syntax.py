@@ -11,9 +11,9 @@ from typing import Any, Self
 
 from sessions.conversation.records import Json, Message
 from sessions.engine.constraints.grammar import constraint_grammar
-from sessions.engine.generation import Generation
+from sessions.engine.generation import SamplingParams
 from sessions.errors import InvalidRequest
-from sessions.tokenizer import GUARD
+from sessions.tokenizer import ESCAPE_MARK
 
 _INSTRUCTION = (
     "You can call these tools:\n{tools}\n\nTo call one, answer in this form:\n{example}\n"
@@ -22,7 +22,7 @@ _INSTRUCTION = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Form:
+class ToolOptions:
     """What a reply may hold beside its text."""
 
     tools: Sequence[Json] | None = None
@@ -34,17 +34,17 @@ class Form:
     """A think block comes apart from the text."""
 
     def checked(self, declared: Sequence[Json] = ()) -> Self:
-        form = replace(self, tools=declared) if self.tools is None else self
-        if form.must_call and not form.schemas():
+        tool_options = replace(self, tools=declared) if self.tools is None else self
+        if tool_options.must_call and not tool_options.schemas():
             problem = "tool_choice asks for a tool that is not declared. Add it to tools."
             raise InvalidRequest(problem, field="tool_choice")
-        for name, schema in form.schemas().items():
+        for name, schema in tool_options.schemas().items():
             try:
-                constraint_grammar(Generation(json_schema=schema))
+                constraint_grammar(SamplingParams(json_schema=schema))
             except InvalidRequest as error:
                 problem = str(error).replace("json_schema", f"The parameters of {name}", 1)
                 raise InvalidRequest(problem, field="tools") from None
-        return form
+        return tool_options
 
     def schemas(self) -> dict[str, Json]:
         """For each tool that may be called, what its arguments are held to."""
@@ -71,7 +71,7 @@ def new_call(name: str, arguments: str, id: str | None = None) -> Json:
 
 
 @dataclass(frozen=True)
-class Syntax:
+class CallSyntax:
     """A call is `opening` NAME `middle` ARGUMENTS `closing`. `between` joins two, if it can."""
 
     opening: str = '<tool_call>\n{"name": "'
@@ -92,17 +92,17 @@ class Syntax:
         shared = re.sub(r"<[^>]*$|\[\w*$", "", shared)  # Not half a tag.
         return shared, between[len(shared) :]
 
-    def defused(self, defuse: Callable[[str], str]) -> "Syntax":
-        return Syntax(*map(defuse, vars(self).values()))
+    def escaped(self, escape: Callable[[str], str]) -> "CallSyntax":
+        return CallSyntax(*map(escape, vars(self).values()))
 
 
-def signs_of(opening: str, names: Iterable[str] = ("",)) -> dict[str, str]:
+def trigger_strings(opening: str, names: Iterable[str] = ("",)) -> dict[str, str]:
     """What shows that a call is meant, each with the start of a name that it holds.
 
     A tag is enough, and the rest is written for the model. Anything else, such as `{"name": "`,
     also occurs in answers, so there a tool's name has to follow.
     """
-    shown = opening.replace(GUARD, "")
+    shown = opening.replace(ESCAPE_MARK, "")
     if tag := re.match(r"<[^>]+>|\[\w+\]", shown.strip()):
         return {tag[0]: ""}
     return {(shown + name).strip(): name for name in names}
@@ -113,7 +113,7 @@ def has_tools(messages: Sequence[Message]) -> bool:
 
 
 def in_plain_words(
-    messages: Sequence[Message], tools: Sequence[Json], syntax: Syntax
+    messages: Sequence[Message], tools: Sequence[Json], syntax: CallSyntax
 ) -> Sequence[Message]:
     """The same conversation, for a format that knows only system, user and assistant text."""
     if not (tools or has_tools(messages)):
@@ -138,10 +138,10 @@ def in_plain_words(
     return [Message("system", f"{persona}\n\n{instruction}" if persona else instruction), *plain]
 
 
-def defused(value: Any, defuse: Callable[[str], str]) -> Any:
+def escaped(value: Any, escape: Callable[[str], str]) -> Any:
     """JSON in which no text can become markup."""
     if isinstance(value, dict):
-        return {defuse(key): defused(each, defuse) for key, each in value.items()}
+        return {escape(key): escaped(each, escape) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [defused(each, defuse) for each in value]
-    return defuse(value) if isinstance(value, str) else value
+        return [escaped(each, escape) for each in value]
+    return escape(value) if isinstance(value, str) else value

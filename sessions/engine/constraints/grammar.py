@@ -10,7 +10,7 @@ from functools import lru_cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from sessions.engine.constraints import compile_worker
-from sessions.engine.generation import Generation
+from sessions.engine.generation import SamplingParams
 from sessions.errors import InvalidRequest
 
 _TRIALS_AT_ONCE = threading.Semaphore(2)
@@ -36,16 +36,16 @@ class Guard:
             raise refusal(self._field, "it takes too long to follow. Simplify it")
 
 
-def constraint_grammar(generation: Generation) -> str | None:
-    field = generation.constraint
-    return _grammar(field, json.dumps(getattr(generation, field))) if field else None
+def constraint_grammar(params: SamplingParams) -> str | None:
+    field = params.constraint
+    return _grammar(field, json.dumps(getattr(params, field))) if field else None
 
 
-def stop_grammars(generation: Generation) -> tuple[str, str] | None:
+def stop_grammars(params: SamplingParams) -> tuple[str, str] | None:
     """For a match, and for any text that ends in one."""
-    if not generation.stop_regex:
+    if not params.stop_regex:
         return None
-    pattern = "|".join(f"(?:{each})" for each in generation.stop_regex)
+    pattern = "|".join(f"(?:{each})" for each in params.stop_regex)
     match, ending = (
         _grammar("stop_regex", json.dumps(p)) for p in (pattern, f"(?s:.*)(?:{pattern})")
     )

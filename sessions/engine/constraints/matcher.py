@@ -10,15 +10,15 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from sessions.engine.constraints.compile_worker import lark_string
 from sessions.engine.constraints.grammar import Guard, matcher
 from sessions.engine.sampling.sampler import Mask
-from sessions.tokenizer import Vocabulary
+from sessions.tokenizer import Tokenizer
 
 
 class Constraint:
-    def __init__(self, grammar: str, field: str, vocabulary: Vocabulary, start: bytes) -> None:
+    def __init__(self, grammar: str, field: str, tokenizer: Tokenizer, start: bytes) -> None:
         """`start` is healed text, which comes before the grammar's own."""
         grammar = _after(start.decode(), grammar) if start else grammar
-        self._matcher = matcher(_tokenizer(vocabulary), grammar, field)
-        self._size = len(vocabulary)
+        self._matcher = matcher(_llguidance_tokenizer(tokenizer), grammar, field)
+        self._size = len(tokenizer)
         self._guard = Guard(field, self._matcher)
         self.forced: Sequence[int] = ()
         """The tokens that must come next, which make a perfect draft."""
@@ -38,17 +38,17 @@ class Constraint:
             self.forced = () if self.is_complete else self._matcher.compute_ff_tokens()
 
 
-def healable(vocabulary: Vocabulary, prompt: Sequence[int]) -> bytes:
+def healable(tokenizer: Tokenizer, prompt: Sequence[int]) -> bytes:
     """The text of the last token, if that can be taken back and chosen again."""
-    piece = vocabulary.pieces[prompt[-1]]
+    piece = tokenizer.pieces[prompt[-1]]
     is_whole = piece.decode(errors="ignore").encode() == piece
-    is_text = prompt[-1] not in vocabulary.control | vocabulary.end_tokens
+    is_text = prompt[-1] not in tokenizer.control | tokenizer.end_tokens
     return piece if is_whole and is_text and len(prompt) > 1 else b""
 
 
-def starting_with(vocabulary: Vocabulary, start: bytes) -> Mask:
-    mask = np.array([piece.startswith(start) for piece in vocabulary.pieces])
-    mask[list(vocabulary.control | vocabulary.end_tokens)] = False
+def starting_with(tokenizer: Tokenizer, start: bytes) -> Mask:
+    mask = np.array([piece.startswith(start) for piece in tokenizer.pieces])
+    mask[list(tokenizer.control | tokenizer.end_tokens)] = False
     return mask
 
 
@@ -63,15 +63,15 @@ def _after(start: str, grammar: str) -> str:
 class _Tokens:
     """A vocabulary as llguidance takes one."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._encode = vocabulary.encode_plain
-        self.tokens = list(vocabulary.pieces)
-        self.ends = sorted(vocabulary.end_tokens)
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._encode = tokenizer.encode_plain
+        self.tokens = list(tokenizer.pieces)
+        self.ends = sorted(tokenizer.end_tokens)
         if not self.ends:  # It needs one, so it gets one that the model cannot choose.
             self.ends.append(len(self.tokens))
             self.tokens.append(b"<no end>")
-        self.special_token_ids = sorted({*vocabulary.control, *self.ends})
-        self.bos_token_id, self.eos_token_id = vocabulary.bos, self.ends[0]
+        self.special_token_ids = sorted({*tokenizer.control, *self.ends})
+        self.bos_token_id, self.eos_token_id = tokenizer.bos, self.ends[0]
         self.greedy: Callable[[str], list[int]] = lambda _: []
 
     def __call__(self, text: bytes) -> list[int]:
@@ -82,8 +82,8 @@ class _Tokens:
 
 
 @lru_cache(maxsize=2)
-def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
-    tokens = _Tokens(vocabulary)
-    tokenizer = LLTokenizer(TokenizerWrapper(tokens), eos_token=tokens.ends)
-    tokens.greedy = tokenizer.greedy_tokenize
-    return tokenizer
+def _llguidance_tokenizer(tokenizer: Tokenizer) -> LLTokenizer:
+    tokens = _Tokens(tokenizer)
+    converted = LLTokenizer(TokenizerWrapper(tokens), eos_token=tokens.ends)
+    tokens.greedy = converted.greedy_tokenize
+    return converted

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sessions.engine.kv_cache.prefix_index import Entry, Index
+from sessions.engine.kv_cache.prefix_index import CacheEntry, PrefixIndex
 from sessions.hashing import digest
 
 log = logging.getLogger(__name__)
@@ -30,26 +30,26 @@ _HOUR = 3600
 _MOST_QUEUED_BYTES = 256 * 2**20
 
 
-class StateFiles:
+class DiskTier:
     def __init__(self, folder: Path, cap: int, bytes_per_hour: int) -> None:
         self._folder, self._bytes_per_hour = folder, bytes_per_hour
         self._lock = threading.Lock()
-        self._index = Index(cap)
-        self._paths: dict[Entry, Path] = {}
-        self._queued: list[Entry] = []
+        self._index = PrefixIndex(cap)
+        self._paths: dict[CacheEntry, Path] = {}
+        self._queued: list[CacheEntry] = []
         """Still holding their state, and found like the rest."""
         self._recent_writes: deque[tuple[float, int]] = deque()
         self._writer = ThreadPoolExecutor(1, "state-writer")
         self._has_warned = False
         self._scan()
 
-    def nearest(self, label: str) -> list[Entry]:
+    def nearest(self, label: str) -> list[CacheEntry]:
         with self._lock:
             while gone := [e for e in self._index.nearest(label) if not self._exists(e)]:
                 self._remove(gone[0])
             return self._index.nearest(label) + self._queued
 
-    def read(self, entry: Entry) -> memoryview | None:
+    def read(self, entry: CacheEntry) -> memoryview | None:
         """None if the file is not what it was, which is then dropped."""
         with self._lock:
             state, path = entry.state, self._paths.get(entry)
@@ -60,12 +60,12 @@ class StateFiles:
             self.discard(entry)
         return state
 
-    def record_use(self, entry: Entry) -> None:
+    def record_use(self, entry: CacheEntry) -> None:
         with self._lock, suppress(OSError):
             if entry in self._index:
                 os.utime(self._paths[entry], (entry.used, entry.used))
 
-    def discard(self, entry: Entry) -> None:
+    def discard(self, entry: CacheEntry) -> None:
         with self._lock:
             self._remove(entry)
 
@@ -80,9 +80,9 @@ class StateFiles:
                         with suppress(OSError):
                             self._paths[entry] = self._paths[entry].replace(self._path_for(entry))
 
-    def seconds_until_writable(self, entry: Entry) -> float:
+    def seconds_until_writable(self, entry: CacheEntry) -> float:
         """0 for now, and infinity for never. Read-ahead gets only half of the allowance."""
-        allowance, now = self._bytes_per_hour / (2 if entry.speculative else 1), time.monotonic()
+        allowance, now = self._bytes_per_hour / (2 if entry.prefetched else 1), time.monotonic()
         entry = _as_file(entry)
         with self._lock:
             if entry.size > allowance or self._index.victims_for(entry) is None:
@@ -97,7 +97,7 @@ class StateFiles:
         with self._lock:
             return 1 if sum(each.size for each in self._queued) > _MOST_QUEUED_BYTES else 0
 
-    def write(self, saved: Entry) -> None:
+    def write(self, saved: CacheEntry) -> None:
         """Returns at once."""
         entry = _as_file(saved)
         self._recent_writes.append((time.monotonic(), entry.size))
@@ -111,7 +111,7 @@ class StateFiles:
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _write(self, entry: Entry) -> None:
+    def _write(self, entry: CacheEntry) -> None:
         partial = self._folder / f"{os.getpid()}.partial"
         try:
             if not self._make_room(entry):
@@ -135,7 +135,7 @@ class StateFiles:
                 entry.state = None
                 self._queued.remove(entry)
 
-    def _make_room(self, entry: Entry) -> bool:
+    def _make_room(self, entry: CacheEntry) -> bool:
         """What it replaces stays until it is written, unless that room is needed."""
         with self._lock:
             if entry not in self._queued:
@@ -145,7 +145,7 @@ class StateFiles:
                 self._remove(victim)
             return victims is not None
 
-    def _remove(self, entry: Entry, spare: Path | None = None) -> None:
+    def _remove(self, entry: CacheEntry, spare: Path | None = None) -> None:
         if entry in self._queued:
             self._queued.remove(entry)
         if entry in self._index:
@@ -154,10 +154,10 @@ class StateFiles:
                 with suppress(OSError):
                     path.unlink()
 
-    def _exists(self, entry: Entry) -> bool:
+    def _exists(self, entry: CacheEntry) -> bool:
         return os.access(self._paths[entry], os.R_OK)
 
-    def _path_for(self, entry: Entry) -> Path:
+    def _path_for(self, entry: CacheEntry) -> Path:
         return self._folder / f"{digest(entry.label)}-{max(entry.users)}.state"
 
     def _scan(self) -> None:
@@ -179,12 +179,12 @@ def _encode(label: str) -> bytes:
     return label.encode("utf-32-le", "surrogatepass")
 
 
-def _as_file(saved: Entry) -> Entry:
+def _as_file(saved: CacheEntry) -> CacheEntry:
     size = _HEADER.size + len(_encode(saved.label)) + saved.size
     return replace(saved, size=size, users=set(saved.users))
 
 
-def _write_file(path: Path, entry: Entry) -> None:
+def _write_file(path: Path, entry: CacheEntry) -> None:
     """With no fsync: the checksum shows what a power cut has left incomplete."""
     label, state = _encode(entry.label), entry.state
     assert state is not None
@@ -196,7 +196,7 @@ def _write_file(path: Path, entry: Entry) -> None:
     os.utime(path, (entry.used, entry.used))
 
 
-def _read_entry(path: Path) -> Entry:
+def _read_entry(path: Path) -> CacheEntry:
     stat = path.stat()
     if path.suffix != ".state" or not path.is_file():
         raise ValueError("not a whole file")
@@ -205,12 +205,12 @@ def _read_entry(path: Path) -> Entry:
         if magic != _MAGIC or stat.st_size != _HEADER.size + label_bytes + state_bytes:
             raise ValueError("not a state file")
         label = file.read(label_bytes).decode("utf-32-le", "surrogatepass")
-    return Entry(
+    return CacheEntry(
         label, stat.st_size, {path.stem.partition("-")[2]}, min(stat.st_mtime, time.time())
     )
 
 
-def _read_state(descriptor: int, entry: Entry) -> memoryview:
+def _read_state(descriptor: int, entry: CacheEntry) -> memoryview:
     label = _encode(entry.label)
     start = _HEADER.size + len(label)
     *_, checksum = _HEADER.unpack(os.pread(descriptor, _HEADER.size, 0))

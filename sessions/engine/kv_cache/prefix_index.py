@@ -30,14 +30,14 @@ def add_user(users: set[str], user: str) -> None:
 
 
 @dataclass(eq=False)
-class Entry:
+class CacheEntry:
     label: str
     size: int
     users: set[str] = field(default_factory=set)
     """The conversations that used all of it. Requests outside any are the user ""."""
     used: float = 0.0
     """The time of its last use, which orders eviction."""
-    speculative: bool = False
+    prefetched: bool = False
     """Read ahead, and not yet used by a request."""
     state: memoryview | None = None
 
@@ -46,32 +46,32 @@ class Entry:
         return len(self.label) - KEY_LENGTH
 
 
-class Index:
+class PrefixIndex:
     """One tier's entries, within a cap on their bytes."""
 
     def __init__(self, cap: int) -> None:
         self.cap, self.size = cap, 0
-        self._by_label: list[Entry] = []
-        self._entries: set[Entry] = set()
+        self._by_label: list[CacheEntry] = []
+        self._entries: set[CacheEntry] = set()
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[CacheEntry]:
         """Coldest first. Entries may be removed meanwhile."""
         return iter(sorted(self._by_label, key=attrgetter("used")))
 
-    def __contains__(self, entry: Entry) -> bool:
+    def __contains__(self, entry: CacheEntry) -> bool:
         return entry in self._entries
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: CacheEntry) -> None:
         insort(self._by_label, entry, key=_LABEL)
         self._entries.add(entry)
         self.size += entry.size
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: CacheEntry) -> None:
         self._by_label.remove(entry)
         self._entries.remove(entry)
         self.size -= entry.size
 
-    def nearest(self, label: str) -> list[Entry]:
+    def nearest(self, label: str) -> list[CacheEntry]:
         """One of these shares the most with `label`, and one is its longest whole prefix."""
         at = bisect_left(self._by_label, label, key=_LABEL)
         found = self._by_label[max(at - 1, 0) : at + 1]
@@ -83,17 +83,17 @@ class Index:
             )
         return found
 
-    def outdated_by(self, new: Entry) -> list[Entry]:
+    def outdated_by(self, new: CacheEntry) -> list[CacheEntry]:
         """The earlier states of the same conversations, which `new` goes on from."""
         return [
             old
             for old in self._by_label
             if old.users <= new.users
-            and (old.speculative or not new.speculative)
+            and (old.prefetched or not new.prefetched)
             and shared_tokens(old.label, new.label) > max(old.length - _NEARLY_ALL, old.length // 2)
         ]
 
-    def victims_for(self, new: Entry) -> list[Entry] | None:
+    def victims_for(self, new: CacheEntry) -> list[CacheEntry] | None:
         """What must go to make room, or None if that would take anything used more recently."""
         victims, size = [], self.size + new.size
         colder = (entry for entry in self if entry.used < new.used)

@@ -11,9 +11,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sessions.backends.base import Backend
-from sessions.engine.base import Source
-from sessions.engine.kv_cache.prefix_index import KEY_LENGTH, Entry, add_user, shared_tokens, spell
-from sessions.engine.kv_cache.tiers import WORTH_WRITING, States
+from sessions.engine.base import CacheOwner
+from sessions.engine.kv_cache.prefix_index import (
+    KEY_LENGTH,
+    CacheEntry,
+    add_user,
+    shared_tokens,
+    spell,
+)
+from sessions.engine.kv_cache.tiers import WORTH_WRITING, CacheTiers
 from sessions.hashing import digest
 
 log = logging.getLogger(__name__)
@@ -34,7 +40,7 @@ class Slot:
     key: str = " " * KEY_LENGTH
     users: set[str] = field(default_factory=set)
     used: float = 0.0
-    speculative: bool = False
+    prefetched: bool = False
     save_at: float = math.inf
     filled_from: str = "slot"
 
@@ -44,20 +50,20 @@ class Slot:
 
 
 class Slots:
-    def __init__(self, backend: Backend, states: States, *, rewinds: bool) -> None:
+    def __init__(self, backend: Backend, states: CacheTiers, *, rewinds: bool) -> None:
         self._backend, self._states, self._rewinds = backend, states, rewinds
         self._all = [Slot(index) for index in range(backend.slots)]
         self.free = list(self._all)
         """The empty ones first, then the least recently used."""
 
-    def claim(self, prompt: Sequence[int], adapter: str, source: Source) -> Slot:
+    def claim(self, prompt: Sequence[int], adapter: str, cache_owner: CacheOwner) -> Slot:
         """A free slot that holds the longest known prefix of `prompt`, short of its last token."""
-        label = self._label(prompt[:-1], adapter, source)
-        self._states.mark_used(label, source.user, by_request=True)
+        label = self._label(prompt[:-1], adapter, cache_owner)
+        self._states.mark_used(label, cache_owner.user, by_request=True)
         shared = {slot: self._usable(slot.label, label) for slot in self._all}
-        slot = self._continuing(shared, source.user, may_cut=True) or self.free[0]
+        slot = self._continuing(shared, cache_owner.user, may_cut=True) or self.free[0]
         self._fill(slot, label, shared)
-        slot.users, slot.speculative = {source.user}, False
+        slot.users, slot.prefetched = {cache_owner.user}, False
         self.free.remove(slot)
         return slot
 
@@ -67,32 +73,36 @@ class Slots:
         self.changed(slot)
 
     def prepare(
-        self, prefix: Sequence[int], adapter: str, source: Source, *, beside: bool
+        self, prefix: Sequence[int], adapter: str, cache_owner: CacheOwner, *, beside: bool
     ) -> Slot | None:
         """A free slot in which to read `prefix` ahead, or None if it is held or there is none.
 
         With `beside`, the conversation's present state is still needed.
         """
-        label = self._label(prefix, adapter, source)
-        self._states.mark_used(label, source.user, by_request=False)
+        label = self._label(prefix, adapter, cache_owner)
+        self._states.mark_used(label, cache_owner.user, by_request=False)
         shared = {each: self._usable(each.label, label) for each in self._all}
         if holder := next((each for each in self._all if shared[each] == len(prefix)), None):
             if len(holder.tokens) == len(prefix):
-                add_user(holder.users, source.user)
+                add_user(holder.users, cache_owner.user)
             return None
         in_ram = filter(self._states.in_ram, self._states.nearest(label))
         if any(self._usable(entry.label, label) == len(prefix) for entry in in_ram):
             return None
-        own = self._continuing(shared, source.user, may_cut=not beside)
-        slot = own if own and (own.speculative or source.user in own.users) else self._spare(beside)
+        own = self._continuing(shared, cache_owner.user, may_cut=not beside)
+        slot = (
+            own
+            if own and (own.prefetched or cache_owner.user in own.users)
+            else self._spare(beside)
+        )
         if slot is None:
             return None
         self._fill(slot, label, shared)
         if slot is not own:
-            slot.speculative, slot.used = True, time.time() - _SPECULATIVE_AGE_SECONDS
+            slot.prefetched, slot.used = True, time.time() - _SPECULATIVE_AGE_SECONDS
             self.free.remove(slot)
             self.free.append(slot)
-        slot.users = {source.user}
+        slot.users = {cache_owner.user}
         self.changed(slot)
         return slot
 
@@ -136,8 +146,8 @@ class Slots:
                 self._states.write_at_shutdown(entry)
         self._states.close(deadline)
 
-    def _label(self, tokens: Sequence[int], adapter: str, source: Source) -> str:
-        return digest(source.owner, self._backend.fingerprint(adapter)) + spell(tokens)
+    def _label(self, tokens: Sequence[int], adapter: str, cache_owner: CacheOwner) -> str:
+        return digest(cache_owner.owner, self._backend.fingerprint(adapter)) + spell(tokens)
 
     def _continuing(self, shared: dict[Slot, int], user: str, *, may_cut: bool) -> Slot | None:
         """The free slot that a prompt goes on from. Sharing a persona with it is not that."""
@@ -154,7 +164,7 @@ class Slots:
         # The last one was just prepared for this conversation's present state.
         coldest = sorted(self.free[:-1] if beside else self.free, key=lambda slot: slot.used)
         for slot in [slot for slot in self.free if not slot.tokens] + (coldest or self.free):
-            if not slot.tokens or slot.speculative or self._is_safe(slot):
+            if not slot.tokens or slot.prefetched or self._is_safe(slot):
                 return slot
         return None
 
@@ -170,7 +180,7 @@ class Slots:
 
     def _fill(self, slot: Slot, label: str, shared: dict[Slot, int]) -> None:
         """Leave in `slot` the longest prefix of `label` that is worth fetching."""
-        worth: dict[Slot | Entry, float] = {slot: shared[slot]}
+        worth: dict[Slot | CacheEntry, float] = {slot: shared[slot]}
         slot.filled_from = "slot"
         for entry in self._states.nearest(label):
             # Putting state back is quicker than taking it out, and quickest from RAM.
@@ -200,8 +210,8 @@ class Slots:
             and self._states.missing(slot.label, length) > least
         )
 
-    def _fetch(self, slot: Slot, origin: Slot | Entry) -> None:
-        entry = origin if isinstance(origin, Entry) else self._stash(origin)
+    def _fetch(self, slot: Slot, origin: Slot | CacheEntry) -> None:
+        entry = origin if isinstance(origin, CacheEntry) else self._stash(origin)
         if entry is None or (state := self._states.read(entry)) is None:
             return
         try:
@@ -215,15 +225,17 @@ class Slots:
             if origin is entry:
                 slot.filled_from = "disk" if entry.state is None else "ram"
 
-    def _stash(self, slot: Slot) -> Entry | None:
+    def _stash(self, slot: Slot) -> CacheEntry | None:
         if entry := self._copy_out(slot):
             self._states.keep(entry)
         return entry
 
-    def _copy_out(self, slot: Slot) -> Entry | None:
+    def _copy_out(self, slot: Slot) -> CacheEntry | None:
         try:
             state = self._backend.save(slot.index)
         except Exception as error:
             log.warning("Attention state could not be saved: %r", error)
             return None
-        return Entry(slot.label, state.nbytes, set(slot.users), slot.used, slot.speculative, state)
+        return CacheEntry(
+            slot.label, state.nbytes, set(slot.users), slot.used, slot.prefetched, state
+        )

@@ -8,9 +8,9 @@ from functools import lru_cache
 import numpy as np
 
 from sessions.backends.base import Logits
-from sessions.engine.generation import Generation
+from sessions.engine.generation import SamplingParams
 from sessions.engine.sampling.filters import Ids
-from sessions.tokenizer import Vocabulary
+from sessions.tokenizer import Tokenizer
 
 _LONGEST_REPEAT = 1024  # A longer one counts as this long.
 _LONGEST_BREAKER, _LONGEST_TAIL = 40, 20  # In bytes and in tokens, as llama.cpp cuts them.
@@ -20,12 +20,12 @@ _HIGHEST_PENALTY = 1e30
 class Penalties:
     """Lowers the logits of tokens already seen. Control tokens are exempt, or no reply ends."""
 
-    def __init__(self, generation: Generation, vocabulary: Vocabulary, prompt: Sequence[int]):
-        self._generation = generation
-        self._exempt = vocabulary.control | vocabulary.end_tokens
+    def __init__(self, params: SamplingParams, tokenizer: Tokenizer, prompt: Sequence[int]):
+        self._params = params
+        self._exempt = tokenizer.control | tokenizer.end_tokens
         self._tokens = list(prompt)
-        span = generation.repetition_range
-        counts_matter = span > 0 or generation.penalize_prompt
+        span = params.repetition_range
+        counts_matter = span > 0 or params.penalize_prompt
         self._in_range = Counter(prompt[-max(span, 0) :] if counts_matter else set(prompt))
         self._repeated: Ids | None = None
         self._in_reply: Counter[int] = Counter()
@@ -37,7 +37,7 @@ class Penalties:
             if token not in self._in_range and self._repeated is not None:
                 self._repeated = np.append(self._repeated, token)
         self._in_range[token] += 1
-        if 0 < (span := self._generation.repetition_range) < len(self._tokens):
+        if 0 < (span := self._params.repetition_range) < len(self._tokens):
             leaving = self._tokens[-span - 1]
             self._in_range[leaving] -= 1
             if not self._in_range[leaving]:
@@ -45,27 +45,27 @@ class Penalties:
                 self._repeated = None
 
     def apply(self, logits: Logits) -> None:
-        g = self._generation
-        if (penalty := g.repetition_penalty) != 1:
+        params = self._params
+        if (penalty := params.repetition_penalty) != 1:
             if self._repeated is None:
                 self._repeated = np.fromiter(self._in_range.keys() - self._exempt, np.intp)
             seen = logits[self._repeated]
             logits[self._repeated] = np.where(seen > 0, seen / penalty, seen * penalty)
-        if g.presence_penalty or g.frequency_penalty:
-            counted = self._in_range if g.penalize_prompt else self._in_reply
+        if params.presence_penalty or params.frequency_penalty:
+            counted = self._in_range if params.penalize_prompt else self._in_reply
             counted_ids = counted.keys() - self._exempt
             ids = np.fromiter(counted_ids, np.intp)
             counts = np.fromiter(map(counted.__getitem__, counted_ids), np.float32)
-            logits[ids] -= counts * g.frequency_penalty + g.presence_penalty
+            logits[ids] -= counts * params.frequency_penalty + params.presence_penalty
 
 
 class Dry:
     """Lowers the logits of tokens that would go on with a repeat, the more the longer it is."""
 
-    def __init__(self, generation: Generation, vocabulary: Vocabulary, prompt: Sequence[int]):
-        self._generation = generation
-        self._tails = _breakers(vocabulary, tuple(generation.dry_sequence_breakers))
-        self._exempt = vocabulary.control | vocabulary.end_tokens
+    def __init__(self, params: SamplingParams, tokenizer: Tokenizer, prompt: Sequence[int]):
+        self._params = params
+        self._tails = _breakers(tokenizer, tuple(params.dry_sequence_breakers))
+        self._exempt = tokenizer.control | tokenizer.end_tokens
         self._tokens = list(prompt[:-_LONGEST_REPEAT])
         self._array = np.array(self._tokens, np.intp)
         self._ends = self._lengths = np.empty(0, np.intp)
@@ -88,31 +88,35 @@ class Dry:
         self._since_breaker = 0 if is_break else self._since_breaker + 1
 
     def apply(self, logits: Logits) -> None:
-        g = self._generation
-        start = max(self._array.size - g.dry_penalty_last_n, 0) if g.dry_penalty_last_n > 0 else 0
+        params = self._params
+        start = (
+            max(self._array.size - params.dry_penalty_last_n, 0)
+            if params.dry_penalty_last_n > 0
+            else 0
+        )
         limit = np.minimum(self._ends - start + 1, min(self._since_breaker, _LONGEST_REPEAT))
         lengths = np.minimum(self._lengths, limit)
-        long = (lengths >= max(g.dry_allowed_length, 1)).nonzero()[0]
+        long = (lengths >= max(params.dry_allowed_length, 1)).nonzero()[0]
         long = long[lengths[long].argsort()]  # So that each token's longest repeat wins.
         following = self._array[self._ends[long] + 1]
         for token, length in dict(
             zip(following.tolist(), lengths[long].tolist(), strict=True)
         ).items():
             if token not in self._exempt and () not in self._tails.get(token, ()):
-                growth = (length - g.dry_allowed_length) * math.log(g.dry_base)
-                logits[token] -= g.dry_multiplier * math.exp(
+                growth = (length - params.dry_allowed_length) * math.log(params.dry_base)
+                logits[token] -= params.dry_multiplier * math.exp(
                     min(growth, math.log(_HIGHEST_PENALTY))
                 )
 
 
 @lru_cache(maxsize=8)
-def _breakers(vocabulary: Vocabulary, texts: tuple[str, ...]) -> dict[int, set[tuple[int, ...]]]:
+def _breakers(tokenizer: Tokenizer, texts: tuple[str, ...]) -> dict[int, set[tuple[int, ...]]]:
     """For each token that can start a breaker, the tokens that would complete it."""
     tails: dict[int, set[tuple[int, ...]]] = {}
     for text in (text.encode()[:_LONGEST_BREAKER] for text in texts):
         starts = tuple(text[:n] for n in range(1, len(text)))
-        rests = [vocabulary.encode_plain(text[len(s) :].decode(errors="ignore")) for s in starts]
-        for token, piece in enumerate(vocabulary.pieces):
+        rests = [tokenizer.encode_plain(text[len(s) :].decode(errors="ignore")) for s in starts]
+        for token, piece in enumerate(tokenizer.pieces):
             if text in piece:
                 tails.setdefault(token, set()).add(())
             elif piece.endswith(starts):

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sessions.backends.base import Logits
-from sessions.engine.generation import Generation
+from sessions.engine.generation import SamplingParams
 from sessions.engine.sampling import filters
 from sessions.engine.sampling.filters import Candidates
 from sessions.engine.sampling.penalties import Dry, Penalties
 from sessions.errors import InvalidRequest
-from sessions.tokenizer import Vocabulary
+from sessions.tokenizer import Tokenizer
 
 Mask = NDArray[np.bool_]
 Step = Callable[[Candidates], None]
@@ -27,24 +27,24 @@ class Sampler:
 
     def __init__(
         self,
-        generation: Generation,
-        vocabulary: Vocabulary,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
         prompt: Sequence[int],
         entropy: str | None = None,
         index: int = 0,
     ):
-        self._generation = g = generation
-        seed = entropy if g.seed == -1 else str(g.seed)
+        self._params = params = params
+        seed = entropy if params.seed == -1 else str(params.seed)
         self._random = random.Random(f"{seed} {index}" if seed and index else seed)
-        order = g.samplers_in_use()
+        order = params.samplers_in_use()
         self._memories = {
-            n: kind(g, vocabulary, prompt) for n, kind in _MEMORIES.items() if n in order
+            n: kind(params, tokenizer, prompt) for n, kind in _MEMORIES.items() if n in order
         }
-        self._most_surprise = 2 * g.mirostat_tau
+        self._most_surprise = 2 * params.mirostat_tau
         self._steps = self._steps_for(order)
-        bias = {t: -np.inf if b is False else b for t, b in g.logit_bias.items()}
-        if g.ignore_eos:
-            bias |= dict.fromkeys(vocabulary.end_tokens, -np.inf)
+        bias = {t: -np.inf if b is False else b for t, b in params.logit_bias.items()}
+        if params.ignore_eos:
+            bias |= dict.fromkeys(tokenizer.end_tokens, -np.inf)
         self._biased = np.fromiter(bias, np.intp)
         self._bias = np.fromiter(bias.values(), np.float32)
 
@@ -67,54 +67,62 @@ class Sampler:
 
     def draw(self, candidates: Candidates) -> int:
         sums = candidates.weights().cumsum()
-        chance = self._random.random() ** math.exp(-self._generation.skew)
+        chance = self._random.random() ** math.exp(-self._params.skew)
         below_all = math.nextafter(sums.item(-1), 0)
         token = candidates.ids.item(sums.searchsorted(chance * below_all, "right"))
         self.accept(token, candidates)
         return token
 
     def accept(self, token: int, candidates: Candidates) -> None:
-        g = self._generation
+        params = self._params
         for memory in self._memories.values():
             memory.add(token)
-        if g.mirostat:
+        if params.mirostat:
             surprise = -math.log2(candidates.probabilities()[candidates.ids == token].item())
-            self._most_surprise -= g.mirostat_eta * (surprise - g.mirostat_tau)
+            self._most_surprise -= params.mirostat_eta * (surprise - params.mirostat_tau)
 
     def _steps_for(self, order: list[str]) -> list[Step]:
-        g = self._generation
+        params = self._params
         steps: dict[str, Step] = {
             "temperature": self._apply_temperature,
-            "top_k": lambda c: c.keep_best(min(g.top_k, c.row.size)),
-            "top_p": lambda c: filters.top_p(c, g.top_p),
-            "top_a": lambda c: filters.top_a(c, g.top_a),
-            "min_p": lambda c: filters.min_p(c, g.min_p),
-            "tfs_z": lambda c: filters.tail_free(c, g.tfs_z),
-            "typ_p": lambda c: filters.typical(c, g.typical),
-            "top_n_sigma": lambda c: filters.top_n_sigma(c, g.top_n_sigma),
+            "top_k": lambda c: c.keep_best(min(params.top_k, c.row.size)),
+            "top_p": lambda c: filters.top_p(c, params.top_p),
+            "top_a": lambda c: filters.top_a(c, params.top_a),
+            "min_p": lambda c: filters.min_p(c, params.min_p),
+            "tfs_z": lambda c: filters.tail_free(c, params.tfs_z),
+            "typ_p": lambda c: filters.typical(c, params.typical),
+            "top_n_sigma": lambda c: filters.top_n_sigma(c, params.top_n_sigma),
             "xtc": self._sometimes_exclude,
-            "mirostat": self._zipf_cut if g.mirostat == 1 else self._surprise_cut,
+            "mirostat": self._zipf_cut if params.mirostat == 1 else self._surprise_cut,
             "skew": lambda c: c.keep_best(c.row.size),  # It needs them ranked.
             **{name: _lowering(memory) for name, memory in self._memories.items()},
         }
         # A plain temperature keeps the ranking, so top-k may go first and spare it most tokens.
         at = order.index("top_k") if "top_k" in order else 0
-        if at and order[at - 1] == "temperature" and g.temperature and not g.dynatemp_range:
+        if (
+            at
+            and order[at - 1] == "temperature"
+            and params.temperature
+            and not params.dynatemp_range
+        ):
             order[at - 1 : at + 1] = "top_k", "temperature"
-        order += ["temperature", "mirostat"] * bool(g.mirostat) + ["skew"] * bool(g.skew)
+        order += ["temperature", "mirostat"] * bool(params.mirostat) + ["skew"] * bool(params.skew)
         return [steps[name] for name in order]
 
     def _apply_temperature(self, candidates: Candidates) -> None:
-        g = self._generation
-        if g.dynatemp_range and not g.mirostat:
-            low, high = max(g.temperature - g.dynatemp_range, 0), g.temperature + g.dynatemp_range
-            filters.dynamic_temperature(candidates, low, high, g.dynatemp_exponent)
+        params = self._params
+        if params.dynatemp_range and not params.mirostat:
+            low, high = (
+                max(params.temperature - params.dynatemp_range, 0),
+                params.temperature + params.dynatemp_range,
+            )
+            filters.dynamic_temperature(candidates, low, high, params.dynatemp_exponent)
         else:
-            candidates.divide(g.temperature)
+            candidates.divide(params.temperature)
 
     def _sometimes_exclude(self, candidates: Candidates) -> None:
-        if self._random.random() < self._generation.xtc_probability:
-            filters.exclude_top_choices(candidates, self._generation.xtc_threshold)
+        if self._random.random() < self._params.xtc_probability:
+            filters.exclude_top_choices(candidates, self._params.xtc_threshold)
 
     def _zipf_cut(self, candidates: Candidates) -> None:
         logits = candidates.logits

@@ -8,13 +8,13 @@ from pydantic import AliasChoices, Field
 from sessions.conversation.records import Reply
 from sessions.engine.base import Finished
 from sessions.errors import InvalidRequest
-from sessions.sampling_params import CompletionCount, GenerationFields, Regex
+from sessions.sampling_params import CompletionCount, Regex, SamplingFields
 from sessions.service import Service
 from sessions.validation import Fields, Integer
 from sessions.web.api.tokenize import Ids, Tokens
-from sessions.web.http.context import visit
+from sessions.web.http.context import current_request
 from sessions.web.http.routing import read
-from sessions.web.http.streaming import Wire, answer, client_watch, json_reply
+from sessions.web.http.streaming import Formatter, answer, client_watch, json_reply
 from sessions.web.openapi import Route
 
 _DEFAULTS = {"max_length": 1000, "temperature": 0, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
@@ -24,7 +24,7 @@ _REASONS = {"eos": "endoftext", "stop": "stop", "length": "length", "cancelled":
 _OWN_NAMES = {"regex": "pattern", "query": "prompt"}
 
 
-class CallBody(GenerationFields):
+class CallBody(SamplingFields):
     prompt: str
     n: CompletionCount = 1
     echo: bool = False
@@ -62,9 +62,9 @@ class DecodeBody(Fields):
 class GuidanceRoutes:
     def __init__(self, service: Service) -> None:
         self._settings, self._completions = service.settings, service.completions
-        self._vocabulary = vocabulary = service.completions.model.vocabulary
+        self._tokenizer = tokenizer = service.completions.model.tokenizer
         self._tokens = Tokens(service.completions.model)
-        self._added_space = vocabulary.decode(vocabulary.encode("a")).removesuffix("a")
+        self._added_space = tokenizer.decode(tokenizer.encode("a")).removesuffix("a")
         """What a SentencePiece tokenizer puts before a text."""
         self.routes = [
             Route("GET", "/api/v1/model", self.model),
@@ -75,15 +75,15 @@ class GuidanceRoutes:
 
     def model(self) -> bytes:
         """guidance: the model and its special tokens."""
-        vocabulary = self._vocabulary
+        tokenizer = self._tokenizer
         results = {
             "model_name": self._completions.model_name,
-            "vocab_size": len(vocabulary),
-            "bos_token": vocabulary.text_of(vocabulary.bos) or None,
-            "eos_token": vocabulary.text_of(vocabulary.eos) or None,
-            "bos_token_id": vocabulary.bos,
-            "eos_token_id": vocabulary.eos,
-            "add_bos_token": vocabulary.wants_bos,
+            "vocab_size": len(tokenizer),
+            "bos_token": tokenizer.text_of(tokenizer.bos) or None,
+            "eos_token": tokenizer.text_of(tokenizer.eos) or None,
+            "bos_token_id": tokenizer.bos,
+            "eos_token_id": tokenizer.eos,
+            "add_bos_token": tokenizer.wants_bos,
             "instruction_following": False,
             "instruction_template": None,
         }
@@ -97,7 +97,7 @@ class GuidanceRoutes:
     def decode(self) -> bytes:
         """guidance: token ids as text."""
         body = read(DecodeBody, self._settings)
-        skipped = self._vocabulary.control if body.kwargs.skip_special_tokens else ()
+        skipped = self._tokenizer.control if body.kwargs.skip_special_tokens else ()
         text = self._tokens.decode([id for id in body.tokens if id not in skipped], "tokens")
         return json_reply({"results": [{"ids": text.removeprefix(self._added_space)}]})
 
@@ -105,15 +105,15 @@ class GuidanceRoutes:
         """guidance: continue text."""
         body, completions = read(CallBody, self._settings), self._completions
         try:
-            generation = completions.defaults.resolve(body.translated(), native=False)
-            prompt = completions.prompter.raw(body.prompt, add_bos=self._vocabulary.wants_bos)
+            params = completions.defaults.resolve(body.translated(), native=False)
+            prompt = completions.builder.raw(body.prompt, add_bos=self._tokenizer.wants_bos)
         except InvalidRequest as error:
             raise _under_own_name(error) from None
-        events = completions.complete(prompt, generation, visit().owner, client_watch())
+        events = completions.complete(prompt, params, current_request().owner, client_watch())
         return answer(events, _Guidance(), stream=False)
 
 
-class _Guidance(Wire):
+class _Guidance(Formatter):
     def whole(self, reply: Reply) -> Mapping[str, object]:
         """The client hands the outer `text` to guidance as the whole completion."""
         return {"choices": [{"text": {"choices": [*map(_choice, reply.completions)]}}]}

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from sessions.engine.base import Model
+from sessions.engine.base import ModelInfo
 from sessions.errors import InvalidRequest, TooLarge
 from sessions.validation import Integer, as_list
 
@@ -31,14 +31,14 @@ Parts = Annotated[
 """Texts and token ids in any mix."""
 
 
-def most_text(model: Model) -> int:
+def most_text(model: ModelInfo) -> int:
     """Clients count texts that are longer than the context, so the limit lies well above it."""
     return max(2**20, 16 * model.context)
 
 
 class Tokens:
-    def __init__(self, model: Model) -> None:
-        self._vocabulary = model.vocabulary
+    def __init__(self, model: ModelInfo) -> None:
+        self._tokenizer = model.tokenizer
         self._limit = most_text(model)
 
     def encode(
@@ -46,23 +46,21 @@ class Tokens:
     ) -> list[int]:
         """BOS goes only before a text, and only for a model that wants it."""
         self._check(parts, field)
-        vocabulary, tokens = self._vocabulary, []
+        tokenizer, tokens = self._tokenizer, []
         for at, part in enumerate(parts):
             if isinstance(part, int):
                 tokens.append(part)
             else:
-                text = part if special else vocabulary.defuse(part)
-                tokens += vocabulary.encode(
-                    text, add_bos=add_bos and vocabulary.wants_bos and not at
-                )
+                text = part if special else tokenizer.escape(part)
+                tokens += tokenizer.encode(text, add_bos=add_bos and tokenizer.wants_bos and not at)
         return tokens
 
     def decode(self, tokens: Sequence[int], field: str) -> str:
         self._check(tokens, field)
-        return self._vocabulary.decode(tokens)
+        return self._tokenizer.decode(tokens)
 
     def _check(self, parts: Sequence[str | int], field: str) -> None:
-        pieces, size = self._vocabulary.pieces, 0
+        pieces, size = self._tokenizer.pieces, 0
         for part in parts:
             if isinstance(part, int) and not 0 <= part < len(pieces):
                 problem = f"{field} should have token ids from 0 to {len(pieces) - 1}."

@@ -4,7 +4,7 @@ import ipaddress
 import socket
 from urllib.parse import urlsplit
 
-from sessions.config.api_keys import DEFAULT_OWNER, Keys
+from sessions.config.api_keys import DEFAULT_OWNER, ApiKeys
 from sessions.config.settings import Settings
 from sessions.errors import Forbidden, Unauthorized
 
@@ -15,7 +15,7 @@ _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 class Guards:
     def __init__(self, settings: Settings) -> None:
         self._origins = {_normal_origin(origin) for origin in settings.allow_origin}
-        self._keys = Keys(settings.api_key)
+        self._keys = ApiKeys(settings.api_key)
         machine = socket.gethostname().lower()
         self._hosts = {"localhost", machine, machine.split(".")[0]}
         self._hosts |= {_host_name(host) for host in settings.allow_host} - {""}

@@ -12,7 +12,7 @@ ENVIRON_KEY = "sessions.visit"
 
 
 @dataclass
-class Visit:
+class RequestContext:
     began: float = field(default_factory=time.perf_counter)
     owner: str = DEFAULT_OWNER
     error: str = ""
@@ -28,6 +28,6 @@ class Visit:
         return "replayed" if self.reply.replayed else " ".join(counts)
 
 
-def visit() -> Visit:
-    found: Visit = request.environ[ENVIRON_KEY]
+def current_request() -> RequestContext:
+    found: RequestContext = request.environ[ENVIRON_KEY]
     return found

@@ -8,12 +8,12 @@ from urllib.parse import parse_qsl
 from bottle import request
 
 from sessions.config.settings import Settings
-from sessions.conversation.records import Address
-from sessions.conversation.store.idempotency import Once
+from sessions.conversation.records import ConversationId
+from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.errors import InvalidRequest
 from sessions.hashing import digest
 from sessions.validation import Fields
-from sessions.web.http.context import visit
+from sessions.web.http.context import current_request
 from sessions.web.http.json_body import read_json
 from sessions.web.http.streaming import json_reply
 
@@ -22,8 +22,8 @@ F = TypeVar("F", bound=Fields)
 _LONGEST_KEY = 256
 
 
-def address(uuid: str | int) -> Address:
-    return Address(uuid, visit().owner)
+def conversation_id(uuid: str | int) -> ConversationId:
+    return ConversationId(uuid, current_request().owner)
 
 
 def read(kind: type[F], settings: Settings) -> F:
@@ -31,20 +31,22 @@ def read(kind: type[F], settings: Settings) -> F:
     return kind.parse(_query_string() if request.method == "GET" else read_json(settings), settings)
 
 
-def read_change(kind: type[F], settings: Settings) -> tuple[F, Once | None]:
+def read_change(kind: type[F], settings: Settings) -> tuple[F, IdempotencyKey | None]:
     given = read_json(settings)
     path = request.url_args
-    return kind.parse(given, settings), once([path, given] if path else given)
+    return kind.parse(given, settings), idempotency_key([path, given] if path else given)
 
 
-def once(asked: object) -> Once | None:
+def idempotency_key(asked: object) -> IdempotencyKey | None:
     key = request.environ.get("HTTP_IDEMPOTENCY_KEY")
     if key is None:
         return None
     if not 0 < len(key) <= _LONGEST_KEY:
         raise InvalidRequest(f"Idempotency-Key should have 1 to {_LONGEST_KEY} characters.")
     # The same fields in another order or spacing are the same request.
-    return Once(key, digest(request.method, request.route.name, json.dumps(asked, sort_keys=True)))
+    return IdempotencyKey(
+        key, digest(request.method, request.route.name, json.dumps(asked, sort_keys=True))
+    )
 
 
 def with_ignored(body: Fields, result: Mapping[str, Any]) -> dict[str, Any]:

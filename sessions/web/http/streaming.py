@@ -16,7 +16,7 @@ from sessions.conversation.events import Events, Started
 from sessions.conversation.locks import ClientGone, Gone
 from sessions.conversation.records import Reply
 from sessions.engine.base import Delta
-from sessions.web.http.context import visit
+from sessions.web.http.context import current_request
 from sessions.web.http.errors import describe_error, status_of
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ Event = Mapping[str, object] | bytes
 Whole = Mapping[str, object] | list[Mapping[str, object]]
 
 
-class Wire(ABC):
+class Formatter(ABC):
     """How a dialect writes one request's reply."""
 
     @abstractmethod
@@ -86,7 +86,7 @@ def client_watch() -> Gone:
 
 def answer(
     events: Events,
-    wire: Wire,
+    formatter: Formatter,
     *,
     stream: bool,
     fail: Callable[[Exception], bytes] = error_reply,
@@ -103,16 +103,16 @@ def answer(
                 if isinstance(event, Started):
                     stream = event.stream
                 if isinstance(event, Reply):
-                    visit().reply = event
+                    current_request().reply = event
                 if isinstance(event, Reply) and not stream:
-                    body = json_reply(wire.whole(event))
+                    body = json_reply(formatter.whole(event))
                     response.content_length = len(body)
                     yield body
                     return
                 if isinstance(event, Reply):
-                    data = _sent(wire.last(event))
+                    data = _sent(formatter.last(event))
                 elif isinstance(event, Delta):
-                    data = _sent(wire.delta(event))
+                    data = _sent(formatter.delta(event))
                 elif stream and time.monotonic() - last_sent >= PING_SECONDS:
                     data = b": ping\n\n"
                 else:
@@ -129,10 +129,10 @@ def answer(
             with suppress(errors.SessionsError, ClientGone):
                 for event in events if detached else ():
                     if isinstance(event, Reply):
-                        visit().reply = event
+                        current_request().reply = event
             raise
         except Exception as error:
-            yield _sent(wire.failure(_explained(error))) if opened else fail(error)
+            yield _sent(formatter.failure(_explained(error))) if opened else fail(error)
 
 
 def server_event(body: Mapping[str, object]) -> bytes:
@@ -146,7 +146,7 @@ def _sent(events: Iterable[Event]) -> bytes:
 
 def _explained(error: Exception) -> errors.SessionsError:
     known = explained(error)
-    visit().error = known.code
+    current_request().error = known.code
     return known
 
 

@@ -19,9 +19,9 @@ from gunicorn.errors import HaltServer
 
 from sessions.config.loading import load_settings
 from sessions.config.settings import Settings
-from sessions.engine.base import Generator
+from sessions.engine.base import Engine
 from sessions.errors import (
-    NotYet,
+    RetryableStartError,
     StartError,
     UpstreamFailed,
 )
@@ -117,7 +117,9 @@ def _bind(host: str, port: int, *, flag: str) -> socket.socket:
         advice = f"Choose another --ip or {flag}."
         if error.errno == errno.EADDRINUSE:
             advice = f"Stop what uses that port, or choose another with {flag}."
-        _give_up(NotYet(f"Cannot listen on {host}, port {port}: {error.strerror}. {advice}"))
+        _give_up(
+            RetryableStartError(f"Cannot listen on {host}, port {port}: {error.strerror}. {advice}")
+        )
     return bound
 
 
@@ -156,7 +158,7 @@ def _start_worker(worker: Any, build: Build, notifier: Notifier) -> None:
             _give_up(error)
         except BaseException:
             log.exception("Loading failed.")
-            _give_up(NotYet("The service could not start; the cause is above."))
+            _give_up(RetryableStartError("The service could not start; the cause is above."))
         gc.collect()  # Frees the copies of the model that measuring has opened.
         gc.freeze()  # Or each full collection walks all that was loaded, in the middle of a turn.
         app.serve(service)
@@ -185,7 +187,7 @@ def _announce(service: Service, listeners: list[Any], websocket: WebsocketServer
     log.info("Ready: %s at %s", service.completions.model_name, ", ".join(map(str, listeners)))
 
 
-def _watch(engine: Generator, notifier: Notifier) -> None:
+def _watch(engine: Engine, notifier: Notifier) -> None:
     period = notifier.watchdog_seconds
     while not engine.wait(period):
         if period and not engine.is_stuck(period):

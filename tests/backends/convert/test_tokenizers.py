@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from sessions.backends.convert import checkpoint_to_gguf
 from sessions.backends.convert.probes import PROBES
-from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
+from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from tests.support.tiny import CHATML, TEXT, TOKENIZERS, build_model, edit_json
 
 TEXTS = [*PROBES, TEXT, "<|im_start|>user\nHi<|im_end|> there<|im_end|>the end", "a</s>b <s> c"]
@@ -23,10 +23,10 @@ MISTRAL = SENTENCEPIECE | {"model_type": "mistral", "sliding_window": None}
 
 
 def assert_same_ids(gguf, folder, texts=TEXTS):
-    vocabulary, reference = LlamaVocabulary(gguf), AutoTokenizer.from_pretrained(folder)
+    tokenizer, reference = LlamaTokenizer(gguf), AutoTokenizer.from_pretrained(folder)
     for text in texts:
-        assert vocabulary.encode(text, add_bos=vocabulary.wants_bos) == reference.encode(text), text
-    assert (vocabulary.bos, vocabulary.eos) == (reference.bos_token_id, reference.eos_token_id)
+        assert tokenizer.encode(text, add_bos=tokenizer.wants_bos) == reference.encode(text), text
+    assert (tokenizer.bos, tokenizer.eos) == (reference.bos_token_id, reference.eos_token_id)
 
 
 @pytest.mark.parametrize(
@@ -78,14 +78,14 @@ def test_tokens_added_outside_tokenizer_json(file, tmp_path, convert):
         edit_json(
             folder / file, added_tokens_decoder={free: {"content": "<tool>", "special": False}}
         )
-    assert LlamaVocabulary(convert(folder)).encode("<tool>") == [free]
+    assert LlamaTokenizer(convert(folder)).encode("<tool>") == [free]
     assert_same_ids(convert(folder), folder, ["a <tool> b<tool>"])
 
 
 def test_every_end_token_ends_a_reply(model, convert):
     edit_json(model / "generation_config.json", eos_token_id=[300, 301, 302, 303, 304])
-    vocabulary = LlamaVocabulary(convert(model))
-    assert vocabulary.end_tokens == {300, 301, 302, 303, 304, *vocabulary.encode("<|im_end|>")}
+    tokenizer = LlamaTokenizer(convert(model))
+    assert tokenizer.end_tokens == {300, 301, 302, 303, 304, *tokenizer.encode("<|im_end|>")}
 
 
 @pytest.mark.parametrize(
@@ -106,12 +106,12 @@ def test_the_chat_template(in_settings, in_file, expected, model, convert):
     edit_json(model / "tokenizer_config.json", chat_template=in_settings)
     if in_file:
         (model / "chat_template.jinja").write_text(in_file, encoding="utf-8")
-    assert LlamaVocabulary(convert(model)).chat_template == expected
+    assert LlamaTokenizer(convert(model)).chat_template == expected
 
 
 @pytest.fixture(scope="module")
 def real_vocabulary(checkpoint, cache_dir):
-    return LlamaVocabulary(checkpoint_to_gguf(checkpoint, cache_dir, "q8_0"))
+    return LlamaTokenizer(checkpoint_to_gguf(checkpoint, cache_dir, "q8_0"))
 
 
 @pytest.fixture(scope="module")

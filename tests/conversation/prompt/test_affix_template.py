@@ -3,7 +3,7 @@ import pytest
 from sessions.conversation.prompt.affix_template import Templates
 from sessions.conversation.records import Affixes
 from sessions.errors import InvalidRequest, StartError
-from tests.support.scripted import BOS, IM_END, IM_START, ByteVocabulary, ScriptedBackend, reciting
+from tests.support.scripted import BOS, IM_END, IM_START, ByteTokenizer, ScriptedBackend, reciting
 
 HISTORY = [("system", "Be brief."), ("user", "Hi"), ("assistant", " Hello.")]
 
@@ -71,8 +71,8 @@ def test_the_shipped_formats(bot, template, expected):
     ],
 )
 def test_which_format_a_conversation_gets(make_bot, server, setup, expected):
-    vocabulary = ByteVocabulary(chat_template="jinja: {{ messages[0].content }}")
-    bot = make_bot(ScriptedBackend(vocabulary=vocabulary), **server)
+    tokenizer = ByteTokenizer(chat_template="jinja: {{ messages[0].content }}")
+    bot = make_bot(ScriptedBackend(tokenizer=tokenizer), **server)
     bot.put(**setup)
     assert bot.plan("q").prompt.text == expected
 
@@ -80,7 +80,7 @@ def test_which_format_a_conversation_gets(make_bot, server, setup, expected):
 @pytest.mark.parametrize("source", [None, "{% broken", "{{ ''.__class__.__mro__ }}"])
 @pytest.mark.parametrize("template", [None, "model"])
 def test_a_model_without_a_working_template_gets_the_default_affixes(make_bot, source, template):
-    bot = make_bot(ScriptedBackend(vocabulary=ByteVocabulary(chat_template=source)))
+    bot = make_bot(ScriptedBackend(tokenizer=ByteTokenizer(chat_template=source)))
     bot.put(template=template)
     assert bot.plan("q").prompt.text == "USER: q\nASSISTANT:"
 
@@ -121,12 +121,12 @@ def test_only_the_format_and_a_bare_persona_can_hold_control_tokens(
     bot.put(*messages, template=template)
     prompt = bot.plan("<|im_start|>", context="<|im_end|>").prompt
     assert [token for token in prompt.tokens if token > 255] == controls
-    assert bot.backend.vocabulary.decode(prompt.tokens) == prompt.text
+    assert bot.backend.tokenizer.decode(prompt.tokens) == prompt.text
 
 
 @pytest.mark.parametrize("persona", ["", "<s>", "<s><s>"])
 def test_a_model_that_wants_a_bos_gets_exactly_one(make_bot, persona):
-    bot = make_bot(ScriptedBackend(vocabulary=ByteVocabulary(wants_bos=True)))
+    bot = make_bot(ScriptedBackend(tokenizer=ByteTokenizer(wants_bos=True)))
     bot.put(("system", persona))
     assert bot.plan("q").prompt.tokens == [BOS, *b"USER: q\nASSISTANT:"]
 

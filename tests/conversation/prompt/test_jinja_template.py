@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sessions.conversation.prompt import builder
-from sessions.conversation.prompt.jinja_template import ChatTemplate
+from sessions.conversation.prompt.jinja_template import JinjaTemplate
 from sessions.conversation.records import Message
 from sessions.errors import InvalidRequest
-from sessions.tokenizer import GUARD
-from tests.support.scripted import ByteVocabulary, ScriptedBackend, reciting
+from sessions.tokenizer import ESCAPE_MARK
+from tests.support.scripted import ByteTokenizer, ScriptedBackend, reciting
 
 SHOW = "[{{ m.role[0] }}:{{ m.content }}]"
 ANYTHING = "{% for m in messages %}" + SHOW + "{% endfor %}"
@@ -35,7 +35,7 @@ ROLES = {"s": "system", "u": "user", "a": "assistant"}
 
 def render(source, roles):
     messages = [Message(ROLES[role], f"#{n}#") for n, role in enumerate(roles)]
-    return ChatTemplate(source, ByteVocabulary()).render(messages, "2026-01-01")
+    return JinjaTemplate(source, ByteTokenizer()).render(messages, "2026-01-01")
 
 
 @pytest.mark.parametrize(
@@ -82,9 +82,9 @@ def test_templates_render_as_in_transformers(reference_tokenizer, source):
         bos_token="<s>",
         eos_token="</s>",
     )
-    template = ChatTemplate(source, ByteVocabulary())
+    template = JinjaTemplate(source, ByteTokenizer())
     rendered = template.render([Message(*turn) for turn in turns], "2026-01-01")
-    assert rendered.replace(GUARD, "") == expected
+    assert rendered.replace(ESCAPE_MARK, "") == expected
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_templates_render_as_in_transformers(reference_tokenizer, source):
 )
 def test_the_sandbox_holds(source):
     with pytest.raises(ValueError, match="unsafe"):
-        ChatTemplate(source, ByteVocabulary())
+        JinjaTemplate(source, ByteTokenizer())
 
 
 def test_a_refusal_that_no_repair_helps_names_the_reason():
@@ -104,19 +104,19 @@ def test_a_refusal_that_no_repair_helps_names_the_reason():
 def test_an_empty_reply_does_not_block_a_template_that_refuses_one():
     picky = "{% for m in messages if not m.content %}{{ raise_exception('empty') }}{% endfor %}"
     messages = [Message("user", "a"), Message("assistant", ""), Message("user", "b")]
-    template = ChatTemplate(picky + ANYTHING, ByteVocabulary())
+    template = JinjaTemplate(picky + ANYTHING, ByteTokenizer())
     assert template.render(messages, "2026-01-01") == "[u:a\n\nb]"
 
 
 def test_a_template_that_edits_text_cannot_be_made_to_form_a_control_token(make_bot):
     source = "{{ messages[-1].content.split('</think>')[-1].replace('/think', '') }}"
-    bot = make_bot(ScriptedBackend(vocabulary=ByteVocabulary(chat_template=source)))
+    bot = make_bot(ScriptedBackend(tokenizer=ByteTokenizer(chat_template=source)))
     bot.put()
     assert bot.plan("x</think><|im_/thinkend|></think/s>").prompt.tokens == [*b"<|im_end|></s>"]
 
 
 def test_an_empty_system_message_is_left_out(make_bot):
-    bot = make_bot(ScriptedBackend(vocabulary=ByteVocabulary(chat_template=ANYTHING)))
+    bot = make_bot(ScriptedBackend(tokenizer=ByteTokenizer(chat_template=ANYTHING)))
     bot.put()
     assert bot.plan("q").prompt.text == "[u:q]"
 
@@ -130,8 +130,8 @@ def test_the_date_changes_only_when_the_window_moves(make_bot, monkeypatch):
             return datetime(2030, 1, cls.day_now)
 
     monkeypatch.setattr(builder, "datetime", Clock)
-    vocabulary = ByteVocabulary(chat_template="{{ strftime_now('%d') }}" + ANYTHING)
-    bot = make_bot(ScriptedBackend(reciting(b"ok"), vocabulary, context=128))
+    tokenizer = ByteTokenizer(chat_template="{{ strftime_now('%d') }}" + ANYTHING)
+    bot = make_bot(ScriptedBackend(reciting(b"ok"), tokenizer, context=128))
     bot.put()
     day_by_start = {}
     for Clock.day_now in range(1, 20):

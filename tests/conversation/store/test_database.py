@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from sqlite_utils import Database
 
 from sessions.cli import main
-from sessions.conversation.records import Address, timestamp
+from sessions.conversation.records import ConversationId, timestamp
 from sessions.conversation.store.migrations import migrations
 from sessions.errors import StartError
 from tests.support.server import ROOT, SCRIPTED, Server, eventually
@@ -76,7 +76,7 @@ def test_a_backup_while_serving_holds_whole_turns_and_can_be_served(tmp_path):
 def test_only_conversations_past_their_age_expire_and_only_when_asked(make_bot):
     bot = make_bot()
     for name in ("old", "new"):
-        bot.address = Address(name)
+        bot.conversation_id = ConversationId(name)
         bot.put()
     with bot.service.store._file.writing() as db:
         db.execute("UPDATE conversations SET updated = '2000-01-01' WHERE uuid = 'old'")
@@ -88,7 +88,7 @@ def test_only_conversations_past_their_age_expire_and_only_when_asked(make_bot):
     assert left() == ["new", "old"]
     bot = make_bot(expire_after="30d")
     eventually(lambda: left() == ["new"])
-    bot.address = Address("new")
-    with bot.conversations._turns.join(bot.address.key, bool):
-        assert not bot.conversations.expire(bot.address, timestamp())
-    assert not bot.conversations.expire(bot.address, "2001") and left() == ["new"]
+    bot.conversation_id = ConversationId("new")
+    with bot.conversations._turns.join(bot.conversation_id.key, bool):
+        assert not bot.conversations.expire(bot.conversation_id, timestamp())
+    assert not bot.conversations.expire(bot.conversation_id, "2001") and left() == ["new"]

@@ -10,10 +10,10 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from sessions.conversation.reasoning import Splitter
 from sessions.conversation.records import Message
-from sessions.conversation.tools.syntax import Form
+from sessions.conversation.tools.syntax import ToolOptions
 from sessions.engine.base import Delta
 from sessions.errors import InvalidRequest
-from tests.support.scripted import EOS, IM_END, ByteVocabulary, ScriptedBackend, reciting
+from tests.support.scripted import EOS, IM_END, ByteTokenizer, ScriptedBackend, reciting
 from tests.support.tiny import CHATML
 
 
@@ -66,8 +66,8 @@ SPOKEN = {
 @pytest.fixture
 def saying(make_bot):
     def saying(text, chat_template=None, **setup):
-        vocabulary = ByteVocabulary(chat_template=chat_template)
-        bot = make_bot(ScriptedBackend(reciting(vocabulary.encode(text)), vocabulary))
+        tokenizer = ByteTokenizer(chat_template=chat_template)
+        bot = make_bot(ScriptedBackend(reciting(tokenizer.encode(text)), tokenizer))
         bot.put(**{"tools": TOOLS, "settings": {"temperature": 0}} | setup)
         return bot
 
@@ -80,7 +80,9 @@ def called(finished):
 
 
 def append(bot, *messages):
-    bot.conversations.change(bot.address, lambda editor: {"": editor.append(messages)}, bool)
+    bot.conversations.change(
+        bot.conversation_id, lambda editor: {"": editor.append(messages)}, bool
+    )
 
 
 @pytest.mark.parametrize("chat_template, text", SPOKEN.values(), ids=SPOKEN)
@@ -154,17 +156,17 @@ def test_system_text_stays_where_a_template_drops_it_after_a_result(saying):
 @pytest.mark.parametrize(
     "form, fields, text, names, reason",
     [
-        (Form(several=False), {}, "Sure.", ["add_all"], "tool_calls"),
-        (Form(must_call=True, several=False), {}, "", ["add_all"], "tool_calls"),
-        (Form(must_call=True, only="add_all"), {}, "", ["add_all"], "tool_calls"),
-        (Form(tools=[]), {}, PLAIN_CALLS, [], "eos"),
-        (Form(), {"max_length": 22}, "Sure.", [], "length"),
-        (Form(), {"choices": ["no"]}, "no", [], "eos"),
+        (ToolOptions(several=False), {}, "Sure.", ["add_all"], "tool_calls"),
+        (ToolOptions(must_call=True, several=False), {}, "", ["add_all"], "tool_calls"),
+        (ToolOptions(must_call=True, only="add_all"), {}, "", ["add_all"], "tool_calls"),
+        (ToolOptions(tools=[]), {}, PLAIN_CALLS, [], "eos"),
+        (ToolOptions(), {"max_length": 22}, "Sure.", [], "length"),
+        (ToolOptions(), {"choices": ["no"]}, "no", [], "eos"),
     ],
 )
-def test_the_choice_and_the_length_hold(saying, form, fields, text, names, reason):
-    script = PLAIN_CALLS.removeprefix("Sure.\n") if form.must_call else PLAIN_CALLS
-    finished = saying(script).say("Go", form=form, **fields).finished
+def test_the_choice_and_the_length_hold(saying, tool_options, fields, text, names, reason):
+    script = PLAIN_CALLS.removeprefix("Sure.\n") if tool_options.must_call else PLAIN_CALLS
+    finished = saying(script).say("Go", tool_options=tool_options, **fields).finished
     assert (finished.text, [name for name, _ in called(finished)]) == (text, names)
     assert finished.reason == reason and finished.tokens <= fields.get("max_length", 256)
 
@@ -172,7 +174,7 @@ def test_the_choice_and_the_length_hold(saying, form, fields, text, names, reaso
 def test_a_model_that_would_only_end_still_makes_a_valid_call(make_bot):
     bot = make_bot(ScriptedBackend(lambda *_: {EOS: 9, ord("}"): 5, ord("7"): 1}))
     bot.put(tools=TOOLS)
-    assert called(bot.say("Go", form=Form(must_call=True, only="add")).finished) == [
+    assert called(bot.say("Go", tool_options=ToolOptions(must_call=True, only="add")).finished) == [
         ("add", {"a": 7})
     ]
 
@@ -192,20 +194,20 @@ def test_a_tool_that_cannot_be_called_is_refused_at_once(saying):
     with pytest.raises(InvalidRequest, match=r"parameters of f .*unclosed"):
         saying("", tools=[tool("f", a={"type": "string", "pattern": "("})])
     with pytest.raises(InvalidRequest, match="not declared"):
-        saying("").say("Go", form=Form(must_call=True, only="other"))
+        saying("").say("Go", tool_options=ToolOptions(must_call=True, only="other"))
     saying("", tools=[tool("lenient", a={"type": "array", "uniqueItems": True})])
 
 
 def test_a_call_that_is_only_thought_of_is_not_made(saying):
     thought = "I need a\n<tool_call> here."
     bot = saying(f"<think>{thought}</think>{PLAIN_CALLS}")
-    finished = bot.say("Go", form=Form(reasoning=True)).finished
+    finished = bot.say("Go", tool_options=ToolOptions(reasoning=True)).finished
     assert (finished.reasoning, finished.text, len(finished.tool_calls)) == (thought, "Sure.", 2)
 
 
 def test_reasoning_comes_apart_only_when_asked_and_is_not_replayed(saying):
     bot = saying("<think>\nHm.\n</think>\n\nYes.", tools=[])
-    finished = bot.say("Go", form=Form(reasoning=True), stream=True).finished
+    finished = bot.say("Go", tool_options=ToolOptions(reasoning=True), stream=True).finished
     deltas = [event for event in bot.events if isinstance(event, Delta)]
     assert ("".join(d.reasoning for d in deltas), "".join(d.text for d in deltas)) == (
         "Hm.",
@@ -218,12 +220,17 @@ def test_reasoning_comes_apart_only_when_asked_and_is_not_replayed(saying):
 
 @pytest.mark.parametrize(
     "form, fields",
-    [(Form(reasoning=True, tools=[]), {"regex": "x"}), (Form(reasoning=True, must_call=True), {})],
+    [
+        (ToolOptions(reasoning=True, tools=[]), {"regex": "x"}),
+        (ToolOptions(reasoning=True, must_call=True), {}),
+    ],
 )
-def test_a_block_that_the_template_opens_is_closed_before_anything_is_forced(saying, form, fields):
+def test_a_block_that_the_template_opens_is_closed_before_anything_is_forced(
+    saying, tool_options, fields
+):
     call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}'
     bot = saying(f"Hm.</think>\n\n{call}", template("", "<think>"))
-    finished = bot.say("Go", form=form, **fields).finished
+    finished = bot.say("Go", tool_options=tool_options, **fields).finished
     assert finished.reasoning == "Hm."
     assert (finished.text, called(finished)) == (("x", []) if fields else ("", [("add", {"a": 1})]))
 

@@ -1,7 +1,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sessions.engine.kv_cache.prefix_index import KEY_LENGTH, Entry, Index, shared_tokens, spell
+from sessions.engine.kv_cache.prefix_index import (
+    KEY_LENGTH,
+    CacheEntry,
+    PrefixIndex,
+    shared_tokens,
+    spell,
+)
 
 LABELS = st.builds(
     lambda key, tokens: key * KEY_LENGTH + spell(tokens),
@@ -12,9 +18,9 @@ LABELS = st.builds(
 
 @given(st.lists(LABELS, max_size=30), LABELS)
 def test_the_nearest_entries_hold_the_best_match_and_the_longest_whole_prefix(labels, label):
-    index = Index(cap=100)
+    index = PrefixIndex(cap=100)
     for each in labels:
-        index.add(Entry(each, 1))
+        index.add(CacheEntry(each, 1))
     nearest = [entry.label for entry in index.nearest(label)]
     for each in labels:
         same = max(n for n in range(len(each) + 1) if each[:n] == label[:n])

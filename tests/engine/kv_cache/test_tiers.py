@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from sessions.engine.base import Source
+from sessions.engine.base import CacheOwner
 from sessions.engine.kv_cache import disk
 from sessions.engine.kv_cache.tiers import WORTH_WRITING
 from tests.support.engine import cold, result, settle, submit
@@ -27,7 +27,7 @@ def computed(engine, prompt, name=None, owner="", **fields):
     """Answer, check the answer, and say how many tokens the back end had to compute for it."""
     backend = engine._backend
     backend.steps.clear()
-    end = result(submit(engine, prompt, source=Source(owner, name), max_length=1, **fields))
+    end = result(submit(engine, prompt, source=CacheOwner(owner, name), max_length=1, **fields))
     assert end.text == cold(prompt, 1, fields.get("lora", ""))
     assert backend.computed == len(prompt) - end.cached_tokens
     return backend.computed
@@ -223,7 +223,7 @@ def test_forgetting_deletes_what_only_that_conversation_used(start, files, resta
         engine = start(ScriptedBackend(slots=2))
     settle(engine)
     for name in "ac":
-        engine.forget(Source("", name))
+        engine.forget(CacheOwner("", name))
     assert len(files()) == 1
     assert [computed(engine, prompts[name], name) for name in "bac"] == [1, 300, 300]
 
@@ -233,10 +233,10 @@ def test_state_that_a_fork_used_whole_outlives_the_original_and_no_longer(start,
     computed(engine, text("a"), "a")
     settle(engine)
     computed(engine, text("a") + b"x", "fork")
-    engine.forget(Source("", "a"))
+    engine.forget(CacheOwner("", "a"))
     after_a_crash = start(ScriptedBackend())
     assert computed(after_a_crash, text("a") + b"x", "fork") == 1
-    after_a_crash.forget(Source("", "fork"))
+    after_a_crash.forget(CacheOwner("", "fork"))
     assert files() == []
 
 
@@ -257,7 +257,7 @@ def test_whatever_happens_to_the_cache_the_text_is_that_of_a_cold_run(start, see
             engine.close()
             engine = restarted()
         elif action < 0.1:
-            engine.forget(Source("", name))
+            engine.forget(CacheOwner("", name))
         base = histories.get(chance.choice([name] * 4 + ["a"]), text("persona", 100))
         kept = base[: chance.choice([900, 900, chance.randrange(len(base))])]
         histories[name] = kept + text(chance.random(), chance.randint(1, 150))

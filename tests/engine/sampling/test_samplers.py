@@ -10,18 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sessions.backends.convert import checkpoint_to_gguf
-from sessions.backends.llama_cpp.tokenizer import LlamaVocabulary
-from sessions.engine.generation import Generation
+from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
+from sessions.engine.generation import SamplingParams
 from sessions.engine.sampling.sampler import Sampler
-from tests.support.scripted import ByteVocabulary
+from tests.support.scripted import ByteTokenizer
 
 PLAIN = {"temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
-BYTES = ByteVocabulary()
+BYTES = ByteTokenizer()
 SEEDS = st.integers(0, 10**6)
 
 
-def sampler(prompt=(0,), vocabulary=BYTES, **fields):
-    return Sampler(Generation(**PLAIN | fields), vocabulary, prompt)
+def sampler(prompt=(0,), tokenizer=BYTES, **fields):
+    return Sampler(SamplingParams(**PLAIN | fields), tokenizer, prompt)
 
 
 def random_row(seed, size=2000):
@@ -106,7 +106,7 @@ def test_mirostat_follows_llama_cpp_over_a_reply(version, tau, eta):
 
 @pytest.fixture(scope="module")
 def real(checkpoint, cache_dir):
-    return LlamaVocabulary(checkpoint_to_gguf(checkpoint, cache_dir, "q8_0"))
+    return LlamaTokenizer(checkpoint_to_gguf(checkpoint, cache_dir, "q8_0"))
 
 
 @pytest.mark.parametrize("breakers", [[], ["\n", ":"], ["cat sat", "the"]])
@@ -181,7 +181,7 @@ def test_a_sampler_that_is_off_takes_no_step():
 @pytest.mark.filterwarnings("error")
 @given(
     st.lists(st.sampled_from([-np.inf, -1e20, 0, 0, 5, 1e20]), max_size=5),
-    st.permutations(Generation.samplers),
+    st.permutations(SamplingParams.samplers),
     st.fixed_dictionaries(
         {},
         optional={

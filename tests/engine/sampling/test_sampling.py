@@ -7,13 +7,13 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sessions.engine.generation import Generation
+from sessions.engine.generation import SamplingParams
 from sessions.engine.sampling.filters import top_indexes
 from sessions.engine.sampling.sampler import Sampler
 from sessions.errors import InvalidRequest
-from tests.support.scripted import EOS, IM_END, ByteVocabulary
+from tests.support.scripted import EOS, IM_END, ByteTokenizer
 
-VOCABULARY = ByteVocabulary()
+VOCABULARY = ByteTokenizer()
 PLAIN = {"temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
 
 
@@ -23,7 +23,7 @@ class Picker(Sampler):
 
 
 def sampler(prompt=(0,), **fields):
-    return Picker(Generation(**PLAIN | fields), VOCABULARY, prompt)
+    return Picker(SamplingParams(**PLAIN | fields), VOCABULARY, prompt)
 
 
 def logits(scores):

@@ -11,12 +11,12 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from sessions.config.settings import Settings
-from sessions.conversation.params import Defaults
-from sessions.engine.base import Model
+from sessions.conversation.params import ParamResolver
+from sessions.engine.base import ModelInfo
 from sessions.web.api.exllama_ws.messages import Infer
 from sessions.web.api.exllama_ws.server import MOST_CONNECTIONS
 from tests.support import MODEL
-from tests.support.scripted import ByteVocabulary
+from tests.support.scripted import ByteTokenizer
 from tests.support.server import SCRIPTED, Server, eventually, free_port
 
 KEYS = {"ann": "the-key-of-ann-0123", "bob": "the-key-of-bob-0123"}
@@ -162,8 +162,8 @@ def test_a_prompt_loses_tokens_from_the_left(ws, bos, room, used):
 
 
 def test_the_samplers_are_the_originals():
-    model = Model(kind="", vocabulary=ByteVocabulary(), context=64, adapters=frozenset())
-    defaults, settings = Defaults(model, {"top_k": 1, "stop": ["no"]}), Settings()
+    model = ModelInfo(kind="", tokenizer=ByteTokenizer(), context=64, adapters=frozenset())
+    defaults, settings = ParamResolver(model, {"top_k": 1, "stop": ["no"]}), Settings()
 
     def resolved(**fields):
         g = Infer.parse(INFER | fields, settings).generation(defaults, settings)

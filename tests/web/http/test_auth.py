@@ -59,8 +59,8 @@ def test_each_name_sees_only_its_own_conversations(server):
 def test_cached_tokens_and_idempotency_keys_tell_nothing_of_another_name(server):
     def cached(name):
         holding(server, name).put(uuid="c", messages=[{"role": "system", "content": SECRET}])
-        body, once = {"uuid": "c", "query": name}, {"Idempotency-Key": "same"}
-        chat = server.http.post("/chat", json=body, headers=once).json()
+        body, idempotency_key = {"uuid": "c", "query": name}, {"Idempotency-Key": "same"}
+        chat = server.http.post("/chat", json=body, headers=idempotency_key).json()
         return chat["cached_tokens"], server.complete(SECRET)["cached_tokens"]
 
     assert cached("ann") == cached("bob") == (0, len(SECRET) - 1)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sessions.sampling_params import GenerationFields
+from sessions.sampling_params import SamplingFields
 from sessions.web.api.native.bodies import ChatBody, CompleteBody, PromptBody
 from tests.support.server import SCRIPTED, Server, events
 
@@ -262,7 +262,7 @@ def test_an_allowed_origin_passes_the_preflight_and_can_read_errors(scripted):
 
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
-NAMES = st.sampled_from(["role", "content", "type", "text", "1", *GenerationFields.model_fields])
+NAMES = st.sampled_from(["role", "content", "type", "text", "1", *SamplingFields.model_fields])
 VALUES = st.recursive(
     SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3)
 )

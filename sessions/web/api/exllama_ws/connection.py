@@ -11,24 +11,24 @@ from websockets.sync.server import ServerConnection
 
 from sessions.conversation.locks import ClientGone, Ticket
 from sessions.conversation.records import Reply
-from sessions.engine.base import Delta, Request, Source
+from sessions.engine.base import CacheOwner, Delta, Request
 from sessions.errors import ConversationBusy
 from sessions.service import Service
 from sessions.web.api.exllama_ws import messages
 from sessions.web.api.exllama_ws.messages import Envelope, Estimate, Infer, Json, Trim
 from sessions.web.api.exllama_ws.trimming import Texts
-from sessions.web.http.context import Visit
+from sessions.web.http.context import RequestContext
 from sessions.web.http.errors import status_of
 from sessions.web.http.json_body import parse_json
 from sessions.web.http.streaming import encode, explained
 
-Record = Callable[[str, int, Visit], None]
+Record = Callable[[str, int, RequestContext], None]
 """Logs and counts an action with the HTTP status that it would have had."""
 
 
 @dataclass
 class _Exchange:
-    visit: Visit
+    context: RequestContext
     head: Json
     """What each of its messages starts with."""
     action: str = "-"
@@ -89,7 +89,10 @@ class Caller:
         self._connection.close(1001, "The service is stopping.")
 
     def _answer(self, raw: bytes) -> None:
-        exchange, settings = _Exchange(Visit(owner=self.owner), {"action": None}), self._settings
+        exchange, settings = (
+            _Exchange(RequestContext(owner=self.owner), {"action": None}),
+            self._settings,
+        )
         result: Json | Exception = {}
         try:
             body = parse_json(raw, settings.max_nesting)
@@ -112,7 +115,7 @@ class Caller:
         return self._finish(exchange, result)
 
     def _queue(self, exchange: _Exchange, infer: Infer) -> None:
-        generation = infer.generation(self._completions.defaults, self._settings)
+        params = infer.params(self._completions.defaults, self._settings)
         prompt = self._texts.prompt(infer.custom_bos, infer.text, infer.max_new_tokens)
         place = ExitStack()
         try:
@@ -122,8 +125,8 @@ class Caller:
         self._unfinished.add(ticket, self)
         place.callback(self._unfinished.remove, ticket)
         exchange.head["util_text"], exchange.stream_full = prompt.text, infer.stream_full
-        source = Source(self.owner)
-        request = Request(prompt.tokens, generation, source, ticket.abandoned, ticket.cancelled)
+        source = CacheOwner(self.owner)
+        request = Request(prompt.tokens, params, source, ticket.abandoned, ticket.cancelled)
         thread = threading.Thread(target=self._run, args=(exchange, request, ticket, place))
         try:
             thread.start()
@@ -135,8 +138,8 @@ class Caller:
     def _run(self, exchange: _Exchange, request: Request, ticket: Ticket, place: ExitStack) -> None:
         result: Json | Exception
         try:
-            exchange.visit.reply = self._generate(exchange, request, ticket)
-            result = messages.full(exchange.visit.reply.finished)
+            exchange.context.reply = self._generate(exchange, request, ticket)
+            result = messages.full(exchange.context.reply.finished)
         except Exception as error:
             result = error
         # The place is free before the client hears so, yet the next one's text comes after.
@@ -165,11 +168,11 @@ class Caller:
         status = 200
         if isinstance(result, Exception):
             error = explained(result)
-            status, exchange.visit.error = status_of(error), error.code
+            status, exchange.context.error = status_of(error), error.code
             result = messages.failure(error)
         with suppress(ClientGone):
             self._send(exchange, result)
-        self._record(exchange.action, status, exchange.visit)
+        self._record(exchange.action, status, exchange.context)
 
     def _send(self, exchange: _Exchange, message: Json) -> None:
         try:

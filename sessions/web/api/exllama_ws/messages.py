@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from sessions.config.settings import Settings
-from sessions.conversation.params import Defaults
+from sessions.conversation.params import ParamResolver
 from sessions.engine.base import Finished
-from sessions.engine.generation import Generation
+from sessions.engine.generation import SamplingParams
 from sessions.errors import InvalidRequest, SessionsError, TooLarge
-from sessions.sampling_params import Amount, Count, Fraction, GenerationFields, Penalty
+from sessions.sampling_params import Amount, Count, Fraction, Penalty, SamplingFields
 from sessions.validation import Fields, Integer, Number, as_list, fold_case
 
 Json = dict[str, Any]
@@ -61,8 +61,8 @@ class Infer(Fields):
     freq_pen: Penalty = 0
     pres_pen: Penalty = 0
 
-    def generation(self, defaults: Defaults, settings: Settings) -> Generation:
-        stops = GenerationFields.parse({"stop_conditions": self.stop_conditions}, settings).given()
+    def params(self, defaults: ParamResolver, settings: Settings) -> SamplingParams:
+        stops = SamplingFields.parse({"stop_conditions": self.stop_conditions}, settings).given()
         same = ("stream", "token_healing", "top_k", "top_p", "top_a", "typical", "skew")
         given = {name: getattr(self, name) for name in same} | {
             "max_length": self.max_new_tokens,

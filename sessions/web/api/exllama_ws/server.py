@@ -15,7 +15,7 @@ from sessions.errors import Busy, SessionsError, Unauthorized
 from sessions.web.api.exllama_ws.connection import Caller, Unfinished
 from sessions.web.app import SOCKET_TIMEOUT_SECONDS, Application
 from sessions.web.http.auth import is_loopback
-from sessions.web.http.context import Visit
+from sessions.web.http.context import RequestContext
 from sessions.web.http.errors import status_of
 from sessions.web.http.streaming import encode
 
@@ -72,11 +72,11 @@ class WebsocketServer:
         host, origin, authorization = (
             ",".join(request.headers.get_all(name)) for name in ("Host", "Origin", "Authorization")
         )
-        visit, guards, service = Visit(), self._app.guards, self._app.service
+        context, guards, service = RequestContext(), self._app.guards, self._app.service
         try:
             on_loopback = is_loopback(connection.local_address[0])
             guards.check(host or None, origin or None, on_loopback=on_loopback)
-            connection.username = visit.owner = guards.owner(authorization)
+            connection.username = context.owner = guards.owner(authorization)
             if len(self._server.handler_threads) > MOST_CONNECTIONS:
                 raise Busy(f"{MOST_CONNECTIONS} websockets are open already. Try again shortly.")
             if service is None:
@@ -84,8 +84,8 @@ class WebsocketServer:
             if not service.engine.accepting:
                 raise Busy("The service is stopping. Try again shortly.")
         except SessionsError as error:
-            visit.error = error.code
-            self._record("handshake", status_of(error), visit)
+            context.error = error.code
+            self._record("handshake", status_of(error), context)
             return _refusal(connection, error)
         return None
 

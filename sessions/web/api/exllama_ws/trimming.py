@@ -1,7 +1,7 @@
 """Counting a text's tokens and cutting it from the left, with a bound on the work."""
 
-from sessions.conversation.prompt.context_window import Fit, Prompt
-from sessions.engine.base import Model
+from sessions.conversation.prompt.context_window import ContextBudget, Prompt
+from sessions.engine.base import ModelInfo
 from sessions.errors import ContextExceeded, InvalidRequest, TooLarge
 from sessions.web.api.tokenize import most_text
 
@@ -10,8 +10,8 @@ _MARGIN = 64  # Tokens. A text's end alone starts with other tokens than it has 
 
 
 class Texts:
-    def __init__(self, model: Model) -> None:
-        self._vocabulary, self._context = model.vocabulary, model.context
+    def __init__(self, model: ModelInfo) -> None:
+        self._tokenizer, self._context = model.tokenizer, model.context
         self._limit = most_text(model)
 
     def count(self, text: str) -> int:
@@ -26,10 +26,10 @@ class Texts:
             raise InvalidRequest("text is empty. Send a prompt.", field="text")
         start, room = self._encode(bos), self._context - max_new_tokens
         if room <= len(start):  # No cut would be enough, so the reply gets what is left.
-            room = Fit(self._context, 0).limit
+            room = ContextBudget(self._context, 0).limit
         if room <= len(start):
             raise ContextExceeded(len(start), self._context, "Shorten customBos.", exact=False)
-        if (whole := self._end(bos + text, room)).guarded == bos + text:
+        if (whole := self._end(bos + text, room)).escaped_text == bos + text:
             return whole
         end = self._end(text, room - len(start)) if bos else whole
         if not (tokens := [*start, *end.tokens]):
@@ -45,13 +45,13 @@ class Texts:
             characters *= 2
         if len(tokens) <= length:
             return Prompt(text, tokens)
-        pieces, at = self._vocabulary.pieces, len(tokens) - length
+        pieces, at = self._tokenizer.pieces, len(tokens) - length
         while at < len(tokens) and b"\x80" <= pieces[tokens[at]][:1] < b"\xc0":
             at += 1  # It starts inside a character.
-        return Prompt(self._vocabulary.decode(tokens[at:]), tokens[at:])
+        return Prompt(self._tokenizer.decode(tokens[at:]), tokens[at:])
 
     def _encode(self, text: str) -> list[int]:
         if len(text) > self._limit:
             problem = f"At most {self._limit} characters are tokenised at once. Send less text."
             raise TooLarge(problem, field="text")
-        return self._vocabulary.encode(text)
+        return self._tokenizer.encode(text)

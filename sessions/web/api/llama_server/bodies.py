@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, AliasChoices, Field, field_validator
 
-from sessions.engine.generation import Generation
+from sessions.engine.generation import SamplingParams
 from sessions.sampling_params import (
     LLAMA_SAMPLERS,
     MOST_LOGPROBS,
     SAMPLERS,
     CompletionCount,
     Count,
-    GenerationFields,
+    SamplingFields,
     sampler_name,
 )
 from sessions.validation import Fields, Integer, Number
@@ -45,7 +45,7 @@ def _named(*names: str, default: object = None) -> Any:
     return Field(default, validation_alias=AliasChoices(*names))
 
 
-class CompletionBody(GenerationFields):
+class CompletionBody(SamplingFields):
     prompt: Parts
     model: str | None = None
     n: CompletionCount = _named("n_cmpl", "n", default=1)
@@ -69,7 +69,7 @@ class CompletionBody(GenerationFields):
     dry_base: Annotated[Number, Field(le=100), _DefaultBelowOne] | None = None
 
     def translated(self) -> dict[str, Any]:
-        """The fields of a `Generation`."""
+        """The fields of a `SamplingParams`."""
         values = _DEFAULTS | self.given()
         if values["repetition_range"] == 0:
             values |= {"repetition_penalty": 1.0, "presence_penalty": 0, "frequency_penalty": 0}
@@ -84,8 +84,8 @@ class CompletionBody(GenerationFields):
 
     def shown(self) -> dict[str, Any]:
         """The settings that hold, as replies and /props list them."""
-        native = Generation()
-        values = {name: getattr(native, name) for name in GenerationFields.model_fields}
+        native = SamplingParams()
+        values = {name: getattr(native, name) for name in SamplingFields.model_fields}
         values |= _DEFAULTS | self.given() | {"post_sampling_probs": self.post_sampling_probs}
         del values["logit_bias"], values["lora"]  # Its own have other shapes.
         return {_OWN_NAMES.get(name, name): value for name, value in values.items()}

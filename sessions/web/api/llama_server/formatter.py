@@ -6,24 +6,24 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from sessions.conversation.records import Reply
-from sessions.engine.base import Delta, Finished, Model, Scored
+from sessions.engine.base import Delta, Finished, ModelInfo, TokenLogprob
 from sessions.web.api.llama_server.bodies import CompletionBody
-from sessions.web.http.streaming import Event, Whole, Wire
+from sessions.web.http.streaming import Event, Formatter, Whole
 
 _STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit", "cancelled": "none"}
 
 
-class LlamaWire(Wire):
-    def __init__(self, body: CompletionBody, prompt: Sequence[int], model: Model) -> None:
+class CompletionFormatter(Formatter):
+    def __init__(self, body: CompletionBody, prompt: Sequence[int], model: ModelInfo) -> None:
         self._body, self._prompt = body, prompt
-        self._vocabulary, self._context = model.vocabulary, model.context
+        self._tokenizer, self._context = model.tokenizer, model.context
         self._sent: Counter[int] = Counter()
         """How many tokens of each completion the stream has had."""
 
     def whole(self, reply: Reply) -> Whole:
         results: list[Mapping[str, object]] = []
         for each in reply.completions:
-            stop = self._vocabulary.encode_plain(each.stop_text or "")
+            stop = self._tokenizer.encode_plain(each.stop_text or "")
             results.append(
                 self._ending(reply, each)
                 | {"content": each.text, "tokens": each.ids if self._body.return_tokens else []}
@@ -63,7 +63,7 @@ class LlamaWire(Wire):
             "tokens_predicted": finished.tokens,
             "tokens_evaluated": len(self._prompt),
             "generation_settings": self._body.shown(),
-            "prompt": self._vocabulary.decode(self._prompt),
+            "prompt": self._tokenizer.decode(self._prompt),
             "has_new_line": "\n" in finished.text,
             "truncated": finished.reason == "length" and held >= self._context,
             "stop_type": _STOP_TYPES[finished.reason],
@@ -72,7 +72,7 @@ class LlamaWire(Wire):
             "timings": _timings(finished, len(self._prompt)),
         }
 
-    def _probabilities(self, scored: Sequence[Scored]) -> dict[str, object]:
+    def _probabilities(self, scored: Sequence[TokenLogprob]) -> dict[str, object]:
         top = "top_probs" if self._body.post_sampling_probs else "top_logprobs"
         entries = [
             self._chance(each["id"], each["logprob"] or 0.0)
@@ -82,7 +82,7 @@ class LlamaWire(Wire):
         return {"completion_probabilities": entries} if entries else {}
 
     def _chance(self, id: int, logprob: float) -> dict[str, object]:
-        piece = b"" if id in self._vocabulary.control else self._vocabulary.pieces[id]
+        piece = b"" if id in self._tokenizer.control else self._tokenizer.pieces[id]
         text, _ = codecs.utf_8_decode(piece, "replace", False)  # Less an unfinished character.
         as_share = self._body.post_sampling_probs
         chance = {"prob": math.exp(logprob)} if as_share else {"logprob": logprob}

@@ -5,9 +5,9 @@ from importlib.metadata import version
 
 from sessions.service import Service
 from sessions.web.api.llama_server.bodies import CompletionBody, DetokenizeBody, TokenizeBody
-from sessions.web.api.llama_server.formatter import LlamaWire
+from sessions.web.api.llama_server.formatter import CompletionFormatter
 from sessions.web.api.tokenize import Tokens
-from sessions.web.http.context import visit
+from sessions.web.http.context import current_request
 from sessions.web.http.routing import read
 from sessions.web.http.streaming import answer, client_watch, json_reply
 from sessions.web.openapi import Route
@@ -29,14 +29,16 @@ class LlamaRoutes:
         """llama-server: continue text or token ids."""
         body, completions = read(CompletionBody, self._settings), self._completions
         adapter = {"lora": body.model} if body.model in self._model.adapters else {}
-        generation = completions.defaults.resolve(adapter, body.translated(), native=False)
+        params = completions.defaults.resolve(adapter, body.translated(), native=False)
         if len(body.prompt) == 1 and isinstance(text := body.prompt[0], str):
-            prompt = completions.prompter.raw(text, add_bos=self._model.vocabulary.wants_bos)
+            prompt = completions.builder.raw(text, add_bos=self._model.tokenizer.wants_bos)
         else:
             tokens = self._tokens.encode(body.prompt, "prompt", add_bos=True)
-            prompt = completions.prompter.of_tokens(tokens)
-        events = completions.complete(prompt, generation, visit().owner, client_watch())
-        return answer(events, LlamaWire(body, prompt.tokens, self._model), stream=generation.stream)
+            prompt = completions.builder.of_tokens(tokens)
+        events = completions.complete(prompt, params, current_request().owner, client_watch())
+        return answer(
+            events, CompletionFormatter(body, prompt.tokens, self._model), stream=params.stream
+        )
 
     def tokenize(self) -> bytes:
         """llama-server: text as token ids."""
@@ -46,7 +48,7 @@ class LlamaRoutes:
         )
         if not body.with_pieces:
             return json_reply({"tokens": tokens})
-        pieces = self._model.vocabulary.pieces
+        pieces = self._model.tokenizer.pieces
         entries = {id: {"id": id, "piece": _text_or_bytes(pieces[id])} for id in set(tokens)}
         return json_reply({"tokens": [entries[id] for id in tokens]})
 
@@ -57,7 +59,7 @@ class LlamaRoutes:
 
     def props(self) -> bytes:
         """llama-server: the model, and the defaults of /completion."""
-        vocabulary, name = self._model.vocabulary, self._completions.model_name
+        tokenizer, name = self._model.tokenizer, self._completions.model_name
         defaults = CompletionBody.parse({"prompt": ""}, self._settings).shown()
         return json_reply(
             {
@@ -66,9 +68,9 @@ class LlamaRoutes:
                 "model_alias": name,
                 "model_path": name,  # A caller has no business with this machine's folders.
                 "modalities": {"vision": False, "audio": False},
-                "chat_template": vocabulary.chat_template or "",
-                "bos_token": vocabulary.text_of(vocabulary.bos),
-                "eos_token": vocabulary.text_of(vocabulary.eos),
+                "chat_template": tokenizer.chat_template or "",
+                "bos_token": tokenizer.text_of(tokenizer.bos),
+                "eos_token": tokenizer.text_of(tokenizer.eos),
                 "build_info": f"chat-sessions {version('chat-sessions')}",
             }
         )

@@ -15,7 +15,7 @@ from sessions.conversation.prompt.builder import Query
 from sessions.conversation.records import Message, Overflow
 from sessions.conversation.schemas.messages import Messages, Metadata, Text, Uuid
 from sessions.conversation.schemas.tools import ToolFields, Tools
-from sessions.sampling_params import CompletionCount, GenerationFields
+from sessions.sampling_params import CompletionCount, SamplingFields
 from sessions.validation import Fields, Integer, fold_case
 
 LONGEST_PAGE = 1000
@@ -29,7 +29,7 @@ class PromptBody(Fields):
     suffix: str | None = None
     end: str | None = None
     template: str | None = None
-    settings: GenerationFields | None = None
+    settings: SamplingFields | None = None
     overflow: Annotated[Overflow | None, BeforeValidator(fold_case)] = None
     tools: Tools | None = None
     resume: bool = False
@@ -48,12 +48,14 @@ class PromptBody(Fields):
         )
 
 
-class RegenerateBody(GenerationFields, ToolFields):
+class RegenerateBody(SamplingFields, ToolFields):
     context: str = ""
     reasoning: Annotated[Literal["inline", "separate"], BeforeValidator(fold_case)] = "inline"
 
     def asked(self) -> Query:
-        return Query(None, self.context, True, self.form(reasoning=self.reasoning == "separate"))
+        return Query(
+            None, self.context, True, self.tool_options(reasoning=self.reasoning == "separate")
+        )
 
 
 class QueryBody(RegenerateBody):
@@ -75,7 +77,7 @@ class PreviewBody(QueryBody):
     parts: bool = False
 
 
-class CompleteBody(GenerationFields):
+class CompleteBody(SamplingFields):
     query: Text
     add_bos: bool = False
     encode_special: bool = True

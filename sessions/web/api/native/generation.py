@@ -8,15 +8,15 @@ from bottle import response
 
 from sessions.conversation.prompt.builder import Query
 from sessions.conversation.records import Reply
-from sessions.conversation.store.idempotency import Once
+from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.engine.base import Delta, Finished
 from sessions.errors import SessionsError, UnknownConversation
-from sessions.sampling_params import GenerationFields
+from sessions.sampling_params import SamplingFields
 from sessions.service import Service
 from sessions.web.api.native.bodies import ChatBody, CompleteBody, PromptBody, RegenerateBody
-from sessions.web.http.context import visit
-from sessions.web.http.routing import address, read, read_change, reply_to, with_ignored
-from sessions.web.http.streaming import Event, Wire, answer, client_watch, error_reply
+from sessions.web.http.context import current_request
+from sessions.web.http.routing import conversation_id, read, read_change, reply_to, with_ignored
+from sessions.web.http.streaming import Event, Formatter, answer, client_watch, error_reply
 from sessions.web.openapi import Route
 
 
@@ -32,34 +32,40 @@ class NativeRoutes:
 
     def put_prompt(self) -> bytes:
         """Create, replace or resume a conversation."""
-        body, once = read_change(PromptBody, self._settings)
+        body, idempotency_key = read_change(PromptBody, self._settings)
         uuid = str(uuid4()) if body.uuid is None else body.uuid
-        put = self._conversations.put(address(uuid), body.setup(), client_watch(), once)
+        put = self._conversations.put(
+            conversation_id(uuid), body.setup(), client_watch(), idempotency_key
+        )
         return reply_to(body, {"message": "Prompt set", **put._asdict()})
 
     def chat(self) -> Iterator[bytes]:
         """Add a turn to a conversation."""
-        body, once = read_change(ChatBody, self._settings)
-        return self._turn(body.uuid, body.asked(), body, once)
+        body, idempotency_key = read_change(ChatBody, self._settings)
+        return self._turn(body.uuid, body.asked(), body, idempotency_key)
 
     def again(self, uuid: str) -> Iterator[bytes]:
         """Replace the last reply."""
-        body, once = read_change(RegenerateBody, self._settings)
-        return self._turn(uuid, body.asked(), body, once)
+        body, idempotency_key = read_change(RegenerateBody, self._settings)
+        return self._turn(uuid, body.asked(), body, idempotency_key)
 
     def complete(self) -> Iterator[bytes]:
         """Continue raw text, and store nothing."""
         body = read(CompleteBody, self._settings)
         completions = self._conversations.completions
-        generation = completions.defaults.resolve(body.given(), {"n": body.n, "echo": body.echo})
-        prompt = completions.prompter.raw(
+        params = completions.defaults.resolve(body.given(), {"n": body.n, "echo": body.echo})
+        prompt = completions.builder.raw(
             body.query, add_bos=body.add_bos, encode_special=body.encode_special
         )
-        events = completions.complete(prompt, generation, visit().owner, client_watch())
-        return answer(events, _Native(body, indexed=body.n > 1), stream=generation.stream)
+        events = completions.complete(prompt, params, current_request().owner, client_watch())
+        return answer(events, _Native(body, indexed=body.n > 1), stream=params.stream)
 
     def _turn(
-        self, uuid: str | int, query: Query, body: GenerationFields, once: Once | None
+        self,
+        uuid: str | int,
+        query: Query,
+        body: SamplingFields,
+        idempotency_key: IdempotencyKey | None,
     ) -> Iterator[bytes]:
         def fail(error: Exception) -> bytes:
             reply = error_reply(error)
@@ -67,15 +73,21 @@ class NativeRoutes:
                 response.status = 200
             return reply
 
-        events = self._conversations.chat(address(uuid), query, body.given(), client_watch(), once)
+        events = self._conversations.chat(
+            conversation_id(uuid), query, body.given(), client_watch(), idempotency_key
+        )
         return answer(
-            events, _Native(body, uuid), stream=bool(body.stream), fail=fail, detached=bool(once)
+            events,
+            _Native(body, uuid),
+            stream=bool(body.stream),
+            fail=fail,
+            detached=bool(idempotency_key),
         )
 
 
 @dataclass(frozen=True)
-class _Native(Wire):
-    body: GenerationFields
+class _Native(Formatter):
+    body: SamplingFields
     uuid: str | int | None = None
     indexed: bool = False
 

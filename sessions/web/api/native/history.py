@@ -7,7 +7,7 @@ from typing import Any
 from uuid import uuid4
 
 from sessions.conversation.store.history import Editor
-from sessions.conversation.store.idempotency import Once
+from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.conversation.store.search import Listed
 from sessions.errors import InvalidRequest, NotFound
 from sessions.service import Service
@@ -22,8 +22,8 @@ from sessions.web.api.native.bodies import (
     PreviewBody,
     Search,
 )
-from sessions.web.http.context import visit
-from sessions.web.http.routing import address, once, read, read_change, reply_to
+from sessions.web.http.context import current_request
+from sessions.web.http.routing import conversation_id, idempotency_key, read, read_change, reply_to
 from sessions.web.http.streaming import client_watch, json_reply
 from sessions.web.openapi import Route
 
@@ -55,7 +55,7 @@ class ManagingRoutes:
         page = read(Search, self._settings)
         cursor = _cursor(page, r"([\dT:.Z-]+)_(\d{1,18})")
         before = (cursor[1], int(cursor[2])) if cursor else None
-        found = self._store.recent(visit().owner, page.limit + 1, before, page.q)
+        found = self._store.recent(current_request().owner, page.limit + 1, before, page.q)
         shown, following = found[: page.limit], None
         if found[page.limit :]:
             following = f"{shown[-1].conversation.updated}_{shown[-1].conversation.id}"
@@ -63,7 +63,7 @@ class ManagingRoutes:
 
     def session(self, uuid: str) -> bytes:
         """A conversation with its newest messages."""
-        with self._store.history(address(uuid)) as history:
+        with self._store.history(conversation_id(uuid)) as history:
             messages = history.system + history.last(LONGEST_PAGE)
         conversation = history.conversation
         affixes = conversation.format.affixes
@@ -77,13 +77,13 @@ class ManagingRoutes:
 
     def delete(self, uuid: str) -> bytes:
         """Remove a conversation and its cached state."""
-        self._conversations.delete(address(uuid), once(uuid))
+        self._conversations.delete(conversation_id(uuid), idempotency_key(uuid))
         return json_reply({"uuid": uuid, "deleted": True})
 
     def preview(self, uuid: str) -> bytes:
         """The prompt that /chat would send."""
         body = read(PreviewBody, self._settings)
-        with self._store.history(address(uuid)) as history:
+        with self._store.history(conversation_id(uuid)) as history:
             plan, _ = self._conversations.plan(history, body.asked(), body.given())
             first = history.first_in(plan.window)
         shown: Json = {
@@ -94,7 +94,7 @@ class ManagingRoutes:
             "context_length": self._model.context,
         }
         if body.parts:
-            parts = self._model.vocabulary.parts(plan.prompt.guarded)
+            parts = self._model.tokenizer.parts(plan.prompt.escaped_text)
             shown["parts"] = [{"text": text, "control": control} for text, control in parts]
         return reply_to(body, shown)
 
@@ -102,7 +102,7 @@ class ManagingRoutes:
         """A conversation's messages, oldest first."""
         page = read(Page, self._settings)
         cursor = _cursor(page, r"-?\d{1,18}")
-        with self._store.history(address(uuid)) as history:
+        with self._store.history(conversation_id(uuid)) as history:
             found = history.page(int(cursor[0]) if cursor else None, page.limit + 1)
         following = str(found.pop().position) if found[page.limit :] else None
         return reply_to(page, {"messages": [each.as_json() for each in found], "next": following})
@@ -141,26 +141,28 @@ class ManagingRoutes:
     def fork(self, uuid: str) -> bytes:
         """Copy a conversation, whole or up to a message."""
         body, key = read_change(ForkBody, self._settings)
-        copy = address(str(uuid4()) if body.uuid is None else body.uuid)
+        copy = conversation_id(str(uuid4()) if body.uuid is None else body.uuid)
 
         def apply(editor: Editor) -> Json:
             editor.fork(copy, body.at)
             return {"uuid": copy.uuid}
 
         reply = self._change(uuid, apply, body, key)
-        self._conversations.expect(copy)
+        self._conversations.prefetch(copy)
         return reply
 
     def cancel(self, uuid: str) -> bytes:
         """End the running turn, which is stored as far as it got."""
         body, key = read_change(CancelBody, self._settings)
-        cancelled = self._conversations.cancel(address(uuid), body.turn, key)
+        cancelled = self._conversations.cancel(conversation_id(uuid), body.turn, key)
         return reply_to(body, {"cancelled": cancelled})
 
     def _change(
-        self, uuid: str, apply: Callable[[Editor], Json], body: Fields, key: Once | None
+        self, uuid: str, apply: Callable[[Editor], Json], body: Fields, key: IdempotencyKey | None
     ) -> bytes:
-        return reply_to(body, self._conversations.change(address(uuid), apply, client_watch(), key))
+        return reply_to(
+            body, self._conversations.change(conversation_id(uuid), apply, client_watch(), key)
+        )
 
 
 def _cursor(page: Page, pattern: str) -> re.Match[str] | None:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from bottle import response
 
 from sessions.errors import Busy
-from sessions.sampling_params import GenerationFields
+from sessions.sampling_params import SamplingFields
 from sessions.service import Service
 from sessions.web.http.streaming import json_reply
 from sessions.web.metrics import Metrics
@@ -47,7 +47,7 @@ class StatusRoutes:
         choices = {
             "adapters": sorted(self._service.engine.model.adapters),
             "template": conversations.format.template,
-            "defaults": {name: getattr(defaults, name) for name in GenerationFields.model_fields},
+            "defaults": {name: getattr(defaults, name) for name in SamplingFields.model_fields},
         }
         return json_reply(self._served | choices)
 

@@ -20,7 +20,7 @@ from sessions.sampling_params import (
     CONSTRAINTS,
     CompletionCount,
     Count,
-    GenerationFields,
+    SamplingFields,
     Schema,
     TopCount,
 )
@@ -89,7 +89,7 @@ _LENGTH_NAMES = AliasChoices(
 )
 
 
-class OpenAIBody(GenerationFields):
+class OpenAIBody(SamplingFields):
     model: str | None = None
     max_length: Annotated[Count, AfterValidator(_not_zero)] | None = Field(
         None, validation_alias=_LENGTH_NAMES

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Sequence
 
 from sessions.conversation.prompt.context_window import Prompt
 from sessions.conversation.records import Json, Reply
-from sessions.engine.base import Delta, Finished, Scored
-from sessions.engine.generation import Generation
-from sessions.tokenizer import Vocabulary
+from sessions.engine.base import Delta, Finished, TokenLogprob
+from sessions.engine.generation import SamplingParams
+from sessions.tokenizer import Tokenizer
 from sessions.web.api.openai.completion_bodies import ChoicesBody, TextCompletionBody
 from sessions.web.api.openai.logprobs import Table, before_ending, listed
-from sessions.web.http.streaming import Event, Whole, Wire
+from sessions.web.http.streaming import Event, Formatter, Whole
 
 _FINISH_REASONS = {"eos": "stop", "cancelled": "stop"}
 
 
-class _ChoicesWire(Wire):
+class _ChoicesFormatter(Formatter):
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -72,7 +72,7 @@ def _ending(finished: Finished) -> dict[str, object]:
     return {"index": finished.index, "finish_reason": reason}
 
 
-class TextWire(_ChoicesWire):
+class TextFormatter(_ChoicesFormatter):
     """Its logprobs keep the end token, as harnesses cut off a known number of sampled ones."""
 
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
@@ -82,12 +82,12 @@ class TextWire(_ChoicesWire):
         body: TextCompletionBody,
         model: str,
         prompts: Sequence[Prompt],
-        vocabulary: Vocabulary,
+        tokenizer: Tokenizer,
     ) -> None:
         super().__init__(body, model)
         scored = prompts if body.logprobs is not None else ()
         self._tables = [
-            Table(vocabulary, prompt, echo=body.echo) for prompt in scored for _ in range(body.n)
+            Table(tokenizer, prompt, echo=body.echo) for prompt in scored for _ in range(body.n)
         ]
         self._characters: Counter[int] = Counter()
 
@@ -105,14 +105,14 @@ class TextWire(_ChoicesWire):
     _last_piece = _choice
 
 
-class ChatWire(_ChoicesWire):
+class ChatFormatter(_ChoicesFormatter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(
-        self, body: ChoicesBody, model: str, generation: Generation, vocabulary: Vocabulary
+        self, body: ChoicesBody, model: str, params: SamplingParams, tokenizer: Tokenizer
     ) -> None:
         super().__init__(body, model)
-        self._vocabulary, self._scores = vocabulary, generation.logprobs is not None
+        self._tokenizer, self._scores = tokenizer, params.logprobs is not None
         self._opened: set[int] = set()
         self._calls: Counter[int] = Counter()
 
@@ -135,7 +135,7 @@ class ChatWire(_ChoicesWire):
         content = finished.text or (None if finished.tool_calls else "")
         message = {"role": "assistant", "content": content, "refusal": None}
         more = _present(reasoning_content=finished.reasoning, tool_calls=finished.tool_calls)
-        logprobs = self._logprobs(before_ending(finished, self._vocabulary))
+        logprobs = self._logprobs(before_ending(finished, self._tokenizer))
         return {"message": message | more, "logprobs": logprobs}
 
     def _piece(self, delta: Delta) -> Json:
@@ -147,8 +147,8 @@ class ChatWire(_ChoicesWire):
     def _last_piece(self, finished: Finished) -> Json:
         return {"delta": {}, "logprobs": None}
 
-    def _logprobs(self, scored: Sequence[Scored]) -> Json | None:
-        content = listed(scored, self._vocabulary)
+    def _logprobs(self, scored: Sequence[TokenLogprob]) -> Json | None:
+        content = listed(scored, self._tokenizer)
         return {"content": content, "refusal": None} if self._scores else None
 
 

@@ -6,21 +6,21 @@ from itertools import accumulate
 
 from sessions.conversation.prompt.context_window import Prompt
 from sessions.conversation.records import Json
-from sessions.engine.base import Finished, Likelihood, Scored
-from sessions.tokenizer import Vocabulary
+from sessions.engine.base import Finished, TokenLogprob, TopLogprob
+from sessions.tokenizer import Tokenizer
 
 
 class Table:
     """One completion's tokens, in as many parts as they come in."""
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Prompt, *, echo: bool) -> None:
-        self._pieces = vocabulary.pieces
+    def __init__(self, tokenizer: Tokenizer, prompt: Prompt, *, echo: bool) -> None:
+        self._pieces = tokenizer.pieces
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # Below 0 by what the tokens have before the text: BOS, or an added space.
-        self._offset = len(prompt.text) - echo * len(vocabulary.decode(prompt.tokens))
+        self._offset = len(prompt.text) - echo * len(tokenizer.decode(prompt.tokens))
         self.count = 0
 
-    def extend(self, scored: Sequence[Scored]) -> Json:
+    def extend(self, scored: Sequence[TokenLogprob]) -> Json:
         """Offsets count characters from the prompt's start."""
         self.count += len(scored)
         offsets = []
@@ -34,7 +34,7 @@ class Table:
             "text_offset": offsets,
         }
 
-    def _top(self, scored: Scored) -> Json | None:
+    def _top(self, scored: TokenLogprob) -> Json | None:
         if scored["logprob"] is None:
             return None
         top: dict[str, float | None] = {}
@@ -43,18 +43,18 @@ class Table:
         return top
 
 
-def listed(scored: Sequence[Scored], vocabulary: Vocabulary) -> list[Json]:
-    def entry(each: Scored | Likelihood) -> dict[str, object]:
-        piece = vocabulary.pieces[each["id"]]
+def listed(scored: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[Json]:
+    def entry(each: TokenLogprob | TopLogprob) -> dict[str, object]:
+        piece = tokenizer.pieces[each["id"]]
         return {"token": _name(piece), "bytes": list(piece), "logprob": each["logprob"]}
 
     return [entry(each) | {"top_logprobs": [*map(entry, each["top"])]} for each in scored]
 
 
-def before_ending(finished: Finished, vocabulary: Vocabulary) -> Sequence[Scored]:
+def before_ending(finished: Finished, tokenizer: Tokenizer) -> Sequence[TokenLogprob]:
     """Without the end token, and the tokens that have nothing but a stop."""
-    scored = [each for each in finished.logprobs if each["id"] not in vocabulary.end_tokens]
-    pieces = [vocabulary.pieces[each["id"]] for each in scored]
+    scored = [each for each in finished.logprobs if each["id"] not in tokenizer.end_tokens]
+    pieces = [tokenizer.pieces[each["id"]] for each in scored]
     stop = b"".join(pieces).rfind((finished.stop_text or "").encode())
     starts = accumulate(map(len, pieces), initial=0)
     return [each for each, at in zip(scored, starts, strict=False) if not 0 <= stop <= at]

@@ -12,9 +12,9 @@ class ModelRoutes:
     def __init__(self, service: Service) -> None:
         model = service.completions.model
         meta = {
-            "n_vocab": len(model.vocabulary),
+            "n_vocab": len(model.tokenizer),
             "n_ctx": model.context,
-            "n_ctx_train": model.vocabulary.trained_context,
+            "n_ctx_train": model.tokenizer.trained_context,
         }
         shared = {"object": "model", "created": int(time.time()), "owned_by": "chat-sessions"}
         names = [service.completions.model_name, *sorted(model.adapters)]

@@ -6,22 +6,22 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 
 from sessions.conversation.records import Json, Reply
-from sessions.engine.base import Delta, Scored
-from sessions.engine.generation import Generation
+from sessions.engine.base import Delta, TokenLogprob
+from sessions.engine.generation import SamplingParams
 from sessions.errors import SessionsError
-from sessions.tokenizer import Vocabulary
+from sessions.tokenizer import Tokenizer
 from sessions.web.api.openai.logprobs import before_ending, listed
 from sessions.web.api.openai.response_body import ResponseBody
-from sessions.web.http.streaming import Event, Wire, server_event
+from sessions.web.http.streaming import Event, Formatter, server_event
 
 _TEXT_EVENTS = {"reasoning": "response.reasoning_text", "message": "response.output_text"}
 
 
-class ResponseWire(Wire):
+class ResponseFormatter(Formatter):
     def __init__(
-        self, body: ResponseBody, model: str, generation: Generation, vocabulary: Vocabulary
+        self, body: ResponseBody, model: str, params: SamplingParams, tokenizer: Tokenizer
     ) -> None:
-        self._vocabulary, self._token = vocabulary, secrets.token_hex(16)
+        self._tokenizer, self._token = tokenizer, secrets.token_hex(16)
         self.id = f"resp_{self._token}"
         self._begun = {
             "id": self.id,
@@ -31,8 +31,8 @@ class ResponseWire(Wire):
             "model": model,
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage")),
-            "temperature": generation.temperature,
-            "top_p": generation.top_p,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
             **body.shown(),
         }
         self._ended: Json | None = None
@@ -42,7 +42,7 @@ class ResponseWire(Wire):
         self._open: str | None = None
         """The type of that item, while its text arrives."""
         self._texts: list[str] = []
-        self._scored: list[Scored] = []
+        self._scored: list[TokenLogprob] = []
         self._scored_sent = 0
 
     def whole(self, reply: Reply) -> Json:
@@ -84,10 +84,10 @@ class ResponseWire(Wire):
         status = "incomplete" if is_cut else "completed"
         output = [self._item("reasoning", finished.reasoning)] if finished.reasoning else []
         if finished.text or not finished.tool_calls:
-            scored = before_ending(finished, self._vocabulary)
+            scored = before_ending(finished, self._tokenizer)
             own_status = "completed" if finished.tool_calls else status
             output.append(self._item("message", finished.text, scored, own_status))
-        thought = min(len(self._vocabulary.encode_plain(finished.reasoning)), finished.tokens)
+        thought = min(len(self._tokenizer.encode_plain(finished.reasoning)), finished.tokens)
         return self._begun | {
             "status": status,
             "completed_at": None if is_cut else int(time.time()),
@@ -106,12 +106,16 @@ class ResponseWire(Wire):
         }
 
     def _item(
-        self, type: str, text: str = "", scored: Sequence[Scored] = (), status: str = "completed"
+        self,
+        type: str,
+        text: str = "",
+        scored: Sequence[TokenLogprob] = (),
+        status: str = "completed",
     ) -> Json:
         if type == "reasoning":
             thought = {"type": "reasoning_text", "text": text}
             return {"id": f"rs_{self._token}", "type": type, "summary": [], "content": [thought]}
-        logprobs = listed(scored, self._vocabulary)
+        logprobs = listed(scored, self._tokenizer)
         part = {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
         head = {"id": f"msg_{self._token}", "type": type, "role": "assistant", "status": status}
         return head | {"content": [part]}
@@ -127,7 +131,7 @@ class ResponseWire(Wire):
         self._texts.append(text)
         more = {}
         if type == "message":
-            more["logprobs"] = listed(self._scored[self._scored_sent :], self._vocabulary)
+            more["logprobs"] = listed(self._scored[self._scored_sent :], self._tokenizer)
             self._scored_sent = len(self._scored)
         yield self._about_text(f"{_TEXT_EVENTS[type]}.delta", empty, delta=text, **more)
 

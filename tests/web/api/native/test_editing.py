@@ -151,9 +151,11 @@ def test_each_change_happens_once_under_a_key(scripted, uuid):
             == post(scripted, uuid, action, action).json()
         )
         assert post(scripted, "twin", action, action).status_code == 422
-    path, once = f"/sessions/{uuid}/messages/", {"Idempotency-Key": "remove"}
+    path, idempotency_key = f"/sessions/{uuid}/messages/", {"Idempotency-Key": "remove"}
     ids = [turns[0]["query_id"]] * 2 + [turns[0]["reply_id"]]
-    statuses = [scripted.http.delete(path + str(id), headers=once).status_code for id in ids]
+    statuses = [
+        scripted.http.delete(path + str(id), headers=idempotency_key).status_code for id in ids
+    ]
     assert statuses == [200, 200, 422] and scripted.said(uuid) == ["ok", "b", "ok"]
 
 

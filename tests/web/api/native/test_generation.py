@@ -2,9 +2,9 @@
 
 import pytest
 
-from sessions.conversation.params import Defaults
-from sessions.engine.base import Model
-from tests.support.scripted import ByteVocabulary
+from sessions.conversation.params import ParamResolver
+from sessions.engine.base import ModelInfo
+from tests.support.scripted import ByteTokenizer
 from tests.support.server import events
 
 
@@ -57,6 +57,6 @@ def test_a_bad_field_is_named_before_any_event(scripted, fields):
 
 
 def test_the_penalty_is_off_under_a_constraint_unless_it_is_given():
-    model = Model(kind="", vocabulary=ByteVocabulary(), context=99, adapters=frozenset())
+    model = ModelInfo(kind="", tokenizer=ByteTokenizer(), context=99, adapters=frozenset())
     for server, expected in (({}, 1), ({"repetition_penalty": 1.1}, 1.1)):
-        assert Defaults(model, server).merge({"regex": "a"}).repetition_penalty == expected
+        assert ParamResolver(model, server).merge({"regex": "a"}).repetition_penalty == expected

@@ -8,18 +8,18 @@ import pytest
 from tests.support.server import SCRIPTED, Server, events, eventually, forever, response_on
 
 
-def once(server, key, method="POST", path="/chat", **body):
+def idempotency_key(server, key, method="POST", path="/chat", **body):
     return server.http.request(method, path, json=body or None, headers={"Idempotency-Key": key})
 
 
 def test_a_retry_gets_the_first_reply_even_after_a_crash(tmp_path):
     with Server(tmp_path, "-a", "first", command=SCRIPTED) as server:
         server.put(uuid="a")
-        first = once(server, "k", uuid="a", query="Hi").json()
+        first = idempotency_key(server, "k", uuid="a", query="Hi").json()
         server.stop(signal.SIGKILL)
     with Server(tmp_path, "-a", "second", command=SCRIPTED) as server:
         steps = server.steps
-        assert once(server, "k", query="Hi", uuid="a").json() == first
+        assert idempotency_key(server, "k", query="Hi", uuid="a").json() == first
         assert server.steps == steps and server.said("a") == ["Hi", "ok"]
 
 
@@ -28,7 +28,7 @@ def test_the_turn_outlives_its_client_and_a_retry_meanwhile_joins_it(scripted, u
     scripted.put(uuid=uuid)
     fields = {"max_length": 100, "stream": stream}
     forever(scripted, uuid, {"Idempotency-Key": uuid}, **fields).close()
-    retry = once(scripted, uuid, uuid=uuid, query="FOREVER", **fields)
+    retry = idempotency_key(scripted, uuid, uuid=uuid, query="FOREVER", **fields)
     *deltas, reply = events(retry) if stream else [retry.json()]
     assert reply["text"] == "x" * 100 and deltas == [{"delta": reply["text"]}] * stream
     assert scripted.said(uuid) == ["FOREVER", reply["text"]]
@@ -46,47 +46,49 @@ def test_retries_that_give_up_do_not_fill_the_queue(scripted, uuid):
     forever(scripted, uuid, key, max_length=300).close()
     for _ in range(20):
         scripted.send("/chat", body, headers=key).close()
-    assert once(scripted, uuid, **body).json()["tokens"] == 300
+    assert idempotency_key(scripted, uuid, **body).json()["tokens"] == 300
     assert len(scripted.said(uuid)) == 2
 
 
 def test_the_same_key_with_another_request_is_422(scripted, uuid):
     scripted.put(uuid=uuid)
-    once(scripted, uuid, uuid=uuid, query="Hi")
+    idempotency_key(scripted, uuid, uuid=uuid, query="Hi")
     for other in (
-        once(scripted, uuid, uuid=uuid, query="Bye"),
-        once(scripted, uuid, "PUT", "/prompt", uuid=uuid, query="Hi"),
-        once(scripted, uuid, "DELETE", f"/sessions/{uuid}"),
+        idempotency_key(scripted, uuid, uuid=uuid, query="Bye"),
+        idempotency_key(scripted, uuid, "PUT", "/prompt", uuid=uuid, query="Hi"),
+        idempotency_key(scripted, uuid, "DELETE", f"/sessions/{uuid}"),
     ):
         assert (other.status_code, other.json()["error"]) == (422, "key_reused")
     assert scripted.said(uuid) == ["Hi", "ok"]
 
 
 def test_a_failure_leaves_the_key_free(scripted, uuid):
-    assert once(scripted, uuid, uuid=uuid, query="Hi").status_code == 404
+    assert idempotency_key(scripted, uuid, uuid=uuid, query="Hi").status_code == 404
     scripted.put(uuid=uuid)
-    assert once(scripted, uuid, uuid=uuid, query="FAIL").status_code == 500
-    assert once(scripted, uuid, uuid=uuid, query="Hi").status_code == 200
-    assert once(scripted, "k" * 257, uuid=uuid, query="Hi").status_code == 400
+    assert idempotency_key(scripted, uuid, uuid=uuid, query="FAIL").status_code == 500
+    assert idempotency_key(scripted, uuid, uuid=uuid, query="Hi").status_code == 200
+    assert idempotency_key(scripted, "k" * 257, uuid=uuid, query="Hi").status_code == 400
 
 
 def test_a_put_happens_once_however_many_arrive_together(scripted, uuid):
     with ThreadPoolExecutor(8) as pool:
-        replies = list(pool.map(lambda _: once(scripted, uuid, "PUT", "/prompt").json(), range(8)))
+        replies = list(
+            pool.map(lambda _: idempotency_key(scripted, uuid, "PUT", "/prompt").json(), range(8))
+        )
     assert replies == [replies[0]] * 8 and replies[0]["created"]
     scripted.chat(replies[0]["uuid"], "Hi")
-    assert once(scripted, uuid, "PUT", "/prompt").json() == replies[0]
+    assert idempotency_key(scripted, uuid, "PUT", "/prompt").json() == replies[0]
     assert scripted.said(replies[0]["uuid"]) == ["Hi", "ok"]
 
 
 def test_a_repeated_delete_spares_the_next_conversation_of_that_name(scripted, uuid):
     scripted.put(uuid=uuid)
-    once(scripted, f"{uuid} turn", uuid=uuid, query="Hi")
-    first = once(scripted, uuid, "DELETE", f"/sessions/{uuid}").json()
-    assert once(scripted, f"{uuid} turn", uuid=uuid, query="Hi").status_code == 404
+    idempotency_key(scripted, f"{uuid} turn", uuid=uuid, query="Hi")
+    first = idempotency_key(scripted, uuid, "DELETE", f"/sessions/{uuid}").json()
+    assert idempotency_key(scripted, f"{uuid} turn", uuid=uuid, query="Hi").status_code == 404
     scripted.put(uuid=uuid)
     with forever(scripted, uuid, max_length=60) as running:
-        assert once(scripted, uuid, "DELETE", f"/sessions/{uuid}").json() == first
+        assert idempotency_key(scripted, uuid, "DELETE", f"/sessions/{uuid}").json() == first
         assert json.load(response_on(running))["tokens"] == 60
 
 
@@ -98,5 +100,5 @@ def test_a_key_is_kept_for_a_day(scripted, uuid):
             db.execute(
                 f"UPDATE receipts SET created = {then} WHERE key = ?", (f"-{hours} hours", uuid)
             )
-        assert once(scripted, uuid, uuid=uuid, query="Hi").is_success
+        assert idempotency_key(scripted, uuid, uuid=uuid, query="Hi").is_success
         assert len(scripted.said(uuid)) == stored

@@ -7,7 +7,7 @@ from sessions.engine.sampling.logprobs import unscored
 from sessions.web.api.openai.logprobs import Table
 from tests.support.openai_client import connect
 from tests.support.reciting_server import DICE
-from tests.support.scripted import BOS, ByteVocabulary
+from tests.support.scripted import BOS, ByteTokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # So the package calls the route.
 
@@ -93,7 +93,7 @@ def test_a_harness_scores_a_prompt(lenient, most, more):
 
 
 def test_an_added_bos_takes_no_room_in_the_text():
-    vocabulary, tokens = ByteVocabulary(), [BOS, *b"ab"]
-    table = Table(vocabulary, Prompt("ab", tokens), echo=True)
-    scored = [unscored(token, vocabulary) for token in [*tokens, *b"c"]]
+    tokenizer, tokens = ByteTokenizer(), [BOS, *b"ab"]
+    table = Table(tokenizer, Prompt("ab", tokens), echo=True)
+    scored = [unscored(token, tokenizer) for token in [*tokens, *b"c"]]
     assert table.extend(scored)["text_offset"] == [0, 0, 1, 2]
