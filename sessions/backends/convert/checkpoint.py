@@ -18,7 +18,7 @@ _ALTERNATIVE = "Use --backend transformers, or give --model a GGUF file of this 
 
 
 def check_listed(folder: Path) -> None:
-    """Raise `Declined` as far as the configuration and the tokenizer's files give a reason."""
+    """Raise `UnsupportedModel` as far as the configuration and the tokenizer's files give a reason."""
     with reporting(folder, "convert {} to GGUF", _ALTERNATIVE):
         config = read_json(folder / "config.json")
         SourceTokenizer(folder, config, Architecture(config).vocabulary_size)

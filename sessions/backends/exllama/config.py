@@ -29,7 +29,7 @@ _ROPE_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "su")
 
 
 def listed_config(folder: Path) -> Json:
-    """config.json, with RoPE in the one spelling that the library knows. Raises `Declined`."""
+    """config.json, with RoPE in the one spelling that the library knows. Raises `UnsupportedModel`."""
     with reporting(folder, "run {} on ExLlamaV2", "Try --backend transformers."):
         config = read_json(folder / "config.json")
         names = config.get("architectures") or ["not named"]

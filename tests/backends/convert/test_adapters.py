@@ -9,7 +9,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from sessions.backends.convert import Declined, adapter_to_gguf, checkpoint_to_gguf
+from sessions.backends.convert import UnsupportedModel, adapter_to_gguf, checkpoint_to_gguf
 from sessions.errors import StartError
 from tests.support.tiny import build_adapter, build_model, edit_json
 
@@ -100,20 +100,20 @@ def test_the_real_model(checkpoint, cache_dir, reference_tokenizer, tmp_path, lo
 )
 def test_other_variants_are_declined(option, value, adapter, convert_adapter):
     edit_json(adapter / "adapter_config.json", **{option: value})
-    with pytest.raises(Declined, match=f"it sets {option} to"):
+    with pytest.raises(UnsupportedModel, match=f"it sets {option} to"):
         convert_adapter(adapter)
 
 
 @pytest.mark.parametrize("module", ["lm_head", "embed_tokens"])
 def test_other_modules_are_declined(module, pristine, tmp_path, convert_adapter):
     folder = build_adapter(pristine, tmp_path / "adapter", target_modules=["q_proj", module])
-    with pytest.raises(Declined, match=rf"{module}\.lora"):
+    with pytest.raises(UnsupportedModel, match=rf"{module}\.lora"):
         convert_adapter(folder)
 
 
 def test_a_pickle_is_declined(adapter, convert_adapter):
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
-    with pytest.raises(Declined, match="are a pickle"):
+    with pytest.raises(UnsupportedModel, match="are a pickle"):
         convert_adapter(adapter)
 
 
@@ -128,7 +128,7 @@ def test_another_architecture_is_declined(adapter, pristine, convert, tmp_path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    with pytest.raises(Declined, match=r"is qwen2.*convert_lora_to_gguf\.py"):
+    with pytest.raises(UnsupportedModel, match=r"is qwen2.*convert_lora_to_gguf\.py"):
         adapter_to_gguf(adapter, base, tmp_path / "cache")
 
 
@@ -144,7 +144,7 @@ def test_another_architecture_is_declined(adapter, pristine, convert, tmp_path):
 def test_an_adapter_for_another_model(other, reason, adapter, tmp_path, convert_adapter):
     with pytest.raises(StartError, match=f"is for another model: .*{reason}") as raised:
         convert_adapter(adapter, build_model(tmp_path / "model", **other))
-    assert not isinstance(raised.value, Declined)
+    assert not isinstance(raised.value, UnsupportedModel)
 
 
 BROKEN = {
@@ -166,7 +166,7 @@ def test_a_broken_adapter(reason, adapter, convert_adapter):
     with pytest.raises(StartError) as raised:
         convert_adapter(adapter)
     assert reason in str(raised.value).replace(str(adapter), "")
-    assert not isinstance(raised.value, Declined)
+    assert not isinstance(raised.value, UnsupportedModel)
 
 
 def test_a_new_version_of_the_base_replaces_the_result(adapter, model, convert_adapter):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from sessions.backends.convert import Declined
+from sessions.backends.convert import UnsupportedModel
 from sessions.errors import StartError
 from tests.support.tiny import edit_json
 
@@ -121,12 +121,12 @@ def test_a_refusal_gives_its_reason_and_leaves_nothing(reason, model, convert, t
         convert(model)
     assert reason in str(raised.value).replace(str(model), "")
     assert "\n" not in str(raised.value)
-    assert isinstance(raised.value, Declined) == (reason in DECLINED)
+    assert isinstance(raised.value, UnsupportedModel) == (reason in DECLINED)
     assert {file.name for file in (tmp_path / "cache").glob("*/*/*")} <= {"lock"}
 
 
 def test_a_configuration_is_declined_before_the_weights_are_opened(model, convert):
     cut_short(model)
     config(hidden_act="gelu")(model)
-    with pytest.raises(Declined, match="activation"):
+    with pytest.raises(UnsupportedModel, match="activation"):
         convert(model)
