@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sessions.backends import convert
 from sessions.backends.base import Backend
-from sessions.backends.checkpoint.files import UnsupportedModel, read_json, reporting
+from sessions.backends.checkpoint.files import UnsupportedModel, explain_errors, read_json
 from sessions.backends.model_source import find_model
 from sessions.backends.selection import EXLLAMA, LLAMA, TRANSFORMERS, Choice, choices
 from sessions.config.settings import DEFAULT_ADAPTER, ModelSettings
@@ -50,7 +50,7 @@ def load_tokenizer(settings: ModelSettings) -> Tokenizer:
     from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
     from sessions.backends.checkpoint.tokenizer_files import TokenizerFiles
 
-    with reporting(path, "take the tokenizer from {}"):
+    with explain_errors(path, "take the tokenizer from {}"):
         config = read_json(path / "config.json")
         config |= config.get("text_config") or {}
         source = TokenizerFiles(path, config)

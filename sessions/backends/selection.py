@@ -5,8 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sessions.backends import hardware
-from sessions.backends.checkpoint.files import UnsupportedModel, quantisation, read_json, reporting
-from sessions.backends.exllama.config import QUANTISATIONS, listed_config
+from sessions.backends.checkpoint.files import (
+    UnsupportedModel,
+    explain_errors,
+    quantisation,
+    read_json,
+)
+from sessions.backends.exllama.config import QUANTISATIONS, supported_config
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 
@@ -26,7 +31,7 @@ def choices(path: Path, settings: ModelSettings) -> list[Choice]:
         return [Choice(LLAMA, "the model is a GGUF file")]
     if settings.backend != "auto":
         return [Choice(settings.backend, "--backend names it")]
-    with reporting(path):
+    with explain_errors(path):
         method = quantisation(path, read_json(path / "config.json"))
     if method in QUANTISATIONS:
         return [Choice(EXLLAMA, f"the model is quantised with {method.upper()}")]
@@ -37,7 +42,7 @@ def choices(path: Path, settings: ModelSettings) -> list[Choice]:
             fallback,
         ]
     try:
-        listed_config(path)
+        supported_config(path)
     except UnsupportedModel:
         return [fallback]
     return [Choice(EXLLAMA, "CUDA works, and it supports the model"), fallback]

@@ -68,10 +68,10 @@ def _choice(settings: ModelSettings) -> Iterator[str]:
     for backend, reason in choices(path, settings):
         problem = _exllama_problem() if backend == EXLLAMA else None
         if backend == LLAMA and path.is_dir():
-            from sessions.backends.convert.checkpoint import check_listed
+            from sessions.backends.convert.checkpoint import check_convertible
 
             try:
-                check_listed(path)
+                check_convertible(path)
             except UnsupportedModel as declined:
                 problem = str(declined).removesuffix(".")
         if not problem:

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from sessions.backends.checkpoint import lora
-from sessions.backends.checkpoint.files import quantisation, read_json, reporting
+from sessions.backends.checkpoint.files import explain_errors, quantisation, read_json
 from sessions.backends.model_source import TOKENIZER_FILES, find_model, model_alias
 from sessions.backends.torch_support import one_line
 from sessions.backends.transformers import loading
@@ -29,10 +29,10 @@ def merge(base: ModelSettings, adapter: Path, output: Path, *, force: bool) -> N
         raise StartError(f"{output} is not an empty folder. Choose another with -o.")
     if not os.access(next(p for p in (output, *output.absolute().parents) if p.exists()), os.W_OK):
         raise StartError(f"{output} cannot be written. Choose another with -o.")
-    with reporting(adapter):
+    with explain_errors(adapter):
         named = str(lora.peft_config(adapter).get("base_model_name_or_path") or "")
     folder = find_model(base.model)
-    with reporting(folder):
+    with explain_errors(folder):
         if folder.is_file() or quantisation(folder, read_json(folder / "config.json")):
             raise StartError(f"{base.model} is GGUF or quantised. Give -m the plain checkpoint.")
     if named and not force and _is_another(named, base.model, folder):
@@ -144,7 +144,7 @@ def _write(model: Any, output: Path, *sources: Path) -> None:
 
 def _copy_tokenizer(source: Path, target: Path) -> None:
     """Saving it again would change some of its files."""
-    with reporting(source):
+    with explain_errors(source):
         config = read_json(source / "tokenizer_config.json", optional=True)
     if config.get("chat_template"):  # An earlier source's file would take its place.
         for file in target.glob("chat_template.*"):

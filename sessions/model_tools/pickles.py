@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sessions.backends.checkpoint.files import read_json, reporting
+from sessions.backends.checkpoint.files import explain_errors, read_json
 from sessions.backends.torch_support import one_line
 from sessions.errors import StartError
 
@@ -26,7 +26,7 @@ class Pickles:
         self.metadata: dict[str, Any] = {}
         self._places: dict[str, str] = {}
         if self.is_sharded:
-            with reporting(entry.parent):
+            with explain_errors(entry.parent):
                 index = read_json(entry)
                 self._places, self.metadata = (
                     dict(index["weight_map"]),

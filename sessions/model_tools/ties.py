@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from sessions.backends.checkpoint.files import read_json, reporting
+from sessions.backends.checkpoint.files import explain_errors, read_json
 from sessions.model_tools.pickles import ADAPTER, Pickles, Tensors
 
 
 class Ties:
     def __init__(self, pickles: Pickles) -> None:
         self._pickles, folder = pickles, pickles.entry.parent
-        with reporting(folder):
+        with explain_errors(folder):
             self._config = read_json(folder / "config.json", optional=True)
         is_adapter = pickles.entry.name == ADAPTER  # PEFT wants every name.
         self._known = {} if is_adapter else _of_architecture(folder) if self._config else None

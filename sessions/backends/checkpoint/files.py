@@ -17,24 +17,24 @@ class UnsupportedModel(StartError):
     """The source may be sound, but this back end cannot vouch for the result."""
 
 
-class NotListed(Exception):
+class UnsupportedFeature(Exception):
     """The reason for `UnsupportedModel`, as a clause."""
 
 
-class Broken(Exception):
+class InvalidFile(Exception):
     """What is wrong with a source's files, as a clause."""
 
 
 @contextmanager
-def reporting(folder: Path, action: str = "load {}", alternative: str = "") -> Iterator[None]:
+def explain_errors(folder: Path, action: str = "load {}", alternative: str = "") -> Iterator[None]:
     """Turn what goes wrong with `folder` into one line. `alternative` follows a decline."""
     repair = "Repair its files or download them again."
     try:
         yield
-    except NotListed as reason:
+    except UnsupportedFeature as reason:
         line = f"Cannot {action.format(folder)}: {reason}. {alternative}".strip()
         raise UnsupportedModel(" ".join(line.splitlines())) from None
-    except Broken as reason:
+    except InvalidFile as reason:
         line = f"Cannot read {folder}: {reason}. {repair}"
         raise StartError(" ".join(line.splitlines())) from None
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -48,9 +48,9 @@ def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise Broken(f"{path.name} cannot be opened ({error.strerror})") from error
+        raise InvalidFile(f"{path.name} cannot be opened ({error.strerror})") from error
     except UnicodeDecodeError as error:
-        raise Broken(f"{path.name} is not UTF-8 text") from error
+        raise InvalidFile(f"{path.name} is not UTF-8 text") from error
 
 
 def read_json(path: Path, *, optional: bool = False) -> Json:
@@ -59,9 +59,9 @@ def read_json(path: Path, *, optional: bool = False) -> Json:
     try:
         content = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise Broken(f"{path.name} is not valid JSON ({error})") from error
+        raise InvalidFile(f"{path.name} is not valid JSON ({error})") from error
     if not isinstance(content, dict):
-        raise Broken(f"{path.name} is not a JSON object")
+        raise InvalidFile(f"{path.name} is not a JSON object")
     return content
 
 
@@ -94,12 +94,12 @@ def quantisation(folder: Path, config: Json) -> str | None:
 def count(config: Json, key: str, default: int | None = None) -> int:
     value = default if config.get(key) is None else config[key]
     if type(value) is not int or not 0 < value < 2**31:
-        raise Broken(f"{key} is {value!r}, not a positive whole number")
+        raise InvalidFile(f"{key} is {value!r}, not a positive whole number")
     return value
 
 
 def positive(config: Json, key: str, default: float | None = None) -> float:
     value = default if config.get(key) is None else config[key]
     if not isinstance(value, int | float) or not 0 < value < 1e38:
-        raise Broken(f"{key} is {value!r}, not a positive number")
+        raise InvalidFile(f"{key} is {value!r}, not a positive number")
     return float(value)

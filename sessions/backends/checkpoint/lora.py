@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from sessions.backends.checkpoint.files import Json, NotListed, read_json
+from sessions.backends.checkpoint.files import Json, UnsupportedFeature, read_json
 from sessions.errors import StartError
 
 _TENSOR_NAME = re.compile(
@@ -44,19 +44,23 @@ def plain_config(folder: Path) -> Json:
     config = peft_config(folder)
     for option, value in sorted(config.items(), key=lambda item: item[0] != "peft_type"):
         if value and option not in _HANDLED_OPTIONS and value not in _LISTED_VALUES.get(option, ()):
-            raise NotListed(f"it sets {option} to {value}")
+            raise UnsupportedFeature(f"it sets {option} to {value}")
     return config
 
 
 def weights_file(folder: Path) -> Path:
     file = folder / "adapter_model.safetensors"
     if not file.exists() and file.with_suffix(".bin").exists():
-        raise NotListed(f"its weights are a pickle, which can run code, and not {file.name}")
+        raise UnsupportedFeature(
+            f"its weights are a pickle, which can run code, and not {file.name}"
+        )
     return file
 
 
 def module_and_half(tensor_name: str) -> tuple[str, str]:
     """Such as `model.layers.0.mlp.up_proj` and `A`."""
     if not (match := _TENSOR_NAME.fullmatch(tensor_name)):
-        raise NotListed(f"{tensor_name} is not a LoRA matrix of a Llama layer's projections")
+        raise UnsupportedFeature(
+            f"{tensor_name} is not a LoRA matrix of a Llama layer's projections"
+        )
     return match["module"], match["half"]

@@ -6,7 +6,13 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from sessions.backends.checkpoint.files import Broken, Json, NotListed, read_json, read_text
+from sessions.backends.checkpoint.files import (
+    InvalidFile,
+    Json,
+    UnsupportedFeature,
+    read_json,
+    read_text,
+)
 
 # transformers' classes that add no rules of their own, with the special tokens that they assume.
 PLAIN_CLASSES: dict[str, Json] = {
@@ -28,7 +34,7 @@ class TokenizerFiles:
         """`files` holds the tokenizer's files, where `folder` has them in an older format."""
         files = files or folder
         if not (files / "tokenizer.json").exists():
-            raise NotListed("it has no tokenizer.json")
+            raise UnsupportedFeature("it has no tokenizer.json")
         self.spec = read_json(files / "tokenizer.json")
         self.settings = _settings(files, config, self.spec)
         if self.settings["tokenizer_class"] == "LlamaTokenizer":
@@ -86,7 +92,7 @@ def _tokenizer(spec: Json, settings: Json) -> Tokenizer:
     try:
         tokenizer = Tokenizer.from_str(json.dumps(spec | {"padding": None, "truncation": None}))
     except Exception as error:  # The library raises nothing narrower.
-        raise Broken(f"tokenizer.json is not a tokenizer ({error})") from error
+        raise InvalidFile(f"tokenizer.json is not a tokenizer ({error})") from error
     declared = sorted(settings["added_tokens_decoder"].items(), key=lambda item: int(item[0]))
     tokenizer.add_tokens(
         [
@@ -121,5 +127,5 @@ def _chat_template(folder: Path, settings: Json) -> str | None:
     if isinstance(template, dict):
         template = template.get("default")
     if not isinstance(template, str | None):
-        raise Broken("its chat_template is not text")
+        raise InvalidFile("its chat_template is not text")
     return template or None

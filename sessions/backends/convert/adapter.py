@@ -9,7 +9,7 @@ from typing import Any
 from gguf import GGMLQuantizationType as Kind
 
 from sessions.backends.checkpoint import lora
-from sessions.backends.checkpoint.files import Broken, Json, NotListed, reporting
+from sessions.backends.checkpoint.files import InvalidFile, Json, UnsupportedFeature, explain_errors
 from sessions.backends.convert.architecture import Dimensions
 from sessions.backends.convert.weights import Block, Stored, tensors_in
 from sessions.backends.convert.writer import Tensor, write_gguf
@@ -26,7 +26,7 @@ _ALTERNATIVE = (
 
 
 def write_adapter(folder: Path, base_gguf: Path, target: Path) -> None:
-    with reporting(folder, "convert {} to GGUF", _ALTERNATIVE):
+    with explain_errors(folder, "convert {} to GGUF", _ALTERNATIVE):
         config = lora.plain_config(folder)
         pairs = _pairs(folder)
         base = _dimensions(base_gguf)
@@ -53,11 +53,11 @@ def _pairs(folder: Path) -> dict[str, tuple[Stored, Stored]]:
         module, half = lora.module_and_half(name)
         halves.setdefault(module, {})[half] = tensor
     if not halves:
-        raise Broken(f"{file.name} holds no tensors")
+        raise InvalidFile(f"{file.name} holds no tensors")
     for module, pair in halves.items():
         shapes = [pair[half].shape for half in "AB" if half in pair]
         if list(map(len, shapes)) != [2, 2] or not 0 < shapes[0][0] == shapes[1][1]:
-            raise Broken(f"{module} has no matching A and B matrices")
+            raise InvalidFile(f"{module} has no matching A and B matrices")
     return {module: (pair["A"], pair["B"]) for module, pair in halves.items()}
 
 
@@ -65,12 +65,12 @@ def _dimensions(base_gguf: Path) -> Dimensions:
     opened = LlamaTokenizer(base_gguf)  # Reads the header alone.
     architecture = library.metadata(opened.model, "general.architecture")
     if architecture != "llama":
-        raise NotListed(f"the model's architecture is {architecture}, not llama")
+        raise UnsupportedFeature(f"the model's architecture is {architecture}, not llama")
 
     def number(key: str, default: int = 0) -> int:
         if value := int(library.architecture_number(opened.model, key) or default):
             return value
-        raise NotListed(f"the model has no single {key}")
+        raise UnsupportedFeature(f"the model has no single {key}")
 
     width, heads = number("embedding_length"), number("attention.head_count")
     return Dimensions(
@@ -108,10 +108,10 @@ def _layer(module: str) -> int:
 def _scale(config: Json, module: str, rank: int) -> float:
     stated_rank = _for_module(config.get("rank_pattern"), module, config.get("r", 8))
     if stated_rank != rank:
-        raise Broken(f"{module} has rank {rank}; adapter_config.json says {stated_rank}")
+        raise InvalidFile(f"{module} has rank {rank}; adapter_config.json says {stated_rank}")
     alpha = float(_for_module(config.get("alpha_pattern"), module, config.get("lora_alpha", 8)))
     if not math.isfinite(alpha):
-        raise Broken(f"{module} has an alpha of {alpha}")
+        raise InvalidFile(f"{module} has an alpha of {alpha}")
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
@@ -122,7 +122,7 @@ def _for_module(patterns: Json | None, module: str, default: float) -> Any:
             if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module):
                 return value
         except re.error as error:
-            raise Broken(f"{pattern!r} in adapter_config.json is not a pattern") from error
+            raise InvalidFile(f"{pattern!r} in adapter_config.json is not a pattern") from error
     return default
 
 

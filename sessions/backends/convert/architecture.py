@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sessions.backends.checkpoint.files import Broken, Json, NotListed, count, positive, stated_rope
+from sessions.backends.checkpoint.files import (
+    InvalidFile,
+    Json,
+    UnsupportedFeature,
+    count,
+    positive,
+    stated_rope,
+)
 from sessions.backends.convert.weights import Block
 from sessions.backends.convert.writer import Metadata
 
@@ -82,9 +89,9 @@ class Architecture:
             head_size=count(config, "head_dim", width // heads),
         )
         if size.heads % size.kv_heads or size.head_size % 2:
-            raise Broken("config.json gives heads that do not divide evenly")
+            raise InvalidFile("config.json gives heads that do not divide evenly")
         if size.layers > 512:
-            raise NotListed(f"it has {size.layers} layers, more than llama.cpp takes")
+            raise UnsupportedFeature(f"it has {size.layers} layers, more than llama.cpp takes")
         self.vocabulary_size = count(config, "vocab_size")
         self.tied = bool(config.get("tie_word_embeddings"))
         rope = _rope(config)
@@ -125,27 +132,31 @@ def _listed(config: Json) -> Json:
     names = config.get("architectures") or ["not named"]
     defaults = _DEFAULTS.get(names[0]) if len(names) == 1 else None
     if not defaults:
-        raise NotListed(f"its architecture is {', '.join(names)}, not {' or '.join(_DEFAULTS)}")
+        raise UnsupportedFeature(
+            f"its architecture is {', '.join(names)}, not {' or '.join(_DEFAULTS)}"
+        )
     config = defaults | config
     if config["model_type"] != defaults["model_type"]:
-        raise NotListed(f"its model_type is {config['model_type']}, not {defaults['model_type']}")
+        raise UnsupportedFeature(
+            f"its model_type is {config['model_type']}, not {defaults['model_type']}"
+        )
     for key, reason in _UNLISTED_FEATURES.items():
         if config.get(key):
-            raise NotListed(f"{reason} ({key})")
+            raise UnsupportedFeature(f"{reason} ({key})")
     if config.get("hidden_act", "silu") != "silu":
-        raise NotListed(f"its activation is {config['hidden_act']}, not silu")
+        raise UnsupportedFeature(f"its activation is {config['hidden_act']}, not silu")
     window = config.get("sliding_window")
     if window and window < count(config, "max_position_embeddings"):
-        raise NotListed("its attention has a sliding window")
+        raise UnsupportedFeature("its attention has a sliding window")
     if set(config.get("layer_types") or ()) - {"full_attention"} or not config.get("is_causal", 1):
-        raise NotListed("its attention is not plain causal attention in every layer")
+        raise UnsupportedFeature("its attention is not plain causal attention in every layer")
     return config
 
 
 def _rope(config: Json) -> Json:
     stated = stated_rope(config)
     if any(isinstance(value, dict) for value in stated.values()):
-        raise NotListed("its RoPE differs from layer to layer")
+        raise UnsupportedFeature("its RoPE differs from layer to layer")
     rope: Json = {
         "rope_theta": 10000.0,
         "partial_rotary_factor": config.get("partial_rotary_factor"),
@@ -155,9 +166,11 @@ def _rope(config: Json) -> Json:
     if original := config.get("original_max_position_embeddings"):
         rope["original_max_position_embeddings"] = original
     if rope["rope_type"] not in _ROPE_KINDS:
-        raise NotListed(f"its RoPE is {rope['rope_type']}, not one of {', '.join(_ROPE_KINDS)}")
+        raise UnsupportedFeature(
+            f"its RoPE is {rope['rope_type']}, not one of {', '.join(_ROPE_KINDS)}"
+        )
     if rope["partial_rotary_factor"] not in (None, 1):
-        raise NotListed("it rotates only part of each head (partial_rotary_factor)")
+        raise UnsupportedFeature("it rotates only part of each head (partial_rotary_factor)")
     return rope
 
 
@@ -165,7 +178,9 @@ def _llama3_divisors(rope: Json, head_size: int) -> Block:
     """By how much each frequency is slowed: fast ones not at all, slow ones by the full factor."""
     low, high = positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")
     if high <= low:
-        raise NotListed("its RoPE has a high_freq_factor that is not above its low_freq_factor")
+        raise UnsupportedFeature(
+            "its RoPE has a high_freq_factor that is not above its low_freq_factor"
+        )
     frequencies = positive(rope, "rope_theta") ** -(np.arange(0, head_size, 2) / head_size)
     turns = positive(rope, "original_max_position_embeddings") * frequencies / (2 * np.pi)
     speeds = np.interp(turns, [low, high], [1 / positive(rope, "factor"), 1])

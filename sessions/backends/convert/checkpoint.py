@@ -5,7 +5,13 @@ from pathlib import Path
 import gguf
 from gguf import GGMLQuantizationType as Kind
 
-from sessions.backends.checkpoint.files import Broken, NotListed, NumberFormat, read_json, reporting
+from sessions.backends.checkpoint.files import (
+    InvalidFile,
+    NumberFormat,
+    UnsupportedFeature,
+    explain_errors,
+    read_json,
+)
 from sessions.backends.convert.architecture import Architecture
 from sessions.backends.convert.probes import check_tokenisation
 from sessions.backends.convert.tokenizer import SourceTokenizer
@@ -17,15 +23,15 @@ _Q8_0_BLOCK = gguf.GGML_QUANT_SIZES[Kind.Q8_0][0]
 _ALTERNATIVE = "Use --backend transformers, or give --model a GGUF file of this model."
 
 
-def check_listed(folder: Path) -> None:
+def check_convertible(folder: Path) -> None:
     """Raise `UnsupportedModel` as far as the configuration and the tokenizer's files give a reason."""
-    with reporting(folder, "convert {} to GGUF", _ALTERNATIVE):
+    with explain_errors(folder, "convert {} to GGUF", _ALTERNATIVE):
         config = read_json(folder / "config.json")
         SourceTokenizer(folder, config, Architecture(config).vocabulary_size)
 
 
 def write_checkpoint(folder: Path, target: Path, number_format: NumberFormat) -> None:
-    with reporting(folder, "convert {} to GGUF", _ALTERNATIVE):
+    with explain_errors(folder, "convert {} to GGUF", _ALTERNATIVE):
         config = read_json(folder / "config.json")
         architecture = Architecture(config)
         tensors = _tensors(architecture, checkpoint_tensors(folder), number_format)
@@ -52,14 +58,16 @@ def _tensors(
         del wanted["lm_head.weight"]
     # Old checkpoints store the rotary frequencies, which every runtime computes anew.
     if unknown := [n for n in stored if n not in wanted and not n.endswith("rotary_emb.inv_freq")]:
-        raise NotListed(f"it has the unknown tensor {unknown[0]}")
+        raise UnsupportedFeature(f"it has the unknown tensor {unknown[0]}")
 
     tensors = []
     for name, (gguf_name, shape, rotary) in wanted.items():
         if name not in stored:
-            raise NotListed(f"it lacks the tensor {name}")
+            raise UnsupportedFeature(f"it lacks the tensor {name}")
         if stored[name].shape != shape:
-            raise Broken(f"{name} has the shape {stored[name].shape}; config.json implies {shape}")
+            raise InvalidFile(
+                f"{name} has the shape {stored[name].shape}; config.json implies {shape}"
+            )
         blocks = stored[name].blocks(architecture.dimensions.head_size if rotary else 0)
         tensors.append(Tensor(gguf_name, shape, _kind(shape, number_format), blocks))
     if (divisors := architecture.rope_divisors) is not None:

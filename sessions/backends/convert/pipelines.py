@@ -1,6 +1,6 @@
 """The tokenizers on the list, recognised by their structure in tokenizer.json."""
 
-from sessions.backends.checkpoint.files import Json, NotListed
+from sessions.backends.checkpoint.files import Json, UnsupportedFeature
 from sessions.backends.checkpoint.tokenizer_files import LLAMA3_WORDS, METASPACE, pipeline_steps
 from sessions.backends.convert.writer import Metadata
 from sessions.backends.llama_cpp.library import SPACE_PREFIX_KEY
@@ -30,10 +30,10 @@ def recognise(spec: Json) -> Metadata:
     """The GGUF keys that make llama.cpp split text as `spec` does."""
     model = spec["model"]
     if model.get("type", "BPE") != "BPE" or not model.get("merges"):
-        raise NotListed(f"its tokenizer is {model.get('type')}, not BPE with merges")
+        raise UnsupportedFeature(f"its tokenizer is {model.get('type')}, not BPE with merges")
     for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(option):
-            raise NotListed(f"its tokenizer uses {option}")
+            raise UnsupportedFeature(f"its tokenizer uses {option}")
     normalizers = pipeline_steps(spec.get("normalizer"), "normalizers")
     splitters = pipeline_steps(spec.get("pre_tokenizer"), "pretokenizers")
     whole_words = bool(model.get("ignore_merges"))
@@ -46,11 +46,11 @@ def recognise(spec: Json) -> Metadata:
             if not splitters and _are(normalizers, steps):
                 return _sentencepiece(adds_space=_PREPEND in steps)
     if normalizers:
-        raise NotListed(f"its tokenizer has a normalizer ({_names(normalizers)})")
+        raise UnsupportedFeature(f"its tokenizer has a normalizer ({_names(normalizers)})")
     for name, expected, skips_merges in _BYTE_LEVEL:
         if _are(splitters, expected) and whole_words == skips_merges:
             return {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": name}
-    raise NotListed(f"its pre-tokenizer ({_names(splitters)}) is not a known one")
+    raise UnsupportedFeature(f"its pre-tokenizer ({_names(splitters)}) is not a known one")
 
 
 def _sentencepiece(*, adds_space: bool) -> Metadata:

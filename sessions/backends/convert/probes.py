@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from sessions.backends.checkpoint.files import NotListed
+from sessions.backends.checkpoint.files import UnsupportedFeature
 from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.errors import StartError
 
@@ -34,10 +34,10 @@ def check_tokenisation(gguf: Path, reference: Tokenizer) -> None:
     try:
         tokenizer = LlamaTokenizer(gguf)
     except StartError as error:
-        raise NotListed(f"llama.cpp refuses its tokenizer ({error})") from error
+        raise UnsupportedFeature(f"llama.cpp refuses its tokenizer ({error})") from error
     for text in _probes(reference):
         if tokenizer.encode(text) != reference.encode(text, add_special_tokens=False).ids:
-            raise NotListed(f"llama.cpp would tokenise {text!r} differently")
+            raise UnsupportedFeature(f"llama.cpp would tokenise {text!r} differently")
 
 
 def _probes(reference: Tokenizer) -> Iterator[str]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gguf import TokenType
 
-from sessions.backends.checkpoint.files import Json, NotListed
+from sessions.backends.checkpoint.files import Json, UnsupportedFeature
 from sessions.backends.checkpoint.tokenizer_files import PLAIN_CLASSES, TokenizerFiles
 from sessions.backends.convert import pipelines
 from sessions.backends.convert.writer import Metadata
@@ -42,11 +42,15 @@ class SourceTokenizer:
         ids = self.reference.get_vocab()
         texts = {token: text for text, token in ids.items()}
         if max(texts) >= size:
-            raise NotListed(f"its tokenizer has the id {max(texts)}, and the model {size} tokens")
+            raise UnsupportedFeature(
+                f"its tokenizer has the id {max(texts)}, and the model {size} tokens"
+            )
         if len(texts) != len(ids) or any("\0" in text for text in ids):
-            raise NotListed("its tokenizer has tokens that share an id or hold a null character")
+            raise UnsupportedFeature(
+                "its tokenizer has tokens that share an id or hold a null character"
+            )
         if sentencepiece and not ids.keys() >= _BYTE_TOKENS:
-            raise NotListed("its tokenizer lacks some of the 256 byte tokens")
+            raise UnsupportedFeature("its tokenizer lacks some of the 256 byte tokens")
         added = self.reference.get_added_tokens_decoder()
 
         def kind(token: int) -> TokenType:
@@ -60,13 +64,15 @@ class SourceTokenizer:
 
         tokens = [texts.get(token, f"[padding row {token}]") for token in range(size)]
         if len(set(tokens)) != size:  # llama.cpp would abort.
-            raise NotListed("its tokenizer has two tokens with the same text")
+            raise UnsupportedFeature("its tokenizer has two tokens with the same text")
         return tokens, [int(kind(token)) for token in range(size)]
 
     def _start(self) -> Metadata:
         bos, before = self._source.special("bos_token"), self._source.leading_tokens()
         if before not in ([], [bos]):
-            raise NotListed("its tokenizer starts each text with something other than its BOS")
+            raise UnsupportedFeature(
+                "its tokenizer starts each text with something other than its BOS"
+            )
         return {
             "tokenizer.ggml.add_bos_token": bool(before),
             "tokenizer.ggml.add_eos_token": False,  # A prompt is there to be continued.
@@ -76,7 +82,7 @@ class SourceTokenizer:
     def _ends(self, size: int) -> Metadata:
         ends = [end for end in self._source.ends if end < size]
         if not ends:
-            raise NotListed("it names no end token")
+            raise UnsupportedFeature("it names no end token")
         # GGUF has three keys for end tokens. Other programs see those; ours has them all.
         keys = (f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom"))
         return dict(zip(keys, ends, strict=False)) | {END_TOKENS_KEY: " ".join(map(str, ends))}
@@ -85,13 +91,13 @@ class SourceTokenizer:
 def _check_settings(settings: Json) -> None:
     name = settings["tokenizer_class"]
     if settings.get("auto_map"):
-        raise NotListed("its tokenizer brings its own code (auto_map)")
+        raise UnsupportedFeature("its tokenizer brings its own code (auto_map)")
     if name not in PLAIN_CLASSES:
-        raise NotListed(f"its tokenizer class is {name}")
+        raise UnsupportedFeature(f"its tokenizer class is {name}")
     if settings.get("split_special_tokens"):
-        raise NotListed("its tokenizer uses split_special_tokens")
+        raise UnsupportedFeature("its tokenizer uses split_special_tokens")
     if name == "GPT2Tokenizer" and settings.get("add_prefix_space"):
-        raise NotListed("its byte-level tokenizer uses add_prefix_space")
+        raise UnsupportedFeature("its byte-level tokenizer uses add_prefix_space")
 
 
 def _scores(tokens: list[str], merges: list[list[str]]) -> list[float]:

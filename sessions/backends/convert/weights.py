@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from sessions.backends.checkpoint.files import Broken, NotListed, read_json
+from sessions.backends.checkpoint.files import InvalidFile, UnsupportedFeature, read_json
 
 Block = NDArray[np.float32]
 
@@ -36,7 +36,7 @@ class Stored:
                 block = file.get_slice(self.name)[start : min(start + step, rows)]
             block = block.astype(np.float32)
             if not np.isfinite(block).all():
-                raise Broken(f"{self.name} holds values that are not finite")
+                raise InvalidFile(f"{self.name} holds values that are not finite")
             yield _pair_up(block, head_size) if head_size else block
 
 
@@ -47,17 +47,17 @@ def checkpoint_tensors(folder: Path) -> dict[str, Stored]:
         return tensors_in(single)
     if not index.exists():
         if any(folder.glob("model-*-of-*.safetensors")):
-            raise Broken(f"{index.name} is missing")
+            raise InvalidFile(f"{index.name} is missing")
         if any(folder.glob("*.bin")) or any(folder.glob("*.safetensors")):
-            raise NotListed(f"its weights are not in {single.name} or its shards")
-        raise Broken("it holds no weights")
+            raise UnsupportedFeature(f"its weights are not in {single.name} or its shards")
+        raise InvalidFile("it holds no weights")
     tensors: dict[str, Stored] = {}
     for shard in sorted(set(read_json(index)["weight_map"].values())):
         if Path(shard).name != shard:
-            raise NotListed(f"its shard {shard} is in another folder")
+            raise UnsupportedFeature(f"its shard {shard} is in another folder")
         found = tensors_in(folder / shard)
         if repeated := found.keys() & tensors.keys():
-            raise Broken(f"{min(repeated)} is in two shards")
+            raise InvalidFile(f"{min(repeated)} is in two shards")
         tensors |= found
     return tensors
 
@@ -68,7 +68,9 @@ def tensors_in(path: Path) -> dict[str, Stored]:
         for name in file.keys():  # noqa: SIM118  # Not a dict.
             view = file.get_slice(name)
             if view.get_dtype() not in _FLOATS:
-                raise NotListed(f"{name} is stored as {view.get_dtype()}, not BF16, F16 or F32")
+                raise UnsupportedFeature(
+                    f"{name} is stored as {view.get_dtype()}, not BF16, F16 or F32"
+                )
             tensors[name] = Stored(path, name, tuple(view.get_shape()))
     return tensors
 
@@ -79,7 +81,7 @@ def _opened(path: Path) -> Iterator[Any]:
         with safe_open(path, framework="numpy") as file:
             yield file
     except (SafetensorError, OSError) as error:
-        raise Broken(f"{path.name} is missing, cut short or damaged ({error})") from error
+        raise InvalidFile(f"{path.name} is missing, cut short or damaged ({error})") from error
 
 
 def _pair_up(block: Block, head_size: int) -> Block:

@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
-from sessions.backends.checkpoint.files import NotListed
+from sessions.backends.checkpoint.files import UnsupportedFeature
 from sessions.backends.convert.weights import Block
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def write_gguf(
 
 def _encode(block: Block, tensor: Tensor) -> bytes:
     if np.abs(block).max() > _LARGEST.get(tensor.kind, np.inf):
-        raise NotListed(f"{tensor.name} holds values that overflow {tensor.kind.name}")
+        raise UnsupportedFeature(f"{tensor.name} holds values that overflow {tensor.kind.name}")
     with np.errstate(over="ignore", invalid="ignore"):  # Rows near 0, whose scale becomes 0.
         return gguf.quantize(block, tensor.kind).tobytes()
 

@@ -9,18 +9,18 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from sessions.backends.checkpoint import lora
-from sessions.backends.checkpoint.files import NotListed, reporting
+from sessions.backends.checkpoint.files import UnsupportedFeature, explain_errors
 from sessions.backends.torch_support import one_line
 from sessions.errors import StartError
 
 
 def load_adapter(library: Any, model: Any, folder: Path) -> Any:
-    with reporting(folder, "apply {} on ExLlamaV2", "Merge it into its model instead."):
+    with explain_errors(folder, "apply {} on ExLlamaV2", "Merge it into its model instead."):
         config, weights = lora.plain_config(folder), lora.weights_file(folder)
         if config.get("rank_pattern") or config.get("alpha_pattern"):
-            raise NotListed("the library ignores rank_pattern and alpha_pattern")
+            raise UnsupportedFeature("the library ignores rank_pattern and alpha_pattern")
         if model.config.arch.lm.residual_stream_fp32:
-            raise NotListed("the library takes no adapter for this architecture")
+            raise UnsupportedFeature("the library takes no adapter for this architecture")
         try:
             with safe_open(weights, "pt") as file, tempfile.NamedTemporaryFile("w") as clean:
                 modules = {lora.module_and_half(name)[0] for name in list(file.keys())}

@@ -27,12 +27,12 @@ from sessions.backends.base import (
     fingerprints,
     folder_stamps,
 )
-from sessions.backends.checkpoint.files import UnsupportedModel, reporting
+from sessions.backends.checkpoint.files import UnsupportedModel, explain_errors
 from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
 from sessions.backends.checkpoint.tokenizer_files import TokenizerFiles
 from sessions.backends.exllama import library
 from sessions.backends.exllama.adapters import load_adapter
-from sessions.backends.exllama.config import listed_config, stage
+from sessions.backends.exllama.config import stage, supported_config
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from sessions.tokenizer import Tokenizer
@@ -49,12 +49,12 @@ class ExLlamaBackend:
 
     def __init__(self, folder: Path, adapters: Mapping[str, Path], settings: ModelSettings) -> None:
         cache_class = "ExLlamaV2Cache" + choose_cache(settings, _CACHES, "ExLlamaV2")
-        listed = listed_config(folder)
+        listed = supported_config(folder)
         self._library = exllama = library.load(settings)
         self.adapters = frozenset(adapters)
         self.slots = settings.slots
         self._lengths = [0] * self.slots
-        with reporting(folder):
+        with explain_errors(folder):
             source = TokenizerFiles(folder, listed)
         try:
             with tempfile.TemporaryDirectory() as scratch:

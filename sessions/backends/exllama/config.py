@@ -5,10 +5,10 @@ from pathlib import Path
 
 from sessions.backends.checkpoint.files import (
     Json,
-    NotListed,
+    UnsupportedFeature,
+    explain_errors,
     quantisation,
     read_json,
-    reporting,
     stated_rope,
 )
 
@@ -28,25 +28,25 @@ _ARCHITECTURES = {
 _ROPE_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "su")
 
 
-def listed_config(folder: Path) -> Json:
+def supported_config(folder: Path) -> Json:
     """config.json, with RoPE in the one spelling that the library knows. Raises `UnsupportedModel`."""
-    with reporting(folder, "run {} on ExLlamaV2", "Try --backend transformers."):
+    with explain_errors(folder, "run {} on ExLlamaV2", "Try --backend transformers."):
         config = read_json(folder / "config.json")
         names = config.get("architectures") or ["not named"]
         if len(names) != 1 or names[0] not in _ARCHITECTURES:
-            raise NotListed(f"it does not know the architecture {', '.join(names)}")
+            raise UnsupportedFeature(f"it does not know the architecture {', '.join(names)}")
         if (method := quantisation(folder, config)) not in (None, *QUANTISATIONS):
-            raise NotListed(f"it does not know the quantisation {method}")
+            raise UnsupportedFeature(f"it does not know the quantisation {method}")
         text = config.get("text_config", config)
         rope = stated_rope(text)
         rope |= rope.pop("full_attention", {})  # The library knows the sliding layers' own.
         if rope["rope_type"] not in _ROPE_KINDS:
-            raise NotListed(f"it does not know the RoPE kind {rope['rope_type']}")
+            raise UnsupportedFeature(f"it does not know the RoPE kind {rope['rope_type']}")
         rope.pop("type", None)
         lifted = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
         config |= {key: rope[key] for key in lifted if rope.get(key)}
         if text.get("use_sliding_window") and "max_window_layers" in text:
-            raise NotListed("it does not know a sliding window in the upper layers only")
+            raise UnsupportedFeature("it does not know a sliding window in the upper layers only")
         if text.get("use_sliding_window") is False:
             text["sliding_window"] = None
         return config | {"rope_scaling": rope}

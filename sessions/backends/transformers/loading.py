@@ -14,7 +14,7 @@ import transformers
 from sessions.backends import hardware
 from sessions.backends.base import BASE_MODEL, ntk_base
 from sessions.backends.checkpoint import lora
-from sessions.backends.checkpoint.files import quantisation, read_json, reporting
+from sessions.backends.checkpoint.files import explain_errors, quantisation, read_json
 from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
 from sessions.backends.checkpoint.tokenizer_files import TokenizerFiles
 from sessions.backends.torch_support import cuda_problem, is_out_of_memory, one_line
@@ -41,7 +41,7 @@ def choose_device(settings: ModelSettings) -> str:
 
 
 def choose_quantisation(folder: Path, settings: ModelSettings, device: str) -> str:
-    with reporting(folder):
+    with explain_errors(folder):
         if quantisation(folder, read_json(folder / "config.json")):
             return "none"
     if settings.quantize != "auto":
@@ -82,7 +82,7 @@ def load_model(
 
 
 def load_tokenizer(folder: Path, model: Any, settings: ModelSettings) -> CheckpointTokenizer:
-    with reporting(folder), tempfile.TemporaryDirectory() as scratch:
+    with explain_errors(folder), tempfile.TemporaryDirectory() as scratch:
         files = folder
         if not (folder / "tokenizer.json").exists():
             files = Path(scratch)
@@ -117,7 +117,7 @@ class Adapters:
         self.peft: Any = None
         self._names = {name: f"adapter_{n}" for n, name in enumerate(folders)}  # PEFT bans dots.
         for name, folder in folders.items():
-            with reporting(folder):
+            with explain_errors(folder):
                 config = lora.peft_config(folder)
             if config.get("num_virtual_tokens") or config.get("alora_invocation_tokens"):
                 raise StartError(
