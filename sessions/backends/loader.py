@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sessions.backends import convert
 from sessions.backends.base import Backend
-from sessions.backends.checkpoint.files import UnsupportedModel, explain_errors, read_json
+from sessions.backends.checkpoint.files import UnsupportedModel, count, explain_errors, read_json
 from sessions.backends.model_source import find_model
 from sessions.backends.selection import EXLLAMA, LLAMA, TRANSFORMERS, Choice, choices
 from sessions.config.settings import DEFAULT_ADAPTER, ModelSettings
@@ -54,7 +54,7 @@ def load_tokenizer(settings: ModelSettings) -> Tokenizer:
         config = read_json(path / "config.json")
         config |= config.get("text_config") or {}
         source = TokenizerFiles(path, config)
-        size = config.get("vocab_size") or source.tokenizer.get_vocab_size()
+        size = count(config, "vocab_size", source.tokenizer.get_vocab_size())
         return CheckpointTokenizer(source, size, config.get("max_position_embeddings") or 0)
 
 

@@ -1,13 +1,14 @@
 """From what `--model` names to a GGUF file or a checkpoint folder on this machine."""
 
 import glob
-import json
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
+from sessions.backends.checkpoint.files import InvalidFile, read_json
 from sessions.errors import RetryableStartError, StartError
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<file>.+))?", re.ASCII)
@@ -144,21 +145,18 @@ def _complete_snapshot(repo: str, gguf: str | None, weights: bool) -> Path | Non
 def _download(repo: str, gguf: str | None, weights: bool) -> Path:
     from huggingface_hub import hf_hub_download, model_info, snapshot_download
 
-    try:
+    def fetch(name: str) -> Path:
+        with _explain_hub_errors(repo):
+            return Path(hf_hub_download(repo, name))
+
+    with _explain_hub_errors(repo):
         listing = model_info(repo, timeout=_HUB_TIMEOUT_SECONDS).siblings or []
-        files = [file.rfilename for file in listing]
-        if gguf:
-            needed = _gguf_files(repo, files, gguf)
-        else:
-            needed = _checkpoint_files(repo, files, lambda name: Path(hf_hub_download(repo, name)))
-        if not weights:
-            needed = [name for name in needed if not name.endswith(_WEIGHT_SUFFIXES)]
+    files = [file.rfilename for file in listing]
+    needed = _gguf_files(repo, files, gguf) if gguf else _checkpoint_files(repo, files, fetch)
+    if not weights:
+        needed = [name for name in needed if not name.endswith(_WEIGHT_SUFFIXES)]
+    with _explain_hub_errors(repo):
         snapshot = Path(snapshot_download(repo, allow_patterns=list(map(glob.escape, needed))))
-    except StartError:
-        raise
-    except Exception as error:  # The hub's transports share no base class.
-        kind = StartError if _is_final(error) else RetryableStartError
-        raise kind(f"Cannot download {repo}: {_explain(error)}") from error
     if missing := [name for name in needed if not (snapshot / name).is_file()]:
         raise StartError(f"The download of {repo} lacks {missing[0]}. Start again to resume it.")
     return snapshot
@@ -196,8 +194,8 @@ def _matching(files: Collection[str], patterns: Collection[str]) -> list[str]:
 
 def _shards(repo: str, index: Path) -> list[str]:
     try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        return sorted(set(read_json(index)["weight_map"].values()))
+    except InvalidFile as error:
         raise StartError(f"The {index.name} of {repo} is damaged. Choose another model.") from error
 
 
@@ -210,6 +208,15 @@ def _why_no_checkpoint(repo: str, files: Collection[str]) -> str:
         f"{repo} has no config.json with weights on its main branch. "
         "Choose another model, or download the branch you want and give --model its folder."
     )
+
+
+@contextmanager
+def _explain_hub_errors(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The hub's transports share no base class.
+        kind = StartError if _is_final(error) else RetryableStartError
+        raise kind(f"Cannot download {repo}: {_explain(error)}") from error
 
 
 def _is_final(error: Exception) -> bool:

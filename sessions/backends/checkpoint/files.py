@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+from sessions.backends.checkpoint.schemas import SCHEMAS, find_mismatch
 from sessions.errors import StartError
 
 Json = dict[str, Any]
@@ -27,21 +28,19 @@ class InvalidFile(Exception):
 
 @contextmanager
 def explain_errors(folder: Path, action: str = "load {}", alternative: str = "") -> Iterator[None]:
-    """Turn what goes wrong with `folder` into one line. `alternative` follows a decline."""
-    repair = "Repair its files or download them again."
+    """Turn `UnsupportedFeature` and `InvalidFile` into a one-line error about `folder`.
+
+    `alternative` is advice to add for an unsupported model. Any other exception is a bug, and
+    passes through with its traceback.
+    """
     try:
         yield
     except UnsupportedFeature as reason:
         line = f"Cannot {action.format(folder)}: {reason}. {alternative}".strip()
         raise UnsupportedModel(" ".join(line.splitlines())) from None
     except InvalidFile as reason:
-        line = f"Cannot read {folder}: {reason}. {repair}"
+        line = f"Cannot read {folder}: {reason}. Repair its files or download them again."
         raise StartError(" ".join(line.splitlines())) from None
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        # JSON of any shape can be in these files, and checking each field would bury the logic.
-        reason_text = " ".join(f"{type(error).__name__}: {error}".split())
-        line = f"Cannot read {folder}: its configuration is malformed ({reason_text}). {repair}"
-        raise StartError(line) from error
 
 
 def read_text(path: Path) -> str:
@@ -54,6 +53,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, *, optional: bool = False) -> Json:
+    """Read one of the files in `SCHEMAS` and check it. A missing `optional` file reads as {}."""
     if optional and not path.exists() and not path.is_symlink():
         return {}
     try:
@@ -62,6 +62,8 @@ def read_json(path: Path, *, optional: bool = False) -> Json:
         raise InvalidFile(f"{path.name} is not valid JSON ({error})") from error
     if not isinstance(content, dict):
         raise InvalidFile(f"{path.name} is not a JSON object")
+    if mismatch := find_mismatch(content, SCHEMAS[path.name]):
+        raise InvalidFile(f"in {path.name}, {mismatch}")
     return content
 
 

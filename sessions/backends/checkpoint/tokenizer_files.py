@@ -44,7 +44,7 @@ class TokenizerFiles:
         generation = read_json(folder / "generation_config.json", optional=True)
         stated = generation.get("eos_token_id", config.get("eos_token_id"))
         ends = [self.special("eos_token"), *(stated if isinstance(stated, list) else [stated])]
-        self.ends = [end for end in dict.fromkeys(ends) if type(end) is int and end >= 0]
+        self.ends = list(dict.fromkeys(end for end in ends if type(end) is int and end >= 0))
 
     def special(self, role: str) -> int | None:
         token = self.settings.get(role)
@@ -59,7 +59,8 @@ class TokenizerFiles:
 def pipeline_steps(stage: Any, members: str) -> list[Json]:
     """A normalizer, pre-tokenizer or decoder of tokenizer.json as a flat list."""
     if stage and stage["type"] == "Sequence":
-        return [step for member in stage[members] for step in pipeline_steps(member, members)]
+        nested = stage.get(members) or []
+        return [step for member in nested for step in pipeline_steps(member, members)]
     return [stage] if stage else []
 
 
@@ -93,17 +94,23 @@ def _tokenizer(spec: Json, settings: Json) -> Tokenizer:
         tokenizer = Tokenizer.from_str(json.dumps(spec | {"padding": None, "truncation": None}))
     except Exception as error:  # The library raises nothing narrower.
         raise InvalidFile(f"tokenizer.json is not a tokenizer ({error})") from error
-    declared = sorted(settings["added_tokens_decoder"].items(), key=lambda item: int(item[0]))
-    tokenizer.add_tokens(
-        [
-            AddedToken(token["content"], **{t: token[t] for t in _TOKEN_TRAITS if t in token})
-            for _, token in declared
-            # Without traits it is from added_tokens.json, over which tokenizer.json has its say.
-            if len(token) > 1 or tokenizer.token_to_id(token["content"]) is None
-        ]
-    )
+    declared = settings["added_tokens_decoder"] or {}
+    for token_id in declared:
+        if not str(token_id).isdecimal():
+            raise InvalidFile(f"an added token has the id {token_id!r}")
+    added = []
+    for token_id in sorted(declared, key=int):
+        token = declared[token_id]
+        # An entry with only its text is from added_tokens.json, which tokenizer.json overrides.
+        if len(token) > 1 or tokenizer.token_to_id(token["content"]) is None:
+            flags = {flag: token[flag] for flag in _TOKEN_TRAITS if token.get(flag) is not None}
+            added.append(AddedToken(token["content"], **flags))
+    tokenizer.add_tokens(added)
+
     named = [
-        v for key, v in settings.items() if key.endswith("_token") and isinstance(v, str | dict)
+        value
+        for key, value in settings.items()
+        if key.endswith("_token") and isinstance(value, str | dict)
     ]
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     named += extra.values() if isinstance(extra, dict) else extra
@@ -113,7 +120,10 @@ def _tokenizer(spec: Json, settings: Json) -> Tokenizer:
 
 
 def _text(token: Any) -> str:
-    return str(token["content"] if isinstance(token, dict) else token)
+    text = token.get("content") if isinstance(token, dict) else token
+    if not isinstance(text, str):
+        raise InvalidFile(f"the special token {token!r} has no text")
+    return text
 
 
 def _chat_template(folder: Path, settings: Json) -> str | None:
@@ -126,6 +136,4 @@ def _chat_template(folder: Path, settings: Json) -> str | None:
         template = {entry["name"]: entry["template"] for entry in template}
     if isinstance(template, dict):
         template = template.get("default")
-    if not isinstance(template, str | None):
-        raise InvalidFile("its chat_template is not text")
     return template or None

@@ -109,9 +109,9 @@ def _scale(config: Json, module: str, rank: int) -> float:
     stated_rank = _for_module(config.get("rank_pattern"), module, config.get("r", 8))
     if stated_rank != rank:
         raise InvalidFile(f"{module} has rank {rank}; adapter_config.json says {stated_rank}")
-    alpha = float(_for_module(config.get("alpha_pattern"), module, config.get("lora_alpha", 8)))
-    if not math.isfinite(alpha):
-        raise InvalidFile(f"{module} has an alpha of {alpha}")
+    alpha = _for_module(config.get("alpha_pattern"), module, config.get("lora_alpha", 8))
+    if not isinstance(alpha, int | float) or not abs(alpha) < 1e38:
+        raise InvalidFile(f"{module} has an alpha of {alpha!r}")
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 

@@ -145,8 +145,8 @@ def _listed(config: Json) -> Json:
             raise UnsupportedFeature(f"{reason} ({key})")
     if config.get("hidden_act", "silu") != "silu":
         raise UnsupportedFeature(f"its activation is {config['hidden_act']}, not silu")
-    window = config.get("sliding_window")
-    if window and window < count(config, "max_position_embeddings"):
+    context = count(config, "max_position_embeddings")
+    if config.get("sliding_window") and positive(config, "sliding_window") < context:
         raise UnsupportedFeature("its attention has a sliding window")
     if set(config.get("layer_types") or ()) - {"full_attention"} or not config.get("is_causal", 1):
         raise UnsupportedFeature("its attention is not plain causal attention in every layer")

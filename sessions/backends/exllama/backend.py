@@ -7,7 +7,8 @@ number of tokens share a pass. Without it each runs alone, on a view of its own 
 import copy
 import logging
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
@@ -44,6 +45,19 @@ _CACHES = {"f16": "", "q8": "_Q8", "q6": "_Q6", "q4": "_Q4"}
 _CACHE_PARTS = ("key_states", "value_states", "key_scales", "value_scales")
 
 
+@contextmanager
+def _explain_library_errors(folder: Path, settings: ModelSettings) -> Iterator[None]:
+    try:
+        yield
+    except StartError:
+        raise
+    except Exception as error:  # The library has no exception class of its own.
+        if torch_support.is_out_of_memory(error):
+            raise torch_support.too_little_memory(settings, "use --cache-type q4") from None
+        reason = torch_support.one_line(error).strip(" #")
+        raise StartError(f"ExLlamaV2 cannot load {folder}: {reason}.") from error
+
+
 class ExLlamaBackend:
     kind = "exllama"
 
@@ -56,23 +70,17 @@ class ExLlamaBackend:
         self._lengths = [0] * self.slots
         with explain_errors(folder):
             source = TokenizerFiles(folder, listed)
-        try:
-            with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch:
+            with _explain_library_errors(folder, settings):
                 stage(folder, listed, Path(scratch))
                 config = exllama.ExLlamaV2Config(scratch)
-                self.tokenizer: Tokenizer = CheckpointTokenizer(
-                    source, config.vocab_size, config.max_seq_len
-                )
+            self.tokenizer: Tokenizer = CheckpointTokenizer(
+                source, config.vocab_size, config.max_seq_len
+            )
+            with _explain_library_errors(folder, settings):
                 self._configure(config, settings)
                 self._load(config, getattr(exllama, cache_class), settings)
                 loaded = {n: load_adapter(exllama, self._model, p) for n, p in adapters.items()}
-        except StartError:
-            raise
-        except Exception as error:  # The library asserts, and raises whatever comes.
-            if torch_support.is_out_of_memory(error):
-                raise torch_support.too_little_memory(settings, "use --cache-type q4") from None
-            reason = torch_support.one_line(error).strip(" #")
-            raise StartError(f"ExLlamaV2 cannot load {folder}: {reason}.") from error
         self._loras = {name: [adapter] for name, adapter in loaded.items()} | {BASE_MODEL: None}
         self._views = [self._view(slot) for slot in range(self.slots)]
         rope = (settings.scale, settings.ntk_scale, settings.rope_base, self.context)

@@ -37,9 +37,9 @@ def supported_config(folder: Path) -> Json:
             raise UnsupportedFeature(f"it does not know the architecture {', '.join(names)}")
         if (method := quantisation(folder, config)) not in (None, *QUANTISATIONS):
             raise UnsupportedFeature(f"it does not know the quantisation {method}")
-        text = config.get("text_config", config)
+        text = config.get("text_config") or config
         rope = stated_rope(text)
-        rope |= rope.pop("full_attention", {})  # The library knows the sliding layers' own.
+        rope |= rope.pop("full_attention", None) or {}  # The library knows the sliding layers' own.
         if rope["rope_type"] not in _ROPE_KINDS:
             raise UnsupportedFeature(f"it does not know the RoPE kind {rope['rope_type']}")
         rope.pop("type", None)

@@ -104,7 +104,7 @@ BROKEN = {
     "num_attention_heads is 0": config(num_attention_heads=0),
     "divide evenly": config(num_key_value_heads=3),
     "factor is None": config(rope_parameters={"rope_type": "linear"}),
-    "malformed": config(rope_parameters=[1]),
+    "in config.json, rope_parameters cannot be [1]": config(rope_parameters=[1]),
     "config.json implies": config(intermediate_size=96),
     "not a tokenizer": bpe(merges=[["no such", "tokens"]]),
     "not finite": tensor(UP, np.full((128, 64), np.nan, np.float32)),
