@@ -1,8 +1,8 @@
-"""Short, stable names for plain values."""
+"""Short hashes of plain values that stay the same across processes and releases."""
 
 import hashlib
 
 
-def digest(*facts: object) -> str:
-    """A hash of the facts' `repr`. Digests are stored, so that `repr` must never change."""
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+def digest(*values: object) -> str:
+    """Hash the `repr` of the values. Digests are stored, so that `repr` must never change."""
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]

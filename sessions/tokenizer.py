@@ -1,8 +1,9 @@
-"""What the layers above know of a model: its tokens, and how text becomes them.
+"""The tokenizer interface, which is all that the layers above a back end know of a model.
 
-Markup is the text of the tokens that give a prompt its structure. `escape` puts a guard after
-each character of a user's text that could open some; `encode` cuts a prompt at the markup that is
-left, drops the guards and tokenises what lies between as plain text. Safe to use from any thread.
+It keeps user text from injecting special tokens such as `<|im_end|>`. `escape` inserts ESCAPE_MARK
+after each character that could start a special token. `encode` splits a prompt at the special
+tokens that are still intact, removes the marks, and tokenises the runs of plain text between them.
+All methods are thread-safe.
 """
 
 import re
@@ -15,20 +16,22 @@ from functools import cached_property, lru_cache
 from itertools import dropwhile, groupby, pairwise
 
 ESCAPE_MARK = "\ud800"
-"""Half of a surrogate pair, which no valid text holds."""
+"""A lone surrogate, which cannot occur in valid text."""
 
 _TAG = re.compile(r"<.+>|\[.+\]")
 _BARRED_TAG = re.compile(r"<[|｜].+[|｜]>")
-THINK_TAGS = ("<think>", "</think>")  # Templates look for these in earlier replies.
+THINK_TAGS = ("<think>", "</think>")  # Not escaped: templates look for them in earlier replies.
 _ASCII_SPACE = " \t\n\r\v\f"
 _LONGEST_CACHED_RUN = 4096
 _SHORTEST_SPLIT_RUN = 512
-_LINE_END = re.compile(r"\n(?<=\S\n)(?=[A-Za-z])")  # Pre-tokenizers regroup longer white space.
+# A single newline between a non-space and a letter. Pre-tokenizers regroup longer white space, so
+# splitting inside that would change the tokens.
+_LINE_END = re.compile(r"\n(?<=\S\n)(?=[A-Za-z])")
 
 
 @dataclass(frozen=True, slots=True)
 class AddedToken:
-    """A token that is matched as a whole before the text around it is tokenised."""
+    """A token that is matched as a whole before the surrounding text is tokenised."""
 
     id: int
     text: str
@@ -38,7 +41,7 @@ class AddedToken:
 
 
 class Place(IntEnum):
-    """What a run of text follows. SentencePiece tokenizers add a space in some of these."""
+    """What precedes a run of text, which decides whether SentencePiece adds a leading space."""
 
     START = auto()
     AFTER_TOKEN = auto()
@@ -46,6 +49,8 @@ class Place(IntEnum):
 
 
 class Tokenizer(ABC):
+    """A model's vocabulary, special tokens and chat template. Subclasses supply `_tokenize`."""
+
     def __init__(
         self,
         *,
@@ -59,27 +64,30 @@ class Tokenizer(ABC):
         trained_context: int,
     ) -> None:
         self.pieces = pieces
-        """Each token's bytes. A control token has its text."""
+        """The bytes of each token, by id. For a control token, its text."""
         self._added = {token.text: token for token in added if token.text}
         self.control = frozenset(token.id for token in self._added.values() if token.control)
         self.end_tokens = frozenset(end_tokens)
-        self.bos, self.eos = bos, eos
+        self.bos = bos
+        self.eos = eos
         self.wants_bos = wants_bos and bos is not None
         self.chat_template = chat_template
         self.trained_context = trained_context
 
-        markup = [token for token in self._added.values() if self._is_markup(token)]
-        self._markup_ids = frozenset(token.id for token in markup)
-        markup_starts = {t.text[:n] for t in markup for n in range(1, len(t.text) + 1)}
-        harmless = _any_of({*self._added, *THINK_TAGS} - markup_starts)
-        opener = _any_of({token.text[0] for token in markup})
+        special = [token for token in self._added.values() if self._is_special(token)]
+        special_texts = [token.text for token in special]
+        self._special_ids = frozenset(token.id for token in special)
+        special_prefixes = {text[:n] for text in special_texts for n in range(1, len(text) + 1)}
+        # Added tokens that cannot grow into a special token need no escaping.
+        harmless = _any_of({*self._added, *THINK_TAGS} - special_prefixes)
+        opener = _any_of({text[0] for text in special_texts})
         self._has_opener = re.compile(opener).search
         self._at_opener = re.compile(f"(?!{harmless})({opener})")
-        self._at_markup = re.compile(f"(?={_any_of(token.text for token in markup)})(.)", re.S)
+        self._at_special = re.compile(f"(?={_any_of(special_texts)})(.)", re.S)
         self._at_added = re.compile(f"({_any_of(self._added)})")
-        self._strips = any(t.strips_left or t.strips_right for t in self._added.values())
+        self._any_token_strips = any(t.strips_left or t.strips_right for t in self._added.values())
         self._longest_piece = max(map(len, pieces))
-        # Most of a conversation's prompt is the runs of its last turn.
+        # A conversation's prompt mostly repeats the runs of its previous turn.
         self._cached_run = lru_cache(maxsize=4096)(self._encode_run)
 
     def __len__(self) -> int:
@@ -92,52 +100,59 @@ class Tokenizer(ABC):
         return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
 
     def encode_plain(self, text: str) -> Sequence[int]:
-        """The tokens of text that goes on from other text, and has no markup."""
+        """Tokenise text that continues other text, without matching special tokens."""
         return self._encode_run(self.escape(text), Place.AFTER_TEXT)
 
     def fewest_tokens(self, characters: int) -> int:
-        """A lower bound, with which a huge text is refused without tokenising it."""
+        """A lower bound on the token count, to refuse a huge text without tokenising it."""
         return characters // self._longest_piece
 
     def escape(self, text: str) -> str:
-        """Make `text` stay plain text in `encode`, whatever a template cuts from it or adds."""
+        """Keep `encode` from finding special tokens in `text`, even after a template edits it."""
         return self._at_opener.sub(rf"\1{ESCAPE_MARK}", text) if self._has_opener(text) else text
 
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
-        """Tokenise a prompt. Markup becomes its token unless it was defused.
+        """Tokenise a prompt, matching the special tokens that are not escaped.
 
-        Under `add_bos` it starts with exactly one BOS.
+        With `add_bos`, the result starts with exactly one BOS.
         """
-        parts = self._at_added.split(text)  # Runs of text, with an added token between each two.
-        for index in range(1, len(parts), 2) if self._strips else ():
-            token = self._added[parts[index]]
-            if token.strips_left:
-                parts[index - 1] = parts[index - 1].rstrip(_ASCII_SPACE)
-            if token.strips_right:
-                parts[index + 1] = parts[index + 1].lstrip(_ASCII_SPACE)
+        parts = self._at_added.split(text)  # Runs of text alternate with added tokens.
+        if self._any_token_strips:
+            self._strip_around_added_tokens(parts)
         tokens = self._encode_lines(parts[0], Place.START)
-        place = Place.AFTER_TOKEN
         for added, run in zip(parts[1::2], parts[2::2], strict=True):
             tokens.append(self._added[added].id)
-            is_short = len(run) < _SHORTEST_SPLIT_RUN
-            tokens += self._cached_run(run, place) if is_short else self._encode_lines(run, place)
+            if len(run) < _SHORTEST_SPLIT_RUN:
+                tokens += self._cached_run(run, Place.AFTER_TOKEN)
+            else:
+                tokens += self._encode_lines(run, Place.AFTER_TOKEN)
         if add_bos and self.bos is not None:
             return [self.bos, *dropwhile(lambda token: token == self.bos, tokens)]
         return tokens
 
     def parts(self, text: str) -> list[tuple[str, bool]]:
-        """A prompt's text in pieces, each with whether `encode` takes it as markup."""
-        return [
-            (
-                part.replace(ESCAPE_MARK, ""),
-                bool(n % 2) and self._added[part].id in self._markup_ids,
-            )
-            for n, part in enumerate(self._at_added.split(text))
-            if part
-        ]
+        """Split a prompt into (text, is_special_token) pairs, as `encode` would."""
+        parts = []
+        for index, part in enumerate(self._at_added.split(text)):
+            if part:
+                is_special = index % 2 == 1 and self._added[part].id in self._special_ids
+                parts.append((part.replace(ESCAPE_MARK, ""), is_special))
+        return parts
+
+    def _strip_around_added_tokens(self, parts: list[str]) -> None:
+        for index in range(1, len(parts), 2):
+            token = self._added[parts[index]]
+            if token.strips_left:
+                parts[index - 1] = parts[index - 1].rstrip(_ASCII_SPACE)
+            if token.strips_right:
+                parts[index + 1] = parts[index + 1].lstrip(_ASCII_SPACE)
 
     def _encode_lines(self, run: str, place: Place) -> list[int]:
-        """A format of plain words makes the whole prompt one run, which no cache would hold."""
+        """Tokenise a long run line by line, so that unchanged lines come from the cache.
+
+        With a template that has no special tokens, the whole prompt is one run and changes every
+        turn.
+        """
         ends = _LINE_END.finditer(run) if self._lines_are_independent else ()
         tokens: list[int] = []
         for start, end in pairwise([0, *(match.end() for match in ends), len(run)]):
@@ -147,7 +162,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def _lines_are_independent(self) -> bool:
-        """Whether cutting at `_LINE_END` leaves the tokens as they are."""
+        """Whether splitting text at `_LINE_END` leaves its tokens unchanged."""
         if re.search(rb"\n[A-Za-z]", b"\0".join(self.pieces)):
             return False
         lines = ["One line.\n", "USER: 12\n", "and a word\n", "End"]
@@ -157,9 +172,9 @@ class Tokenizer(ABC):
     def _encode_run(self, run: str, place: Place) -> Sequence[int]:
         text = run.replace(ESCAPE_MARK, "")
         tokens = array("i", self._tokenize(text, place) if text else ())
-        if ESCAPE_MARK in run and not self._markup_ids.isdisjoint(tokens):
-            # The runtime matched markup although told not to: hand it the halves one by one.
-            first, *rest = self._at_markup.sub(rf"\1{ESCAPE_MARK}", text).split(ESCAPE_MARK)
+        if ESCAPE_MARK in run and not self._special_ids.isdisjoint(tokens):
+            # The runtime matched an escaped special token anyway. Split the text inside each one.
+            first, *rest = self._at_special.sub(rf"\1{ESCAPE_MARK}", text).split(ESCAPE_MARK)
             tokens = array("i", self._tokenize(first, place))
             for part in rest:
                 tokens.extend(self._tokenize(part, Place.AFTER_TEXT))
@@ -167,10 +182,14 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _tokenize(self, text: str, place: Place) -> Sequence[int]:
-        """The runtime's tokens for plain text, with no BOS or EOS."""
+        """Tokenise plain text with the runtime, adding no BOS or EOS."""
 
-    def _is_markup(self, token: AddedToken) -> bool:
-        """Some models leave their role tags unmarked, among ordinary tokens such as `<table>`."""
+    def _is_special(self, token: AddedToken) -> bool:
+        """Whether a token structures the prompt, so that user text must not produce it.
+
+        Some models do not flag their role tags as control tokens, and list them among ordinary
+        added tokens such as `<table>`.
+        """
         if token.control or _BARRED_TAG.fullmatch(token.text):
             return True
         is_tag = bool(_TAG.fullmatch(token.text)) and token.text not in THINK_TAGS
@@ -178,7 +197,7 @@ class Tokenizer(ABC):
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    """A pattern for the longest of `texts`, shaped as a trie: a model can have thousands."""
+    """A regex for the longest match among `texts`, built as a trie since there can be thousands."""
 
     def branches(tails: list[str]) -> str:
         groups = groupby(filter(None, tails), key=lambda tail: tail[0])

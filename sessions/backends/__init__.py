@@ -1,1 +1,1 @@
-"""Model runtimes behind one protocol, and finding and converting what they load."""
+"""Model runtimes behind one protocol, and the code that finds and converts models for them."""

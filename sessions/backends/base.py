@@ -1,6 +1,7 @@
-"""The back-end protocol: numbered slots of attention state, with no policy.
+"""The back-end protocol, and helpers that its implementations share.
 
-One thread makes every call on a back end, its loading included.
+A back end has numbered slots, each with its own KV cache, and makes no scheduling or caching
+decisions. A single thread loads it and makes every call on it.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,7 +28,7 @@ _LONGEST_DEFAULT_CONTEXT = 8192
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Tokens to append to a slot, and for how many of the last ones logits are wanted."""
+    """Tokens to append to a slot. Logits are returned for the last `outputs` of them."""
 
     slot: int
     tokens: Sequence[int]
@@ -35,47 +36,54 @@ class Chunk:
 
 
 class Backend(Protocol):
+    """A loaded model that runs forward passes over a fixed number of KV cache slots."""
+
     kind: str
-    """The `type` of replies."""
+    """The value of the `type` field in replies."""
     tokenizer: Tokenizer
     adapters: frozenset[str]
     slots: int
     context: int
     """Tokens that each slot can hold."""
     batch_size: int
-    """The most tokens in one step, over all chunks. At least `slots`."""
+    """The most tokens in one forward pass, over all chunks. At least `slots`."""
 
     def forward(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
-        """Run one step over distinct slots, and return an (outputs, vocabulary) array for each.
+        """Run one batch, and return an (outputs, vocabulary) array of logits for each chunk.
 
-        The caller may overwrite the arrays, which last until the next step.
-        After an exception the chunks' slots must be rewound to 0.
+        The chunks must be for distinct slots. The arrays are valid until the next call, and the
+        caller may overwrite them. After an exception, the chunks' slots must be rewound to 0.
         """
 
     def rewind(self, slot: int, keep: int) -> int:
-        """Keep at most `keep` tokens, and return how many remain, which may be 0."""
+        """Truncate a slot to at most `keep` tokens. Return how many remain, which may be 0."""
 
     def save(self, slot: int) -> memoryview:
-        """A copy of the slot's whole state."""
+        """Return a serialised copy of the slot's KV cache."""
 
     def load(self, slot: int, state: memoryview) -> None:
-        """Replace a slot's state by one saved under the same fingerprint, or raise ValueError."""
+        """Restore a KV cache saved under the same fingerprint, or raise ValueError."""
 
     def fingerprint(self, adapter: str = BASE_MODEL) -> str:
-        """A digest of everything that makes saved state valid."""
+        """A digest of everything that a saved KV cache depends on."""
 
     def close(self) -> None:
         """Free the model."""
 
 
 def context_length(settings: ModelSettings, trained: int, *, learned: bool = False) -> int:
-    """`trained` is 0 for a model that states none. `learned` positions end there, unlike RoPE's."""
+    """The context size of each slot: `--length`, or else the trained context up to a limit.
+
+    `trained` is 0 if the model does not state it. `learned` means learned position embeddings,
+    which unlike RoPE cannot go beyond the trained context.
+    """
     if learned and 0 < trained < settings.length:
         raise StartError(f"This model has only {trained} positions. Lower --length to that.")
     return settings.length or min(trained or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)
 
 
 def choose_cache(settings: ModelSettings, kinds: Mapping[str, T], runtime: str) -> T:
+    """Look up `--cache-type` among the KV cache types that a runtime supports."""
     name = {"fp16": "f16", "q8_0": "q8", "q4_0": "q4"}.get(settings.cache_type, settings.cache_type)
     if name not in kinds:
         raise StartError(f"{runtime} has no --cache-type {name}. Choose from: {', '.join(kinds)}.")
@@ -83,21 +91,22 @@ def choose_cache(settings: ModelSettings, kinds: Mapping[str, T], runtime: str) 
 
 
 def file_stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
-    """Stands for the files' content, which takes too long to hash at every start.
+    """Identify files by name, size and times, since hashing weights at every start is too slow.
 
-    No write leaves the change time as it was, even one that restores the modification time.
+    The ctime changes on every write, even if the mtime is restored afterwards.
     """
     stats = ((path.name, path.stat()) for path in sorted(paths))
     return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
 
 
 def folder_stamps(folder: Path) -> list[tuple[str, int, int, int]]:
+    """The `file_stamps` of the files in a checkpoint or adapter folder that affect the model."""
     suffixes = (".json", ".jinja", ".safetensors", ".bin", ".py")
     return file_stamps(f for f in folder.iterdir() if f.suffix in suffixes and f.is_file())
 
 
 def fingerprints(facts: object, adapters: Mapping[str, Path]) -> dict[str, str]:
-    """By adapter name, from all else that saved state depends on."""
+    """The KV cache fingerprint for each adapter name. `facts` covers everything but the adapter."""
     stamps = {n: folder_stamps(p) if p.is_dir() else file_stamps([p]) for n, p in adapters.items()}
     return {name: digest(facts, stamps.get(name)) for name in (BASE_MODEL, *adapters)}
 

@@ -1,4 +1,4 @@
-"""What this machine lets the process use."""
+"""Detects the CPU cores, memory and GPUs that this process may use."""
 
 import os
 from collections.abc import Iterator
@@ -7,9 +7,9 @@ from pathlib import Path
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores within the CPU affinity and the control group's quota.
+    """The number of physical cores within the CPU affinity and the cgroup's quota.
 
-    Compute threads spin while they wait for each other, so one too many costs more than it adds.
+    Compute threads spin while they wait for each other, so a surplus thread slows them all.
     """
     if hasattr(os, "sched_getaffinity"):
         allowed = os.sched_getaffinity(0)
@@ -21,32 +21,32 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def has_nvidia_gpu() -> bool:
-    """Whether the driver shows a card, which says nothing of a runtime's support for it."""
+    """Whether the NVIDIA driver exposes a GPU. A runtime may still be unable to use it."""
     return any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 def usable_memory(root: Path = Path("/")) -> int:
-    """Bytes of RAM, within the control group's limit."""
+    """Bytes of RAM, within the cgroup's limit."""
     names = ("memory.max", "memory.limit_in_bytes")
-    limits = [_read(folder / name) for folder in _groups(root, "memory") for name in names]
+    limits = [_read(folder / name) for folder in _cgroup_folders(root, "memory") for name in names]
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def _quotas(root: Path) -> list[int]:
-    """The whole CPUs that each control group allows."""
+    """The CPU quota of each enclosing cgroup, in whole CPUs."""
     quotas = []
-    for folder in _groups(root, "cpu"):
-        version_1 = [_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+    for folder in _cgroup_folders(root, "cpu"):
+        cgroup_v1 = [_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
         with suppress(ValueError):  # No such file, or "max".
-            quota, period = map(int, _read(folder / "cpu.max").split() or version_1)
+            quota, period = map(int, _read(folder / "cpu.max").split() or cgroup_v1)
             if quota > 0:
                 quotas.append(quota // period)
     return quotas
 
 
-def _groups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's control group and of each one above it."""
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and its ancestors."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

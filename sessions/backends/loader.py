@@ -1,4 +1,4 @@
-"""From the settings to a loaded back end."""
+"""Loads the back end, or only the tokenizer, that the settings ask for."""
 
 import gc
 import logging
@@ -21,13 +21,15 @@ log = logging.getLogger(__name__)
 
 
 def load_backend(settings: ModelSettings) -> Backend:
-    adapters = find_adapters(settings.lora)  # First: a typo should not wait for a download.
+    """Load the preferred back end, falling back to Transformers where that can help."""
+    # Check the adapters first, so that a typo is reported before a long download.
+    adapters = find_adapters(settings.lora)
     path = find_model(settings.model)
     first, *fallback = choices(path, settings)
     try:
         return _load(first, path, adapters, settings)
     except StartError as error:
-        # What llama.cpp fails on without declining it is broken, and would be for any back end.
+        # A llama.cpp error other than UnsupportedModel means broken files, which no back end loads.
         if not fallback or (first.backend == LLAMA and not isinstance(error, UnsupportedModel)):
             raise
         log.info("Not using %s: %s", first.backend, error)
@@ -36,7 +38,7 @@ def load_backend(settings: ModelSettings) -> Backend:
 
 
 def load_tokenizer(settings: ModelSettings) -> Tokenizer:
-    """With no weights, and no runtime for them."""
+    """Load only the tokenizer, without downloading or loading weights."""
     path = find_model(settings.model, weights=False)
     if path.is_file():
         from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
@@ -44,7 +46,7 @@ def load_tokenizer(settings: ModelSettings) -> Tokenizer:
         return LlamaTokenizer(path)
     if not path.is_dir():
         raise StartError(
-            f"The tokenizer of {settings.model} lies among its weights, which are not here. "
+            f"The tokenizer of {settings.model} is inside a GGUF file that is not downloaded. "
             "Give --model a copy of the file, or the hub id of the model that it was made from."
         )
     from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
@@ -59,12 +61,13 @@ def load_tokenizer(settings: ModelSettings) -> Tokenizer:
 
 
 def find_adapters(specs: Iterable[str]) -> dict[str, Path]:
-    """The paths behind `PATH` and `NAME=PATH`, by name."""
+    """Map adapter names to paths, given `--lora` values of the form `PATH` or `NAME=PATH`."""
     adapters: dict[str, Path] = {}
     for spec in specs:
         named = None if Path(spec).exists() else re.fullmatch(r"([^=/]+)=(.+)", spec, re.S)
         name, location = named.groups() if named else (DEFAULT_ADAPTER, spec)
-        path = Path(os.path.expanduser(location))  # noqa: PTH111 - Path's raises on ~nobody
+        # Path.expanduser raises on an unknown user.
+        path = Path(os.path.expanduser(location))  # noqa: PTH111
         if not path.exists():
             raise StartError(
                 f"The adapter {path} does not exist. Give --lora a PEFT folder or a GGUF adapter."
@@ -102,7 +105,7 @@ def _load(
 
 
 def _warn_of_unused(backend: str, settings: ModelSettings) -> None:
-    """A setting for one runtime says so at the start of its description."""
+    """Warn about flags for another back end. Their descriptions start with its name."""
     for setting in fields(ModelSettings):
         runtime = setting.metadata["description"].partition(":")[0].lower()
         is_set = getattr(settings, setting.name) != setting.default

@@ -1,4 +1,4 @@
-"""From what `--model` names to a GGUF file or a checkpoint folder on this machine."""
+"""Resolves `--model` to a local GGUF file or checkpoint folder, downloading it if needed."""
 
 import glob
 import os
@@ -13,7 +13,7 @@ from sessions.errors import RetryableStartError, StartError
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<file>.+))?", re.ASCII)
 _SPLIT_PART = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)")
-_FORMS = "Give --model a checkpoint folder, a .gguf file, OWNER/REPO or OWNER/REPO:FILE.gguf."
+_HINT = "Give --model a checkpoint folder, a .gguf file, OWNER/REPO or OWNER/REPO:FILE.gguf."
 _HUB_TIMEOUT_SECONDS = 30
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
@@ -29,7 +29,8 @@ TOKENIZER_FILES = (
     "vocab.*",
 )
 _SMALL_FILES = ("*config.json", "*.py", *TOKENIZER_FILES)
-# The first that a repository has is its weights. EXL2 and GPTQ use the loose safetensors names.
+# Weight files in order of preference: the first pattern that matches is used. The wildcard patterns
+# are for EXL2 and GPTQ repositories.
 _WEIGHTS = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -42,17 +43,19 @@ _WEIGHTS = (
 
 
 def find_model(name: str, *, weights: bool = True) -> Path:
-    """A .gguf file (the first part of a split one) or a checkpoint folder, fetched if need be.
+    """Return the path of a checkpoint folder or a .gguf file (the first part, if it is split).
 
-    Without `weights`, only what describes the model is fetched, so the path may lack them.
+    With `weights=False` only the configuration and tokenizer are downloaded, so a .gguf path may
+    not exist.
     """
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  # Path's own raises on an unknown user.
+    # Path.expanduser raises on an unknown user.
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
     try:
         if name and path.exists():
             return _local_model(path.absolute())
         hub_name = _HUB_NAME.fullmatch(name)
         if not hub_name or _is_gguf(hub_name["repo"]):
-            raise StartError(f"The model {str(path) if name else name!r} does not exist. {_FORMS}")
+            raise StartError(f"The model {str(path) if name else name!r} does not exist. {_HINT}")
         if not hub_name["file"] and path.parent.is_dir():
             raise StartError(
                 f"The folder {path.parent.absolute()} holds no {path.name}. Check the name; "
@@ -64,10 +67,11 @@ def find_model(name: str, *, weights: bool = True) -> Path:
 
 
 def model_alias(name: str) -> str:
-    """The default `model` of replies."""
+    """A short name for the model, which is the default `model` field of replies."""
     hub_name = _HUB_NAME.fullmatch(name)
     path = os.path.expanduser((hub_name and hub_name["file"]) or name)  # noqa: PTH111
-    last = Path(os.path.abspath(path)).name  # noqa: PTH100  # Names "." without following links.
+    # abspath gives "." a name and, unlike resolve, does not follow links.
+    last = Path(os.path.abspath(path)).name  # noqa: PTH100
     return Path(_SPLIT_PART.sub("", last)).stem if _is_gguf(last) else last
 
 
@@ -75,8 +79,8 @@ def _is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
-def _parts(name: str) -> list[str]:
-    """Every file of the GGUF model that `name` is a file of."""
+def _split_parts(name: str) -> list[str]:
+    """All file names of the GGUF model that `name` belongs to, which may be split into parts."""
     split = _SPLIT_PART.search(name)
     if not split:
         return [name]
@@ -85,8 +89,10 @@ def _parts(name: str) -> list[str]:
 
 
 def _gguf_models(files: Collection[str]) -> list[str]:
-    """One name for each model. A vision projector is not one."""
-    return sorted({_parts(file)[0] for file in files if _is_gguf(file) and "mmproj" not in file})
+    """The first file of each GGUF model among `files`, leaving out vision projectors."""
+    return sorted(
+        {_split_parts(file)[0] for file in files if _is_gguf(file) and "mmproj" not in file}
+    )
 
 
 def _local_model(path: Path) -> Path:
@@ -103,36 +109,36 @@ def _local_model(path: Path) -> Path:
         raise StartError(f"{path} holds several models: {', '.join(models)}. Give --model one.")
     if "adapter_config.json" in files:
         raise StartError(f"{path} is an adapter. Give it to --lora, and its base model to --model.")
-    raise StartError(f"{path} holds neither a config.json nor a .gguf file. {_FORMS}")
+    raise StartError(f"{path} holds neither a config.json nor a .gguf file. {_HINT}")
 
 
 def _local_gguf(path: Path) -> Path:
-    parts = [path.with_name(name) for name in _parts(path.name)]
+    parts = [path.with_name(name) for name in _split_parts(path.name)]
     for part in parts:
         if not part.is_file():
             raise StartError(f"The model's file {part} is missing. Put it there.")
         with part.open("rb") as file:
             if file.read(4) != b"GGUF":
-                raise StartError(f"{part} is not a GGUF file. {_FORMS}")
+                raise StartError(f"{part} is not a GGUF file. {_HINT}")
     return parts[0]
 
 
 def _hub_model(repo: str, gguf: str | None, weights: bool) -> Path:
     if gguf and not _is_gguf(gguf):
-        raise StartError(f"{gguf} is not the name of a .gguf file. {_FORMS}")
+        raise StartError(f"{gguf} is not the name of a .gguf file. {_HINT}")
     snapshot = _complete_snapshot(repo, gguf, weights) or _download(repo, gguf, weights)
-    return snapshot / _parts(gguf)[0] if gguf else snapshot
+    return snapshot / _split_parts(gguf)[0] if gguf else snapshot
 
 
 def _complete_snapshot(repo: str, gguf: str | None, weights: bool) -> Path | None:
-    """Judged by the listing that huggingface_hub keeps beside a download, with no network."""
+    """The cached download, if complete. Checked offline against huggingface_hub's file listing."""
     from huggingface_hub import constants, errors, get_cached_repo_tree
 
     cached = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
     try:
         snapshot = cached / "snapshots" / (cached / "refs" / "main").read_text().strip()
         if gguf:
-            needed = _parts(gguf)
+            needed = _split_parts(gguf)
         else:
             files = [file.path for file in get_cached_repo_tree(repo)]
             needed = _checkpoint_files(repo, files, snapshot.joinpath)
@@ -163,15 +169,15 @@ def _download(repo: str, gguf: str | None, weights: bool) -> Path:
 
 
 def _gguf_files(repo: str, files: Collection[str], gguf: str) -> list[str]:
-    if missing := [name for name in _parts(gguf) if name not in files]:
+    if missing := [name for name in _split_parts(gguf) if name not in files]:
         models = ", ".join(_gguf_models(files))
         advice = f"Choose one of: {models}." if models else f"It has no GGUF files; try -m {repo}."
         raise StartError(f"{repo} has no file {missing[0]}. {advice}")
-    return _parts(gguf)
+    return _split_parts(gguf)
 
 
 def _checkpoint_files(repo: str, files: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
-    """What a runtime would load, without the same weights in other formats."""
+    """The files to download: configuration, tokenizer, and the weights in one format only."""
     top = [file for file in files if "/" not in file]
     weights = next(filter(None, (_matching(top, [pattern]) for pattern in _WEIGHTS)), [])
     if not weights or "config.json" not in top:
@@ -179,8 +185,9 @@ def _checkpoint_files(repo: str, files: Collection[str], fetch: Callable[[str], 
     if weights[0].endswith(".index.json"):
         shards = _shards(repo, fetch(weights[0]))
         # An EXL2 repository often keeps the index of the model that it was made from.
-        stale = not set(shards) <= set(files)
-        weights += (stale and _matching(top, ["output*.safetensors"])) or shards
+        is_stale = not set(shards) <= set(files)
+        exl2_files = _matching(top, ["output*.safetensors"])
+        weights += exl2_files if is_stale and exl2_files else shards
     templates = [f for f in files if PurePosixPath(f).match("additional_chat_templates/*.jinja")]
     needed = [*_matching(top, _SMALL_FILES), *templates, *weights]
     if missing := [name for name in needed if name not in files]:
@@ -215,18 +222,18 @@ def _explain_hub_errors(repo: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The hub's transports share no base class.
-        kind = StartError if _is_final(error) else RetryableStartError
-        raise kind(f"Cannot download {repo}: {_explain(error)}") from error
+        kind = StartError if _is_permanent(error) else RetryableStartError
+        raise kind(f"Cannot download {repo}: {_describe_hub_error(error)}") from error
 
 
-def _is_final(error: Exception) -> bool:
+def _is_permanent(error: Exception) -> bool:
     from huggingface_hub import errors
 
     final = errors.RepositoryNotFoundError | errors.HFValidationError | errors.OfflineModeIsEnabled
     return isinstance(error, final) or isinstance(error.__cause__, final)
 
 
-def _explain(error: Exception) -> str:
+def _describe_hub_error(error: Exception) -> str:
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):

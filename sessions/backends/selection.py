@@ -1,4 +1,4 @@
-"""Which back ends to try for a model, and why."""
+"""Chooses which back ends to try for a model."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,12 +19,14 @@ LLAMA, EXLLAMA, TRANSFORMERS = "llama.cpp", "exllamav2", "transformers"
 
 
 class Choice(NamedTuple):
+    """A back end to try, with the reason to show in the log and in `sessions doctor`."""
+
     backend: str
     reason: str
 
 
 def choices(path: Path, settings: ModelSettings) -> list[Choice]:
-    """The first choice, then Transformers where that could stand in if the first one declines."""
+    """The preferred back end, followed by Transformers if that is a possible fallback."""
     if not path.is_dir():
         if settings.backend not in ("auto", LLAMA):
             raise StartError(f"{path} is a GGUF file, which needs --backend {LLAMA}.")
@@ -49,7 +51,7 @@ def choices(path: Path, settings: ModelSettings) -> list[Choice]:
 
 
 def _torch_has_cuda(settings: ModelSettings) -> bool:
-    """torch is imported only where there is a card, as that takes seconds."""
+    """Importing torch takes seconds, so look for an NVIDIA GPU first."""
     if settings.device == "cpu" or not hardware.has_nvidia_gpu() or not find_spec("torch"):
         return False
     from sessions.backends.torch_support import cuda_problem

@@ -1,4 +1,4 @@
-"""What the two back ends on torch share."""
+"""Helpers shared by the two back ends that run on torch: Transformers and ExLlamaV2."""
 
 from collections.abc import Mapping
 
@@ -35,10 +35,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or any(p in str(error) for p in phrases)
 
 
-def too_little_memory(settings: ModelSettings, also: str) -> StartError:
+def too_little_memory(settings: ModelSettings, advice: str) -> StartError:
     return StartError(
         f"There is too little video memory for {settings.model} and {settings.slots} slots. "
-        f"Lower --length or --slots, {also}, or use a smaller model."
+        f"Lower --length or --slots, {advice}, or use a smaller model."
     )
 
 
@@ -47,7 +47,7 @@ def one_line(error: BaseException) -> str:
 
 
 def pack(tensors: Mapping[str, torch.Tensor]) -> memoryview:
-    """A slot's state as safetensors, which runs no code when it is read."""
+    """Serialise a KV cache as safetensors, which unlike pickle runs no code when loaded."""
     copies = {
         name: t.to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, t in tensors.items()
@@ -59,13 +59,13 @@ def unpack(state: memoryview) -> dict[str, torch.Tensor]:
     try:
         return safetensors.torch.load(bytes(state))
     except SafetensorError as error:
-        raise ValueError(f"the state is damaged: {error}") from None
+        raise ValueError(f"the saved KV cache is damaged: {error}") from None
 
 
 def restore(views: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]) -> None:
-    """Copy saved tensors into the parts of a cache that they came from."""
+    """Copy saved tensors into `views`, which are the matching slices of a KV cache."""
     layouts = [{name: (t.shape, t.dtype) for name, t in each.items()} for each in (views, saved)]
     if layouts[0] != layouts[1]:
-        raise ValueError("the state is of another cache")
+        raise ValueError("the saved KV cache has another layout")
     for name, view in views.items():
         view.copy_(saved[name])

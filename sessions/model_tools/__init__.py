@@ -1,1 +1,1 @@
-"""Commands for the people who prepare and check a model."""
+"""Commands that prepare and evaluate a model: to-safetensors, merge-lora and humaneval."""

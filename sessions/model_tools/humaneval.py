@@ -1,4 +1,4 @@
-"""Completing HumanEval's functions in batches."""
+"""The `humaneval` command: generates completions for HumanEval problems in batches."""
 
 import io
 import json
@@ -24,8 +24,8 @@ from sessions.errors import StartError
 from sessions.model_tools.humaneval_files import Problems, resume
 from sessions.model_tools.progress import bars
 
-_LEAST_CONTEXT = 1024
-_CHARACTERS_PER_TOKEN = 2.2  # Few enough for code under any tokenizer.
+_MIN_CONTEXT = 1024
+_CHARACTERS_PER_TOKEN = 2.2  # A low estimate for code, under any tokenizer.
 _LINE_AT_MARGIN = re.compile(r"^[^\s#]|(?<=\n\n)#", re.M)
 
 
@@ -37,17 +37,17 @@ def run(
     samples: int,
     limit: int | None,
 ) -> str:
-    """Returns a line to report."""
+    """Append the missing samples to `output`, and return a summary line."""
     done = resume(output, problems)
-    wanted = [id for id in list(problems)[:limit] for _ in range(samples - done[id])]
+    wanted = [task_id for task_id in list(problems)[:limit] for _ in range(samples - done[task_id])]
     if not wanted:
         return f"{output} has its {done.total()} samples already."
-    longest = max(len(problems[id]["prompt"]) for id in wanted) / _CHARACTERS_PER_TOKEN
-    length = settings.length or max(int(longest) + fields["max_length"], _LEAST_CONTEXT)
+    longest = max(len(problems[task_id]["prompt"]) for task_id in wanted) / _CHARACTERS_PER_TOKEN
+    length = settings.length or max(int(longest) + fields["max_length"], _MIN_CONTEXT)
     settings = replace(
         settings, length=length, state_ram=0, state_disk=0, chunk=settings.batch_size
     )
-    # The engine closes first, which ends the threads that wait for it.
+    # The engine closes before the pool, which releases the threads that wait on it.
     with (
         ThreadPoolExecutor(settings.slots + 2) as pool,
         closing(LocalEngine(partial(load_backend, settings), settings)) as engine,
@@ -59,8 +59,13 @@ def run(
         params = ParamResolver(engine.model, fields).resolve(
             {"stream": True, "token_healing": True}
         )
-        prompts = {id: _tokens(engine, id, problems[id]["prompt"], params) for id in wanted}
-        futures = {pool.submit(_complete, engine, prompts[id], params): id for id in wanted}
+        prompts = {
+            task_id: _tokens(engine, task_id, problems[task_id]["prompt"], params)
+            for task_id in wanted
+        }
+        futures = {
+            pool.submit(_complete, engine, prompts[task_id], params): task_id for task_id in wanted
+        }
         for future in progress.track(as_completed(futures), len(futures), description="Completing"):
             sample = {"task_id": futures[future], "completion": future.result()}
             print(json.dumps(sample), file=out, flush=True)
@@ -71,7 +76,7 @@ def run(
 
 
 def function_end(body: str) -> int | None:
-    """Where the first line starts that is no longer the function's."""
+    """The offset of the first line after the function's body, or None if it has not ended."""
     for line in _LINE_AT_MARGIN.finditer(body):
         try:
             deque(tokenize.generate_tokens(io.StringIO(body[: line.start()]).readline), maxlen=0)
@@ -82,14 +87,16 @@ def function_end(body: str) -> int | None:
     return None
 
 
-def _tokens(engine: Engine, id: str, prompt: str, params: SamplingParams) -> Sequence[int]:
+def _tokens(engine: Engine, task_id: str, prompt: str, params: SamplingParams) -> Sequence[int]:
     tokenizer, context = engine.model.tokenizer, engine.model.context
     tokens = tokenizer.encode(tokenizer.escape(prompt), add_bos=tokenizer.wants_bos)
     if not tokens:
-        raise StartError(f"The prompt of {id!r} is empty.")
+        raise StartError(f"The prompt of {task_id!r} is empty.")
     if (needed := len(tokens) + max(params.max_length, 1)) > context:
         advice = "Raise --length, or lower --max-new-tokens."
-        raise StartError(f"{id!r} needs {needed} tokens, and the context holds {context}. {advice}")
+        raise StartError(
+            f"{task_id!r} needs {needed} tokens, and the context holds {context}. {advice}"
+        )
     return tokens
 
 

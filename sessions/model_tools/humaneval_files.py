@@ -1,4 +1,4 @@
-"""HumanEval's problems, and the file of samples."""
+"""Reads HumanEval problems, and reads or resumes a file of samples."""
 
 import gzip
 import json
@@ -12,8 +12,11 @@ from sessions.validation import whole_characters
 
 Problems = dict[str, dict[str, Any]]
 
+_GZIP_MAGIC = b"\x1f\x8b"
+
 
 def read_problems(file: Path | None, *, plus: bool) -> Problems:
+    """The problems by task id, from `file` or else from the HumanEval or HumanEval+ package."""
     if plus and not file:
         from evalplus.data import get_human_eval_plus
 
@@ -28,11 +31,11 @@ def read_problems(file: Path | None, *, plus: bool) -> Problems:
         file = Path(HUMAN_EVAL)
     data = file.read_bytes()
     try:
-        records = _records(
-            gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data, file, "prompt"
-        )
+        if data.startswith(_GZIP_MAGIC):
+            data = gzip.decompress(data)
     except (OSError, EOFError, zlib.error) as error:
         raise StartError(f"Cannot unpack {file}: {error}.") from None
+    records = _records(data, file, "prompt")
     problems = {record["task_id"]: record for record in records}
     if not problems or len(problems) < len(records):
         raise StartError(f"{file} should have problems, each with a task_id of its own.")
@@ -40,23 +43,24 @@ def read_problems(file: Path | None, *, plus: bool) -> Problems:
 
 
 def resume(file: Path, problems: Problems) -> Counter[str]:
-    """Counts each problem's samples, and leaves the file ready for more."""
+    """Count the existing samples of each problem, and prepare the file for appending."""
     if file.suffix == ".gz":
         raise StartError(f"{file} would not be compressed, but the scorer would take it to be.")
-    found = file.read_bytes() if file.exists() else b""
-    last = found.rpartition(b"\n")[2]
+    content = file.read_bytes() if file.exists() else b""
+    last_line = content.rpartition(b"\n")[2]
     try:
-        json.loads(last)
+        json.loads(last_line)
     except ValueError:
-        is_torn = b'{"task_id": '.startswith(last[:12])  # An interruption cut it short.
-        found = found[: len(found) - len(last) * is_torn]
-    counts = Counter(record["task_id"] for record in _records(found, file, "completion"))
+        if b'{"task_id": '.startswith(last_line[:12]):  # An interrupted write left half a sample.
+            content = content.removesuffix(last_line)
+    counts = Counter(record["task_id"] for record in _records(content, file, "completion"))
     if foreign := next((id for id in counts if id not in problems), None):
         raise StartError(f"{file} has samples of another problem, {foreign!r}. Choose another -o.")
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("ab") as out:
-        out.truncate(len(found))
-        out.write(b"\n" if found and not found.endswith(b"\n") else b"")
+        out.truncate(len(content))
+        if content and not content.endswith(b"\n"):
+            out.write(b"\n")
     return counts
 
 
@@ -68,13 +72,18 @@ def _records(data: bytes, file: Path, text_key: str) -> list[dict[str, Any]]:
     records = []
     for number, line in enumerate(data.splitlines(), 1):
         try:
-            if text := line.decode("utf-8-sig").strip():
-                records.append(record := whole_characters(json.loads(text), text))
-                if not (
-                    isinstance(record["task_id"], str | int) and isinstance(record[text_key], str)
-                ):
-                    raise TypeError
-        except (ValueError, LookupError, TypeError, RecursionError):
+            text = line.decode("utf-8-sig").strip()
+            if not text:
+                continue
+            record = whole_characters(json.loads(text), text)
+        except (ValueError, RecursionError):
+            record = None
+        if not (
+            isinstance(record, dict)
+            and isinstance(record.get("task_id"), str | int)
+            and isinstance(record.get(text_key), str)
+        ):
             shape = f"a JSON object in UTF-8, with task_id and {text_key}"
-            raise StartError(f"Line {number} of {file} should be {shape}.") from None
+            raise StartError(f"Line {number} of {file} should be {shape}.")
+        records.append(record)
     return records

@@ -1,4 +1,4 @@
-"""Handing samples to the official scorers, which run them in processes with time limits."""
+"""Scores samples with the official scorers, which run them in subprocesses with time limits."""
 
 import json
 import os
@@ -28,18 +28,17 @@ _NEEDED_FOR_PLUS = (*_NEEDED, "contract", "canonical_solution", "base_input", "p
 
 
 def check(problems: Problems, *, plus: bool) -> None:
-    """Before the samples are made, which takes long."""
+    """Check that scoring is possible, before the slow generation of samples starts."""
     if plus:
         import_module("evalplus")
-    for id, problem in problems.items():
-        if missing := [
-            key for key in (_NEEDED_FOR_PLUS if plus else _NEEDED) if key not in problem
-        ]:
-            raise StartError(f"The problem {id!r} has no {missing[0]}, which the scorer needs.")
+    for task_id, problem in problems.items():
+        for key in _NEEDED_FOR_PLUS if plus else _NEEDED:
+            if key not in problem:
+                raise StartError(f"The problem {task_id!r} has no {key}, which the scorer needs.")
 
 
 def score(problems: Problems, output: Path, *, plus: bool) -> None:
-    """In a scratch folder with only the attempted problems, so that no earlier result is reused."""
+    """Score the attempted problems in a temporary folder, so that no cached result is reused."""
     samples = read_samples(output)
     attempted = [problems[id] for id in dict.fromkeys(sample["task_id"] for sample in samples)]
     program = (_EVALPLUS if plus else _HUMAN_EVAL).format(cores=usable_cores())
@@ -48,20 +47,15 @@ def score(problems: Problems, output: Path, *, plus: bool) -> None:
         for name, records in (("samples.jsonl", samples), ("problems.jsonl", attempted)):
             (folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
         print(f"Scoring {len(samples)} samples of {len(attempted)} problems.", flush=True)
-        # The model's code has no business with keys and tokens.
-        kept = {
-            k: v
-            for k, v in os.environ.items()
-            if k.startswith(("PATH", "PYTHON", "HOME", "LD_", "EVALPLUS_"))
-        }
-        environment = kept | {"HUMANEVAL_OVERRIDE_PATH": str(folder / "problems.jsonl")}
+        # Generated code must not see API keys or tokens in the environment.
+        prefixes = ("PATH", "PYTHON", "HOME", "LD_", "EVALPLUS_")
+        allowed = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
+        environment = allowed | {"HUMANEVAL_OVERRIDE_PATH": str(folder / "problems.jsonl")}
         command = [sys.executable, "-c", program]
-        if subprocess.run(
-            command, cwd=folder, env=environment, stdin=subprocess.DEVNULL
-        ).returncode:
+        scorer = subprocess.run(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL)
+        if scorer.returncode:
             raise StartError(f"The scorer failed; the cause is above. {output} is unchanged.")
         results = next(folder.glob("samples*results.json*"))
-        shutil.copyfile(
-            results, kept_at := output.with_name(output.stem + results.name.removeprefix("samples"))
-        )
-        print(f"Each sample's result is in {kept_at}.")
+        results_copy = output.with_name(output.stem + results.name.removeprefix("samples"))
+        shutil.copyfile(results, results_copy)
+        print(f"Each sample's result is in {results_copy}.")

@@ -1,4 +1,4 @@
-"""Merging a PEFT adapter into the weights of its base."""
+"""The `merge-lora` command: merges a PEFT adapter into its base model's weights."""
 
 import logging
 import os
@@ -35,7 +35,7 @@ def merge(base: ModelSettings, adapter: Path, output: Path, *, force: bool) -> N
     with explain_errors(folder):
         if folder.is_file() or quantisation(folder, read_json(folder / "config.json")):
             raise StartError(f"{base.model} is GGUF or quantised. Give -m the plain checkpoint.")
-    if named and not force and _is_another(named, base.model, folder):
+    if named and not force and _is_different_base(named, base.model, folder):
         raise StartError(
             f"The adapter was trained on {named!r}, not on {base.model!r}. "
             "Give -m that model, or add --force."
@@ -43,7 +43,7 @@ def merge(base: ModelSettings, adapter: Path, output: Path, *, force: bool) -> N
     with bars() as progress:
         task = progress.add_task("Loading", total=3)
         model = loading.load_model(folder, base, "cpu", "none", dtype="auto")
-        _make_room_for_new_tokens(model, adapter)
+        _resize_embeddings(model, adapter)
         tuned = loading.Adapters(model, {DEFAULT_ADAPTER: adapter})
         progress.update(task, advance=1, description="Merging")
         tuned.choose(DEFAULT_ADAPTER)
@@ -53,43 +53,42 @@ def merge(base: ModelSettings, adapter: Path, output: Path, *, force: bool) -> N
         progress.update(task, advance=1)
 
 
-def _is_another(named: str, given: str, folder: Path) -> bool:
-    """Models of one shape differ only in their weights or their names, where either is at hand."""
-    ours, theirs = _a_matrix(folder), None
-    if ours and Path(named).is_dir():
-        theirs = _a_matrix(Path(named), ours[0])
-    if ours and theirs:
-        return ours[1].shape != theirs[1].shape or not torch.allclose(
-            ours[1], theirs[1], 0.01, 1e-4
-        )
+def _is_different_base(named: str, given: str, folder: Path) -> bool:
+    """Whether the adapter's base, `named`, differs from the model `given`.
+
+    Compares a weight matrix if both models are local, and otherwise their names.
+    """
+    if Path(named).is_dir() and (sample := _sample_matrix(folder)):
+        name, ours = sample
+        if counterpart := _sample_matrix(Path(named), name):
+            _, theirs = counterpart
+            return ours.shape != theirs.shape or not torch.allclose(ours, theirs, 0.01, 1e-4)
     if model_alias(named).lower() == model_alias(given).lower():
         return False
-    if Path(given).expanduser().exists() or named.startswith(
-        ("/", ".")
-    ):  # A folder can have any name.
+    # A local folder can have any name, so a different name proves nothing.
+    if Path(given).expanduser().exists() or named.startswith(("/", ".")):
         log.warning("The adapter names the base %r. Only its shapes can be checked.", named)
         return False
     return True
 
 
-def _a_matrix(folder: Path, wanted: str | None = None) -> tuple[str, torch.Tensor] | None:
-    """The last one by name, which is in a layer: those change in any fine-tune."""
+def _sample_matrix(folder: Path, wanted: str | None = None) -> tuple[str, torch.Tensor] | None:
+    """A weight matrix from inside a layer, since any fine-tune changes those, and its name."""
     for path in sorted(folder.glob("model*.safetensors")):
         try:
             with safe_open(path, "pt") as file:
                 for name in sorted(file.keys(), reverse=True):
-                    is_in_layer = len(file.get_slice(name).get_shape()) == 2 and any(
-                        map(str.isdigit, name)
-                    )
-                    if is_in_layer and wanted in (None, name):
+                    is_matrix = len(file.get_slice(name).get_shape()) == 2
+                    has_layer_number = any(map(str.isdigit, name))
+                    if is_matrix and has_layer_number and wanted in (None, name):
                         return name, file.get_tensor(name).float()
         except SafetensorError:
-            continue  # Loading says what is wrong with it.
+            continue  # Loading the model will report the damaged file.
     return None
 
 
-def _make_room_for_new_tokens(model: Any, adapter: Path) -> None:
-    """An adapter that was trained with further tokens brings whole embeddings."""
+def _resize_embeddings(model: Any, adapter: Path) -> None:
+    """Match the embedding table of an adapter that was trained with extra tokens."""
     embeddings = model.get_input_embeddings()
     name = next(name for name, module in model.named_modules() if module is embeddings)
     try:
@@ -105,7 +104,8 @@ def _make_room_for_new_tokens(model: Any, adapter: Path) -> None:
 def _merged(tuned: Any, model: Any) -> Any:
     is_tied = getattr(model.config.get_text_config(), "tie_word_embeddings", False)
     head = model.get_output_embeddings()
-    if is_tied and head is not None:  # Or a change to either would show in both.
+    # Untie the output layer, or merging into it would also change the embeddings.
+    if is_tied and head is not None:
         for layer in (m for m in head.modules() if isinstance(m, torch.nn.Linear)):
             layer.weight = torch.nn.Parameter(layer.weight.clone(), requires_grad=False)
     try:
@@ -123,7 +123,7 @@ def _merged(tuned: Any, model: Any) -> Any:
 
 
 def _write(model: Any, output: Path, *sources: Path) -> None:
-    """Of the tokenizers in `sources`, the later one wins."""
+    """Save the model with the tokenizer files of `sources`. Later sources override earlier ones."""
     partial = output / _PARTIAL
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -131,7 +131,7 @@ def _write(model: Any, output: Path, *sources: Path) -> None:
         model.save_pretrained(partial, max_shard_size="5GB")
         for source in sources:
             _copy_tokenizer(source, partial)
-        # Without config.json, what an interruption leaves is not taken for a model.
+        # Move config.json last, so that an interrupted run does not leave a loadable model.
         for file in sorted(partial.iterdir(), key=lambda file: file.name == "config.json"):
             if file.is_file():
                 shutil.copymode(partial / "config.json", file)
@@ -143,13 +143,14 @@ def _write(model: Any, output: Path, *sources: Path) -> None:
 
 
 def _copy_tokenizer(source: Path, target: Path) -> None:
-    """Saving it again would change some of its files."""
+    """Copy the files unchanged, since loading and saving a tokenizer would alter some."""
     with explain_errors(source):
         config = read_json(source / "tokenizer_config.json", optional=True)
-    if config.get("chat_template"):  # An earlier source's file would take its place.
+    if config.get("chat_template"):  # A template file from an earlier source would take precedence.
         for file in target.glob("chat_template.*"):
             file.unlink()
     for pattern in (*TOKENIZER_FILES, "*token*.py", "additional_chat_templates/*.jinja"):
         for file in source.glob(pattern):
-            (copy := target / file.relative_to(source)).parent.mkdir(exist_ok=True)
+            copy = target / file.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)

@@ -1,4 +1,4 @@
-"""Reading PyTorch's pickled weights without running their code."""
+"""Reads pickled PyTorch weights without running any code in them."""
 
 import pickle
 import re
@@ -15,33 +15,33 @@ from sessions.errors import StartError
 
 Tensors = dict[str, torch.Tensor]
 
-ADAPTER = "adapter_model.bin"
+ADAPTER_FILE = "adapter_model.bin"
 
 
-class Pickles:
-    """One set of weights: a file, or the shards of an index."""
+class PickledWeights:
+    """One set of pickled weights. `entry` is the single .bin file, or the index of its shards."""
 
     def __init__(self, entry: Path) -> None:
-        self.entry, self.is_sharded = entry, entry.suffix == ".json"
+        self.entry = entry
+        self.is_sharded = entry.suffix == ".json"
         self.metadata: dict[str, Any] = {}
-        self._places: dict[str, str] = {}
+        self._weight_map: dict[str, str] = {}
         if self.is_sharded:
             with explain_errors(entry.parent):
                 index = read_json(entry)
-                self._places, self.metadata = (
-                    dict(index["weight_map"]),
-                    dict(index.get("metadata") or {}),
-                )
-                # These files may be deleted, so they must be the folder's own.
-                if not self._places or not all(
-                    re.fullmatch(r"[^/]+\.bin", n) for n in self._places.values()
-                ):
-                    raise StartError(f"{entry} should name .bin files that lie beside it.")
-        self.files = [entry.with_name(name) for name in sorted({*self._places.values()})] or [entry]
+            self._weight_map = index["weight_map"]
+            self.metadata = index.get("metadata") or {}
+            # `--delete` removes these files, so they must be inside the folder.
+            shards = self._weight_map.values()
+            if not shards or not all(re.fullmatch(r"[^/]+\.bin", shard) for shard in shards):
+                raise StartError(f"{entry} should name .bin files that lie beside it.")
+        self.files = [entry.with_name(name) for name in sorted({*self._weight_map.values()})] or [
+            entry
+        ]
 
     @classmethod
-    def find(cls, folder: Path) -> list["Pickles"]:
-        names = ("pytorch_model.bin.index.json", "pytorch_model.bin", ADAPTER)
+    def find(cls, folder: Path) -> list["PickledWeights"]:
+        names = ("pytorch_model.bin.index.json", "pytorch_model.bin", ADAPTER_FILE)
         found = [folder / name for name in names if (folder / name).exists()]
         if [entry.name for entry in found[:2]] == list(names[:2]):
             raise StartError(f"{folder} has both {names[0]} and {names[1]}. Move one away.")
@@ -49,31 +49,30 @@ class Pickles:
 
     def read(self, file: Path) -> Tensors:
         tensors = _load(file)
-        listed = (name for name, place in self._places.items() if place == file.name)
+        listed = (name for name, shard in self._weight_map.items() if shard == file.name)
         if missing := next((name for name in listed if name not in tensors), None):
             raise StartError(f"{file} lacks {missing!r}, which its index lists. Download it again.")
         return tensors
 
-    def elsewhere(self, name: str) -> torch.Tensor | None:
-        """A tensor of any shard."""
-        file = self.entry.with_name(self._places[name]) if name in self._places else None
+    def find_tensor(self, name: str) -> torch.Tensor | None:
+        """Load a tensor from whichever shard holds it."""
+        file = self.entry.with_name(self._weight_map[name]) if name in self._weight_map else None
         return _load(file).get(name) if file and file.exists() else None
 
 
 def _load(file: Path) -> Tensors:
-    """Mapped where the format allows, so that it takes no memory of its own."""
+    """Load a file's tensors, memory-mapped if its format allows."""
     try:
         with warnings.catch_warnings(action="ignore"):
             content = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-    except Exception as error:  # Its failures share no base class.
-        code = isinstance(error, pickle.UnpicklingError) and re.search(
-            r"GLOBAL ([\w.]+)", str(error)
-        )
-        if code:
+    except pickle.UnpicklingError as error:
+        if code := re.search(r"GLOBAL ([\w.]+)", str(error)):
             raise StartError(f"{file} would run code ({code[1]}), so it is not loaded.") from None
-        is_pickle = isinstance(error, pickle.UnpicklingError)
-        cause = "it is not a file of tensors" if is_pickle else one_line(error)
-        raise StartError(f"Cannot read {file}: {cause}. Download it again.") from None
+        raise StartError(
+            f"Cannot read {file}: it is not a file of tensors. Download it again."
+        ) from None
+    except Exception as error:  # torch.load's other errors share no base class.
+        raise StartError(f"Cannot read {file}: {one_line(error)}. Download it again.") from None
     if isinstance(content, dict) and isinstance(content.get("state_dict"), dict):
         content = content["state_dict"]
     if not isinstance(content, dict) or not content:

@@ -1,11 +1,11 @@
-"""One look for all the tools' progress bars."""
+"""The progress bar that the model tools share."""
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 
 def bars() -> Progress:
-    """On standard error, so that results can be piped."""
+    """Progress bars on standard error, so that standard output can be piped."""
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),

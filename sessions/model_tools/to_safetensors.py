@@ -1,4 +1,4 @@
-"""From pickled weights to safetensors. No original goes until all have been compared."""
+"""The `to-safetensors` command: converts pickled weights and verifies the result."""
 
 import json
 import shutil
@@ -12,20 +12,24 @@ from safetensors.torch import save_file
 
 from sessions.backends.checkpoint.files import sync
 from sessions.errors import StartError
-from sessions.model_tools.pickles import Pickles, Tensors
+from sessions.model_tools.pickles import PickledWeights, Tensors
 from sessions.model_tools.progress import bars
-from sessions.model_tools.ties import Ties
+from sessions.model_tools.ties import TiedWeights
 
-_ORIGIN = "converted_from"  # In a file's metadata. It marks what a later run may replace.
+# A metadata key that marks our own output, which a later run may replace.
+_ORIGIN = "converted_from"
 _TIED = "tied"
 _SCRATCH = ".safetensors-partial"
 
 
 def convert(folder: Path, dtype: str, *, delete: bool) -> Iterator[str]:
-    """Gives the lines to report."""
+    """Convert all pickled weights in `folder`, yielding lines to print.
+
+    With `delete`, the originals are removed only after every new file is verified.
+    """
     if not folder.is_dir():
         raise StartError(f"{folder} is not a folder. Give -m the one that holds the weights.")
-    if not (found := Pickles.find(folder)):
+    if not (found := PickledWeights.find(folder)):
         if not any(folder.glob("*.safetensors")):
             raise StartError(
                 f"{folder} has no pytorch_model.bin, index of shards or adapter_model.bin."
@@ -36,8 +40,10 @@ def convert(folder: Path, dtype: str, *, delete: bool) -> Iterator[str]:
         yield from _convert_set(pickles, None if dtype == "keep" else getattr(torch, dtype))
     if delete and found:
         sync(folder)
-        for file in (file for each in found for file in (*each.files, each.entry)):
-            file.unlink(missing_ok=True)  # An index goes last, as it shows what is left to delete.
+        for pickles in found:
+            # Delete the index last, so that an interrupted run can find the remaining shards.
+            for file in (*pickles.files, pickles.entry):
+                file.unlink(missing_ok=True)
         yield "Deleted the originals."
 
 
@@ -45,39 +51,45 @@ def _new_path(file: Path) -> Path:
     return file.with_name(file.name.removeprefix("pytorch_").replace(".bin", ".safetensors"))
 
 
-def _convert_set(pickles: Pickles, dtype: torch.dtype | None) -> list[str]:
+def _convert_set(pickles: PickledWeights, dtype: torch.dtype | None) -> list[str]:
     present = [file for file in pickles.files if file.exists()]
-    gone = [file for file in pickles.files if file not in present]
-    # Unless an earlier run was interrupted while it deleted them.
-    if gone and not all(_new_path(file).exists() for file in (*gone, pickles.entry)):
-        raise StartError(f"The shard {gone[0]} is missing. Download it again.")
-    places: dict[str, str] = {}
-    ties, size = Ties(pickles), 0
+    missing_shards = [file for file in pickles.files if file not in present]
+    # Missing shards are fine if an earlier run converted them and was interrupted while deleting.
+    if missing_shards and not all(
+        _new_path(file).exists() for file in (*missing_shards, pickles.entry)
+    ):
+        raise StartError(f"The shard {missing_shards[0]} is missing. Download it again.")
+    weight_map: dict[str, str] = {}
+    ties = TiedWeights(pickles)
+    size = 0
     with bars() as progress:
         for file in progress.track(present, description=f"Converting {pickles.entry.name}"):
             sizes = _convert_file(pickles.read(file), file, ties, dtype)
-            places |= dict.fromkeys(sizes, _new_path(file).name)
+            weight_map |= dict.fromkeys(sizes, _new_path(file).name)
             size += sum(sizes.values())
-    if pickles.is_sharded and not gone:
-        index = {"metadata": pickles.metadata | {"total_size": size}, "weight_map": places}
+    if pickles.is_sharded and not missing_shards:
+        index = {"metadata": pickles.metadata | {"total_size": size}, "weight_map": weight_map}
         with _atomically(_new_path(pickles.entry), like=pickles.entry) as partial:
             partial.write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-    return [f"{_new_path(pickles.entry)} has passed the comparison, with {len(places)} tensors."]
+    return [
+        f"{_new_path(pickles.entry)} has passed the comparison, with {len(weight_map)} tensors."
+    ]
 
 
 def _convert_file(
-    tensors: Tensors, file: Path, ties: Ties, dtype: torch.dtype | None
+    tensors: Tensors, file: Path, ties: TiedWeights, dtype: torch.dtype | None
 ) -> dict[str, int]:
-    """Returns the bytes of each tensor that is stored."""
-    target, tied = _new_path(file), ties.among(tensors)
+    """Convert one file, and return the size in bytes of each stored tensor."""
+    target = _new_path(file)
+    tied = ties.find(tensors)
     if target.exists():
-        if (sizes := _compared(target, tensors, tied, dtype)) is not None:
+        if (sizes := _verify(target, tensors, tied, dtype)) is not None:
             return sizes
         if _metadata(target).get(_ORIGIN) != file.name:
             raise StartError(f"{target} exists and holds other weights. Move it away first.")
     with _atomically(target, like=file) as partial:
         _write(partial, tensors, tied, dtype, file.name)
-        if (sizes := _compared(partial, tensors, tied, dtype)) is None:
+        if (sizes := _verify(partial, tensors, tied, dtype)) is None:
             raise StartError(f"{target} did not read back as it was written. Check the disk.")
     return sizes
 
@@ -85,11 +97,15 @@ def _convert_file(
 def _write(
     path: Path, tensors: Tensors, tied: dict[str, str], dtype: torch.dtype | None, origin: str
 ) -> None:
-    stored, storages = {}, set()
-    for name in (name for name in tensors if name not in tied):
-        tensor = _cast(name, tensors[name], dtype)
-        is_shared = (storage := tensor.untyped_storage().data_ptr()) in storages
-        stored[name] = tensor.clone() if is_shared else tensor
+    stored = {}
+    storages = set()
+    for name, original in tensors.items():
+        if name in tied:
+            continue
+        tensor = _cast(name, original, dtype)
+        storage = tensor.untyped_storage().data_ptr()
+        # safetensors refuses tensors that share memory.
+        stored[name] = tensor.clone() if storage in storages else tensor
         storages.add(storage)
     try:
         save_file(stored, path, {"format": "pt", _ORIGIN: origin, _TIED: json.dumps(tied)})
@@ -98,7 +114,7 @@ def _write(
 
 
 def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    """Floats of 8 bits are quantised weights, and stay as integers do."""
+    """Cast floats to `dtype`. Integers and 8-bit floats, which are quantised, stay unchanged."""
     if dtype in (None, tensor.dtype) or not tensor.is_floating_point() or tensor.itemsize == 1:
         return tensor.contiguous()
     cast = tensor.to(dtype).contiguous()
@@ -109,10 +125,10 @@ def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.T
     return cast
 
 
-def _compared(
+def _verify(
     path: Path, tensors: Tensors, tied: dict[str, str], dtype: torch.dtype | None
 ) -> dict[str, int] | None:
-    """The bytes of each tensor in `path`, or None unless it is their conversion bit for bit."""
+    """If `path` matches `tensors` bit for bit, return each tensor's size in bytes, else None."""
     sizes = {}
     try:
         left_out = {*tied, *json.loads(_metadata(path).get(_TIED, "{}"))}
@@ -120,15 +136,21 @@ def _compared(
             if set(names := file.keys()) != tensors.keys() - left_out:
                 return None
             for name in names:
-                written, expected = file.get_tensor(name), _cast(name, tensors[name], dtype)
-                bits = (each.reshape(-1).view(torch.uint8) for each in (written, expected))
-                is_alike = (written.dtype, written.shape) == (expected.dtype, expected.shape)
-                if not (is_alike and (not written.numel() or torch.equal(*bits))):
+                written = file.get_tensor(name)
+                if not _same_bits(written, _cast(name, tensors[name], dtype)):
                     return None
                 sizes[name] = written.nbytes
     except (SafetensorError, ValueError):
         return None
     return sizes
+
+
+def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    if not a.numel():
+        return True
+    return torch.equal(a.reshape(-1).view(torch.uint8), b.reshape(-1).view(torch.uint8))
 
 
 def _metadata(path: Path) -> dict[str, str]:
@@ -141,11 +163,15 @@ def _metadata(path: Path) -> dict[str, str]:
 
 @contextmanager
 def _atomically(target: Path, like: Path) -> Iterator[Path]:
-    """In a folder, as safetensors has temporary files of its own, which a kill would leave."""
+    """Yield a temporary path, then rename it to `target` with the permissions of `like`.
+
+    The path is in a scratch folder, because a killed safetensors leaves temporary files of its own.
+    """
     scratch = target.with_name(_SCRATCH)
     scratch.mkdir()
     try:
-        yield (partial := scratch / target.name)
+        partial = scratch / target.name
+        yield partial
         shutil.copymode(like, partial)
         sync(partial)
         partial.replace(target)

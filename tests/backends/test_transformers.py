@@ -76,7 +76,7 @@ def test_any_architecture_is_right_whether_or_not_it_can_batch(
 def test_quantised_weights_with_an_adapter(load, tiny, oracle, settings, layer, tolerance):
     folder, adapter = tiny("sentencepiece"), tiny("sentencepiece").with_name("adapter")
     backend = load(folder, lora=(f"a={adapter}",), **settings)
-    assert layer in {type(module).__name__ for module in backend._state._model.modules()}
+    assert layer in {type(module).__name__ for module in backend._runner._model.modules()}
     assert backend.batches and backend.fingerprint() != load(folder).fingerprint()
     base, tuned = oracle(folder, TOKENS[:20]), oracle(folder, TOKENS[:20], adapter)
     for slot, (name, right, wrong) in enumerate([("", base, tuned), ("a", tuned, base)]):

@@ -1,1 +1,1 @@
-"""Reading a Hugging Face checkpoint's files, without torch, for every back end."""
+"""Reads the files of a Hugging Face checkpoint for every back end, without importing torch."""

@@ -1,4 +1,4 @@
-"""Reading a source folder's configuration, and the two ways in which a source can fail."""
+"""Reads a checkpoint's JSON files, and reports unsupported or invalid checkpoints."""
 
 import json
 import os
@@ -15,15 +15,15 @@ NumberFormat = Literal["q8_0", "f16"]
 
 
 class UnsupportedModel(StartError):
-    """The source may be sound, but this back end cannot vouch for the result."""
+    """The model or adapter may be valid, but this back end cannot run it correctly."""
 
 
 class UnsupportedFeature(Exception):
-    """The reason for `UnsupportedModel`, as a clause."""
+    """Names an unsupported feature, as a clause that `explain_errors` puts into a sentence."""
 
 
 class InvalidFile(Exception):
-    """What is wrong with a source's files, as a clause."""
+    """Names a defect in a file, as a clause that `explain_errors` puts into a sentence."""
 
 
 @contextmanager
@@ -68,7 +68,7 @@ def read_json(path: Path, *, optional: bool = False) -> Json:
 
 
 def sync(path: Path) -> None:
-    """Wait until a file, or a folder's names, are on the disk."""
+    """Flush a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -77,7 +77,7 @@ def sync(path: Path) -> None:
 
 
 def stated_rope(config: Json) -> Json:
-    """The old and the new spelling as one, with transformers' order of precedence."""
+    """The RoPE parameters from the old or the new config fields, with transformers' precedence."""
     stated = config.get("rope_scaling") or config.get("rope_parameters") or {}
     theta = {"rope_theta": config["rope_theta"]} if config.get("rope_theta") else {}
     return {"rope_type": stated.get("type", "default"), **theta, **stated}
@@ -87,13 +87,14 @@ def quantisation(folder: Path, config: Json) -> str | None:
     """The method by which the checkpoint is already quantised, such as `exl2` or `gptq`."""
     if method := (config.get("quantization_config") or {}).get("quant_method"):
         return str(method).lower()
-    # Early ones do not say so in config.json.
+    # Early quantised checkpoints do not say so in config.json.
     if (folder / "quantize_config.json").exists():
         return "gptq"
     return "exl2" if any(folder.glob("output*.safetensors")) else None
 
 
 def count(config: Json, key: str, default: int | None = None) -> int:
+    """Read a positive integer from a configuration."""
     value = default if config.get(key) is None else config[key]
     if type(value) is not int or not 0 < value < 2**31:
         raise InvalidFile(f"{key} is {value!r}, not a positive whole number")
@@ -101,6 +102,7 @@ def count(config: Json, key: str, default: int | None = None) -> int:
 
 
 def positive(config: Json, key: str, default: float | None = None) -> float:
+    """Read a positive number from a configuration."""
     value = default if config.get(key) is None else config[key]
     if not isinstance(value, int | float) or not 0 < value < 1e38:
         raise InvalidFile(f"{key} is {value!r}, not a positive number")

@@ -1,4 +1,4 @@
-"""PEFT folders, and which of them hold the plain LoRA that runtimes without PEFT can apply."""
+"""Reads PEFT adapter folders, and checks for plain LoRA, which runtimes can apply without PEFT."""
 
 import re
 from pathlib import Path
@@ -10,24 +10,20 @@ _TENSOR_NAME = re.compile(
     r"base_model\.model\.(?P<module>model\.layers\.\d+\.(?:self_attn\.[qkvo]|mlp\.(?:gate|up|down))"
     r"_proj)\.lora_(?P<half>[AB])\.weight"
 )
-# Options that the runtime must apply, or that say nothing about inference. PEFT keeps gaining
-# variants, so any other that is switched on is declined.
+# Options that the runtimes apply, or that do not affect inference. PEFT keeps gaining
+# variants, so an adapter that enables any other option is unsupported.
 _HANDLED_OPTIONS = frozenset(
     {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
     | {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
     | {"auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode"}
     | {"lora_dropout", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"}
 )
-_LISTED_VALUES: dict[str, tuple[object, ...]] = {
+_SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM",),
     "bias": ("none",),
-    "init_lora_weights": (
-        True,
-        "gaussian",
-        "eva",
-        "orthogonal",
-    ),  # PiSSA and others alter the base.
+    # PiSSA and other initialisations alter the base model's weights.
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
 
 
@@ -41,9 +37,12 @@ def peft_config(folder: Path) -> Json:
 
 
 def plain_config(folder: Path) -> Json:
+    """Read adapter_config.json, or raise `UnsupportedFeature` if it is not plain LoRA."""
     config = peft_config(folder)
+    # Check peft_type first, since it is the clearest reason to report.
     for option, value in sorted(config.items(), key=lambda item: item[0] != "peft_type"):
-        if value and option not in _HANDLED_OPTIONS and value not in _LISTED_VALUES.get(option, ()):
+        is_supported = option in _HANDLED_OPTIONS or value in _SUPPORTED_VALUES.get(option, ())
+        if value and not is_supported:
             raise UnsupportedFeature(f"it sets {option} to {value}")
     return config
 
@@ -58,7 +57,7 @@ def weights_file(folder: Path) -> Path:
 
 
 def module_and_half(tensor_name: str) -> tuple[str, str]:
-    """Such as `model.layers.0.mlp.up_proj` and `A`."""
+    """Split a LoRA tensor's name into its module and matrix: `model.layers.0.mlp.up_proj`, `A`."""
     if not (match := _TENSOR_NAME.fullmatch(tensor_name)):
         raise UnsupportedFeature(
             f"{tensor_name} is not a LoRA matrix of a Llama layer's projections"

@@ -1,4 +1,4 @@
-"""The vocabulary of a checkpoint, on the `tokenizers` library."""
+"""The tokenizer of a Hugging Face checkpoint."""
 
 import json
 import re
@@ -14,13 +14,17 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class CheckpointTokenizer(Tokenizer):
+    """A `Tokenizer` that runs on the `tokenizers` library."""
+
     def __init__(self, source: TokenizerFiles, size: int, trained_context: int) -> None:
-        """`size` is the number of the model's logits, which need not be that of the tokens."""
+        """`size` is the width of the model's logits, which can differ from the token count."""
         tokenizer = source.tokenizer
         self._plain = {place: _plain_tokenizer(source, place) for place in Place}
         added = {i: t for i, t in tokenizer.get_added_tokens_decoder().items() if i < size}
-        texts, to_bytes = map(tokenizer.id_to_token, range(size)), _byte_reader(source)
-        bos, eos = source.special("bos_token"), source.special("eos_token")
+        texts = map(tokenizer.id_to_token, range(size))
+        to_bytes = _byte_reader(source)
+        bos = source.special("bos_token")
+        eos = source.special("eos_token")
         if leading := source.leading_tokens():
             bos = leading[0]
         super().__init__(
@@ -44,7 +48,7 @@ class CheckpointTokenizer(Tokenizer):
 
 
 def _plain_tokenizer(source: TokenizerFiles, place: Place) -> HfTokenizer:
-    """Knows no added tokens, and adds a leading space only where the whole prompt would get one."""
+    """A copy without added tokens, which adds a leading space only if text at `place` gets one."""
 
     def without_space(step: Json) -> Json:
         if step["type"] == "Metaspace":
@@ -58,10 +62,13 @@ def _plain_tokenizer(source: TokenizerFiles, place: Place) -> HfTokenizer:
     normalizers = pipeline_steps(source.spec.get("normalizer"), "normalizers")
     if place is Place.AFTER_TEXT:
         normalizers = [step for step in normalizers if step["type"] != "Prepend"]
-    splitters = pipeline_steps(source.spec.get("pre_tokenizer"), "pretokenizers")
+    pre_tokenizers = pipeline_steps(source.spec.get("pre_tokenizer"), "pretokenizers")
     spec = {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": list(map(without_space, splitters))},
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": list(map(without_space, pre_tokenizers)),
+        },
         "model": {"type": "BPE", "vocab": {}, "merges": []},
     }
     plain = HfTokenizer.from_str(json.dumps(spec))
@@ -70,11 +77,11 @@ def _plain_tokenizer(source: TokenizerFiles, place: Place) -> HfTokenizer:
 
 
 def _byte_reader(source: TokenizerFiles) -> Callable[[str], bytes]:
-    """From a token as the vocabulary spells it to its bytes, which may be part of a character."""
+    """A function from a vocabulary entry to its bytes, which may be a partial UTF-8 character."""
     steps = pipeline_steps(source.spec.get("decoder"), "decoders")
     steps += pipeline_steps(source.spec.get("pre_tokenizer"), "pretokenizers")
     if any(step["type"] == "ByteLevel" for step in steps):
-        # Printable bytes stand for themselves, and the rest for the characters from U+0100 on.
+        # Byte-level BPE writes printable bytes as themselves, and the others as U+0100 onwards.
         printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
         hidden = [byte for byte in range(256) if byte not in printable]
         table = {256 + n: byte for n, byte in enumerate(hidden)}
@@ -84,7 +91,7 @@ def _byte_reader(source: TokenizerFiles) -> Callable[[str], bytes]:
     def to_bytes(text: str) -> bytes:
         if byte := _BYTE_TOKEN.fullmatch(text):
             return bytes.fromhex(byte[1])
-        # After another token, as a decoder drops the first one's leading space.
+        # Decode after a dummy token, because decoders drop the first token's leading space.
         return (decoder.decode(["a", text])[1:] if decoder else text).encode()
 
     return to_bytes

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, special tokens and chat template, as transformers would load them."""
+"""Loads a checkpoint's tokenizer, special tokens and chat template as transformers would."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ from sessions.backends.checkpoint.files import (
     read_text,
 )
 
-# transformers' classes that add no rules of their own, with the special tokens that they assume.
+# The transformers classes that add no rules of their own, and their default special tokens.
 PLAIN_CLASSES: dict[str, Json] = {
     "PreTrainedTokenizer": {},
     "TokenizersBackend": {},
@@ -26,12 +26,18 @@ LLAMA3_WORDS = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 METASPACE = {"type": "Metaspace", "replacement": "▁", "split": False}
-_TOKEN_TRAITS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class TokenizerFiles:
+    """The parsed tokenizer files of a checkpoint.
+
+    `spec` is tokenizer.json, `settings` is tokenizer_config.json, and `ends` holds the ids of the
+    tokens that end a reply.
+    """
+
     def __init__(self, folder: Path, config: Json, files: Path | None = None) -> None:
-        """`files` holds the tokenizer's files, where `folder` has them in an older format."""
+        """`files` is another folder to read from, if the tokenizer had to be converted first."""
         files = files or folder
         if not (files / "tokenizer.json").exists():
             raise UnsupportedFeature("it has no tokenizer.json")
@@ -47,17 +53,18 @@ class TokenizerFiles:
         self.ends = list(dict.fromkeys(end for end in ends if type(end) is int and end >= 0))
 
     def special(self, role: str) -> int | None:
+        """The id of the special token for a role such as `eos_token`."""
         token = self.settings.get(role)
         return self.tokenizer.token_to_id(_text(token)) if token else None
 
     def leading_tokens(self) -> list[int]:
-        """transformers adds what the post-processor adds, whatever add_bos_token says."""
+        """The tokens that the post-processor prepends. transformers ignores add_bos_token."""
         sample = self.tokenizer.encode("a")
         return list(sample.ids[: [*sample.sequence_ids, 0].index(0)])
 
 
 def pipeline_steps(stage: Any, members: str) -> list[Json]:
-    """A normalizer, pre-tokenizer or decoder of tokenizer.json as a flat list."""
+    """Flatten a normalizer, pre-tokenizer or decoder from tokenizer.json into a list of steps."""
     if stage and stage["type"] == "Sequence":
         nested = stage.get(members) or []
         return [step for member in nested for step in pipeline_steps(member, members)]
@@ -65,7 +72,7 @@ def pipeline_steps(stage: Any, members: str) -> list[Json]:
 
 
 def _settings(folder: Path, config: Json, spec: Json) -> Json:
-    """tokenizer_config.json, with the older files and the class's defaults folded in."""
+    """tokenizer_config.json, merged with the legacy files and the tokenizer class's defaults."""
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     if "added_tokens_decoder" not in settings:
         settings |= read_json(folder / "special_tokens_map.json", optional=True)
@@ -76,12 +83,12 @@ def _settings(folder: Path, config: Json, spec: Json) -> Json:
     name = name.removesuffix("Fast")
     misnamed = name == "LlamaTokenizer" and not spec["model"].get("byte_fallback")
     if misnamed or (config.get("model_type") == "mistral" and name in PLAIN_CLASSES):
-        name = "TokenizersBackend"  # As AutoTokenizer, which then takes tokenizer.json as it is.
+        name = "TokenizersBackend"  # Like AutoTokenizer, use tokenizer.json unchanged.
     return PLAIN_CLASSES.get(name, {}) | settings | {"tokenizer_class": name}
 
 
 def _as_llama_tokenizer(spec: Json, settings: Json) -> Json:
-    """transformers' LlamaTokenizer takes only the vocabulary from tokenizer.json."""
+    """Mimic transformers' LlamaTokenizer, which takes only the vocabulary from tokenizer.json."""
     if settings.get("add_prefix_space") is False:
         scheme = "never"
     else:
@@ -103,7 +110,7 @@ def _tokenizer(spec: Json, settings: Json) -> Tokenizer:
         token = declared[token_id]
         # An entry with only its text is from added_tokens.json, which tokenizer.json overrides.
         if len(token) > 1 or tokenizer.token_to_id(token["content"]) is None:
-            flags = {flag: token[flag] for flag in _TOKEN_TRAITS if token.get(flag) is not None}
+            flags = {flag: token[flag] for flag in _TOKEN_FLAGS if token.get(flag) is not None}
             added.append(AddedToken(token["content"], **flags))
     tokenizer.add_tokens(added)
 
@@ -127,7 +134,7 @@ def _text(token: Any) -> str:
 
 
 def _chat_template(folder: Path, settings: Json) -> str | None:
-    """The template that transformers uses when none is named."""
+    """The default chat template, which transformers uses when none is named."""
     if (file := folder / "chat_template.jinja").exists():
         template: Any = read_text(file)
     else:

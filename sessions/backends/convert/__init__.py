@@ -1,6 +1,6 @@
-"""Checkpoints and PEFT adapters as GGUF files, converted once and without torch.
+"""Converts checkpoints and PEFT adapters to GGUF without torch, and caches the results.
 
-The converters are imported only on a cache miss: their libraries are slow to load.
+The converters are imported only on a cache miss, because their libraries are slow to load.
 """
 
 from pathlib import Path
@@ -12,7 +12,7 @@ __all__ = ["UnsupportedModel", "adapter_to_gguf", "checkpoint_to_gguf"]
 
 
 def checkpoint_to_gguf(folder: Path, cache_folder: Path, number_format: NumberFormat) -> Path:
-    """Raises `UnsupportedModel` for a model that is not on the converter's list."""
+    """Return the path of the converted model, or raise `UnsupportedModel`."""
 
     def write(target: Path) -> None:
         from sessions.backends.convert.checkpoint import write_checkpoint
@@ -23,7 +23,7 @@ def checkpoint_to_gguf(folder: Path, cache_folder: Path, number_format: NumberFo
 
 
 def adapter_to_gguf(folder: Path, base_gguf: Path, cache_folder: Path) -> Path:
-    """Raises `UnsupportedModel` for a kind of adapter that is not on the converter's list."""
+    """Return the path of the converted adapter, or raise `UnsupportedModel`."""
 
     def write(target: Path) -> None:
         from sessions.backends.convert.adapter import write_adapter

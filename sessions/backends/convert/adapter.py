@@ -1,4 +1,4 @@
-"""A PEFT LoRA folder as a GGUF adapter."""
+"""Converts a PEFT LoRA folder to a GGUF adapter."""
 
 import math
 import re
@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gguf import GGMLQuantizationType as Kind
+from gguf import GGMLQuantizationType as GgmlType
 
 from sessions.backends.checkpoint import lora
 from sessions.backends.checkpoint.files import InvalidFile, Json, UnsupportedFeature, explain_errors
 from sessions.backends.convert.architecture import Dimensions
-from sessions.backends.convert.weights import Block, Stored, tensors_in
+from sessions.backends.convert.weights import Block, StoredTensor, tensors_in
 from sessions.backends.convert.writer import Tensor, write_gguf
 from sessions.backends.llama_cpp import library
 from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.errors import StartError
 
-# With an alpha of 0 llama.cpp scales nothing. Each module's own scale is in its B matrix.
+# An alpha of 0 turns off llama.cpp's scaling. Each module's scale is multiplied into its B matrix.
 _METADATA = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 0.0}
 _ALTERNATIVE = (
     "Merge it into its model, or give --lora a GGUF adapter "
@@ -28,11 +28,11 @@ _ALTERNATIVE = (
 def write_adapter(folder: Path, base_gguf: Path, target: Path) -> None:
     with explain_errors(folder, "convert {} to GGUF", _ALTERNATIVE):
         config = lora.plain_config(folder)
-        pairs = _pairs(folder)
+        pairs = _lora_matrices(folder)
         base = _dimensions(base_gguf)
-        if misfit := _misfit(pairs, base, config):
+        if mismatch := _mismatch(pairs, base, config):
             raise StartError(
-                f"The adapter {folder} is for another model: {misfit}. "
+                f"The adapter {folder} is for another model: {mismatch}. "
                 f"Use it with {config.get('base_model_name_or_path') or 'its own base model'}."
             )
         tensors = []
@@ -40,15 +40,15 @@ def write_adapter(folder: Path, base_gguf: Path, target: Path) -> None:
             name, _, rotary = base.layer_weights(_layer(module))[module]
             scale = _scale(config, module, rank=a.shape[0])
             scaled = _scaled(b, scale, base.head_size if rotary else 0)
-            tensors.append(Tensor(f"{name}.lora_a", a.shape, Kind.F32, a.blocks()))
-            tensors.append(Tensor(f"{name}.lora_b", b.shape, Kind.F32, scaled))
+            tensors.append(Tensor(f"{name}.lora_a", a.shape, GgmlType.F32, a.blocks()))
+            tensors.append(Tensor(f"{name}.lora_b", b.shape, GgmlType.F32, scaled))
         write_gguf(target, _METADATA, tensors, f"Converting the adapter {folder.name}")
 
 
-def _pairs(folder: Path) -> dict[str, tuple[Stored, Stored]]:
+def _lora_matrices(folder: Path) -> dict[str, tuple[StoredTensor, StoredTensor]]:
     """The A and B matrices of each adapted module."""
     file = lora.weights_file(folder)
-    halves: dict[str, dict[str, Stored]] = {}
+    halves: dict[str, dict[str, StoredTensor]] = {}
     for name, tensor in tensors_in(file).items():
         module, half = lora.module_and_half(name)
         halves.setdefault(module, {})[half] = tensor
@@ -62,7 +62,7 @@ def _pairs(folder: Path) -> dict[str, tuple[Stored, Stored]]:
 
 
 def _dimensions(base_gguf: Path) -> Dimensions:
-    opened = LlamaTokenizer(base_gguf)  # Reads the header alone.
+    opened = LlamaTokenizer(base_gguf)  # Reads only the header.
     architecture = library.metadata(opened.model, "general.architecture")
     if architecture != "llama":
         raise UnsupportedFeature(f"the model's architecture is {architecture}, not llama")
@@ -83,7 +83,10 @@ def _dimensions(base_gguf: Path) -> Dimensions:
     )
 
 
-def _misfit(pairs: dict[str, tuple[Stored, Stored]], base: Dimensions, config: Json) -> str | None:
+def _mismatch(
+    pairs: dict[str, tuple[StoredTensor, StoredTensor]], base: Dimensions, config: Json
+) -> str | None:
+    """Describe how the adapter does not fit the base model, or return None."""
     layers = max(map(_layer, pairs)) + 1
     targets = config.get("target_modules")
     in_every_layer = (
@@ -95,7 +98,8 @@ def _misfit(pairs: dict[str, tuple[Stored, Stored]], base: Dimensions, config: J
     if layers > base.layers or (in_every_layer and layers < base.layers):
         return f"it has {layers} layers and the model {base.layers}"
     for module, (a, b) in pairs.items():
-        shape, wanted = (b.shape[0], a.shape[1]), base.layer_weights(_layer(module))[module].shape
+        shape = (b.shape[0], a.shape[1])
+        wanted = base.layer_weights(_layer(module))[module].shape
         if shape != wanted:
             return f"its {module} has the shape {shape} and the model's {wanted}"
     return None
@@ -116,7 +120,7 @@ def _scale(config: Json, module: str, rank: int) -> float:
 
 
 def _for_module(patterns: Json | None, module: str, default: float) -> Any:
-    """As in PEFT, the first pattern that matches the name's last dotted parts applies."""
+    """Look up a per-module override. As in PEFT, the first pattern to match a suffix applies."""
     for pattern, value in (patterns or {}).items():
         try:
             if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module):
@@ -126,5 +130,5 @@ def _for_module(patterns: Json | None, module: str, default: float) -> Any:
     return default
 
 
-def _scaled(matrix: Stored, scale: float, head_size: int) -> Iterator[Block]:
+def _scaled(matrix: StoredTensor, scale: float, head_size: int) -> Iterator[Block]:
     return (block * scale for block in matrix.blocks(head_size))

@@ -1,4 +1,4 @@
-"""The Llama architecture: which configurations are it, and its tensors under both their names."""
+"""Maps a Llama or Mistral config.json to GGUF metadata and tensor names."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from sessions.backends.checkpoint.files import (
 from sessions.backends.convert.weights import Block
 from sessions.backends.convert.writer import Metadata
 
-# What transformers assumes where config.json is silent.
+# The supported architectures, with transformers' defaults for fields that config.json omits.
 _DEFAULTS: dict[str, Json] = {
     "LlamaForCausalLM": {"model_type": "llama", "max_position_embeddings": 2048},
     "MistralForCausalLM": {
@@ -26,7 +26,7 @@ _DEFAULTS: dict[str, Json] = {
         "sliding_window": 4096,
     },
 }
-_UNLISTED_FEATURES = {
+_UNSUPPORTED_FEATURES = {
     "auto_map": "it brings its own code",
     "quantization_config": "it is already quantised",
     "attention_bias": "its attention has biases",
@@ -39,6 +39,8 @@ _ROPE_KINDS = ("default", "linear", "llama3")
 
 
 class Weight(NamedTuple):
+    """A weight's GGUF name and shape. `rotary` marks those whose rows RoPE applies to."""
+
     gguf_name: str
     shape: tuple[int, ...]
     rotary: bool = False
@@ -46,6 +48,8 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Dimensions:
+    """The sizes that determine the shapes of a Llama model's weights."""
+
     layers: int
     width: int
     feed_forward: int
@@ -54,9 +58,11 @@ class Dimensions:
     head_size: int
 
     def layer_weights(self, layer: int) -> dict[str, Weight]:
-        """By the name of the module in transformers."""
-        width, inner = self.width, self.feed_forward
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        """The weights of one layer, keyed by their module names in transformers."""
+        width = self.width
+        inner = self.feed_forward
+        queries = self.heads * self.head_size
+        keys = self.kv_heads * self.head_size
         weights = {
             "input_layernorm": Weight("attn_norm", (width,)),
             "self_attn.q_proj": Weight("attn_q", (queries, width), rotary=True),
@@ -75,10 +81,10 @@ class Dimensions:
 
 
 class Architecture:
-    """A config.json that is on the list."""
+    """The GGUF metadata and expected weights for a supported config.json."""
 
     def __init__(self, config: Json) -> None:
-        config = _listed(config)
+        config = _check_supported(config)
         width, heads = count(config, "hidden_size"), count(config, "num_attention_heads")
         self.dimensions = size = Dimensions(
             layers=count(config, "num_hidden_layers"),
@@ -116,7 +122,7 @@ class Architecture:
         self.rope_divisors = _llama3_divisors(rope, size.head_size) if llama3 else None
 
     def weights(self) -> dict[str, Weight]:
-        """By the name of the tensor in a checkpoint."""
+        """All weights, keyed by their tensor names in a checkpoint."""
         size = self.dimensions
         table = (self.vocabulary_size, size.width)
         weights = {"model.embed_tokens": Weight("token_embd.weight", table)}
@@ -127,8 +133,8 @@ class Architecture:
         return {f"{module}.weight": weight for module, weight in weights.items()}
 
 
-def _listed(config: Json) -> Json:
-    """The configuration with its defaults filled in."""
+def _check_supported(config: Json) -> Json:
+    """Return the configuration with its defaults filled in, or raise `UnsupportedFeature`."""
     names = config.get("architectures") or ["not named"]
     defaults = _DEFAULTS.get(names[0]) if len(names) == 1 else None
     if not defaults:
@@ -140,7 +146,7 @@ def _listed(config: Json) -> Json:
         raise UnsupportedFeature(
             f"its model_type is {config['model_type']}, not {defaults['model_type']}"
         )
-    for key, reason in _UNLISTED_FEATURES.items():
+    for key, reason in _UNSUPPORTED_FEATURES.items():
         if config.get(key):
             raise UnsupportedFeature(f"{reason} ({key})")
     if config.get("hidden_act", "silu") != "silu":
@@ -175,7 +181,7 @@ def _rope(config: Json) -> Json:
 
 
 def _llama3_divisors(rope: Json, head_size: int) -> Block:
-    """By how much each frequency is slowed: fast ones not at all, slow ones by the full factor."""
+    """Llama 3's divisor for each RoPE frequency: 1 for high ones, up to `factor` for low ones."""
     low, high = positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")
     if high <= low:
         raise UnsupportedFeature(

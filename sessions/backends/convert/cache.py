@@ -1,7 +1,7 @@
-"""Where conversions are kept.
+"""The on-disk cache of GGUF conversions.
 
-Each source has a folder, which holds a lock, the current result and at most one partial file.
-A result gets its name only when it is whole and on the disk, so finding one needs no lock.
+Each source gets a folder with a lock file, the current result and at most one partial file. A
+result is renamed into place only after it is complete and synced, so a lookup needs no lock.
 """
 
 import logging
@@ -17,7 +17,7 @@ from sessions.hashing import digest
 log = logging.getLogger(__name__)
 
 CONVERTER_VERSION = 1
-"""Raise it with any change to what the converters write."""
+"""Increment this whenever the converters' output changes."""
 
 
 def converted(
@@ -28,13 +28,15 @@ def converted(
     variant: str,
     base: Path | None = None,
 ) -> Path:
-    """The cached conversion of `source`, which `write` makes if it is missing or outdated."""
+    """Return the cached conversion of `source`, calling `write` if it is missing or outdated."""
     root = cache_folder.absolute() / "converted"
     version = _version(source, base)
-    # A converted base changes its file's name with each version, but keeps its folder.
-    base_place = base and (base.parent if base.is_relative_to(root) else base).resolve()
-    place = digest(str(source.resolve()), str(base_place))[:12]
-    result = root / f"{_label(source)}-{variant}-{place}" / f"{version}.gguf"
+    base_location = None
+    if base:
+        # A converted base gets a new file name with each version, so identify it by its folder.
+        base_location = (base.parent if base.is_relative_to(root) else base).resolve()
+    source_id = digest(str(source.resolve()), str(base_location))[:12]
+    result = root / f"{_label(source)}-{variant}-{source_id}" / f"{version}.gguf"
     try:
         if result.is_file():
             return result
@@ -63,7 +65,7 @@ def _version(source: Path, base: Path | None) -> str:
 
 
 def _label(source: Path) -> str:
-    """A name that a person who clears the cache will know."""
+    """A readable name for the source's cache folder."""
     source = source.resolve()
     in_hub_cache = source.parent.name == "snapshots"
     return (source.parents[1].name.split("--")[-1] if in_hub_cache else source.name)[:48]
@@ -88,7 +90,8 @@ def _locked(folder: Path) -> Iterator[None]:
 @contextmanager
 def _replacing(result: Path) -> Iterator[Path]:
     """Yields the file to write, which becomes `result` unless the block fails."""
-    # Outdated results go first, as the disk may not hold two. A process that uses one keeps it.
+    # Delete old results first, as the disk may not hold two. A process can go on using an open
+    # file.
     for outdated in result.parent.glob("*.gguf"):
         outdated.unlink()
     partial = result.with_name("partial")
@@ -96,7 +99,8 @@ def _replacing(result: Path) -> Iterator[Path]:
         yield partial
         sync(partial)
         partial.replace(result)
-        with suppress(OSError):  # Not every file system can. A lost rename only converts again.
+        # Not all file systems can sync a folder. A lost rename only costs another conversion.
+        with suppress(OSError):
             sync(result.parent)
     finally:
         partial.unlink(missing_ok=True)

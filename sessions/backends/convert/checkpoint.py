@@ -1,9 +1,9 @@
-"""A safetensors checkpoint as a GGUF model."""
+"""Converts a safetensors checkpoint to a GGUF model."""
 
 from pathlib import Path
 
 import gguf
-from gguf import GGMLQuantizationType as Kind
+from gguf import GGMLQuantizationType as GgmlType
 
 from sessions.backends.checkpoint.files import (
     InvalidFile,
@@ -15,16 +15,16 @@ from sessions.backends.checkpoint.files import (
 from sessions.backends.convert.architecture import Architecture
 from sessions.backends.convert.probes import check_tokenisation
 from sessions.backends.convert.tokenizer import SourceTokenizer
-from sessions.backends.convert.weights import Stored, checkpoint_tensors
+from sessions.backends.convert.weights import StoredTensor, checkpoint_tensors
 from sessions.backends.convert.writer import Tensor, write_gguf
 
 _FILE_TYPES = {"q8_0": gguf.LlamaFileType.MOSTLY_Q8_0, "f16": gguf.LlamaFileType.MOSTLY_F16}
-_Q8_0_BLOCK = gguf.GGML_QUANT_SIZES[Kind.Q8_0][0]
+_Q8_0_BLOCK = gguf.GGML_QUANT_SIZES[GgmlType.Q8_0][0]
 _ALTERNATIVE = "Use --backend transformers, or give --model a GGUF file of this model."
 
 
 def check_convertible(folder: Path) -> None:
-    """Raise `UnsupportedModel` as far as the configuration and the tokenizer's files give a reason."""
+    """Raise `UnsupportedModel` if the configuration or tokenizer rules out a conversion."""
     with explain_errors(folder, "convert {} to GGUF", _ALTERNATIVE):
         config = read_json(folder / "config.json")
         SourceTokenizer(folder, config, Architecture(config).vocabulary_size)
@@ -43,22 +43,23 @@ def write_checkpoint(folder: Path, target: Path, number_format: NumberFormat) ->
             **architecture.metadata,
             **tokenizer.metadata,
         }
-        # First without the weights, so that a tokenizer is declined before the long part.
+        # Check the tokenizer on a file without weights, before the slow part.
         write_gguf(target, metadata)
         check_tokenisation(target, tokenizer.reference)
         write_gguf(target, metadata, tensors, f"Converting the model to {number_format.upper()}")
 
 
 def _tensors(
-    architecture: Architecture, stored: dict[str, Stored], number_format: NumberFormat
+    architecture: Architecture, stored: dict[str, StoredTensor], number_format: NumberFormat
 ) -> list[Tensor]:
     wanted = architecture.weights()
-    # A stored output layer counts even when the model is tied, as it does in transformers.
+    # As in transformers, a stored output layer is used even if the embeddings are tied.
     if architecture.tied and "lm_head.weight" not in stored:
         del wanted["lm_head.weight"]
-    # Old checkpoints store the rotary frequencies, which every runtime computes anew.
-    if unknown := [n for n in stored if n not in wanted and not n.endswith("rotary_emb.inv_freq")]:
-        raise UnsupportedFeature(f"it has the unknown tensor {unknown[0]}")
+    # Old checkpoints store the RoPE frequencies, which every runtime recomputes.
+    for name in stored:
+        if name not in wanted and not name.endswith("rotary_emb.inv_freq"):
+            raise UnsupportedFeature(f"it has the unknown tensor {name}")
 
     tensors = []
     for name, (gguf_name, shape, rotary) in wanted.items():
@@ -69,13 +70,15 @@ def _tensors(
                 f"{name} has the shape {stored[name].shape}; config.json implies {shape}"
             )
         blocks = stored[name].blocks(architecture.dimensions.head_size if rotary else 0)
-        tensors.append(Tensor(gguf_name, shape, _kind(shape, number_format), blocks))
+        tensors.append(Tensor(gguf_name, shape, _ggml_type(shape, number_format), blocks))
     if (divisors := architecture.rope_divisors) is not None:
-        tensors.append(Tensor("rope_freqs.weight", divisors.shape, Kind.F32, [divisors]))
+        tensors.append(Tensor("rope_freqs.weight", divisors.shape, GgmlType.F32, [divisors]))
     return tensors
 
 
-def _kind(shape: tuple[int, ...], number_format: NumberFormat) -> Kind:
+def _ggml_type(shape: tuple[int, ...], number_format: NumberFormat) -> GgmlType:
     if len(shape) == 1:
-        return Kind.F32
-    return Kind.Q8_0 if number_format == "q8_0" and shape[1] % _Q8_0_BLOCK == 0 else Kind.F16
+        return GgmlType.F32
+    return (
+        GgmlType.Q8_0 if number_format == "q8_0" and shape[1] % _Q8_0_BLOCK == 0 else GgmlType.F16
+    )

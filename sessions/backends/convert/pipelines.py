@@ -1,4 +1,4 @@
-"""The tokenizers on the list, recognised by their structure in tokenizer.json."""
+"""Recognises the tokenizers that llama.cpp supports by their structure in tokenizer.json."""
 
 from sessions.backends.checkpoint.files import Json, UnsupportedFeature
 from sessions.backends.checkpoint.tokenizer_files import LLAMA3_WORDS, METASPACE, pipeline_steps
@@ -12,8 +12,8 @@ _LLAMA3: list[Json] = [
     {"type": "Split", "pattern": {"Regex": LLAMA3_WORDS}, "behavior": "Isolated", "invert": False},
     _WORDS | {"use_regex": False},
 ]
-# tokenizer.json decides, even where transformers' GPT2Tokenizer would put plain gpt-2 in its place.
-# llama.cpp's name, the steps, and whether a word in the vocabulary skips the merges.
+# We follow tokenizer.json, even where transformers' GPT2Tokenizer would substitute plain gpt-2.
+# Each row: llama.cpp's name, the pre-tokenizer steps, and the value of `ignore_merges`.
 _BYTE_LEVEL: list[tuple[str, list[Json], bool]] = [
     ("gpt-2", [_WORDS], False),
     ("smollm", [_DIGITS, _WORDS], False),
@@ -35,29 +35,29 @@ def recognise(spec: Json) -> Metadata:
         if model.get(option):
             raise UnsupportedFeature(f"its tokenizer uses {option}")
     normalizers = pipeline_steps(spec.get("normalizer"), "normalizers")
-    splitters = pipeline_steps(spec.get("pre_tokenizer"), "pretokenizers")
-    whole_words = bool(model.get("ignore_merges"))
+    pre_tokenizers = pipeline_steps(spec.get("pre_tokenizer"), "pretokenizers")
+    ignores_merges = bool(model.get("ignore_merges"))
 
-    if model.get("byte_fallback") and not whole_words:
-        if not normalizers and _are(splitters, [METASPACE]):
-            scheme = splitters[0].get("prepend_scheme", "always")
+    if model.get("byte_fallback") and not ignores_merges:
+        if not normalizers and _steps_match(pre_tokenizers, [METASPACE]):
+            scheme = pre_tokenizers[0].get("prepend_scheme", "always")
             return _sentencepiece(adds_space=scheme != "never") | {PREPEND_SCHEME_KEY: scheme}
         for steps in ([_PREPEND, _REPLACE], [_REPLACE]):
-            if not splitters and _are(normalizers, steps):
+            if not pre_tokenizers and _steps_match(normalizers, steps):
                 return _sentencepiece(adds_space=_PREPEND in steps)
     if normalizers:
         raise UnsupportedFeature(f"its tokenizer has a normalizer ({_names(normalizers)})")
-    for name, expected, skips_merges in _BYTE_LEVEL:
-        if _are(splitters, expected) and whole_words == skips_merges:
+    for name, expected, expects_ignore_merges in _BYTE_LEVEL:
+        if _steps_match(pre_tokenizers, expected) and ignores_merges == expects_ignore_merges:
             return {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": name}
-    raise UnsupportedFeature(f"its pre-tokenizer ({_names(splitters)}) is not a known one")
+    raise UnsupportedFeature(f"its pre-tokenizer ({_names(pre_tokenizers)}) is not a known one")
 
 
 def _sentencepiece(*, adds_space: bool) -> Metadata:
     return {"tokenizer.ggml.model": "llama", SPACE_PREFIX_KEY: adds_space}
 
 
-def _are(steps: list[Json], expected: list[Json]) -> bool:
+def _steps_match(steps: list[Json], expected: list[Json]) -> bool:
     return len(steps) == len(expected) and all(
         wanted.items() <= (_STEP_DEFAULTS | step).items()
         for step, wanted in zip(steps, expected, strict=True)

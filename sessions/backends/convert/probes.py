@@ -1,4 +1,4 @@
-"""The check that llama.cpp tokenises a converted file as the source's tokenizer does."""
+"""Checks that llama.cpp tokenises sample texts exactly as the original tokenizer does."""
 
 import random
 from collections.abc import Iterator
@@ -45,7 +45,8 @@ def _probes(reference: Tokenizer) -> Iterator[str]:
     for token in list(reference.get_added_tokens_decoder().values())[:_ADDED_TOKENS_PROBED]:
         text = token.content
         yield f"{text}a{text} b {text}\n{text}{text}  c"
-    # Runs of the model's own tokens reach the merges that no fixed text does.
-    chance, size = random.Random(0), reference.get_vocab_size()
+    # Random token sequences exercise merges that the fixed texts miss.
+    rng = random.Random(0)
+    size = reference.get_vocab_size()
     for _ in range(_RANDOM_PROBES):
-        yield reference.decode([chance.randrange(size) for _ in range(12)])
+        yield reference.decode([rng.randrange(size) for _ in range(12)])

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, special tokens and chat templates as GGUF metadata."""
+"""Converts a checkpoint's tokenizer, special tokens and chat template to GGUF metadata."""
 
 from pathlib import Path
 
@@ -15,6 +15,8 @@ _NEVER_MERGED = -1e9
 
 
 class SourceTokenizer:
+    """A checkpoint's tokenizer, with its GGUF keys in `metadata`."""
+
     def __init__(self, folder: Path, config: Json, size: int) -> None:
         """`size` is the number of rows in the embedding table."""
         self._source = source = TokenizerFiles(folder, config)
@@ -22,23 +24,23 @@ class SourceTokenizer:
         spec = source.spec
         self.metadata = pipelines.recognise(spec)
         self.reference = source.tokenizer
-        """The tokenizer that the result must agree with."""
+        """The original tokenizer, which the converted one must agree with."""
 
         sentencepiece = self.metadata["tokenizer.ggml.model"] == "llama"
-        tokens, types = self._table(size, sentencepiece)
+        tokens, types = self._tokens_and_types(size, sentencepiece)
         self.metadata |= {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": types}
         merges = [m.split(" ") if isinstance(m, str) else m for m in spec["model"]["merges"]]
         if sentencepiece:
             self.metadata["tokenizer.ggml.scores"] = _scores(tokens, merges)
         else:
             self.metadata["tokenizer.ggml.merges"] = [" ".join(pair) for pair in merges]
-        self.metadata |= self._ends(size) | self._start()
+        self.metadata |= self._eos_metadata(size) | self._bos_metadata()
         if source.chat_template:
             self.metadata["tokenizer.chat_template"] = source.chat_template
         if (unknown := source.special("unk_token")) is not None:
             self.metadata["tokenizer.ggml.unknown_token_id"] = unknown
 
-    def _table(self, size: int, sentencepiece: bool) -> tuple[list[str], list[int]]:
+    def _tokens_and_types(self, size: int, sentencepiece: bool) -> tuple[list[str], list[int]]:
         ids = self.reference.get_vocab()
         texts = {token: text for text, token in ids.items()}
         if max(texts) >= size:
@@ -67,23 +69,24 @@ class SourceTokenizer:
             raise UnsupportedFeature("its tokenizer has two tokens with the same text")
         return tokens, [int(kind(token)) for token in range(size)]
 
-    def _start(self) -> Metadata:
-        bos, before = self._source.special("bos_token"), self._source.leading_tokens()
-        if before not in ([], [bos]):
+    def _bos_metadata(self) -> Metadata:
+        bos, leading = self._source.special("bos_token"), self._source.leading_tokens()
+        if leading not in ([], [bos]):
             raise UnsupportedFeature(
                 "its tokenizer starts each text with something other than its BOS"
             )
         return {
-            "tokenizer.ggml.add_bos_token": bool(before),
-            "tokenizer.ggml.add_eos_token": False,  # A prompt is there to be continued.
+            "tokenizer.ggml.add_bos_token": bool(leading),
+            # An EOS would end the prompt that is to be continued.
+            "tokenizer.ggml.add_eos_token": False,
             **({HAS_BOS_KEY: False} if bos is None else {"tokenizer.ggml.bos_token_id": bos}),
         }
 
-    def _ends(self, size: int) -> Metadata:
+    def _eos_metadata(self, size: int) -> Metadata:
         ends = [end for end in self._source.ends if end < size]
         if not ends:
             raise UnsupportedFeature("it names no end token")
-        # GGUF has three keys for end tokens. Other programs see those; ours has them all.
+        # GGUF has keys for only three end tokens. Our own key lists all of them.
         keys = (f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom"))
         return dict(zip(keys, ends, strict=False)) | {END_TOKENS_KEY: " ".join(map(str, ends))}
 
@@ -101,7 +104,7 @@ def _check_settings(settings: Json) -> None:
 
 
 def _scores(tokens: list[str], merges: list[list[str]]) -> list[float]:
-    """llama.cpp joins the pair that makes the best-scored token, so an early merge scores high."""
+    """SentencePiece scores from BPE merges. llama.cpp merges the best-scored token first."""
     scores: dict[str, float] = {}
     for rank, pair in enumerate(merges):
         scores.setdefault("".join(pair), -float(rank))

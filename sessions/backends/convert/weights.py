@@ -1,4 +1,4 @@
-"""Tensors in safetensors files, read a block of rows at a time."""
+"""Reads tensors from safetensors files in blocks of rows, to keep memory use low."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  # Teaches numpy bfloat16.
+import ml_dtypes  # noqa: F401  # Adds bfloat16 to numpy.
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -21,17 +21,20 @@ _FLOATS = ("BF16", "F16", "F32")
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
+    """A tensor in a safetensors file, whose values are read on demand."""
+
     file: Path
     name: str
     shape: tuple[int, ...]
 
     def blocks(self, head_size: int = 0) -> Iterator[Block]:
-        """With `head_size`, the rows are those of rotary heads, and are put in ggml's order."""
-        rows, group = self.shape[0], head_size or 1
+        """Yield float32 blocks of rows. With `head_size`, reorder the rows for ggml's RoPE."""
+        rows = self.shape[0]
+        group = head_size or 1  # A block holds whole heads.
         step = max(1, BLOCK_VALUES // (prod(self.shape[1:]) * group)) * group
         for start in range(0, rows, step):
-            # The file is mapped while it is open, and what was read would stay in memory.
+            # Reopen for each block: pages of the mapped file stay in memory until it is closed.
             with _opened(self.file) as file:
                 block = file.get_slice(self.name)[start : min(start + step, rows)]
             block = block.astype(np.float32)
@@ -40,8 +43,8 @@ class Stored:
             yield _pair_up(block, head_size) if head_size else block
 
 
-def checkpoint_tensors(folder: Path) -> dict[str, Stored]:
-    """From the files that transformers would load."""
+def checkpoint_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """The tensors, by name, of the weight files that transformers would load."""
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
         return tensors_in(single)
@@ -51,7 +54,7 @@ def checkpoint_tensors(folder: Path) -> dict[str, Stored]:
         if any(folder.glob("*.bin")) or any(folder.glob("*.safetensors")):
             raise UnsupportedFeature(f"its weights are not in {single.name} or its shards")
         raise InvalidFile("it holds no weights")
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     for shard in sorted(set(read_json(index)["weight_map"].values())):
         if Path(shard).name != shard:
             raise UnsupportedFeature(f"its shard {shard} is in another folder")
@@ -62,7 +65,7 @@ def checkpoint_tensors(folder: Path) -> dict[str, Stored]:
     return tensors
 
 
-def tensors_in(path: Path) -> dict[str, Stored]:
+def tensors_in(path: Path) -> dict[str, StoredTensor]:
     tensors = {}
     with _opened(path) as file:
         for name in file.keys():  # noqa: SIM118  # Not a dict.
@@ -71,7 +74,7 @@ def tensors_in(path: Path) -> dict[str, Stored]:
                 raise UnsupportedFeature(
                     f"{name} is stored as {view.get_dtype()}, not BF16, F16 or F32"
                 )
-            tensors[name] = Stored(path, name, tuple(view.get_shape()))
+            tensors[name] = StoredTensor(path, name, tuple(view.get_shape()))
     return tensors
 
 
@@ -85,6 +88,6 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _pair_up(block: Block, head_size: int) -> Block:
-    """transformers rotates row i of a head with row i + half; ggml rotates neighbours."""
+    """Reorder rows for RoPE: transformers pairs row i with i + half a head, ggml with i + 1."""
     halves = block.reshape(-1, 2, head_size // 2, block.shape[1])
     return halves.transpose(0, 2, 1, 3).reshape(block.shape)

@@ -1,4 +1,4 @@
-"""Writing a GGUF file a block of rows at a time."""
+"""Writes GGUF files in blocks of rows, to keep memory use low."""
 
 import logging
 import sys
@@ -11,27 +11,29 @@ from typing import Any
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Kind
+from gguf import GGMLQuantizationType as GgmlType
 
 from sessions.backends.checkpoint.files import UnsupportedFeature
 from sessions.backends.convert.weights import Block
 
 log = logging.getLogger(__name__)
-logging.getLogger("gguf").setLevel(logging.WARNING)  # It narrates each file that it opens.
+logging.getLogger("gguf").setLevel(logging.WARNING)  # It logs every file that it opens.
 
 Metadata = dict[str, Any]
 
 _LARGEST_F16 = float(np.finfo(np.float16).max)
-_LARGEST = {Kind.F16: _LARGEST_F16, Kind.Q8_0: 127 * _LARGEST_F16}  # Q8_0's scales are F16.
+_LARGEST = {GgmlType.F16: _LARGEST_F16, GgmlType.Q8_0: 127 * _LARGEST_F16}  # Q8_0's scales are F16.
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor to write, with the type to store it as."""
+
     name: str
     shape: tuple[int, ...]
-    kind: Kind
+    kind: GgmlType
     blocks: Iterable[Block]
-    """Read once, when the tensor's turn comes."""
+    """Consumed once, while the tensor is written."""
 
     @property
     def size(self) -> int:
@@ -42,21 +44,23 @@ class Tensor:
 def write_gguf(
     path: Path, metadata: Mapping[str, Any], tensors: Sequence[Tensor] = (), title: str = ""
 ) -> None:
-    """A file of the llama architecture. `title` is what to show while the tensors are written."""
+    """Write a GGUF file of the llama architecture. `title` labels the progress bar."""
     with closing(gguf.GGUFWriter(path, "llama")) as header:
         for key, value in metadata.items():
-            whole = type(value) is int  # llama.cpp wants these unsigned; the library's are signed.
-            kind = gguf.GGUFValueType.UINT32 if whole else gguf.GGUFValueType.get_type(value)
+            kind = gguf.GGUFValueType.get_type(value)
+            if type(value) is int:  # The library picks a signed type; llama.cpp needs unsigned.
+                kind = gguf.GGUFValueType.UINT32
             header.add_key_value(key, value, kind)
         for tensor in tensors:
-            float32 = np.dtype(np.float32)  # Says that the shape counts values, not bytes.
+            # Tells the library that the shape counts values, not bytes.
+            float32 = np.dtype(np.float32)
             header.add_tensor_info(tensor.name, tensor.shape, float32, tensor.size, tensor.kind)
         header.write_header_to_file()
         header.write_kv_data_to_file()
         header.write_ti_data_to_file()
     if not tensors:
         return
-    # The library would take each tensor only as a whole.
+    # Append the data ourselves, because the library only writes whole tensors.
     with path.open("ab") as file, _progress(title, sum(t.size for t in tensors)) as advance:
         header.write_padding(file, file.tell())
         for tensor in tensors:
@@ -68,7 +72,7 @@ def write_gguf(
 def _encode(block: Block, tensor: Tensor) -> bytes:
     if np.abs(block).max() > _LARGEST.get(tensor.kind, np.inf):
         raise UnsupportedFeature(f"{tensor.name} holds values that overflow {tensor.kind.name}")
-    with np.errstate(over="ignore", invalid="ignore"):  # Rows near 0, whose scale becomes 0.
+    with np.errstate(over="ignore", invalid="ignore"):  # The scale of a row near 0 rounds to 0.
         return gguf.quantize(block, tensor.kind).tobytes()
 
 

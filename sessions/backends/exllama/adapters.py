@@ -1,4 +1,4 @@
-"""PEFT adapters through ExLlamaV2Lora, less those that it would apply wrongly."""
+"""Loads PEFT adapters into ExLlamaV2, refusing those that it would apply incorrectly."""
 
 import json
 import tempfile
@@ -16,7 +16,8 @@ from sessions.errors import StartError
 
 def load_adapter(library: Any, model: Any, folder: Path) -> Any:
     with explain_errors(folder, "apply {} on ExLlamaV2", "Merge it into its model instead."):
-        config, weights = lora.plain_config(folder), lora.weights_file(folder)
+        config = lora.plain_config(folder)
+        weights = lora.weights_file(folder)
         if config.get("rank_pattern") or config.get("alpha_pattern"):
             raise UnsupportedFeature("the library ignores rank_pattern and alpha_pattern")
         if model.config.arch.lm.residual_stream_fp32:
@@ -24,7 +25,7 @@ def load_adapter(library: Any, model: Any, folder: Path) -> Any:
         try:
             with safe_open(weights, "pt") as file, tempfile.NamedTemporaryFile("w") as clean:
                 modules = {lora.module_and_half(name)[0] for name in list(file.keys())}
-                json.dump(config, clean)  # The library cannot read past a BOM.
+                json.dump(config, clean)  # Rewritten, as the library fails on a BOM.
                 clean.flush()
                 adapter = library.ExLlamaV2Lora(model, clean.name, str(weights))
         except (KeyError, ValueError, OSError, SafetensorError) as error:
@@ -33,19 +34,23 @@ def load_adapter(library: Any, model: Any, folder: Path) -> Any:
                 "Use one that was trained on this model."
             ) from error
     for mlp in {module.rpartition(".")[0] for module in modules if ".mlp." in module}:
-        _follow_reordering(model, adapter, mlp)
+        _reorder_mlp_channels(model, adapter, mlp)
     return adapter
 
 
 @torch.inference_mode()
-def _follow_reordering(model: Any, adapter: Any, mlp: str) -> None:
-    """The loader sorts an EXL2 MLP's inner channels into `down_proj`'s order, but no adapter's."""
+def _reorder_mlp_channels(model: Any, adapter: Any, mlp: str) -> None:
+    """Permute an adapter's MLP channels as ExLlamaV2 permutes those of an EXL2 model.
+
+    The library sorts the model's inner channels into `down_proj`'s order, but leaves adapters as
+    they are.
+    """
     key = f"{mlp}.down_proj.q_invperm"
     if key not in model.config.tensor_file_map or model.config.checkpoint_fused_mlp:
         return
     with safe_open(model.config.tensor_file_map[key], "pt") as file:
         order = file.get_tensor(key).argsort()
-    # The library holds the matrices transposed, and its kernels keep their addresses.
+    # The matrices are transposed. Change them in place, because the kernels keep their addresses.
     for name, axis in (("gate_proj.lora_B", 1), ("up_proj.lora_B", 1), ("down_proj.lora_A", 0)):
         if (matrix := adapter.tensors.get(f"{mlp}.{name}.weight")) is not None:
             matrix.copy_(matrix.index_select(axis, order.to(matrix.device)))

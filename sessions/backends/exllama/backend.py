@@ -1,11 +1,13 @@
-"""The back end on ExLlamaV2.
+"""The ExLlamaV2 back end.
 
-One cache holds all slots, each as a run of whole pages. With flash-attn, slots that bring the same
-number of tokens share a pass. Without it each runs alone, on a view of its own part of the cache.
+All slots share one KV cache, in which each has a contiguous range of pages. With flash-attn, chunks
+of equal length share a forward pass. Without it, each chunk runs alone on a view of its slot's
+pages.
 """
 
 import copy
 import logging
+import math
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -40,7 +42,7 @@ from sessions.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_PAGE = 256  # flash-attn takes no smaller one.
+_PAGE = 256  # The smallest page size that flash-attn accepts.
 _CACHES = {"f16": "", "q8": "_Q8", "q6": "_Q6", "q4": "_Q4"}
 _CACHE_PARTS = ("key_states", "value_states", "key_scales", "value_scales")
 
@@ -59,20 +61,22 @@ def _explain_library_errors(folder: Path, settings: ModelSettings) -> Iterator[N
 
 
 class ExLlamaBackend:
+    """A `Backend` for EXL2, GPTQ and FP16 checkpoints on NVIDIA GPUs."""
+
     kind = "exllama"
 
     def __init__(self, folder: Path, adapters: Mapping[str, Path], settings: ModelSettings) -> None:
         cache_class = "ExLlamaV2Cache" + choose_cache(settings, _CACHES, "ExLlamaV2")
-        listed = supported_config(folder)
+        model_config = supported_config(folder)
         self._library = exllama = library.load(settings)
         self.adapters = frozenset(adapters)
         self.slots = settings.slots
         self._lengths = [0] * self.slots
         with explain_errors(folder):
-            source = TokenizerFiles(folder, listed)
+            source = TokenizerFiles(folder, model_config)
         with tempfile.TemporaryDirectory() as scratch:
             with _explain_library_errors(folder, settings):
-                stage(folder, listed, Path(scratch))
+                stage(folder, model_config, Path(scratch))
                 config = exllama.ExLlamaV2Config(scratch)
             self.tokenizer: Tokenizer = CheckpointTokenizer(
                 source, config.vocab_size, config.max_seq_len
@@ -82,18 +86,18 @@ class ExLlamaBackend:
                 self._load(config, getattr(exllama, cache_class), settings)
                 loaded = {n: load_adapter(exllama, self._model, p) for n, p in adapters.items()}
         self._loras = {name: [adapter] for name, adapter in loaded.items()} | {BASE_MODEL: None}
-        self._views = [self._view(slot) for slot in range(self.slots)]
+        self._views = [self._slot_view(slot) for slot in range(self.slots)]
         rope = (settings.scale, settings.ntk_scale, settings.rope_base, self.context)
         facts = (version("exllamav2"), folder_stamps(folder), cache_class, self.batches, rope)
         self._fingerprints = fingerprints(facts, adapters)
 
     @torch.inference_mode()
     def forward(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
-        def kind(chunk: Chunk) -> int:
+        def pass_key(chunk: Chunk) -> int:
             return len(chunk.tokens) if self.batches else chunk.slot
 
         results = {}
-        for _, group in groupby(sorted(chunks, key=kind), key=kind):
+        for _, group in groupby(sorted(chunks, key=pass_key), key=pass_key):
             rows = list(group)
             logits = self._run(rows, self._loras[adapter])
             for chunk, row in zip(rows, logits, strict=True):
@@ -108,14 +112,16 @@ class ExLlamaBackend:
     def save(self, slot: int) -> memoryview:
         length = self._lengths[slot]
         with torch.inference_mode():
-            return torch_support.pack(self._cells(slot, length) | {"length": torch.tensor(length)})
+            return torch_support.pack(
+                self._slot_tensors(slot, length) | {"length": torch.tensor(length)}
+            )
 
     def load(self, slot: int, state: memoryview) -> None:
         self._lengths[slot] = 0
         saved = torch_support.unpack(state)
         length = int(saved.pop("length", 0))
         with torch.inference_mode():
-            torch_support.restore(self._cells(slot, length), saved)
+            torch_support.restore(self._slot_tensors(slot, length), saved)
         self._lengths[slot] = length
 
     def fingerprint(self, adapter: str = BASE_MODEL) -> str:
@@ -128,7 +134,7 @@ class ExLlamaBackend:
     def _configure(self, config: Any, settings: ModelSettings) -> None:
         attention = self._library.attn
         config.arch_compat_overrides(quiet=True)
-        config.no_sdpa = True  # The library's call of it has no causal mask.
+        config.no_sdpa = True  # The library calls SDPA without a causal mask.
         self.batches = bool(attention.has_flash_attn_with_paged and not config.no_flash_attn)
         if not self.batches:
             log.info("Slots run one after another. Install flash-attn to batch them.")
@@ -141,7 +147,8 @@ class ExLlamaBackend:
                     f"Install it, or use --length {config.sliding_window}."
                 )
             config.sliding_window -= 1  # flash-attn does not count the token itself.
-            config.arch.lm.swa = True  # Or the library ignores the window of Mistral and others.
+            # Otherwise the library ignores the window of Mistral and others.
+            config.arch.lm.swa = True
         config.max_seq_len = max(self.context, self.slots)
         self.batch_size = min(max(settings.batch_size, self.slots), config.max_seq_len)
         config.max_input_len = self.batch_size
@@ -150,7 +157,7 @@ class ExLlamaBackend:
         config.scale_alpha_value = settings.ntk_scale
 
     def _load(self, config: Any, cache_class: Any, settings: ModelSettings) -> None:
-        self._pages = -(-self.context // _PAGE)
+        self._pages = math.ceil(self.context / _PAGE)
         cells = self.slots * self._pages * _PAGE
         self._model = model = self._library.ExLlamaV2(config)
         if settings.tensor_split:
@@ -160,39 +167,45 @@ class ExLlamaBackend:
             self._cache = cache_class(model, max_seq_len=cells, lazy=True)
             model.load_autosplit(self._cache)
 
-    def _view(self, slot: int) -> Any:
-        """A cache of one slot that shares its memory with the whole."""
+    def _slot_view(self, slot: int) -> Any:
+        """A single-slot cache object that shares its memory with the full KV cache."""
         size = self._pages * _PAGE
         own = slice(slot * size, (slot + 1) * size)
         view = copy.copy(self._cache)
         view.max_seq_len = size
         for part in _CACHE_PARTS:
             setattr(view, part, [tensor[:, own] for tensor in getattr(view, part)])
-        unpacked = getattr(view, "temp_tensors", {})  # A quantised cache's layer in FP16.
-        view.temp_tensors = {gpu: (k[:, own], v[:, own]) for gpu, (k, v) in unpacked.items()}
+        # A quantised cache's FP16 buffers for one layer.
+        dequantised = getattr(view, "temp_tensors", {})
+        view.temp_tensors = {gpu: (k[:, own], v[:, own]) for gpu, (k, v) in dequantised.items()}
         return view
 
-    def _cells(self, slot: int, length: int) -> dict[str, Tensor]:
+    def _slot_tensors(self, slot: int, length: int) -> dict[str, Tensor]:
         view = self._views[slot]
         block = max(view.q_block, 1)
-        whole_blocks = -(-length // block) * block
+        whole_blocks = math.ceil(length / block) * block
         return {str(n): tensor[0, :whole_blocks] for n, tensor in enumerate(view.all_tensors())}
 
     def _run(self, rows: list[Chunk], loras: list[Any] | None) -> Logits:
-        """One pass over chunks of one length. Gives the last positions' logits for each row."""
+        """Run chunks of equal length in one forward pass, and return their last logits."""
         ids = torch.tensor([list(chunk.tokens) for chunk in rows])
         lengths = [self._lengths[chunk.slot] for chunk in rows]
-        end, outputs = max(lengths) + ids.shape[1], max(chunk.outputs for chunk in rows)
+        end = max(lengths) + ids.shape[1]
+        outputs = max(chunk.outputs for chunk in rows)
         if end > self.context or ids.numel() > self.batch_size:  # The kernels check no bounds.
-            raise ValueError("the step is beyond the context or the batch size")
+            raise ValueError("the batch exceeds the context or the batch size")
         if self.batches:
-            cache, first_pages = self._cache, [[chunk.slot * self._pages] for chunk in rows]
-            table = (torch.tensor(first_pages) + torch.arange(-(-end // _PAGE))).int()
-            held = torch.tensor(lengths, dtype=torch.int32)
+            cache = self._cache
+            first_pages = [[chunk.slot * self._pages] for chunk in rows]
+            table = (torch.tensor(first_pages) + torch.arange(math.ceil(end / _PAGE))).int()
+            cached_lengths = torch.tensor(lengths, dtype=torch.int32)
             paged = self._library.attn_params.PagedParams
-            params = paged(len(rows), table, held, max(lengths), _PAGE, q_len=ids.shape[1])
+            params = paged(
+                len(rows), table, cached_lengths, max(lengths), _PAGE, q_len=ids.shape[1]
+            )
         else:
-            cache, params = self._views[rows[0].slot], None
+            cache = self._views[rows[0].slot]
+            params = None
         cache.current_seq_len = lengths[0]
         result = self._model.forward_chunk(
             ids,
@@ -200,7 +213,7 @@ class ExLlamaBackend:
             attn_params=params,
             loras=loras,
             preprocess_only=not outputs,
-            # With several rows it leaves a strided tensor, which a quantised head misreads.
+            # With several rows, this option makes a strided tensor that a quantised head misreads.
             last_id_only=outputs == 1 and len(rows) == 1,
         )
         if not outputs:

@@ -1,4 +1,4 @@
-"""Which checkpoints ExLlamaV2 computes rightly, and their configuration in the form it reads."""
+"""Checks that ExLlamaV2 supports a checkpoint, and rewrites config.json into the form it reads."""
 
 import json
 from pathlib import Path
@@ -14,8 +14,8 @@ from sessions.backends.checkpoint.files import (
 
 QUANTISATIONS = ("exl2", "gptq")
 
-# Those of release 0.3.2, less Cohere2, to whose global layers it wrongly applies RoPE.
-# It would load any other as Llama, with a warning and wrong results.
+# The architectures of release 0.3.2, except Cohere2: it wrongly applies RoPE to its global layers.
+# The library loads any other architecture as Llama, with a warning and wrong results.
 _CAUSAL = (
     "Cohere Dbrx Gemma Gemma2 Gemmoe Glm4 GPTBigCode Granite Index InternLM2 Llama MiniCPM "
     "Mistral Mixtral Orion Phi3 Qwen2 Qwen3 Qwen3Moe Starcoder2 Yi"
@@ -29,7 +29,7 @@ _ROPE_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "su")
 
 
 def supported_config(folder: Path) -> Json:
-    """config.json, with RoPE in the one spelling that the library knows. Raises `UnsupportedModel`."""
+    """Return config.json with the RoPE fields that ExLlamaV2 reads, or raise `UnsupportedModel`."""
     with explain_errors(folder, "run {} on ExLlamaV2", "Try --backend transformers."):
         config = read_json(folder / "config.json")
         names = config.get("architectures") or ["not named"]
@@ -39,12 +39,13 @@ def supported_config(folder: Path) -> Json:
             raise UnsupportedFeature(f"it does not know the quantisation {method}")
         text = config.get("text_config") or config
         rope = stated_rope(text)
-        rope |= rope.pop("full_attention", None) or {}  # The library knows the sliding layers' own.
+        # The library has its own values for the sliding-window layers.
+        rope |= rope.pop("full_attention", None) or {}
         if rope["rope_type"] not in _ROPE_KINDS:
             raise UnsupportedFeature(f"it does not know the RoPE kind {rope['rope_type']}")
         rope.pop("type", None)
-        lifted = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-        config |= {key: rope[key] for key in lifted if rope.get(key)}
+        top_level = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+        config |= {key: rope[key] for key in top_level if rope.get(key)}
         if text.get("use_sliding_window") and "max_window_layers" in text:
             raise UnsupportedFeature("it does not know a sliding window in the upper layers only")
         if text.get("use_sliding_window") is False:
@@ -53,7 +54,7 @@ def supported_config(folder: Path) -> Json:
 
 
 def stage(folder: Path, config: Json, scratch: Path) -> None:
-    """Make `scratch` a copy of the checkpoint with `config`. The library takes only a folder."""
+    """Fill `scratch` with links to the checkpoint and a new config.json for the library."""
     for file in folder.iterdir():
         if file.name != "config.json":
             (scratch / file.name).symlink_to(file.absolute())

@@ -1,4 +1,4 @@
-"""Importing ExLlamaV2, which compiles its CUDA extension the first time."""
+"""Imports ExLlamaV2, which compiles its CUDA extension on first use."""
 
 import logging
 import os
@@ -31,8 +31,11 @@ def problem() -> str | None:
 
 
 def load(settings: ModelSettings) -> Any:
-    if reason := "it does not run under --device cpu" if settings.device == "cpu" else problem():
-        kind = RetryableStartError if settings.device != "cpu" and cuda_problem() else StartError
+    """Import and return the `exllamav2` module."""
+    if settings.device == "cpu":
+        raise StartError("ExLlamaV2 cannot start: it does not run under --device cpu.")
+    if reason := problem():
+        kind = RetryableStartError if cuda_problem() else StartError
         raise kind(f"ExLlamaV2 cannot start: {reason}.")
     if _needs_compiling():
         os.environ["PATH"] = _search_path()
@@ -48,7 +51,7 @@ def load(settings: ModelSettings) -> Any:
             f"ExLlamaV2's extension did not compile or load: {one_line(error)}. "
             "Install the CUDA toolkit of the version that torch was built for."
         ) from error
-    set_threads(settings)  # The import sets them to 1.
+    set_threads(settings)  # The import sets torch's thread count to 1.
     return exllamav2
 
 
@@ -57,5 +60,5 @@ def _needs_compiling() -> bool:
 
 
 def _search_path() -> str:
-    """pip puts ninja beside the interpreter, where PATH does not lead unless it was activated."""
+    """PATH plus the interpreter's folder, where pip puts ninja. The venv may not be activated."""
     return os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])

@@ -1,4 +1,4 @@
-"""Choosing flash attention on a CPU, where it is the faster mode on some machines only."""
+"""Decides by measurement whether to use flash attention on a CPU, where it can be slower."""
 
 import statistics
 from contextlib import ExitStack, closing
@@ -19,44 +19,52 @@ _CLEAR_GAIN = 0.9
 
 
 def with_attention_mode(path: Path, settings: ModelSettings) -> ModelSettings:
-    """Saved state depends on the mode, so the first choice is kept."""
+    """Resolve `--flash-attention auto`. The choice is stored, as saved KV caches depend on it."""
     on_gpu = settings.device != "cpu" and library.gpu_support()
     needs_flash = settings.cache_type.startswith("q")
     if settings.flash_attention != "auto" or on_gpu or needs_flash or settings.device == "cuda":
         return settings
     threads = settings.threads or hardware.usable_cores()
-    facts = (llama.__version__, file_stamps([path]), threads, settings.cache_type)
+    key = (llama.__version__, file_stamps([path]), threads, settings.cache_type)
     mode = autotune.remembered(
         settings.cache_folder,
         "attention mode",
-        facts,
+        key,
         ("auto", "off"),
         "auto",
-        lambda: _faster(path, settings),
+        lambda: _faster_mode(path, settings),
     )
     return replace(settings, flash_attention="off") if mode == "off" else settings
 
 
-def _faster(path: Path, settings: ModelSettings) -> str:
-    """Times one stream, a batch and some reading. The modes alternate, as speed drifts."""
+def _time_ratio(
+    plain: LlamaBackend, flash: LlamaBackend, sizes: dict[int, int], rounds: int
+) -> float:
+    return statistics.median(
+        autotune.timed(plain, sizes) / autotune.timed(flash, sizes) for _ in range(rounds)
+    )
+
+
+def _faster_mode(path: Path, settings: ModelSettings) -> str:
+    """Time single decoding, batched decoding and prefill. Modes alternate, as CPU speed drifts."""
     length = min(LlamaTokenizer(path).trained_context, 1536)
-    if length < 256:  # Too short for the steps below, and for the mode to matter.
+    if length < 256:  # Too short for the batches below, and for the mode to matter.
         return "auto"
     small = replace(settings, length=length, slots=4, batch_size=64, mmap=True, mlock=False)
     with ExitStack() as loaded:
-        flash, plain = (
-            loaded.enter_context(
-                closing(LlamaBackend(path, {}, replace(small, flash_attention=mode)))
-            )
-            for mode in ("auto", "off")
-        )
+
+        def load(mode: str) -> LlamaBackend:
+            backend = LlamaBackend(path, {}, replace(small, flash_attention=mode))
+            return loaded.enter_context(closing(backend))
+
+        flash = load("auto")
+        plain = load("off")
         depth = autotune.fill(flash)
         for _ in range(depth // 64):
             autotune.timed(plain, {0: 64})
         ratios = [
-            statistics.median(
-                autotune.timed(plain, step) / autotune.timed(flash, step) for _ in range(rounds)
-            )
-            for step, rounds in (({0: 1}, 3 * _ROUNDS), ({0: 1, 1: 1, 3: 1}, _ROUNDS), ({0: 64}, 1))
+            _time_ratio(plain, flash, {0: 1}, rounds=3 * _ROUNDS),
+            _time_ratio(plain, flash, {0: 1, 1: 1, 3: 1}, rounds=_ROUNDS),
+            _time_ratio(plain, flash, {0: 64}, rounds=1),
         ]
     return "off" if statistics.geometric_mean(ratios) < _CLEAR_GAIN else "auto"

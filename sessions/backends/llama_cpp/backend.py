@@ -1,4 +1,4 @@
-"""The back end on llama.cpp. Each slot is one of its sequences."""
+"""The llama.cpp back end."""
 
 import ctypes
 import os
@@ -25,6 +25,8 @@ from sessions.tokenizer import Tokenizer
 
 
 class LlamaBackend:
+    """A `Backend` for GGUF files. Each slot is one llama.cpp sequence."""
+
     kind = "gguf"
 
     def __init__(self, path: Path, adapters: Mapping[str, Path], settings: ModelSettings) -> None:
@@ -70,19 +72,25 @@ class LlamaBackend:
 
     def forward(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
         if sum(len(chunk.tokens) for chunk in chunks) > self.batch_size:
-            raise ValueError(f"a step holds at most {self.batch_size} tokens")
+            raise ValueError(f"a batch holds at most {self.batch_size} tokens")
         self._choose_adapter(adapter)
-        batch, size, rows = self._batch, 0, 0
-        tokens, positions, wanted = batch.token, batch.pos, batch.logits
+        batch = self._batch
+        # Each access to a ctypes field builds a new object, so look them up once.
+        tokens, positions, wants_logits = batch.token, batch.pos, batch.logits
         sequence_counts, sequences = batch.n_seq_id, batch.seq_id
+        size = 0
+        rows = 0
         first_row = {}
-        # llama.cpp puts sequences into one pass only in ascending order.
+        # llama.cpp batches sequences together only if they come in ascending order.
         for chunk in sorted(chunks, key=lambda chunk: chunk.slot):
-            start, silent = self._lengths[chunk.slot], len(chunk.tokens) - chunk.outputs
+            start = self._lengths[chunk.slot]
+            first_output = len(chunk.tokens) - chunk.outputs
             for offset, token in enumerate(chunk.tokens):
-                tokens[size], positions[size] = token, start + offset
-                sequence_counts[size], sequences[size][0] = 1, chunk.slot
-                wanted[size] = offset >= silent
+                tokens[size] = token
+                positions[size] = start + offset
+                sequence_counts[size] = 1
+                sequences[size][0] = chunk.slot
+                wants_logits[size] = offset >= first_output
                 size += 1
             self._lengths[chunk.slot] += len(chunk.tokens)
             first_row[chunk.slot] = rows
@@ -90,16 +98,13 @@ class LlamaBackend:
         batch.n_tokens = size
         if status := llama.llama_decode(self._context, batch):
             raise RuntimeError(f"llama.cpp failed with status {status}: {library.failure_reason()}")
-        shape = (rows, len(self.tokenizer))
-        start = ctypes.addressof(llama.llama_get_logits(self._context).contents) if rows else 0
-        buffer: Any = (ctypes.c_float * (rows * shape[1])).from_address(start)
-        logits = np.ndarray(shape, np.float32, buffer) if rows else np.empty(shape, np.float32)
+        logits = self._logits_view(rows)
         return [logits[first_row[c.slot] : first_row[c.slot] + c.outputs] for c in chunks]
 
     def rewind(self, slot: int, keep: int) -> int:
         if 0 < self._lengths[slot] <= keep:
             return self._lengths[slot]
-        if not (keep and self._cut(slot, keep)):
+        if not (keep and self._truncate(slot, keep)):
             llama.llama_memory_seq_rm(self._memory, slot, -1, -1)
             keep = 0
         self._lengths[slot] = keep
@@ -117,7 +122,7 @@ class LlamaBackend:
         data = np.frombuffer(state, np.uint8)
         if not llama.llama_state_seq_set_data(self._context, _pointer(data), data.size, slot):
             self.rewind(slot, 0)
-            raise ValueError(f"llama.cpp refused the state: {library.failure_reason()}")
+            raise ValueError(f"llama.cpp refused the saved KV cache: {library.failure_reason()}")
         self._lengths[slot] = llama.llama_memory_seq_pos_max(self._memory, slot) + 1
 
     def fingerprint(self, adapter: str = BASE_MODEL) -> str:
@@ -128,8 +133,21 @@ class LlamaBackend:
             llama.llama_free(self._context)
             self._context = None
 
-    def _cut(self, slot: int, keep: int) -> bool:
-        """False where the state before `keep` is gone: a recurrent model, or a slid window."""
+    def _logits_view(self, rows: int) -> Logits:
+        """The last batch's logits, as a view of llama.cpp's own buffer."""
+        shape = (rows, len(self.tokenizer))
+        if not rows:
+            return np.empty(shape, np.float32)
+        address = ctypes.addressof(llama.llama_get_logits(self._context).contents)
+        buffer: Any = (ctypes.c_float * (rows * shape[1])).from_address(address)
+        return np.ndarray(shape, np.float32, buffer)
+
+    def _truncate(self, slot: int, keep: int) -> bool:
+        """Drop the tokens after `keep`, and return whether that was possible.
+
+        It is not for a recurrent model, or if a sliding window has evicted tokens that are needed
+        again.
+        """
         oldest = llama.llama_memory_seq_pos_min(self._memory, slot)
         needed = max(0, keep + 1 - self._sliding_window) if self._sliding_window else oldest
         if not 0 <= oldest <= needed:

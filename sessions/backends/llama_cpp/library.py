@@ -1,4 +1,4 @@
-"""The llama.cpp library: its log, and opening a GGUF file."""
+"""Initialises llama.cpp, captures its log and opens GGUF files."""
 
 import ctypes
 import logging
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 SPACE_PREFIX_KEY = "tokenizer.ggml.add_space_prefix"
 _ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
 
-# The library has one log for the process, and gives the reason for a failure nowhere else.
+# llama.cpp gives the reason for a failure only in its process-wide log.
 _errors: deque[str] = deque(maxlen=8)
 
 
@@ -44,14 +44,14 @@ def gpu_support() -> bool:
 
 
 def failure_reason() -> str:
-    """The first error logged since the last call; the later ones only follow from it."""
+    """The first error logged since the last call. Later errors are usually its consequences."""
     reason = _errors[0].split(": ", 1)[-1] if _errors else "llama.cpp gave no reason"
     _errors.clear()
     return " ".join(reason.split())
 
 
 def open_model(path: Path, params: llama.llama_model_params) -> Any:
-    """Load a GGUF file. Its tokenizer adds no leading space: `LlamaVocabulary` does that."""
+    """Load a GGUF file with llama.cpp's leading space turned off; `LlamaTokenizer` adds it."""
     initialise()
     overrides = (llama.llama_model_kv_override * 2)()  # An empty key ends the list.
     overrides[0].key = SPACE_PREFIX_KEY.encode()
@@ -66,7 +66,7 @@ def open_model(path: Path, params: llama.llama_model_params) -> Any:
 
 
 def metadata(model: Any, key: str) -> str | None:
-    """A value as the file has it, written as text."""
+    """A GGUF metadata value as text, or None if the key is missing."""
     size = llama.llama_model_meta_val_str(model, key.encode(), b"", 0)
     if size < 0:
         return None

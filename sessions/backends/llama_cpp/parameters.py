@@ -1,7 +1,8 @@
-"""Settings, translated to llama.cpp's parameters."""
+"""Translates our settings into llama.cpp's model and context parameters."""
 
 import ctypes
 import logging
+import math
 from typing import Any
 
 import llama_cpp as llama
@@ -32,7 +33,7 @@ _LOAD_MODES = {  # By (mmap, mlock).
 }
 # Values of ggml_type.
 _CACHE_TYPES = {"f16": 1, "bf16": 30, "f32": 0, "q8": 8, "q5_1": 7, "q5_0": 6, "q4_1": 3, "q4": 2}
-_NO_DEVICES = ctypes.c_void_p()  # An empty list, as a null pointer ends it.
+_NO_DEVICES = ctypes.c_void_p()  # An empty null-terminated list.
 
 _CUDA_BUILD = (
     "rebuild it with: CMAKE_ARGS=-DGGML_CUDA=on pip install --force-reinstall --no-deps "
@@ -62,13 +63,13 @@ def for_context(
     params: llama.llama_context_params = llama.llama_context_default_params()
     if context * settings.slots >= 2**31:
         raise StartError(f"{settings.slots} slots of {context} tokens are too many. Lower either.")
-    params.n_ctx = -(-context // 256) * 256 * settings.slots  # A slot is a multiple of 256 cells.
+    params.n_ctx = math.ceil(context / 256) * 256 * settings.slots  # Slots are padded to 256 cells.
     params.n_seq_max = settings.slots
     params.n_batch = params.n_ubatch = batch_size
     params.n_threads = settings.threads or hardware.usable_cores()
     params.n_threads_batch = settings.batch_threads or params.n_threads
     params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attention]
-    # One buffer lets any slots share a pass, but only flash attention skips the others' cells.
+    # A unified KV cache can batch any slots, but only flash attention skips the other slots' cells.
     params.kv_unified = settings.flash_attention != "off"
     params.type_k = params.type_v = choose_cache(settings, _CACHE_TYPES, "llama.cpp")
     params.offload_kqv = settings.kv_offload

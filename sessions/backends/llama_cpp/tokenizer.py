@@ -1,4 +1,4 @@
-"""The vocabulary of a GGUF file."""
+"""The tokenizer of a GGUF file."""
 
 import ctypes
 import re
@@ -14,7 +14,8 @@ from sessions.errors import StartError
 from sessions.tokenizer import AddedToken, Place, Tokenizer
 
 PREPEND_SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
-# Our converter's own keys. GGUF holds three end tokens, and llama.cpp makes up a missing BOS.
+# Keys that our converter adds: GGUF holds only three end tokens, and llama.cpp invents a missing
+# BOS.
 END_TOKENS_KEY = "sessions.end_token_ids"
 HAS_BOS_KEY = "sessions.has_bos_token"
 
@@ -27,7 +28,10 @@ _OVERLONG_WORD = re.compile(rf"(?<!\S)\S{{{_LONGEST_WORD},}}|(?<!\s)\s{{{_LONGES
 
 
 class LlamaTokenizer(Tokenizer):
-    """Owns the loaded file, `model`, which is freed when nothing can tokenise with it any more."""
+    """A `Tokenizer` that runs on llama.cpp.
+
+    It owns `model`, the loaded file, which is freed when the tokenizer is garbage-collected.
+    """
 
     def __init__(self, path: Path, params: llama.llama_model_params | None = None) -> None:
         """Without `params`, no weights are loaded."""
@@ -75,9 +79,11 @@ class LlamaTokenizer(Tokenizer):
         tokens: list[int] = []
         for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True):
             data = text[start:end].encode()
-            room = 3 * len(data) + 1  # A space can become the three bytes of "▁".
-            buffer = (llama.llama_token * room)()
-            count = llama.llama_tokenize(self._vocab, data, len(data), buffer, room, False, False)
+            capacity = 3 * len(data) + 1  # A space can become the three bytes of "▁".
+            buffer = (llama.llama_token * capacity)()
+            count = llama.llama_tokenize(
+                self._vocab, data, len(data), buffer, capacity, False, False
+            )
             tokens += buffer[:count]
         return tokens
 
@@ -86,7 +92,7 @@ class LlamaTokenizer(Tokenizer):
             return False
         if self._scheme is None:
             return True
-        # A file that names a scheme follows transformers' rule, which llama.cpp does not apply.
+        # With a prepend scheme, follow transformers' rule, which llama.cpp does not implement.
         return not text.startswith((" ", "▁")) and (self._scheme != "first" or place is Place.START)
 
 
@@ -105,10 +111,10 @@ def _added_tokens(vocab: Any, ids: range) -> list[AddedToken]:
         AddedToken(
             token,
             llama.llama_vocab_get_text(vocab, token).decode(errors="replace"),
-            control=bool(traits & _CONTROL),
-            strips_left=bool(traits & llama.LLAMA_TOKEN_ATTR_LSTRIP),
-            strips_right=bool(traits & llama.LLAMA_TOKEN_ATTR_RSTRIP),
+            control=bool(attributes & _CONTROL),
+            strips_left=bool(attributes & llama.LLAMA_TOKEN_ATTR_LSTRIP),
+            strips_right=bool(attributes & llama.LLAMA_TOKEN_ATTR_RSTRIP),
         )
         for token in ids
-        if (traits := llama.llama_vocab_get_attr(vocab, token)) & _ADDED
+        if (attributes := llama.llama_vocab_get_attr(vocab, token)) & _ADDED
     ]

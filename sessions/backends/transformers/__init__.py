@@ -1,1 +1,1 @@
-"""The Transformers runtime, for every other causal model."""
+"""The Transformers runtime, for causal models that the other back ends do not support."""

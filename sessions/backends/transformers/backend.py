@@ -1,4 +1,4 @@
-"""The back end on Transformers."""
+"""The Transformers back end."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class TransformersBackend:
+    """A `Backend` for any causal model. It batches slots if the architecture allows."""
+
     kind = "transformers"
 
     def __init__(self, folder: Path, adapters: Mapping[str, Path], settings: ModelSettings) -> None:
@@ -46,47 +48,47 @@ class TransformersBackend:
             learned = not loading.rope_tables(model.config.get_text_config())
             self.context = context_length(settings, self.tokenizer.trained_context, learned=learned)
             self._adapters = loading.Adapters(model, adapters)
-            self._state = self._choose_slots(model)
+            self._runner = self._choose_runner(model)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             raise too_little_memory(settings, "use --quantize nf4") from None
-        runtime = (transformers.__version__, str(torch.__version__), type(self._state).__name__)
+        runtime = (transformers.__version__, str(torch.__version__), type(self._runner).__name__)
         rope = (settings.scale, settings.ntk_scale, settings.rope_base)
         facts = (runtime, folder_stamps(folder), device, str(model.dtype), quantize, rope)
         self._fingerprints = fingerprints(facts, adapters)
 
     @property
     def batches(self) -> bool:
-        return isinstance(self._state, PackedSlots)
+        return isinstance(self._runner, PackedSlots)
 
     def forward(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
         self._adapters.choose(adapter)
         with torch.inference_mode():
-            logits = self._state.forward(chunks)[:, : len(self.tokenizer)].float().cpu().numpy()
+            logits = self._runner.forward(chunks)[:, : len(self.tokenizer)].float().cpu().numpy()
         return np.split(logits, list(accumulate(chunk.outputs for chunk in chunks[:-1])))
 
     def rewind(self, slot: int, keep: int) -> int:
-        return self._state.rewind(slot, keep)
+        return self._runner.rewind(slot, keep)
 
     def save(self, slot: int) -> memoryview:
         with torch.inference_mode():
-            return self._state.save(slot)
+            return self._runner.save(slot)
 
     def load(self, slot: int, state: memoryview) -> None:
         with torch.inference_mode():
-            self._state.load(slot, state)
+            self._runner.load(slot, state)
 
     def fingerprint(self, adapter: str = BASE_MODEL) -> str:
         return self._fingerprints[adapter]
 
     def close(self) -> None:
-        del self._state, self._adapters
+        del self._runner, self._adapters
 
-    def _choose_slots(self, model: torch.nn.Module) -> PackedSlots | SeparateSlots:
+    def _choose_runner(self, model: torch.nn.Module) -> PackedSlots | SeparateSlots:
         with torch.inference_mode():
             probe = Probe(model, self.tokenizer)
-            packed = PackedSlots.adopt(model, self.slots, self.context, probe)
+            packed = PackedSlots.try_create(model, self.slots, self.context, probe)
             if isinstance(packed, PackedSlots):
                 return packed
             log.info("This model's slots run one after another, as %s.", packed)

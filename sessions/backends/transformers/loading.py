@@ -1,4 +1,4 @@
-"""From a checkpoint and the settings to a Transformers model, its adapters and its vocabulary."""
+"""Loads a Transformers model with its tokenizer and PEFT adapters."""
 
 import logging
 import re
@@ -23,7 +23,7 @@ from sessions.errors import RetryableStartError, StartError
 
 log = logging.getLogger(__name__)
 
-_WRAPPED = re.compile(r"\.(modules_to_save|original_module)\.")
+_PEFT_WRAPPER_KEY = re.compile(r"\.(modules_to_save|original_module)\.")
 
 
 def choose_device(settings: ModelSettings) -> str:
@@ -46,7 +46,9 @@ def choose_quantisation(folder: Path, settings: ModelSettings, device: str) -> s
             return "none"
     if settings.quantize != "auto":
         return settings.quantize
-    return "int8" if settings.eight else "nf4" if device == "cuda" else "none"
+    if settings.eight:
+        return "int8"
+    return "nf4" if device == "cuda" else "none"
 
 
 def load_model(
@@ -68,13 +70,13 @@ def load_model(
             **remote,
             **_placement(config, settings, device, quantize) | options,
         )
-    except Exception as error:  # Its failures share no base class.
+    except Exception as error:  # The library's errors share no base class.
         if isinstance(error, StartError) or is_out_of_memory(error):
             raise
         if "trust_remote_code" in str(error):
             raise StartError(f"{folder} brings its own code. If you trust it, add -r.") from None
         raise StartError(f"Transformers cannot load {folder}: {one_line(error)}.") from error
-    if missing := sorted(report["missing_keys"]):  # They would be left random.
+    if missing := sorted(report["missing_keys"]):  # They would keep their random values.
         raise StartError(f"{folder} lacks the tensor {missing[0]}. Use a whole causal model.")
     if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()) and device == "cuda":
         raise torch.OutOfMemoryError
@@ -88,9 +90,8 @@ def load_tokenizer(folder: Path, model: Any, settings: ModelSettings) -> Checkpo
             files = Path(scratch)
             try:
                 loader: Any = transformers.AutoTokenizer
-                loader.from_pretrained(folder, trust_remote_code=settings.remote).save_pretrained(
-                    files
-                )
+                legacy = loader.from_pretrained(folder, trust_remote_code=settings.remote)
+                legacy.save_pretrained(files)
             except Exception as error:
                 raise StartError(f"Cannot load {folder}'s tokenizer: {one_line(error)}.") from error
         source = TokenizerFiles(folder, read_json(folder / "config.json"), files)
@@ -101,7 +102,7 @@ def load_tokenizer(folder: Path, model: Any, settings: ModelSettings) -> Checkpo
 
 
 def rope_tables(config: Any) -> list[dict[str, Any]]:
-    """The RoPE parameters, or those of each kind of layer. They can be changed in place."""
+    """The config's RoPE parameter dicts: one, or one per layer type. Edits change the config."""
     rope = getattr(config, "rope_parameters", None) or {}
     return [
         table
@@ -111,7 +112,7 @@ def rope_tables(config: Any) -> list[dict[str, Any]]:
 
 
 class Adapters:
-    """PEFT adapters, put into the model's own layers."""
+    """PEFT adapters injected into a model's layers, of which at most one is active."""
 
     def __init__(self, model: Any, folders: Mapping[str, Path]) -> None:
         self.peft: Any = None
@@ -140,9 +141,9 @@ class Adapters:
     def _load(self, model: Any, folder: Path, name: str) -> None:
         import peft
 
-        misfit = f"Cannot load the adapter {folder}: {{}}. Use one that was trained on this model."
+        message = f"Cannot load the adapter {folder}: {{}}. Use one that was trained on this model."
         try:
-            with warnings.catch_warnings(action="ignore"):  # What it warns of is checked below.
+            with warnings.catch_warnings(action="ignore"):  # We check for the same problems below.
                 config = peft.PeftConfig.from_pretrained(str(folder))
                 config.inference_mode = True
                 if self.peft is None:
@@ -153,26 +154,26 @@ class Adapters:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            raise StartError(misfit.format(one_line(error))) from error
+            raise StartError(message.format(one_line(error))) from error
         missing = [key for key in result.missing_keys if f".{name}." in key]
-        # Beside resized embeddings, PEFT saves its wrapper's copies of them.
-        unexpected = [k for k in result.unexpected_keys if not _WRAPPED.search(k)]
+        # With resized embeddings, PEFT also saves its wrapper's copies of them.
+        unexpected = [k for k in result.unexpected_keys if not _PEFT_WRAPPER_KEY.search(k)]
         if unmatched := missing + unexpected:
-            raise StartError(misfit.format(f"it and the model differ in {unmatched[0]}"))
+            raise StartError(message.format(f"it and the model differ in {unmatched[0]}"))
         self.peft.eval()
 
 
 def _placement(config: Any, settings: ModelSettings, device: str, quantize: str) -> dict[str, Any]:
     options: dict[str, Any] = {"dtype": torch.float32, "device_map": "cpu"}
     if device == "cuda":
-        brain_floats = config.dtype != torch.float16 and torch.cuda.is_bf16_supported(False)
-        options = {"dtype": torch.bfloat16 if brain_floats else torch.float16, "device_map": "auto"}
+        use_bfloat16 = config.dtype != torch.float16 and torch.cuda.is_bf16_supported(False)
+        options = {"dtype": torch.bfloat16 if use_bfloat16 else torch.float16, "device_map": "auto"}
         if settings.tensor_split:
             sizes = enumerate(settings.tensor_split)
             options["max_memory"] = {gpu: int(size * 2**30) for gpu, size in sizes}
     if quantize != "none":
         bits: Any = transformers.BitsAndBytesConfig
-        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It warns at every step.
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It warns on every forward pass.
         warnings.filterwarnings("ignore", module="bitsandbytes")
         options["quantization_config"] = bits(
             load_in_8bit=quantize == "int8",
@@ -181,7 +182,7 @@ def _placement(config: Any, settings: ModelSettings, device: str, quantize: str)
             bnb_4bit_compute_dtype=options["dtype"],
         )
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # The default leaves the cap out.
+        options["attn_implementation"] = "eager"  # The default attention ignores soft-capping.
     return options
 
 

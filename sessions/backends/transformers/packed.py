@@ -1,7 +1,7 @@
-"""All slots in one forward pass.
+"""Runs all slots in one forward pass by sequence packing.
 
-The step's chunks are laid end to end as one row, each token with its own position. Only attention
-mixes tokens, so it is the one part that is replaced: by a function that keeps the slots apart.
+The batch's chunks are concatenated into one row, with explicit position ids. Only attention mixes
+tokens, so it is replaced by a function that uses each slot's own KV cache.
 """
 
 from collections.abc import Sequence
@@ -18,13 +18,16 @@ from sessions.backends.torch_support import is_out_of_memory, pack, restore, unp
 from sessions.backends.transformers.loading import rope_tables
 from sessions.backends.transformers.probe import Probe
 
-_NAME = "sessions_packed"
+_ATTENTION_NAME = "sessions_packed"
 _UNHANDLED_INPUTS = ("s_aux", "position_bias", "alibi", "indices")
 
 
 class PackedSlots:
+    """Holds the KV cache of all slots, and runs their chunks as one packed sequence."""
+
     def __init__(self, model: Any, slots: int, context: int) -> None:
-        self._model, self._context = model, context
+        self._model = model
+        self._context = context
         self._lengths = [0] * slots
         self._cache: dict[Any, tuple[Tensor, Tensor]] = {}
         """Each attention module's keys and values, as (slot, head, position, dimension)."""
@@ -32,23 +35,29 @@ class PackedSlots:
         self._chunks: Sequence[Chunk] = ()
 
     @classmethod
-    def adopt(cls, model: Any, slots: int, context: int, probe: Probe) -> "PackedSlots | str":
-        """Switch the model over if that leaves its logits on `probe` the same, or say why not."""
+    def try_create(cls, model: Any, slots: int, context: int, probe: Probe) -> "PackedSlots | str":
+        """Switch the model to packed attention, or return the reason why that fails.
+
+        The switch is kept only if the logits on `probe` stay the same.
+        """
         config = model.config.get_text_config()
-        kinds = getattr(config, "layer_types", None) or config.num_hidden_layers * [
-            "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
-        ]
+        is_sliding = getattr(config, "sliding_window", None)
+        default_types = ["sliding_attention" if is_sliding else "full_attention"]
+        layer_types = (
+            getattr(config, "layer_types", None) or default_types * config.num_hidden_layers
+        )
         if not model._supports_attention_backend:
             return "its attention cannot be replaced"
-        if set(kinds) - {"full_attention", "sliding_attention"}:
+        if set(layer_types) - {"full_attention", "sliding_attention"}:
             return "not all of its layers are plain attention"
         if any(rope["rope_type"] in ("dynamic", "longrope") for rope in rope_tables(config)):
-            return "its RoPE depends on the longest sequence in a step"
-        original, packed = model.config._attn_implementation, cls(model, slots, context)
-        AttentionInterface.register(_NAME, _attention)
+            return "its RoPE depends on the longest sequence in a batch"
+        original = model.config._attn_implementation
+        packed = cls(model, slots, context)
+        AttentionInterface.register(_ATTENTION_NAME, _attention)
         try:
-            model.set_attn_implementation(_NAME)
-            packed._check(probe, kinds)
+            model.set_attn_implementation(_ATTENTION_NAME)
+            packed._check(probe, layer_types)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -57,14 +66,17 @@ class PackedSlots:
         return packed
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        """The wanted logits of all chunks, in order."""
-        ends = list(accumulate(len(chunk.tokens) for chunk in chunks))
-        tokens = [token for chunk in chunks for token in chunk.tokens]
-        positions = [self._lengths[c.slot] + n for c in chunks for n in range(len(c.tokens))]
-        wanted = [
-            n for c, end in zip(chunks, ends, strict=True) for n in range(end - c.outputs, end)
-        ]
-        device, self._chunks = self._model.device, chunks
+        """Return the requested logits of all chunks, concatenated in order."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        wanted: list[int] = []
+        for chunk in chunks:
+            start = self._lengths[chunk.slot]
+            tokens += chunk.tokens
+            positions += range(start, start + len(chunk.tokens))
+            wanted += range(len(tokens) - chunk.outputs, len(tokens))
+        self._chunks = chunks
+        device = self._model.device
         logits: Tensor = self._model(
             input_ids=torch.tensor([tokens], device=device),
             position_ids=torch.tensor([positions], device=device),
@@ -93,22 +105,22 @@ class PackedSlots:
     def attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any
     ) -> Tensor:
-        """Takes (head, token, dimension), and gives (token, head, dimension)."""
+        """One layer's attention, from (head, token, dimension) to (token, head, dimension)."""
         if module not in self._cache:
             self._add_layer(module, key, value, options)
         keys, values = self._cache[module]
-        window, outputs = self._windows[module], []
+        window = self._windows[module]
+        outputs = []
         edges = accumulate((len(chunk.tokens) for chunk in self._chunks), initial=0)
         for chunk, (begin, end) in zip(self._chunks, pairwise(edges), strict=True):
-            slot, start = chunk.slot, self._lengths[chunk.slot]
+            slot = chunk.slot
+            start = self._lengths[slot]
             stop = start + end - begin
-            keys[slot, :, start:stop], values[slot, :, start:stop] = (
-                key[:, begin:end],
-                value[:, begin:end],
-            )
+            keys[slot, :, start:stop] = key[:, begin:end]
+            values[slot, :, start:stop] = value[:, begin:end]
             first = max(0, start - window + 1) if window else 0
             past = keys[slot, :, first:stop], values[slot, :, first:stop]
-            outputs.append(_causal(query[:, begin:end], *past, window, options))
+            outputs.append(_causal_attention(query[:, begin:end], *past, window, options))
         return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).transpose(0, 1)
 
     def _add_layer(self, module: Any, key: Tensor, value: Tensor, options: dict[str, Any]) -> None:
@@ -125,11 +137,12 @@ class PackedSlots:
         tensors = (tensor for pair in self._cache.values() for tensor in pair)
         return {str(n): tensor[slot, :, :length] for n, tensor in enumerate(tensors)}
 
-    def _check(self, probe: Probe, kinds: list[str]) -> None:
+    def _check(self, probe: Probe, layer_types: list[str]) -> None:
         error = probe.error(self.forward, neighbour=len(self._lengths) > 1)
         self._lengths = [0] * len(self._lengths)
-        # The probe is too short to reach a window, so those are checked against the configuration.
-        if [bool(w) for w in self._windows.values()] != [k == "sliding_attention" for k in kinds]:
+        # The probe is shorter than any sliding window, so check the windows against the config.
+        has_window = [bool(window) for window in self._windows.values()]
+        if has_window != [kind == "sliding_attention" for kind in layer_types]:
             raise ValueError("its layers do not pass their windows to the attention function")
         if error > probe.tolerance:
             raise ValueError("its logits changed when slots shared a pass")
@@ -144,26 +157,30 @@ def _attention(
     return slots.attend(module, query[0], key[0], value[0], **options)[None], None
 
 
-def _causal(
+def _causal_attention(
     query: Tensor, keys: Tensor, values: Tensor, window: int | None, options: dict[str, Any]
 ) -> Tensor:
-    """Attention for queries that are the last of the keys."""
+    """Causal attention, where the queries belong to the last positions of `keys`."""
     heads, count, size = query.shape
-    group, total = heads // keys.shape[0], keys.shape[1]
-    # The heads that share keys become further rows, so that no key is copied.
-    rows, visible = query.reshape(-1, group * count, size), None
+    group = heads // keys.shape[0]
+    total = keys.shape[1]
+    # Grouped-query attention: stack the heads that share keys as rows, to avoid copying the keys.
+    rows = query.reshape(-1, group * count, size)
+    mask = None
     if count > 1:
-        visible = query.new_ones(count, total, dtype=torch.bool).tril(total - count)
-        visible = (visible.triu(total - count - window + 1) if window else visible).repeat(group, 1)
+        mask = query.new_ones(count, total, dtype=torch.bool).tril(total - count)
+        if window:
+            mask = mask.triu(total - count - window + 1)
+        mask = mask.repeat(group, 1)
     scale = options.get("scaling") or size**-0.5
     output: Tensor
     if cap := options.get("softcap"):
         scores = cap * torch.tanh(rows @ keys.mT * (scale / cap))
-        if visible is not None:
-            scores = scores.masked_fill(~visible, -torch.inf)
+        if mask is not None:
+            scores = scores.masked_fill(~mask, -torch.inf)
         output = scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
     else:
         output = scaled_dot_product_attention(
-            rows[None], keys[None], values[None], visible, scale=scale
+            rows[None], keys[None], values[None], mask, scale=scale
         )
     return output.reshape(heads, count, -1)

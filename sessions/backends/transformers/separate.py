@@ -1,4 +1,4 @@
-"""One forward pass for each slot, on the model's own cache. Right for any architecture."""
+"""Runs each slot in its own forward pass, which works for any architecture."""
 
 import copy
 import inspect
@@ -26,51 +26,61 @@ class _Slot:
 
 
 class SeparateSlots:
+    """Gives each slot its own instance of the model's cache class."""
+
     def __init__(self, model: Any, slots: int, probe: Probe) -> None:
         self._model = model
         self._slots = [_Slot() for _ in range(slots)]
         parameters = inspect.signature(model.forward).parameters
         self._trims_logits = "logits_to_keep" in parameters
-        self._argument = next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
+        self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
         # Some recurrent models silently lose their state when several tokens follow it.
-        at_once, one_by_one = (self._try(probe, token_by_token) for token_by_token in (False, True))
+        at_once = self._probe_error(probe, token_by_token=False)
+        one_by_one = self._probe_error(probe, token_by_token=True)
         self._token_by_token = at_once > min(5 * one_by_one + 1e-4, probe.tolerance)
         if self._token_by_token and one_by_one > probe.tolerance:
-            self._argument, self._slots[0] = None, _Slot()  # No cache: each step reads everything.
-        self._blank = self._slots[0].cache
-        """A cache of the right structure, to pour saved state into."""
+            # The cache is unusable, so every forward pass recomputes the whole sequence.
+            self._cache_argument = None
+            self._slots[0] = _Slot()
+        self._cache_template = self._slots[0].cache
+        """A cache object that `load` copies and fills with saved tensors."""
         self._slots[0] = _Slot()
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        """The wanted logits of all chunks, in order."""
+        """Return the requested logits of all chunks, concatenated in order."""
         return torch.cat([self._extend(self._slots[chunk.slot], chunk) for chunk in chunks])
 
     def rewind(self, slot: int, keep: int) -> int:
-        held = self._slots[slot]
-        if keep and keep >= len(held.tokens):
-            return len(held.tokens)
-        if keep and (held.cache is None or _can_crop(held.cache, len(held.tokens))):
-            if held.cache is not None:
-                held.cache.crop(keep - len(held.tokens))
-            del held.tokens[keep:]
+        entry = self._slots[slot]
+        if keep and keep >= len(entry.tokens):
+            return len(entry.tokens)
+        if keep and (entry.cache is None or _can_crop(entry.cache, len(entry.tokens))):
+            if entry.cache is not None:
+                entry.cache.crop(keep - len(entry.tokens))
+            del entry.tokens[keep:]
             return keep
         self._slots[slot] = _Slot()
         return 0
 
     def save(self, slot: int) -> memoryview:
-        held = self._slots[slot]
-        tensors = {path: torch.as_tensor(box[key]) for path, box, key in _leaves(held.cache)}
-        return pack(tensors | {"tokens": torch.tensor(held.tokens)})
+        entry = self._slots[slot]
+        tensors = {
+            path: torch.as_tensor(container[key]) for path, container, key in _leaves(entry.cache)
+        }
+        return pack(tensors | {"tokens": torch.tensor(entry.tokens)})
 
     def load(self, slot: int, state: memoryview) -> None:
         self._slots[slot] = _Slot()
-        saved, cache = unpack(state), copy.deepcopy(self._blank)
+        saved = unpack(state)
+        cache = copy.deepcopy(self._cache_template)
         leaves = list(_leaves(cache))
         if saved.keys() != {"tokens", *(path for path, _, _ in leaves)}:
-            raise ValueError("the state is of another cache")
-        for path, box, key in leaves:
-            old = box[key]
-            box[key] = saved[path].to(old.device) if isinstance(old, Tensor) else saved[path].item()
+            raise ValueError("the saved KV cache has another layout")
+        for path, container, key in leaves:
+            old = container[key]
+            container[key] = (
+                saved[path].to(old.device) if isinstance(old, Tensor) else saved[path].item()
+            )
         self._slots[slot] = _Slot(saved["tokens"].tolist(), cache)
 
     def _extend(self, slot: _Slot, chunk: Chunk) -> Tensor:
@@ -84,17 +94,20 @@ class SeparateSlots:
         ids = torch.tensor(
             [slot.tokens if slot.cache is None else tokens], device=self._model.device
         )
-        options = {self._argument: slot.cache, "use_cache": True} if self._argument else {}
+        options = (
+            {self._cache_argument: slot.cache, "use_cache": True} if self._cache_argument else {}
+        )
         if self._trims_logits:
             options["logits_to_keep"] = outputs
         output = self._model(input_ids=ids, **options)
-        if self._argument:
+        if self._cache_argument:
             slot.cache = next((output[name] for name in _CACHE_ARGUMENTS if name in output), None)
         logits: Tensor = output.logits[0, -outputs:]
         return logits
 
-    def _try(self, probe: Probe, token_by_token: bool) -> float:
-        self._slots[0], self._token_by_token = _Slot(), token_by_token
+    def _probe_error(self, probe: Probe, token_by_token: bool) -> float:
+        self._slots[0] = _Slot()
+        self._token_by_token = token_by_token
         try:
             return probe.error(self.forward)
         except Exception as error:
@@ -104,7 +117,7 @@ class SeparateSlots:
 
 
 def _can_crop(cache: Any, length: int) -> bool:
-    """Whether the cache still holds every token's keys, and nothing else."""
+    """Whether the cache can be truncated: it has every token's keys and no recurrent state."""
     return all(
         type(layer) is DynamicLayer
         or (type(layer) is DynamicSlidingWindowLayer and length < layer.sliding_window)
@@ -113,10 +126,12 @@ def _can_crop(cache: Any, length: int) -> bool:
 
 
 def _leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Each tensor and counter in a cache of any class: its path, its container and its key."""
-    box = node if isinstance(node, list | dict) else getattr(node, "__dict__", {})
-    for key, value in list(enumerate(box) if isinstance(box, list) else box.items()):
+    """Yield (path, container, key) for each tensor and counter in a cache of any class."""
+    container = node if isinstance(node, list | dict) else getattr(node, "__dict__", {})
+    for key, value in list(
+        enumerate(container) if isinstance(container, list) else container.items()
+    ):
         if isinstance(value, Tensor | int):
-            yield f"{path}/{key}", box, key
+            yield f"{path}/{key}", container, key
         elif not isinstance(value, type | PreTrainedConfig):
             yield from _leaves(value, f"{path}/{key}")
