@@ -99,7 +99,9 @@ def _as_llama_tokenizer(spec: Json, settings: Json) -> Json:
 def _tokenizer(spec: Json, settings: Json) -> Tokenizer:
     try:
         tokenizer = Tokenizer.from_str(json.dumps(spec | {"padding": None, "truncation": None}))
-    except Exception as error:  # The library raises nothing narrower.
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # The library raises a bare Exception, or a Rust panic.
         raise InvalidFile(f"tokenizer.json is not a tokenizer ({error})") from error
     declared = settings["added_tokens_decoder"] or {}
     for token_id in declared:

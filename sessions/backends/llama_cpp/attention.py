@@ -4,6 +4,7 @@ import statistics
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import llama_cpp as llama
 
@@ -53,7 +54,7 @@ def _faster_mode(path: Path, settings: ModelSettings) -> str:
     small = replace(settings, length=length, slots=4, batch_size=64, mmap=True, mlock=False)
     with ExitStack() as loaded:
 
-        def load(mode: str) -> LlamaBackend:
+        def load(mode: Literal["auto", "off"]) -> LlamaBackend:
             backend = LlamaBackend(path, {}, replace(small, flash_attention=mode))
             return loaded.enter_context(closing(backend))
 
