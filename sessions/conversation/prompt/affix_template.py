@@ -1,4 +1,4 @@
-"""The affix format, and the named formats in TOML files."""
+"""Prompt formats made of fixed strings (affixes), and the named formats in TOML files."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
@@ -15,17 +15,20 @@ from sessions.tokenizer import Tokenizer
 from sessions.validation import first_problem
 
 MODEL = "model"
+"""The template name that selects the model's own chat template."""
 DEFAULT = "default"
 
 
 def shown(message: Message) -> str:
-    """A message's text as the prompt has it."""
+    """A message's text in the prompt: a named user's message starts with that name."""
     if message.role == "user" and message.name:
         return f"{message.name}: {message.content}"
     return message.content
 
 
 class AffixTemplate:
+    """Renders a conversation by wrapping each message in the affixes of its role."""
+
     def __init__(self, affixes: Affixes, tokenizer: Tokenizer) -> None:
         self._affixes = affixes
         self._escape = tokenizer.escape
@@ -36,32 +39,35 @@ class AffixTemplate:
         return CallSyntax().escaped(self._escape)
 
     def render(self, messages: Sequence[Message], date: str, tools: Sequence[Json] = ()) -> str:
-        a = self._affixes
+        affixes = self._affixes
         messages = in_plain_words(messages, escaped(tools, self._escape), CallSyntax())
-        # Under bare affixes, bots put their own markup into the leading system messages.
-        trusted = not (a.system_prefix or a.system_suffix or a.system_in_user)
-        parts, folded = [], ""
+        # If the format does not wrap system messages, bots write their own special tokens into
+        # the leading ones. Only those messages are left unescaped.
+        trusted = not (affixes.system_prefix or affixes.system_suffix or affixes.system_in_user)
+        parts: list[str] = []
+        pending_system = ""  # With `system_in_user`: system text that waits for a user turn.
         for message in messages:
             trusted = trusted and message.role == "system"
             text = message.content if trusted else self._escape(shown(message))
             if message.role == "user":
-                parts += [a.prefix, folded, text, a.infix]
-                folded = ""
+                parts += [affixes.prefix, pending_system, text, affixes.infix]
+                pending_system = ""
             elif message.role == "assistant":
-                parts += [a.prefix, folded, a.infix] if folded else []
-                parts += [a.suffix, text, a.end]
-                folded = ""
-            elif text and a.system_in_user:
-                folded += a.system_prefix + text + a.system_suffix
+                if pending_system:
+                    parts += [affixes.prefix, pending_system, affixes.infix]
+                    pending_system = ""
+                parts += [affixes.suffix, text, affixes.end]
+            elif text and affixes.system_in_user:
+                pending_system += affixes.system_prefix + text + affixes.system_suffix
             elif text:
-                parts += [a.system_prefix, text, a.system_suffix]
-        if folded:
-            parts += [a.prefix, folded, a.infix]
-        return "".join([*parts, a.suffix])
+                parts += [affixes.system_prefix, text, affixes.system_suffix]
+        if pending_system:
+            parts += [affixes.prefix, pending_system, affixes.infix]
+        return "".join([*parts, affixes.suffix])
 
 
 class Templates:
-    """The shipped formats, and those of a user's folder, which win."""
+    """The named formats: the built-in ones, plus those in --template-dir, which override them."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.named = _read_folder(shipped("templates"))
@@ -69,7 +75,7 @@ class Templates:
             self.named |= _read_folder(folder)
 
     def choose(self, name: str | None, affixes: Mapping[str, str], base: Format) -> Format:
-        """The format that a request asks for, where `base` supplies what it leaves out."""
+        """The named format, or `base` if there is no name, with `affixes` overriding its own."""
         if name:
             base = self.get(name)
         if not affixes:
@@ -92,8 +98,11 @@ def _read_folder(folder: Path) -> dict[str, Affixes]:
         paths = sorted(folder.iterdir())
     except OSError as error:
         raise StartError(f"Cannot read the template folder {folder}: {error.strerror}.") from None
-    visible = (path for path in paths if not path.name.startswith("."))
-    return {p.stem.lower(): _read_file(p) for p in visible if p.suffix.lower() == ".toml"}
+    return {
+        path.stem.lower(): _read_file(path)
+        for path in paths
+        if path.suffix.lower() == ".toml" and not path.name.startswith(".")
+    }
 
 
 def _read_file(path: Path) -> Affixes:
@@ -112,4 +121,5 @@ def _read_file(path: Path) -> Affixes:
     try:
         return TypeAdapter(Affixes).validate_python(table)
     except ValidationError as error:
-        raise StartError("In {}, {} {}.".format(path, *first_problem(error))) from None
+        key, problem = first_problem(error)
+        raise StartError(f"In {path}, {key} {problem}.") from None

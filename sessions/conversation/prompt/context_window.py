@@ -1,7 +1,8 @@
-"""Choosing the newest messages that fit the context.
+"""The context window: the newest messages of a conversation that fit in the model's context.
 
-The window's start moves rarely and far, so that the prompts in between share their prefix. Where it
-goes does not depend on the query that pushes it, so the next window can be read ahead.
+The window's start moves rarely and by a large step, so the prompts between two moves share a prefix
+and reuse the KV cache. The new start does not depend on the query that causes the move, so the next
+window can be prefetched.
 """
 
 from bisect import bisect_left
@@ -12,17 +13,19 @@ from sessions.conversation.records import Message
 from sessions.errors import ContextExceeded
 from sessions.tokenizer import ESCAPE_MARK
 
-_CHARACTERS_PER_TOKEN = 8  # Generous, so that one reading is nearly always enough.
+_CHARACTERS_PER_TOKEN = 8  # An overestimate, so one database read is nearly always enough.
 _SHORT_QUERY_TOKENS = 64
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A rendered prompt and its tokens."""
+
     escaped_text: str
-    """The text, with users' parts still defused."""
+    """The text, with the marks that escape special tokens in messages still in it."""
     tokens: Sequence[int]
     at_least: int = 0
-    """For a prompt too long to be worth tokenising whole, which then has no `tokens`."""
+    """A lower bound on the size of a prompt that is too long to tokenize. `tokens` is then empty."""
 
     @property
     def text(self) -> str:
@@ -37,74 +40,101 @@ class Prompt:
 
 
 Build = Callable[[list[Message]], Prompt]
-"""Makes the whole prompt around some messages."""
+"""Renders a window's messages as a whole prompt, with the system messages."""
 
 
 class ContextBudget:
-    """The room in one context, for replies of one length."""
+    """Divides the context between the prompt and the reply, and picks the messages that fit."""
 
     def __init__(self, context: int, max_length: int) -> None:
         quarter = max(context // 4, 1)
         self.context = context
         self.reserve = min(max_length, quarter) if max_length > 0 else quarter
+        """The tokens kept free for the reply."""
         self.limit = context - self.reserve
         """The longest prompt that does not move the window."""
 
     def current(
         self, read: Callable[[int], tuple[list[Message], bool]], build: Build
     ) -> tuple[list[Message], Prompt]:
-        """The window as it stands, or enough of its newest part to show that it is over the limit.
+        """The current window's messages and prompt. Reading stops once they exceed the limit.
 
-        `read` is `History.newest`.
+        `read` is `History.newest`: given a number of characters, it returns about that much of the
+        newest messages, and whether they are the whole window.
         """
         characters = _CHARACTERS_PER_TOKEN * self.limit
         while True:
-            messages, whole = read(characters)
+            messages, is_whole_window = read(characters)
             prompt = build(messages)
-            if whole:
+            if is_whole_window:
                 return messages, prompt
             if prompt.size > self.limit:
                 return messages, Prompt("", (), at_least=prompt.size)
             characters = 2 * characters + 1
 
     def is_nearly_full(self, size: int) -> bool:
-        return self.limit - size < max(2 * (self.reserve + _SHORT_QUERY_TOKENS), self.context // 8)
+        """Whether a prompt is within two short turns, or an eighth of the context, of the limit."""
+        two_turns = 2 * (self.reserve + _SHORT_QUERY_TOKENS)
+        return self.limit - size < max(two_turns, self.context // 8)
 
-    def next_start(self, stored: list[Message], bare: Build) -> int | None:
-        """Where the window will start next, as an index. `bare` adds an empty query.
+    def next_start(self, stored: list[Message], build_with_empty_query: Build) -> int | None:
+        """The index of the user message at which the next window starts, if there is one.
 
-        It drops as much as takes a full window to half, which later turns do not change. Only of a
-        history that is far too long does it count from the end instead.
+        Drop about half a window from the front. Measuring from the front keeps the cut stable as
+        turns are added. A history far over the limit is measured from its end instead.
         """
-        starts = [index for index, message in enumerate(stored) if message.role == "user"]
-        fixed = bare([]).size
-        target = self._target(fixed)
-        if bare(stored).size > self.limit + (self.limit - target) // 2:
-            found = bisect_left(starts, True, key=lambda at: bare(stored[at:]).size <= target)
-        else:
-            enough = fixed + self.limit - target
-            found = bisect_left(starts, True, key=lambda at: bare(stored[:at]).size >= enough)
-        return starts[found] if found < len(starts) else None
+
+        def size(messages: list[Message]) -> int:
+            return build_with_empty_query(messages).size
+
+        starts = _user_indices(stored)
+        fixed_size = size([])
+        target = self._target_size(fixed_size)
+        tokens_to_drop = self.limit - target
+        if size(stored) > self.limit + tokens_to_drop // 2:
+            return _first(starts, lambda start: size(stored[start:]) <= target)
+        return _first(starts, lambda start: size(stored[:start]) - fixed_size >= tokens_to_drop)
 
     def moved(
-        self, stored: list[Message], pending: list[Message], build: Build, bare: Build
+        self,
+        stored: list[Message],
+        pending: list[Message],
+        build: Build,
+        build_with_empty_query: Build,
     ) -> tuple[list[Message], Prompt]:
-        """The newest messages that fill about half of the space after the system messages."""
+        """Move the window, and return its new messages and their prompt.
+
+        They fill about half of the space after the system messages. `pending` holds this turn's
+        query, which is not stored yet.
+        """
         messages = stored + pending
-        starts = [index for index, message in enumerate(messages) if message.role == "user"] or [0]
+        starts = _user_indices(messages) or [0]
         smallest = build(messages[starts[-1] :])
         if smallest.size >= self.context:
             advice = "Shorten the query or the system messages, or serve a longer --length."
             raise smallest.too_long(self.context, advice)
-        start = self.next_start(stored, bare)
+        start = self.next_start(stored, build_with_empty_query)
         if start is None or build(messages[start:]).size > self.limit:
-            target = self._target(bare([]).size)
-            fits = bisect_left(
-                starts[:-1], True, key=lambda at: build(messages[at:]).size <= target
-            )
-            start = starts[fits]
+            # The query does not fit after the usual cut, so measure from the end.
+            target = self._target_size(build_with_empty_query([]).size)
+            start = _first(starts[:-1], lambda index: build(messages[index:]).size <= target)
+        if start is None:
+            start = starts[-1]
         return messages[start:], build(messages[start:])
 
-    def _target(self, fixed: int) -> int:
-        # The second bound leaves some turns before the next move, even under a long persona.
-        return fixed + min((self.context - fixed) // 2, (self.limit - fixed) * 2 // 3)
+    def _target_size(self, fixed_size: int) -> int:
+        """The prompt size to aim for after a move. `fixed_size` is that of an empty window."""
+        half_of_free_context = (self.context - fixed_size) // 2
+        # Under a long system prompt, this bound leaves room for some turns before the next move.
+        two_thirds_of_free_limit = (self.limit - fixed_size) * 2 // 3
+        return fixed_size + min(half_of_free_context, two_thirds_of_free_limit)
+
+
+def _user_indices(messages: list[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message.role == "user"]
+
+
+def _first(indices: list[int], holds: Callable[[int], bool]) -> int | None:
+    """Binary search for the first index that satisfies `holds`, as all later ones must too."""
+    found = bisect_left(indices, True, key=holds)
+    return indices[found] if found < len(indices) else None

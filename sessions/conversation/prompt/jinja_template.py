@@ -1,4 +1,4 @@
-"""The model's own Jinja chat template, in a sandbox that offers what transformers' does."""
+"""The model's Jinja chat template, run in a sandbox with the helpers that transformers provides."""
 
 import json
 from collections.abc import Sequence
@@ -22,11 +22,14 @@ from sessions.tokenizer import Tokenizer
 from sessions.validation import whole_characters
 
 Turn = dict[str, Any]
+"""A message in the form that chat templates take."""
 
-_ANY_DATE = "2000-01-01"
+_PROBE_DATE = "2000-01-01"
 
 
 class JinjaTemplate:
+    """Renders a conversation with a chat template, adapting messages to what it supports."""
+
     stops: tuple[str, ...] = ()
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
@@ -37,35 +40,41 @@ class JinjaTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise
-        user, reply = _turn("user", "a"), _turn("assistant", "b")
+        user = _turn("user", "a")
+        reply = _turn("assistant", "b")
         try:
             self._template = environment.from_string(source)
-            self._run_repairing([user, reply, user], _ANY_DATE)
+            self._render_with_fallback([user, reply, user], _PROBE_DATE)
         except Exception as error:
             raise ValueError(str(error)) from None
-        # Some templates refuse a system message, and some drop it, or all but the last, silently.
-        first, second = _turn("system", "The first probe"), _turn("system", "The second probe")
-        self._takes_system = self._shows_all([first, user])
-        self._takes_several_system = self._shows_all([first, second, user])
-        opening = [first] if self._takes_system else []
-        self._takes_later_system = self._shows_all([*opening, user, reply, second, user])
+        # Probe for system message support. Some templates raise an error on a system message,
+        # some drop it silently, and some keep only the last of several.
+        first = _turn("system", "The first probe")
+        second = _turn("system", "The second probe")
+        self._supports_system = self._renders_every_message([first, user])
+        self._supports_several_system = self._renders_every_message([first, second, user])
+        opening = [first] if self._supports_system else []
+        self._supports_later_system = self._renders_every_message([*opening, user, reply, second, user])
 
     @property
     def syntax(self) -> CallSyntax:
-        return self._own_syntax or CallSyntax().escaped(self._tokenizer.escape)
+        """How tool calls are written: in the template's own syntax, or else in the generic one."""
+        return self._native_syntax or CallSyntax().escaped(self._tokenizer.escape)
 
     def render(self, messages: Sequence[Message], date: str, tools: Sequence[Json] = ()) -> str:
-        if (tools or has_tools(messages)) and self._own_syntax:
-            # It may refuse a tool without a description, several calls at once, or some ids.
-            for declared in (tools, [*map(_completed, tools)]):
+        if (tools or has_tools(messages)) and self._native_syntax:
+            # Some templates fail on a tool without a description or parameters.
+            padded_tools = [_with_all_tool_fields(tool) for tool in tools]
+            for declared in (tools, padded_tools):
                 with suppress(Exception):
-                    return self._run_with_tools(self._turns(messages), date, declared)
+                    return self._render_with_tools(self._to_turns(messages), date, declared)
+            # Others fail on parallel calls or on some call ids: give them past calls as text.
             with suppress(Exception):
                 plain = in_plain_words(messages, (), self.syntax)
-                return self._run_repairing(self._turns(plain), date, declared)
+                return self._render_with_fallback(self._to_turns(plain), date, padded_tools)
         try:
             plain = in_plain_words(messages, tools, self.syntax)
-            return self._run_repairing(self._turns(plain), date)
+            return self._render_with_fallback(self._to_turns(plain), date)
         except Exception as error:
             raise InvalidRequest(
                 f"The model's chat template refuses this conversation: {error}. "
@@ -73,67 +82,77 @@ class JinjaTemplate:
             ) from None
 
     @cached_property
-    def _own_syntax(self) -> CallSyntax | None:
-        def render(messages: Sequence[Message], tools: Sequence[Json], prompting: bool) -> str:
-            return self._run(self._turns(messages), _ANY_DATE, tools, prompting)
+    def _native_syntax(self) -> CallSyntax | None:
+        """The template's own tool call syntax, if it has one that can be detected."""
 
-        return find_syntax(render, [*map(self._tokenizer.text_of, self._tokenizer.end_tokens)])
+        def render(messages: Sequence[Message], tools: Sequence[Json], add_generation_prompt: bool) -> str:
+            return self._render(self._to_turns(messages), _PROBE_DATE, tools, add_generation_prompt)
 
-    def _turns(self, messages: Sequence[Message]) -> list[Turn]:
+        end_texts = [self._tokenizer.text_of(token) for token in self._tokenizer.end_tokens]
+        return find_syntax(render, end_texts)
+
+    def _to_turns(self, messages: Sequence[Message]) -> list[Turn]:
         escape = self._tokenizer.escape
         turns: list[Turn] = []
-        names: dict[str, str] = {}
+        tool_name_by_call_id: dict[str, str] = {}
         for message in messages:
             turn = _turn(message.role, escape(shown(message)))
             if message.tool_calls:
-                names |= {call["id"]: call["function"]["name"] for call in message.tool_calls}
-                turn["tool_calls"] = escaped([*map(_parsed, message.tool_calls)], escape)
+                for call in message.tool_calls:
+                    tool_name_by_call_id[call["id"]] = call["function"]["name"]
+                calls = [_with_parsed_arguments(call) for call in message.tool_calls]
+                turn["tool_calls"] = escaped(calls, escape)
             elif message.role == "tool":
-                call = message.tool_call_id or ""
-                turn |= escaped({"tool_call_id": call, "name": names.get(call, "")}, escape)
+                call_id = message.tool_call_id or ""
+                name = tool_name_by_call_id.get(call_id, "")
+                turn |= escaped({"tool_call_id": call_id, "name": name}, escape)
             if message.content or message.role != "system":
                 turns.append(turn)
-        return self._place_system(turns)
+        return self._place_system_messages(turns)
 
-    def _run_with_tools(self, turns: list[Turn], date: str, tools: Sequence[Json]) -> str:
-        """Mistral's put system text only into a last turn of the user, so a result loses it."""
-        text, first = self._run(turns, date, tools), turns[0]
-        is_lost = first["role"] == "system" and first["content"].strip() not in text
-        if is_lost and turns[-1]["role"] == "tool":
-            return self._run(_system_as_user(turns), date, tools)
+    def _render_with_tools(self, turns: list[Turn], date: str, tools: Sequence[Json]) -> str:
+        text = self._render(turns, date, tools)
+        # Mistral's templates write the system text only into a final user turn, so it is lost
+        # when the conversation ends with a tool result.
+        first = turns[0]
+        lost_system = first["role"] == "system" and first["content"].strip() not in text
+        if lost_system and turns[-1]["role"] == "tool":
+            return self._render(_leading_system_as_user(turns), date, tools)
         return text
 
-    def _run_repairing(self, turns: list[Turn], date: str, tools: Sequence[Json] = ()) -> str:
+    def _render_with_fallback(self, turns: list[Turn], date: str, tools: Sequence[Json] = ()) -> str:
+        """Render the turns as they are, or in strict alternation if the template fails on them."""
         try:
-            return self._run(turns, date, tools)
+            return self._render(turns, date, tools)
         except Exception:
-            return self._run(_regular(turns), date, tools)
+            return self._render(_strictly_alternating(turns), date, tools)
 
-    def _place_system(self, turns: list[Turn]) -> list[Turn]:
-        """Put system text where this template shows it, which may be a user's turn."""
-        system = list(takewhile(lambda turn: turn["role"] == "system", turns))
-        rest = turns[len(system) :]
-        if not self._takes_later_system:
-            rest = [_turn("user", t["content"]) if t["role"] == "system" else t for t in rest]
-        if not self._takes_system:
-            return _system_as_user(system + rest)
-        return (system if self._takes_several_system else _merged(system)) + rest
+    def _place_system_messages(self, turns: list[Turn]) -> list[Turn]:
+        """Merge system messages, or make them user messages, where the template lacks support."""
+        system, rest = _split_leading_system(turns)
+        if not self._supports_later_system:
+            rest = _system_to_user(rest)
+        if not self._supports_system:
+            return _leading_system_as_user(system + rest)
+        if not self._supports_several_system:
+            system = _merge_same_role(system)
+        return system + rest
 
-    def _shows_all(self, turns: list[Turn]) -> bool:
+    def _renders_every_message(self, turns: list[Turn]) -> bool:
         try:
-            text = self._run(turns, _ANY_DATE)
+            text = self._render(turns, _PROBE_DATE)
         except Exception:
             return False
         return all(turn["content"] in text for turn in turns)
 
-    def _run(
-        self, turns: list[Turn], date: str, tools: Sequence[Json] = (), prompting: bool = True
+    def _render(
+        self, turns: list[Turn], date: str, tools: Sequence[Json] = (), add_generation_prompt: bool = True
     ) -> str:
         return self._template.render(
             messages=turns,
             tools=escaped(tools, self._tokenizer.escape) or None,
             documents=None,
-            add_generation_prompt=prompting,
+            add_generation_prompt=add_generation_prompt,
             bos_token=self._tokenizer.text_of(self._tokenizer.bos),
             eos_token=self._tokenizer.text_of(self._tokenizer.eos),
             strftime_now=datetime.fromisoformat(date).strftime,
@@ -144,8 +163,8 @@ def _turn(role: str, content: str) -> Turn:
     return {"role": role, "content": content}
 
 
-def _parsed(call: Json) -> Json:
-    """Templates take the arguments as an object."""
+def _with_parsed_arguments(call: Json) -> Json:
+    """A tool call with its arguments as an object, which templates expect, not as JSON text."""
     function = dict(call["function"])
     with suppress(ValueError, RecursionError):
         text = function["arguments"]
@@ -153,42 +172,52 @@ def _parsed(call: Json) -> Json:
     return {**call, "function": function}
 
 
-def _completed(tool: Json) -> Json:
-    blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    return {**tool, "function": blank | tool["function"]}
+def _with_all_tool_fields(tool: Json) -> Json:
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return {**tool, "function": defaults | tool["function"]}
 
 
-def _system_as_user(turns: list[Turn]) -> list[Turn]:
-    system = takewhile(lambda turn: turn["role"] == "system", turns)
-    as_user = [_turn("user", turn["content"]) for turn in system]
-    rest = turns[len(as_user) :]
-    return _merged(as_user + rest[:1]) + rest[1:]
+def _split_leading_system(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    system = list(takewhile(lambda turn: turn["role"] == "system", turns))
+    return system, turns[len(system) :]
 
 
-def _merged(turns: list[Turn]) -> list[Turn]:
+def _system_to_user(turns: list[Turn]) -> list[Turn]:
+    return [_turn("user", turn["content"]) if turn["role"] == "system" else turn for turn in turns]
+
+
+def _leading_system_as_user(turns: list[Turn]) -> list[Turn]:
+    """Make the leading system messages a user turn, merged with a user turn that follows."""
+    system, rest = _split_leading_system(turns)
+    return _merge_same_role(_system_to_user(system) + rest[:1]) + rest[1:]
+
+
+def _merge_same_role(turns: list[Turn]) -> list[Turn]:
+    """Join consecutive turns that have the same role."""
     runs = (list(run) for _, run in groupby(turns, key=lambda turn: turn["role"]))
     return [run[-1] | {"content": "\n\n".join(turn["content"] for turn in run)} for run in runs]
 
 
-def _regular(turns: list[Turn]) -> list[Turn]:
-    """What the strictest templates ask for.
+def _strictly_alternating(turns: list[Turn]) -> list[Turn]:
+    """Reshape the turns for the strictest templates.
 
-    At most one system message, then user and assistant in turn, the user first, and each reply
-    with some text and a field for its reasoning.
+    The result has at most one system message. User and assistant then alternate, starting with the
+    user. Every assistant turn has some text and a `reasoning_content` field.
     """
     turns = [turn for turn in turns if turn["role"] != "assistant" or turn["content"].strip()]
-    system = list(takewhile(lambda turn: turn["role"] == "system", turns))
-    rest = [
-        _turn("user", t["content"]) if t["role"] == "system" else t for t in turns[len(system) :]
-    ]
+    system, rest = _split_leading_system(turns)
+    rest = _system_to_user(rest)
     if rest and rest[0]["role"] == "assistant":
         rest.insert(0, _turn("user", ""))
-    reasoning = {"reasoning_content": ""}
-    return [t | reasoning if t["role"] == "assistant" else t for t in _merged(system + rest)]
+    merged = _merge_same_role(system + rest)
+    for turn in merged:
+        if turn["role"] == "assistant":
+            turn["reasoning_content"] = ""
+    return merged
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks text for training, and means nothing in a prompt."""
+    """Accepts and ignores `{% generation %}`, which only marks text for training."""
 
     tags = {"generation"}  # noqa: RUF012 - as Jinja declares it
 
@@ -198,7 +227,7 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
+    """Replaces Jinja's `tojson` filter, which escapes HTML characters."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -1,4 +1,4 @@
-"""Messages and uuids as they arrive, in a request or in a file."""
+"""Validation of messages and conversation uuids, for requests and import files."""
 
 import json
 from typing import Annotated, Any
@@ -17,10 +17,10 @@ from sessions.conversation.schemas.tools import CallBody
 from sessions.errors import Unsupported
 from sessions.validation import Fields, fold_case, limits
 
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_PART_TYPES = ("text", "input_text", "output_text")
 
 
-def _uuid(value: object, info: ValidationInfo) -> str | int:
+def _check_uuid(value: object, info: ValidationInfo) -> str | int:
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
@@ -30,7 +30,7 @@ def _uuid(value: object, info: ValidationInfo) -> str | int:
     return value
 
 
-def _metadata(value: object, info: ValidationInfo) -> object:
+def _check_metadata(value: object, info: ValidationInfo) -> object:
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except ValueError:
@@ -40,12 +40,13 @@ def _metadata(value: object, info: ValidationInfo) -> object:
     return value
 
 
-def _joined_parts(value: object, info: ValidationInfo) -> object:
+def _join_text_parts(value: object, info: ValidationInfo) -> object:
+    """Accept OpenAI's list of content parts in place of a string, if all parts are text."""
     if not isinstance(value, list):
         return value
     texts = []
     for part in value:
-        if isinstance(part, dict) and fold_case(part.get("type") or "text") not in _TEXT_PARTS:
+        if isinstance(part, dict) and fold_case(part.get("type") or "text") not in _TEXT_PART_TYPES:
             problem = f"Only text is supported. Remove the other parts from {info.field_name}."
             raise Unsupported(problem, field=info.field_name)
         texts.append(part.get("text") if isinstance(part, dict) else part)
@@ -54,19 +55,22 @@ def _joined_parts(value: object, info: ValidationInfo) -> object:
     return "".join(map(str, texts))
 
 
-def _role(value: object) -> object:
-    return "system" if fold_case(value) == "developer" else fold_case(value)
+def _normalize_role(value: object) -> object:
+    role = fold_case(value)
+    return "system" if role == "developer" else role
 
 
-Uuid = Annotated[str | int, PlainValidator(_uuid, json_schema_input_type=str | int)]
-Metadata = Annotated[Any, AfterValidator(_metadata)]
+Uuid = Annotated[str | int, PlainValidator(_check_uuid, json_schema_input_type=str | int)]
+Metadata = Annotated[Any, AfterValidator(_check_metadata)]
 Text = Annotated[
-    str, BeforeValidator(_joined_parts, json_schema_input_type=str | list[dict[str, str]])
+    str, BeforeValidator(_join_text_parts, json_schema_input_type=str | list[dict[str, str]])
 ]
 
 
 class MessageBody(Fields):
-    role: Annotated[Role, BeforeValidator(_role)]
+    """One message of a conversation."""
+
+    role: Annotated[Role, BeforeValidator(_normalize_role)]
     content: Text = Field("", validation_alias=AliasChoices("content", "value"))
     name: str | None = None
     metadata: Metadata = None
@@ -81,18 +85,18 @@ class MessageBody(Fields):
             self.role,
             self.content,
             self.name,
-            tool_calls=[each.call() for each in self.tool_calls] or None,
+            tool_calls=[tool_call.call() for tool_call in self.tool_calls] or None,
             tool_call_id=self.tool_call_id,
             metadata=self.metadata,
             reasoning=self.reasoning,
         )
 
 
-def _not_too_many(value: object, info: ValidationInfo) -> object:
+def _check_message_count(value: object, info: ValidationInfo) -> object:
     if isinstance(value, list) and len(value) > (limit := limits(info).max_messages):
         raise ValueError(f"has {len(value)} entries, and the limit is {limit}")
     return value
 
 
-FEW_ENOUGH = BeforeValidator(_not_too_many)
+FEW_ENOUGH = BeforeValidator(_check_message_count)
 Messages = Annotated[list[MessageBody], Field(fail_fast=True), FEW_ENOUGH]

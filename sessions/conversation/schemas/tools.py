@@ -1,4 +1,4 @@
-"""Tools, their calls and the choice among them as they arrive, in OpenAI's shapes."""
+"""Validation of tool definitions, tool calls and `tool_choice`, in OpenAI's formats."""
 
 import json
 import re
@@ -12,26 +12,29 @@ from sessions.errors import Unsupported
 from sessions.sampling_params import Schema
 from sessions.validation import Fields, fold_case
 
-_MOST_TOOLS = 128
+_MAX_TOOLS = 128
 
 
-def _name(name: str) -> str:
+def _check_name(name: str) -> str:
     if not re.fullmatch(r"[\w.:/-]{1,128}", name):
         raise ValueError("should have 1 to 128 letters, digits, or any of _ - . : /")
     return name
 
 
-ToolName = Annotated[str, AfterValidator(_name)]
+ToolName = Annotated[str, AfterValidator(_check_name)]
 
 
 class _Function(Fields):
-    """Chat completions have its fields under `function`, and responses have them beside `type`."""
+    """A named function, in either of OpenAI's formats.
+
+    Chat Completions nests the fields under `function`. The Responses API puts them beside `type`.
+    """
 
     name: ToolName
 
     @model_validator(mode="before")
     @classmethod
-    def _flat(cls, body: Any) -> Any:
+    def _flatten(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
         body = {key.lower(): value for key, value in body.items()}
@@ -42,23 +45,28 @@ class _Function(Fields):
 
 
 class _Tool(_Function):
+    """A function that the model may call. `parameters` is the JSON Schema of its arguments."""
+
     description: str | None = None
     parameters: Schema | None = None
     strict: bool = False
 
     def declared(self) -> Json:
+        """The definition in the Chat Completions format, which is stored and given to templates."""
         function = {name: value for name, value in vars(self).items() if value}
         return {"type": "function", "function": function}
 
 
-def _as_text(value: object) -> object:
+def _as_json_text(value: object) -> object:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
 
 
-Arguments = Annotated[str, BeforeValidator(_as_text)]
+Arguments = Annotated[str, BeforeValidator(_as_json_text)]
 
 
 class CallBody(_Function):
+    """A tool call in an assistant message."""
+
     id: str | None = None
     arguments: Arguments = "{}"
 
@@ -66,19 +74,19 @@ class CallBody(_Function):
         return new_call(self.name, self.arguments, self.id)
 
 
-def _distinct(tools: list[_Tool]) -> list[_Tool]:
+def _check_unique_names(tools: list[_Tool]) -> list[_Tool]:
     if len({tool.name for tool in tools}) < len(tools):
         raise ValueError("should each have a name of their own")
     return tools
 
 
 Tools = Annotated[
-    list[_Tool], Field(max_length=_MOST_TOOLS, fail_fast=True), AfterValidator(_distinct)
+    list[_Tool], Field(max_length=_MAX_TOOLS, fail_fast=True), AfterValidator(_check_unique_names)
 ]
 
 
-def _choice(value: object) -> object:
-    """A mode, or in a list of one the name of the tool to call."""
+def _parse_tool_choice(value: object) -> object:
+    """Return a mode such as "auto", or `[name]` for a specific tool, whose name may be a mode's."""
     if isinstance(value, dict):
         return [_Function.model_validate(value).name]
     if fold_case(value) not in ("auto", "none", "required", "any"):
@@ -87,10 +95,12 @@ def _choice(value: object) -> object:
 
 
 class ToolFields(Fields):
+    """The request fields that control tool calling."""
+
     tools: Tools | None = None
     tool_choice: Annotated[
         Literal["auto", "none", "required", "any"] | list[str],
-        BeforeValidator(_choice, json_schema_input_type=str | dict[str, Any]),
+        BeforeValidator(_parse_tool_choice, json_schema_input_type=str | dict[str, Any]),
     ] = "auto"
     parallel_tool_calls: bool = True
 

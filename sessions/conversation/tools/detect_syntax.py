@@ -1,4 +1,4 @@
-"""Finding out how a chat template writes tool calls, by having it write some."""
+"""Detects a chat template's tool call syntax by rendering sample calls and taking them apart."""
 
 import json
 import os
@@ -9,60 +9,70 @@ from sessions.conversation.records import Json, Message
 from sessions.conversation.tools.syntax import CallSyntax, new_call
 
 Render = Callable[[Sequence[Message], Sequence[Json], bool], str]
-"""Takes messages, tools, and whether a reply is to follow."""
+"""Renders the template, given messages, tools and `add_generation_prompt`."""
 
-_ARGUMENTS = json.dumps({"probe_key": "probe value"})
-_ARGUMENTS_WRITTEN = re.compile(r'\{\s*"probe_key":\s*"probe value"\s*\}')
-_THINKING = re.compile(r"^\s*(<think>)?\s*(</think>)?\s*")
-_QUERY = Message("user", "The query")
-_NAMES = ("probe_one", "probe_two")
-_PARAMETERS = {
+_PROBE_ARGUMENTS = json.dumps({"probe_key": "probe value"})
+_RENDERED_ARGUMENTS = re.compile(r'\{\s*"probe_key":\s*"probe value"\s*\}')
+_EMPTY_THINK_BLOCK = re.compile(r"^\s*(<think>)?\s*(</think>)?\s*")
+_PROBE_QUERY = Message("user", "The query")
+_PROBE_NAMES = ("probe_one", "probe_two")
+_PROBE_PARAMETERS = {
     "type": "object",
     "properties": {"probe_key": {"type": "string", "description": "A key"}},
     "required": ["probe_key"],
 }
-_TOOLS = [
+_PROBE_TOOLS = [
     {
         "type": "function",
-        "function": {"name": name, "description": "A tool", "parameters": _PARAMETERS},
+        "function": {"name": name, "description": "A tool", "parameters": _PROBE_PARAMETERS},
     }
-    for name in _NAMES
+    for name in _PROBE_NAMES
 ]
 
 
-def find_syntax(render: Render, ends: Sequence[str]) -> CallSyntax | None:
-    """None unless the template shows tools and results, and a call as a name and then JSON.
+def find_syntax(render: Render, end_texts: Sequence[str]) -> CallSyntax | None:
+    """The markup around a tool call's name and arguments, or None if the template is unsuitable.
 
-    `ends` are the texts of the tokens that end a reply.
+    A suitable template renders tool definitions and tool results, and writes a call as its name
+    followed by JSON arguments. `end_texts` are the texts of the end-of-turn tokens.
     """
-    calls = [new_call(name, _ARGUMENTS, f"probeid0{n}") for n, name in enumerate(_NAMES)]
-    one, two = (Message("assistant", "", tool_calls=calls[:n]) for n in (1, 2))
+    calls = [
+        new_call(name, _PROBE_ARGUMENTS, f"probeid0{index}")
+        for index, name in enumerate(_PROBE_NAMES)
+    ]
+    one_call = Message("assistant", "", tool_calls=calls[:1])
+    two_calls = Message("assistant", "", tool_calls=calls)
     result = Message("tool", "The result", tool_call_id=calls[0]["id"])
 
-    def reply(message: Message) -> list[str]:
-        """What the model would say, cut at the names and the arguments."""
-        whole = render([_QUERY, message], _TOOLS, False)
-        shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
-        if not _THINKING.fullmatch(prompt[len(shared) :]):
-            raise ValueError("the reply does not follow the prompt")
-        text = whole[len(re.sub(r"<[^>]*$", "", shared)) :]
-        text = _THINKING.sub("", text) if "think>" in text else text
-        text = min((text.partition(end)[0] for end in ends), key=len, default=text)
-        return re.split("|".join([*_NAMES, _ARGUMENTS_WRITTEN.pattern]), text)
+    try:
+        prompt = render([_PROBE_QUERY], _PROBE_TOOLS, True)
+        opening, middle, closing = _markup_of(one_call, render, prompt, end_texts)
+        with_result = render([_PROBE_QUERY, one_call, result], _PROBE_TOOLS, True)
+    except Exception:
+        return None
+    renders_tools = "probe_key" in prompt
+    renders_results = result.content in with_result
+    arguments_are_json = not re.search("probe_key|probe value", opening + middle + closing)
+    name_is_delimited = opening.strip() and middle.strip()
+    if not (renders_tools and renders_results and arguments_are_json and name_is_delimited):
+        return None
 
     try:
-        prompt = render([_QUERY], _TOOLS, True)
-        opening, middle, closing = reply(one)
-        shows_result = result.content in render([_QUERY, one, result], _TOOLS, True)
-    except Exception:
-        return None
-    is_json = not re.search("probe_key|probe value", opening + middle + closing)
-    if not (
-        is_json and opening.strip() and middle.strip() and shows_result and "probe_key" in prompt
-    ):
-        return None
-    try:
-        _, _, between, _, _ = reply(two)
-    except Exception:
+        _, _, between, _, _ = _markup_of(two_calls, render, prompt, end_texts)
+    except Exception:  # The template does not support parallel calls.
         return CallSyntax(opening, middle, None, closing)
     return CallSyntax(opening, middle, between, closing)
+
+
+def _markup_of(reply: Message, render: Render, prompt: str, end_texts: Sequence[str]) -> list[str]:
+    """The text that the model would generate for `reply`, split at tool names and arguments."""
+    rendered = render([_PROBE_QUERY, reply], _PROBE_TOOLS, False)
+    shared = os.path.commonprefix([prompt, rendered])  # noqa: RUF071
+    if not _EMPTY_THINK_BLOCK.fullmatch(prompt[len(shared) :]):
+        raise ValueError("the reply does not follow the prompt")
+    shared = re.sub(r"<[^>]*$", "", shared)  # Two different tags can start alike.
+    text = rendered[len(shared) :]
+    if "think>" in text:
+        text = _EMPTY_THINK_BLOCK.sub("", text)
+    text = min((text.partition(end)[0] for end in end_texts), key=len, default=text)
+    return re.split("|".join([*_PROBE_NAMES, _RENDERED_ARGUMENTS.pattern]), text)

@@ -1,4 +1,4 @@
-"""Who may call: the holders of keys, and no web page from elsewhere."""
+"""Access control: API keys, and the Origin and Host checks that keep other websites out."""
 
 import ipaddress
 import socket
@@ -13,25 +13,29 @@ _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 class Guards:
+    """Checks a request's Host, Origin and Authorization headers against the settings."""
+
     def __init__(self, settings: Settings) -> None:
-        self._origins = {_normal_origin(origin) for origin in settings.allow_origin}
+        self._origins = {_normalize_origin(origin) for origin in settings.allow_origin}
         self._keys = ApiKeys(settings.api_key)
         machine = socket.gethostname().lower()
         self._hosts = {"localhost", machine, machine.split(".")[0]}
         self._hosts |= {_host_name(host) for host in settings.allow_host} - {""}
 
     def check(self, host: str | None, origin: str | None, *, on_loopback: bool) -> None:
-        # Under DNS rebinding a foreign page is its own origin, and only Host gives it away.
-        is_exposed = on_loopback and not self._keys
-        if is_exposed and host is not None and not self._is_local(_host_name(host)):
+        """Raise Forbidden if the request comes from a web page that is not allowed to call."""
+        # With DNS rebinding, another site's request looks same-origin. Only its Host reveals it.
+        must_check_host = on_loopback and not self._keys
+        if must_check_host and host is not None and not self._is_local(_host_name(host)):
             raise Forbidden("This service does not answer to that Host. Add it with --allow-host.")
         if origin is None or self.shares_with(origin):
             return
-        own = {_normal_origin(f"{scheme}://{host}") for scheme in _DEFAULT_PORTS}
-        if _normal_origin(origin) not in own:
+        same_origins = {_normalize_origin(f"{scheme}://{host}") for scheme in _DEFAULT_PORTS}
+        if _normalize_origin(origin) not in same_origins:
             raise Forbidden("Pages from that Origin may not call. Add it with --allow-origin.")
 
     def owner(self, authorization: str) -> str:
+        """The name of the API key in an Authorization header. Raises Unauthorized."""
         if not self._keys:
             return DEFAULT_OWNER
         scheme, _, key = authorization.strip().partition(" ")
@@ -41,18 +45,21 @@ class Guards:
         raise Unauthorized(f"The Authorization header {problem}. Send `Bearer KEY` in it.")
 
     def shares_with(self, origin: str) -> bool:
-        return "*" in self._origins or _normal_origin(origin) in self._origins
+        """Whether --allow-origin permits cross-origin requests from `origin`."""
+        return "*" in self._origins or _normalize_origin(origin) in self._origins
 
     def _is_local(self, name: str) -> bool:
-        return name in self._hosts or name.endswith(_LOCAL_SUFFIXES) or bool(_address(name))
+        return name in self._hosts or name.endswith(_LOCAL_SUFFIXES) or bool(_parse_ip(name))
 
 
 def is_loopback(ip: str) -> bool:
-    address = _address(ip)
-    return address is not None and (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    address = _parse_ip(ip)
+    if isinstance(address, ipaddress.IPv6Address) and address.ipv4_mapped:
+        address = address.ipv4_mapped
+    return address is not None and address.is_loopback
 
 
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _parse_ip(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(name)
     except ValueError:
@@ -60,12 +67,16 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def _host_name(host: str) -> str:
+    """The lower-case name in a Host header or URL, without its port. Empty if it is malformed."""
+    url = host if "://" in host else f"//{host}"
     try:
-        return (urlsplit(host if "://" in host else f"//{host}").hostname or "").removesuffix(".")
+        return (urlsplit(url).hostname or "").removesuffix(".")
     except ValueError:
         return ""
 
 
-def _normal_origin(origin: str) -> str:
+def _normalize_origin(origin: str) -> str:
+    """The origin in lower case, without a trailing slash or its scheme's default port."""
     origin = origin.strip().lower().rstrip("/")
-    return origin.removesuffix(_DEFAULT_PORTS.get(origin.partition(":")[0], ""))
+    scheme = origin.partition(":")[0]
+    return origin.removesuffix(_DEFAULT_PORTS.get(scheme, ""))

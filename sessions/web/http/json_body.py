@@ -13,44 +13,51 @@ from sessions.config.settings import Settings
 from sessions.errors import InvalidRequest, TooLarge
 from sessions.validation import whole_characters
 
-_PART = 1024  # As much as gunicorn reads at a time.
-_BODY_SECONDS = 60
+_CHUNK_BYTES = 1024  # The size of gunicorn's own reads.
+_BODY_TIMEOUT_SECONDS = 60
 
 
 def has_body(environ: dict[str, Any]) -> bool:
     return environ.get("CONTENT_LENGTH", "0") != "0" or "HTTP_TRANSFER_ENCODING" in environ
 
 
-def body_parts(environ: dict[str, Any], seconds: float) -> Iterator[bytes]:
-    """Raises TimeoutError after `seconds`, which a trickle outlasts only by one small part."""
+def body_chunks(environ: dict[str, Any], seconds: float) -> Iterator[bytes]:
+    """Yield the body in chunks, and raise TimeoutError once `seconds` have passed.
+
+    The deadline is checked after each chunk. Small chunks limit how far a slow client overruns it.
+    """
     deadline = time.monotonic() + seconds
-    while part := environ["wsgi.input"].read(_PART):
-        yield part
+    while chunk := environ["wsgi.input"].read(_CHUNK_BYTES):
+        yield chunk
         if time.monotonic() > deadline:
             raise TimeoutError
 
 
 def read_json(limits: Settings) -> dict[str, Any]:
-    limit, announced = limits.max_body_bytes, request.content_length
+    """Read the current request's body as a JSON object, within the size and nesting limits."""
+    limit = limits.max_body_bytes
+    content_length = request.content_length
     too_large = TooLarge(f"The body is over the limit of {limit} bytes. Send less at once.")
-    cut_short = InvalidRequest("The body did not arrive whole. Send the request again.")
-    if announced > limit:
+    incomplete = InvalidRequest("The body did not arrive whole. Send the request again.")
+    if content_length > limit:
         raise too_large
+    max_chunks = limit // _CHUNK_BYTES + 1  # Enough to see that a chunked body is over the limit.
     try:
-        raw = b"".join(islice(body_parts(request.environ, _BODY_SECONDS), limit // _PART + 1))
+        raw = b"".join(islice(body_chunks(request.environ, _BODY_TIMEOUT_SECONDS), max_chunks))
     except (OSError, ParseException):
-        raise cut_short from None
+        raise incomplete from None
     if len(raw) > limit:
         raise too_large
-    if len(raw) < announced:
-        raise cut_short
+    if len(raw) < content_length:
+        raise incomplete
     return parse_json(raw, limits.max_nesting)
 
 
 def parse_json(raw: bytes, max_nesting: int) -> dict[str, Any]:
+    """Parse a JSON object. An empty body counts as `{}`."""
     too_deep = InvalidRequest(f"The body is nested deeper than the limit of {max_nesting} levels.")
     try:
-        # Also takes UTF-16, as Windows PowerShell saves it, and line breaks inside strings.
+        # Also accept UTF-16, which Windows PowerShell writes, and raw line breaks inside strings.
         text = raw.decode(json.detect_encoding(raw), errors="surrogatepass")
         body = json.loads(text, strict=False) if text.strip() else {}
     except UnicodeDecodeError as error:

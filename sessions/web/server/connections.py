@@ -1,8 +1,7 @@
-"""What happens on a client's socket outside the application: unread bodies, malformed requests."""
+"""Gunicorn hooks for a client's socket: unread request bodies and malformed requests."""
 
 import logging
 import socket
-from collections import deque
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +10,7 @@ from gunicorn.http.errors import ParseException
 
 from sessions.errors import InvalidRequest, SessionsError, TooLarge
 from sessions.web.http.context import ENVIRON_KEY
-from sessions.web.http.json_body import body_parts, has_body
+from sessions.web.http.json_body import body_chunks, has_body
 from sessions.web.http.streaming import encode
 
 log = logging.getLogger(__name__)
@@ -20,39 +19,46 @@ _DISCARD_SECONDS = 2
 
 
 def post_request(worker: Any, request: Any, environ: dict[str, Any], response: Any) -> None:
-    if not (ended := environ.get(ENVIRON_KEY)):
+    """After a response: drain an unread body or close the connection, then log the request."""
+    context = environ.get(ENVIRON_KEY)
+    if not context:
         return
     # Gunicorn would wait for the rest of an unread body, on a thread that /health may need.
-    is_whole = not has_body(environ) or (ended.counted and _discard_body(environ))
-    if response.should_close() or not is_whole:
-        request.force_close()  # Or a body that comes late is read as the next request.
+    # So only a request that counts against the thread limit may drain its body.
+    body_consumed = not has_body(environ) or (context.counted and _discard_body(environ))
+    if response.should_close() or not body_consumed:
+        request.force_close()  # Otherwise a late body would be parsed as the next request.
         _stop_reading(environ["gunicorn.socket"])
     worker.wsgi.finish(environ, getattr(response, "status_code", None) or 500)
 
 
 def _discard_body(environ: dict[str, Any]) -> bool:
-    """Some clients read a refusal only once they have sent everything."""
+    """Read and drop the rest of the body. Returns whether its end was reached.
+
+    Some clients read an error response only after they have sent their whole request.
+    """
     with suppress(OSError, ParseException):
         environ["gunicorn.socket"].settimeout(_DISCARD_SECONDS)
-        deque(body_parts(environ, _DISCARD_SECONDS), maxlen=0)
+        for _ in body_chunks(environ, _DISCARD_SECONDS):
+            pass
         return True
     return False
 
 
 def _stop_reading(connection: socket.socket) -> None:
-    """Or the accept loop waits up to two seconds for this client to close, and everyone with it."""
+    """Keep gunicorn's accept loop from blocking for up to two seconds until this client closes."""
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RD)
 
 
 def write_error(connection: socket.socket, status: int, reason: str, detail: str) -> None:
-    """Takes the place of gunicorn's HTML page for requests that never reach the application."""
-    kind = {414: TooLarge, 431: TooLarge, 500: SessionsError}.get(status, InvalidRequest)
-    body = encode(kind(f"{detail or reason}.").as_json())
+    """Send a JSON error, in place of gunicorn's HTML page, for a request that gunicorn rejects."""
+    error_class = {414: TooLarge, 431: TooLarge, 500: SessionsError}.get(status, InvalidRequest)
+    body = encode(error_class(f"{detail or reason}.").as_json())
     head = (
         f"HTTP/1.1 {status} {reason}\r\nConnection: close\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
     )
-    log.info("- - %d %s", status, kind.code)
+    log.info("- - %d %s", status, error_class.code)
     util.write_nonblock(connection, head.encode() + body)
     _stop_reading(connection)
