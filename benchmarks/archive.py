@@ -50,7 +50,7 @@ def archive(stage: Stage) -> Iterator[Result]:
         few.write_text("".join(islice(records, _CONVERSATIONS // 100)))
     _command("import", few, "--data-dir", folder)
     _, megabytes = _command("export", "--data-dir", folder)
-    yield Result("… and of one a hundredth its size", "MB", [megabytes])
+    yield Result("… and of an export a hundredth the size", "MB", [megabytes])
 
 
 def _command(*words: object) -> tuple[float, float]:

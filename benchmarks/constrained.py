@@ -30,8 +30,8 @@ def json_schema(stage: Stage) -> Iterator[Result]:
         return turn.tokens / (time.perf_counter() - began)
 
     for workload, flags in (
-        ("Under a JSON schema, beside our own free text", []),
-        ("… both without drafts", ["--no-draft"]),
+        ("With a JSON schema, against unconstrained text", []),
+        ("… both without speculative decoding", ["--no-draft"]),
     ):
         with stage.ours(4096, 4, *flags) as server:
             sides = partial(speed, {"json_schema": _SCHEMA}), partial(speed, {})

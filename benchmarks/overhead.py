@@ -33,7 +33,7 @@ def turn_overhead(stage: Stage) -> Iterator[Result]:
 
         history = stage.texts.history(4000)
         yield Result(
-            "Own work on a turn, 4,000 tokens", "ms", milliseconds(OurBot(server, history))
+            "Overhead of a turn, 4,000 tokens", "ms", milliseconds(OurBot(server, history))
         )
         affixed = OurBot(server, stage.texts.history(4200), template="default")
         yield Result("… in the default affix format", "ms", milliseconds(affixed))

@@ -37,7 +37,7 @@ def transformers(stage: Stage) -> Iterator[Result]:
         generate(0)
         for bots, name in ((1, "one stream"), (8, "8 streams in total")):
             yield paired(
-                f"Transformers: {name}, beside one of `generate`",
+                f"Transformers: {name}, against one `generate` call",
                 "tokens/s",
                 stage.long_rounds,
                 lambda round, bots=bots: tokens_per_second(server, stage, bots, _LENGTH),
