@@ -13,20 +13,20 @@ from benchmarks import (
     throughput,
     transformers_backend,
     upstream,
-    waiting,
+    latency,
 )
 from benchmarks.results import HEADER
-from benchmarks.stage import Stage
+from benchmarks.harness import Harness
 
 WORKLOADS = {
     workload.__name__.replace("_", "-"): workload
     for workload in (
-        waiting.restart,
-        waiting.persona,
-        waiting.overflow,
-        waiting.next_turn,
-        waiting.taking_turns,
-        waiting.longest_pause,
+        latency.restart,
+        latency.persona,
+        latency.overflow,
+        latency.next_turn,
+        latency.taking_turns,
+        latency.longest_pause,
         throughput.quoting,
         throughput.one_stream,
         throughput.eight_bots,
@@ -47,10 +47,10 @@ WORKLOADS = {
 @click.option("--record", "recording", is_flag=True, help="Update the docs' table and chart.")
 def main(names: tuple[str, ...], rounds: int, recording: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        stage = Stage(Path(scratch), rounds)
+        harness = Harness(Path(scratch), rounds)
         print(HEADER)
         for name in names or WORKLOADS:
-            for result in WORKLOADS[name](stage):
+            for result in WORKLOADS[name](harness):
                 print(result.row(), flush=True)
                 if recording:
                     record.update(result)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.results import Result, paired
-from benchmarks.stage import Stage
+from benchmarks.harness import Harness
 
 _TEXT = {"type": "string"}
 _PERSON = {
@@ -18,22 +18,22 @@ _PERSON = {
 _SCHEMA = {"type": "array", "items": _PERSON, "minItems": 20}
 
 
-def json_schema(stage: Stage) -> Iterator[Result]:
+def json_schema(harness: Harness) -> Iterator[Result]:
     """Without drafts too, as they skip the schema's fixed text and would hide the masks' cost."""
 
     def speed(fields: dict[str, object], round: int) -> float:
-        stage.texts.reseed(f"schema {round}")
+        harness.texts.reseed(f"schema {round}")
         bot = server.bot([{"role": "system", "content": f"Answer as {json.dumps(_PERSON)}."}])
         server.wait_until_idle()
         began = time.perf_counter()
-        turn = bot.say(f"Invent people: {stage.texts.sentence(6)}", 128, ignore_eos=True, **fields)
+        turn = bot.say(f"Invent people: {harness.texts.sentence(6)}", 128, ignore_eos=True, **fields)
         return turn.tokens / (time.perf_counter() - began)
 
     for workload, flags in (
         ("With a JSON schema, against unconstrained text", []),
         ("… both without speculative decoding", ["--no-draft"]),
     ):
-        with stage.ours(4096, 4, *flags) as server:
+        with harness.ours(4096, 4, *flags) as server:
             sides = partial(speed, {"json_schema": _SCHEMA}), partial(speed, {})
             sides[0](-1)  # The first constraint of a process indexes the vocabulary.
-            yield paired(workload, "tokens/s", stage.rounds, *sides)
+            yield paired(workload, "tokens/s", harness.rounds, *sides)

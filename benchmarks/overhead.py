@@ -10,18 +10,18 @@ from pathlib import Path
 
 from benchmarks.results import Result
 from benchmarks.servers import OurBot
-from benchmarks.stage import Stage
+from benchmarks.harness import Harness
 
 _TURNS_PER_ROUND = 2
 
 
-def turn_overhead(stage: Stage) -> Iterator[Result]:
-    with stage.ours(8192, 4) as server, closing(server.connect()) as connection:
+def turn_overhead(harness: Harness) -> Iterator[Result]:
+    with harness.ours(8192, 4) as server, closing(server.connect()) as connection:
 
         def milliseconds(bot: OurBot) -> list[float]:
             body = json.dumps({"uuid": bot.uuid, "query": "Yes?", "max_length": 2}).encode()
             samples = []
-            for _ in range(1 + _TURNS_PER_ROUND * stage.rounds):
+            for _ in range(1 + _TURNS_PER_ROUND * harness.rounds):
                 server.wait_until_idle()
                 began = time.perf_counter()
                 connection.request("POST", "/chat", body)
@@ -31,14 +31,14 @@ def turn_overhead(stage: Stage) -> Iterator[Result]:
             assert reply["prompt_tokens"] >= 4000, reply
             return [1000 * statistics.median(samples[1:])]
 
-        history = stage.texts.history(4000)
+        history = harness.texts.history(4000)
         yield Result(
             "Overhead of a turn, 4,000 tokens", "ms", milliseconds(OurBot(server, history))
         )
-        affixed = OurBot(server, stage.texts.history(4200), template="default")
+        affixed = OurBot(server, harness.texts.history(4200), template="default")
         yield Result("… in the default affix format", "ms", milliseconds(affixed))
-        long = OurBot(server, stage.texts.history(250_000)[:9999])
-        _grow(server.data, long.uuid, messages=200)
+        long = OurBot(server, harness.texts.history(250_000)[:9999])
+        _duplicate_messages(server.data, long.uuid, messages=200)
         yield Result("… with 10,000 messages outside the window", "ms", milliseconds(long))
         _add_conversations(server.data, 100_000)
         yield Result("… with 100,000 conversations", "ms", milliseconds(OurBot(server, history)))
@@ -49,7 +49,7 @@ def _database(folder: Path) -> closing[sqlite3.Connection]:
     return closing(sqlite3.connect(folder / "sessions.db", isolation_level=None))
 
 
-def _grow(folder: Path, uuid: str, messages: int) -> None:
+def _duplicate_messages(folder: Path, uuid: str, messages: int) -> None:
     with _database(folder) as db:
         db.execute(
             "INSERT INTO messages (conversation_id, position, role, content, created)"

@@ -21,9 +21,9 @@ class Result:
     """For each peer, one for each round. Above 1 is better for us."""
 
     def row(self) -> str:
-        ours, *peers = (f"{_short(value)} {self.unit}" for value in self.values)
+        ours, *peers = (f"{_format_number(value)} {self.unit}" for value in self.values)
         ratios = (
-            "{}× ({}–{})".format(*map(_short, (median(r), min(r), max(r)))) for r in self.ratios
+            "{}× ({}–{})".format(*map(_format_number, (median(r), min(r), max(r)))) for r in self.ratios
         )
         cells = [self.workload, ours, *chain(*zip_longest(peers, ratios, fillvalue=""))]
         return f"| {' | '.join(cells + [''] * (6 - len(cells)))} |"
@@ -43,5 +43,5 @@ def paired(workload: str, unit: str, rounds: int, *sides: Callable[[int], float]
     return Result(workload, unit, [median(each) for each in values.values()], ratios)
 
 
-def _short(value: float) -> str:
+def _format_number(value: float) -> str:
     return f"{value:,.0f}" if value >= 20 else f"{value:.1f}" if value >= 3 else f"{value:.2f}"

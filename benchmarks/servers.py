@@ -28,7 +28,7 @@ class Turn:
     """For each part of the text, the seconds since the bot began to ask."""
 
 
-class Refused(Exception):
+class RequestFailed(Exception):
     pass
 
 
@@ -54,7 +54,7 @@ class Server:
             try:
                 self.call("GET", "/health")
                 return time.perf_counter() - began
-            except (OSError, Refused):
+            except (OSError, RequestFailed):
                 time.sleep(0.02)
         sys.exit(f"This did not start: {' '.join(self._command)}")
 
@@ -63,11 +63,11 @@ class Server:
         self._process.wait()
 
     def megabytes(self) -> float:
-        return sum(process.memory_info().rss for process in self._family()) / 1e6
+        return sum(process.memory_info().rss for process in self._processes()) / 1e6
 
     def wait_until_idle(self) -> None:
         def cpu_seconds() -> float:
-            return sum(sum(process.cpu_times()[:2]) for process in self._family())
+            return sum(sum(process.cpu_times()[:2]) for process in self._processes())
 
         while True:
             before = cpu_seconds()
@@ -93,7 +93,7 @@ class Server:
                     arrivals.append(time.perf_counter() - began)
                     parts.append(event[text_key])
         if "error" in event:
-            raise Refused(event)
+            raise RequestFailed(event)
         return "".join(parts), arrivals or [time.perf_counter() - began], event
 
     def _lines(self, method: str, path: str, body: Json | None) -> Iterator[bytes]:
@@ -102,14 +102,14 @@ class Server:
             connection.request(method, path, body and json.dumps(body), headers)
             response = connection.getresponse()
             if response.status != 200:
-                raise Refused(response.read().decode())
+                raise RequestFailed(response.read().decode())
             yield from response
 
-    def _family(self) -> list[psutil.Process]:
+    def _processes(self) -> list[psutil.Process]:
         return [self._process, *self._process.children()]
 
 
-class Ours(Server):
+class OurServer(Server):
     def __init__(
         self, model: object, data: Path, cache: Path, context: int, slots: int, *flags: object
     ):
@@ -124,7 +124,7 @@ class Ours(Server):
         return OurBot(self, messages)
 
 
-class Peer(Server):
+class PeerServer(Server):
     def __init__(self, program: Path, model: Path, context: int, slots: int, *flags: object):
         super().__init__(program, "-m", model, "-c", context * slots, "-np", slots, *flags)
 
@@ -167,7 +167,7 @@ class PeerBot:
             try:
                 text, arrivals, last = self._server.stream("/completion", body, "content", began)
                 break
-            except Refused as refusal:
+            except RequestFailed as refusal:
                 if "exceed_context_size" not in str(refusal) or len(self._messages) < 4:
                     raise
                 del self._messages[1:3]

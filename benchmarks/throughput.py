@@ -9,19 +9,19 @@ from functools import partial
 
 from benchmarks.peer import llama_server
 from benchmarks.results import Result
-from benchmarks.servers import Ours, Peer
-from benchmarks.stage import MODEL, Stage
+from benchmarks.servers import OurServer, PeerServer
+from benchmarks.harness import MODEL, Harness
 from benchmarks.texts import PASSAGE
 
 STORYTELLER = [{"role": "system", "content": "You are a storyteller."}]
 
 
-def story_query(stage: Stage) -> str:
-    return f"Write a long story that starts: {stage.texts.sentence(6)}"
+def story_query(harness: Harness) -> str:
+    return f"Write a long story that starts: {harness.texts.sentence(6)}"
 
 
-def tokens_per_second(server: Ours | Peer, stage: Stage, bots: int, length: int) -> float:
-    queries = {server.bot(STORYTELLER): story_query(stage) for _ in range(bots)}
+def tokens_per_second(server: OurServer | PeerServer, harness: Harness, bots: int, length: int) -> float:
+    queries = {server.bot(STORYTELLER): story_query(harness) for _ in range(bots)}
     server.wait_until_idle()
     with ThreadPoolExecutor(bots) as pool:
         began = time.perf_counter()
@@ -29,21 +29,21 @@ def tokens_per_second(server: Ours | Peer, stage: Stage, bots: int, length: int)
         return sum(turn.tokens for turn in turns) / (time.perf_counter() - began)
 
 
-def one_stream(stage: Stage) -> Iterator[Result]:
-    with stage.sides() as sides:
-        measure = partial(tokens_per_second, stage=stage, bots=1, length=128)
-        yield stage.compare("One sampled stream", "tokens/s", sides, measure)
+def one_stream(harness: Harness) -> Iterator[Result]:
+    with harness.sides() as sides:
+        measure = partial(tokens_per_second, harness=harness, bots=1, length=128)
+        yield harness.compare("One sampled stream", "tokens/s", sides, measure)
         yield Result("Resident memory after one stream", "MB", [side.megabytes() for side in sides])
 
 
-def eight_bots(stage: Stage) -> Iterator[Result]:
-    with stage.sides(slots=8) as sides:
-        measure = partial(tokens_per_second, stage=stage, bots=8, length=96)
-        yield stage.compare("8 bots at once, in total", "tokens/s", sides, measure)
+def eight_bots(harness: Harness) -> Iterator[Result]:
+    with harness.sides(slots=8) as sides:
+        measure = partial(tokens_per_second, harness=harness, bots=8, length=96)
+        yield harness.compare("8 bots at once, in total", "tokens/s", sides, measure)
 
 
-def quoting(stage: Stage) -> Iterator[Result]:
-    def measure(server: Ours | Peer) -> float:
+def quoting(harness: Harness) -> Iterator[Result]:
+    def measure(server: OurServer | PeerServer) -> float:
         bot = server.bot([{"role": "system", "content": "You copy text exactly."}])
         query = f"Repeat this text word for word:\n\n{PASSAGE}"
         turn = bot.say(query, 128, temperature=0, repetition_penalty=1)
@@ -51,16 +51,16 @@ def quoting(stage: Stage) -> Iterator[Result]:
         assert likeness > 0.9, f"the reply is no quotation: {turn.text}"
         return (turn.tokens - 1) / (turn.arrivals[-1] - turn.arrivals[0])
 
-    with stage.sides() as sides:
-        yield stage.compare("A reply that quotes its input", "tokens/s", sides, measure)
+    with harness.sides() as sides:
+        yield harness.compare("A reply that quotes its input", "tokens/s", sides, measure)
 
 
-def second_start(stage: Stage) -> Iterator[Result]:
+def second_start(harness: Harness) -> Iterator[Result]:
     """By the model's hub id, so that looking it up and finding its conversion count too."""
     seconds = []
-    for server in (stage.ours(4096, 4, model=MODEL), Peer(llama_server(), stage.gguf, 4096, 4)):
+    for server in (harness.ours(4096, 4, model=MODEL), PeerServer(llama_server(), harness.gguf, 4096, 4)):
         starts = []
-        for _ in range(stage.long_rounds + 1):
+        for _ in range(harness.long_rounds + 1):
             starts.append(server.start())
             server.stop()
         seconds.append(statistics.median(starts[1:]))

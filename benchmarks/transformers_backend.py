@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.results import Result, paired
-from benchmarks.stage import MODEL, Stage
+from benchmarks.harness import MODEL, Harness
 from benchmarks.throughput import STORYTELLER, story_query, tokens_per_second
 from sessions.backends.model_source import find_model
 from sessions.engine.generation import SamplingParams
@@ -12,7 +12,7 @@ from sessions.engine.generation import SamplingParams
 _LENGTH = 48
 
 
-def transformers(stage: Stage) -> Iterator[Result]:
+def transformers(harness: Harness) -> Iterator[Result]:
     from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
     logging.disable_progress_bar()
@@ -22,11 +22,11 @@ def transformers(stage: Stage) -> Iterator[Result]:
     names = ("temperature", "top_k", "top_p", "repetition_penalty")
     sampling = {name: getattr(SamplingParams, name) for name in names} | {"do_sample": True}
     flags = ["--backend", "transformers", "--device", "cpu"]
-    with stage.ours(4096, 8, *flags, model=MODEL) as server:
+    with harness.ours(4096, 8, *flags, model=MODEL) as server:
 
         def generate(round: int) -> float:
             server.wait_until_idle()
-            messages = [*STORYTELLER, {"role": "user", "content": story_query(stage)}]
+            messages = [*STORYTELLER, {"role": "user", "content": story_query(harness)}]
             began = time.perf_counter()
             prompt = tokenizer.apply_chat_template(
                 messages, add_generation_prompt=True, return_tensors="pt"
@@ -39,7 +39,7 @@ def transformers(stage: Stage) -> Iterator[Result]:
             yield paired(
                 f"Transformers: {name}, against one `generate` call",
                 "tokens/s",
-                stage.long_rounds,
-                lambda round, bots=bots: tokens_per_second(server, stage, bots, _LENGTH),
+                harness.long_rounds,
+                lambda round, bots=bots: tokens_per_second(server, harness, bots, _LENGTH),
                 generate,
             )

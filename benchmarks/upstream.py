@@ -12,28 +12,28 @@ from sys import executable
 
 from benchmarks.peer import llama_server
 from benchmarks.results import Result, paired
-from benchmarks.servers import OurBot, Ours, Peer, Server
-from benchmarks.stage import Stage
+from benchmarks.servers import OurBot, OurServer, PeerServer, Server
+from benchmarks.harness import Harness
 from benchmarks.throughput import STORYTELLER, tokens_per_second
 
 _BOTS, _TURNS_PER_ROUND, _HISTORY = 16, 8, 1000
 
 
-def _in_front_of(upstream: Server, stage: Stage, *flags: object) -> Ours:
-    return stage.ours(4096, 4, "--upstream", f"127.0.0.1:{upstream.port}", *flags)
+def _in_front_of(upstream: Server, harness: Harness, *flags: object) -> OurServer:
+    return harness.ours(4096, 4, "--upstream", f"127.0.0.1:{upstream.port}", *flags)
 
 
-def upstream(stage: Stage) -> Iterator[Result]:
+def upstream(harness: Harness) -> Iterator[Result]:
     """Without read-ahead, so that the upstream has the same work from both."""
     with (
-        Peer(llama_server(), stage.gguf, 4096, 4) as peer,
-        _in_front_of(peer, stage, "--no-read-ahead") as ours,
+        PeerServer(llama_server(), harness.gguf, 4096, 4) as peer,
+        _in_front_of(peer, harness, "--no-read-ahead") as ours,
     ):
         for name, bots, length in (("one stream", 1, 128), ("4 streams in total", 4, 96)):
-            measure = partial(tokens_per_second, stage=stage, bots=bots, length=length)
-            yield stage.compare(f"Upstream: {name}", "tokens/s", (ours, peer), measure)
+            measure = partial(tokens_per_second, harness=harness, bots=bots, length=length)
+            yield harness.compare(f"Upstream: {name}", "tokens/s", (ours, peer), measure)
 
-        def first_text(server: Ours | Peer, round: int) -> float:
+        def first_text(server: OurServer | PeerServer, round: int) -> float:
             """Of a prompt that is cached but for one token, as reading varies by more than this."""
             samples = []
             for _ in range(4):
@@ -43,10 +43,10 @@ def upstream(stage: Stage) -> Iterator[Result]:
             return 1000 * median(samples[1:])
 
         sides = (partial(first_text, server) for server in (ours, peer))
-        yield paired("Upstream: first text", "ms", stage.rounds, *sides)
+        yield paired("Upstream: first text", "ms", harness.rounds, *sides)
 
 
-def instant_upstream(stage: Stage) -> Iterator[Result]:
+def instant_upstream(harness: Harness) -> Iterator[Result]:
     def talk(bot: OurBot, stream: bool) -> None:
         with closing(ours.connect()) as connection:
             for turn in range(_TURNS_PER_ROUND):
@@ -55,16 +55,16 @@ def instant_upstream(stage: Stage) -> Iterator[Result]:
                 response = connection.getresponse()
                 assert b'"finish_reason": "eos"' in (answer := response.read()), answer
 
-    program = Path(__file__).with_name("instant.py")
+    program = Path(__file__).with_name("mock_upstream.py")
     with (
-        Server(executable, "-P", program, stage.gguf) as instant,
-        _in_front_of(instant, stage) as ours,
+        Server(executable, "-P", program, harness.gguf) as instant,
+        _in_front_of(instant, harness) as ours,
         ThreadPoolExecutor(_BOTS) as pool,
     ):
         for name, stream in (("Turns with an instant upstream", False), ("… streamed", True)):
             rates = []
-            for _ in range(stage.rounds):
-                bots = [ours.bot(stage.texts.history(_HISTORY)) for _ in range(_BOTS)]
+            for _ in range(harness.rounds):
+                bots = [ours.bot(harness.texts.history(_HISTORY)) for _ in range(_BOTS)]
                 ours.wait_until_idle()
                 began = time.perf_counter()
                 list(pool.map(partial(talk, stream=stream), bots))

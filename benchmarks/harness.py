@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.peer import llama_server
 from benchmarks.results import Result, paired
-from benchmarks.servers import Ours, Peer
+from benchmarks.servers import OurServer, PeerServer
 from benchmarks.texts import Texts
 from sessions.backends.convert import checkpoint_to_gguf
 from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
@@ -16,10 +16,10 @@ from sessions.backends.model_source import find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Sides = tuple[Ours, Peer, Peer]
+Sides = tuple[OurServer, PeerServer, PeerServer]
 
 
-class Stage:
+class Harness:
     def __init__(self, scratch: Path, rounds: int) -> None:
         self.scratch, self.rounds = scratch, rounds
         self.long_rounds = -(-rounds // 3)
@@ -40,13 +40,13 @@ class Stage:
         ]
         with (
             self.ours(context, slots) as ours,
-            Peer(llama_server(), self.gguf, context, slots) as peer,
-            Peer(llama_server(), self.gguf, context, slots, *opted_in) as tuned,
+            PeerServer(llama_server(), self.gguf, context, slots) as peer,
+            PeerServer(llama_server(), self.gguf, context, slots, *opted_in) as tuned,
         ):
             yield ours, peer, tuned
 
-    def ours(self, context: int, slots: int, *flags: object, model: object = None) -> Ours:
-        return Ours(
+    def ours(self, context: int, slots: int, *flags: object, model: object = None) -> OurServer:
+        return OurServer(
             model or self.gguf, self.folder(), self.scratch / "cache", context, slots, *flags
         )
 
@@ -58,11 +58,11 @@ class Stage:
         workload: str,
         unit: str,
         sides: Sides,
-        measure: Callable[[Ours | Peer], float],
+        measure: Callable[[OurServer | PeerServer], float],
         *,
         long: bool = False,
     ) -> Result:
-        def side(server: Ours | Peer, round: int) -> float:
+        def side(server: OurServer | PeerServer, round: int) -> float:
             self.texts.reseed(f"{workload} {round}")  # The same text for both, new to each.
             for each in sides:
                 each.wait_until_idle()

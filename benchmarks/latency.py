@@ -1,0 +1,101 @@
+"""How long someone waits for the first streamed text."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+from benchmarks.results import Result
+from benchmarks.servers import OurBot, OurServer, PeerServer, PeerBot
+from benchmarks.harness import Sides, Harness
+from benchmarks.throughput import STORYTELLER, story_query
+
+
+def _first_text_ms(harness: Harness, bot: OurBot | PeerBot, length: int = 8, words: int = 12) -> float:
+    return 1000 * bot.say(harness.texts.sentence(words), length, ignore_eos=True).arrivals[0]
+
+
+def _warmed_up_bots(harness: Harness, sides: Sides, tokens: int) -> dict[object, OurBot | PeerBot]:
+    """The same history on each side, whose last turn that side has answered."""
+    history, query = harness.texts.history(tokens), harness.texts.sentence()
+    bots: dict[object, OurBot | PeerBot] = {}
+    for side in sides:
+        bots[side] = side.bot(history)
+        bots[side].say(query, 8, ignore_eos=True)
+    return bots
+
+
+def restart(harness: Harness) -> Iterator[Result]:
+    with harness.sides() as sides:
+        bots = _warmed_up_bots(harness, sides, 2000)
+
+        def measure(server: OurServer | PeerServer) -> float:
+            bot, saves_slot, file = bots[server], server is sides[2], {"filename": "slot"}
+            if saves_slot:
+                server.call("POST", f"/slots/{bot.slot}?action=save", file)
+            server.stop()
+            server.start()
+            began = time.perf_counter()
+            if saves_slot:
+                server.call("POST", f"/slots/{bot.slot}?action=restore", file)
+            return 1000 * (time.perf_counter() - began) + _first_text_ms(harness, bot)
+
+        name = "First turn after a restart, 2,000 tokens of history"
+        yield harness.compare(name, "ms", sides, measure, long=True)
+
+
+def persona(harness: Harness) -> Iterator[Result]:
+    def measure(server: OurServer | PeerServer) -> float:
+        bot = server.bot(harness.texts.persona(1000))
+        time.sleep(5)
+        return _first_text_ms(harness, bot)
+
+    with harness.sides() as sides:
+        name = "First turn, 5 s after a 1,000-token persona"
+        yield harness.compare(name, "ms", sides, measure, long=True)
+
+
+def overflow(harness: Harness) -> Iterator[Result]:
+    def measure(server: OurServer | PeerServer) -> float:
+        bot, waits = server.bot(harness.texts.history(700)), []
+        for _ in range(8):
+            waits.append(_first_text_ms(harness, bot, length=48))
+            time.sleep(2)
+        return max(waits[1:])
+
+    with harness.sides(context=1024) as sides:
+        name = "Worst turn of a chat that outgrows 1,024 tokens"
+        yield harness.compare(name, "ms", sides, measure, long=True)
+
+
+def next_turn(harness: Harness) -> Iterator[Result]:
+    with harness.sides() as sides:
+        bots = _warmed_up_bots(harness, sides, 2000)
+        name = "Ordinary next turn, 2,000 tokens of history"
+        yield harness.compare(name, "ms", sides, lambda server: _first_text_ms(harness, bots[server]))
+
+
+def taking_turns(harness: Harness) -> Iterator[Result]:
+    with harness.sides() as sides:
+        rooms = [_warmed_up_bots(harness, sides, 1000) for _ in range(40)]
+
+        def measure(server: OurServer | PeerServer) -> float:
+            return statistics.mean(_first_text_ms(harness, bots[server]) for bots in rooms)
+
+        name = "40 conversations of 1,000 tokens on 4 slots"
+        yield harness.compare(name, "ms", sides, measure, long=True)
+
+
+def longest_pause(harness: Harness) -> Iterator[Result]:
+    def measure(server: OurServer | PeerServer) -> float:
+        talker, history = server.bot(STORYTELLER), harness.texts.history(2000)
+        with ThreadPoolExecutor(1) as pool:
+            story = pool.submit(talker.say, story_query(harness), 200, ignore_eos=True)
+            time.sleep(0.5)
+            server.bot(history).say("Go on.", 1)
+            return 1000 * max(b - a for a, b in pairwise(story.result().arrivals))
+
+    with harness.sides() as sides:
+        name = "Longest pause in a stream while 2,000 tokens are read"
+        yield harness.compare(name, "ms", sides, measure, long=True)
