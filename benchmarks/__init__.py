@@ -1,1 +1,1 @@
-"""Speed and memory over HTTP, beside llama-server. docs/benchmarks.md has the method."""
+"""Speed and memory benchmarks, compared with llama-server. docs/benchmarks.md has the method."""

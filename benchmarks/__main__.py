@@ -8,15 +8,15 @@ import click
 from benchmarks import (
     archive,
     constrained,
+    latency,
     overhead,
     record,
     throughput,
     transformers_backend,
     upstream,
-    latency,
 )
-from benchmarks.results import HEADER
 from benchmarks.harness import Harness
+from benchmarks.results import HEADER
 
 WORKLOADS = {
     workload.__name__.replace("_", "-"): workload
@@ -43,7 +43,7 @@ WORKLOADS = {
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
-@click.option("--rounds", default=9, show_default=True, help="A third as many for long workloads.")
+@click.option("--rounds", default=9, show_default=True, help="Slow workloads run a third as many.")
 @click.option("--record", "recording", is_flag=True, help="Update the docs' table and chart.")
 def main(names: tuple[str, ...], rounds: int, recording: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,4 +1,4 @@
-"""Listing, search and export in a large database."""
+"""Import, listing, search and export with a large database."""
 
 import json
 import statistics
@@ -6,25 +6,27 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
-from benchmarks.results import Result
 from benchmarks.harness import Harness
+from benchmarks.results import Result
 
-_CONVERSATIONS, _MESSAGES_EACH = 100_000, 10
+_CONVERSATIONS = 100_000
+_MESSAGES_EACH = 10
 
 
 def archive(harness: Harness) -> Iterator[Result]:
-    server, file = harness.ours(512, 1), harness.scratch / "archive.jsonl"
+    server = harness.ours(512, 1)
+    file = harness.scratch / "archive.jsonl"
     with file.open("w") as out:
         for n in range(_CONVERSATIONS):
             lines = [harness.texts.sentence() for _ in range(_MESSAGES_EACH)]
-            lines[3] += " Quokka." * (n % 5000 == 0)
-            said = [
-                {"role": ("user", "assistant")[k % 2], "content": s} for k, s in enumerate(lines)
-            ]
-            print(json.dumps({"messages": said}), file=out)
+            if n % 5000 == 0:
+                lines[3] += " Quokka."  # The rare word to search for.
+            roles = cycle(["user", "assistant"])
+            messages = [{"role": next(roles), "content": line} for line in lines]
+            print(json.dumps({"messages": messages}), file=out)
 
     def milliseconds(path: str, expected: int) -> list[float]:
         samples = []
@@ -45,7 +47,8 @@ def archive(harness: Harness) -> Iterator[Result]:
     seconds, megabytes = _time_command("export", "--data-dir", server.data)
     yield Result("… export", "s", [seconds])
     yield Result("… peak memory of that export", "MB", [megabytes])
-    few, folder = harness.scratch / "few.jsonl", harness.folder()
+    few = harness.scratch / "few.jsonl"
+    folder = harness.folder()
     with file.open() as records:
         few.write_text("".join(islice(records, _CONVERSATIONS // 100)))
     _time_command("import", few, "--data-dir", folder)
@@ -53,13 +56,16 @@ def archive(harness: Harness) -> Iterator[Result]:
     yield Result("… and of an export a hundredth the size", "MB", [megabytes])
 
 
-def _time_command(*words: object) -> tuple[float, float]:
-    """Its seconds, and its highest resident size as last seen before it ended."""
-    program, began, kilobytes = Path(sys.executable).with_name("sessions"), time.perf_counter(), 0
-    with subprocess.Popen([program, *map(str, words)], stdout=subprocess.DEVNULL) as process:
+def _time_command(*arguments: object) -> tuple[float, float]:
+    """Run a `sessions` command. Returns its seconds and its peak resident size in MB."""
+    program = Path(sys.executable).with_name("sessions")
+    began = time.perf_counter()
+    kilobytes = 0
+    with subprocess.Popen([program, *map(str, arguments)], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
-                kilobytes = int(line.split()[1]) if line.startswith("VmHWM") else kilobytes
+                if line.startswith("VmHWM"):
+                    kilobytes = int(line.split()[1])
             time.sleep(0.02)
     assert process.returncode == 0
     return time.perf_counter() - began, kilobytes / 1000

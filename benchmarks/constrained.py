@@ -1,12 +1,12 @@
-"""What a JSON schema costs."""
+"""The cost of constrained decoding with a JSON schema."""
 
 import json
 import time
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.results import Result, paired
 from benchmarks.harness import Harness
+from benchmarks.results import Result, paired
 
 _TEXT = {"type": "string"}
 _PERSON = {
@@ -19,14 +19,16 @@ _SCHEMA = {"type": "array", "items": _PERSON, "minItems": 20}
 
 
 def json_schema(harness: Harness) -> Iterator[Result]:
-    """Without drafts too, as they skip the schema's fixed text and would hide the masks' cost."""
+    """Also measured without speculative decoding, whose gain hides the cost of the token masks."""
 
     def speed(fields: dict[str, object], round: int) -> float:
         harness.texts.reseed(f"schema {round}")
         bot = server.bot([{"role": "system", "content": f"Answer as {json.dumps(_PERSON)}."}])
         server.wait_until_idle()
         began = time.perf_counter()
-        turn = bot.say(f"Invent people: {harness.texts.sentence(6)}", 128, ignore_eos=True, **fields)
+        turn = bot.say(
+            f"Invent people: {harness.texts.sentence(6)}", 128, ignore_eos=True, **fields
+        )
         return turn.tokens / (time.perf_counter() - began)
 
     for workload, flags in (
@@ -35,5 +37,5 @@ def json_schema(harness: Harness) -> Iterator[Result]:
     ):
         with harness.ours(4096, 4, *flags) as server:
             sides = partial(speed, {"json_schema": _SCHEMA}), partial(speed, {})
-            sides[0](-1)  # The first constraint of a process indexes the vocabulary.
+            sides[0](-1)  # Warm up: a process's first constraint builds a vocabulary index.
             yield paired(workload, "tokens/s", harness.rounds, *sides)

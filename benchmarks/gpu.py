@@ -1,4 +1,4 @@
-"""The engine on ExLlamaV2, beside the library's own generator. Needs no web stack or network."""
+"""Compares this engine on ExLlamaV2 with that library's own generator, without HTTP or network."""
 
 import argparse
 import sys
@@ -13,15 +13,16 @@ from sessions.engine.base import Request
 from sessions.engine.generation import SamplingParams
 from sessions.errors import StartError
 
-_CONTEXT, _SLOTS = 1024, 8
+_CONTEXT = 1024
+_SLOTS = 8
 
 
 def _prompts(streams: int, round: int) -> list[str]:
     return [f"Story {round}.{n}, about a lighthouse and its keeper:" for n in range(streams)]
 
 
-class Library:
-    """Its own copy of the model, with its dynamic generator and the same sampling."""
+class LibraryGenerator:
+    """ExLlamaV2's dynamic generator, with its own copy of the model and our sampling defaults."""
 
     def __init__(self, folder: Path, paged: bool) -> None:
         import exllamav2 as exllama
@@ -52,10 +53,8 @@ class Library:
 
 
 def _engine_rate(engine, streams: int, length: int, round: int) -> float:
-    params, encode = (
-        SamplingParams(max_length=length, ignore_eos=True),
-        engine.model.tokenizer.encode,
-    )
+    params = SamplingParams(max_length=length, ignore_eos=True)
+    encode = engine.model.tokenizer.encode
     began = time.perf_counter()
     running = [engine.submit(Request(encode(p), params)) for p in _prompts(streams, round)]
     return sum(list(stream)[-1].tokens for stream in running) / (time.perf_counter() - began)
@@ -86,12 +85,13 @@ def measure(model: Path | None, scratch: Path, rounds: int, length: int) -> None
     )
     engine = LocalEngine(partial(load_backend, settings), settings)
     paged = library.load(settings).attn.has_flash_attn_with_paged
-    peer = Library(model, paged)
+    peer = LibraryGenerator(model, paged)
     print(HEADER)
-    for streams in (1, _SLOTS) if paged else (1,):
+    stream_counts = [1, _SLOTS] if paged else [1]  # The library batches only with paged attention.
+    for streams in stream_counts:
         sides = partial(_engine_rate, engine, streams, length), partial(peer.rate, streams, length)
         for side in sides:
-            side(-1)
+            side(-1)  # Warm up.
         print(paired(f"ExLlamaV2: {streams} at once", "tokens/s", rounds, *sides).row(), flush=True)
     engine.close()
 

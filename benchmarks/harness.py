@@ -1,5 +1,6 @@
-"""What every workload over HTTP starts from."""
+"""The setup that the HTTP workloads share."""
 
+import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,19 +18,23 @@ from sessions.backends.model_source import find_model
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Sides = tuple[OurServer, PeerServer, PeerServer]
+"""The servers to compare: this service, default llama-server, and opted-in llama-server."""
 
 
 class Harness:
+    """Provides the model and test texts, starts the servers, and runs paired comparisons."""
+
     def __init__(self, scratch: Path, rounds: int) -> None:
-        self.scratch, self.rounds = scratch, rounds
-        self.long_rounds = -(-rounds // 3)
+        self.scratch = scratch
+        self.rounds = rounds
+        self.long_rounds = math.ceil(rounds / 3)
         """For workloads in which one measurement takes many seconds."""
         self.gguf = checkpoint_to_gguf(find_model(MODEL), scratch / "cache", "q8_0")
         self.texts = Texts(LlamaTokenizer(self.gguf))
 
     @contextmanager
     def sides(self, *, context: int = 4096, slots: int = 4) -> Iterator[Sides]:
-        """This service, llama-server as it comes, and llama-server with its opt-in features."""
+        """Run the three servers for the duration of the block."""
         opted_in = [
             "--slot-save-path",
             self.folder(),
@@ -63,7 +68,8 @@ class Harness:
         long: bool = False,
     ) -> Result:
         def side(server: OurServer | PeerServer, round: int) -> float:
-            self.texts.reseed(f"{workload} {round}")  # The same text for both, new to each.
+            # Every server gets the same text in a round, and none has it cached.
+            self.texts.reseed(f"{workload} {round}")
             for each in sides:
                 each.wait_until_idle()
             return measure(server)

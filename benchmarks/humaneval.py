@@ -1,4 +1,4 @@
-"""All of HumanEval, beside a plain `generate` loop: python -m benchmarks.humaneval"""
+"""Times HumanEval against a plain `generate` loop. Run it as: python -m benchmarks.humaneval"""
 
 import subprocess
 import sys
@@ -15,10 +15,12 @@ from sessions.backends.model_source import find_model
 from sessions.config.settings import ModelSettings
 from sessions.model_tools.humaneval import function_end
 
-_EVERY, _ROUNDS = 8, 3
+_EVERY = 8  # The paired comparison uses every 8th problem.
+_ROUNDS = 3
 
 
 def ours(output: Path, *flags: object) -> float:
+    """The seconds that `sessions humaneval` takes, with greedy decoding."""
     command = [sys.executable, "-m", "sessions", "humaneval", "-t", 0, "-o", output, *flags]
     began = time.perf_counter()
     subprocess.run(list(map(str, command)), check=True)
@@ -26,22 +28,22 @@ def ours(output: Path, *flags: object) -> float:
 
 
 def plain_loop(problems: list[dict[str, str]]) -> float:
-    """Its seconds. It ends where the function ends too, and loading is free."""
+    """The seconds that transformers takes with the same stopping rule, not counting loading."""
     folder = find_model(ModelSettings.model)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32").eval()
 
     def complete(prompt: str) -> str:
-        given = tokenizer(prompt.removesuffix("\n"), return_tensors="pt")
+        inputs = tokenizer(prompt.removesuffix("\n"), return_tensors="pt")
 
         def body(ids: torch.Tensor) -> str:
-            return tokenizer.decode(ids[0, given.input_ids.shape[1] :]).removeprefix("\n")
+            return tokenizer.decode(ids[0, inputs.input_ids.shape[1] :]).removeprefix("\n")
 
         def ended(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
             return torch.tensor([function_end(body(ids)) is not None])
 
         options = {"do_sample": False, "max_new_tokens": 384, "stopping_criteria": [ended]}
-        text = body(model.generate(**given, **options))
+        text = body(model.generate(**inputs, **options))
         return text[: function_end(text)]
 
     began = time.perf_counter()
@@ -54,7 +56,8 @@ def main(folder: Path) -> None:
     sample = list(read_problems().values())[::_EVERY]
     write_jsonl(str(folder / "problems.jsonl"), sample)
     ours(folder / "warm.jsonl", "--limit", 1, "--max-new-tokens", 1)  # Converts the model.
-    seconds = ours(everything := folder / "all.jsonl")
+    everything = folder / "all.jsonl"
+    seconds = ours(everything)
 
     def on_sample(round: int) -> float:
         return ours(folder / f"{round}.jsonl", "--problems", folder / "problems.jsonl")

@@ -1,4 +1,4 @@
-"""How long someone waits for the first streamed text."""
+"""Latency: the time to the first streamed text, and pauses within a stream."""
 
 import statistics
 import time
@@ -6,19 +6,22 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
+from benchmarks.harness import Harness, Sides
 from benchmarks.results import Result
-from benchmarks.servers import OurBot, OurServer, PeerServer, PeerBot
-from benchmarks.harness import Sides, Harness
+from benchmarks.servers import OurBot, OurServer, PeerBot, PeerServer
 from benchmarks.throughput import STORYTELLER, story_query
 
 
-def _first_text_ms(harness: Harness, bot: OurBot | PeerBot, length: int = 8, words: int = 12) -> float:
+def _first_text_ms(
+    harness: Harness, bot: OurBot | PeerBot, length: int = 8, words: int = 12
+) -> float:
     return 1000 * bot.say(harness.texts.sentence(words), length, ignore_eos=True).arrivals[0]
 
 
 def _warmed_up_bots(harness: Harness, sides: Sides, tokens: int) -> dict[object, OurBot | PeerBot]:
-    """The same history on each side, whose last turn that side has answered."""
-    history, query = harness.texts.history(tokens), harness.texts.sentence()
+    """A bot for each server, with the same history and one turn run to fill the KV cache."""
+    history = harness.texts.history(tokens)
+    query = harness.texts.sentence()
     bots: dict[object, OurBot | PeerBot] = {}
     for side in sides:
         bots[side] = side.bot(history)
@@ -31,7 +34,9 @@ def restart(harness: Harness) -> Iterator[Result]:
         bots = _warmed_up_bots(harness, sides, 2000)
 
         def measure(server: OurServer | PeerServer) -> float:
-            bot, saves_slot, file = bots[server], server is sides[2], {"filename": "slot"}
+            bot = bots[server]
+            saves_slot = server is sides[2]  # The opted-in llama-server.
+            file = {"filename": "slot"}
             if saves_slot:
                 server.call("POST", f"/slots/{bot.slot}?action=save", file)
             server.stop()
@@ -58,7 +63,8 @@ def persona(harness: Harness) -> Iterator[Result]:
 
 def overflow(harness: Harness) -> Iterator[Result]:
     def measure(server: OurServer | PeerServer) -> float:
-        bot, waits = server.bot(harness.texts.history(700)), []
+        bot = server.bot(harness.texts.history(700))
+        waits = []
         for _ in range(8):
             waits.append(_first_text_ms(harness, bot, length=48))
             time.sleep(2)
@@ -73,15 +79,17 @@ def next_turn(harness: Harness) -> Iterator[Result]:
     with harness.sides() as sides:
         bots = _warmed_up_bots(harness, sides, 2000)
         name = "Ordinary next turn, 2,000 tokens of history"
-        yield harness.compare(name, "ms", sides, lambda server: _first_text_ms(harness, bots[server]))
+        yield harness.compare(
+            name, "ms", sides, lambda server: _first_text_ms(harness, bots[server])
+        )
 
 
 def taking_turns(harness: Harness) -> Iterator[Result]:
     with harness.sides() as sides:
-        rooms = [_warmed_up_bots(harness, sides, 1000) for _ in range(40)]
+        conversations = [_warmed_up_bots(harness, sides, 1000) for _ in range(40)]
 
         def measure(server: OurServer | PeerServer) -> float:
-            return statistics.mean(_first_text_ms(harness, bots[server]) for bots in rooms)
+            return statistics.mean(_first_text_ms(harness, bots[server]) for bots in conversations)
 
         name = "40 conversations of 1,000 tokens on 4 slots"
         yield harness.compare(name, "ms", sides, measure, long=True)
@@ -89,7 +97,8 @@ def taking_turns(harness: Harness) -> Iterator[Result]:
 
 def longest_pause(harness: Harness) -> Iterator[Result]:
     def measure(server: OurServer | PeerServer) -> float:
-        talker, history = server.bot(STORYTELLER), harness.texts.history(2000)
+        talker = server.bot(STORYTELLER)
+        history = harness.texts.history(2000)
         with ThreadPoolExecutor(1) as pool:
             story = pool.submit(talker.say, story_query(harness), 200, ignore_eos=True)
             time.sleep(0.5)

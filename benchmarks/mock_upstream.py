@@ -1,4 +1,4 @@
-"""A program that answers as llama-server does, at once, and always with the same reply."""
+"""A mock llama-server that answers every completion at once, with the same reply."""
 
 import argparse
 import json
@@ -10,8 +10,9 @@ from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 _REPLY_TOKENS = 48
 
 parser = argparse.ArgumentParser()
-for name, kind in (("model", Path), ("--host", str), ("--port", int)):
-    parser.add_argument(name, type=kind)
+parser.add_argument("model", type=Path)
+parser.add_argument("--host")
+parser.add_argument("--port", type=int)
 arguments = parser.parse_args()
 tokenizer = LlamaTokenizer(arguments.model)
 tokens = tokenizer.encode("Nobody knows, but the tale goes on. " * 9)[: _REPLY_TOKENS - 1]
@@ -23,7 +24,7 @@ STREAM = b"".join(
     ).encode()
     for count, token in enumerate([*tokens, min(tokenizer.end_tokens)], 1)
 )
-FACTS = {
+GET_RESPONSES = {
     "/health": {},
     "/v1/models": {"data": [{"owned_by": "llamacpp"}]},
     "/props": {"default_generation_settings": {"n_ctx": 4096}},
@@ -32,8 +33,10 @@ FACTS = {
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Serves the few llama-server routes that the service calls."""
+
     def do_GET(self) -> None:
-        self._answer(json.dumps(FACTS[self.path]).encode())
+        self._answer(json.dumps(GET_RESPONSES[self.path]).encode())
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers["Content-Length"]))

@@ -1,4 +1,4 @@
-"""The service's own work on a turn: the round trip, less the time that the engine reports."""
+"""The service's overhead per turn: the round trip minus the time that the engine reports."""
 
 import json
 import sqlite3
@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
+from benchmarks.harness import Harness
 from benchmarks.results import Result
 from benchmarks.servers import OurBot
-from benchmarks.harness import Harness
 
 _TURNS_PER_ROUND = 2
 
@@ -26,10 +26,11 @@ def turn_overhead(harness: Harness) -> Iterator[Result]:
                 began = time.perf_counter()
                 connection.request("POST", "/chat", body)
                 answer = connection.getresponse().read()
-                seconds, reply = time.perf_counter() - began, json.loads(answer)
+                seconds = time.perf_counter() - began
+                reply = json.loads(answer)
                 samples.append(seconds - reply["tokens"] / reply["rate"])
             assert reply["prompt_tokens"] >= 4000, reply
-            return [1000 * statistics.median(samples[1:])]
+            return [1000 * statistics.median(samples[1:])]  # The first turn prefills the history.
 
         history = harness.texts.history(4000)
         yield Result(
@@ -45,11 +46,12 @@ def turn_overhead(harness: Harness) -> Iterator[Result]:
 
 
 def _database(folder: Path) -> closing[sqlite3.Connection]:
-    """Written directly, as a commit for each of these rows would take minutes."""
+    """Open the database directly. Adding these rows through the API would take minutes."""
     return closing(sqlite3.connect(folder / "sessions.db", isolation_level=None))
 
 
 def _duplicate_messages(folder: Path, uuid: str, messages: int) -> None:
+    """Append copies of the first messages to a conversation that has 9,999."""
     with _database(folder) as db:
         db.execute(
             "INSERT INTO messages (conversation_id, position, role, content, created)"

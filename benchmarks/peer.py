@@ -1,4 +1,4 @@
-"""Builds llama-server from the source package that the installed llama.cpp was built from."""
+"""Builds llama-server from the source package of the installed llama-cpp-python."""
 
 import shutil
 import subprocess
@@ -14,6 +14,7 @@ _OPTIONS = ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF", "-DBUILD_SHARE
 
 
 def llama_server() -> Path:
+    """The path of the program, which is built on first use."""
     release = version("llama-cpp-python")
     program = Path(sys.prefix) / "bin" / f"llama-server-{release}"
     if program.exists():

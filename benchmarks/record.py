@@ -1,4 +1,4 @@
-"""Keeps the table in docs/benchmarks.md, and the chart drawn from it."""
+"""Updates the results table in docs/benchmarks.md, and redraws the chart from that table."""
 
 import re
 from pathlib import Path
@@ -6,16 +6,19 @@ from pathlib import Path
 from benchmarks.results import Result
 
 _DOCS = Path(__file__).parents[1] / "docs"
+# A row with both llama-server ratios. The groups are the workload and the two ratios.
 _COMPARED = re.compile(
     r"^\| (?!Transformers)([^|]+) \|[^|]+\|[^|]+\| ([\d.]+)×[^|]+\|[^|]+\| ([\d.]+)×", re.M
 )
 
 
 def update(result: Result) -> None:
+    """Replace the workload's row, or append it if it is new."""
     page = _DOCS / "benchmarks.md"
     row = re.compile(rf"^\| {re.escape(result.workload)} \|.*$", re.M)
     text, replaced = row.subn(lambda _: result.row(), page.read_text())
-    text += "" if replaced else result.row() + "\n"
+    if not replaced:
+        text += result.row() + "\n"
     page.write_text(text)
     if rows := _COMPARED.findall(text):
         _draw(rows)

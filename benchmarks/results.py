@@ -1,4 +1,4 @@
-"""Comparing two sides on a machine whose speed drifts."""
+"""Paired measurements, which cancel out a machine's drifting speed, and their table rows."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,27 +13,32 @@ HEADER = (
 
 @dataclass(frozen=True)
 class Result:
+    """One row of the results table."""
+
     workload: str
     unit: str
     values: Sequence[float]
-    """Ours, then each peer's."""
+    """This service's value, then each peer's."""
     ratios: Sequence[Sequence[float]] = ()
-    """For each peer, one for each round. Above 1 is better for us."""
+    """For each peer, the ratio in each round. Above 1 means that this service is faster."""
 
     def row(self) -> str:
         ours, *peers = (f"{_format_number(value)} {self.unit}" for value in self.values)
-        ratios = (
-            "{}× ({}–{})".format(*map(_format_number, (median(r), min(r), max(r)))) for r in self.ratios
-        )
+        ratios = map(_format_ratios, self.ratios)
         cells = [self.workload, ours, *chain(*zip_longest(peers, ratios, fillvalue=""))]
         return f"| {' | '.join(cells + [''] * (6 - len(cells)))} |"
 
 
 def paired(workload: str, unit: str, rounds: int, *sides: Callable[[int], float]) -> Result:
-    """The sides, ours first, alternate. A unit that ends in /s is a speed, any other a time."""
+    """Measure each side once per round, reversing their order in every other round.
+
+    A side takes the round's number and returns a value. The first side is this service.
+    A unit that ends in /s is a speed, and any other unit is a time.
+    """
     values: dict[object, list[float]] = {side: [] for side in sides}
     for round in range(rounds):
-        for side in sides[::-1] if round % 2 else sides:
+        order = reversed(sides) if round % 2 else sides
+        for side in order:
             values[side].append(side(round))
     ours, *peers = values.values()
     ratios = [
@@ -43,5 +48,12 @@ def paired(workload: str, unit: str, rounds: int, *sides: Callable[[int], float]
     return Result(workload, unit, [median(each) for each in values.values()], ratios)
 
 
+def _format_ratios(ratios: Sequence[float]) -> str:
+    middle, low, high = map(_format_number, (median(ratios), min(ratios), max(ratios)))
+    return f"{middle}× ({low}–{high})"
+
+
 def _format_number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 20 else f"{value:.1f}" if value >= 3 else f"{value:.2f}"
+    if value >= 20:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if value >= 3 else f"{value:.2f}"

@@ -1,4 +1,4 @@
-"""The two servers, each as a process, and a bot for each that is used in the same way."""
+"""Runs this service and llama-server as subprocesses, with a chat client (a bot) for each."""
 
 import json
 import socket
@@ -22,17 +22,21 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Turn:
+    """A streamed reply and its timing."""
+
     text: str
     tokens: int
     arrivals: list[float]
-    """For each part of the text, the seconds since the bot began to ask."""
+    """When each piece of text arrived, in seconds since the request began."""
 
 
 class RequestFailed(Exception):
-    pass
+    """The server responded with an error."""
 
 
 class Server:
+    """A server subprocess on a free loopback port, with a minimal HTTP client for it."""
+
     def __init__(self, *command: object) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
@@ -46,7 +50,7 @@ class Server:
         self.stop()
 
     def start(self) -> float:
-        """Returns the seconds until it was ready."""
+        """Start the server, and return the seconds until /health succeeded."""
         began = time.perf_counter()
         quiet = subprocess.DEVNULL
         self._process = psutil.Popen(self._command, stdout=quiet, stderr=quiet)
@@ -84,8 +88,9 @@ class Server:
     def stream(
         self, path: str, body: Json, text_key: str, began: float
     ) -> tuple[str, list[float], Json]:
-        """The text, when its parts came, and the last event."""
-        parts, arrivals = [], []
+        """Returns the streamed text, the arrival time of each piece, and the last event."""
+        parts = []
+        arrivals = []
         for line in self._lines("POST", path, body | {"stream": True}):
             if line.startswith(b"data: "):
                 event = json.loads(line[6:])
@@ -110,6 +115,8 @@ class Server:
 
 
 class OurServer(Server):
+    """This service."""
+
     def __init__(
         self, model: object, data: Path, cache: Path, context: int, slots: int, *flags: object
     ):
@@ -125,6 +132,8 @@ class OurServer(Server):
 
 
 class PeerServer(Server):
+    """llama-server, the baseline."""
+
     def __init__(self, program: Path, model: Path, context: int, slots: int, *flags: object):
         super().__init__(program, "-m", model, "-c", context * slots, "-np", slots, *flags)
 
@@ -133,8 +142,11 @@ class PeerServer(Server):
 
 
 class OurBot:
+    """A client of one conversation, whose history this service stores."""
+
     def __init__(self, server: Server, messages: list[Json], **setup: object) -> None:
-        self._server, self.uuid = server, str(uuid4())
+        self._server = server
+        self.uuid = str(uuid4())
         server.call("PUT", "/prompt", {"uuid": self.uuid, "messages": messages, **setup})
 
     def say(self, query: str, max_length: int, **fields: object) -> Turn:
@@ -144,10 +156,11 @@ class OurBot:
 
 
 class PeerBot:
-    """Keeps its own history in the model's format, and drops its oldest turn when refused."""
+    """A llama-server client that keeps the history, and drops the oldest turn on overflow."""
 
     def __init__(self, server: Server, messages: list[Json]) -> None:
-        self._server, self._messages = server, list(messages)
+        self._server = server
+        self._messages = list(messages)
 
     def say(self, query: str, max_length: int, **fields: object) -> Turn:
         began = time.perf_counter()

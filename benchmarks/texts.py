@@ -1,4 +1,4 @@
-"""Seeded text for histories. Reading takes the same time whatever the words mean."""
+"""Random text for conversation histories. Prefill time does not depend on its meaning."""
 
 import random
 
@@ -22,6 +22,8 @@ PASSAGE = (
 
 
 class Texts:
+    """A seeded generator of sentences, system prompts and histories of a given length."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._random = random.Random(0)
@@ -39,7 +41,7 @@ class Texts:
         return [{"role": "system", "content": text}]
 
     def history(self, tokens: int) -> list[dict[str, str]]:
-        """A short persona and turns of about 50 tokens, with the five of ChatML around each."""
+        """A short system prompt and turns of about 50 tokens. ChatML adds 5 tokens per message."""
         messages = self.persona(20)
         while tokens > 25:
             for role, words in (("user", 12), ("assistant", 24)):

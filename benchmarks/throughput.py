@@ -1,4 +1,4 @@
-"""Tokens per second, memory and the time to start."""
+"""Generation throughput, memory use and startup time."""
 
 import statistics
 import time
@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from difflib import SequenceMatcher
 from functools import partial
 
+from benchmarks.harness import MODEL, Harness
 from benchmarks.peer import llama_server
 from benchmarks.results import Result
 from benchmarks.servers import OurServer, PeerServer
-from benchmarks.harness import MODEL, Harness
 from benchmarks.texts import PASSAGE
 
 STORYTELLER = [{"role": "system", "content": "You are a storyteller."}]
@@ -20,7 +20,9 @@ def story_query(harness: Harness) -> str:
     return f"Write a long story that starts: {harness.texts.sentence(6)}"
 
 
-def tokens_per_second(server: OurServer | PeerServer, harness: Harness, bots: int, length: int) -> float:
+def tokens_per_second(
+    server: OurServer | PeerServer, harness: Harness, bots: int, length: int
+) -> float:
     queries = {server.bot(STORYTELLER): story_query(harness) for _ in range(bots)}
     server.wait_until_idle()
     with ThreadPoolExecutor(bots) as pool:
@@ -47,8 +49,8 @@ def quoting(harness: Harness) -> Iterator[Result]:
         bot = server.bot([{"role": "system", "content": "You copy text exactly."}])
         query = f"Repeat this text word for word:\n\n{PASSAGE}"
         turn = bot.say(query, 128, temperature=0, repetition_penalty=1)
-        likeness = SequenceMatcher(None, turn.text, PASSAGE, autojunk=False).ratio()
-        assert likeness > 0.9, f"the reply is no quotation: {turn.text}"
+        similarity = SequenceMatcher(None, turn.text, PASSAGE, autojunk=False).ratio()
+        assert similarity > 0.9, f"the reply is no quotation: {turn.text}"
         return (turn.tokens - 1) / (turn.arrivals[-1] - turn.arrivals[0])
 
     with harness.sides() as sides:
@@ -56,9 +58,12 @@ def quoting(harness: Harness) -> Iterator[Result]:
 
 
 def second_start(harness: Harness) -> Iterator[Result]:
-    """By the model's hub id, so that looking it up and finding its conversion count too."""
+    """Starts with the model's hub id, so the time includes finding it and its cached GGUF file."""
     seconds = []
-    for server in (harness.ours(4096, 4, model=MODEL), PeerServer(llama_server(), harness.gguf, 4096, 4)):
+    for server in (
+        harness.ours(4096, 4, model=MODEL),
+        PeerServer(llama_server(), harness.gguf, 4096, 4),
+    ):
         starts = []
         for _ in range(harness.long_rounds + 1):
             starts.append(server.start())

@@ -1,10 +1,10 @@
-"""The Transformers back end over HTTP, beside `model.generate` called directly."""
+"""The Transformers back end over HTTP, compared with `model.generate` called directly."""
 
 import time
 from collections.abc import Iterator
 
-from benchmarks.results import Result, paired
 from benchmarks.harness import MODEL, Harness
+from benchmarks.results import Result, paired
 from benchmarks.throughput import STORYTELLER, story_query, tokens_per_second
 from sessions.backends.model_source import find_model
 from sessions.engine.generation import SamplingParams

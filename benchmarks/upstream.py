@@ -1,4 +1,4 @@
-"""What going through this service costs, and how many turns it carries."""
+"""The overhead of this service in front of an upstream server, and its peak turns per second."""
 
 import json
 import time
@@ -10,13 +10,15 @@ from pathlib import Path
 from statistics import median
 from sys import executable
 
+from benchmarks.harness import Harness
 from benchmarks.peer import llama_server
 from benchmarks.results import Result, paired
 from benchmarks.servers import OurBot, OurServer, PeerServer, Server
-from benchmarks.harness import Harness
 from benchmarks.throughput import STORYTELLER, tokens_per_second
 
-_BOTS, _TURNS_PER_ROUND, _HISTORY = 16, 8, 1000
+_BOTS = 16
+_TURNS_PER_ROUND = 8
+_HISTORY_TOKENS = 1000
 
 
 def _in_front_of(upstream: Server, harness: Harness, *flags: object) -> OurServer:
@@ -24,7 +26,7 @@ def _in_front_of(upstream: Server, harness: Harness, *flags: object) -> OurServe
 
 
 def upstream(harness: Harness) -> Iterator[Result]:
-    """Without read-ahead, so that the upstream has the same work from both."""
+    """Prefetch is off, so that the upstream does the same work with and without this service."""
     with (
         PeerServer(llama_server(), harness.gguf, 4096, 4) as peer,
         _in_front_of(peer, harness, "--no-read-ahead") as ours,
@@ -34,7 +36,7 @@ def upstream(harness: Harness) -> Iterator[Result]:
             yield harness.compare(f"Upstream: {name}", "tokens/s", (ours, peer), measure)
 
         def first_text(server: OurServer | PeerServer, round: int) -> float:
-            """Of a prompt that is cached but for one token, as reading varies by more than this."""
+            """Uses a cached prompt, because prefill time varies by more than the overhead."""
             samples = []
             for _ in range(4):
                 bot = server.bot(STORYTELLER)
@@ -64,7 +66,7 @@ def instant_upstream(harness: Harness) -> Iterator[Result]:
         for name, stream in (("Turns with an instant upstream", False), ("… streamed", True)):
             rates = []
             for _ in range(harness.rounds):
-                bots = [ours.bot(harness.texts.history(_HISTORY)) for _ in range(_BOTS)]
+                bots = [ours.bot(harness.texts.history(_HISTORY_TOKENS)) for _ in range(_BOTS)]
                 ours.wait_until_idle()
                 began = time.perf_counter()
                 list(pool.map(partial(talk, stream=stream), bots))
