@@ -1,4 +1,4 @@
-"""The page at `/`: plain files, served as they are."""
+"""Serves the web page at `/`: static files with no build step."""
 
 from collections.abc import Callable, Mapping
 from hashlib import sha256
@@ -14,7 +14,7 @@ _CONTENT_TYPES = {
     ".svg": "image/svg+xml",
 }
 
-_POLICY = (
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
@@ -23,25 +23,25 @@ _POLICY = (
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    # With no policy allowed, the browser refuses to parse any string as markup.
+    # With no Trusted Types policy allowed, the browser refuses to parse any string as HTML.
     "require-trusted-types-for 'script'",
     "trusted-types 'none'",
 )
 
 
 def _handler(name: str) -> Callable[[], bytes]:
-    # Read at once, so that an upgrade under a running service cannot mix two versions.
+    # Read at import, so that upgrading a running service cannot mix files of two versions.
     content = files(__name__).joinpath(name).read_bytes()
-    tag = f'"{sha256(content).hexdigest()[:16]}"'
+    etag = f'"{sha256(content).hexdigest()[:16]}"'
 
     def page() -> bytes:
-        """A file of the web page. It needs no key."""
+        """A file of the web page. No API key is needed."""
         response.content_type = _CONTENT_TYPES[PurePath(name).suffix]
-        response.set_header("Content-Security-Policy", "; ".join(_POLICY))
+        response.set_header("Content-Security-Policy", "; ".join(_CONTENT_SECURITY_POLICY))
         response.set_header("X-Content-Type-Options", "nosniff")
         response.set_header("Cache-Control", "no-cache")
-        response.set_header("ETag", tag)
-        if tag in request.get_header("If-None-Match", ""):
+        response.set_header("ETag", etag)
+        if etag in request.get_header("If-None-Match", ""):
             response.status = 304
             return b""
         return content

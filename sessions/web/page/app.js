@@ -1,4 +1,4 @@
-// Joins the panes: which conversation is open, the message box, and the keyboard.
+// The entry point: opens the conversation in the URL, and handles the message box and keyboard.
 
 import * as api from "./api.js";
 import { Conversation } from "./conversation.js";
@@ -8,11 +8,11 @@ import * as list from "./list.js";
 import { confirmDeletion } from "./message.js";
 import { openSettings } from "./settings.js";
 import * as transcript from "./transcript.js";
-import { number } from "./wording.js";
+import { number } from "./format.js";
 
 const query = $("#query");
-let model, open, listening, typing;
-let visits = 0;
+let model, current, listeners, inspectTimer;
+let latestNavigation = 0; // Lets a slow load see that the user has navigated elsewhere since.
 
 function showPane(name) {
   const wasHidden = ["#transcript", "#prompt"]
@@ -23,10 +23,10 @@ function showPane(name) {
   for (const view of wasHidden) view.scrollTop = view.scrollHeight;
 }
 
-async function followAddress() {
-  const address = new URLSearchParams(location.hash.slice(1));
-  const uuid = address.get("uuid");
-  const visit = ++visits;
+async function openFromUrl() {
+  const params = new URLSearchParams(location.hash.slice(1));
+  const uuid = params.get("uuid");
+  const navigation = ++latestNavigation;
   showProblem(null);
   list.markOpen(uuid);
   let conversation = uuid ? Conversation.named(uuid) : null;
@@ -36,48 +36,48 @@ async function followAddress() {
     conversation = null;
     const message =
       error.error === "not_found" ? `There is no conversation named “${uuid}”.` : error.message;
-    if (visit === visits) showProblem({ message });
+    if (navigation === latestNavigation) showProblem({ message });
   }
-  if (visit !== visits) return;
+  if (navigation !== latestNavigation) return;
 
-  listening?.abort();
-  const { signal } = (listening = new AbortController());
-  open = conversation;
-  document.body.classList.toggle("open", Boolean(open));
-  document.title = open ? `${uuid} · Sessions` : "Sessions";
-  showPane(open ? "chat" : "list");
+  listeners?.abort();
+  const { signal } = (listeners = new AbortController());
+  current = conversation;
+  document.body.classList.toggle("open", Boolean(current));
+  document.title = current ? `${uuid} · Sessions` : "Sessions";
+  showPane(current ? "chat" : "list");
   inspector.clear();
-  if (!open) return;
+  if (!current) return;
   $("#title").textContent = $("#title").title = uuid;
-  open.addEventListener("change", drawChange, { signal });
-  open.addEventListener("turn", drawTurn, { signal });
-  open.addEventListener("text", transcript.drawText, { signal });
+  current.addEventListener("change", drawChange, { signal });
+  current.addEventListener("turn", drawTurn, { signal });
+  current.addEventListener("text", transcript.drawText, { signal });
   drawComposer();
   if (!isTouch) query.focus();
-  await transcript.show(open, Number(address.get("message")));
+  await transcript.show(current, Number(params.get("message")));
   inspect();
 }
 
-const inspect = () => open && inspector.inspect(open, model);
+const inspect = () => current && inspector.inspect(current, model);
 
 function drawComposer() {
-  if (query.value !== open.draft) query.value = open.draft;
+  if (query.value !== current.draft) query.value = current.draft;
   fitHeight(query);
   const hadFocus = $("#composer").contains(document.activeElement);
-  $("#send").hidden = Boolean(open.turn);
-  $("#stop").hidden = !open.turn;
+  $("#send").hidden = Boolean(current.turn);
+  $("#stop").hidden = !current.turn;
   if (hadFocus && !isTouch) query.focus();
 }
 
 function drawTurn() {
   drawComposer();
-  transcript.show(open);
+  transcript.show(current);
   inspect();
 }
 
 function drawChange() {
-  // For screen readers: a whole reply, not each piece of its stream.
-  const last = open.messages.at(-1);
+  // Announce the complete reply to screen readers, not each streamed piece.
+  const last = current.messages.at(-1);
   const spoken = last?.role === "assistant" ? last.content : "";
   if ($("#announcer").textContent !== spoken) $("#announcer").textContent = spoken;
   drawComposer();
@@ -89,40 +89,40 @@ function drawChange() {
 $("#composer").onsubmit = (event) => {
   event.preventDefault();
   const line = query.value;
-  if (open.turn || !line.trim()) return;
+  if (current.turn || !line.trim()) return;
   showProblem(null);
-  Object.assign(open, { draft: "", wantsAll: false });
-  open.say(line).catch(showProblem);
+  Object.assign(current, { draft: "", loadsAllMessages: false });
+  current.say(line).catch(showProblem);
 };
 submitOnEnter(query);
 query.oninput = () => {
-  open.draft = query.value;
+  current.draft = query.value;
   fitHeight(query);
-  clearTimeout(typing);
-  typing = setTimeout(inspect, 200);
+  clearTimeout(inspectTimer);
+  inspectTimer = setTimeout(inspect, 200);
 };
 
-const stop = () => open?.stop().catch(showProblem);
+const stop = () => current?.stop().catch(showProblem);
 $("#stop").onclick = stop;
 $("#new").onclick = $("#start").onclick = () => openSettings().catch(showProblem);
-$("#open-settings").onclick = () => openSettings(open).catch(showProblem);
+$("#open-settings").onclick = () => openSettings(current).catch(showProblem);
 $("#problem button").onclick = () => showProblem(null);
 $("#delete").onclick = () =>
-  confirmDeletion(`Delete “${open.uuid}”?`, async () => {
-    await open.remove();
+  confirmDeletion(`Delete “${current.uuid}”?`, async () => {
+    await current.remove();
     location.hash = "";
   });
 for (const tab of $("#tabs").children) tab.onclick = () => showPane(tab.dataset.pane);
-// A link to what is open already changes no address, but a phone still has to leave the list.
+// A link to the open conversation fires no hashchange, but a phone must still switch to the chat.
 $("#list").onclick = ({ target }) => {
-  if (target.closest("a")?.href === location.href) followAddress().catch(showProblem);
+  if (target.closest("a")?.href === location.href) openFromUrl().catch(showProblem);
 };
 
 addEventListener("keydown", (event) => {
   if ($("dialog[open]") || event.ctrlKey || event.metaKey || event.altKey || event.isComposing)
     return;
   if (event.key === "Escape") {
-    if (open?.turn) stop();
+    if (current?.turn) stop();
     else if (event.target === query) $("#transcript").focus();
   } else if (event.key === "/" && !event.target.matches("input, textarea")) {
     event.preventDefault();
@@ -145,13 +145,13 @@ $("#model").append(
 );
 
 addEventListener("hashchange", () => {
-  followAddress().catch(showProblem);
+  openFromUrl().catch(showProblem);
   list.refresh();
 });
-// Bots go on talking while their author is in another window.
+// Other clients may have added messages while this window was in the background.
 addEventListener("focus", () => {
-  if (open && !open.turn) open.refresh().catch(showProblem);
+  if (current && !current.turn) current.refresh().catch(showProblem);
   else list.refresh();
 });
 list.refresh();
-followAddress().catch(showProblem);
+openFromUrl().catch(showProblem);

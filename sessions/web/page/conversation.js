@@ -1,14 +1,14 @@
-// One conversation as the page knows it, with its draft and its running turn. It draws nothing.
+// The client-side state of a conversation: its messages, draft and running turn. No DOM code.
 
 import * as api from "./api.js";
 
-const known = new Map();
+const instances = new Map();
 
 export class Conversation extends EventTarget {
-  /** The same object for a name each time, so a draft or a stream survives a look elsewhere. */
+  /** One instance per uuid, so that a draft or a stream survives switching conversations. */
   static named(uuid) {
-    if (!known.has(uuid)) known.set(uuid, Object.assign(new Conversation(), { uuid }));
-    return known.get(uuid);
+    if (!instances.has(uuid)) instances.set(uuid, Object.assign(new Conversation(), { uuid }));
+    return instances.get(uuid);
   }
 
   details = null;
@@ -16,8 +16,8 @@ export class Conversation extends EventTarget {
   messages = [];
   draft = "";
   turn = null;
-  /** The service gives the newest 1,000 messages at once; the others are fetched only if wanted. */
-  wantsAll = false;
+  /** By default only the newest 1,000 messages are loaded. */
+  loadsAllMessages = false;
   #loads = 0;
 
   get unloaded() {
@@ -26,76 +26,84 @@ export class Conversation extends EventTarget {
 
   async load() {
     const load = ++this.#loads;
-    const details = await api.get(api.pathOf(this.uuid));
+    const details = await api.get(api.sessionPath(this.uuid));
     let all = details.messages;
-    if (this.wantsAll && all.length < details.message_count) all = await this.#allMessages();
+    if (this.loadsAllMessages && all.length < details.message_count)
+      all = await this.#allMessages();
     if (load < this.#loads && this.details) return;
-    const firstSaid = all.findIndex((message) => message.role !== "system");
+    const firstNonSystem = all.findIndex((message) => message.role !== "system");
     this.details = details;
-    this.system = firstSaid < 0 ? all : all.slice(0, firstSaid);
+    this.system = firstNonSystem < 0 ? all : all.slice(0, firstNonSystem);
     this.messages = all.slice(this.system.length);
   }
 
   async refresh() {
     await this.load();
-    this.#tell("change");
+    this.#emit("change");
   }
 
   async change(method, rest, body) {
-    await api.change(method, api.pathOf(this.uuid, rest), body);
+    await api.change(method, api.sessionPath(this.uuid, rest), body);
     await this.refresh();
   }
 
   async remove() {
-    await api.change("DELETE", api.pathOf(this.uuid));
-    known.delete(this.uuid);
+    await api.change("DELETE", api.sessionPath(this.uuid));
+    instances.delete(this.uuid);
   }
 
-  /** Without a query, it answers the messages that wait. */
+  /** Runs a turn. Without a query, the model answers the stored history. */
   say(query) {
     return this.#run("chat", { uuid: this.uuid, query }, { query });
   }
 
   regenerate(reply) {
-    return this.#run(api.pathOf(this.uuid, "/regenerate"), {}, { replaces: reply.id });
+    return this.#run(api.sessionPath(this.uuid, "/regenerate"), {}, { replaces: reply.id });
   }
 
   async stop() {
     const turn = this.turn;
     if (!turn || turn.stopping) return;
     turn.stopping = true;
-    if (!api.isReachable()) turn.abandon.abort();
-    const cancel = () => api.change("POST", api.pathOf(this.uuid, "/cancel"), { turn: turn.key });
-    // The cancel can overtake its turn, and then finds nothing to end.
+    if (!api.isReachable()) turn.controller.abort();
+    const cancel = () =>
+      api.change("POST", api.sessionPath(this.uuid, "/cancel"), { turn: turn.key });
+    // The cancel request can arrive before the turn that it targets, so repeat it until it hits.
     while (!(await cancel()).cancelled && this.turn === turn) await api.sleep(200);
-    if (turn.abandon.signal.aborted) await this.refresh(); // It may have been stored unseen.
+    // The server may have stored the turn after the page stopped listening.
+    if (turn.controller.signal.aborted) await this.refresh();
   }
 
-  async #run(path, body, shown) {
+  async #run(path, body, turnFields) {
     if (this.turn) return;
-    const turn = { ...shown, text: "", key: api.newTurnKey(), abandon: new AbortController() };
+    const turn = {
+      ...turnFields,
+      text: "",
+      key: api.newIdempotencyKey(),
+      controller: new AbortController(),
+    };
     const onText = (text) => {
       turn.text = text;
-      this.#tell("text");
+      this.#emit("text");
     };
     this.turn = turn;
-    this.#tell("turn");
+    this.#emit("turn");
     let reply;
     try {
       reply = await api.stream(path, body, {
-        turnKey: turn.key,
-        signal: turn.abandon.signal,
+        idempotencyKey: turn.key,
+        signal: turn.controller.signal,
         onText,
       });
       await this.load();
     } catch (error) {
       if (error.name !== "AbortError") throw error;
     } finally {
-      // A line that was not stored goes back to where it was typed.
+      // Put a query that was not stored back into the message box.
       if (turn.query && !reply?.query_id)
         this.draft = `${turn.query}\n${this.draft}`.replace(/\n$/, "");
       this.turn = null;
-      this.#tell("change");
+      this.#emit("change");
     }
   }
 
@@ -103,15 +111,15 @@ export class Conversation extends EventTarget {
     const all = [];
     for (let cursor = ""; cursor !== null;) {
       const query = new URLSearchParams({ limit: 1000, cursor });
-      const page = await api.get(api.pathOf(this.uuid, `/messages?${query}`));
+      const page = await api.get(api.sessionPath(this.uuid, `/messages?${query}`));
       all.push(...page.messages);
       cursor = page.next;
     }
     return all;
   }
 
-  #tell(what) {
-    this.dispatchEvent(new Event(what));
+  #emit(type) {
+    this.dispatchEvent(new Event(type));
   }
 }
 

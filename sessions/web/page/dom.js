@@ -1,4 +1,4 @@
-// Building the page. A string only ever becomes a text node.
+// DOM helpers. Strings are always inserted as text nodes, never parsed as HTML.
 
 export const $ = (selector, within = document) => within.querySelector(selector);
 
@@ -11,7 +11,7 @@ export function element(tag, properties = {}, ...children) {
 export const button = (label, onclick, className = "quiet") =>
   element("button", { type: "button", className, onclick }, label);
 
-/** Children that stay are not moved, so they keep their focus and selection. */
+/** Like replaceChildren, but existing children stay in place and keep focus and selection. */
 export function setChildren(parent, nodes) {
   const kept = new Set(nodes);
   for (const child of [...parent.children]) if (!kept.has(child)) child.remove();
@@ -22,8 +22,8 @@ export function setChildren(parent, nodes) {
   }
 }
 
-/** Follows what `change` adds at the end, unless the reader has scrolled away from there. */
-export function followingEnd(scroller, change) {
+/** Runs `change`, then scrolls to the end if the view was at the end before. */
+export function keepScrolledToEnd(scroller, change) {
   const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
   change();
   if (atEnd) scroller.scrollTop = scroller.scrollHeight;
@@ -36,7 +36,7 @@ export function fitHeight(textarea) {
 
 export const isTouch = matchMedia("(pointer: coarse)").matches;
 
-/** On a touch keyboard, or while a character is being composed, Enter belongs to the text. */
+/** Enter submits the form, except with Shift, on a touch keyboard or during IME composition. */
 export function submitOnEnter(textarea) {
   textarea.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing || isTouch) return;
@@ -45,10 +45,11 @@ export function submitOnEnter(textarea) {
   });
 }
 
-/** Opens a dialog. It closes when `submit` succeeds, and else shows why and keeps the input. */
+/** Opens a dialog. It closes if `submit` succeeds, or shows the error and keeps the input. */
 export function openDialog(dialog, submit) {
   const form = $("form", dialog);
-  const [problem, confirm] = [$(".error", form), $("[type=submit]", form)];
+  const problem = $(".error", form);
+  const confirm = $("[type=submit]", form);
   problem.textContent = "";
   form.onclick = (event) => {
     if (event.target.matches(".cancel")) dialog.close();

@@ -1,9 +1,9 @@
-// The prompt inspector: what the model would be sent now, and how its latest replies went.
+// The prompt inspector: the next prompt, its use of the context, and recent replies' statistics.
 
 import * as api from "./api.js";
-import { $, element, followingEnd } from "./dom.js";
+import { $, element, keepScrolledToEnd } from "./dom.js";
 import { markDropped } from "./transcript.js";
-import { counted, formatName, number, speaker, speed } from "./wording.js";
+import { pluralize, formatName, number, speaker, speed } from "./format.js";
 
 const LISTED_DROPPED = 20;
 const LISTED_REPLIES = 4;
@@ -32,7 +32,7 @@ export async function inspect(conversation, model) {
     return;
   }
   $("#prompt-problem").textContent = "";
-  followingEnd(view, () => {
+  keepScrolledToEnd(view, () => {
     drawContext(Number(conversation.details.settings.max_length ?? model.defaults.max_length));
     drawDropped(conversation);
     drawPrompt();
@@ -40,14 +40,15 @@ export async function inspect(conversation, model) {
   markDropped(prompt.dropped_messages);
 }
 
-function fill(bar, part, whole) {
+function setBarWidth(bar, part, whole) {
   bar.style.width = `${(100 * part) / whole}%`;
   return bar;
 }
 
 function drawContext(maxLength) {
-  const [used, length] = [prompt.tokens.length, prompt.context_length];
-  // What the window has to leave for a reply: see docs/templates.md.
+  const used = prompt.tokens.length;
+  const length = prompt.context_length;
+  // The tokens reserved for the reply, by the server's rule in docs/templates.md.
   const reserved = Math.min(
     maxLength > 0 ? maxLength : length,
     Math.floor(length / 4),
@@ -60,8 +61,8 @@ function drawContext(maxLength) {
   $("#reserved").textContent = `${number(reserved)} kept for the reply`;
   $("#free").textContent = `${number(length - used - reserved)} free`;
   Object.assign($("#meter"), { ariaValueNow: used, ariaValueMax: length });
-  fill($("#meter .used"), used, length);
-  fill($("#meter .reserved"), reserved, length);
+  setBarWidth($("#meter .used"), used, length);
+  setBarWidth($("#meter .reserved"), reserved, length);
 }
 
 function drawDropped({ messages, unloaded }) {
@@ -70,7 +71,7 @@ function drawDropped({ messages, unloaded }) {
   const line = (message) =>
     element("li", {}, element("b", {}, speaker(message)), ` ${message.content.slice(0, 200)}`);
   $("#dropped").hidden = !count;
-  $("#dropped summary").textContent = `${counted(count, "message")} fell out of the window`;
+  $("#dropped summary").textContent = `${pluralize(count, "message")} fell out of the window`;
   $("#dropped ol").start = count - newest.length + 1;
   $("#dropped ol").replaceChildren(...newest.map(line));
 }
@@ -84,7 +85,7 @@ function drawPrompt() {
       marked.append(element("mark", { title: "Control token" }, text));
       continue;
     }
-    // The sign for a line break comes from the style sheet, so a selection copies the exact text.
+    // CSS draws the line break symbol, so copying a selection gives the exact text.
     for (const piece of text.split(/(\n)/)) {
       marked.append(piece === "\n" ? element("span", { className: "break" }, piece) : piece);
     }
@@ -105,7 +106,11 @@ function drawReplies(messages) {
         element(
           "div",
           { className: "bar" },
-          fill(element("i", { className: "used" }), stats.cached_tokens, stats.prompt_tokens),
+          setBarWidth(
+            element("i", { className: "used" }),
+            stats.cached_tokens,
+            stats.prompt_tokens,
+          ),
         ),
       ),
       element("td", {}, `${number(stats.cached_tokens)} / ${number(stats.prompt_tokens)}`),
@@ -116,7 +121,7 @@ function drawReplies(messages) {
 }
 
 $("#show-ids").onchange = drawPrompt;
-$("#copy").hidden = !navigator.clipboard; // Browsers offer it only on localhost and over HTTPS.
+$("#copy").hidden = !navigator.clipboard; // It exists only on localhost and over HTTPS.
 $("#copy").onclick = async ({ target }) => {
   await navigator.clipboard.writeText(view.textContent);
   target.textContent = "Copied";

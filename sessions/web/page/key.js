@@ -1,10 +1,10 @@
-// The API key: asking for it, and keeping it for this tab or this device.
+// Asks for the API key, and stores it for this tab or this device.
 
 import { $, openDialog } from "./dom.js";
 
-const NAME = "sessions-key";
+const STORAGE_NAME = "sessions-key";
 let key = "";
-let asking;
+let pendingDialog;
 
 function withStorage(use) {
   try {
@@ -14,41 +14,43 @@ function withStorage(use) {
   }
 }
 
-function keep(value, remember) {
+function storeKey(value, remember) {
   key = value;
   withStorage(() => {
-    for (const storage of [localStorage, sessionStorage]) storage.removeItem(NAME);
-    if (key) (remember ? localStorage : sessionStorage).setItem(NAME, key);
+    for (const storage of [localStorage, sessionStorage]) storage.removeItem(STORAGE_NAME);
+    if (key) (remember ? localStorage : sessionStorage).setItem(STORAGE_NAME, key);
   });
   $("#forget-key").hidden = !key;
 }
 
 export const currentKey = () => key;
 
-/** Resolves once there is another key to try. Requests refused together share one question. */
-export async function replaceKey(refused) {
-  if (refused !== key) return;
-  asking ??= new Promise((resolve) => {
+/** Asks for a key to replace a rejected one. Concurrent callers share one dialog. */
+export async function replaceKey(rejectedKey) {
+  if (rejectedKey !== key) return;
+  pendingDialog ??= new Promise((resolve) => {
     const dialog = $("#key");
     dialog.onclose = () => {
-      asking = undefined;
+      pendingDialog = undefined;
       resolve();
     };
     openDialog(dialog, (fields) => {
       const typed = fields.key.value.trim().replace(/^Bearer\s+/i, "");
       if (!/^[ -~]+$/.test(typed))
         throw new Error("A key has only ASCII letters, digits and signs.");
-      keep(typed, fields.remember.checked);
+      storeKey(typed, fields.remember.checked);
       fields.key.value = "";
     });
-    if (refused) $(".error", dialog).textContent = "The service does not know that key.";
+    if (rejectedKey) $(".error", dialog).textContent = "The service does not know that key.";
   });
-  await asking;
+  await pendingDialog;
 }
 
-withStorage(() => (key = sessionStorage.getItem(NAME) ?? localStorage.getItem(NAME) ?? ""));
+withStorage(
+  () => (key = sessionStorage.getItem(STORAGE_NAME) ?? localStorage.getItem(STORAGE_NAME) ?? ""),
+);
 $("#forget-key").hidden = !key;
 $("#forget-key").onclick = () => {
-  keep("");
+  storeKey("");
   location.replace(location.pathname);
 };

@@ -3,11 +3,13 @@
 import * as api from "./api.js";
 import { linkTo } from "./conversation.js";
 import { $, element, setChildren } from "./dom.js";
-import { counted, time } from "./wording.js";
+import { pluralize, time } from "./format.js";
 
-const PAGE = 50;
-const [list, search, more] = [$("#list"), $("#search"), $("#more")];
-let request, next, openUuid, typing;
+const PAGE_SIZE = 50;
+const list = $("#list");
+const search = $("#search");
+const more = $("#more");
+let request, nextCursor, openUuid, searchTimer;
 let drawn = new Map();
 
 function highlighted(text, query) {
@@ -22,7 +24,7 @@ function entry(session, query) {
     "a",
     {
       href: linkTo(session.uuid, session.message_id),
-      title: counted(session.message_count, "message"),
+      title: pluralize(session.message_count, "message"),
     },
     element("b", { dir: "auto" }, String(session.uuid)),
     time(session.updated),
@@ -46,14 +48,14 @@ async function load(limit, cursor = "") {
     const before = drawn;
     drawn = new Map(cursor ? before : []);
     for (const session of page.sessions) {
-      // An unchanged entry stays, or a refresh could swallow a click on it.
+      // Reuse an unchanged entry's node, so that a refresh cannot swallow a click on it.
       const key = JSON.stringify([session, q]);
       drawn.set(key, before.get(key) ?? entry(session, q));
     }
     setChildren(list, [...drawn.values()]);
     if (cursor) links()[before.size]?.focus();
-    next = page.next;
-    more.hidden = !next;
+    nextCursor = page.next;
+    more.hidden = !nextCursor;
     const none = q ? "No message has all of these words." : "No conversations yet.";
     $("#list-note").textContent = list.children.length ? "" : none;
     markOpen(openUuid);
@@ -62,23 +64,23 @@ async function load(limit, cursor = "") {
   }
 }
 
-export const refresh = () => load(Math.max(PAGE, list.children.length));
+export const refresh = () => load(Math.max(PAGE_SIZE, list.children.length));
 
 export function markOpen(uuid) {
   openUuid = uuid;
   for (const link of links()) link.ariaCurrent = link.dataset.uuid === uuid ? "page" : null;
 }
 
-more.onclick = () => load(PAGE, next);
+more.onclick = () => load(PAGE_SIZE, nextCursor);
 search.oninput = () => {
-  more.hidden = true; // Its cursor belongs to the search before.
-  clearTimeout(typing);
-  typing = setTimeout(() => load(PAGE), 150);
+  more.hidden = true; // Its cursor belongs to the previous search.
+  clearTimeout(searchTimer);
+  searchTimer = setTimeout(() => load(PAGE_SIZE), 150);
 };
 $("#list-pane").onkeydown = (event) => {
   const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-  const stops = [search, ...links()];
-  if (!step || !stops.includes(event.target)) return;
+  const focusable = [search, ...links()];
+  if (!step || !focusable.includes(event.target)) return;
   event.preventDefault();
-  stops[stops.indexOf(event.target) + step]?.focus();
+  focusable[focusable.indexOf(event.target) + step]?.focus();
 };

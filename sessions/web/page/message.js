@@ -1,14 +1,14 @@
-// One message, with what can be done to it.
+// Renders one message, with its Edit, Fork and Delete actions.
 
 import * as api from "./api.js";
 import { linkTo } from "./conversation.js";
 import { $, button, element, fitHeight, openDialog, showProblem, submitOnEnter } from "./dom.js";
-import { counted, number, speaker, speed, time } from "./wording.js";
+import { pluralize, number, speaker, speed, time } from "./format.js";
 
-const ENDINGS = { length: "cut at the token limit", cancelled: "stopped" };
+const FINISH_REASON_LABELS = { length: "cut at the token limit", cancelled: "stopped" };
 
 export function bubble(message) {
-  const folded = (title, text) => element("details", {}, element("summary", {}, title), text);
+  const collapsible = (title, text) => element("details", {}, element("summary", {}, title), text);
   return element(
     "article",
     { className: `message ${message.role}`, tabIndex: -1 },
@@ -18,10 +18,10 @@ export function bubble(message) {
       element("b", {}, speaker(message)),
       message.created && time(message.created),
     ),
-    message.reasoning && folded("Reasoning", message.reasoning),
+    message.reasoning && collapsible("Reasoning", message.reasoning),
     element("p", { className: "content", dir: "auto" }, message.content?.trim()),
     ...(message.tool_calls ?? []).map((call) =>
-      folded(`Calls ${call.function.name}`, call.function.arguments),
+      collapsible(`Calls ${call.function.name}`, call.function.arguments),
     ),
   );
 }
@@ -37,7 +37,7 @@ export function storedMessage(conversation, message) {
   );
   const remove = () => conversation.change("DELETE", `/messages/${message.id}`);
   $("header", node).append(actions);
-  if (message.stats) node.append(element("footer", {}, figures(message.stats)));
+  if (message.stats) node.append(element("footer", {}, formatStats(message.stats)));
   node.dataset.id = message.id;
   return node;
 }
@@ -47,12 +47,12 @@ export function confirmDeletion(question, remove) {
   openDialog($("#confirm"), remove);
 }
 
-function figures(stats) {
+function formatStats(stats) {
   const parts = [
-    counted(stats.tokens, "token"),
+    pluralize(stats.tokens, "token"),
     `${speed(stats)} tokens/s`,
     `${number(stats.cached_tokens)} of ${number(stats.prompt_tokens)} cached`,
-    ENDINGS[stats.finish_reason],
+    FINISH_REASON_LABELS[stats.finish_reason],
   ];
   return parts.filter(Boolean).join(" · ");
 }
@@ -65,7 +65,7 @@ function edit(conversation, message, node) {
     dir: "auto",
     rows: 1,
   });
-  const original = text.value; // A textarea changes CRLF, which alone is no edit.
+  const original = text.value; // A textarea normalizes CRLF, which must not count as an edit.
   const buttons = [
     button("Cancel", close, ""),
     element("button", { className: "primary" }, "Save"),
@@ -102,8 +102,8 @@ function fork(conversation, message) {
   name.value = `${conversation.uuid}-fork`;
   openDialog($("#fork"), async () => {
     const uuid = name.value.trim() || null;
-    if (uuid) api.pathOf(uuid); // Refuses a name that the page could not open.
-    const copy = await api.change("POST", api.pathOf(conversation.uuid, "/fork"), {
+    if (uuid) api.sessionPath(uuid); // Throws for a name that the page could not open.
+    const copy = await api.change("POST", api.sessionPath(conversation.uuid, "/fork"), {
       at: message.id,
       uuid,
     });

@@ -3,12 +3,12 @@
 import * as api from "./api.js";
 import { linkTo } from "./conversation.js";
 import { $, element, openDialog } from "./dom.js";
-import { formatName } from "./wording.js";
+import { formatName } from "./format.js";
 
 const fields = $("#settings form").elements;
 const sampling = [...$("#sampling").querySelectorAll("input")];
 
-/** Edits a conversation, or without one creates a new one. */
+/** Opens the settings of a conversation. Without an argument, the form creates a conversation. */
 export async function openSettings(conversation) {
   const [model, { templates }] = await Promise.all([
     api.get("model"),
@@ -27,14 +27,14 @@ export async function openSettings(conversation) {
   $("#settings [type=submit]").textContent = conversation ? "Save" : "Create";
   $("#name-field").hidden = Boolean(conversation);
   fields.uuid.value = "";
-  const readPersona = offerPersona(system);
-  const readFormat = offer(
+  const readPersona = fillPersonaFields(system);
+  const readFormat = fillSelect(
     fields.template,
     ["model", ...templates.map(({ name }) => name)],
     template,
     formatName,
   );
-  const readAdapter = offer(
+  const readAdapter = fillSelect(
     fields.lora,
     [null, "", ...model.adapters],
     settings.lora ?? null,
@@ -48,14 +48,14 @@ export async function openSettings(conversation) {
   }
 
   openDialog($("#settings"), async () => {
-    const uuid = conversation?.uuid ?? (await unusedName(fields.uuid.value.trim()));
+    const uuid = conversation?.uuid ?? (await checkNameIsFree(fields.uuid.value.trim()));
     const put = await api.change("PUT", "prompt", {
       uuid,
       resume: true,
       messages: readPersona(),
-      // Naming the same format again would drop affixes that a bot has set beside it.
+      // Sending an unchanged format name would reset affixes that another client has overridden.
       template: readFormat() === template ? null : readFormat(),
-      // They are replaced whole, so those that the form lacks are sent back.
+      // A PUT replaces all settings, so send back those that the form does not show.
       settings: {
         ...settings,
         ...Object.fromEntries(sampling.map(readNumber)),
@@ -74,15 +74,19 @@ function readNumber({ name, value, inputMode }) {
   return [name, (inputMode === "decimal" ? value.replace(",", ".") : value).trim() || null];
 }
 
-function offer(select, choices, current, label) {
+/** Fills a select element, and returns a function that reads the chosen value. */
+function fillSelect(select, choices, current, label) {
   const values = choices.includes(current) ? choices : [current, ...choices];
   select.replaceChildren(...values.map((value) => new Option(label(value))));
   select.selectedIndex = values.indexOf(current);
   return () => values[select.selectedIndex];
 }
 
-/** A field for each leading system message. What it returns gives them, or null if none changed. */
-function offerPersona(system) {
+/**
+ * Adds a field for each leading system message.
+ * Returns a function that reads the messages, or gives null if none was edited.
+ */
+function fillPersonaFields(system) {
   const placeholder = "You are a ship’s cook. Be brief.";
   const texts = system.map(({ content }) =>
     element("textarea", { value: content, rows: 4, dir: "auto", placeholder }),
@@ -101,10 +105,10 @@ function offerPersona(system) {
   return () => (texts.some(isEdited) ? system.map(edited) : null);
 }
 
-async function unusedName(uuid) {
+async function checkNameIsFree(uuid) {
   if (!uuid) return null;
   try {
-    await api.get(api.pathOf(uuid, "/messages?limit=1"));
+    await api.get(api.sessionPath(uuid, "/messages?limit=1"));
   } catch (error) {
     if (error.error === "not_found") return uuid;
     throw error;

@@ -1,26 +1,32 @@
-// The messages of the open conversation. Only a stretch of a long one is drawn.
+// The messages of the open conversation. Only part of a long conversation is rendered.
 
-import { $, button, element, followingEnd, setChildren, showProblem } from "./dom.js";
+import { $, button, element, keepScrolledToEnd, setChildren, showProblem } from "./dom.js";
 import { bubble, storedMessage } from "./message.js";
-import { counted } from "./wording.js";
+import { pluralize } from "./format.js";
 
-const STRETCH = 100;
+const PAGE_SIZE = 100;
 const view = $("#transcript");
 const windowEdge = element("p", { className: "window-edge" }, "The model’s window starts here");
-let conversation, stretch, dropped, growing;
+let conversation, range, dropped, streamingText;
 let drawn = new Map();
 
 /** Shows the end of a conversation, or the message with that id. */
 export async function show(opened, messageId) {
-  if (opened !== conversation) [drawn, dropped] = [new Map(), 0];
+  if (opened !== conversation) {
+    drawn = new Map();
+    dropped = 0;
+  }
   conversation = opened;
-  const place = () => opened.messages.findIndex((message) => message.id === messageId);
+  const messageIndex = () => opened.messages.findIndex((message) => message.id === messageId);
   const isSystem = opened.system.some((message) => message.id === messageId);
-  if (messageId && !isSystem && place() < 0) await loadAll();
+  if (messageId && !isSystem && messageIndex() < 0) await loadAll();
   if (opened !== conversation) return;
-  // Both ends count back from the newest message, so that loading older ones moves neither.
-  const after = place() < 0 ? 0 : opened.messages.length - 1 - place();
-  stretch = { from: Math.max(after + STRETCH / 2, STRETCH), to: Math.max(after - STRETCH / 2, 0) };
+  // Both ends of the range count back from the newest message, so loading older ones keeps them.
+  const after = messageIndex() < 0 ? 0 : opened.messages.length - 1 - messageIndex();
+  range = {
+    from: Math.max(after + PAGE_SIZE / 2, PAGE_SIZE),
+    to: Math.max(after - PAGE_SIZE / 2, 0),
+  };
   draw();
   view.scrollTop = view.scrollHeight;
   $(".found", view)?.classList.remove("found");
@@ -36,7 +42,9 @@ export function markDropped(count) {
 }
 
 export function drawText() {
-  followingEnd(view, () => growing && (growing.textContent = conversation.turn.text.trimStart()));
+  keepScrolledToEnd(view, () => {
+    if (streamingText) streamingText.textContent = conversation.turn.text.trimStart();
+  });
 }
 
 export function editLastQuery() {
@@ -48,39 +56,41 @@ export function draw() {
   const { system, messages, turn, unloaded } = conversation;
   const before = drawn;
   drawn = new Map();
-  const kept = (key, make) => drawn.set(key, before.get(key) ?? make()).get(key);
+  const cached = (key, make) => drawn.set(key, before.get(key) ?? make()).get(key);
   const stored = (message) =>
-    kept(JSON.stringify(message), () => storedMessage(conversation, message));
-  const wide = (label, action) =>
-    kept(label, () => button(label, () => action().catch(showProblem), "quiet wide"));
+    cached(JSON.stringify(message), () => storedMessage(conversation, message));
+  const wideButton = (label, action) =>
+    cached(label, () => button(label, () => action().catch(showProblem), "quiet wide"));
 
-  const start = Math.max(messages.length - stretch.from, 0);
+  const start = Math.max(messages.length - range.from, 0);
   const nodes = system.filter((message) => message.content).map(stored);
   if (start + unloaded > 0)
-    nodes.push(wide(`Show earlier (${counted(start + unloaded, "message")})`, showEarlier));
-  messages.slice(start, messages.length - stretch.to).forEach((message, n) => {
+    nodes.push(wideButton(`Show earlier (${pluralize(start + unloaded, "message")})`, showEarlier));
+  messages.slice(start, messages.length - range.to).forEach((message, n) => {
     const position = unloaded + start + n;
     if (dropped && position === dropped) nodes.push(windowEdge);
     if (message.id === turn?.replaces) return;
     nodes.push(stored(message));
     nodes.at(-1).classList.toggle("dropped", position < dropped);
   });
-  growing = null;
-  if (stretch.to) {
-    nodes.push(wide(`Show later (${counted(stretch.to, "message")})`, showLater));
+  streamingText = null;
+  if (range.to) {
+    nodes.push(wideButton(`Show later (${pluralize(range.to, "message")})`, showLater));
   } else if (turn) {
     if (turn.query)
-      nodes.push(kept(`query ${turn.key}`, () => bubble({ role: "user", content: turn.query })));
-    nodes.push(kept(`reply ${turn.key}`, () => bubble({ role: "assistant", content: turn.text })));
+      nodes.push(cached(`query ${turn.key}`, () => bubble({ role: "user", content: turn.query })));
+    nodes.push(
+      cached(`reply ${turn.key}`, () => bubble({ role: "assistant", content: turn.text })),
+    );
     nodes.at(-1).ariaBusy = "true";
-    growing = $(".content", nodes.at(-1));
+    streamingText = $(".content", nodes.at(-1));
   } else if (messages.length) {
-    nodes.push(kept(`after ${messages.at(-1).id}`, () => lastActions(messages.at(-1))));
+    nodes.push(cached(`after ${messages.at(-1).id}`, () => lastActions(messages.at(-1))));
   } else {
     nodes.push(element("p", { className: "note" }, "Nothing has been said yet."));
   }
   const hadFocus = view.contains(document.activeElement);
-  followingEnd(view, () => setChildren(view, nodes));
+  keepScrolledToEnd(view, () => setChildren(view, nodes));
   if (hadFocus && !view.contains(document.activeElement)) view.focus({ preventScroll: true });
 }
 
@@ -106,21 +116,21 @@ function lastActions(last) {
 
 async function loadAll() {
   if (conversation.unloaded <= 0) return;
-  conversation.wantsAll = true;
+  conversation.loadsAllMessages = true;
   await conversation.load();
 }
 
 async function showEarlier() {
-  if (stretch.from + STRETCH > conversation.messages.length) await loadAll();
+  if (range.from + PAGE_SIZE > conversation.messages.length) await loadAll();
   const fromEnd = view.scrollHeight - view.scrollTop;
-  stretch.from += STRETCH;
+  range.from += PAGE_SIZE;
   draw();
   view.scrollTop = view.scrollHeight - fromEnd;
 }
 
 async function showLater() {
   const top = view.scrollTop;
-  stretch.to = Math.max(stretch.to - STRETCH, 0);
+  range.to = Math.max(range.to - PAGE_SIZE, 0);
   draw();
   view.scrollTop = top;
 }

@@ -1,4 +1,4 @@
-// How numbers, times and names read.
+// Formats numbers, times and names for display.
 
 import { element } from "./dom.js";
 
@@ -7,7 +7,7 @@ const ROLES = { system: "System", user: "User", assistant: "Assistant", tool: "T
 export const speaker = (message) => message.name ?? ROLES[message.role] ?? message.role;
 export const formatName = (template) => (template === "model" ? "the model’s own" : template);
 export const number = (value) => Math.round(value).toLocaleString("en");
-export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const pluralize = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 export function time(stamp) {
   const date = new Date(stamp);
