@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from sessions.conversation.prompt.affix_template import AffixTemplate, shown
-from sessions.conversation.prompt.context_window import ContextBudget, Prompt
+from sessions.conversation.prompt.context_window import ContextBudget, Prompt, window_key
 from sessions.conversation.prompt.jinja_template import JinjaTemplate
 from sessions.conversation.records import Affixes, Conversation, Format, Json, Message, Window
 from sessions.conversation.store.history import History, leading_system
@@ -165,7 +165,7 @@ class PromptBuilder:
 
     def _windows(self, conversation: Conversation) -> tuple[Window, Window]:
         """The window that holds, and a new one with today's date."""
-        key = digest(self._model_key, conversation.format.affixes, conversation.overflow)
+        key = window_key(self._model_key, conversation.format.affixes, conversation.overflow)
         fresh, stored = Window(None, _now(), key), conversation.window
         return stored if stored and stored.key == key else fresh, fresh
 

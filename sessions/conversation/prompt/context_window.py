@@ -9,8 +9,9 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from sessions.conversation.records import Message
+from sessions.conversation.records import Affixes, Message, Overflow
 from sessions.errors import ContextExceeded
+from sessions.hashing import digest_text
 from sessions.tokenizer import ESCAPE_MARK
 
 _CHARACTERS_PER_TOKEN = 8  # An overestimate, so one database read is nearly always enough.
@@ -25,7 +26,7 @@ class Prompt:
     """The text, with the marks that escape special tokens in messages still in it."""
     tokens: Sequence[int]
     at_least: int = 0
-    """A lower bound on the size of a prompt that is too long to tokenize. `tokens` is then empty."""
+    """A lower bound on the size of a prompt too long to tokenize. `tokens` is then empty."""
 
     @property
     def text(self) -> str:
@@ -41,6 +42,22 @@ class Prompt:
 
 Build = Callable[[list[Message]], Prompt]
 """Renders a window's messages as a whole prompt, with the system messages."""
+
+
+def window_key(model_key: str, affixes: Affixes | None, overflow: Overflow) -> str:
+    """A hash of what a window's start was computed for. A window with another key is recomputed.
+
+    Keys are stored, so the hashed text is spelled out here and must not follow a rename.
+    """
+    affixes_text = "None"
+    if affixes is not None:
+        affixes_text = (
+            f"Affixes(prefix={affixes.prefix!r}, infix={affixes.infix!r}, "
+            f"suffix={affixes.suffix!r}, end={affixes.end!r}, "
+            f"system_prefix={affixes.system_prefix!r}, system_suffix={affixes.system_suffix!r}, "
+            f"system_in_user={affixes.system_in_user!r}, stop={affixes.stop!r})"
+        )
+    return digest_text(f"({model_key!r}, {affixes_text}, {overflow!r})")
 
 
 class ContextBudget:

@@ -54,7 +54,9 @@ class JinjaTemplate:
         self._supports_system = self._renders_every_message([first, user])
         self._supports_several_system = self._renders_every_message([first, second, user])
         opening = [first] if self._supports_system else []
-        self._supports_later_system = self._renders_every_message([*opening, user, reply, second, user])
+        self._supports_later_system = self._renders_every_message(
+            [*opening, user, reply, second, user]
+        )
 
     @property
     def syntax(self) -> CallSyntax:
@@ -85,7 +87,9 @@ class JinjaTemplate:
     def _native_syntax(self) -> CallSyntax | None:
         """The template's own tool call syntax, if it has one that can be detected."""
 
-        def render(messages: Sequence[Message], tools: Sequence[Json], add_generation_prompt: bool) -> str:
+        def render(
+            messages: Sequence[Message], tools: Sequence[Json], add_generation_prompt: bool
+        ) -> str:
             return self._render(self._to_turns(messages), _PROBE_DATE, tools, add_generation_prompt)
 
         end_texts = [self._tokenizer.text_of(token) for token in self._tokenizer.end_tokens]
@@ -120,7 +124,9 @@ class JinjaTemplate:
             return self._render(_leading_system_as_user(turns), date, tools)
         return text
 
-    def _render_with_fallback(self, turns: list[Turn], date: str, tools: Sequence[Json] = ()) -> str:
+    def _render_with_fallback(
+        self, turns: list[Turn], date: str, tools: Sequence[Json] = ()
+    ) -> str:
         """Render the turns as they are, or in strict alternation if the template fails on them."""
         try:
             return self._render(turns, date, tools)
@@ -146,7 +152,11 @@ class JinjaTemplate:
         return all(turn["content"] in text for turn in turns)
 
     def _render(
-        self, turns: list[Turn], date: str, tools: Sequence[Json] = (), add_generation_prompt: bool = True
+        self,
+        turns: list[Turn],
+        date: str,
+        tools: Sequence[Json] = (),
+        add_generation_prompt: bool = True,
     ) -> str:
         return self._template.render(
             messages=turns,

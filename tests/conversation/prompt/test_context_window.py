@@ -4,6 +4,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from sessions.conversation.prompt.context_window import window_key
+from sessions.conversation.records import Affixes
 from sessions.conversation.store.history import History
 from sessions.errors import ContextExceeded
 from tests.support.scripted import ScriptedBackend, reciting
@@ -141,3 +143,28 @@ def test_messages_outside_the_window_are_never_read(small, monkeypatch):
     rows.clear()
     bot.say("second")
     assert len(rows) < 15
+
+
+EVERY_AFFIX_SET = Affixes(
+    prefix="p'",
+    infix="i\n",
+    suffix="«s»",
+    end="e",
+    system_prefix="[",
+    system_suffix="]",
+    system_in_user=True,
+    stop=("x",),
+)
+
+
+@pytest.mark.parametrize(
+    ("affixes", "overflow", "released_key"),
+    [
+        (None, "truncate", "650d23a950a0cdbb7985f191c2c4ad47"),
+        (None, "error", "398c77f9033d1677423b692186a81b36"),
+        (Affixes(), "truncate", "86c8712ab930a44a47c932bcaf6cebbb"),
+        (EVERY_AFFIX_SET, "truncate", "fe41778889cf19669c596ce85fe9ec6c"),
+    ],
+)
+def test_window_keys_are_those_that_release_d458334_stored(affixes, overflow, released_key):
+    assert window_key("model", affixes, overflow) == released_key
