@@ -154,7 +154,7 @@ def test_system_text_stays_where_a_template_drops_it_after_a_result(saying):
 
 
 @pytest.mark.parametrize(
-    "form, fields, text, names, reason",
+    "tool_options, fields, text, names, reason",
     [
         (ToolOptions(several=False), {}, "Sure.", ["add_all"], "tool_calls"),
         (ToolOptions(must_call=True, several=False), {}, "", ["add_all"], "tool_calls"),
@@ -219,7 +219,7 @@ def test_reasoning_comes_apart_only_when_asked_and_is_not_replayed(saying):
 
 
 @pytest.mark.parametrize(
-    "form, fields",
+    "tool_options, fields",
     [
         (ToolOptions(reasoning=True, tools=[]), {"regex": "x"}),
         (ToolOptions(reasoning=True, must_call=True), {}),
