@@ -39,21 +39,21 @@ def doctor(settings: Settings) -> None:
 
 def backup(settings: Settings, file: Path, force: bool) -> None:
     """Copy the conversations to FILE, also while the service runs."""
-    from sessions.conversation.store.database import back_up
+    from sessions.conversation.store.backup import back_up
 
     click.echo(f"Wrote {_counted(back_up(settings.data_folder, file, force=force))} to {file}.")
 
 
 def export_(settings: Settings, file: Path | None, owner: str | None, force: bool) -> None:
     """Write the conversations as JSON Lines, to FILE or to standard output."""
-    from sessions.conversation.store import database
+    from sessions.conversation.store.backup import atomic_output
     from sessions.conversation.store.export import export
 
     if file is None or file == Path("-"):
         export(settings.data_folder, sys.stdout.buffer, owner)
         return
     with (
-        database.copying_out(settings.data_folder, file, force=force) as partial,
+        atomic_output(settings.data_folder, file, force=force) as partial,
         partial.open("wb") as out,
     ):
         count = export(settings.data_folder, out, owner)

@@ -7,7 +7,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO
 
@@ -127,42 +127,9 @@ def _lock(folder: Path) -> IO[str]:
             time.sleep(0.05)
 
 
-def existing(folder: Path) -> Path:
-    if not os.path.exists(folder / FILE_NAME):  # noqa: PTH110 - Path's raises if it may not look
+def require_database(folder: Path) -> Path:
+    """The path of the database in `folder`, which must exist."""
+    # Path.exists raises for a folder that this user may not read.
+    if not os.path.exists(folder / FILE_NAME):  # noqa: PTH110
         raise StartError(f"{folder} holds no conversations. Give the service's --data-dir.")
     return folder / FILE_NAME
-
-
-@contextmanager
-def copying_out(folder: Path, target: Path, *, force: bool) -> Iterator[Path]:
-    """Gives a private file to fill, which then becomes `target`, whole or not at all."""
-    try:
-        if target.resolve().is_relative_to(folder.resolve()) and target.name.startswith(FILE_NAME):
-            raise StartError(f"{target} belongs to the database itself. Choose another name.")
-        if target.exists() and not target.is_file():
-            raise StartError(f"{target} is not a plain file. Choose another name.")
-        if target.exists() and not force:
-            raise StartError(f"{target} exists. Add --force to replace it.")
-        partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
-        partial.touch(mode=0o600)
-        try:
-            yield partial
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-    except (OSError, sqlite3.Error) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise StartError(f"Cannot copy the conversations to {target}: {reason}.") from None
-
-
-def back_up(folder: Path, target: Path, *, force: bool) -> int:
-    """Write one consistent moment to `target`, and count its conversations."""
-    source = existing(folder)
-    with (
-        copying_out(folder, target, force=force) as partial,
-        closing(sqlite3.connect(source)) as live,
-        closing(sqlite3.connect(partial)) as copy,
-    ):
-        live.backup(copy)
-        copy.execute("PRAGMA journal_mode = DELETE")  # One file, which reading leaves so.
-        return int(copy.execute("SELECT count(*) FROM conversations").fetchone()[0])

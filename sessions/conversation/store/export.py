@@ -13,7 +13,7 @@ from sqlite_utils import Database
 
 from sessions.conversation.schemas.import_file import VERSION, Imported
 from sessions.conversation.store import idempotency, rows
-from sessions.conversation.store.database import DatabaseFile, existing
+from sessions.conversation.store.database import DatabaseFile, require_database
 from sessions.conversation.store.history import History, insert_copy
 from sessions.errors import StartError
 
@@ -22,7 +22,7 @@ IfTaken = Literal["fail", "skip", "replace"]
 
 def export(folder: Path, out: IO[bytes], owner: str | None = None) -> int:
     """One consistent moment, written a message at a time. Returns the number of conversations."""
-    existing(folder)
+    require_database(folder)
     count, sql = 0, "SELECT * FROM conversations WHERE coalesce(?, owner) = owner ORDER BY id"
     with closing(DatabaseFile(folder, serving=False)) as file, file.reading() as db:
         try:
