@@ -1,16 +1,14 @@
 """The SQLite file: opening it, its connections and its transactions."""
 
 import errno
-import fcntl
 import os
 import sqlite3
 import threading
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
 
+from filelock import BaseFileLock, FileLock, Timeout
 from sqlite_utils import Database
 
 from sessions.conversation.store.migrations import migrations
@@ -29,13 +27,14 @@ class DatabaseFile:
     def __init__(self, folder: Path, *, serving: bool = True) -> None:
         """Unless `serving`, it works beside a server, and takes the folder only to migrate it."""
         self.path = folder / FILE_NAME
-        self._lock: IO[str] | None = None
+        self._folder_lock: BaseFileLock | None = None
         self._idle: list[Database] = []
         self._readers = threading.Semaphore(_MOST_READERS)
         self._writer = threading.Lock()  # SQLite's own wait for a writer sleeps and is not fair.
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = _lock(folder) if serving else None
+            if serving:
+                self._folder_lock = _lock_folder(folder)
             if not self.path.exists():
                 self.path.touch(mode=0o600)
             if not (os.access(self.path, os.W_OK) and os.access(folder, os.W_OK)):
@@ -71,8 +70,8 @@ class DatabaseFile:
     def close(self) -> None:
         while self._idle:
             self._idle.pop().close()
-        if self._lock:
-            self._lock.close()
+        if self._folder_lock:
+            self._folder_lock.release()
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[Database]:
@@ -106,25 +105,26 @@ class DatabaseFile:
         known = {step.name for step in migrations.pending(Database(memory=True))}
         if any(step.name not in known for step in migrations.applied(db)):
             raise StartError(f"{self.path} is from a newer release. Upgrade chat-sessions.")
-        with nullcontext() if self._lock or not migrations.pending(db) else _lock(self.path.parent):
+        with ExitStack() as held:
+            if self._folder_lock is None and migrations.pending(db):
+                held.callback(_lock_folder(self.path.parent).release)
             db.enable_wal()
             migrations.apply(db)
 
 
-def _lock(folder: Path) -> IO[str]:
-    """The order of turns is kept in memory, so one folder takes one server."""
-    (folder / "lock").touch(mode=0o600)
-    file, deadline = (folder / "lock").open(), time.monotonic() + _LOCK_SECONDS
-    while True:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return file
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                file.close()
-                problem = f"Another server uses {folder}. Stop it, or give another --data-dir."
-                raise StartError(problem) from None
-            time.sleep(0.05)
+def _lock_folder(folder: Path) -> BaseFileLock:
+    """Allow one server for each data folder, because conversation locks are held in memory.
+
+    Every release takes `flock` on this same file, so different releases exclude each other too.
+    """
+    # Not thread-local: the server is built and closed on different threads.
+    lock = FileLock(folder / "lock", mode=0o600, thread_local=False)
+    try:
+        lock.acquire(timeout=_LOCK_SECONDS)
+    except Timeout:
+        problem = f"Another server uses {folder}. Stop it, or give another --data-dir."
+        raise StartError(problem) from None
+    return lock
 
 
 def require_database(folder: Path) -> Path:

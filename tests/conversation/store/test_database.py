@@ -1,5 +1,6 @@
-"""Formats of earlier and later releases, backups, and expiry."""
+"""Formats of earlier and later releases, the folder's lock, backups, and expiry."""
 
+import fcntl
 import shutil
 import sqlite3
 import stat
@@ -13,6 +14,7 @@ from sqlite_utils import Database
 from sessions.cli import main
 from sessions.conversation.records import ConversationId, timestamp
 from sessions.conversation.store.migrations import migrations
+from sessions.conversation.store.store import Store
 from sessions.errors import StartError
 from tests.support.server import ROOT, SCRIPTED, Server, eventually
 
@@ -47,6 +49,22 @@ def test_a_database_from_a_newer_release_is_refused_untouched(make_bot, tmp_path
     with pytest.raises(StartError, match="newer release"):
         make_bot()
     assert path.read_bytes() == before
+
+
+def test_the_folders_lock_is_the_flock_that_earlier_releases_take(tmp_path, monkeypatch):
+    monkeypatch.setattr("sessions.conversation.store.database._LOCK_SECONDS", 0)
+    store = Store(tmp_path)
+    assert stat.S_IMODE((tmp_path / "lock").stat().st_mode) == 0o600
+    with (tmp_path / "lock").open() as earlier_release:
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(earlier_release, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        closer = threading.Thread(target=store.close)
+        closer.start()
+        closer.join()
+        fcntl.flock(earlier_release, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(StartError, match="Another server uses"):
+            Store(tmp_path)
+    Store(tmp_path).close()
 
 
 def test_a_backup_while_serving_holds_whole_turns_and_can_be_served(tmp_path):
