@@ -53,8 +53,22 @@ class Message(NamedTuple):
     response: Json | None = None
     """Of the last message of a stored OpenAI response: its `id`, `body` and `window_start`."""
 
-    def as_json(self, hidden: Sequence[str] = ("position", "response")) -> dict[str, Any]:
-        return {k: v for k, v in self._asdict().items() if v is not None and k not in hidden}
+    def as_json(self) -> dict[str, Any]:
+        """The message as the native API shows it, without the fields that are None."""
+        shown = {
+            "role": self.role,
+            "content": self.content,
+            "name": self.name,
+            "tool_calls": self.tool_calls,
+            "tool_call_id": self.tool_call_id,
+            "id": self.id,
+            "created": self.created,
+            "metadata": self.metadata,
+            "query_id": self.query_id,
+            "stats": self.stats,
+            "reasoning": self.reasoning,
+        }
+        return {key: value for key, value in shown.items() if value is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,9 +117,14 @@ class Conversation:
     window: Window | None = None
 
     def summary(self) -> dict[str, Any]:
-        names = ("created", "updated", "message_count")
-        times = {name: getattr(self, name) for name in names}
-        return {"uuid": self.uuid, "template": self.format.template, **times}
+        """The conversation as the native API lists it."""
+        return {
+            "uuid": self.uuid,
+            "template": self.format.template,
+            "created": self.created,
+            "updated": self.updated,
+            "message_count": self.message_count,
+        }
 
 
 class PutResult(NamedTuple):

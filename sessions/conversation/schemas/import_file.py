@@ -23,6 +23,7 @@ from sessions.config.api_keys import DEFAULT_OWNER
 from sessions.config.settings import Settings
 from sessions.conversation.prompt.affix_template import MODEL, Templates
 from sessions.conversation.records import (
+    Affixes,
     Conversation,
     ConversationId,
     Format,
@@ -109,18 +110,63 @@ class _Message(MessageBody):
         )
 
 
+class _Affixes(Fields):
+    prefix: str = Affixes.prefix
+    infix: str = Affixes.infix
+    suffix: str = Affixes.suffix
+    end: str = Affixes.end
+    system_prefix: str = Affixes.system_prefix
+    system_suffix: str = Affixes.system_suffix
+    system_in_user: bool = Affixes.system_in_user
+    stop: tuple[str, ...] = Affixes.stop
+
+    def stored(self) -> Affixes:
+        return Affixes(
+            prefix=self.prefix,
+            infix=self.infix,
+            suffix=self.suffix,
+            end=self.end,
+            system_prefix=self.system_prefix,
+            system_suffix=self.system_suffix,
+            system_in_user=self.system_in_user,
+            stop=self.stop,
+        )
+
+
+class _Format(Fields):
+    template: str
+    affixes: _Affixes | None = None
+
+
+class _Window(Fields):
+    start: _Id | None = None
+    date: str
+    key: str
+
+    @field_validator("date")
+    @classmethod
+    def _is_iso_date(cls, date: str) -> str:
+        datetime.fromisoformat(date)
+        return date
+
+    def stored(self) -> Window:
+        return Window(start=self.start, date=self.date, key=self.key)
+
+
 class _Record(Fields):
+    """One conversation in a file. An export has all fields, other programs' files only a few."""
+
     version: Integer = VERSION
     owner: str | None = None
     uuid: Uuid | None = Field(None, validation_alias=AliasChoices("uuid", "id"))
-    format: Format | None = None
+    format: _Format | None = None
     template: str | None = None
     settings: SamplingFields | None = None
     overflow: Annotated[Overflow, BeforeValidator(fold_case)] = "truncate"
     tools: Tools = []  # noqa: RUF012
     created: _Time | None = None
     updated: _Time | None = None
-    window: Window | None = None
+    window: _Window | None = None
     system: str | None = Field(None, validation_alias=AliasChoices("system", "system_prompt"))
     messages: list[_Message] = Field(
         validation_alias=AliasChoices("messages", "conversations", "conversation"), fail_fast=True
@@ -132,14 +178,6 @@ class _Record(Fields):
         if version > VERSION:
             raise ValueError("is that of a newer release: upgrade chat-sessions")
         return version
-
-    @field_validator("window")
-    @classmethod
-    def _usable(cls, window: Window) -> Window:
-        datetime.fromisoformat(window.date)
-        if abs(window.start or 0) > 2**53:
-            raise ValueError("should start at a message's position")
-        return window
 
 
 def read_conversations(file: BinaryIO, settings: Settings, owner: str | None) -> Iterator[Imported]:
@@ -169,23 +207,30 @@ def _imported(
         raise InvalidRequest("the positions of its messages should rise.")
     if record.system:
         messages.insert(0, Message("system", record.system, position=min(positions, default=0) - 1))
-    format = record.format or templates.get(record.template or settings.template)
-    if format.affixes is None and format.template != MODEL:
-        format = templates.get(format.template)
     uuid = str(uuid4() if record.uuid is None else record.uuid)
     conversation = Conversation(
         uuid=uuid,
-        format=format,
+        format=_format_of(record, templates, settings),
         settings=record.settings.given() if record.settings else {},
         overflow=record.overflow,
         tools=[tool.declared() for tool in record.tools],
         created=str(record.created or ""),
         updated=str(record.updated or ""),
-        window=record.window,
+        window=record.window.stored() if record.window else None,
     )
     return Imported(
         place, ConversationId(uuid, owner or record.owner or DEFAULT_OWNER), conversation, messages
     )
+
+
+def _format_of(record: _Record, templates: Templates, settings: Settings) -> Format:
+    if record.format is None:
+        return templates.get(record.template or settings.template)
+    if record.format.affixes:
+        return Format(record.format.template, record.format.affixes.stored())
+    if record.format.template == MODEL:
+        return Format(MODEL)
+    return templates.get(record.format.template)
 
 
 def _values(file: BinaryIO) -> Iterator[tuple[int, Any]]:

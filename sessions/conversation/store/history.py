@@ -14,7 +14,6 @@ from sessions.errors import Conflict, NotFound
 
 _FIRST, _LAST = -(2**63), 2**63 - 1
 _MESSAGE_OVERHEAD = 8  # Characters that even an empty message is taken to cost.
-_PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id"
 
 
 class History:
@@ -30,15 +29,16 @@ class History:
         self, start: int | None = None, order: str = "ASC", count: int = -1, *, whole: bool = True
     ) -> Generator[Message, None, None]:
         """Unless `whole`, a message has only what a prompt needs."""
+        columns = rows.MESSAGE_COLUMNS if whole else rows.PROMPT_COLUMNS
+        to_message = rows.to_message if whole else rows.to_prompt_message
         found = self._db.execute(
-            f"SELECT {rows.MESSAGE_COLUMNS if whole else _PROMPT_COLUMNS} FROM messages"
+            f"SELECT {columns} FROM messages"
             " WHERE conversation_id = ? AND position >= ? AND position < ?"
             f" ORDER BY position {order} LIMIT ?",
             (self.conversation.id, _FIRST if start is None else start, self._end, count),
         )
         with closing(found):
-            for row in found:  # Most have no JSON in them, and a prompt has hundreds.
-                yield rows.to_message(row) if whole or row[4] else Message(*row)
+            yield from map(to_message, found)
 
     def newest(self, start: int | None, characters: int) -> tuple[list[Message], bool]:
         """The newest messages from `start` on, oldest first, and whether they are all of them.
@@ -147,7 +147,7 @@ class Editor(History):
         def essence(messages: Sequence[Message]) -> list[object]:
             return [(m.content, m.name, rows.to_json(m.metadata)) for m in messages]
 
-        self._update(**rows.description(conversation))
+        self._update(**rows.settings_columns(conversation))
         if system and essence(system) != essence(self.system):
             self._delete(self.system)
             rest = self.page(None, 1)
@@ -208,7 +208,7 @@ def insert_copy(
 
     def renumbered() -> Generator[Message, None, None]:
         new_ids: dict[int | None, int] = {}
-        for unused, message in enumerate(messages, rows.last_message_id(db) + 1):
+        for unused, message in enumerate(messages, rows.highest_id(db, "messages") + 1):
             query_id = new_ids.get(message.query_id) if message.query_id else None
             new_ids[message.id] = message.id if keep_ids else unused
             yield message._replace(id=new_ids[message.id], query_id=query_id)

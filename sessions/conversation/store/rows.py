@@ -1,9 +1,12 @@
-"""Between the records and their rows."""
+"""Converting records to and from SQL rows.
+
+Column names and JSON keys are written out here because they are the database format. Renaming a
+field of a record must not change them.
+"""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 from sqlite_utils import Database
@@ -18,52 +21,123 @@ from sessions.conversation.records import (
     timestamp,
 )
 
-MESSAGE_COLUMNS = ", ".join(Message._fields)
+PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id"
+"""The columns that rendering a prompt needs, in the order that `to_prompt_message` reads."""
 
-_JSON_COLUMNS = ("tool_calls", "metadata", "stats", "response")
-_ROWS_AT_ONCE = 200
+MESSAGE_COLUMNS = f"{PROMPT_COLUMNS}, id, created, metadata, query_id, stats, reasoning, response"
+"""All columns of a message, in the order that `to_message` reads."""
+
+_ROWS_PER_INSERT = 200
 
 
 def to_json(value: object) -> str | None:
     return None if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def find_conversation(db: Database, conversation_id: ConversationId) -> Conversation | None:
-    rows = list(
-        db.query("SELECT * FROM conversations WHERE owner = ? AND uuid = ?", conversation_id.key)
-    )
-    return to_conversation(rows[0]) if rows else None
+def _from_json(text: str | None) -> Any:
+    return json.loads(text) if text else None
 
 
-def to_conversation(row: Mapping[str, Any]) -> Conversation:
-    affixes = None
-    if row["affixes"]:
-        strings = json.loads(row["affixes"])
-        affixes = Affixes(**strings | {"stop": tuple(strings["stop"])})
-    window = Window(row["window_start"], row["window_date"], row["window_key"])
-    return Conversation(
-        format=Format(row["template"], affixes),
-        settings=json.loads(row["settings"]),
-        tools=json.loads(row["tools"] or "[]"),
-        window=window if window.key else None,
-        **{k: row[k] for k in ("id", "uuid", "overflow", "created", "updated", "message_count")},
-    )
+def to_prompt_message(row: Sequence[Any]) -> Message:
+    role, content, name, position, tool_calls, tool_call_id = row
+    # By position, which is faster: a prompt reads hundreds of rows on every turn.
+    return Message(role, content, name, position, _from_json(tool_calls), tool_call_id)
 
 
 def to_message(row: Sequence[Any]) -> Message:
-    """From `MESSAGE_COLUMNS`, or the first of them."""
-    message = Message(*row)
-    decoded = {name: json.loads(text) for name in _JSON_COLUMNS if (text := getattr(message, name))}
-    return message._replace(**decoded) if decoded else message
+    role, content, name, position, tool_calls, tool_call_id, *rest = row
+    message_id, created, metadata, query_id, stats, reasoning, response = rest
+    return Message(
+        role=role,
+        content=content,
+        name=name,
+        position=position,
+        tool_calls=_from_json(tool_calls),
+        tool_call_id=tool_call_id,
+        id=message_id,
+        created=created,
+        metadata=_from_json(metadata),
+        query_id=query_id,
+        stats=_from_json(stats),
+        reasoning=reasoning,
+        response=_from_json(response),
+    )
 
 
-def description(conversation: Conversation) -> dict[str, object]:
-    """The columns that a PUT sets."""
-    affixes = conversation.format.affixes
+def _message_row(conversation_row_id: int, message: Message, now: str) -> dict[str, Any]:
+    return {
+        "id": message.id or None,  # SQLite assigns an id in place of NULL.
+        "conversation_id": conversation_row_id,
+        "position": message.position,
+        "role": message.role,
+        "content": message.content,
+        "name": message.name,
+        "metadata": to_json(message.metadata),
+        "tool_calls": to_json(message.tool_calls),
+        "tool_call_id": message.tool_call_id,
+        "reasoning": message.reasoning,
+        "query_id": message.query_id,
+        "stats": to_json(message.stats),
+        "response": to_json(message.response),
+        "created": message.created or now,
+    }
+
+
+def affixes_json(affixes: Affixes | None) -> dict[str, object] | None:
+    """The stored form of `affixes`, in the database and in an export."""
+    if affixes is None:
+        return None
+    return {
+        "prefix": affixes.prefix,
+        "infix": affixes.infix,
+        "suffix": affixes.suffix,
+        "end": affixes.end,
+        "system_prefix": affixes.system_prefix,
+        "system_suffix": affixes.system_suffix,
+        "system_in_user": affixes.system_in_user,
+        "stop": affixes.stop,
+    }
+
+
+def _to_affixes(stored: Mapping[str, Any] | None) -> Affixes | None:
+    if stored is None:
+        return None
+    return Affixes(
+        prefix=stored["prefix"],
+        infix=stored["infix"],
+        suffix=stored["suffix"],
+        end=stored["end"],
+        system_prefix=stored["system_prefix"],
+        system_suffix=stored["system_suffix"],
+        system_in_user=stored["system_in_user"],
+        stop=tuple(stored["stop"]),
+    )
+
+
+def to_conversation(row: Mapping[str, Any]) -> Conversation:
+    window = None
+    if row["window_key"]:
+        window = Window(start=row["window_start"], date=row["window_date"], key=row["window_key"])
+    return Conversation(
+        id=row["id"],
+        uuid=row["uuid"],
+        format=Format(row["template"], _to_affixes(_from_json(row["affixes"]))),
+        settings=json.loads(row["settings"]),
+        overflow=row["overflow"],
+        tools=_from_json(row["tools"]) or [],
+        created=row["created"],
+        updated=row["updated"],
+        message_count=row["message_count"],
+        window=window,
+    )
+
+
+def settings_columns(conversation: Conversation) -> dict[str, object]:
+    """The columns that PUT /prompt sets."""
     return {
         "uuid": conversation.uuid,
         "template": conversation.format.template,
-        "affixes": to_json(affixes and asdict(affixes)),
+        "affixes": to_json(affixes_json(conversation.format.affixes)),
         "settings": to_json(conversation.settings),
         "overflow": conversation.overflow,
         "tools": to_json(conversation.tools or None),
@@ -71,53 +145,70 @@ def description(conversation: Conversation) -> dict[str, object]:
 
 
 def window_columns(window: Window | None) -> dict[str, object]:
-    return {f"window_{name}": getattr(window, name, None) for name in ("start", "date", "key")}
+    if window is None:
+        return {"window_start": None, "window_date": None, "window_key": None}
+    return {"window_start": window.start, "window_date": window.date, "window_key": window.key}
+
+
+def find_conversation(db: Database, conversation_id: ConversationId) -> Conversation | None:
+    sql = "SELECT * FROM conversations WHERE owner = ? AND uuid = ?"
+    rows = list(db.query(sql, conversation_id.key))
+    return to_conversation(rows[0]) if rows else None
 
 
 def insert_conversation(db: Database, owner: str, conversation: Conversation) -> int:
+    """Insert a conversation without messages, and return its row id."""
     now = timestamp()
-    times = {"created": conversation.created or now, "updated": conversation.updated or now}
-    row = description(conversation) | window_columns(conversation.window) | times
-    return _insert(db, "conversations", [row | {"owner": owner}])
+    row = {
+        "owner": owner,
+        "created": conversation.created or now,
+        "updated": conversation.updated or now,
+        **settings_columns(conversation),
+        **window_columns(conversation.window),
+    }
+    return _insert(db, "conversations", [row])
 
 
-def update_conversation(db: Database, conversation_id: int, **columns: object) -> None:
-    """Also marks it as used."""
+def update_conversation(db: Database, row_id: int, **columns: object) -> None:
+    """Set `columns`, and set `updated` to the present time."""
     columns["updated"] = timestamp()
-    sql = f"UPDATE conversations SET {' = ?, '.join(columns)} = ? WHERE id = ?"
-    db.execute(sql, (*columns.values(), conversation_id))
+    assignments = ", ".join(f"{name} = ?" for name in columns)
+    db.execute(f"UPDATE conversations SET {assignments} WHERE id = ?", (*columns.values(), row_id))
 
 
-def last_message_id(db: Database) -> int:
-    """The highest that was ever given out."""
-    sql = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'messages'"
-    return int(db.execute(sql).fetchone()[0])
+def delete_conversation(db: Database, row_id: int) -> None:
+    """Delete a conversation and, by cascade, its messages."""
+    db.execute("DELETE FROM conversations WHERE id = ?", (row_id,))
 
 
-def insert_message(db: Database, conversation_id: int, message: Message) -> Message:
-    """It gets a new id and the present time, unless it has its own."""
-    row = _message_row(conversation_id, message, timestamp())
+def highest_id(db: Database, table: str) -> int:
+    """The highest id that `table` has ever assigned, including those of deleted rows."""
+    sql = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = ?"
+    return int(db.execute(sql, (table,)).fetchone()[0])
+
+
+def insert_message(db: Database, conversation_row_id: int, message: Message) -> Message:
+    """Return the message as stored: with a new id and the present time, unless it had its own."""
+    row = _message_row(conversation_row_id, message, timestamp())
     return message._replace(id=_insert(db, "messages", [row]), created=row["created"])
 
 
-def insert_messages(db: Database, conversation_id: int, messages: Iterable[Message]) -> None:
-    """Many in each statement, as the search index is written out at the end of every one."""
+def insert_messages(db: Database, conversation_row_id: int, messages: Iterable[Message]) -> None:
+    """Insert in batches, because FTS5 flushes the search index after every statement."""
     now = timestamp()
-    rows = (_message_row(conversation_id, message, now) for message in messages)
-    while some := list(islice(rows, _ROWS_AT_ONCE)):
-        _insert(db, "messages", some)
-
-
-def _message_row(conversation_id: int, message: Message, now: str) -> dict[str, Any]:
-    row = message._asdict() | {name: to_json(getattr(message, name)) for name in _JSON_COLUMNS}
-    row.update(
-        conversation_id=conversation_id, id=message.id or None, created=message.created or now
-    )
-    return row
+    rows = (_message_row(conversation_row_id, message, now) for message in messages)
+    while batch := list(islice(rows, _ROWS_PER_INSERT)):
+        _insert(db, "messages", batch)
 
 
 def _insert(db: Database, table: str, rows: Sequence[Mapping[str, object]]) -> int:
-    """Plain SQL: the table methods look the schema up on every call. Returns the last id."""
-    places = ", ".join([f"({', '.join('?' * len(rows[0]))})"] * len(rows))
-    sql = f"INSERT INTO {table} ({', '.join(rows[0])}) VALUES {places}"
-    return int(db.execute(sql, [*chain.from_iterable(row.values() for row in rows)]).lastrowid or 0)
+    """Insert `rows`, and return the id of the last.
+
+    This is plain SQL because the table methods of sqlite-utils read the schema on every call.
+    """
+    columns = list(rows[0])
+    row_placeholders = "({})".format(", ".join("?" for _ in columns))
+    placeholders = ", ".join([row_placeholders] * len(rows))
+    sql = f"INSERT INTO {table} ({', '.join(columns)}) VALUES {placeholders}"
+    values = [value for row in rows for value in row.values()]
+    return int(db.execute(sql, values).lastrowid or 0)

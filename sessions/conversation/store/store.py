@@ -72,7 +72,7 @@ class Store:
                 Editor(db, old).describe(describe(old), leading_system(messages))
                 return result
             if old:
-                db.execute("DELETE FROM conversations WHERE id = ?", (old.id,))
+                rows.delete_conversation(db, old.id)
             numbered = enumerate(messages or [Message("system", "")])
             insert_copy(
                 db,
@@ -139,7 +139,7 @@ class Store:
             editor, last = _response(db, owner, id)
             if not editor.drop_response(last):
                 return None
-            db.execute("DELETE FROM conversations WHERE id = ?", (editor.conversation.id,))
+            rows.delete_conversation(db, editor.conversation.id)
             return ConversationId(editor.conversation.uuid, owner)
 
 

@@ -46,6 +46,15 @@ def test_an_export_round_trips_whole_into_a_running_server(tmp_path):
     assert (tmp_path / "all.jsonl").read_text().replace("\n", "").isprintable()
 
 
+def test_the_export_format_is_byte_for_byte_the_released_one(tmp_path):
+    release = ROOT / "tests/data/releases/d458334"
+    recorded = (release / "export.jsonl").read_text()
+    shutil.copy(release / "sessions.db", tmp_path)
+    assert run(tmp_path, "export").stdout == recorded
+    run(tmp_path / "imported", "import", release / "export.jsonl")
+    assert run(tmp_path / "imported", "export").stdout == recorded
+
+
 @pytest.mark.parametrize(
     "data",
     [
