@@ -48,12 +48,18 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "bing", "bard"), "assistant"),
 }
 _LIMITS = [setting.name for setting in fields(Settings) if setting.name.startswith("max_")]
-_SPACE = re.compile(r"\s*")
+_DECODER = json.JSONDecoder(strict=False)  # Allows raw control characters in strings.
+_NON_SPACE = re.compile(r"\S")
+_UNDECODABLE_BYTE = re.compile("[\udc80-\udcff]")  # As `surrogateescape` represents it.
+# A line that starts a list of objects, or ends in a bracket, brace or comma that needs more.
+_OPENS_DOCUMENT = re.compile(r"\s*\[\s*{.*|.*[\[{,]\s*", re.S)
 
 
 class Imported(NamedTuple):
-    place: str
-    """Such as `Line 7`."""
+    """A validated conversation from a file, ready to store."""
+
+    location: str
+    """Where the file has it, such as `Line 7`, or `Line 1, record 3` in a JSON list."""
     conversation_id: ConversationId
     conversation: Conversation
     messages: list[Message]
@@ -181,25 +187,32 @@ class _Record(Fields):
 
 
 def read_conversations(file: BinaryIO, settings: Settings, owner: str | None) -> Iterator[Imported]:
-    """`owner` takes the place of each record's own."""
+    """Validate and yield each conversation in `file`. `owner` overrides each record's owner."""
     templates = Templates(settings.template_dir)
-    # What a server has stored comes back, whichever limits it ran with.
+    # An export must import whole, even if its server ran with higher limits than this one.
     unlimited = replace(settings, **dict.fromkeys(_LIMITS, sys.maxsize))  # type: ignore[arg-type]
-    for line, value in _values(file):
+    for location, value in _records(file):
         try:
+            # Done for each record, because it can copy its whole value several times.
+            value = whole_characters(value, json.dumps(value, ensure_ascii=False))
             body = {"messages": value} if isinstance(value, list) else value
             is_export = isinstance(body, dict) and "version" in body
             record = _Record.parse(body, unlimited if is_export else settings)
-            yield _imported(f"Line {line}", record, templates, settings, owner)
+            yield _imported(location, record, templates, settings, owner)
         except SessionsError as error:
-            # It may name one of the file's keys, which must not steer the terminal.
-            problem = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error))
-            problem = problem.replace("The body", "a conversation")
-            raise StartError(f"Line {line}: {problem}") from None
+            raise StartError(f"{location}: {_describe(error)}") from None
+        except RecursionError:
+            raise StartError(f"{location} is nested too deep.") from None
+
+
+def _describe(error: SessionsError) -> str:
+    message = str(error).replace("The body", "a conversation")
+    # The message may quote a key from the file, so escape terminal control characters.
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in message)
 
 
 def _imported(
-    place: str, record: _Record, templates: Templates, settings: Settings, owner: str | None
+    location: str, record: _Record, templates: Templates, settings: Settings, owner: str | None
 ) -> Imported:
     messages = [message.stored(n) for n, message in enumerate(record.messages)]
     positions = [message.position for message in messages]
@@ -218,9 +231,8 @@ def _imported(
         updated=str(record.updated or ""),
         window=record.window.stored() if record.window else None,
     )
-    return Imported(
-        place, ConversationId(uuid, owner or record.owner or DEFAULT_OWNER), conversation, messages
-    )
+    conversation_id = ConversationId(uuid, owner or record.owner or DEFAULT_OWNER)
+    return Imported(location, conversation_id, conversation, messages)
 
 
 def _format_of(record: _Record, templates: Templates, settings: Settings) -> Format:
@@ -233,59 +245,63 @@ def _format_of(record: _Record, templates: Templates, settings: Settings) -> For
     return templates.get(record.format.template)
 
 
-def _values(file: BinaryIO) -> Iterator[tuple[int, Any]]:
-    """Each record with its line. JSON Lines are read one by one, and any other JSON whole."""
+def _records(file: BinaryIO) -> Iterator[tuple[str, Any]]:
+    """Each conversation's JSON, with its location for error messages."""
+    for line, value in _json_values(file):
+        if isinstance(value, list) and not _is_message_list(value):
+            for number, record in enumerate(value, 1):
+                yield f"Line {line}, record {number}", record
+        else:
+            yield f"Line {line}", value
+
+
+def _is_message_list(items: list[Any]) -> bool:
+    """Tell a bare list of messages, which is one conversation, from a list of conversations."""
+    if not items or not isinstance(items[0], dict):
+        return False
+    return any(key.lower() in ("role", "from") for key in items[0])
+
+
+def _json_values(file: BinaryIO) -> Iterator[tuple[int, Any]]:
+    """Each top-level value with its line. JSON Lines is read line by line, other JSON whole."""
     buffered = io.BufferedReader(file)  # type: ignore[type-var]
     encoding = json.detect_encoding(buffered.peek(4)[:4])
     lines = io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
-    filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip("\ufeff \t\n"))
-    for earlier, (number, line) in enumerate(filled):
-        line = line.lstrip("\ufeff")
+    is_first = True
+    for number, line in enumerate(lines, 1):
+        text = line.lstrip("\ufeff")  # Files joined with `cat` have a byte order mark each.
+        if not text.strip():
+            continue
         try:
-            yield from list(_in_text(line, number))
+            values = _decode(text, number)
         except StartError:
-            # Only a file's first line opens a longer value. A later one was cut short.
-            if earlier or not re.fullmatch(r"\s*\[\s*{.*|.*[\[{,]\s*", line, re.S):
+            # Only the first line can open a multi-line document. A later one was cut short.
+            if not (is_first and _OPENS_DOCUMENT.fullmatch(text)):
                 raise
-            yield from _in_text(line + lines.read(), number)
+            values = _decode(text + lines.read(), number)
+        yield from values
+        is_first = False
 
 
-def _in_text(text: str, first_line: int) -> Iterator[tuple[int, Any]]:
-    """The records of some JSON values, of which a list may be one record's messages."""
-    decode, line, counted = json.JSONDecoder(strict=False).raw_decode, first_line, 0
-
-    def skip(at: int) -> int:
-        return _SPACE.match(text, at).end()  # type: ignore[union-attr]
-
-    def value_at(at: int) -> tuple[int, Any, int]:
-        nonlocal line, counted
-        line, counted = line + text.count("\n", counted, at), at
-        value, end = decode(text, at)
-        return line, whole_characters(value, text[at:end]), skip(end)
-
-    if foreign := re.search("[\udc80-\udcff]", text):
-        line += text.count("\n", 0, foreign.start())
+def _decode(text: str, first_line: int) -> list[tuple[int, Any]]:
+    """The JSON values in `text`, each with its line. There can be several, as `jq .` prints."""
+    if undecodable := _UNDECODABLE_BYTE.search(text):
+        line = first_line + text.count("\n", 0, undecodable.start())
         raise StartError(f"Line {line} is not UTF-8 text. Save the file as UTF-8.")
-    at = skip(0)
-    try:
-        while at < len(text):
-            if text[at] == "[" and _is_record(decode, text, skip(at + 1)):
-                at = skip(at + 1)
-                while not text.startswith("]", at):
-                    line, value, at = value_at(at)
-                    yield line, value
-                    at = skip(at + text.startswith(",", at))
-                at = skip(at + 1)
-            else:
-                line, value, at = value_at(at)
-                yield line, value
-    except json.JSONDecodeError as error:
-        line = first_line + text.count("\n", 0, min(error.pos, len(text.rstrip()) - 1))
-        raise StartError(f"Line {line} is not valid JSON: {error.msg}.") from None
-    except (RecursionError, ValueError):
-        raise StartError(f"Line {line} is nested too deep, or has too long a number.") from None
-
-
-def _is_record(decode: Any, text: str, at: int) -> bool:
-    first = None if text.startswith("]", at) else decode(text, at)[0]
-    return not (isinstance(first, dict) and {"role", "from"} & set(map(str.lower, first)))
+    values = []
+    line = first_line
+    end = 0
+    while found := _NON_SPACE.search(text, end):
+        start = found.start()
+        line += text.count("\n", end, start)
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # Text that ends too early is reported on its last line, not on the one after.
+            line = first_line + text.count("\n", 0, min(error.pos, len(text.rstrip()) - 1))
+            raise StartError(f"Line {line} is not valid JSON: {error.msg}.") from None
+        except (RecursionError, ValueError):
+            raise StartError(f"Line {line} is nested too deep, or has too long a number.") from None
+        values.append((line, value))
+        line += text.count("\n", start, end)
+    return values

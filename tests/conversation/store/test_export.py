@@ -81,7 +81,7 @@ def test_other_programs_files_are_read_as_they_are_saved(tmp_path, data):
     [
         (f"{LINE}\n\n{LINE[:-3]}\n{LINE}", "Line 3 is not valid JSON"),
         (f'{LINE}\n{{"messages": [{{"role": "narrator"}}]}}', "Line 2: messages[0].role should"),
-        (f'[\n{LINE},\n{LINE},\n{{"text": 1}}\n]', "Line 4: messages is required"),
+        (f'[\n{LINE},\n{LINE},\n{{"text": 1}}\n]', "Line 1, record 3: messages is required"),
         (f"[\n{LINE},\n{LINE}", "Line 3 is not valid JSON"),
         (f'{LINE}\n{{"messages": [\n{LINE}\n{LINE}', "Line 2 is not valid JSON"),
         ('[{"role": "user", "body": "Hi"}]', "Line 1: messages[0] should have its text in content"),
@@ -90,6 +90,9 @@ def test_other_programs_files_are_read_as_they_are_saved(tmp_path, data):
         (f"{LINE}\n".encode() + LINE.encode("cp1252"), "Line 2 is not UTF-8"),
         ('{"id": 1, "messages": []}\n' * 2, "Line 2 repeats the uuid '1'"),
         ('{"version": 99, "messages": []}', "newer release"),
+        (f"[\n{LINE},\n{{oops}},\n{LINE}\n]", "Line 3 is not valid JSON"),
+        ('{\n"messages": []\n}\n\n{\n"text": 1\n}', "Line 5: messages is required"),
+        ('{"window": {"date": "soon", "key": "k"}, "messages": []}', "Line 1: window.date"),
         ("[" * 5000, "Line 1 is nested too deep"),
     ],
 )
@@ -97,6 +100,12 @@ def test_a_bad_record_is_named_and_nothing_is_stored(tmp_path, data, problem):
     result = run(tmp_path, "import", "-", input=data)
     assert result.exit_code and problem in result.stderr and "Nothing was imported" in result.stderr
     assert exported(tmp_path) == []
+
+
+def test_an_export_that_jq_has_indented_imports_and_lone_surrogates_are_replaced(tmp_path):
+    records = [{"messages": [{"role": "user", "content": text}]} for text in ("a🙂", "b\ud83d")]
+    run(tmp_path, "import", "-", input="\n".join(json.dumps(each, indent=2) for each in records))
+    assert [each["messages"][0]["content"] for each in exported(tmp_path)] == ["a🙂", "b\ufffd"]
 
 
 def test_a_taken_uuid_fails_or_is_skipped_or_replaced_and_no_id_is_reused(tmp_path):
