@@ -105,13 +105,13 @@ def _load(
 
 
 def _warn_of_unused(backend: str, settings: ModelSettings) -> None:
-    """Warn about flags for another back end. Their descriptions start with its name."""
+    """Warn about each changed setting that only another back end uses."""
     for setting in fields(ModelSettings):
-        runtime = setting.metadata["description"].partition(":")[0].lower()
+        used_by = setting.metadata["backend"]
         is_set = getattr(settings, setting.name) != setting.default
-        if is_set and runtime in (LLAMA, TRANSFORMERS) and runtime != backend:
+        if is_set and used_by not in (None, backend):
             flag = setting.name.replace("_", "-")
-            log.warning("--%s has no effect here: it is for --backend %s.", flag, runtime)
+            log.warning("--%s has no effect here: it is for --backend %s.", flag, used_by)
 
 
 def _load_llama(path: Path, adapters: dict[str, Path], settings: ModelSettings) -> Backend:

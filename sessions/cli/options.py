@@ -1,4 +1,4 @@
-"""Commands whose flags are settings."""
+"""Building click commands whose options are generated from the settings."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args, get_origin
 import click
 from click.core import ParameterSource
 
-from sessions.config.settings import Settings
+from sessions.config.settings import Settings, flag_of
 from sessions.errors import SessionsError, StartError
 
 CONTEXT = {
@@ -22,62 +22,88 @@ _METAVARS: dict[object, str] = {int: "N", int | None: "N", float: "X", Path | No
 
 
 def _option(setting: Field[Any]) -> click.Option:
-    """Values stay text here: `config` checks them, wherever they come from."""
-    kind, flag = setting.type, "--" + setting.name.replace("_", "-")
-    description, aliases = setting.metadata["description"], setting.metadata["aliases"]
-    if setting.name == "remote":  # Existing scripts write `-r True`.
-        names = [setting.name, *aliases, flag]
+    """The option for `setting`. Values stay text, which `load_settings` validates."""
+    flags = [flag_of(setting.name), *setting.metadata["aliases"]]
+    help_text = _help(setting)
+    if setting.name == "remote":  # It takes an optional value: existing scripts write `-r True`.
         return click.Option(
-            names, is_flag=False, flag_value="true", metavar="[BOOL]", help=description
+            [setting.name, *flags],
+            is_flag=False,
+            flag_value="true",
+            metavar="[BOOL]",
+            help=help_text,
         )
-    if kind is bool:
-        description += " [default: on]" if setting.default else ""
-        names = [setting.name, *aliases, f"{flag}/--no-{flag[2:]}"]
-        return click.Option(names, help=description)
-    if setting.default and isinstance(setting.default, str | int | float):
-        description += f" [default: {setting.default}]"
-    if get_origin(kind) is Literal:
-        metavar = "|".join(get_args(kind))
-    else:
-        metavar = "FILE" if flag.endswith("-file") else _METAVARS.get(kind, "TEXT")
-    names = [setting.name, flag, *aliases]
+    if setting.type is bool:
+        return click.Option([setting.name, *map(_with_negation, flags)], help=help_text)
     return click.Option(
-        names, multiple=get_origin(kind) is tuple, metavar=metavar, help=description
+        [setting.name, *flags],
+        multiple=get_origin(setting.type) is tuple,
+        metavar=_metavar(setting),
+        help=help_text,
     )
 
 
+def _with_negation(flag: str) -> str:
+    """Give a long boolean flag its `--no-` form."""
+    return f"{flag}/--no-{flag.removeprefix('--')}" if flag.startswith("--") else flag
+
+
+def _help(setting: Field[Any]) -> str:
+    text: str = setting.metadata["description"]
+    if backend := setting.metadata["backend"]:
+        text += f" [{backend} only]"
+    if setting.default is True:
+        text += " [default: on]"
+    elif setting.default and isinstance(setting.default, str | int | float):
+        text += f" [default: {setting.default}]"
+    return text
+
+
+def _metavar(setting: Field[Any]) -> str:
+    if get_origin(setting.type) is Literal:
+        return "|".join(get_args(setting.type))
+    if setting.name.endswith("_file"):
+        return "FILE"
+    return _METAVARS.get(setting.type, "TEXT")
+
+
 def with_settings(
-    run: Callable[..., None], *further: click.Parameter, only: Container[str] | None = None
+    run: Callable[..., None], *parameters: click.Parameter, only: Container[str] | None = None
 ) -> click.Command:
-    """A command with `further` parameters, and a flag for each setting, or for `only` some."""
+    """Make a command that calls `run` with the loaded settings and its own `parameters`.
+
+    The command has a flag for every setting, or for those named in `only`.
+    """
 
     def callback(config: str | None, **values: object) -> None:
         from sessions.config.loading import load_settings
 
-        own = {str(parameter.name): values.pop(str(parameter.name)) for parameter in further}
+        arguments = {str(parameter.name): values[str(parameter.name)] for parameter in parameters}
+        environ = os.environ if only is None else _environ_without_keys()
         logging.basicConfig(format="%(message)s")
         try:
-            run(load_settings(given_flags(), config, _variables(only)), **own)
+            run(load_settings(given_flags(), config, environ), **arguments)
         except (StartError, SessionsError) as error:
             click.echo(f"Error: {error}", err=True)
             raise SystemExit(getattr(error, "exit_status", 1)) from None
 
-    config = click.Option(["--config"], metavar="FILE", help="A TOML file of these settings.")
+    config = click.Option(["--config"], metavar="FILE", help="Read settings from this TOML file.")
     chosen = (setting for setting in fields(Settings) if only is None or setting.name in only)
-    options: list[click.Parameter] = [*further, *map(_option, chosen), config]
+    options: list[click.Parameter] = [*parameters, *map(_option, chosen), config]
     name = run.__name__.strip("_").replace("_", "-")
     return click.Command(name, CONTEXT, callback, options, help=run.__doc__)
 
 
-def _variables(only: Container[str] | None) -> Mapping[str, str]:
-    """A command that serves nothing is not held up by the variables for keys."""
-    if only is None:
-        return os.environ
+def _environ_without_keys() -> Mapping[str, str]:
+    """For commands that serve nothing, which a mistake in an API key variable must not stop."""
     return {name: value for name, value in os.environ.items() if "KEY" not in name}
 
 
 def given_flags() -> dict[str, object]:
+    """The settings that were given on the running command's command line."""
     context = click.get_current_context()
-    names = (setting.name for setting in fields(Settings))
-    typed = (n for n in names if context.get_parameter_source(n) is ParameterSource.COMMANDLINE)
-    return {name: context.params[name] for name in typed}
+    return {
+        setting.name: context.params[setting.name]
+        for setting in fields(Settings)
+        if context.get_parameter_source(setting.name) is ParameterSource.COMMANDLINE
+    }

@@ -9,86 +9,133 @@ from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 
-_UNITS = ("seconds", "minutes", "hours", "days", "weeks")
+_TIME_UNITS = ("seconds", "minutes", "hours", "days", "weeks")
 
 DEFAULT_ADAPTER = "default"
-"""The name of an adapter that was given without one."""
+"""The name of a LoRA adapter that was given as a bare path."""
 
 
-def setting(default: T, description: str, *aliases: str, **bounds: float) -> T:
-    """`aliases` are further flags; `bounds` are pydantic's `ge`, `gt` and `le`."""
-    metadata = {"description": description, "aliases": aliases, **bounds}
+def setting(
+    default: T, description: str, *aliases: str, backend: str | None = None, **bounds: float
+) -> T:
+    """Declare a setting, whose flag, variable and file key are named after the field.
+
+    `aliases` are further flags, and each long alias is also a variable and a file key.
+    `backend` names the only back end that uses the setting.
+    `bounds` are pydantic's `ge`, `gt` and `le`.
+    """
+    metadata = {"description": description, "aliases": aliases, "backend": backend, **bounds}
     return field(default=default, metadata=metadata)
+
+
+def flag_of(name: str) -> str:
+    """The command-line flag of the setting `name`."""
+    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
-    """What a back end needs to load a model."""
+    """The settings that a back end needs to load a model."""
 
     model: str = setting(
         "HuggingFaceTB/SmolLM2-360M-Instruct",
-        "A hub id, a folder, a .gguf file, or OWNER/REPO:FILE.gguf.",
+        "A Hugging Face id, a model folder, a .gguf file, or OWNER/REPO:FILE.gguf.",
         "-m",
     )
     lora: tuple[str, ...] = setting(
         (),
-        "A PEFT folder or a GGUF adapter. PATH is the default for every request; "
-        "NAME=PATH is chosen by name. Repeatable.",
+        "A LoRA adapter, as a PEFT folder or a GGUF file. PATH applies to every request by "
+        "default; a request selects NAME=PATH by its name. Repeatable.",
         "-l",
         "--lora-dir",
     )
     length: int = setting(
-        0, "Context per conversation. 0: the model's own, up to 8,192.", "-c", ge=0, le=2**24
+        0,
+        "Context length of each conversation, in tokens. 0: the model's own, up to 8,192.",
+        "-c",
+        "--context-length",
+        ge=0,
+        le=2**24,
     )
-    scale: float = setting(1.0, "Linear RoPE scaling.", "-s", "--rope-scale", gt=0)
-    ntk_scale: float = setting(1.0, "NTK RoPE scaling.", "-A", gt=0)
-    rope_base: float = setting(0.0, "RoPE base frequency. 0: the model's own.", ge=0)
+    scale: float = setting(1.0, "Linear RoPE scaling factor.", "-s", "--rope-scale", gt=0)
+    ntk_scale: float = setting(1.0, "NTK-aware RoPE scaling factor (alpha).", "-A", gt=0)
+    rope_base: float = setting(0.0, "RoPE base frequency (theta). 0: the model's own.", ge=0)
     backend: Literal["auto", "llama.cpp", "exllamav2", "transformers"] = setting(
-        "auto", "The runtime. `sessions doctor` shows what auto would choose."
+        "auto", "The inference back end. `sessions doctor` shows what auto would choose."
     )
     device: Literal["auto", "cpu", "cuda"] = setting(
-        "auto", "Where the model runs. cuda fails rather than run on the CPU."
+        "auto", "The device to run on. cuda fails instead of falling back to the CPU."
     )
-    slots: int = setting(4, "Conversations generating at once; the rest wait.", ge=1, le=256)
+    slots: int = setting(
+        4,
+        "Sequences decoded in one batch, each with its own KV cache. Further requests queue.",
+        ge=1,
+        le=256,
+    )
     cache_dir: Path | None = setting(
-        None, "Folder for what can be rebuilt. Default: the user's cache folder."
+        None,
+        "Folder for converted models, saved KV caches and tuning results. "
+        "Default: the user's cache folder.",
     )
     threads: int = setting(
-        0, "Threads that generate. 0: the cores that this process may use.", ge=0, le=512
+        0, "CPU threads for inference. 0: the cores that this process may use.", ge=0, le=512
     )
-    batch_size: int = setting(512, "The most prompt tokens in one step.", ge=1, le=65536)
+    batch_size: int = setting(512, "Maximum prefill tokens in one forward pass.", ge=1, le=65536)
     cache_type: str = setting(
         "f16",
-        "Number format of the attention cache: f16, q8 or q4; for ExLlamaV2 also q6; "
+        "Data type of the KV cache: f16, q8 or q4; for ExLlamaV2 also q6; "
         "for llama.cpp also bf16, f32, q5_1, q5_0 and q4_1. Transformers uses the model's own.",
+        "--kv-cache-type",
     )
     tensor_split: tuple[float, ...] = setting(
         (),
-        "Each GPU's part of the model, such as 18,24: GiB of weights, which llama.cpp takes as "
-        "proportions. Default: automatic.",
+        "GiB of weights on each GPU, such as 18,24. llama.cpp takes them as proportions. "
+        "Default: automatic.",
     )
     quantize: Literal["auto", "nf4", "int8", "none"] = setting(
-        "auto", "Transformers: number format of the weights. auto is nf4 on a GPU, else none."
+        "auto", "Weight quantisation. auto: nf4 on a GPU, none on a CPU.", backend="transformers"
     )
-    eight: bool = setting(False, "Transformers: int8 in place of NF4.", "-f")
-    remote: bool = setting(False, "Transformers: run the code that a model brings.", "-r")
+    eight: bool = setting(
+        False, "Make --quantize auto choose int8 instead of nf4.", "-f", backend="transformers"
+    )
+    remote: bool = setting(
+        False,
+        "Run custom Python code from the model's repository.",
+        "-r",
+        "--trust-remote-code",
+        backend="transformers",
+    )
     convert_to: Literal["q8_0", "f16"] = setting(
-        "q8_0", "llama.cpp: number format of a checkpoint converted to GGUF."
+        "q8_0", "Weight type when a checkpoint is converted to GGUF.", backend="llama.cpp"
     )
-    gpu_layers: int = setting(-1, "llama.cpp: layers on the GPU. -1: all.", ge=-1, le=65536)
+    gpu_layers: int = setting(
+        -1, "Layers to offload to the GPU. -1: all.", backend="llama.cpp", ge=-1, le=65536
+    )
     batch_threads: int = setting(
-        0, "llama.cpp: threads for steps of several tokens. 0: as --threads.", ge=0, le=512
+        0,
+        "CPU threads for prefill and batched decoding. 0: the same as --threads.",
+        backend="llama.cpp",
+        ge=0,
+        le=512,
     )
     flash_attention: Literal["auto", "on", "off"] = setting(
-        "auto", "llama.cpp: flash attention. On a CPU, auto is as measured here."
+        "auto",
+        "Use flash attention. On a CPU, auto times both modes at the first start.",
+        backend="llama.cpp",
     )
-    mmap: bool = setting(True, "llama.cpp: map the model's file into memory instead of copying it.")
-    mlock: bool = setting(False, "llama.cpp: keep the model from being swapped out.")
-    row_split: bool = setting(False, "llama.cpp: split over GPUs by rows instead of layers.")
+    mmap: bool = setting(
+        True, "Memory-map the model file instead of reading it into RAM.", backend="llama.cpp"
+    )
+    mlock: bool = setting(
+        False, "Lock the model in RAM, so that it is never swapped out.", backend="llama.cpp"
+    )
+    row_split: bool = setting(
+        False, "Split the model across GPUs by rows instead of layers.", backend="llama.cpp"
+    )
     numa: Literal["off", "distribute", "isolate", "numactl"] = setting(
-        "off", "llama.cpp: thread placement on a NUMA machine."
+        "off", "Thread placement on a NUMA machine.", backend="llama.cpp"
     )
-    kv_offload: bool = setting(True, "llama.cpp: keep the attention cache on the GPU.")
+    kv_offload: bool = setting(True, "Keep the KV cache on the GPU.", backend="llama.cpp")
 
     @property
     def cache_folder(self) -> Path:
@@ -99,92 +146,131 @@ class ModelSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(ModelSettings):
-    """What the engine needs beside the model."""
+    """Adds the local engine's settings: KV cache tiers, prefetch and scheduling."""
 
     state_ram: float = setting(
         -1.0,
-        "MB of RAM for attention state that has left the slots. "
+        "MB of RAM for KV caches that were evicted from their slots. "
         "-1: an eighth of the memory, up to 8,000. 0: off.",
+        "--kv-cache-ram",
         ge=-1,
     )
-    state_disk: float = setting(8000.0, "MB of the cache folder for attention state. 0: off.", ge=0)
-    state_writes: float = setting(
-        8000.0, "MB of attention state written in any hour, beside the saving at shutdown.", ge=0
+    state_disk: float = setting(
+        8000.0, "MB of disk for KV caches, in the cache folder. 0: off.", "--kv-cache-disk", ge=0
     )
-    read_ahead: bool = setting(True, "In idle time, read what the next prompts will start with.")
-    draft: bool = setting(True, "Guess tokens from the context, and check several in a step.")
+    state_writes: float = setting(
+        8000.0,
+        "MB of KV cache that may be written to disk in any hour, not counting shutdown.",
+        "--kv-cache-writes",
+        ge=0,
+    )
+    read_ahead: bool = setting(
+        True, "While idle, prefill the known prefix of each conversation's next prompt.", "--prefetch"
+    )
+    draft: bool = setting(
+        True,
+        "Speculative decoding by prompt lookup, which needs no draft model.",
+        "--speculative-decoding",
+    )
     chunk: int = setting(
-        0, "Prompt tokens in a step that others wait for. 0: as measured here.", ge=0
+        0,
+        "Prefill chunk size in tokens, for prefetch and while other requests are decoding. "
+        "0: tune at the first start.",
+        "--prefill-chunk",
+        ge=0,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class UpstreamSettings(EngineSettings):
-    """For handing generation to another server."""
+    """Adds the settings for generating on an upstream server instead of the local engine."""
 
     upstream: str = setting(
-        "", "The URL of a vLLM or llama-server that generates. -m then gives only the tokenizer."
+        "",
+        "URL of a vLLM or llama-server to generate on. "
+        "--model then supplies only the tokenizer and chat template.",
     )
-    upstream_command: str = setting("", "Starts that server, which ends with this service.")
+    upstream_command: str = setting(
+        "", "A command that starts the upstream server, which is stopped with this service."
+    )
     upstream_key: str = setting("", "The upstream's API key.")
-    upstream_key_file: Path | None = setting(None, "A file with that key.")
+    upstream_key_file: Path | None = setting(None, "A file that holds the upstream's API key.")
     upstream_header: str = setting(
-        "X-Session-ID", "The header that tells a router a conversation's opaque id."
+        "X-Session-ID", "Header that carries an opaque conversation id, for sticky routing."
     )
     upstream_timeout: float = setting(
-        300.0, "Seconds for which the upstream may be silent, its queue included.", gt=0, le=1e6
+        300.0,
+        "Seconds to wait for data from the upstream, including time in its queue.",
+        gt=0,
+        le=1e6,
     )
     upstream_retry: float = setting(
-        30.0, "Seconds for which a failure before the first text is retried.", ge=0
+        30.0, "Seconds to keep retrying an upstream request that fails before any text.", ge=0
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(UpstreamSettings):
-    """What the service needs beside the engine."""
+    """All settings. Adds those of the HTTP server and the stored conversations."""
 
-    model_name: str = setting("", "The `model` of replies. Default: from the model.", "-a")
+    model_name: str = setting(
+        "", "The model name that replies report. Default: derived from --model.", "-a"
+    )
     ip: str = setting("127.0.0.1", "The address to listen on.", "--host")
-    port: int = setting(8013, "The port to listen on. 0: any free one.", ge=0, le=65535)
+    port: int = setting(8013, "The port to listen on. 0: any free port.", ge=0, le=65535)
     ws_port: int | None = setting(
         None,
-        "A port for ExLlamaV2's websocket protocol, such as 7862. Default: off.",
+        "Also serve ExLlamaV2's websocket API on this port, such as 7862. Default: off.",
         ge=0,
         le=65535,
     )
     data_dir: Path | None = setting(
-        None, "Folder for the conversations. Default: the user's data folder."
+        None, "Folder for the conversation database. Default: the user's data folder."
     )
-    template: str = setting("model", "The format of a conversation that names none.")
-    template_dir: Path | None = setting(None, "A folder of further formats, as TOML files.")
+    template: str = setting(
+        "model", "Default prompt template for conversations. model: the model's chat template."
+    )
+    template_dir: Path | None = setting(None, "Folder of extra prompt templates, as TOML files.")
     legacy: bool = setting(
-        False, "As the older servers: default affixes, and status 200 for an unknown uuid."
+        False,
+        "Behave like the older servers: the USER:/ASSISTANT: template by default, "
+        "and status 200 for an unknown uuid.",
     )
     api_key: tuple[str, ...] = setting(
-        (), "KEY, or NAME=KEY to give it conversations of its own. Repeatable."
+        (), "Require an API key: KEY, or NAME=KEY. Each name has its own conversations. Repeatable."
     )
-    api_key_file: Path | None = setting(None, "A file with one such key on each line.")
+    api_key_file: Path | None = setting(None, "A file with one KEY or NAME=KEY on each line.")
     expire_after: str = setting(
         "", "Delete conversations unchanged for this long, such as 30d or 12h. Default: never."
     )
-    allow_origin: tuple[str, ...] = setting((), "A web origin that may call. Repeatable.")
-    allow_host: tuple[str, ...] = setting((), "A further Host name to answer to. Repeatable.")
-    max_body_bytes: int = setting(10 * 2**20, "Limit: size of a request body.", ge=1)
-    max_nesting: int = setting(64, "Limit: depth of JSON nesting.", ge=5, le=200)
-    max_messages: int = setting(10_000, "Limit: messages in one request.", ge=1)
-    max_stops: int = setting(64, "Limit: entries in a stop list.", ge=0)
-    max_stop_length: int = setting(1024, "Limit: characters in a stop string.", ge=1)
-    max_constraint_bytes: int = setting(2**16, "Limit: size of a schema, regex or grammar.", ge=1)
-    max_completions: int = setting(16, "Limit: completions of one prompt (n).", ge=1)
-    max_uuid_length: int = setting(256, "Limit: characters in a uuid.", ge=36)
-    max_metadata_bytes: int = setting(16 * 2**10, "Limit: size of a message's metadata.", ge=0)
-    max_waiting_per_conversation: int = setting(
-        16, "Limit: requests waiting for one conversation.", ge=0
+    allow_origin: tuple[str, ...] = setting(
+        (), "A web origin that may call the API from a browser (CORS). Repeatable."
     )
-    max_waiting: int = setting(256, "Limit: requests waiting in all.", ge=0, le=10_000)
-    generation: dict[str, Any] = field(
+    allow_host: tuple[str, ...] = setting(
+        (), "An extra name to accept in the Host header. Repeatable."
+    )
+    max_body_bytes: int = setting(10 * 2**20, "Maximum size of a request body.", ge=1)
+    max_nesting: int = setting(64, "Maximum depth of JSON nesting.", ge=5, le=200)
+    max_messages: int = setting(10_000, "Maximum messages in one request.", ge=1)
+    max_stops: int = setting(64, "Maximum entries in a list of stop sequences.", ge=0)
+    max_stop_length: int = setting(1024, "Maximum characters in a stop string.", ge=1)
+    max_constraint_bytes: int = setting(
+        2**16, "Maximum size of a JSON schema, regex or grammar.", ge=1
+    )
+    max_completions: int = setting(16, "Maximum completions of one prompt (n).", ge=1)
+    max_uuid_length: int = setting(256, "Maximum characters in a conversation's uuid.", ge=36)
+    max_metadata_bytes: int = setting(16 * 2**10, "Maximum size of a message's metadata.", ge=0)
+    max_waiting_per_conversation: int = setting(
+        16, "Maximum queued requests for one conversation.", ge=0
+    )
+    max_waiting: int = setting(256, "Maximum queued requests in total.", ge=0, le=10_000)
+    generation: dict[str, Any] = field(  # `setting` cannot take a mutable default.
         default_factory=dict,
-        metadata={"description": "Defaults for the generation fields, as JSON.", "aliases": ()},
+        metadata={
+            "description": 'Default sampling parameters, as JSON such as {"temperature": 0.7}.',
+            "aliases": (),
+            "backend": None,
+        },
     )
 
     @property
@@ -195,17 +281,21 @@ class Settings(UpstreamSettings):
 
     @property
     def expiry(self) -> timedelta | None:
-        """Raises ValueError for what is no length of time."""
-        if self.expire_after.strip().lower() in ("", "0", "off", "never"):
+        """`expire_after` as a duration, or None for never. Raises ValueError if it is invalid."""
+        text = self.expire_after.strip().lower()
+        if text in ("", "0", "off", "never"):
             return None
-        found = re.fullmatch(r"(\d{1,4}(?:\.\d+)?) ?([a-z]+)", self.expire_after.strip().lower())
-        # A lone "m" could be months, and a wrong guess would delete everything.
-        units = [u for u in _UNITS if found and found[2] != "m" and u.startswith(found[2])]
-        if not (found and units and float(found[1])):
-            raise ValueError("should be a number and s, min, h, d or w, such as 30d")
-        return timedelta(**{units[0]: float(found[1])})
+        if found := re.fullmatch(r"(\d{1,4}(?:\.\d+)?) ?([a-z]+)", text):
+            amount = float(found[1])
+            abbreviation = found[2]
+            units = [unit for unit in _TIME_UNITS if unit.startswith(abbreviation)]
+            # A lone "m" may mean months, and reading it as minutes would delete everything.
+            if amount and units and abbreviation != "m":
+                return timedelta(**{units[0]: amount})
+        raise ValueError("should be a number and s, min, h, d or w, such as 30d")
 
 
 def _from_systemd(variable: str) -> Path | None:
+    """The first folder in one of systemd's colon-separated variables."""
     folder = os.environ.get(variable, "").partition(":")[0]
     return Path(folder) if folder else None

@@ -49,6 +49,36 @@ def test_flags(flags, expected):
     assert from_flags(*flags.split()) == Settings(**expected)
 
 
+@pytest.mark.parametrize(
+    "alias, name, value",
+    [
+        ("context-length", "length", 64),
+        ("kv-cache-type", "cache_type", "q8"),
+        ("kv-cache-ram", "state_ram", 100),
+        ("kv-cache-disk", "state_disk", 200),
+        ("kv-cache-writes", "state_writes", 300),
+        ("prefill-chunk", "chunk", 32),
+        ("trust-remote-code", "remote", "true"),
+    ],
+)
+def test_an_alias_is_a_flag_a_variable_and_a_key(tmp_path, alias, name, value):
+    expected = from_flags(f"--{name}", str(value))
+    assert expected != Settings()
+    assert from_flags(f"--{alias}", str(value)) == expected
+    assert from_flags(**{"SESSIONS_" + alias.upper().replace("-", "_"): str(value)}) == expected
+    (file := tmp_path / "a.toml").write_text(f"{alias} = {value!r}")
+    assert from_flags("--config", str(file)) == expected
+
+
+@pytest.mark.parametrize(
+    "alias, name", [("prefetch", "read_ahead"), ("speculative_decoding", "draft")]
+)
+def test_an_alias_of_a_switch_turns_it_off_and_on(alias, name):
+    off = {f"SESSIONS_{alias.upper()}": "off"}
+    assert from_flags(f"--no-{alias}") == from_flags(**off) == Settings(**{name: False})
+    assert from_flags(f"--{alias}", **off) == Settings()
+
+
 def test_every_setting_is_a_variable_too():
     def text(value):
         return "" if value is None or value == () else str(value)
