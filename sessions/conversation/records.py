@@ -1,4 +1,4 @@
-"""The values that the store keeps."""
+"""The records that the conversation layer passes around: conversations, messages and replies."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,17 +14,21 @@ Overflow = Literal["truncate", "error"]
 
 
 def time_text(utc: datetime) -> str:
-    """Text that sorts by time."""
+    """Format a UTC time as ISO 8601 of fixed width, so that text order is time order."""
     return utc.replace(tzinfo=None).isoformat(timespec="microseconds") + "Z"
 
 
 def timestamp(offset: timedelta = timedelta()) -> str:
+    """The present time plus `offset`, as the database stores it."""
     return time_text(datetime.now(UTC) + offset)
 
 
 @dataclass(frozen=True)
 class ConversationId:
-    """Names a conversation. `7` and `"7"` are the same one; replies echo `uuid` as it came."""
+    """Identifies a conversation by its owner (an API key's name) and its uuid.
+
+    `7` and `"7"` identify the same conversation. `uuid` keeps its type so that replies can echo it.
+    """
 
     uuid: str | int
     owner: str = DEFAULT_OWNER
@@ -35,23 +39,25 @@ class ConversationId:
 
 
 class Message(NamedTuple):
+    """One message of a conversation. `id` is 0 and `created` is empty until it is stored."""
+
     role: Role
     content: str
     name: str | None = None
     position: int = 0
-    """Orders a conversation's messages. Replaced system messages can have negative ones."""
+    """The order within the conversation. System messages put in front can be negative."""
     tool_calls: Sequence[Json] | None = None
-    """In OpenAI's shape."""
+    """The calls that an assistant message makes, in OpenAI's format."""
     tool_call_id: str | None = None
     id: int = 0
     created: str = ""
     metadata: Any = None
     query_id: int | None = None
-    """Of a reply: the query that was sent for it."""
+    """On a reply: the id of the user message that it answers."""
     stats: dict[str, Any] | None = None
     reasoning: str | None = None
     response: Json | None = None
-    """Of the last message of a stored OpenAI response: its `id`, `body` and `window_start`."""
+    """On the last message of a stored OpenAI response: its `id`, `body` and `window_start`."""
 
     def as_json(self) -> dict[str, Any]:
         """The message as the native API shows it, without the fields that are None."""
@@ -73,7 +79,11 @@ class Message(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Affixes:
-    """A prompt format made of strings. The fields are the keys of a template file."""
+    """A prompt format given as the strings that surround each message.
+
+    The field names are the keys of a template file and of the API. The `repr` is hashed into
+    `Window.key`, so renaming the class or a field resets every stored context window.
+    """
 
     prefix: str = "USER: "
     infix: str = "\n"
@@ -87,24 +97,29 @@ class Affixes:
 
 @dataclass(frozen=True)
 class Format:
+    """How a conversation is rendered into a prompt: a template's name and its affixes."""
+
     template: str
     affixes: Affixes | None = None
-    """None stands for the chat template of whichever model is served."""
+    """None means the chat template of whichever model is being served."""
 
 
 @dataclass(frozen=True)
 class Window:
-    """Where the last prompt's history began, and the date that its template saw."""
+    """A conversation's context window, stored so that the next prompt has the same prefix."""
 
     start: int | None
-    """A position, or None while nothing has been dropped."""
+    """The position of the oldest message kept, or None while no message has been dropped."""
     date: str
+    """The date that the chat template is given."""
     key: str
-    """Stands for the format and model that it was worked out for."""
+    """A hash of the format and model. The window is valid only while they are unchanged."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
+    """A stored conversation without its messages. `settings` holds its sampling parameters."""
+
     uuid: str
     format: Format
     settings: dict[str, Any]
@@ -128,6 +143,8 @@ class Conversation:
 
 
 class PutResult(NamedTuple):
+    """The outcome of PUT /prompt. `created` is false if the uuid already existed."""
+
     uuid: str | int
     created: bool
 

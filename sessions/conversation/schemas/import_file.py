@@ -1,4 +1,4 @@
-"""Reading a file of conversations: an export, or one in OpenAI's or ShareGPT's style."""
+"""Parsing a file for `sessions import`: an export, or OpenAI or ShareGPT conversations."""
 
 import io
 import json
@@ -40,9 +40,9 @@ from sessions.sampling_params import SamplingFields
 from sessions.validation import Fields, Integer, fold_case, whole_characters
 
 VERSION = 1
-"""Of an exported record."""
+"""The version of the export format."""
 
-_ROLES = {
+_ROLE_ALIASES = {
     "developer": "system",
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "bing", "bard"), "assistant"),
@@ -72,30 +72,33 @@ def _utc(time: datetime) -> str:
         raise ValueError("should be a time after the year 1") from None
 
 
-def _own_id(id: object) -> int:
-    """0 for another program's kind of id, such as text or a number of 19 digits."""
+def _usable_id(id: object) -> int:
+    """A message's id, or 0 (assign a new one) for a foreign id such as text or 19 digits."""
     return id if type(id) is int and 0 < id <= 2**52 else 0
 
 
+def _role(name: object) -> object:
+    role = fold_case(name)
+    return _ROLE_ALIASES.get(str(role), role)
+
+
 _Time = Annotated[datetime, AfterValidator(_utc)]
-_Id = Annotated[Integer, Field(ge=-(2**53), le=2**53)]
+_SafeInteger = Annotated[Integer, Field(ge=-(2**53), le=2**53)]
 
 
 class _Response(Fields):
     id: str
-    window_start: _Id | None = None
+    window_start: _SafeInteger | None = None
     body: dict[str, Any]
 
 
 class _Message(MessageBody):
-    role: Annotated[
-        Role, BeforeValidator(lambda name: _ROLES.get(str(fold_case(name)), fold_case(name)))
-    ] = Field(validation_alias=AliasChoices("role", "from"))
+    role: Annotated[Role, BeforeValidator(_role)] = Field(validation_alias=AliasChoices("role", "from"))
     content: Text = Field("", validation_alias=AliasChoices("content", "value", "text"))
-    id: Annotated[int, BeforeValidator(_own_id)] = 0
-    position: _Id | None = None
+    id: Annotated[int, BeforeValidator(_usable_id)] = 0
+    position: _SafeInteger | None = None
     created: _Time | None = None
-    query_id: _Id | None = None
+    query_id: _SafeInteger | None = None
     stats: dict[str, str | int | float] | None = None
     response: _Response | None = None
 
@@ -145,7 +148,7 @@ class _Format(Fields):
 
 
 class _Window(Fields):
-    start: _Id | None = None
+    start: _SafeInteger | None = None
     date: str
     key: str
 
@@ -180,7 +183,7 @@ class _Record(Fields):
 
     @field_validator("version")
     @classmethod
-    def _known(cls, version: int) -> int:
+    def _is_known_version(cls, version: int) -> int:
         if version > VERSION:
             raise ValueError("is that of a newer release: upgrade chat-sessions")
         return version

@@ -1,1 +1,1 @@
-"""The SQLite database. No other package knows SQL."""
+"""The conversation store on SQLite. No other package contains SQL."""

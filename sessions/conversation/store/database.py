@@ -1,4 +1,4 @@
-"""The SQLite file: opening it, its connections and its transactions."""
+"""Opening the SQLite file, with its connection pool and transactions."""
 
 import errno
 import os
@@ -15,22 +15,27 @@ from sessions.conversation.store.migrations import migrations
 from sessions.errors import Busy, DiskFull, RetryableStartError, StartError
 
 FILE_NAME = "sessions.db"
-_MOST_READERS = 8
-# A used-up quota or a limit on file size shows as a failed write.
-_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
-_LOCK_SECONDS = 2  # A server that was just killed may not quite be gone.
+_MAX_READERS = 8
+# SQLite reports an exhausted quota or a file size limit as a failed write.
+_DISK_FULL_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
+_LOCK_SECONDS = 2  # A server that was just killed may still hold the folder's lock.
 
 
 class DatabaseFile:
-    """Lends out a few connections: one for each of the server's threads would be hundreds."""
+    """The database file with a small connection pool, shared by hundreds of request threads."""
 
     def __init__(self, folder: Path, *, serving: bool = True) -> None:
-        """Unless `serving`, it works beside a server, and takes the folder only to migrate it."""
+        """Create or open the database, and migrate it.
+
+        With `serving`, the folder stays locked until `close`. Without, it is locked only during a
+        migration, so that a command can run beside a server.
+        """
         self.path = folder / FILE_NAME
         self._folder_lock: BaseFileLock | None = None
         self._idle: list[Database] = []
-        self._readers = threading.Semaphore(_MOST_READERS)
-        self._writer = threading.Lock()  # SQLite's own wait for a writer sleeps and is not fair.
+        self._readers = threading.Semaphore(_MAX_READERS)
+        # Writers queue here, because SQLite's busy handler polls and is not fair.
+        self._writer = threading.Lock()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if serving:
@@ -43,27 +48,21 @@ class DatabaseFile:
                 self._migrate(db)
         except (OSError, sqlite3.Error) as error:
             reason = error.strerror if isinstance(error, OSError) else error
-            code = getattr(error, "sqlite_errorcode", 0)
-            no_room = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT)
-            passes = no_room or code in (
-                *_NO_ROOM,
-                sqlite3.SQLITE_BUSY,
-                sqlite3.SQLITE_IOERR_SHMOPEN,
-            )
-            raise (RetryableStartError if passes else StartError)(
+            kind = RetryableStartError if _is_temporary(error) else StartError
+            raise kind(
                 f"Cannot keep conversations in {self.path}: {reason}. "
-                "Mend that, or give another folder with --data-dir."
+                "Fix that, or give another folder with --data-dir."
             ) from None
 
     @contextmanager
     def reading(self) -> Iterator[Database]:
-        """One consistent view."""
+        """A read transaction, which sees one consistent snapshot."""
         with self._readers, self._transaction("BEGIN") as db:
             yield db
 
     @contextmanager
     def writing(self) -> Iterator[Database]:
-        """All or nothing, and on the disk when it ends. Never held across generation."""
+        """A write transaction, durable once the block ends. Never hold it while generating."""
         with self._writer, self._transaction("BEGIN IMMEDIATE") as db:
             yield db
 
@@ -80,7 +79,7 @@ class DatabaseFile:
                 db.execute(begin)
                 yield db
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode in _NO_ROOM:
+            if error.sqlite_errorcode in _DISK_FULL_CODES:
                 raise DiskFull("The disk is full, so nothing was stored. Free some room.") from None
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
                 raise Busy("Another program has locked the database. Try again.") from None
@@ -110,6 +109,14 @@ class DatabaseFile:
                 held.callback(_lock_folder(self.path.parent).release)
             db.enable_wal()
             migrations.apply(db)
+
+
+def _is_temporary(error: OSError | sqlite3.Error) -> bool:
+    """Whether a later start may succeed: the disk is full, or the database is locked."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    codes = (*_DISK_FULL_CODES, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR_SHMOPEN)
+    return getattr(error, "sqlite_errorcode", None) in codes
 
 
 def _lock_folder(folder: Path) -> BaseFileLock:

@@ -1,4 +1,4 @@
-"""One conversation's messages, read and changed inside one transaction."""
+"""Reading and changing one conversation's messages inside a transaction."""
 
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
@@ -12,38 +12,45 @@ from sessions.conversation.records import Conversation, ConversationId, Message,
 from sessions.conversation.store import rows
 from sessions.errors import Conflict, NotFound
 
-_FIRST, _LAST = -(2**63), 2**63 - 1
-_MESSAGE_OVERHEAD = 8  # Characters that even an empty message is taken to cost.
+_MIN_POSITION = -(2**63)
+_MAX_POSITION = 2**63 - 1
+_MESSAGE_OVERHEAD = 8  # Characters counted for each message's markup, even if it is empty.
 
 
 class History:
-    def __init__(self, db: Database, conversation: Conversation, end: int = _LAST) -> None:
-        """Messages from the position `end` on are out of sight."""
-        self._db, self._end = db, end
+    """A read-only view of one conversation, valid until its transaction ends."""
+
+    def __init__(self, db: Database, conversation: Conversation, end: int = _MAX_POSITION) -> None:
+        """The view hides the messages from position `end` on."""
+        self._db = db
+        self._end = end
         self.conversation = conversation
         with closing(self.read()) as messages:
             self.system = leading_system(messages)
-        self._after_system = self.system[-1].position + 1 if self.system else _FIRST
+        self._after_system = self.system[-1].position + 1 if self.system else _MIN_POSITION
 
     def read(
         self, start: int | None = None, order: str = "ASC", count: int = -1, *, whole: bool = True
     ) -> Generator[Message, None, None]:
-        """Unless `whole`, a message has only what a prompt needs."""
+        """Yield up to `count` messages (-1: all) whose position is at least `start`.
+
+        With `whole=False`, only the fields that a prompt needs are read.
+        """
         columns = rows.MESSAGE_COLUMNS if whole else rows.PROMPT_COLUMNS
         to_message = rows.to_message if whole else rows.to_prompt_message
         found = self._db.execute(
             f"SELECT {columns} FROM messages"
             " WHERE conversation_id = ? AND position >= ? AND position < ?"
             f" ORDER BY position {order} LIMIT ?",
-            (self.conversation.id, _FIRST if start is None else start, self._end, count),
+            (self.conversation.id, _MIN_POSITION if start is None else start, self._end, count),
         )
         with closing(found):
             yield from map(to_message, found)
 
     def newest(self, start: int | None, characters: int) -> tuple[list[Message], bool]:
-        """The newest messages from `start` on, oldest first, and whether they are all of them.
+        """Read backwards until `characters` are exceeded and a user message is reached.
 
-        Reading ends at a user message once `characters` are passed.
+        Returns the messages, oldest first, and whether they go all the way back to `start`.
         """
         found: list[Message] = []
         since = self._after_system if start is None else start
@@ -60,6 +67,7 @@ class History:
         return list(self.read(self._after_system, "DESC", count))[::-1]
 
     def page(self, start: int | None, count: int) -> list[Message]:
+        """Up to `count` messages from position `start` on."""
         return list(self.read(start, "ASC", count))
 
     def since(self, start: int) -> list[Message]:
@@ -67,7 +75,9 @@ class History:
         return self.system + self.page(max(start, self._after_system), -1)
 
     def first_in(self, window: Window) -> Message | None:
-        return next(iter(self.page(max(self._after_system, _start_of(window)), 1)), None)
+        """The oldest message in `window`, not counting the leading system messages."""
+        found = self.page(max(self._after_system, _window_start(window)), 1)
+        return found[0] if found else None
 
     def message(self, message_id: int) -> Message:
         if not (found := self._find("id = ?", message_id)):
@@ -80,6 +90,7 @@ class History:
         return found
 
     def awaits_reply(self) -> bool:
+        """Whether the newest message, ignoring system messages, is from a user or a tool."""
         with closing(self.read(self._after_system, "DESC", whole=False)) as messages:
             return next((m.role for m in messages if m.role != "system"), None) in ("user", "tool")
 
@@ -89,73 +100,87 @@ class History:
 
     def before(self, position: int) -> "History":
         """The conversation as it would be without the messages from `position` on."""
-        whole, sql = (
-            self.conversation,
-            "SELECT count(*) FROM messages WHERE conversation_id = ? AND position >= ?",
-        )
+        whole = self.conversation
+        sql = "SELECT count(*) FROM messages WHERE conversation_id = ? AND position >= ?"
         hidden = self._db.execute(sql, (whole.id, position)).fetchone()[0]
-        window = whole.window if _start_of(whole.window) < position else None
+        window = whole.window if _window_start(whole.window) < position else None
         shorter = replace(whole, message_count=whole.message_count - hidden, window=window)
         return History(self._db, shorter, position)
 
     def _find(self, condition: str, value: object) -> Message | None:
         sql = f"SELECT {rows.MESSAGE_COLUMNS} FROM messages WHERE conversation_id = ?"
         found = self._db.execute(f"{sql} AND {condition} LIMIT 1", (self.conversation.id, value))
-        return next(map(rows.to_message, found.fetchall()), None)
+        row = found.fetchone()
+        return rows.to_message(row) if row else None
 
 
 class Editor(History):
-    """For one change: what it has read of the conversation is not brought up to date."""
+    """A `History` that can write. Use it for one change: its attributes are not refreshed."""
 
     def append(self, messages: Iterable[Message], start: int | None = None) -> list[Message]:
+        """Store `messages` at the end, or from position `start` on. Returns them with their ids."""
         numbered = enumerate(messages, self.next_position() if start is None else start)
         self._update()
         return [self._insert(message._replace(position=at)) for at, message in numbered]
 
     def add_turn(self, query: Message | None, reply: Reply, window: Window) -> Reply:
-        """Returns the reply with the ids."""
-        at = self.next_position()
-        query_id = self._insert(query._replace(position=at)).id if query else None
-        return self._add_reply(replace(reply, query_id=query_id), at + bool(query), window)
+        """Store a query and its reply. Returns the reply with both message ids."""
+        position = self.next_position()
+        query_id = None
+        if query:
+            query_id = self._insert(query._replace(position=position)).id
+            position += 1
+        return self._add_reply(replace(reply, query_id=query_id), position, window)
 
     def replace_reply(self, old: Message, reply: Reply, window: Window) -> Reply:
         self._delete([old])
         return self._add_reply(replace(reply, query_id=old.query_id), old.position, window)
 
     def edit(self, message_id: int, changes: dict[str, Any]) -> Message:
+        """Change a message's `content` or `metadata`."""
         old = self.message(message_id)
         new = old._replace(**changes)
         sql = "UPDATE messages SET content = ?, metadata = ? WHERE id = ?"
         self._db.execute(sql, (new.content, rows.to_json(new.metadata), new.id))
-        self._changed([old] if new.content != old.content else [])
+        self._note_change([old] if new.content != old.content else [])
         return new
 
     def remove(self, messages: Sequence[Message]) -> list[int]:
         self._delete(messages)
-        self._changed(messages)
+        self._note_change(messages)
         return [message.id for message in messages]
 
     def undo(self) -> list[int]:
-        """The leading system messages stay, so one undo too many costs no persona."""
+        """Remove the last message, and its query if it is a reply. Returns the removed ids.
+
+        The leading system messages stay, so that one undo too many cannot lose the system prompt.
+        """
         last = self.last(1)
         query = self._find("id = ?", last[0].query_id) if last else None
         return self.remove([query, *last] if query else last)
 
     def describe(self, conversation: Conversation, system: Sequence[Message]) -> None:
-        """The same persona again changes nothing, so a PUT at each start keeps the window."""
+        """Update a resumed conversation's settings and, if given, its leading system messages.
 
-        def essence(messages: Sequence[Message]) -> list[object]:
+        An unchanged system prompt is left alone, so that a bot which sends it at every start keeps
+        its context window and KV cache.
+        """
+
+        def comparable(messages: Sequence[Message]) -> list[object]:
             return [(m.content, m.name, rows.to_json(m.metadata)) for m in messages]
 
         self._update(**rows.settings_columns(conversation))
-        if system and essence(system) != essence(self.system):
+        if system and comparable(system) != comparable(self.system):
             self._delete(self.system)
             rest = self.page(None, 1)
             self.append(system, rest[0].position - len(system) if rest else 0)
             self._update(window_key=None)
 
     def drop_response(self, last: Message) -> bool:
-        """Its messages go too, unless later ones build on them. Returns whether none is left."""
+        """Delete the stored response that ends at `last`. Returns whether no message is left.
+
+        The response's messages are deleted too, unless later messages build on them.
+        """
         if last.position + 1 < self.next_position():
             self._db.execute("UPDATE messages SET response = NULL WHERE id = ?", (last.id,))
             return False
@@ -165,7 +190,10 @@ class Editor(History):
         return len(own) == self.conversation.message_count
 
     def fork(self, to: ConversationId, at: int | None) -> None:
-        """The copy keeps the window, and so starts from the same cached state."""
+        """Copy the conversation, up to and including the message with the id `at` if given.
+
+        The copy keeps the context window, so its prompts reuse the original's KV cache.
+        """
         if rows.find_conversation(self._db, to):
             raise Conflict("That uuid is taken. Choose another, or leave it out.", field="uuid")
         source = self if at is None else self.before(self.message(at).position + 1)
@@ -176,11 +204,17 @@ class Editor(History):
         self._update(**rows.window_columns(window))
         return replace(reply, reply_id=self._insert(reply.message(position)).id)
 
-    def _changed(self, messages: Sequence[Message]) -> None:
-        """A change after the window's start keeps it, and with it the state up to the change."""
-        start = _start_of(self.conversation.window)
-        is_earlier = any(message.position <= start for message in messages)
-        self._update(**{"window_key": None} if is_earlier else {})
+    def _note_change(self, messages: Sequence[Message]) -> None:
+        """Mark the conversation as updated, after `messages` were edited or removed.
+
+        The context window is reset only by a change at or before its start. Keeping it otherwise
+        keeps the KV cache valid up to the changed message.
+        """
+        start = _window_start(self.conversation.window)
+        if any(message.position <= start for message in messages):
+            self._update(window_key=None)
+        else:
+            self._update()
 
     def _insert(self, message: Message) -> Message:
         return rows.insert_message(self._db, self.conversation.id, message)
@@ -193,6 +227,7 @@ class Editor(History):
 
 
 def leading_system(messages: Iterable[Message]) -> list[Message]:
+    """The system messages at the start of `messages`, which form the system prompt."""
     return list(takewhile(lambda message: message.role == "system", messages))
 
 
@@ -204,17 +239,20 @@ def insert_copy(
     *,
     keep_ids: bool = False,
 ) -> None:
-    """Each reply still points to its query, under whichever id that gets."""
+    """Insert a conversation with its messages, which get new ids unless `keep_ids` is set.
+
+    Each reply's `query_id` follows its query to the new id.
+    """
 
     def renumbered() -> Generator[Message, None, None]:
         new_ids: dict[int | None, int] = {}
-        for unused, message in enumerate(messages, rows.highest_id(db, "messages") + 1):
+        for next_id, message in enumerate(messages, rows.highest_id(db, "messages") + 1):
             query_id = new_ids.get(message.query_id) if message.query_id else None
-            new_ids[message.id] = message.id if keep_ids else unused
+            new_ids[message.id] = message.id if keep_ids else next_id
             yield message._replace(id=new_ids[message.id], query_id=query_id)
 
     rows.insert_messages(db, rows.insert_conversation(db, owner, conversation), renumbered())
 
 
-def _start_of(window: Window | None) -> int:
-    return _FIRST if window is None or window.start is None else window.start
+def _window_start(window: Window | None) -> int:
+    return _MIN_POSITION if window is None or window.start is None else window.start

@@ -1,4 +1,4 @@
-"""The schema, as its history. Only ever append: a released function must not change."""
+"""The database schema, as migrations. Only append: never change or rename a released one."""
 
 from sqlite_utils import Database, Migrations
 

@@ -1,4 +1,4 @@
-"""Conversations in SQLite, one row per message. Each method is one transaction."""
+"""The store, which is the rest of the service's entry point to the database."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,8 +16,12 @@ from sessions.errors import NotFound, UnknownConversation
 
 T = TypeVar("T")
 
+_END_OF_TIME = "~"  # Sorts after every timestamp.
+
 
 class Store:
+    """The conversations in one data folder. Each method is one transaction."""
+
     def __init__(self, folder: Path) -> None:
         self._file = DatabaseFile(folder)
         self.path = self._file.path
@@ -27,26 +31,29 @@ class Store:
 
     @contextmanager
     def history(self, conversation_id: ConversationId) -> Iterator[History]:
+        """A snapshot of one conversation, readable until the block ends."""
         with self._file.reading() as db:
-            yield History(db, _existing(db, conversation_id))
+            yield History(db, _require_conversation(db, conversation_id))
 
     def recent(
         self, owner: str, count: int, before: search.Cursor | None = None, words: str = ""
     ) -> list[search.Listed]:
-        """Last used first. With `words`, only those that have a message with them all."""
-        page = owner, count, before or ("~", 0)
+        """A page of conversations, last used first. `words` must all be in one message."""
+        cursor = before or (_END_OF_TIME, 0)
+        distinct_words = list(dict.fromkeys(words.replace("\0", " ").split()))
         with self._file.reading() as db:
-            if wanted := list(dict.fromkeys(words.replace("\0", " ").split())):
-                return search.search(db, *page, wanted)
-            return search.recent(db, *page)
+            if distinct_words:
+                return search.search(db, owner, count, cursor, distinct_words)
+            return search.recent(db, owner, count, cursor)
 
     def unchanged_since(self, cutoff: str) -> list[ConversationId]:
+        """The conversations of all owners that were last updated before the time `cutoff`."""
         with self._file.reading() as db:
             found = db.execute("SELECT uuid, owner FROM conversations WHERE updated < ?", (cutoff,))
             return [ConversationId(*row) for row in found]
 
     def check_idempotency_key(self, owner: str, idempotency_key: IdempotencyKey | None) -> None:
-        """As `idempotency.check`, which each change repeats in its own transaction."""
+        """Detect a retry before any work is done. Each write checks again in its transaction."""
         if idempotency_key:
             with self._file.reading() as db:
                 idempotency.check(db, owner, idempotency_key)
@@ -62,7 +69,7 @@ class Store:
     ) -> PutResult:
         """Create, replace or resume a conversation.
 
-        `describe` gets the conversation that is resumed, if one is, and gives the one to store.
+        `describe` receives the resumed conversation, or None, and returns the record to store.
         """
         with self._file.writing() as db:
             old = rows.find_conversation(db, conversation_id)
@@ -88,10 +95,10 @@ class Store:
         apply: Callable[[Editor], T],
         idempotency_key: IdempotencyKey | None,
     ) -> T:
-        """What `apply` returns is kept as JSON, for a retry."""
+        """Run `apply` on a conversation. Under an idempotency key, its result is stored too."""
         with self._file.writing() as db:
             idempotency.check(db, conversation_id.owner, idempotency_key)
-            result = apply(Editor(db, _existing(db, conversation_id)))
+            result = apply(Editor(db, _require_conversation(db, conversation_id)))
             idempotency.keep(db, conversation_id, idempotency_key, result)
             return result
 
@@ -100,9 +107,9 @@ class Store:
         conversation_id: ConversationId,
         idempotency_key: IdempotencyKey | None = None,
         *,
-        before: str = "~",
+        before: str = _END_OF_TIME,
     ) -> None:
-        """`before` spares a conversation that was changed since then."""
+        """Delete a conversation, but only if it was last updated before the time `before`."""
         with self._file.writing() as db:
             idempotency.check(db, conversation_id.owner, idempotency_key)
             sql = "DELETE FROM conversations WHERE owner = ? AND uuid = ? AND updated < ?"
@@ -115,35 +122,40 @@ class Store:
     def up_to_response(self, owner: str, id: str) -> Iterator[tuple[History, Message]]:
         """The history that ends with a stored response, and that last message."""
         with self._file.reading() as db:
-            editor, last = _response(db, owner, id)
+            editor, last = _find_response(db, owner, id)
             yield editor.before(last.position + 1), last
 
     def add_response(
         self, own: ConversationId, previous: str | None, format: Format, messages: Sequence[Message]
     ) -> None:
-        """Goes on from `previous`: in its conversation if that ends there, or else in `own`."""
+        """Store the messages of an OpenAI response that continues the response `previous`.
+
+        They are appended to the conversation of `previous` if that still ends there. Otherwise they
+        go into a new conversation `own`, which starts as a fork if there is a `previous`.
+        """
         with self._file.writing() as db:
             if previous is None:
                 new = Conversation(uuid=str(own.uuid), format=format, settings={})
                 insert_copy(db, own.owner, new, messages)
                 return
-            editor, last = _response(db, own.owner, previous)
+            editor, last = _find_response(db, own.owner, previous)
             if last.position + 1 < editor.next_position():
                 editor.fork(own, last.id)
-                editor = Editor(db, _existing(db, own))
+                editor = Editor(db, _require_conversation(db, own))
             editor.append(messages)
 
     def delete_response(self, owner: str, id: str) -> ConversationId | None:
-        """Returns its conversation, if that is gone with it."""
+        """Delete a stored response. Returns its conversation's id if that was deleted too."""
         with self._file.writing() as db:
-            editor, last = _response(db, owner, id)
+            editor, last = _find_response(db, owner, id)
             if not editor.drop_response(last):
                 return None
             rows.delete_conversation(db, editor.conversation.id)
             return ConversationId(editor.conversation.uuid, owner)
 
 
-def _response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:
+def _find_response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:
+    """The conversation that holds a stored response, and the response's last message."""
     found = db.execute(
         "SELECT uuid, messages.id FROM messages CROSS JOIN conversations"
         " WHERE response IS NOT NULL AND json_extract(response, '$.id') = ?"
@@ -152,11 +164,11 @@ def _response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:
     ).fetchone()
     if not found:
         raise NotFound("There is no stored response with that id.")
-    editor = Editor(db, _existing(db, ConversationId(found[0], owner)))
+    editor = Editor(db, _require_conversation(db, ConversationId(found[0], owner)))
     return editor, editor.message(found[1])
 
 
-def _existing(db: Database, conversation_id: ConversationId) -> Conversation:
+def _require_conversation(db: Database, conversation_id: ConversationId) -> Conversation:
     if not (conversation := rows.find_conversation(db, conversation_id)):
         raise UnknownConversation(conversation_id.uuid)
     return conversation
