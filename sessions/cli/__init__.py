@@ -1,4 +1,4 @@
-"""The `sessions` command. It imports nothing heavy until a command runs."""
+"""The `sessions` command. Each subcommand imports what it needs when it runs, so --help is fast."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import click
 
-from sessions.cli import model_tools as tools
+from sessions.cli import model_tools
 from sessions.cli.options import CONTEXT, given_flags, with_settings
 from sessions.cli.terminal import commands as terminal
 from sessions.config.settings import Settings
@@ -18,7 +18,8 @@ from sessions.errors import StartError
 def serve(settings: Settings) -> None:
     """Serve conversations over HTTP.
 
-    Each flag is also a SESSIONS_* variable and a key of the --config file.
+    Each flag is also an environment variable and a key of the --config file: --data-dir is
+    SESSIONS_DATA_DIR and data_dir.
     """
     from sessions.web.server.gunicorn import run
 
@@ -27,9 +28,9 @@ def serve(settings: Settings) -> None:
 
 @with_settings
 def doctor(settings: Settings) -> None:
-    """Show what is installed, the devices, and the back end that a model would get.
+    """Show the installed packages, the devices, and the back end chosen for a model.
 
-    It takes the flags of serve, and downloads no weights.
+    Takes the same flags as serve, and downloads no weights.
     """
     from sessions.cli.doctor import report
 
@@ -38,10 +39,10 @@ def doctor(settings: Settings) -> None:
 
 
 def backup(settings: Settings, file: Path, force: bool) -> None:
-    """Copy the conversations to FILE, also while the service runs."""
+    """Copy the conversation database to FILE. This is safe while the service runs."""
     from sessions.conversation.store.backup import back_up
 
-    click.echo(f"Wrote {_counted(back_up(settings.data_folder, file, force=force))} to {file}.")
+    click.echo(f"Wrote {_count_phrase(back_up(settings.data_folder, file, force=force))} to {file}.")
 
 
 def export_(settings: Settings, file: Path | None, owner: str | None, force: bool) -> None:
@@ -57,15 +58,15 @@ def export_(settings: Settings, file: Path | None, owner: str | None, force: boo
         partial.open("wb") as out,
     ):
         count = export(settings.data_folder, out, owner)
-    click.echo(f"Wrote {_counted(count)} to {file}.")
+    click.echo(f"Wrote {_count_phrase(count)} to {file}.")
 
 
 def import_(
     settings: Settings, file: BinaryIO, owner: str | None, if_taken: Any, as_json: bool
 ) -> None:
-    """Store all of FILE's conversations, or none.
+    """Import the conversations in FILE. If any is invalid, none is stored.
 
-    FILE is an export, or JSON or JSON Lines in OpenAI's or ShareGPT's style. - is standard input.
+    FILE is an export, or JSON or JSON Lines in OpenAI or ShareGPT format. - is standard input.
     """
     from sessions.conversation.schemas import import_file
     from sessions.conversation.store.export import import_all
@@ -75,12 +76,16 @@ def import_(
         stored, skipped = import_all(settings.data_folder, records, if_taken)
     except (StartError, OSError, UnicodeError) as error:
         raise StartError(f"{str(error).rstrip('.')}. Nothing was imported.") from None
-    report = f"Imported {_counted(stored)}" + (f", and skipped {skipped}." if skipped else ".")
-    click.echo(json.dumps({"imported": stored, "skipped": skipped}) if as_json else report)
+    if as_json:
+        click.echo(json.dumps({"imported": stored, "skipped": skipped}))
+    elif skipped:
+        click.echo(f"Imported {_count_phrase(stored)}, and skipped {skipped}.")
+    else:
+        click.echo(f"Imported {_count_phrase(stored)}.")
 
 
 def install(settings: Settings, user: bool, unit_dir: Path | None, force: bool) -> None:
-    """Write a systemd unit that serves with these flags, and print the next command."""
+    """Write a systemd unit that serves with these flags, and print the commands that start it."""
     from sessions.cli import install_service
 
     config = click.get_current_context().params["config"]
@@ -90,37 +95,37 @@ def install(settings: Settings, user: bool, unit_dir: Path | None, force: bool) 
         click.echo(line)
 
 
-def _counted(conversations: int) -> str:
-    return f"{conversations} conversation{'s' * (conversations != 1)}"
+def _count_phrase(conversations: int) -> str:
+    return "1 conversation" if conversations == 1 else f"{conversations} conversations"
 
 
 _PATH = click.Path(path_type=Path)
 _FORCE = click.Option(["--force"], is_flag=True, help="Replace an existing file.")
 _INSTALL = with_settings(
     install,
-    click.Option(["--user"], is_flag=True, help="A unit for your own account, without sudo."),
-    click.Option(["--unit-dir"], type=_PATH, metavar="DIR", help="Write it here instead."),
+    click.Option(["--user"], is_flag=True, help="Write a user unit, which needs no sudo."),
+    click.Option(["--unit-dir"], type=_PATH, metavar="DIR", help="Write the unit to this folder."),
     _FORCE,
 )
 _EXPORT = with_settings(
     export_,
     click.Argument(["file"], type=_PATH, required=False),
-    click.Option(["--owner"], metavar="NAME", help="Only those of this key name."),
+    click.Option(["--owner"], metavar="NAME", help="Export only this API key name's conversations."),
     _FORCE,
     only={"data_dir"},
 )
 _IMPORT = with_settings(
     import_,
     click.Argument(["file"], type=click.File("rb")),
-    click.Option(["--owner"], metavar="NAME", help="Give them all to this key name."),
+    click.Option(["--owner"], metavar="NAME", help="Assign all conversations to this API key name."),
     click.Option(
         ["--if-taken"],
         type=click.Choice(["fail", "skip", "replace"], case_sensitive=False),
         default="fail",
         show_default=True,
-        help="What to do where a uuid exists.",
+        help="What to do when a conversation's uuid already exists.",
     ),
-    click.Option(["as_json", "--json"], is_flag=True, help="Report as JSON."),
+    click.Option(["as_json", "--json"], is_flag=True, help="Print the counts as JSON."),
     only={"data_dir", "template", "template_dir"},
 )
 _COMMANDS = [
@@ -130,8 +135,8 @@ _COMMANDS = [
     with_settings(backup, click.Argument(["file"], type=_PATH), _FORCE, only={"data_dir"}),
     _EXPORT,
     _IMPORT,
-    *tools.COMMANDS,
-    click.Group("service", [_INSTALL], help="Run under systemd."),
+    *model_tools.COMMANDS,
+    click.Group("service", [_INSTALL], help="Set up the service under systemd."),
 ]
 
 

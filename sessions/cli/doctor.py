@@ -1,4 +1,4 @@
-"""What `sessions doctor` prints."""
+"""The report of `sessions doctor`: packages, devices and the choice of back end."""
 
 import platform
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ _PACKAGES = (
 
 
 def report(settings: UpstreamSettings) -> Iterator[str]:
+    """Yield the report line by line, so that the first lines show even if a later check fails."""
     yield "Installed"
     yield f"  Python: {platform.python_version()}"
     for package in _PACKAGES.split():
@@ -32,11 +33,11 @@ def report(settings: UpstreamSettings) -> Iterator[str]:
         yield f"  Only its tokenizer, of {len(load_tokenizer(settings))} tokens, and its template."
         yield f"  Back end: the upstream at {settings.upstream}, which is checked at the start."
     else:
-        yield from (f"  {line}" for line in _choice(settings))
+        yield from (f"  {line}" for line in _backend_choice(settings))
 
 
 def device_in_use(settings: ModelSettings) -> str:
-    """What `--device auto` comes to now, unless that is a GPU of another make."""
+    """Resolve `--device auto` to cpu or cuda. It stays auto for a GPU that is not NVIDIA's."""
     from sessions.backends.llama_cpp.library import gpu_support
 
     if settings.device != "auto":
@@ -63,7 +64,7 @@ def _devices() -> Iterator[str]:
         yield f"ExLlamaV2: {_exllama_problem() or 'can run'}"
 
 
-def _choice(settings: ModelSettings) -> Iterator[str]:
+def _backend_choice(settings: ModelSettings) -> Iterator[str]:
     path = find_model(settings.model, weights=False)
     for backend, reason in choices(path, settings):
         problem = _exllama_problem() if backend == EXLLAMA else None
@@ -72,8 +73,8 @@ def _choice(settings: ModelSettings) -> Iterator[str]:
 
             try:
                 check_convertible(path)
-            except UnsupportedModel as declined:
-                problem = str(declined).removesuffix(".")
+            except UnsupportedModel as error:
+                problem = str(error).removesuffix(".")
         if not problem:
             yield f"Back end: {backend}, as {reason}."
             return

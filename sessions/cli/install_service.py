@@ -1,4 +1,4 @@
-"""Writing a systemd unit for this installation."""
+"""`sessions service install`, which writes a systemd unit for this installation."""
 
 import glob
 import json
@@ -12,13 +12,14 @@ from pathlib import Path
 
 from sessions.backends.loader import find_adapters
 from sessions.cli.doctor import device_in_use
-from sessions.config.loading import named_by, named_in
-from sessions.config.settings import Settings
+from sessions.config.loading import names_in_environ, names_in_file
+from sessions.config.settings import Settings, flag_of
 from sessions.errors import StartError
 from sessions.shipped import shipped
 
-_HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # By ProtectHome and PrivateTmp.
-_KEYS = ("api_key", "upstream_key")
+# The system unit's ProtectHome and PrivateTmp hide these from the service.
+_HIDDEN_FOLDERS = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
+_SECRET_SETTINGS = ("api_key", "upstream_key")
 
 
 def install(
@@ -30,14 +31,14 @@ def install(
     folder: Path | None,
     force: bool,
 ) -> Iterator[str]:
-    """Write the unit, and yield what to tell the person."""
-    given = {*flags, *named_by(os.environ)}  # The unit will not have this shell's variables.
-    for name in given & set(_KEYS):
-        flag = f"--{name.replace('_', '-')}-file"
+    """Write the unit, and yield the lines to print."""
+    # The service will not inherit this shell's variables, so they become flags too.
+    given = {*flags, *names_in_environ(os.environ)}
+    if secrets := sorted(given.intersection(_SECRET_SETTINGS)):
+        flag = flag_of(f"{secrets[0]}_file")
         raise StartError(f"Anyone can read a unit. Put the key in a file, and give {flag}.")
     config = config or os.environ.get("SESSIONS_CONFIG")
-    own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "systemd/user"
-    path = (folder or (own if user else Path("/etc/systemd/system"))) / "sessions.service"
+    path = (folder or _unit_folder(user=user)) / "sessions.service"
     text = _unit(settings, given, Path(config).expanduser() if config else None, user=user)
     try:
         if path.exists() and path.read_text(errors="replace") != text and not force:
@@ -47,58 +48,100 @@ def install(
     except OSError as error:
         raise StartError(f"Cannot write {path}: {error.strerror}. Use sudo, or --user.") from None
     yield f"Wrote {path}. Next:"
-    systemctl = "systemctl --user" if user else "sudo systemctl"
-    if not user and "sessions" not in (account.pw_name for account in pwd.getpwall()):
-        yield "  sudo useradd --system --home-dir /nonexistent --shell /usr/sbin/nologin sessions"
-    for owned in () if user else filter(None, (settings.data_dir, settings.cache_dir)):
-        yield f"  sudo install -d -m 700 -o sessions {shlex.quote(str(owned.absolute()))}"
-    yield f"  {systemctl} daemon-reload && {systemctl} enable sessions"
-    yield f"  {systemctl} restart sessions"
+    for command in _next_commands(settings, user=user):
+        yield f"  {command}"
+
+
+def _unit_folder(*, user: bool) -> Path:
     if user:
-        yield "  loginctl enable-linger   # to keep it running after you log out"
+        return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "systemd/user"
+    return Path("/etc/systemd/system")
+
+
+def _next_commands(settings: Settings, *, user: bool) -> Iterator[str]:
+    if not user:
+        if "sessions" not in (account.pw_name for account in pwd.getpwall()):
+            yield "sudo useradd --system --home-dir /nonexistent --shell /usr/sbin/nologin sessions"
+        for folder in _written_folders(settings):
+            yield f"sudo install -d -m 700 -o sessions {shlex.quote(str(folder))}"
+    systemctl = "systemctl --user" if user else "sudo systemctl"
+    yield f"{systemctl} daemon-reload && {systemctl} enable sessions"
+    yield f"{systemctl} restart sessions"
+    if user:
+        yield "loginctl enable-linger   # to keep it running after you log out"
 
 
 def _unit(settings: Settings, given: set[str], config: Path | None, *, user: bool) -> str:
-    values: dict[str, object] = {name: getattr(settings, name) for name in sorted(given)}
-    for name in _KEYS:
-        values.pop(f"{name}_file", None)  # It becomes a credential.
-    in_file = named_in(config) if config else set()
-    if not settings.upstream and ("device" in given or "device" not in in_file):
-        values["device"] = device_in_use(settings)
-    # As flags, since the service has another home and working folder than this shell.
-    paths = {name: getattr(settings, name) for name in ("data_dir", "cache_dir", "template_dir")}
-    model, adapters = Path(settings.model).expanduser(), find_adapters(settings.lora)
-    paths |= {"config": config, "model": model if os.path.exists(model) else None}  # noqa: PTH110
-    values |= {name: path for name, path in paths.items() if path}
-    if adapters:
-        values["lora"] = tuple(f"{name}={path.absolute()}" for name, path in adapters.items())
-    written = [path for path in (settings.data_dir, settings.cache_dir) if path]
-    read = [Path(sys.prefix), Path(sys.base_prefix), shipped("templates").parent]
-    for path in filter(None, (config, settings.template_dir, paths["model"], *adapters.values())):
-        read += _with_parts(path)
-
-    program = [sys.executable, "-P", "-m", "sessions", "serve"]
-    command = " ".join(_word(word).replace("$", "$$") for word in [*program, *_arguments(values)])
-    lines = [f"ExecStart={command}"]
-    for name in _KEYS:
+    """The shipped unit, with this installation's command, credentials and bind mounts."""
+    arguments = _arguments(_flag_values(settings, given, config))
+    command = [sys.executable, "-P", "-m", "sessions", "serve", *arguments]
+    lines = ["ExecStart=" + " ".join(_quote(word).replace("$", "$$") for word in command)]
+    for name in _SECRET_SETTINGS:
         if file := getattr(settings, f"{name}_file"):
-            place = str(file.absolute()).replace("%", "%%")
-            lines.append(f"LoadCredential={name.replace('_', '-')}:{place}")
-    text = (shipped("systemd") / f"sessions{'-user' if user else ''}.service").read_text()
-    if not user:
-        hidden = sorted(
-            {str(p.absolute()) for p in read if any(map(p.absolute().is_relative_to, _HIDDEN))}
-        )
-        lines += [f"BindReadOnlyPaths={_word(path)}" for path in hidden]
-        lines += [f"BindPaths={_word(str(path.absolute()))}" for path in written]
-        if hidden or written:  # Nothing can be mounted below a folder that is made inaccessible.
-            text = text.replace("ProtectHome=yes", "ProtectHome=tmpfs")
+            source = str(file.absolute()).replace("%", "%%")
+            lines.append(f"LoadCredential={name.replace('_', '-')}:{source}")
+    template = "sessions-user.service" if user else "sessions.service"
+    text = (shipped("systemd") / template).read_text()
+    if not user and (mounts := _bind_mounts(settings, config)):
+        lines += mounts
+        # ProtectHome=yes makes the folders inaccessible, and nothing can be mounted below those.
+        text = text.replace("ProtectHome=yes", "ProtectHome=tmpfs")
+    # Drop the shipped unit's opening comment and its example credential.
     text = re.sub(r"^(#.*install.*|LoadCredential=.*)\n", "", text, flags=re.M)
     return re.sub(r"^ExecStart=.*", lambda _: "\n".join(lines), text, flags=re.M)
 
 
-def _with_parts(path: Path) -> list[Path]:
-    """With a split GGUF file's other parts, and whatever links among them lead to."""
+def _flag_values(settings: Settings, given: set[str], config: Path | None) -> dict[str, object]:
+    """The settings that the unit passes as flags."""
+    values: dict[str, object] = {name: getattr(settings, name) for name in sorted(given)}
+    for name in _SECRET_SETTINGS:
+        values.pop(f"{name}_file", None)  # A key file is passed as a systemd credential.
+    # Pin the device, so that a start before the GPU is ready is retried and does not use the CPU.
+    in_file = names_in_file(config) if config else set()
+    if not settings.upstream and ("device" in given or "device" not in in_file):
+        values["device"] = device_in_use(settings)
+    # Paths become absolute flags, as the service has another home and working folder.
+    paths = {
+        "data_dir": settings.data_dir,
+        "cache_dir": settings.cache_dir,
+        "template_dir": settings.template_dir,
+        "config": config,
+        "model": _local_model(settings),
+    }
+    values |= {name: path for name, path in paths.items() if path}
+    if adapters := find_adapters(settings.lora):
+        values["lora"] = tuple(f"{name}={path.absolute()}" for name, path in adapters.items())
+    return values
+
+
+def _local_model(settings: Settings) -> Path | None:
+    """The model's path, or None for a Hugging Face id."""
+    path = Path(settings.model).expanduser()
+    return path if os.path.exists(path) else None  # noqa: PTH110
+
+
+def _written_folders(settings: Settings) -> list[Path]:
+    return [folder.absolute() for folder in (settings.data_dir, settings.cache_dir) if folder]
+
+
+def _bind_mounts(settings: Settings, config: Path | None) -> list[str]:
+    """The unit's lines that let the service reach its files from inside the sandbox."""
+    needed = [Path(sys.prefix), Path(sys.base_prefix), shipped("templates").parent]
+    adapters = find_adapters(settings.lora).values()
+    for path in (config, settings.template_dir, _local_model(settings), *adapters):
+        if path:
+            needed += _files_to_mount(path)
+    hidden = sorted({str(path.absolute()) for path in needed if _is_hidden(path)})
+    read_only = [f"BindReadOnlyPaths={_quote(path)}" for path in hidden]
+    return read_only + [f"BindPaths={_quote(str(path))}" for path in _written_folders(settings)]
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(path.absolute().is_relative_to(folder) for folder in _HIDDEN_FOLDERS)
+
+
+def _files_to_mount(path: Path) -> list[Path]:
+    """`path`, the other shards if it is a split GGUF file, and the targets of their symlinks."""
     pattern = re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-*", glob.escape(path.name))
     parts = list(path.iterdir() if path.is_dir() else path.parent.glob(pattern))
     links = [part.resolve() for part in (path, *parts) if part.is_symlink()]
@@ -108,7 +151,7 @@ def _with_parts(path: Path) -> list[Path]:
 def _arguments(values: Mapping[str, object]) -> Iterator[str]:
     for name, value in values.items():
         flag = name.replace("_", "-")
-        if isinstance(value, bool) and name != "remote":
+        if isinstance(value, bool) and name != "remote":  # --remote has no --no- form.
             yield f"--{flag}" if value else f"--no-{flag}"
             continue
         for item in value if isinstance(value, tuple) else [value]:
@@ -116,8 +159,8 @@ def _arguments(values: Mapping[str, object]) -> Iterator[str]:
             yield f"--{flag}={json.dumps(item) if isinstance(item, dict) else item}"
 
 
-def _word(text: str) -> str:
-    """Quoted as systemd reads it."""
+def _quote(text: str) -> str:
+    """Quote one word for a unit file."""
     text = text.replace("%", "%%")
     if re.fullmatch(r"[\w%@=:,./+-]+", text):
         return text

@@ -1,4 +1,4 @@
-"""The tools' command lines. What they need is imported only when one runs."""
+"""The commands of the model tools. Each imports its libraries only when it runs."""
 
 import os
 from collections.abc import Iterator
@@ -13,15 +13,17 @@ from sessions.cli.options import CONTEXT, given_flags, with_settings
 from sessions.config.settings import ModelSettings, Settings
 from sessions.errors import StartError
 
-_BATCH = 16
+_HUMANEVAL_SLOTS = 16
 
 
 def _path(typed: str) -> Path:
-    return Path(os.path.expanduser(typed))  # noqa: PTH111  # Path's own raises on an unknown user.
+    # Path.expanduser raises for an unknown user.
+    return Path(os.path.expanduser(typed))  # noqa: PTH111
 
 
 @contextmanager
-def _explaining() -> Iterator[None]:
+def _one_line_errors() -> Iterator[None]:
+    """Report a missing package or a bad file as one line, without a traceback."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -36,18 +38,21 @@ def _explaining() -> Iterator[None]:
 
 
 @click.command(context_settings=CONTEXT)
-@click.option("-m", "--model", type=_path, required=True, metavar="DIR", help="The folder.")
-@click.option("-d", "--delete", is_flag=True, help="Delete the originals once all have passed.")
+@click.option("-m", "--model", type=_path, required=True, metavar="DIR", help="The model or adapter folder.")
+@click.option("-d", "--delete", is_flag=True, help="Delete the originals once every file is verified.")
 @click.option(
     "--dtype",
     type=click.Choice(["float16", "bfloat16", "keep"], case_sensitive=False),
     default="float16",
     show_default=True,
-    help="What floating-point tensors become.",
+    help="Data type of the floating-point tensors in the output.",
 )
 def to_safetensors(model: Path, delete: bool, dtype: str) -> None:
-    """Convert a folder's pytorch_model.bin, its shards, or adapter_model.bin."""
-    with _explaining():
+    """Convert PyTorch .bin weights to safetensors.
+
+    Reads a folder's pytorch_model.bin, its shards, or adapter_model.bin.
+    """
+    with _one_line_errors():
         from sessions.model_tools.to_safetensors import convert
 
         for line in convert(model, dtype, delete=delete):
@@ -55,23 +60,24 @@ def to_safetensors(model: Path, delete: bool, dtype: str) -> None:
 
 
 @click.command(context_settings=CONTEXT)
-@click.option("-m", "--model", required=True, help="The base: a hub id or a folder.")
-@click.option("-l", "--lora", type=_path, required=True, metavar="DIR", help="A PEFT folder.")
-@click.option("-o", "--output", type=_path, default="./out", show_default=True, metavar="DIR")
+@click.option("-m", "--model", required=True, help="The base model: a Hugging Face id or a folder.")
+@click.option("-l", "--lora", type=_path, required=True, metavar="DIR", help="The LoRA adapter, as a PEFT folder.")
+@click.option("-o", "--output", type=_path, default="./out", show_default=True, metavar="DIR", help="Folder for the merged model.")
 @click.option(
     "-r",
     "--remote",
+    "--trust-remote-code",
     type=bool,
     default=False,
     is_flag=False,  # Existing scripts write `-r True`.
     flag_value=True,
     metavar="[BOOL]",
-    help="Run the code that the model brings.",
+    help="Run custom Python code from the model's repository.",
 )
-@click.option("--force", is_flag=True, help="Merge although the adapter names another base.")
+@click.option("--force", is_flag=True, help="Merge even if the adapter names another base model.")
 def merge_lora(model: str, lora: Path, output: Path, remote: bool, force: bool) -> None:
-    """Write a model with an adapter merged into its weights."""
-    with _explaining():
+    """Merge a LoRA adapter into a model's weights, and save the result."""
+    with _one_line_errors():
         from sessions.model_tools.merge_lora import merge
 
         base = ModelSettings(model=model, remote=remote)
@@ -89,49 +95,51 @@ def humaneval(
     score: bool,
     **sampling: Any,
 ) -> None:
-    """Write completions for HumanEval's problems, going on from what the output has.
+    """Generate completions for the HumanEval benchmark.
 
-    It runs 16 at once unless --slots is given.
+    Resumes from the samples already in the output file. Decodes 16 sequences at once unless
+    --slots is given.
     """
-    with _explaining():
+    with _one_line_errors():
         from sessions.model_tools import humaneval, humaneval_files, humaneval_scoring
         from sessions.sampling_params import SamplingFields
 
         given = SamplingFields.parse(sampling, settings).given()
-        every = humaneval_files.read_problems(problems, plus=plus)
+        all_problems = humaneval_files.read_problems(problems, plus=plus)
         if score:
-            humaneval_scoring.check(every, plus=plus)
-        settings = replace(settings, slots=settings.slots if "slots" in given_flags() else _BATCH)
-        click.echo(humaneval.run(settings, every, output, given, samples, limit))
+            humaneval_scoring.check(all_problems, plus=plus)
+        if "slots" not in given_flags():
+            settings = replace(settings, slots=_HUMANEVAL_SLOTS)
+        click.echo(humaneval.run(settings, all_problems, output, given, samples, limit))
         if score:
-            humaneval_scoring.score(every, output, plus=plus)
+            humaneval_scoring.score(all_problems, output, plus=plus)
 
 
-def _number(default: float, *flags: str) -> click.Option:
+def _sampling_option(default: float, description: str, *flags: str) -> click.Option:
     metavar = "N" if isinstance(default, int) else "X"
-    return click.Option(flags, default=default, show_default=True, metavar=metavar)
+    return click.Option(flags, default=default, show_default=True, metavar=metavar, help=description)
 
 
 _COUNT = click.IntRange(min=1)
 _HUMANEVAL = with_settings(
     humaneval,
     click.Option(
-        ["-n", "--samples"], type=_COUNT, default=1, help="For each problem. [default: 1]"
+        ["-n", "--samples"], type=_COUNT, default=1, help="Samples for each problem. [default: 1]"
     ),
-    click.Option(["-p", "--plus"], is_flag=True, help="HumanEval+, through evalplus."),
+    click.Option(["-p", "--plus"], is_flag=True, help="Use HumanEval+, which needs the evalplus extra."),
     click.Option(
-        ["-o", "--output"], type=_path, default="samples.jsonl", show_default=True, metavar="FILE"
+        ["-o", "--output"], type=_path, default="samples.jsonl", show_default=True, metavar="FILE", help="The JSON Lines file of samples."
     ),
     click.Option(
-        ["--problems"], type=_path, metavar="FILE", help="JSON Lines, or the same as .gz."
+        ["--problems"], type=_path, metavar="FILE", help="Read the problems from this JSON Lines file, which may be gzipped."
     ),
-    click.Option(["--limit"], type=_COUNT, help="Only the first problems."),
-    click.Option(["--score"], is_flag=True, help="Run the model's code, and print pass@k."),
-    _number(0.1, "-t", "--temperature"),
-    _number(384, "--max-new-tokens"),
-    _number(40, "--top-k"),
-    _number(0.75, "--top-p"),
-    _number(1.0, "--repetition-penalty"),
+    click.Option(["--limit"], type=_COUNT, metavar="N", help="Use only the first N problems."),
+    click.Option(["--score"], is_flag=True, help="Execute the generated code, and print pass@k."),
+    _sampling_option(0.1, "Sampling temperature.", "-t", "--temperature"),
+    _sampling_option(384, "Maximum tokens in a completion.", "--max-new-tokens"),
+    _sampling_option(40, "Top-k sampling.", "--top-k"),
+    _sampling_option(0.75, "Top-p (nucleus) sampling.", "--top-p"),
+    _sampling_option(1.0, "Repetition penalty. 1: off.", "--repetition-penalty"),
     only={setting.name for setting in fields(ModelSettings)},
 )
 

@@ -1,1 +1,1 @@
-"""Settings: what they are, where their values come from, and API keys."""
+"""The settings, the loading of their values, and API keys."""

@@ -1,4 +1,4 @@
-"""API keys. A key's name owns its conversations, so a key can be replaced without losing them."""
+"""API keys. Conversations belong to a key's name, so rotating the key does not lose them."""
 
 import hashlib
 import hmac
@@ -9,17 +9,20 @@ from sessions.errors import StartError
 
 DEFAULT_OWNER = "default"
 
-_NAMED = re.compile(r"([\w.-]+)=([^=].*)")  # A base64 key only ends in equals signs.
+# NAME=KEY. It does not match a bare base64 key, which has equals signs only at its end.
+_NAMED_KEY = re.compile(r"([\w.-]+)=([^=].*)")
 
 
 class ApiKeys:
+    """The accepted API keys and their owners. It is false when no key is configured."""
+
     def __init__(self, entries: Iterable[str]) -> None:
         """Each entry is KEY or NAME=KEY."""
         self._owners: dict[bytes, str] = {}
         for entry in entries:
-            named = _NAMED.fullmatch(entry)
+            named = _NAMED_KEY.fullmatch(entry)
             owner, key = named.groups() if named else (DEFAULT_OWNER, entry)
-            # The length also catches `NAME=$UNSET`, which would make a key of the name.
+            # Also refuse `NAME=`, as left by `NAME=$UNSET`: the name would become the key.
             if not re.fullmatch(r"[!-~]{12,}", key) or re.fullmatch(r"[\w.-]{,20}=", key):
                 raise StartError(
                     "An API key should be KEY or NAME=KEY, where KEY is at least 12 ASCII "
@@ -35,7 +38,7 @@ class ApiKeys:
         return bool(self._owners)
 
     def owner_of(self, key: str) -> str | None:
-        """Takes the same time whichever key matches, and however nearly."""
+        """The owner of `key`, or None. Compares in constant time, against timing attacks."""
         given = _digest(key)
         found = [
             owner for known, owner in self._owners.items() if hmac.compare_digest(known, given)

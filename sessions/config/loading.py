@@ -1,4 +1,4 @@
-"""Where settings come from: flags beat `SESSIONS_*` variables, which beat the TOML file."""
+"""Loading the settings: flags override `SESSIONS_*` variables, which override the TOML file."""
 
 import json
 import logging
@@ -6,18 +6,18 @@ import os
 import re
 import shlex
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter, ValidationError
 
 from sessions.config.api_keys import ApiKeys
-from sessions.config.settings import EngineSettings, Settings
+from sessions.config.settings import EngineSettings, Settings, flag_of
 from sessions.errors import InvalidRequest, StartError
 from sessions.sampling_params import SamplingFields
 from sessions.validation import first_problem, fold_case
@@ -25,17 +25,27 @@ from sessions.validation import first_problem, fold_case
 log = logging.getLogger(__name__)
 
 _PREFIX = "SESSIONS_"
-_OTHER_VARIABLES = ("CONFIG", "URL", "KEY")  # The last two are for the commands that call a server.
-_SHORTEST_CONTEXT = 16
-_SECRET = ("api_key", "upstream_key", "upstream_command")
-_ALSO_FOR_UPSTREAM = ("model", "length", "slots", "cache_dir", "read_ahead")
+# These variables are not settings. URL and KEY are read by the client.
+_OTHER_VARIABLES = ("CONFIG", "URL", "KEY")
+_NOT_NUMBERS = ("true", "false", "inf", "infinity", "nan")  # pydantic would accept these.
+_MIN_CONTEXT = 16
+_SECRET_SETTINGS = ("api_key", "upstream_key", "upstream_command")
+_USED_WITH_UPSTREAM = ("model", "length", "slots", "cache_dir", "read_ahead")
 _TYPES: dict[str, Any] = {field.name: field.type for field in fields(Settings)}
-_NAMES = {name: name for name in _TYPES} | {
-    alias[2:].replace("-", "_"): field.name
+_ALIASES = {
+    alias.removeprefix("--").replace("-", "_"): field.name
     for field in fields(Settings)
     for alias in field.metadata["aliases"]
     if alias.startswith("--")
 }
+_NAMES = {name: name for name in _TYPES} | _ALIASES
+
+
+class _Given(NamedTuple):
+    """A setting's raw value, and the flag, variable or file key that errors should name."""
+
+    value: object
+    source: str
 
 
 def load_settings(
@@ -43,60 +53,82 @@ def load_settings(
     file: str | None = None,
     environ: Mapping[str, str] = os.environ,
 ) -> Settings:
-    given: dict[str, tuple[object, str]] = {}  # Each value, and how to name its source.
-    if file := file or environ.get(f"{_PREFIX}CONFIG"):
-        for key, value in read_toml(_home(file)).items():
-            if not (name := _name(key)):
-                raise StartError(f"{file} has the unknown key {key!r}.{_did_you_mean(key)}")
-            given[name] = value, f"{key} in {file}"
-    for variable, text in environ.items():
-        key = variable.removeprefix(_PREFIX)
-        # An empty variable is unset, but for a key: that mistake must not leave the service open.
-        if key in (variable, *_OTHER_VARIABLES) or not (text or key.startswith("API_KEY")):
-            continue
-        if name := _name(key):
-            given[name] = text, variable
-        elif "KEY" in key:
-            raise StartError(f"{variable} is no setting.{_did_you_mean(key)}")
-        else:
-            log.warning("%s is no setting and has no effect.%s", variable, _did_you_mean(key))
-    for name, flag in (flags or {}).items():
-        given[name] = flag, "--" + name.replace("_", "-")
+    """Merge and validate the settings. A bad value raises a `StartError` that names its source."""
+    file = file or environ.get(f"{_PREFIX}CONFIG")
+    given = _from_file(file) if file else {}
+    given |= _from_environ(environ)
+    given |= {name: _Given(value, flag_of(name)) for name, value in (flags or {}).items()}
 
-    values = {name: _tidy(name, value, source) for name, (value, source) in given.items()}
-    try:
-        settings = TypeAdapter(Settings).validate_python(values)
-    except ValidationError as error:
-        field, problem = first_problem(error)
-        value, source = given[field.split("[")[0].split(".")[0]]
-        shown = "" if field.startswith(_SECRET) else f", not {value!r}"
-        raise StartError(f"{source} {problem}{shown}.") from None
-    if 0 < settings.length < _SHORTEST_CONTEXT:
-        raise StartError(f"{given['length'][1]} should be 0, or at least {_SHORTEST_CONTEXT}.")
-    try:
-        _ = settings.expiry
-    except ValueError as error:
-        raise StartError(f"{given['expire_after'][1]} {error}.") from None
-    _check_generation(settings)
-    settings = _with_upstream(_with_keys_from_files(settings, environ), environ)
-    if f"{_PREFIX}KEY" in environ and not settings.api_key:  # It must not look protected.
+    settings = _validate(given)
+    _check_sampling_defaults(settings)
+    settings = _with_keys_from_files(settings, environ)
+    settings = _with_upstream(settings, environ)
+    # Someone who mixes up the two variables would otherwise run an open service without knowing.
+    if f"{_PREFIX}KEY" in environ and not settings.api_key:
         raise StartError(
             f"{_PREFIX}KEY is a client's key. Give the service {_PREFIX}API_KEY too, or unset it."
         )
     return settings
 
 
-def named_by(environ: Mapping[str, str]) -> set[str]:
-    """The settings that variables give."""
+def _from_file(file: str) -> dict[str, _Given]:
+    given = {}
+    for key, value in read_toml(_expand_home(file)).items():
+        if not (name := _setting_name(key)):
+            raise StartError(f"{file} has the unknown key {key!r}.{_did_you_mean(key)}")
+        given[name] = _Given(value, f"{key} in {file}")
+    return given
+
+
+def _from_environ(environ: Mapping[str, str]) -> dict[str, _Given]:
+    given = {}
+    for variable, text in environ.items():
+        key = variable.removeprefix(_PREFIX)
+        if not variable.startswith(_PREFIX) or key in _OTHER_VARIABLES:
+            continue
+        # An empty variable counts as unset. But an empty or misspelt API key variable is an
+        # error, because ignoring it would leave the service open.
+        if not text and not key.startswith("API_KEY"):
+            continue
+        if name := _setting_name(key):
+            given[name] = _Given(text, variable)
+        elif "KEY" in key:
+            raise StartError(f"{variable} is no setting.{_did_you_mean(key)}")
+        else:
+            log.warning("%s is no setting and has no effect.%s", variable, _did_you_mean(key))
+    return given
+
+
+def _validate(given: Mapping[str, _Given]) -> Settings:
+    values = {name: _coerce(name, value, source) for name, (value, source) in given.items()}
+    try:
+        settings = TypeAdapter(Settings).validate_python(values)
+    except ValidationError as error:
+        field, problem = first_problem(error)
+        name = re.split(r"[.\[]", field)[0]  # `tensor_split[1]` is a part of `tensor_split`.
+        value, source = given[name]
+        shown = "" if name.startswith(_SECRET_SETTINGS) else f", not {value!r}"
+        raise StartError(f"{source} {problem}{shown}.") from None
+    if 0 < settings.length < _MIN_CONTEXT:
+        raise StartError(f"{given['length'].source} should be 0, or at least {_MIN_CONTEXT}.")
+    try:
+        _ = settings.expiry
+    except ValueError as error:
+        raise StartError(f"{given['expire_after'].source} {error}.") from None
+    return settings
+
+
+def names_in_environ(environ: Mapping[str, str]) -> set[str]:
+    """The names of the settings that environment variables set."""
     keys = (
         name.removeprefix(_PREFIX) for name in environ if name.startswith(_PREFIX) and environ[name]
     )
-    return {name for key in keys if (name := _name(key))}
+    return {name for key in keys if (name := _setting_name(key))}
 
 
-def named_in(file: Path) -> set[str]:
-    """The settings that a configuration file gives."""
-    return {name for key in read_toml(file) if (name := _name(key))}
+def names_in_file(file: Path) -> set[str]:
+    """The names of the settings that a configuration file sets."""
+    return set(_from_file(str(file)))
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -107,6 +139,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def _read_text(path: Path) -> str:
+    """Read UTF-8, or the UTF-16 with a byte order mark that Windows tools write."""
     try:
         data = path.read_bytes()
         return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
@@ -123,43 +156,54 @@ def _with_keys_from_files(settings: Settings, environ: Mapping[str, str]) -> Set
     if file and not keys:
         raise StartError(f"{file} holds no API key. Put one on each line.")
     settings = replace(settings, api_key=(*settings.api_key, *keys))
-    ApiKeys(settings.api_key)
+    ApiKeys(settings.api_key)  # Raises if a key is malformed.
     return settings
 
 
 def _credential(name: str, environ: Mapping[str, str]) -> Path | None:
-    """systemd's credential stands for a key file, which the service's user need not read."""
+    """The file of a systemd credential: a copy of a key file that only root may read."""
     folder = environ.get("CREDENTIALS_DIRECTORY")
     return Path(folder, name) if folder and Path(folder, name).exists() else None
 
 
 def _with_upstream(settings: Settings, environ: Mapping[str, str]) -> Settings:
-    """No message quotes a value, as any may hold a key."""
+    """Check and normalise the upstream settings. Errors quote no value: it may contain a key."""
     if not settings.upstream.strip():
         if settings.upstream_command:
             raise StartError("--upstream-command needs --upstream, the URL at which it listens.")
         return replace(settings, upstream="")
-    try:
-        if settings.upstream_command and not shlex.split(settings.upstream_command):
-            raise ValueError("no program")
-    except ValueError as error:
-        raise StartError(f"--upstream-command is no command line: {str(error).lower()}.") from None
-    file = _credential("upstream-key", environ) or settings.upstream_key_file
-    key = (_read_text(file) if file else settings.upstream_key).strip()
-    if not re.fullmatch(r"[!-~]+" if file else r"[!-~]*", key):
-        raise StartError(f"{file or '--upstream-key'} should hold one key, in ASCII with no space.")
-    if not re.fullmatch(r"[\w-]*", header := settings.upstream_header.strip(" :"), re.ASCII):
+    if settings.upstream_command:
+        _check_command(settings.upstream_command)
+    key = _upstream_key(settings, environ)
+    header = settings.upstream_header.strip(" :")
+    if not re.fullmatch(r"[\w-]*", header, re.ASCII):
         raise StartError("--upstream-header should be a header's name, such as X-Session-ID.")
     if settings.lora:
         raise StartError("With --upstream, adapters are the upstream's own. Leave out --lora.")
     for field in fields(EngineSettings):
-        if field.name not in _ALSO_FOR_UPSTREAM and getattr(settings, field.name) != field.default:
-            log.warning("--%s has no effect with --upstream.", field.name.replace("_", "-"))
+        if field.name not in _USED_WITH_UPSTREAM and getattr(settings, field.name) != field.default:
+            log.warning("%s has no effect with --upstream.", flag_of(field.name))
     return replace(settings, upstream=_base_url(settings), upstream_key=key, upstream_header=header)
 
 
+def _check_command(command: str) -> None:
+    try:
+        if not shlex.split(command):
+            raise ValueError("no program")
+    except ValueError as error:
+        raise StartError(f"--upstream-command is no command line: {str(error).lower()}.") from None
+
+
+def _upstream_key(settings: Settings, environ: Mapping[str, str]) -> str:
+    file = _credential("upstream-key", environ) or settings.upstream_key_file
+    key = (_read_text(file) if file else settings.upstream_key).strip()
+    if (file or key) and not re.fullmatch(r"[!-~]+", key):
+        raise StartError(f"{file or '--upstream-key'} should hold one key, in ASCII with no space.")
+    return key
+
+
 def _base_url(settings: Settings) -> str:
-    """People also give it without a scheme, or with OpenAI's /v1."""
+    """The upstream's root URL. The scheme may be missing, and OpenAI's /v1 may be added."""
     typed = settings.upstream.strip()
     with suppress(ValueError):
         url = urlsplit(typed if "://" in typed else f"http://{typed}")
@@ -171,7 +215,8 @@ def _base_url(settings: Settings) -> str:
     )
 
 
-def _name(key: str) -> str | None:
+def _setting_name(key: str) -> str | None:
+    """The setting that a file key or a variable without its prefix refers to."""
     return _NAMES.get(key.lower().replace("-", "_"))
 
 
@@ -180,21 +225,20 @@ def _did_you_mean(key: str) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def _home(path: str) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's raises on ~nobody
+def _expand_home(path: str) -> Path:
+    # Path.expanduser raises for an unknown user.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def _tidy(name: str, value: object, source: str) -> object:
-    """Turn what a flag, a variable or a loosely written file gives into the setting's shape."""
+def _coerce(name: str, value: object, source: str) -> object:
+    """Convert text, or a loosely typed TOML value, to the shape that the setting's type needs."""
     kind = _TYPES[name]
     if name == "api_key_file" and value == "":
         raise StartError(f"{source} is empty. Name a file, or leave it out.")
     if get_origin(kind) is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
-        if name == "api_key":  # A key may hold a comma, but no space.
-            return (str(value).split() if source.startswith(_PREFIX) else items) or [""]
-        return [part for item in items for part in _split(item)]
+        return _coerce_list(name, value, source)
     if get_origin(kind) is Literal or name == "cache_type":
+        # A file may give `true` or `false` for a choice of on and off.
         return {"True": "on", "False": "off"}.get(str(value), fold_case(value))
     if get_origin(kind) is dict and isinstance(value, str):
         try:
@@ -202,28 +246,34 @@ def _tidy(name: str, value: object, source: str) -> object:
         except ValueError:
             raise StartError(f'{source} should be JSON, such as {{"temperature": 0.7}}.') from None
     if Path in get_args(kind) and isinstance(value, str):
-        return _home(value) if value else None
-    if kind in (int, float, int | None) and str(value).lower() in (
-        "true",
-        "false",
-        "inf",
-        "infinity",
-        "nan",
-    ):
+        return _expand_home(value) if value else None
+    if kind in (int, float, int | None) and str(value).lower() in _NOT_NUMBERS:
         raise StartError(f"{source} should be a number, not {value!r}.")
-    return str(value) if kind is str and isinstance(value, int | float) else value
+    if kind is str and isinstance(value, int | float):
+        return str(value)
+    return value
 
 
-def _split(item: object) -> list[object]:
-    """A list may be one text with commas, unless that text is the path of something."""
+def _coerce_list(name: str, value: object, source: str) -> Sequence[object]:
+    items = value if isinstance(value, list | tuple) else [value]
+    if name != "api_key":
+        return [part for item in items for part in _split_at_commas(item)]
+    if source.startswith(_PREFIX):  # A key may contain commas, so a variable splits at spaces.
+        items = str(value).split()
+    return items or [""]  # `ApiKeys` refuses an empty key, where no key would mean an open service.
+
+
+def _split_at_commas(item: object) -> list[object]:
+    """Split a comma-separated list, unless the text is an existing PATH or NAME=PATH."""
     if not isinstance(item, str):
         return [item]
-    if "," in item and any(map(os.path.exists, map(_home, (item, item.split("=", 1)[-1])))):
+    paths = [_expand_home(item), _expand_home(item.split("=", 1)[-1])]
+    if "," in item and any(map(os.path.exists, paths)):
         return [item]
     return [part.strip() for part in item.split(",") if part.strip()]
 
 
-def _check_generation(settings: Settings) -> None:
+def _check_sampling_defaults(settings: Settings) -> None:
     try:
         unknown = SamplingFields.parse(settings.generation, settings).ignored()
     except InvalidRequest as error:

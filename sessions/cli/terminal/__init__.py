@@ -1,1 +1,1 @@
-"""The commands that talk to a running server."""
+"""The commands that call a running server through the Python client."""

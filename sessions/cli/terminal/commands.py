@@ -1,4 +1,4 @@
-"""`chat`, `list`, `show`, `search` and `rm`. The client is imported only once a command runs."""
+"""The commands `chat`, `list`, `show`, `search` and `rm`, which import the client lazily."""
 
 import json
 import re
@@ -20,31 +20,36 @@ _LIMIT = click.option(
     type=click.IntRange(min=0),
     default=20,
     metavar="N",
-    help="At most this many conversations, or 0 for all. [default: 20]",
+    help="Maximum conversations to list. 0: all. [default: 20]",
 )
 
 
-class _Remote(click.Command):
-    """A command that has --url and --key."""
+class _ClientCommand(click.Command):
+    """A command that calls a server, and so has the options --url and --key."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        url = "The server. [default: SESSIONS_URL, or http://127.0.0.1:8013]"
+        url = "The server's URL. [default: SESSIONS_URL, or http://127.0.0.1:8013]"
         self.params += [
             click.Option(["--url"], metavar="URL", help=url),
-            click.Option(["--key"], metavar="KEY", help="Its API key. [default: SESSIONS_KEY]"),
+            click.Option(["--key"], metavar="KEY", help="The API key. [default: SESSIONS_KEY]"),
         ]
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """A chat id such as -100123 is an argument, not a row of flags."""
+        """Treat a negative uuid, such as the chat id -100123, as an argument and not as flags."""
         options = [each for each in self.params if isinstance(each, click.Option)]
-        valued = {flag for option in options if not option.is_flag for flag in option.opts}
+        flags_with_value = {flag for option in options if not option.is_flag for flag in option.opts}
         end = args.index("--") if "--" in args else len(args)
         ids: list[str] = []
         others: list[str] = []
         for before, arg in zip(["", *args], args[:end], strict=False):
-            (ids if re.match(r"-\d", arg) and before not in valued else others).append(arg)
-        return super().parse_args(ctx, [*others, "--", *ids, *args[end + 1 :]] if ids else args)
+            if re.match(r"-\d", arg) and before not in flags_with_value:
+                ids.append(arg)
+            else:
+                others.append(arg)
+        if ids:
+            args = [*others, "--", *ids, *args[end + 1 :]]
+        return super().parse_args(ctx, args)
 
 
 @contextmanager
@@ -55,63 +60,64 @@ def _client(url: str | None, key: str | None, retry_for: float = 0) -> Iterator[
         with Client(url, key, retry_for=retry_for) as client:
             yield client
     except SessionsError as error:
-        output.complain(error)
+        output.write_error(error)
         raise SystemExit(1) from None
 
 
-def _fields(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+def _parse_fields(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
     fields = {}
     for pair in pairs:
         name, equals, value = pair.partition("=")
         if not name or not equals:
             raise click.BadParameter(f"{pair!r} should be NAME=VALUE, such as temperature=0.8.")
         if name in ("query", "uuid"):
-            raise click.BadParameter(f"{name} is not a generation field.")
-        try:  # The server reads numbers and booleans from text, and `stop=1` means the text.
+            raise click.BadParameter(f"{name} is not a sampling parameter.")
+        # Scalars stay text: the server converts numbers, and `stop=1` must mean the string "1".
+        try:
             fields[name] = json.loads(value) if value.startswith(("[", "{", '"')) else value
         except ValueError:
             fields[name] = value
     return fields
 
 
-@click.command(cls=_Remote)
+@click.command(cls=_ClientCommand)
 @click.argument("uuid", required=False)
-@click.option("--system", metavar="TEXT", help="The persona. It replaces the stored one.")
+@click.option("--system", metavar="TEXT", help="A system prompt, which replaces the stored one.")
 @click.option(
     "--set",
     "fields",
     multiple=True,
     metavar="NAME=VALUE",
-    callback=_fields,
-    help="A generation field for these turns, such as temperature=0.8. Repeatable.",
+    callback=_parse_fields,
+    help="A sampling parameter for this chat, such as temperature=0.8. Repeatable.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print each reply as one line of JSON.")
 def chat(
     uuid: str | None, system: str | None, fields: dict[str, Any], as_json: bool, **server: Any
 ) -> None:
-    """Talk in the conversation UUID, or in a new one.
+    """Chat in the conversation UUID, or in a new conversation.
 
     Type /help for the commands. From a pipe, each line is a turn and only the replies are printed.
     """
     from sessions.cli.terminal.chat import Chat
 
-    # A wrong address fails at once, while a chat under way outlasts a restart.
+    # Open without retries, so that a wrong URL fails at once. The chat retries through restarts.
     with _client(**server) as client:
         uuid = client.open(uuid, system).uuid
     with _client(**server, retry_for=60) as client:
         Chat(client.conversation(uuid), fields, as_json=as_json).run()
 
 
-@click.command("list", cls=_Remote)
+@click.command("list", cls=_ClientCommand)
 @_LIMIT
 @_JSON
 def list_conversations(limit: int, as_json: bool, **server: Any) -> None:
     """List the conversations, last used first."""
     with _client(**server) as client:
-        _print_found(client.recent(limit=limit or None), as_json, "There are no conversations.")
+        _write_summaries(client.recent(limit=limit or None), as_json, "There are no conversations.")
 
 
-@click.command(cls=_Remote)
+@click.command(cls=_ClientCommand)
 @click.argument("words", nargs=-1, required=True)
 @_LIMIT
 @_JSON
@@ -119,10 +125,10 @@ def search(words: tuple[str, ...], limit: int, as_json: bool, **server: Any) -> 
     """Find conversations that have all WORDS in one message."""
     with _client(**server) as client:
         found = client.search(" ".join(words), limit=limit or None)
-        _print_found(found, as_json, "No message has those words.")
+        _write_summaries(found, as_json, "No message has those words.")
 
 
-@click.command(cls=_Remote)
+@click.command(cls=_ClientCommand)
 @click.argument("uuid")
 @_JSON
 def show(uuid: str, as_json: bool, **server: Any) -> None:
@@ -136,10 +142,10 @@ def show(uuid: str, as_json: bool, **server: Any) -> None:
             output.write_messages(messages)
 
 
-@click.command(cls=_Remote)
+@click.command(cls=_ClientCommand)
 @click.argument("uuids", metavar="UUID...", nargs=-1, required=True)
 def rm(uuids: tuple[str, ...], **server: Any) -> None:
-    """Delete conversations for good."""
+    """Delete conversations permanently."""
     from sessions.client import NotFound
 
     missed = False
@@ -149,13 +155,13 @@ def rm(uuids: tuple[str, ...], **server: Any) -> None:
                 client.conversation(uuid).delete()
                 output.write(f"Deleted {output.one_line(uuid)}.")
             except NotFound as error:
-                output.complain(error)
+                output.write_error(error)
                 missed = True
     if missed:
         raise SystemExit(1)
 
 
-def _print_found(found: list["Summary"], as_json: bool, if_none: str) -> None:
+def _write_summaries(found: list["Summary"], as_json: bool, if_none: str) -> None:
     if as_json:
         output.write_json([each.raw for each in found])
     elif found:
