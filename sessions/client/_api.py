@@ -5,23 +5,23 @@ from typing import Any, Generic, Self, TypeVar
 from urllib.parse import quote, urlencode
 
 from sessions.client._errors import InvalidRequest
-from sessions.client._modes import Awaited, Blocking, operation
+from sessions.client._modes import Asynchronous, Blocking, operation
 from sessions.client._records import Json, Message, Reply, Summary
 from sessions.client._streams import AsyncStream, Stream
 from sessions.client._turn import Turn
-from sessions.client._wire import AsyncioWire, BlockingWire, Server, Wire
+from sessions.client._transport import AsyncioTransport, BlockingTransport, Endpoint, Transport
 
 C = TypeVar("C")
 S = TypeVar("S")
-_LONGEST_PAGE = 1000
+_MAX_PAGE_SIZE = 1000
 
 
 class BaseConversation(Generic[C, S]):
     def __init__(self, client: "BaseClient[C, S]", uuid: str | int) -> None:
         if uuid is None or uuid == "":
             raise InvalidRequest("uuid should be a non-empty string or an integer.")
-        self.uuid = _well_formed(str(uuid))
-        self._client, self._wire = client, client._wire
+        self.uuid = _replace_surrogates(str(uuid))
+        self._client, self._transport = client, client._transport
         # A bare . or .. would be resolved as a folder.
         self._path = "/sessions/" + quote(self.uuid, safe="").replace(".", "%2E")
 
@@ -31,7 +31,7 @@ class BaseConversation(Generic[C, S]):
     @operation
     async def say(self, /, query: str | None = None, **fields: Any) -> Reply:
         """Add a turn. Without `query`, answer the messages that were appended."""
-        return await self._chat(query, fields).whole()
+        return await self._chat(query, fields).collect()
 
     def stream(self, /, query: str | None = None, **fields: Any) -> S:
         """`say`, piece by piece."""
@@ -40,7 +40,7 @@ class BaseConversation(Generic[C, S]):
     @operation
     async def regenerate(self, /, **fields: Any) -> Reply:
         """Replace the last reply, once the new one is whole."""
-        return await self._turn(f"{self._path}/regenerate", fields).whole()
+        return await self._turn(f"{self._path}/regenerate", fields).collect()
 
     def stream_regenerate(self, /, **fields: Any) -> S:
         """`regenerate`, piece by piece."""
@@ -51,13 +51,13 @@ class BaseConversation(Generic[C, S]):
         """Store messages, all or none, without an answer. A string is a user's message."""
         given = [{"role": "user", "content": m} if isinstance(m, str) else {**m} for m in messages]
         stored = await self._call("POST", "/messages", {"messages": given})
-        return [Message._read(each) for each in stored["messages"]]
+        return [Message._from_json(each) for each in stored["messages"]]
 
     @operation
     async def edit(self, /, message_id: int, content: str | None = None, **fields: Any) -> Message:
         """Change a message's content or `metadata`."""
         body = fields | {"content": content}
-        return Message._read(await self._call("PATCH", _message_path(message_id), body))
+        return Message._from_json(await self._call("PATCH", _message_path(message_id), body))
 
     @operation
     async def remove(self, message_id: int) -> None:
@@ -83,8 +83,8 @@ class BaseConversation(Generic[C, S]):
     @operation
     async def messages(self) -> list[Message]:
         """All messages, oldest first."""
-        found = await _pages(self._wire, f"{self._path}/messages", "messages", None)
-        return [Message._read(each) for each in found]
+        found = await _fetch_pages(self._transport, f"{self._path}/messages", "messages", None)
+        return [Message._from_json(each) for each in found]
 
     @operation
     async def info(self) -> Json:
@@ -102,17 +102,17 @@ class BaseConversation(Generic[C, S]):
         await self._call("DELETE", "")
 
     async def _call(self, method: str, route: str, body: Json | None = None) -> Json:
-        return await self._wire.call(method, self._path + route, body)
+        return await self._transport.call(method, self._path + route, body)
 
     def _chat(self, query: str | None, fields: Json) -> Turn:
         return self._turn("/chat", fields | {"uuid": self.uuid, "query": query})
 
     def _turn(self, target: str, body: Json) -> Turn:
-        return Turn(self._wire, target, body, f"{self._path}/cancel")
+        return Turn(self._transport, target, body, f"{self._path}/cancel")
 
 
 class BaseClient(Generic[C, S]):
-    _wire_kind: type[BlockingWire] | type[AsyncioWire]
+    _transport_class: type[BlockingTransport] | type[AsyncioTransport]
     _conversation: Callable[[Any, str | int], C]
     _stream: Callable[[Turn], S]
 
@@ -129,9 +129,9 @@ class BaseClient(Generic[C, S]):
         A call is retried for `retry_for` seconds from its first failure. A try fails once the
         server has been silent for `timeout` seconds.
         """
-        server = Server(url, key, retry_for, timeout)
+        server = Endpoint(url, key, retry_for, timeout)
         try:
-            self._wire: Wire = self._wire_kind(server)
+            self._transport: Transport = self._transport_class(server)
         except (ImportError, OSError, ValueError) as error:
             problem = f"A proxy or certificate variable cannot be used: {error}"
             raise InvalidRequest(problem) from error
@@ -145,7 +145,7 @@ class BaseClient(Generic[C, S]):
         if system is not None:
             persona = {"role": "system", "content": system}
             body["messages"] = [persona, *(fields.get("messages") or ())]
-        return self.conversation((await self._wire.call("PUT", "/prompt", body))["uuid"])
+        return self.conversation((await self._transport.call("PUT", "/prompt", body))["uuid"])
 
     def conversation(self, uuid: str | int) -> C:
         """A conversation that should exist already. This sends no request."""
@@ -154,21 +154,21 @@ class BaseClient(Generic[C, S]):
     @operation
     async def recent(self, *, limit: int | None = 100) -> list[Summary]:
         """The conversations, last used first. A `limit` of None gives all."""
-        found = await _pages(self._wire, "/sessions", "sessions", limit)
-        return [Summary._read(each) for each in found]
+        found = await _fetch_pages(self._transport, "/sessions", "sessions", limit)
+        return [Summary._from_json(each) for each in found]
 
     @operation
     async def search(self, words: str, *, limit: int | None = 100) -> list[Summary]:
         """The conversations that have all `words` in one message."""
         if not words.strip():  # The server would take that as no search, and list them all.
             return []
-        found = await _pages(self._wire, "/sessions", "sessions", limit, q=_well_formed(words))
-        return [Summary._read(each) for each in found]
+        found = await _fetch_pages(self._transport, "/sessions", "sessions", limit, q=_replace_surrogates(words))
+        return [Summary._from_json(each) for each in found]
 
     @operation
     async def complete(self, /, query: str, **fields: Any) -> Reply:
         """Continue raw text, and store nothing."""
-        return await self._completion(query, fields).whole()
+        return await self._completion(query, fields).collect()
 
     def stream_complete(self, /, query: str, **fields: Any) -> S:
         """`complete`, piece by piece."""
@@ -177,39 +177,39 @@ class BaseClient(Generic[C, S]):
     @operation
     async def model(self) -> Json:
         """The model's name, context length, adapters and defaults."""
-        return await self._wire.call("GET", "/model")
+        return await self._transport.call("GET", "/model")
 
     @operation
     async def templates(self) -> list[Json]:
         """The named prompt formats."""
-        return list((await self._wire.call("GET", "/templates"))["templates"])
+        return list((await self._transport.call("GET", "/templates"))["templates"])
 
     @operation
     async def health(self) -> Json:
         """Returns once the server can generate."""
-        return await self._wire.call("GET", "/health")
+        return await self._transport.call("GET", "/health")
 
     @operation
     async def close(self) -> None:
         """Close the connections."""
-        await self._wire.close()
+        await self._transport.close()
 
     def _completion(self, query: str, fields: Json) -> Turn:
-        return Turn(self._wire, "/complete", fields | {"query": query}, None)
+        return Turn(self._transport, "/complete", fields | {"query": query}, None)
 
 
 class Conversation(BaseConversation["Conversation", Stream], Blocking):
     """A conversation on the server, from `Client.open`."""
 
 
-class AsyncConversation(BaseConversation["AsyncConversation", AsyncStream], Awaited):
+class AsyncConversation(BaseConversation["AsyncConversation", AsyncStream], Asynchronous):
     """A conversation on the server, from `AsyncClient.open`."""
 
 
 class Client(BaseClient[Conversation, Stream], Blocking):
     """A blocking client. Threads may share one."""
 
-    _wire_kind, _conversation, _stream = BlockingWire, Conversation, Stream
+    _transport_class, _conversation, _stream = BlockingTransport, Conversation, Stream
 
     def __enter__(self) -> Self:
         return self
@@ -218,10 +218,10 @@ class Client(BaseClient[Conversation, Stream], Blocking):
         self.close()
 
 
-class AsyncClient(BaseClient[AsyncConversation, AsyncStream], Awaited):
+class AsyncClient(BaseClient[AsyncConversation, AsyncStream], Asynchronous):
     """`Client` for asyncio. The tasks of one event loop may share one."""
 
-    _wire_kind, _conversation, _stream = AsyncioWire, AsyncConversation, AsyncStream
+    _transport_class, _conversation, _stream = AsyncioTransport, AsyncConversation, AsyncStream
 
     async def __aenter__(self) -> Self:
         return self
@@ -230,11 +230,11 @@ class AsyncClient(BaseClient[AsyncConversation, AsyncStream], Awaited):
         await self.close()
 
 
-async def _pages(wire: Wire, path: str, name: str, limit: int | None, **query: str) -> list[Json]:
+async def _fetch_pages(transport: Transport, path: str, name: str, limit: int | None, **query: str) -> list[Json]:
     found: list[Json] = []
     while limit is None or len(found) < limit:
-        size = _LONGEST_PAGE if limit is None else limit - len(found)
-        page = await wire.call("GET", f"{path}?{urlencode({**query, 'limit': size})}")
+        size = _MAX_PAGE_SIZE if limit is None else limit - len(found)
+        page = await transport.call("GET", f"{path}?{urlencode({**query, 'limit': size})}")
         found += page[name]
         if page["next"] is None:
             break
@@ -249,6 +249,6 @@ def _message_path(message_id: int) -> str:
     return f"/messages/{int(message_id)}"
 
 
-def _well_formed(text: str) -> str:
+def _replace_surrogates(text: str) -> str:
     """Half of a surrogate pair becomes U+FFFD, as it does in a body."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -46,7 +46,7 @@ class Diverged(SessionsError):
     reply: Reply
 
 
-_KINDS: dict[str, type[SessionsError]] = {
+_ERROR_CLASSES: dict[str, type[SessionsError]] = {
     "invalid_request": InvalidRequest,
     "unsupported": InvalidRequest,
     "too_large": InvalidRequest,
@@ -64,4 +64,4 @@ def from_json(raw: Json) -> SessionsError:
     message = str(raw.get("message") or raw["error"])
     if message == "not found" and "uuid" in raw:  # The server keeps those words for old bots.
         message = f"There is no conversation {raw['uuid']!r}."
-    return _KINDS.get(str(raw["error"]), SessionsError)(message, raw)
+    return _ERROR_CLASSES.get(str(raw["error"]), SessionsError)(message, raw)

@@ -1,6 +1,6 @@
 """One implementation for blocking callers and for asyncio.
 
-Everything is written as coroutines over a `Wire`. The blocking wire never suspends, so its
+Everything is written as coroutines over a `Transport`. The blocking transport never suspends, so its
 coroutines end in their first step and need no event loop.
 """
 
@@ -17,11 +17,11 @@ class Blocking:
     """Its operations return their results."""
 
 
-class Awaited:
+class Asynchronous:
     """Its operations are coroutines."""
 
 
-def finish(work: Coroutine[Any, Any, T]) -> T:
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     try:
         work.send(None)
     except StopIteration as end:
@@ -35,14 +35,14 @@ class operation(Generic[P, T]):
     def __init__(self, method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> None:
         @wraps(method)
         def blocking(owner: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-            return finish(method(owner, *args, **kwargs))
+            return run_blocking(method(owner, *args, **kwargs))
 
         self._awaited, self._blocking = method, blocking
 
     @overload
     def __get__(self, instance: Blocking, owner: type) -> Callable[P, T]: ...
     @overload
-    def __get__(self, instance: Awaited, owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    def __get__(self, instance: Asynchronous, owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
     @overload
     def __get__(self, instance: None, owner: type) -> Callable[..., Any]: ...
     def __get__(self, instance: object, owner: type) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ class _Record:
     raw: Json = field(default_factory=dict, repr=False)
 
     @classmethod
-    def _read(cls, raw: Json) -> Self:
+    def _from_json(cls, raw: Json) -> Self:
         known = {
             each.name: raw[each.name] for each in fields(cls) if raw.get(each.name) is not None
         }

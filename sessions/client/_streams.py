@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Self
 
-from sessions.client._modes import Awaited, Blocking, finish, operation
+from sessions.client._modes import Asynchronous, Blocking, run_blocking, operation
 from sessions.client._records import Reply
 from sessions.client._turn import Turn
 
@@ -30,7 +30,7 @@ class Stream(BaseStream, Blocking):
 
     def __iter__(self) -> Iterator[str]:
         with self:
-            while (text := finish(self._turn.next_text())) is not None:
+            while (text := run_blocking(self._turn.next_text())) is not None:
                 yield text
 
     def __enter__(self) -> Self:
@@ -40,7 +40,7 @@ class Stream(BaseStream, Blocking):
         self.close()
 
 
-class AsyncStream(BaseStream, Awaited):
+class AsyncStream(BaseStream, Asynchronous):
     """`Stream` for `async for`. After a `break`, only `async with` waits for the cancellation."""
 
     async def __aiter__(self) -> AsyncIterator[str]:

@@ -13,7 +13,7 @@ from tests.support.server import SCRIPTED, Server
 
 
 def test_a_stream_and_a_change_happen_once_through_kill_9(tmp_path, monkeypatch):
-    monkeypatch.setattr("sessions.client._wire._LONGEST_PAUSE", 0.05)
+    monkeypatch.setattr("sessions.client._transport._MAX_PAUSE", 0.05)
     with Server(tmp_path, command=SCRIPTED) as first, ThreadPoolExecutor() as pool:
         client = Client(str(first.http.base_url))
         other = client.open("other")
@@ -54,7 +54,7 @@ class Playback(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def playback(monkeypatch):
-    monkeypatch.setattr("sessions.client._wire._LONGEST_PAUSE", 0.01)
+    monkeypatch.setattr("sessions.client._transport._MAX_PAUSE", 0.01)
     with ThreadingHTTPServer(("127.0.0.1", 0), Playback) as server:
         server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()

@@ -20,13 +20,13 @@ from sessions.client._records import Json
 
 DEFAULT_URL = "http://127.0.0.1:8013"
 _CONNECT_SECONDS = 5
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_FIRST_PAUSE, _MAX_PAUSE = 0.05, 2.0
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20)  # The server queues.
 
 NextLine = Callable[[], Awaitable[str | None]]
 
 
-class Server:
+class Endpoint:
     """Where the service is, and how long to wait for it."""
 
     def __init__(self, url: str | None, key: str | None, retry_for: float, timeout: float) -> None:
@@ -46,7 +46,7 @@ class Server:
             "verify": httpx.create_ssl_context()
             if is_tls
             else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-            "trust_env": not _is_this_machine(self.url.host),
+            "trust_env": not _is_loopback(self.url.host),
             "limits": _LIMITS,
         }
 
@@ -71,16 +71,16 @@ class Server:
 
 
 @dataclass
-class Patience:
+class Backoff:
     """The retries of one call. Its time runs from the first failure."""
 
-    wire: "Wire"
+    transport: "Transport"
     _deadline: float | None = None
     _pause: float = _FIRST_PAUSE
 
     async def wait(self, error: Exception, response: httpx.Response | None) -> None:
         """Return when it is time for the next try, or raise `Unavailable`."""
-        server = self.wire.server
+        server = self.transport.endpoint
         if self._deadline is None:
             self._deadline = time.monotonic() + server.retry_for
         if (left := self._deadline - time.monotonic()) <= 0:
@@ -91,23 +91,23 @@ class Patience:
             raise Unavailable(problem) from error
         asked = response.headers.get("Retry-After", "") if response else ""
         pause = max(self._pause, float(asked) if asked.isdecimal() else 0)
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-        await self.wire.sleep(min(left, pause * random.uniform(1, 1.25)))
+        self._pause = min(2 * self._pause, _MAX_PAUSE)
+        await self.transport.sleep(min(left, pause * random.uniform(1, 1.25)))
 
 
-class Wire(ABC):
-    def __init__(self, server: Server) -> None:
-        self.server = server
+class Transport(ABC):
+    def __init__(self, server: Endpoint) -> None:
+        self.endpoint = server
 
     async def call(self, method: str, target: str, body: Json | None = None) -> Json:
-        request, patience = self.server.request(method, target, body), Patience(self)
+        request, backoff = self.endpoint.request(method, target, body), Backoff(self)
         while True:
             response = None
             try:
                 response = await self.send(request)
                 return await self.read_json(response)
             except (httpx.RequestError, Unavailable) as error:
-                await patience.wait(error, response)
+                await backoff.wait(error, response)
 
     async def read_json(self, response: httpx.Response) -> Json:
         try:
@@ -122,13 +122,13 @@ class Wire(ABC):
             raise Unavailable(str(error), answer) if is_busy else error
         if isinstance(answer, dict) and response.is_success:
             return answer
-        raise self.foreign(response)
+        raise self.unexpected_reply(response)
 
-    def foreign(self, response: httpx.Response) -> SessionsError:
+    def unexpected_reply(self, response: httpx.Response) -> SessionsError:
         """For an answer from something else, such as a proxy while the service restarts."""
         kind = Unavailable if response.status_code in (429, 502, 503, 504) else SessionsError
         return kind(
-            f"{self.server.name} answered with status {response.status_code}, "
+            f"{self.endpoint.name} answered with status {response.status_code}, "
             "and not as this service does. Check the URL."
         )
 
@@ -143,15 +143,15 @@ class Wire(ABC):
     @abstractmethod
     async def sleep(self, seconds: float) -> None: ...
     @abstractmethod
-    async def see_through(self, work: Callable[[], None]) -> None:
+    async def run_shielded(self, work: Callable[[], None]) -> None:
         """Do blocking work to its end, even if the caller is being cancelled."""
 
     @abstractmethod
     async def close(self) -> None: ...
 
 
-class BlockingWire(Wire):
-    def __init__(self, server: Server) -> None:
+class BlockingTransport(Transport):
+    def __init__(self, server: Endpoint) -> None:
         super().__init__(server)
         self._http = httpx.Client(**server.http_options)
 
@@ -175,15 +175,15 @@ class BlockingWire(Wire):
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
-    async def see_through(self, work: Callable[[], None]) -> None:
+    async def run_shielded(self, work: Callable[[], None]) -> None:
         work()
 
     async def close(self) -> None:
         self._http.close()
 
 
-class AsyncioWire(Wire):
-    def __init__(self, server: Server) -> None:
+class AsyncioTransport(Transport):
+    def __init__(self, server: Endpoint) -> None:
         super().__init__(server)
         self._http = httpx.AsyncClient(**server.http_options)
 
@@ -203,7 +203,7 @@ class AsyncioWire(Wire):
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
-    async def see_through(self, work: Callable[[], None]) -> None:
+    async def run_shielded(self, work: Callable[[], None]) -> None:
         # asyncio.run cancels the tasks that are left at its end, but waits for these threads.
         await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, work))
 
@@ -222,7 +222,7 @@ def _parse_url(text: str) -> httpx.URL:
     raise InvalidRequest(f"The server's URL should look like {DEFAULT_URL}.")
 
 
-def _is_this_machine(host: str) -> bool:
+def _is_loopback(host: str) -> bool:
     """A proxy would reach its own loopback, and see the key and the messages on the way."""
     try:
         address = ipaddress.ip_address(host)
