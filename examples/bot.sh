@@ -3,7 +3,7 @@
 set -euo pipefail
 room=${1:-galley}
 
-# With one key for all of curl's tries, a change happens once, even across a restart.
+# curl's retries share one idempotency key, so a change is applied once, even across a restart.
 send() {
     curl -sS -X "$1" "${SESSIONS_URL:-http://127.0.0.1:8013}$2" --data-binary @- \
         -H "Idempotency-Key: $(cat /proc/sys/kernel/random/uuid)" \

@@ -10,7 +10,7 @@ PERSONAS = {
 with Client() as client:
     chats = {name: client.open(system=persona) for name, persona in PERSONAS.items()}
     line = "What is for dinner?"
-    for name in [*chats] * 2:
+    for name in ["Cook", "Captain", "Cook", "Captain"]:
         print(f"{name}: ", end="")
         stream = chats[name].stream(line, max_length=60)
         for text in stream:

@@ -1,4 +1,4 @@
-"""Follows many rooms, and answers when called. Each line of its input is `ROOM NICK TEXT`."""
+"""A bot for many rooms that replies when mentioned. Each input line is `ROOM NICK TEXT`."""
 
 import asyncio
 import sys
@@ -7,11 +7,11 @@ from collections import defaultdict
 from sessions.client import AsyncClient, SessionsError
 
 PERSONA = "You are Cook, a ship's cook in a group chat. Be brief."
-in_order: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+room_locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
 
 async def on_message(client: AsyncClient, room: str, nick: str, text: str) -> None:
-    async with in_order[room]:  # Other rooms go on meanwhile.
+    async with room_locks[room]:  # Keeps each room in order, while rooms run concurrently.
         try:
             chat = await client.open(room, PERSONA)
             if "cook" in text.lower():
