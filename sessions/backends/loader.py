@@ -12,7 +12,7 @@ from sessions.backends import convert
 from sessions.backends.base import Backend
 from sessions.backends.checkpoint.files import UnsupportedModel, count, explain_errors, read_json
 from sessions.backends.model_source import find_model
-from sessions.backends.selection import EXLLAMA, LLAMA, TRANSFORMERS, Choice, choices
+from sessions.backends.selection import EXLLAMA, LLAMA, Choice, choices
 from sessions.config.settings import DEFAULT_ADAPTER, ModelSettings
 from sessions.errors import StartError
 from sessions.tokenizer import Tokenizer

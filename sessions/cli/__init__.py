@@ -42,7 +42,9 @@ def backup(settings: Settings, file: Path, force: bool) -> None:
     """Copy the conversation database to FILE. This is safe while the service runs."""
     from sessions.conversation.store.backup import back_up
 
-    click.echo(f"Wrote {_count_phrase(back_up(settings.data_folder, file, force=force))} to {file}.")
+    click.echo(
+        f"Wrote {_count_phrase(back_up(settings.data_folder, file, force=force))} to {file}."
+    )
 
 
 def export_(settings: Settings, file: Path | None, owner: str | None, force: bool) -> None:
@@ -110,14 +112,18 @@ _INSTALL = with_settings(
 _EXPORT = with_settings(
     export_,
     click.Argument(["file"], type=_PATH, required=False),
-    click.Option(["--owner"], metavar="NAME", help="Export only this API key name's conversations."),
+    click.Option(
+        ["--owner"], metavar="NAME", help="Export only this API key name's conversations."
+    ),
     _FORCE,
     only={"data_dir"},
 )
 _IMPORT = with_settings(
     import_,
     click.Argument(["file"], type=click.File("rb")),
-    click.Option(["--owner"], metavar="NAME", help="Assign all conversations to this API key name."),
+    click.Option(
+        ["--owner"], metavar="NAME", help="Assign all conversations to this API key name."
+    ),
     click.Option(
         ["--if-taken"],
         type=click.Choice(["fail", "skip", "replace"], case_sensitive=False),

@@ -38,8 +38,12 @@ def _one_line_errors() -> Iterator[None]:
 
 
 @click.command(context_settings=CONTEXT)
-@click.option("-m", "--model", type=_path, required=True, metavar="DIR", help="The model or adapter folder.")
-@click.option("-d", "--delete", is_flag=True, help="Delete the originals once every file is verified.")
+@click.option(
+    "-m", "--model", type=_path, required=True, metavar="DIR", help="The model or adapter folder."
+)
+@click.option(
+    "-d", "--delete", is_flag=True, help="Delete the originals once every file is verified."
+)
 @click.option(
     "--dtype",
     type=click.Choice(["float16", "bfloat16", "keep"], case_sensitive=False),
@@ -61,8 +65,23 @@ def to_safetensors(model: Path, delete: bool, dtype: str) -> None:
 
 @click.command(context_settings=CONTEXT)
 @click.option("-m", "--model", required=True, help="The base model: a Hugging Face id or a folder.")
-@click.option("-l", "--lora", type=_path, required=True, metavar="DIR", help="The LoRA adapter, as a PEFT folder.")
-@click.option("-o", "--output", type=_path, default="./out", show_default=True, metavar="DIR", help="Folder for the merged model.")
+@click.option(
+    "-l",
+    "--lora",
+    type=_path,
+    required=True,
+    metavar="DIR",
+    help="The LoRA adapter, as a PEFT folder.",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=_path,
+    default="./out",
+    show_default=True,
+    metavar="DIR",
+    help="Folder for the merged model.",
+)
 @click.option(
     "-r",
     "--remote",
@@ -117,7 +136,9 @@ def humaneval(
 
 def _sampling_option(default: float, description: str, *flags: str) -> click.Option:
     metavar = "N" if isinstance(default, int) else "X"
-    return click.Option(flags, default=default, show_default=True, metavar=metavar, help=description)
+    return click.Option(
+        flags, default=default, show_default=True, metavar=metavar, help=description
+    )
 
 
 _COUNT = click.IntRange(min=1)
@@ -126,12 +147,22 @@ _HUMANEVAL = with_settings(
     click.Option(
         ["-n", "--samples"], type=_COUNT, default=1, help="Samples for each problem. [default: 1]"
     ),
-    click.Option(["-p", "--plus"], is_flag=True, help="Use HumanEval+, which needs the evalplus extra."),
     click.Option(
-        ["-o", "--output"], type=_path, default="samples.jsonl", show_default=True, metavar="FILE", help="The JSON Lines file of samples."
+        ["-p", "--plus"], is_flag=True, help="Use HumanEval+, which needs the evalplus extra."
     ),
     click.Option(
-        ["--problems"], type=_path, metavar="FILE", help="Read the problems from this JSON Lines file, which may be gzipped."
+        ["-o", "--output"],
+        type=_path,
+        default="samples.jsonl",
+        show_default=True,
+        metavar="FILE",
+        help="The JSON Lines file of samples.",
+    ),
+    click.Option(
+        ["--problems"],
+        type=_path,
+        metavar="FILE",
+        help="Read the problems from this JSON Lines file, which may be gzipped.",
     ),
     click.Option(["--limit"], type=_COUNT, metavar="N", help="Use only the first N problems."),
     click.Option(["--score"], is_flag=True, help="Execute the generated code, and print pass@k."),

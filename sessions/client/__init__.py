@@ -1,4 +1,4 @@
-"""A client for the service, blocking and for asyncio. `__all__` is the public Python surface."""
+"""The Python client, blocking and for asyncio. Only the names in `__all__` are public."""
 
 from sessions.client._api import AsyncClient, AsyncConversation, Client, Conversation
 from sessions.client._errors import (

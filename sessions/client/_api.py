@@ -1,4 +1,8 @@
-"""The routes as methods, each written once. Further keywords go to the server as fields."""
+"""The clients and conversations, with a method for each route of the native API.
+
+Each method is written once for both blocking and asyncio use (see `_modes`). Extra keyword
+arguments are sent to the server as request fields.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, Self, TypeVar
@@ -8,21 +12,24 @@ from sessions.client._errors import InvalidRequest
 from sessions.client._modes import Asynchronous, Blocking, operation
 from sessions.client._records import Json, Message, Reply, Summary
 from sessions.client._streams import AsyncStream, Stream
-from sessions.client._turn import Turn
 from sessions.client._transport import AsyncioTransport, BlockingTransport, Endpoint, Transport
+from sessions.client._turn import Turn
 
-C = TypeVar("C")
-S = TypeVar("S")
+C = TypeVar("C")  # The conversation class, blocking or asyncio.
+S = TypeVar("S")  # The stream class.
 _MAX_PAGE_SIZE = 1000
 
 
 class BaseConversation(Generic[C, S]):
+    """The methods that `Conversation` and `AsyncConversation` share."""
+
     def __init__(self, client: "BaseClient[C, S]", uuid: str | int) -> None:
         if uuid is None or uuid == "":
             raise InvalidRequest("uuid should be a non-empty string or an integer.")
         self.uuid = _replace_surrogates(str(uuid))
-        self._client, self._transport = client, client._transport
-        # A bare . or .. would be resolved as a folder.
+        self._client = client
+        self._transport = client._transport
+        # Escape dots too: a uuid of . or .. would be resolved as a relative path.
         self._path = "/sessions/" + quote(self.uuid, safe="").replace(".", "%2E")
 
     def __repr__(self) -> str:
@@ -30,25 +37,25 @@ class BaseConversation(Generic[C, S]):
 
     @operation
     async def say(self, /, query: str | None = None, **fields: Any) -> Reply:
-        """Add a turn. Without `query`, answer the messages that were appended."""
+        """Send a user message and return the reply. Without `query`, answer appended messages."""
         return await self._chat(query, fields).collect()
 
     def stream(self, /, query: str | None = None, **fields: Any) -> S:
-        """`say`, piece by piece."""
+        """Like `say`, but stream the reply."""
         return self._client._stream(self._chat(query, fields))
 
     @operation
     async def regenerate(self, /, **fields: Any) -> Reply:
-        """Replace the last reply, once the new one is whole."""
+        """Replace the last reply. The old reply stays until the new one is complete."""
         return await self._turn(f"{self._path}/regenerate", fields).collect()
 
     def stream_regenerate(self, /, **fields: Any) -> S:
-        """`regenerate`, piece by piece."""
+        """Like `regenerate`, but stream the reply."""
         return self._client._stream(self._turn(f"{self._path}/regenerate", fields))
 
     @operation
     async def append(self, *messages: str | Mapping[str, Any]) -> list[Message]:
-        """Store messages, all or none, without an answer. A string is a user's message."""
+        """Store messages atomically, without generating. A string is a user message."""
         given = [{"role": "user", "content": m} if isinstance(m, str) else {**m} for m in messages]
         stored = await self._call("POST", "/messages", {"messages": given})
         return [Message._from_json(each) for each in stored["messages"]]
@@ -71,13 +78,13 @@ class BaseConversation(Generic[C, S]):
 
     @operation
     async def fork(self, uuid: str | int | None = None, *, at: int | None = None) -> C:
-        """Copy the conversation, up to and with the message `at` if that is given."""
+        """Copy the conversation, up to and including the message with the id `at` if given."""
         copy = await self._call("POST", "/fork", {"uuid": uuid, "at": at})
         return self._client.conversation(copy["uuid"])
 
     @operation
     async def cancel(self) -> bool:
-        """End the running turn, whoever began it. Returns whether there was one."""
+        """Cancel the running turn, whoever started it. Returns whether a turn was running."""
         return bool((await self._call("POST", "/cancel", {}))["cancelled"])
 
     @operation
@@ -93,7 +100,7 @@ class BaseConversation(Generic[C, S]):
 
     @operation
     async def prompt(self, /, query: str | None = "", **fields: Any) -> Json:
-        """What `say` would send to the model. It changes nothing."""
+        """The prompt that `say` would send to the model. Nothing is stored."""
         return await self._call("POST", "/prompt", fields | {"query": query})
 
     @operation
@@ -112,6 +119,8 @@ class BaseConversation(Generic[C, S]):
 
 
 class BaseClient(Generic[C, S]):
+    """The methods that `Client` and `AsyncClient` share."""
+
     _transport_class: type[BlockingTransport] | type[AsyncioTransport]
     _conversation: Callable[[Any, str | int], C]
     _stream: Callable[[Turn], S]
@@ -126,12 +135,12 @@ class BaseClient(Generic[C, S]):
     ) -> None:
         """`url` and `key` default to SESSIONS_URL and SESSIONS_KEY.
 
-        A call is retried for `retry_for` seconds from its first failure. A try fails once the
-        server has been silent for `timeout` seconds.
+        A call is retried for `retry_for` seconds from its first failure. An attempt fails once
+        the server has sent nothing for `timeout` seconds.
         """
-        server = Endpoint(url, key, retry_for, timeout)
+        endpoint = Endpoint(url, key, retry_for, timeout)
         try:
-            self._transport: Transport = self._transport_class(server)
+            self._transport: Transport = self._transport_class(endpoint)
         except (ImportError, OSError, ValueError) as error:
             problem = f"A proxy or certificate variable cannot be used: {error}"
             raise InvalidRequest(problem) from error
@@ -140,15 +149,15 @@ class BaseClient(Generic[C, S]):
     async def open(
         self, /, uuid: str | int | None = None, system: str | None = None, **fields: Any
     ) -> C:
-        """Create a conversation, or resume the one of that name. `system` is its persona."""
+        """Create or resume the conversation `uuid`. `system` is its system prompt."""
         body = {"uuid": uuid, "resume": True} | fields
         if system is not None:
-            persona = {"role": "system", "content": system}
-            body["messages"] = [persona, *(fields.get("messages") or ())]
+            system_message = {"role": "system", "content": system}
+            body["messages"] = [system_message, *(fields.get("messages") or ())]
         return self.conversation((await self._transport.call("PUT", "/prompt", body))["uuid"])
 
     def conversation(self, uuid: str | int) -> C:
-        """A conversation that should exist already. This sends no request."""
+        """A handle on an existing conversation. This sends no request."""
         return self._conversation(self, uuid)
 
     @operation
@@ -160,9 +169,11 @@ class BaseClient(Generic[C, S]):
     @operation
     async def search(self, words: str, *, limit: int | None = 100) -> list[Summary]:
         """The conversations that have all `words` in one message."""
-        if not words.strip():  # The server would take that as no search, and list them all.
+        if not words.strip():  # For a blank search, the server would list every conversation.
             return []
-        found = await _fetch_pages(self._transport, "/sessions", "sessions", limit, q=_replace_surrogates(words))
+        found = await _fetch_pages(
+            self._transport, "/sessions", "sessions", limit, q=_replace_surrogates(words)
+        )
         return [Summary._from_json(each) for each in found]
 
     @operation
@@ -171,7 +182,7 @@ class BaseClient(Generic[C, S]):
         return await self._completion(query, fields).collect()
 
     def stream_complete(self, /, query: str, **fields: Any) -> S:
-        """`complete`, piece by piece."""
+        """Like `complete`, but stream the text."""
         return self._stream(self._completion(query, fields))
 
     @operation
@@ -209,7 +220,9 @@ class AsyncConversation(BaseConversation["AsyncConversation", AsyncStream], Asyn
 class Client(BaseClient[Conversation, Stream], Blocking):
     """A blocking client. Threads may share one."""
 
-    _transport_class, _conversation, _stream = BlockingTransport, Conversation, Stream
+    _transport_class = BlockingTransport
+    _conversation = Conversation
+    _stream = Stream
 
     def __enter__(self) -> Self:
         return self
@@ -221,7 +234,9 @@ class Client(BaseClient[Conversation, Stream], Blocking):
 class AsyncClient(BaseClient[AsyncConversation, AsyncStream], Asynchronous):
     """`Client` for asyncio. The tasks of one event loop may share one."""
 
-    _transport_class, _conversation, _stream = AsyncioTransport, AsyncConversation, AsyncStream
+    _transport_class = AsyncioTransport
+    _conversation = AsyncConversation
+    _stream = AsyncStream
 
     async def __aenter__(self) -> Self:
         return self
@@ -230,7 +245,10 @@ class AsyncClient(BaseClient[AsyncConversation, AsyncStream], Asynchronous):
         await self.close()
 
 
-async def _fetch_pages(transport: Transport, path: str, name: str, limit: int | None, **query: str) -> list[Json]:
+async def _fetch_pages(
+    transport: Transport, path: str, name: str, limit: int | None, **query: str
+) -> list[Json]:
+    """Follow a listing's cursor, and collect up to `limit` items of its field `name`."""
     found: list[Json] = []
     while limit is None or len(found) < limit:
         size = _MAX_PAGE_SIZE if limit is None else limit - len(found)
@@ -250,5 +268,5 @@ def _message_path(message_id: int) -> str:
 
 
 def _replace_surrogates(text: str) -> str:
-    """Half of a surrogate pair becomes U+FFFD, as it does in a body."""
+    """Replace lone surrogates with U+FFFD, as the server does in a request body."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

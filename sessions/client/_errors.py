@@ -1,10 +1,10 @@
-"""What a call can raise."""
+"""The client's exceptions."""
 
 from sessions.client._records import Json, Reply
 
 
 class SessionsError(Exception):
-    """A call failed. `raw` is the server's error object, or empty where there was none."""
+    """A call failed. `raw` is the server's error object, or empty if it sent none."""
 
     def __init__(self, message: str, raw: Json | None = None) -> None:
         super().__init__(message)
@@ -25,7 +25,7 @@ class ContextExceeded(InvalidRequest):
 
 
 class Unauthorized(SessionsError):
-    """The key is missing or wrong, or the server does not answer to this host name."""
+    """The API key is missing or wrong, or the server does not accept this host name."""
 
 
 class NotFound(SessionsError):
@@ -33,15 +33,15 @@ class NotFound(SessionsError):
 
 
 class Conflict(SessionsError):
-    """A fork's name is taken, or there is no reply to regenerate."""
+    """A fork's uuid is taken, or there is no reply to regenerate."""
 
 
 class Unavailable(SessionsError):
-    """The server, or its upstream, stayed away or busy for all of `retry_for`."""
+    """The server, or its upstream, was unreachable or busy for all of `retry_for`."""
 
 
 class Diverged(SessionsError):
-    """A retried stream did not go on from the text that it had given. `reply` is the stored one."""
+    """A retried stream differs from the text already yielded. `reply` is the stored reply."""
 
     reply: Reply
 
@@ -61,7 +61,8 @@ _ERROR_CLASSES: dict[str, type[SessionsError]] = {
 
 
 def from_json(raw: Json) -> SessionsError:
+    """The exception for one of the server's error objects."""
     message = str(raw.get("message") or raw["error"])
-    if message == "not found" and "uuid" in raw:  # The server keeps those words for old bots.
+    if message == "not found" and "uuid" in raw:  # Kept terse by the server, for older bots.
         message = f"There is no conversation {raw['uuid']!r}."
     return _ERROR_CLASSES.get(str(raw["error"]), SessionsError)(message, raw)

@@ -1,7 +1,7 @@
-"""One implementation for blocking callers and for asyncio.
+"""Sharing one implementation between the blocking client and the asyncio client.
 
-Everything is written as coroutines over a `Transport`. The blocking transport never suspends, so its
-coroutines end in their first step and need no event loop.
+Every call is written as a coroutine over a `Transport`. The blocking transport never suspends, so
+its coroutines finish in their first step and need no event loop.
 """
 
 from collections.abc import Callable, Coroutine
@@ -14,14 +14,15 @@ T = TypeVar("T")
 
 
 class Blocking:
-    """Its operations return their results."""
+    """Marks a class whose `operation` methods block and return their results."""
 
 
 class Asynchronous:
-    """Its operations are coroutines."""
+    """Marks a class whose `operation` methods are coroutines."""
 
 
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that never suspends, without an event loop."""
     try:
         work.send(None)
     except StopIteration as end:
@@ -30,19 +31,22 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
 
 
 class operation(Generic[P, T]):
-    """Makes an `async def` an ordinary method of a `Blocking` class, for type checkers too."""
+    """Decorates an `async def` so that it is an ordinary method on a `Blocking` class."""
 
     def __init__(self, method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> None:
         @wraps(method)
         def blocking(owner: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
             return run_blocking(method(owner, *args, **kwargs))
 
-        self._awaited, self._blocking = method, blocking
+        self._awaited = method
+        self._blocking = blocking
 
     @overload
     def __get__(self, instance: Blocking, owner: type) -> Callable[P, T]: ...
     @overload
-    def __get__(self, instance: Asynchronous, owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    def __get__(
+        self, instance: Asynchronous, owner: type
+    ) -> Callable[P, Coroutine[Any, Any, T]]: ...
     @overload
     def __get__(self, instance: None, owner: type) -> Callable[..., Any]: ...
     def __get__(self, instance: object, owner: type) -> Callable[..., Any]:

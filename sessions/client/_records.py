@@ -1,4 +1,4 @@
-"""What the server answers. `raw` is the whole object, with any fields that are not named here."""
+"""The records that calls return. `raw` is the server's whole JSON object."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any, Self

@@ -1,14 +1,16 @@
-"""A turn's text as something to loop over."""
+"""Iterators over a streamed reply's text."""
 
 from collections.abc import AsyncIterator, Iterator
 from typing import Self
 
-from sessions.client._modes import Asynchronous, Blocking, run_blocking, operation
+from sessions.client._modes import Asynchronous, Blocking, operation, run_blocking
 from sessions.client._records import Reply
 from sessions.client._turn import Turn
 
 
 class BaseStream:
+    """The members that `Stream` and `AsyncStream` share."""
+
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
 
@@ -21,12 +23,12 @@ class BaseStream:
 
     @operation
     async def close(self) -> None:
-        """Cancel the turn, unless it is over. The server keeps it as far as it got."""
+        """Cancel the turn if it is still running. The server stores the text so far."""
         await self._turn.abandon()
 
 
 class Stream(BaseStream, Blocking):
-    """The pieces of a reply's text. The loop starts the turn, and leaving it early cancels it."""
+    """A reply's text deltas. Iterating starts the turn, and leaving the loop early cancels it."""
 
     def __iter__(self) -> Iterator[str]:
         with self:

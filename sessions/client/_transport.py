@@ -1,4 +1,4 @@
-"""Requests and their retries, over the few steps in which blocking and asyncio differ."""
+"""Sending HTTP requests with retries, in a blocking and an asyncio variant."""
 
 import asyncio
 import ipaddress
@@ -20,19 +20,22 @@ from sessions.client._records import Json
 
 DEFAULT_URL = "http://127.0.0.1:8013"
 _CONNECT_SECONDS = 5
-_FIRST_PAUSE, _MAX_PAUSE = 0.05, 2.0
-_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20)  # The server queues.
+_FIRST_PAUSE = 0.05
+_MAX_PAUSE = 2.0
+# No limit on connections, because the server queues requests itself.
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20)
 
 NextLine = Callable[[], Awaitable[str | None]]
 
 
 class Endpoint:
-    """Where the service is, and how long to wait for it."""
+    """A server's URL and API key, with the time limits for calling it."""
 
     def __init__(self, url: str | None, key: str | None, retry_for: float, timeout: float) -> None:
         self.url = _parse_url((url or os.environ.get("SESSIONS_URL") or DEFAULT_URL).strip())
         self.name = str(self.url.copy_with(userinfo=b"")).rstrip("/")
-        self.retry_for, self._timeout = retry_for, timeout
+        self.retry_for = retry_for
+        self._timeout = timeout
         key = (os.environ.get("SESSIONS_KEY", "") if key is None else key).strip("\ufeff \t\r\n")
         if not (key.isascii() and key.isprintable()):
             raise InvalidRequest("The API key should be one line of ASCII characters.")
@@ -40,21 +43,21 @@ class Endpoint:
 
     @cached_property
     def http_options(self) -> Json:
-        # Loading the root certificates takes longer than most calls do.
-        is_tls = self.url.scheme == "https"
-        return {
-            "verify": httpx.create_ssl_context()
-            if is_tls
-            else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-            "trust_env": not _is_loopback(self.url.host),
-            "limits": _LIMITS,
-        }
+        if self.url.scheme == "https":
+            tls = httpx.create_ssl_context()
+        else:  # Skip loading the root certificates, which takes longer than most calls.
+            tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        # A proxy would reach its own loopback, and would see the key and the messages.
+        use_proxy = not _is_loopback(self.url.host)
+        return {"verify": tls, "trust_env": use_proxy, "limits": _LIMITS}
 
     def request(
         self, method: str, target: str, body: Json | None = None, timeout: float | None = None
     ) -> httpx.Request:
-        """It can be sent again and again, and a change keeps its one idempotency key."""
-        headers = self._headers | ({} if method == "GET" else {"Idempotency-Key": uuid4().hex})
+        """Build a request that is safe to resend: all attempts share one idempotency key."""
+        headers = dict(self._headers)
+        if method != "GET":
+            headers["Idempotency-Key"] = uuid4().hex
         content = None
         if body is not None:
             headers["Content-Type"] = "application/json"
@@ -72,35 +75,40 @@ class Endpoint:
 
 @dataclass
 class Backoff:
-    """The retries of one call. Its time runs from the first failure."""
+    """Exponential back-off for one call, for `retry_for` seconds from its first failure."""
 
     transport: "Transport"
     _deadline: float | None = None
     _pause: float = _FIRST_PAUSE
 
     async def wait(self, error: Exception, response: httpx.Response | None) -> None:
-        """Return when it is time for the next try, or raise `Unavailable`."""
-        server = self.transport.endpoint
+        """Sleep until the next attempt, or raise `Unavailable` if the time is up."""
+        endpoint = self.transport.endpoint
         if self._deadline is None:
-            self._deadline = time.monotonic() + server.retry_for
+            self._deadline = time.monotonic() + endpoint.retry_for
         if (left := self._deadline - time.monotonic()) <= 0:
             if isinstance(error, Unavailable):
                 raise error
             cause = str(error).rstrip(".") or type(error).__name__
-            problem = f"No answer from {server.name} ({cause}). Check that the service runs there."
+            problem = (
+                f"No answer from {endpoint.name} ({cause}). Check that the service runs there."
+            )
             raise Unavailable(problem) from error
-        asked = response.headers.get("Retry-After", "") if response else ""
-        pause = max(self._pause, float(asked) if asked.isdecimal() else 0)
+        retry_after = response.headers.get("Retry-After", "") if response else ""
+        pause = max(self._pause, float(retry_after) if retry_after.isdecimal() else 0)
         self._pause = min(2 * self._pause, _MAX_PAUSE)
         await self.transport.sleep(min(left, pause * random.uniform(1, 1.25)))
 
 
 class Transport(ABC):
-    def __init__(self, server: Endpoint) -> None:
-        self.endpoint = server
+    """Makes JSON calls with retries. Subclasses supply the blocking or asyncio I/O."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
 
     async def call(self, method: str, target: str, body: Json | None = None) -> Json:
-        request, backoff = self.endpoint.request(method, target, body), Backoff(self)
+        request = self.endpoint.request(method, target, body)
+        backoff = Backoff(self)
         while True:
             response = None
             try:
@@ -125,7 +133,7 @@ class Transport(ABC):
         raise self.unexpected_reply(response)
 
     def unexpected_reply(self, response: httpx.Response) -> SessionsError:
-        """For an answer from something else, such as a proxy while the service restarts."""
+        """The error for a reply that is not the service's, such as a proxy's during a restart."""
         kind = Unavailable if response.status_code in (429, 502, 503, 504) else SessionsError
         return kind(
             f"{self.endpoint.name} answered with status {response.status_code}, "
@@ -144,16 +152,18 @@ class Transport(ABC):
     async def sleep(self, seconds: float) -> None: ...
     @abstractmethod
     async def run_shielded(self, work: Callable[[], None]) -> None:
-        """Do blocking work to its end, even if the caller is being cancelled."""
+        """Run blocking `work` to completion, even if the caller is being cancelled."""
 
     @abstractmethod
     async def close(self) -> None: ...
 
 
 class BlockingTransport(Transport):
-    def __init__(self, server: Endpoint) -> None:
-        super().__init__(server)
-        self._http = httpx.Client(**server.http_options)
+    """Blocking I/O, in coroutines that never suspend."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self._http = httpx.Client(**endpoint.http_options)
 
     async def send(self, request: httpx.Request) -> httpx.Response:
         return self._http.send(request, stream=True)
@@ -183,9 +193,11 @@ class BlockingTransport(Transport):
 
 
 class AsyncioTransport(Transport):
-    def __init__(self, server: Endpoint) -> None:
-        super().__init__(server)
-        self._http = httpx.AsyncClient(**server.http_options)
+    """I/O on the running asyncio event loop."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self._http = httpx.AsyncClient(**endpoint.http_options)
 
     async def send(self, request: httpx.Request) -> httpx.Response:
         return await self._http.send(request, stream=True)
@@ -223,7 +235,6 @@ def _parse_url(text: str) -> httpx.URL:
 
 
 def _is_loopback(host: str) -> bool:
-    """A proxy would reach its own loopback, and see the key and the messages on the way."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

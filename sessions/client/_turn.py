@@ -1,4 +1,4 @@
-"""One generated reply, followed across retries and cancelled if its reader leaves."""
+"""Reading one streamed reply across retries, and cancelling it if the caller stops reading."""
 
 import json
 import time
@@ -8,35 +8,43 @@ import httpx
 
 from sessions.client._errors import Diverged, SessionsError, Unavailable, from_json
 from sessions.client._records import Json, Reply
-from sessions.client._transport import NextLine, Backoff, Transport
+from sessions.client._transport import Backoff, NextLine, Transport
 
 _CANCEL_SECONDS = 5
 _CANCEL_PAUSES = (0, 0.1, 0.3)
 
 
 class Turn:
-    """Always streamed: the server's pings then tell a long wait from a lost connection."""
+    """One request that generates text.
 
-    def __init__(self, transport: Transport, target: str, body: Json, cancel_target: str | None) -> None:
-        self._transport, self._cancel_target = transport, cancel_target
+    It is always streamed, so that the server's pings show that a long wait is no lost connection.
+    """
+
+    def __init__(
+        self, transport: Transport, target: str, body: Json, cancel_target: str | None
+    ) -> None:
+        self._transport = transport
+        self._cancel_target = cancel_target
         self._request = transport.endpoint.request("POST", target, body | {"stream": True})
         self._backoff = Backoff(transport)
         self._response: httpx.Response | None = None
         self._next_line: NextLine | None = None
-        self._delivered = ""  # What the reader has had.
-        self._received = ""  # What this try has brought.
-        self._was_sent = self._is_over = False
+        self._delivered = ""  # The text that the caller has received, over all attempts.
+        self._received = ""  # The text that the current attempt has received.
+        self._was_sent = False
+        self._is_over = False
         self.reply: Reply | None = None
 
     async def collect(self) -> Reply:
-        with suppress(Diverged):  # Nobody has seen the first text.
+        """Read the stream to its end, and return the reply."""
+        with suppress(Diverged):  # Harmless here: the caller has seen none of the earlier text.
             while await self.next_text() is not None:
                 pass
         assert self.reply
         return self.reply
 
     async def next_text(self) -> str | None:
-        """Text that the reader has not had, or None at the end."""
+        """The next text delta, or None at the end. A retry never repeats delivered text."""
         try:
             while not self._is_over:
                 try:
@@ -56,7 +64,9 @@ class Turn:
         return None
 
     async def abandon(self) -> None:
-        may_run, self._is_over = self._was_sent and not self._is_over, True
+        """Disconnect, and cancel the turn on the server if it may still be running."""
+        may_run = self._was_sent and not self._is_over
+        self._is_over = True
         try:
             if may_run:
                 await self._transport.run_shielded(self._cancel)
@@ -64,18 +74,23 @@ class Turn:
             await self._disconnect()
 
     async def _handle_next_event(self) -> str:
+        """Read one event, and return the text in it that has not been delivered yet."""
         event = await self._next_event()
         if "error" in event:
             raise from_json(event)
         if event.get("done"):
             await self._finish(event)
-        elif (delta := event.get("delta")) and not event.get("index"):  # The first completion's.
-            self._received += str(delta)
-            if len(self._received) > len(self._delivered) and self._received.startswith(self._delivered):
-                text, self._delivered = self._received[len(self._delivered) :], self._received
-                self._backoff = Backoff(self._transport)  # Progress: the next outage is a new one.
-                return text
-        return ""
+            return ""
+        if event.get("index"):  # With `n` above 1, only the first completion is streamed.
+            return ""
+        self._received += str(event.get("delta") or "")
+        if not self._received.startswith(self._delivered):
+            return ""  # A retry has not caught up yet, or has diverged.
+        text = self._received.removeprefix(self._delivered)
+        if text:
+            self._delivered = self._received
+            self._backoff = Backoff(self._transport)  # After progress, `retry_for` starts afresh.
+        return text
 
     async def _next_event(self) -> Json:
         next_line = self._next_line or await self._connect()
@@ -87,7 +102,8 @@ class Turn:
         raise httpx.ReadError("the stream broke off")
 
     async def _connect(self) -> NextLine:
-        self._was_sent, self._received = True, ""
+        self._was_sent = True
+        self._received = ""
         self._response = response = await self._transport.send(self._request)
         if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
             await self._transport.read_json(response)  # Raises the server's own error.
@@ -97,33 +113,38 @@ class Turn:
 
     async def _finish(self, event: Json) -> None:
         self._is_over = True
-        self.reply = Reply._from_json({name: value for name, value in event.items() if name != "done"})
-        with suppress(httpx.RequestError):  # Read to its end, the connection can be used again.
+        self.reply = Reply._from_json(
+            {name: value for name, value in event.items() if name != "done"}
+        )
+        with suppress(httpx.RequestError):  # Drain the response, so that its connection is reused.
             while self._next_line and await self._next_line() is not None:
                 pass
         await self._disconnect()
         if not self._received.startswith(self._delivered):
-            error = Diverged("The retried reply does not go on from the text already given.")
+            error = Diverged("The retried reply does not continue the text already received.")
             error.reply = self.reply
             raise error
 
     async def _disconnect(self) -> httpx.Response | None:
-        response, self._response, self._next_line = self._response, None, None
+        response = self._response
+        self._response = None
+        self._next_line = None
         if response:
             await self._transport.release(response)
         return response
 
     def _cancel(self) -> None:
-        """On its own connection, as the client may be closed by now. It raises nothing."""
-        if self._cancel_target is None:  # A completion ends with its connection.
+        """Try to cancel the turn. Uses a new connection, as the client may be closed by now."""
+        if self._cancel_target is None:  # A stateless completion stops when it is disconnected.
             return
-        server, has_arrived = self._transport.endpoint, self._next_line is not None
+        endpoint = self._transport.endpoint
+        has_arrived = self._next_line is not None
         body = {"turn": self._request.headers["Idempotency-Key"]}
-        with httpx.Client(**server.http_options) as http:
+        with httpx.Client(**endpoint.http_options) as http:
             for pause in _CANCEL_PAUSES:  # The cancel can overtake a turn that was just sent.
                 time.sleep(pause)
                 try:
-                    request = server.request("POST", self._cancel_target, body, _CANCEL_SECONDS)
+                    request = endpoint.request("POST", self._cancel_target, body, _CANCEL_SECONDS)
                     response = http.send(request)
                     if response.is_success and (has_arrived or response.json().get("cancelled")):
                         return

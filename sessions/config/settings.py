@@ -165,7 +165,9 @@ class EngineSettings(ModelSettings):
         ge=0,
     )
     read_ahead: bool = setting(
-        True, "While idle, prefill the known prefix of each conversation's next prompt.", "--prefetch"
+        True,
+        "While idle, prefill the known prefix of each conversation's next prompt.",
+        "--prefetch",
     )
     draft: bool = setting(
         True,

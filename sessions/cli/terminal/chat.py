@@ -5,7 +5,14 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from sessions.cli.terminal.output import write_error, note, one_line, write, write_json, write_messages
+from sessions.cli.terminal.output import (
+    note,
+    one_line,
+    write,
+    write_error,
+    write_json,
+    write_messages,
+)
 from sessions.client import Conversation, Diverged, Reply, SessionsError, Stream
 
 _MESSAGES_SHOWN_AT_START = 6

@@ -38,7 +38,9 @@ class _ClientCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Treat a negative uuid, such as the chat id -100123, as an argument and not as flags."""
         options = [each for each in self.params if isinstance(each, click.Option)]
-        flags_with_value = {flag for option in options if not option.is_flag for flag in option.opts}
+        flags_with_value = {
+            flag for option in options if not option.is_flag for flag in option.opts
+        }
         end = args.index("--") if "--" in args else len(args)
         ids: list[str] = []
         others: list[str] = []

@@ -63,7 +63,8 @@ def write_table(found: list["Summary"]) -> None:
     write(f"{'UUID':{width}}  {'LAST USED':16}  MESSAGES  TEXT")
     for uuid, each in zip(uuids, found, strict=True):
         used = datetime.fromisoformat(each.updated).astimezone()
-        row = f"{uuid}{' ' * (width - _display_width(uuid))}  {used:%Y-%m-%d %H:%M}  {each.message_count:8}"
+        padding = " " * (width - _display_width(uuid))
+        row = f"{uuid}{padding}  {used:%Y-%m-%d %H:%M}  {each.message_count:8}"
         text = escape_controls(" ".join(each.excerpt.split()))
         # A search excerpt is never truncated, because the match may be at its end.
         if sys.stdout.isatty() and each.message_id is None:

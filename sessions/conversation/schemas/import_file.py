@@ -93,7 +93,9 @@ class _Response(Fields):
 
 
 class _Message(MessageBody):
-    role: Annotated[Role, BeforeValidator(_role)] = Field(validation_alias=AliasChoices("role", "from"))
+    role: Annotated[Role, BeforeValidator(_role)] = Field(
+        validation_alias=AliasChoices("role", "from")
+    )
     content: Text = Field("", validation_alias=AliasChoices("content", "value", "text"))
     id: Annotated[int, BeforeValidator(_usable_id)] = 0
     position: _SafeInteger | None = None

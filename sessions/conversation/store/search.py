@@ -66,7 +66,11 @@ def search(db: Database, owner: str, count: int, before: Cursor, words: list[str
         (*values, owner, *before, count),
     )
     return [
-        Listed(to_conversation(row), _excerpt_around(db, row["message_id"], words[0]), row["message_id"])
+        Listed(
+            to_conversation(row),
+            _excerpt_around(db, row["message_id"], words[0]),
+            row["message_id"],
+        )
         for row in list(found)
     ]
 
