@@ -10,8 +10,8 @@ from pathlib import Path
 from benchmarks.results import HEADER, paired
 from sessions.config.settings import EngineSettings
 from sessions.engine.base import Request
-from sessions.engine.generation import SamplingParams
 from sessions.errors import StartError
+from sessions.sampling_params import SamplingParams
 
 _CONTEXT = 1024
 _SLOTS = 8

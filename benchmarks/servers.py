@@ -15,7 +15,7 @@ from uuid import uuid4
 
 import psutil
 
-from sessions.engine.generation import SamplingParams
+from sessions.sampling_params import SamplingParams
 
 Json = dict[str, Any]
 

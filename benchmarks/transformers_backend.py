@@ -7,7 +7,7 @@ from benchmarks.harness import MODEL, Harness
 from benchmarks.results import Result, paired
 from benchmarks.throughput import STORYTELLER, story_query, tokens_per_second
 from sessions.backends.model_source import find_model
-from sessions.engine.generation import SamplingParams
+from sessions.sampling_params import SamplingParams
 
 _LENGTH = 48
 

@@ -1,15 +1,17 @@
-"""The generation fields as they arrive: in a request, a conversation or the configuration.
+"""The sampling parameters, each declared once with its default, bounds and aliases.
 
-Only what was given is kept, so that layers can be merged. `engine.generation` has the defaults.
+A parameter can be set by the server's settings, by a conversation and by a request. Each of these
+layers remembers which parameters it set, and `SamplingParams.overridden_by` merges them.
 """
 
 import json
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    AliasChoices,
     BeforeValidator,
+    ConfigDict,
     Field,
     TypeAdapter,
     ValidationInfo,
@@ -18,20 +20,21 @@ from pydantic import (
 )
 
 from sessions.errors import InvalidRequest
-from sessions.validation import Fields, Integer, Number, as_list, limits, whole_characters
+from sessions.validation import Fields, Integer, Number, aliases, as_list, limits, whole_characters
 
 SAMPLERS = (
     *("penalties", "dry", "top_n_sigma", "temperature"),
     *("top_k", "top_p", "top_a", "min_p", "tfs_z", "typ_p", "xtc"),
 )
-"""In the default order."""
+"""The samplers, in their default order."""
 LLAMA_SAMPLERS = (
     *("penalties", "dry", "top_n_sigma", "top_k", "tfs_z", "top_a"),
     *("typ_p", "top_p", "min_p", "xtc", "temperature"),
 )
-"""In llama-server's. It has no tfs_z or top_a, which are off unless they are sent."""
-CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")
-MOST_LOGPROBS = 128
+"""llama-server's default order. It lacks tfs_z and top_a, which stay off unless they are set."""
+NO_CONSTRAINT: Mapping[str, Any] = {"json_schema": "", "regex": "", "grammar": "", "choices": ()}
+"""The parameters that hold a constraint, each with the value that turns it off."""
+MAX_LOGPROBS = 128
 
 _SAMPLER_ALIASES = {
     **{"temp": "temperature", "nucleus": "top_p", "tfs": "tfs_z"},
@@ -40,7 +43,7 @@ _SAMPLER_ALIASES = {
 
 
 def _listed(value: object) -> object:
-    """One text stands for a list of it, and empty ones are skipped."""
+    """Accept a single string as a list, and drop empty strings."""
     return [text for text in as_list(value) if text not in ("", None)]
 
 
@@ -77,79 +80,103 @@ Regex = Annotated[str, _BOUNDED]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 Count = Annotated[Integer, Field(ge=-1, lt=2**63)]
 Penalty = Annotated[Number, Field(ge=-100, le=100)]
+RepetitionPenalty = Annotated[Number, Field(ge=0.01, le=100)]
 Amount = Annotated[Number, Field(ge=0, le=1e6)]
-TopCount = Annotated[Integer, Field(ge=0, le=MOST_LOGPROBS)]
-Texts = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
+TopCount = Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)]
+Texts = Annotated[Sequence[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
 
 _TOKEN_ID: TypeAdapter[int] = TypeAdapter(Annotated[Integer, Field(ge=0)])
 _BIAS: TypeAdapter[float] = TypeAdapter(Annotated[Number, Field(ge=-1e20, le=1e20)])
 
 
+def _without_defaults(schema: dict[str, Any]) -> None:
+    """The value of an omitted parameter depends on the lower layers, so OpenAPI states none."""
+    for name, described in schema["properties"].items():
+        if name in SamplingFields.model_fields:
+            described.pop("default", None)
+
+
 class SamplingFields(Fields):
-    max_length: Count | None = Field(
-        None, validation_alias=AliasChoices("max_length", "max_new_tokens", "max_tokens")
-    )
-    temperature: Amount | None = None
-    top_k: Count | None = None
-    top_p: Fraction | None = None
-    typical: Fraction | None = Field(None, validation_alias=AliasChoices("typical", "typical_p"))
-    min_p: Fraction | None = None
-    repetition_penalty: Annotated[Number, Field(ge=0.01, le=100)] | None = None
-    repetition_range: Count | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: list[str | int] | None = Field(
-        None, validation_alias=AliasChoices("stop", "stop_conditions")
-    )
-    logit_bias: dict[int, Literal[False] | float] | None = None
-    ignore_eos: bool | None = None
-    lora: str | None = None
-    stream: bool | None = None
+    """The sampling parameters that any layer may set. Request bodies extend this class.
 
-    samplers: list[str] | None = None
-    tfs_z: Fraction | None = Field(None, validation_alias=AliasChoices("tfs_z", "tfs"))
-    top_a: Fraction | None = None
-    top_n_sigma: Annotated[Number, Field(ge=-1, le=1e6)] | None = None
-    dynatemp_range: Amount | None = None
-    dynatemp_exponent: Annotated[Number, Field(ge=0, le=100)] | None = None
-    dry_multiplier: Amount | None = None
-    dry_base: Annotated[Number, Field(ge=1, le=100)] | None = None
-    dry_allowed_length: Annotated[Integer, Field(ge=0, le=1000)] | None = None
-    dry_penalty_last_n: Count | None = None
-    dry_sequence_breakers: Annotated[Texts, Field(max_length=64)] | None = None
-    xtc_probability: Fraction | None = None
-    xtc_threshold: Fraction | None = None
-    mirostat: Annotated[Integer, Field(ge=0, le=2)] | None = None
-    mirostat_tau: Annotated[Number, Field(ge=0, le=100)] | None = None
-    mirostat_eta: Annotated[Number, Field(ge=0, le=100)] | None = None
-    skew: Annotated[Number, Field(ge=-100, le=100)] | None = None
+    The field names are also the keys under which a conversation's settings are stored.
+    """
 
-    json_schema: Schema | None = None
-    regex: Regex | None = None
-    grammar: Annotated[str, _BOUNDED] | None = None
-    choices: Annotated[Texts, _BOUNDED] | None = None
-    stop_regex: Annotated[Texts, _BOUNDED] | None = None
-    token_healing: bool | None = None
+    model_config = ConfigDict(json_schema_extra=_without_defaults)
+
+    max_length: Count = aliases(256, "max_length", "max_new_tokens", "max_tokens")
+    temperature: Amount = 0.5
+    top_k: Count = 40
+    top_p: Fraction = 0.9
+    typical: Fraction = aliases(0.0, "typical", "typical_p")
+    min_p: Fraction = 0.0
+    repetition_penalty: RepetitionPenalty = 1.15
+    repetition_range: Count = 0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] = -1
+    stop: Sequence[str | int] = aliases((), "stop", "stop_conditions")
+    logit_bias: Mapping[int, Literal[False] | float] = Field(default_factory=dict)
+    ignore_eos: bool = False
+    lora: str = ""
+    stream: bool = False
+
+    samplers: Sequence[str] = SAMPLERS
+    tfs_z: Fraction = aliases(1.0, "tfs_z", "tfs")
+    top_a: Fraction = 0.0
+    top_n_sigma: Annotated[Number, Field(ge=-1, le=1e6)] = 0.0
+    dynatemp_range: Amount = 0.0
+    dynatemp_exponent: Annotated[Number, Field(ge=0, le=100)] = 1.0
+    dry_multiplier: Amount = 0.0
+    dry_base: Annotated[Number, Field(ge=1, le=100)] = 1.75
+    dry_allowed_length: Annotated[Integer, Field(ge=0, le=1000)] = 2
+    dry_penalty_last_n: Count = -1
+    dry_sequence_breakers: Annotated[Texts, Field(max_length=64)] = ("\n", ":", '"', "*")
+    xtc_probability: Fraction = 0.0
+    xtc_threshold: Fraction = 0.1
+    mirostat: Annotated[Integer, Field(ge=0, le=2)] = 0
+    mirostat_tau: Annotated[Number, Field(ge=0, le=100)] = 5.0
+    mirostat_eta: Annotated[Number, Field(ge=0, le=100)] = 0.1
+    skew: Annotated[Number, Field(ge=-100, le=100)] = 0.0
+
+    json_schema: Schema = ""
+    regex: Regex = ""
+    grammar: Annotated[str, _BOUNDED] = ""
+    choices: Annotated[Texts, _BOUNDED] = ()
+    stop_regex: Annotated[Texts, _BOUNDED] = ()
+    token_healing: bool = False
     logprobs: TopCount | None = None
 
     def given(self) -> dict[str, Any]:
-        """The generation fields that were set."""
-        values = ((name, getattr(self, name)) for name in SamplingFields.model_fields)
-        return {name: value for name, value in values if value is not None}
+        """The parameters that this layer sets, in the form in which settings are stored."""
+        names = (name for name in SamplingFields.model_fields if name in self.model_fields_set)
+        return {name: getattr(self, name) for name in names}
+
+    def sampling_params(self) -> "SamplingParams":
+        """This layer, without a request body's other fields."""
+        return DEFAULT_PARAMS.replace(**self.given())
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the parameter that holds a constraint, if any does."""
+        return next(iter(self._constraints()), None)
+
+    def _constraints(self) -> list[str]:
+        # An empty schema is a constraint: it allows any JSON.
+        return [name for name in NO_CONSTRAINT if getattr(self, name) not in ("", (), [])]
 
     @model_validator(mode="after")
     def _one_constraint(self) -> Self:
-        given = [name for name in CONSTRAINTS if getattr(self, name) not in (None, "", [])]
-        if len(given) > 1:
-            problem = f"{given[0]} and {given[1]} exclude each other. Give one constraint."
-            raise InvalidRequest(problem, field=given[1])
+        if len(given := self._constraints()) > 1:
+            problem = f"and {given[0]} exclude each other. Give one constraint."
+            raise InvalidRequest.about(given[1], problem)
         return self
 
     @field_validator("samplers", mode="plain", json_schema_input_type=list[str])
     @classmethod
     def _sampler_names(cls, value: Any) -> list[str]:
-        names = value if isinstance(value, list) else str(value).replace(",", ";").split(";")
+        is_list = isinstance(value, list | tuple)
+        names = value if is_list else str(value).replace(",", ";").split(";")
         order = dict.fromkeys(filter(None, map(sampler_name, names)))
         if any(name not in SAMPLERS for name in order):
             raise ValueError(f"should be a list of these: {', '.join(SAMPLERS)}")
@@ -185,7 +212,71 @@ class SamplingFields(Fields):
             raise ValueError('should be {"id": bias} or [[id, bias or false]]') from None
 
 
+class SamplingParams(SamplingFields):
+    """How one reply is generated. It adds the parameters that only a request can set."""
+
+    n: int = 1
+    echo: bool = False
+    """The text starts with the prompt, and `logprobs` cover the prompt's tokens too."""
+    post_sampling_probs: bool = False
+    """`logprobs` come from the distribution after the samplers, not from the raw logits."""
+    penalize_prompt: bool = False
+    """The presence and frequency penalties cover `repetition_range`, not only the reply."""
+
+    @staticmethod
+    def from_stored(settings: Mapping[str, Any]) -> "SamplingParams":
+        """The inverse of `given`. The limits are not checked again, as they may have changed."""
+        params = DEFAULT_PARAMS.replace(**settings)
+        if bias := params.logit_bias:  # JSON has turned the token ids into strings.
+            return params.replace(logit_bias={int(token): bias[token] for token in bias})
+        return params
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with `changes`, which are not validated."""
+        assert changes.keys() <= SamplingParams.model_fields.keys(), changes.keys()
+        return self.model_copy(update=changes)
+
+    def overridden_by(self, layer: "SamplingParams") -> Self:
+        """What `layer` sets wins. Its constraint replaces any other, and stop lists add up."""
+        changes = {name: getattr(layer, name) for name in layer.model_fields_set}
+        if not changes.keys().isdisjoint(NO_CONSTRAINT):
+            changes = {**NO_CONSTRAINT, **changes}
+        for name in changes.keys() & {"stop", "stop_regex"}:
+            changes[name] = [*getattr(self, name), *changes[name]]
+        return self.replace(**changes)
+
+    def limit(self, room: int) -> int:
+        """The most tokens to generate, where the context has `room` for that many more."""
+        return min(self.max_length, room) if self.max_length > 0 else room
+
+    def samplers_in_use(self) -> list[str]:
+        """The samplers that have an effect, in order. Mirostat replaces them all."""
+        if self.mirostat:
+            return []
+        is_on = {
+            "penalties": self.repetition_penalty != 1
+            or self.presence_penalty
+            or self.frequency_penalty,
+            "dry": self.dry_multiplier and self.dry_penalty_last_n,
+            "top_n_sigma": self.top_n_sigma > 0,
+            "temperature": self.temperature != 1 or self.dynatemp_range,
+            "top_k": self.top_k > 0,
+            "top_p": 0 < self.top_p < 1,
+            "top_a": self.top_a,
+            "min_p": self.min_p,
+            "tfs_z": 0 < self.tfs_z < 1,
+            "typ_p": 0 < self.typical < 1,
+            "xtc": self.xtc_probability and self.xtc_threshold <= 0.5,
+        }
+        return [name for name in self.samplers if is_on[name]]
+
+
+DEFAULT_PARAMS = SamplingParams()
+"""The lowest layer, which sets nothing."""
+
+
 def sampler_name(typed: object) -> str:
+    """Our name for a sampler, from any of its common spellings."""
     name = str(typed).strip().lower().replace("-", "_")
     return _SAMPLER_ALIASES.get(name, name)
 
@@ -197,7 +288,7 @@ def _not_too_many(count: int, info: ValidationInfo) -> int:
 
 
 CompletionCount = Annotated[Integer, Field(ge=1), AfterValidator(_not_too_many)]
-"""The field `n`."""
+"""The type of `n`, the number of completions of one prompt."""
 
 
 def _bias(value: object) -> float | Literal[False]:

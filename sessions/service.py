@@ -1,4 +1,4 @@
-"""The object graph, built from the settings."""
+"""Building the service's parts from the settings."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -24,17 +24,16 @@ from sessions.upstream.engine import UpstreamEngine
 
 @dataclass(frozen=True)
 class Service:
+    """The parts that the routes use, for one model and one database."""
+
     settings: Settings
     templates: Templates
     store: Store
     engine: Engine
+    runner: ReplyRunner
     conversations: Conversations
-    chains: Responses
+    responses: Responses
     _parts: ExitStack
-
-    @property
-    def completions(self) -> ReplyRunner:
-        return self.conversations.completions
 
     def close(self) -> None:
         self._parts.close()
@@ -43,7 +42,7 @@ class Service:
 def build_service(
     settings: Settings, load: Callable[[Settings], Backend] = load_backend
 ) -> Service:
-    """Returns once the model can generate. What is quick to check comes before the model."""
+    """Returns once the model can generate. Quick checks come first, so that they fail early."""
     with ExitStack() as undo:
         try:
             templates = Templates(settings.template_dir)
@@ -53,18 +52,21 @@ def build_service(
             engine: Engine = (
                 UpstreamEngine(load_tokenizer(settings), settings)
                 if settings.upstream
-                else LocalEngine(partial(load, settings), settings, _state_folder(settings))
+                else LocalEngine(partial(load, settings), settings, _kv_cache_folder(settings))
             )
             undo.callback(engine.close)
-            conversations = Conversations(store, templates, engine, settings)
+            runner = ReplyRunner(engine, settings)
+            conversations = Conversations(store, templates, runner, engine, settings)
         except InvalidRequest as error:
             raise StartError(f"In the settings: {error}") from None
         if settings.expiry:
             undo.callback(Expiry(store, conversations, settings.expiry).close)
-        chains = Responses(store, conversations.completions, engine, conversations.format)
-        return Service(settings, templates, store, engine, conversations, chains, undo.pop_all())
+        responses = Responses(store, runner, engine, conversations.format)
+        return Service(
+            settings, templates, store, engine, runner, conversations, responses, undo.pop_all()
+        )
 
 
-def _state_folder(settings: Settings) -> Path:
-    """One for each data folder, so that services which share a cache folder keep to their own."""
+def _kv_cache_folder(settings: Settings) -> Path:
+    """The disk tier of the KV cache. Services that share a cache folder each get their own."""
     return settings.cache_folder / "state" / digest(str(settings.data_folder.resolve()))[:12]

@@ -1,4 +1,4 @@
-"""Reading values as people type them, and saying in one sentence what is wrong with one."""
+"""Lenient validation of values from outside, with errors that name the field and the problem."""
 
 import json
 import re
@@ -10,20 +10,21 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     ValidationError,
     ValidationInfo,
     model_validator,
 )
 
 from sessions.config.settings import Settings
-from sessions.errors import InvalidRequest
+from sessions.errors import InvalidBody
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def whole_characters(value: Any, source: str) -> Any:
-    """`value`, read from the JSON text `source`, with U+FFFD for each half of a surrogate pair."""
+    """Replace lone surrogates in `value`, which was parsed from the JSON `source`, by U+FFFD."""
     if _ESCAPED_SURROGATE.search(source) or _SURROGATE.search(source):
         whole = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
         return json.loads(whole.decode("utf-16", "replace"))
@@ -41,12 +42,17 @@ def fold_case(value: object) -> object:
 
 
 def as_list(value: object) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def aliases(default: object, *names: str) -> Any:
+    """Declare a field that is accepted under each of `names`."""
+    return Field(default, validation_alias=AliasChoices(*names))
 
 
 def limits(info: ValidationInfo) -> Settings:
-    assert isinstance(info.context, Settings)
-    return info.context
+    """The settings whose limits apply to the value that is being validated."""
+    return info.context if isinstance(info.context, Settings) else Settings()
 
 
 Number = Annotated[float, BeforeValidator(refuse_bool)]
@@ -68,15 +74,16 @@ class Fields(BaseModel):
         tidy = {}
         for key, value in body.items():
             if value is not None:
-                folded = key.lower()
-                tidy[folded if key == folded or cls._respells(folded, body) else key] = value
+                lower = key.lower()
+                is_respelled = lower not in body and cls._is_field(lower)
+                tidy[lower if is_respelled else key] = value
         return tidy
 
     @classmethod
-    def _respells(cls, name: str, body: dict[str, Any]) -> bool:
-        aliases = [field.validation_alias for field in cls.model_fields.values()]
-        others = [c for alias in aliases if isinstance(alias, AliasChoices) for c in alias.choices]
-        return name not in body and (name in cls.model_fields or name in others)
+    def _is_field(cls, name: str) -> bool:
+        declared = [field.validation_alias for field in cls.model_fields.values()]
+        choices = [each.choices for each in declared if isinstance(each, AliasChoices)]
+        return name in cls.model_fields or any(name in names for names in choices)
 
     @classmethod
     def parse(cls, body: object, settings: Settings) -> Self:
@@ -84,7 +91,7 @@ class Fields(BaseModel):
             return cls.model_validate(body, context=settings)
         except ValidationError as error:
             field, problem = first_problem(error)
-            raise InvalidRequest(f"{field or 'The body'} {problem}.", field=field) from None
+            raise InvalidBody.about(field, f"{problem}.", subject="The body") from None
 
     def ignored(self) -> list[str]:
         """The unknown fields, nested ones as `outer.inner`."""
@@ -93,7 +100,7 @@ class Fields(BaseModel):
     def _unknown(self) -> Iterator[str]:
         yield from self.model_extra or ()
         for name, value in vars(self).items():
-            for item in as_list(value):
+            for item in value if isinstance(value, list) else [value]:
                 if isinstance(item, Fields):
                     yield from (f"{name}.{inner}" for inner in item._unknown())
 

@@ -1,15 +1,15 @@
-"""What can be done with a conversation. A turn goes down through here, and its events come up."""
+"""The operations on a stored conversation: create, take a turn, edit, cancel and delete."""
 
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sessions.config.api_keys import ApiKeys
 from sessions.config.settings import Settings
-from sessions.conversation.events import Events, Generating, Started
-from sessions.conversation.locks import Gone, Interrupted, Ticket
+from sessions.conversation.events import ReplyEvents, Started
+from sessions.conversation.locks import LockRequest
+from sessions.conversation.params import compile_constraints
 from sessions.conversation.prompt.affix_template import DEFAULT, MODEL, Templates
 from sessions.conversation.prompt.builder import ChatPrompt, Query
 from sessions.conversation.records import (
@@ -22,74 +22,75 @@ from sessions.conversation.records import (
     PutResult,
     Reply,
 )
-from sessions.conversation.runner import ReplyRunner
+from sessions.conversation.runner import ReplyPlan, ReplyRunner
 from sessions.conversation.store.history import Editor, History
 from sessions.conversation.store.idempotency import AlreadyDone, IdempotencyKey
 from sessions.conversation.store.store import Store
+from sessions.conversation.store.stored_reply import reply_from_json
 from sessions.conversation.tools.syntax import ToolOptions
-from sessions.engine import base
-from sessions.engine.base import CacheOwner, Delta, Finished, Prefix, Request
-from sessions.engine.generation import SamplingParams
-from sessions.errors import SessionsError, UnknownConversation
+from sessions.engine.base import CacheOwner, Delta, Engine, Finished, Prefix
+from sessions.engine.cancellation import CancelReason, DisconnectCheck
+from sessions.errors import ConversationDeleted, SessionsError, UnknownConversation
 from sessions.hashing import digest
+from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 
-_STORING_SECONDS = 10  # A cancelled turn is stored at once, unless its reader stalls.
+_COMMIT_SECONDS = 10  # A cancelled turn is stored at once, unless its reader stalls.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What a PUT gives. Whatever is None or empty was left out."""
+    """The content of PUT /prompt. A field that is None or empty was left out."""
 
     messages: Sequence[Message] = ()
     template: str | None = None
     affixes: Mapping[str, str] = field(default_factory=dict)
-    settings: dict[str, Any] | None = None
+    settings: SamplingParams | None = None
     overflow: Overflow | None = None
     tools: Sequence[Json] | None = None
     resume: bool = False
 
 
 class Conversations:
-    def __init__(
-        self, store: Store, templates: Templates, engine: base.Engine, settings: Settings
-    ) -> None:
-        self._store, self._templates, self._engine = store, templates, engine
-        self.completions = completions = ReplyRunner(engine, settings)
-        self._builder, self._defaults = completions.builder, completions.defaults
-        self._turns = completions.turns
-        self.format = templates.get(settings.template)
-        if self.format.template == MODEL and (settings.legacy or not self._builder.chat_template):
-            self.format = templates.get(DEFAULT)
-        recent = [
-            (conversation.updated, owner, conversation.uuid)
-            for owner in ApiKeys(settings.api_key).owners
-            for conversation, *_ in store.recent(owner, settings.slots)
-        ]
-        for _, owner, uuid in sorted(recent)[-settings.slots :]:
-            self.prefetch(ConversationId(uuid, owner))
+    """Every change goes through here, so that it takes the lock and leaves a prefix hint."""
 
-    @property
-    def in_progress(self) -> int:
-        return self._turns.tickets
+    def __init__(
+        self,
+        store: Store,
+        templates: Templates,
+        runner: ReplyRunner,
+        engine: Engine,
+        settings: Settings,
+    ) -> None:
+        self._store = store
+        self._templates = templates
+        self._runner = runner
+        self._locks = runner.locks
+        self._engine = engine
+        self.format = templates.get(settings.template)
+        """The prompt format of a conversation that names none."""
+        if self.format.template == MODEL and (settings.legacy or not runner.prompts.chat_template):
+            self.format = templates.get(DEFAULT)
+        self._prefetch_most_recent(ApiKeys(settings.api_key), settings.slots)
 
     def put(
         self,
         conversation_id: ConversationId,
         setup: Setup,
-        gone: Gone,
+        is_disconnected: DisconnectCheck,
         idempotency_key: IdempotencyKey | None = None,
     ) -> PutResult:
         """Create, replace or resume a conversation."""
-        self._defaults.resolve(setup.settings or {})
-        ToolOptions(tools=setup.tools).checked()
+        compile_constraints(self._runner.params.resolve(setup.settings or DEFAULT_PARAMS))
+        ToolOptions(tools=setup.tools).compile()
 
         def describe(old: Conversation | None) -> Conversation:
-            base = Format(MODEL) if setup.affixes else self.format
-            old = old or Conversation(uuid=str(conversation_id.uuid), format=base, settings={})
+            if old is None:
+                format = Format(MODEL) if setup.affixes else self.format
+                old = Conversation(uuid=str(conversation_id.uuid), format=format, settings={})
             return replace(
                 old,
                 format=self._templates.choose(setup.template, setup.affixes, old.format),
-                settings=old.settings if setup.settings is None else setup.settings,
+                settings=old.settings if setup.settings is None else setup.settings.given(),
                 overflow=setup.overflow or old.overflow,
                 tools=old.tools if setup.tools is None else setup.tools,
             )
@@ -103,166 +104,189 @@ class Conversations:
                 idempotency_key=idempotency_key,
             )
 
-        return PutResult(*self._in_turn(conversation_id, write, gone, idempotency_key))
+        return PutResult(*self._write(conversation_id, write, is_disconnected, idempotency_key))
 
     def change(
         self,
         conversation_id: ConversationId,
         apply: Callable[[Editor], Json],
-        gone: Gone,
+        is_disconnected: DisconnectCheck,
         idempotency_key: IdempotencyKey | None = None,
     ) -> Json:
-        """Edit the history, after the turns that came earlier."""
-        return dict(
-            self._in_turn(
-                conversation_id,
-                lambda: self._store.change(conversation_id, apply, idempotency_key),
-                gone,
-                idempotency_key,
-            )
-        )
+        """Edit the history, after the turns that arrived earlier."""
 
-    def cancel(
-        self,
-        conversation_id: ConversationId,
-        turn: str | None,
-        idempotency_key: IdempotencyKey | None = None,
-    ) -> bool:
-        """End the running turn, or the one with the key `turn`, and wait until it is stored."""
-        turns = self._turns.turns(conversation_id.key)
-        chosen = (
-            [t for t in turns if t.idempotency_key and t.idempotency_key.key == turn]
-            if turn
-            else turns[:1]
-        )
-        try:  # The receipt comes first: a retry must end no newer turn.
-            self._store.change(conversation_id, lambda _: bool(chosen), idempotency_key)
-        except AlreadyDone as done:
-            return bool(done.answer)
-        for ticket in chosen:
-            ticket.cancelled.set()
-        if chosen and chosen[0].called.is_set():
-            chosen[0].left.wait(_STORING_SECONDS)
-        return bool(chosen)
+        def write() -> Json:
+            return self._store.change(conversation_id, apply, idempotency_key)
 
-    def delete(
-        self, conversation_id: ConversationId, idempotency_key: IdempotencyKey | None = None
-    ) -> None:
-        with suppress(AlreadyDone), self._turns.jump(conversation_id.key):
-            self._store.delete(conversation_id, idempotency_key)
-            for ticket in self._turns.turns(conversation_id.key):
-                ticket.interrupted = ticket.called.is_set()
-            self._engine.forget(CacheOwner(*conversation_id.key))
-
-    def expire(self, conversation_id: ConversationId, cutoff: str) -> bool:
-        """Delete a conversation, unless it is in use or was changed since `cutoff`."""
-        with self._turns.try_now(conversation_id.key) as ticket, suppress(UnknownConversation):
-            if ticket.called.is_set():
-                self._store.delete(conversation_id, before=cutoff)
-                self._engine.forget(CacheOwner(*conversation_id.key))
-                return True
-        return False
-
-    def plan(
-        self, history: History, query: Query, fields: Json
-    ) -> tuple[ChatPrompt, SamplingParams]:
-        params = self._defaults.resolve(history.conversation.settings, fields)
-        plan = self._builder.plan(history, query, params.max_length)
-        return plan, plan.stopping(params)
+        return dict(self._write(conversation_id, write, is_disconnected, idempotency_key))
 
     def chat(
         self,
         conversation_id: ConversationId,
         query: Query,
-        fields: Json,
-        gone: Gone,
+        params: SamplingParams,
+        is_disconnected: DisconnectCheck,
         idempotency_key: IdempotencyKey | None = None,
-    ) -> Events:
+    ) -> ReplyEvents:
+        """Take a turn. A retry of a stored turn replays the stored reply."""
         try:
             self._store.check_idempotency_key(conversation_id.owner, idempotency_key)
-            with self._turns.join(conversation_id.key, gone, idempotency_key) as ticket:
-                yield from ticket.wait()
-                self._store.check_idempotency_key(
-                    conversation_id.owner, idempotency_key
-                )  # The first try may have been ahead.
-                reply = yield from self._take_turn(conversation_id, query, fields, ticket)
-                self.prefetch(conversation_id, fields)
+            lock = self._locks.enqueue(conversation_id.key, is_disconnected, idempotency_key)
+            yield from self._runner.run(
+                lock, lambda: self._plan_turn(conversation_id, query, params, lock)
+            )
+        except ConversationDeleted:
+            raise UnknownConversation(conversation_id.uuid) from None
         except AlreadyDone as done:
-            reply = Reply.replay(done.answer)
+            reply = reply_from_json(done.answer)
             yield Started(reply.stream)
-            yield from _as_deltas(reply.finished) if reply.stream else ()
-        yield reply
+            if reply.stream:
+                yield from _as_deltas(reply.finished)
+            yield reply
 
-    def prefetch(self, conversation_id: ConversationId, fields: Json | None = None) -> None:
-        """After any change. The next turn is taken to have the same `fields` as this one."""
+    def preview(
+        self, conversation_id: ConversationId, query: Query, params: SamplingParams
+    ) -> tuple[ChatPrompt, Message | None]:
+        """The prompt that `chat` would send, and the first message of its context window."""
+        with self._store.history(conversation_id) as history:
+            params = self._resolve(history, params)
+            chat = self._runner.prompts.for_turn(history, query, params.max_length)
+            first = history.first_in(chat.window)
+        ReplyPlan(chat, params, CacheOwner()).compile()
+        return chat, first
 
-        def forecast() -> list[Prefix]:
+    def cancel(
+        self,
+        conversation_id: ConversationId,
+        turn_key: str | None,
+        idempotency_key: IdempotencyKey | None = None,
+    ) -> bool:
+        """End the running turn, or the one with that idempotency key, and wait for its commit."""
+        turns = self._locks.generating(conversation_id.key)
+        if turn_key:
+            turns = [t for t in turns if t.idempotency_key and t.idempotency_key.key == turn_key]
+        else:
+            turns = turns[:1]
+        try:  # Record the key first, so that a retry cannot cancel a newer turn.
+            self._store.change(conversation_id, lambda _: bool(turns), idempotency_key)
+        except AlreadyDone as done:
+            return bool(done.answer)
+        for turn in turns:
+            turn.cancellation.cancel(CancelReason.REQUESTED)
+        if turns and turns[0].acquired.is_set():
+            turns[0].released.wait(_COMMIT_SECONDS)
+        return bool(turns)
+
+    def delete(
+        self, conversation_id: ConversationId, idempotency_key: IdempotencyKey | None = None
+    ) -> None:
+        """Delete a conversation and its KV cache at once. A running turn fails."""
+        with suppress(AlreadyDone), self._locks.preempt(conversation_id.key):
+            self._store.delete(conversation_id, idempotency_key)
+            self._locks.cancel_holders(conversation_id.key, CancelReason.DELETED)
+            self._engine.forget(CacheOwner(*conversation_id.key))
+
+    def expire(self, conversation_id: ConversationId, cutoff: str) -> bool:
+        """Delete a conversation, unless it is in use or was changed since `cutoff`."""
+        if not (lock := self._locks.try_acquire(conversation_id.key)):
+            return False
+        with lock:
+            try:
+                self._store.delete(conversation_id, before=cutoff)
+            except UnknownConversation:
+                return False
+            self._engine.forget(CacheOwner(*conversation_id.key))
+        return True
+
+    def prefetch(
+        self, conversation_id: ConversationId, params: SamplingParams = DEFAULT_PARAMS
+    ) -> None:
+        """Give the engine a prefix hint, which assumes that the next turn has the same `params`."""
+
+        def hint() -> list[Prefix]:
             try:
                 with self._store.history(conversation_id) as history:
-                    params = self._defaults.merge(history.conversation.settings, fields or {})
-                    prefixes = self._builder.forecast(history, params.max_length)
-            except SessionsError:  # Its next request will be told.
+                    resolved = self._resolve(history, params)
+                    prefixes = self._runner.prompts.next_prefixes(history, resolved.max_length)
+            except SessionsError:  # The next request will get the same error.
                 return []
-            return [Prefix(tokens, params.lora, n > 0) for n, tokens in enumerate(prefixes)]
+            return [Prefix(tokens, resolved.lora, n > 0) for n, tokens in enumerate(prefixes)]
 
-        self._engine.prefetch(CacheOwner(*conversation_id.key), forecast)
+        self._engine.prefetch(CacheOwner(*conversation_id.key), hint)
 
-    def _in_turn(
+    def _prefetch_most_recent(self, keys: ApiKeys, count: int) -> None:
+        recent = [
+            (conversation.updated, owner, conversation.uuid)
+            for owner in keys.owners
+            for conversation, *_ in self._store.recent(owner, count)
+        ]
+        for _, owner, uuid in sorted(recent)[-count:]:
+            self.prefetch(ConversationId(uuid, owner))
+
+    def _resolve(self, history: History, params: SamplingParams) -> SamplingParams:
+        stored = SamplingParams.from_stored(history.conversation.settings)
+        return self._runner.params.resolve(stored, params)
+
+    def _write(
         self,
         conversation_id: ConversationId,
         write: Callable[[], Any],
-        gone: Gone,
+        is_disconnected: DisconnectCheck,
         idempotency_key: IdempotencyKey | None,
     ) -> Any:
-        """What `write` gives, or for a retry that result as JSON."""
+        """Call `write` under the lock. A retry gets the first result instead, as JSON."""
         try:
             self._store.check_idempotency_key(conversation_id.owner, idempotency_key)
-            with self._turns.join(
-                conversation_id.key, gone, idempotency_key, generates=False
-            ) as ticket:
-                deque(ticket.wait(), maxlen=0)
+            with self._locks.enqueue(
+                conversation_id.key, is_disconnected, idempotency_key, generates=False
+            ) as lock:
+                for _heartbeat in lock.wait():
+                    pass
                 result = write()
                 self.prefetch(conversation_id)
                 return result
         except AlreadyDone as done:
             return done.answer
 
-    def _take_turn(
-        self, conversation_id: ConversationId, query: Query, fields: Json, ticket: Ticket
-    ) -> Generating:
+    def _plan_turn(
+        self,
+        conversation_id: ConversationId,
+        query: Query,
+        params: SamplingParams,
+        lock: LockRequest,
+    ) -> ReplyPlan:
+        key = lock.idempotency_key
+        # Check again: the first try may have been ahead of this retry in the queue.
+        self._store.check_idempotency_key(conversation_id.owner, key)
         with self._store.history(conversation_id) as history:
-            old = history.last_reply() if query.again else None
-            plan, params = self.plan(
-                history.before(old.position) if old else history, query, fields
-            )
-        request = Request(
-            plan.prompt.tokens,
-            params,
-            CacheOwner(*conversation_id.key),
-            ticket.abandoned,
-            ticket.cancelled,
-            entropy=digest(conversation_id.key, ticket.idempotency_key)
-            if ticket.idempotency_key
-            else None,
-        )
-        try:
-            reply = yield from self.completions.answer(plan, request, ticket)
-        except Interrupted:
-            raise UnknownConversation(conversation_id.uuid) from None
+            resolved = self._resolve(history, params)
+            replaced = history.last_reply() if query.regenerates else None
+            visible = history.before(replaced.position) if replaced else history
+            chat = self._runner.prompts.for_turn(visible, query, resolved.max_length)
 
-        def keep(editor: Editor) -> Reply:
-            is_same = editor.conversation.id == history.conversation.id  # An import can replace it.
-            if ticket.interrupted or not is_same:
-                raise UnknownConversation(conversation_id.uuid)
-            if old is None:
-                return editor.add_turn(query.message, reply, plan.window)
-            is_whole = reply.finished.reason != "cancelled"
-            return editor.replace_reply(old, reply, plan.window) if is_whole else reply
+        def store_reply(editor: Editor, reply: Reply) -> Reply:
+            was_replaced = editor.conversation.id != history.conversation.id  # By an import.
+            if was_replaced or lock.cancellation.reason is CancelReason.DELETED:
+                raise ConversationDeleted
+            if replaced is None:
+                return editor.add_turn(query.message, reply, chat.window)
+            if reply.finished.reason == "cancelled":
+                return reply  # A partial reply must not replace a whole one.
+            return editor.replace_reply(replaced, reply, chat.window)
 
-        return self._store.change(conversation_id, keep, ticket.idempotency_key)
+        def commit(reply: Reply) -> Reply:
+            stored = self._store.change(conversation_id, lambda e: store_reply(e, reply), key)
+            self.prefetch(conversation_id, params)
+            return stored
+
+        entropy = digest(conversation_id.key, key.key, key.request) if key else None
+        return ReplyPlan(chat, resolved, CacheOwner(*conversation_id.key), entropy, commit)
 
 
-def _as_deltas(finished: Finished) -> list[Delta]:
-    thought = [Delta("", reasoning=finished.reasoning)] if finished.reasoning else []
-    text = [Delta(finished.text, logprobs=finished.logprobs)] if finished.text else []
-    return thought + text + [Delta("", tool_call=call) for call in finished.tool_calls]
+def _as_deltas(finished: Finished) -> Iterator[Delta]:
+    if finished.reasoning:
+        yield Delta("", reasoning=finished.reasoning)
+    if finished.text:
+        yield Delta(finished.text, logprobs=finished.logprobs)
+    for call in finished.tool_calls:
+        yield Delta("", tool_call=call)

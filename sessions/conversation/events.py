@@ -1,22 +1,25 @@
-"""The events of a reply in the making, on their way up to a route."""
+"""The events of a reply in progress, on their way from the engine up to a route."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 from sessions.conversation.records import Reply
-from sessions.engine.base import Delta, Waiting
+from sessions.engine.base import Delta, Finished, Request, Waiting
 
 
 @dataclass(frozen=True)
 class Started:
-    """The request is good, and its defaults say whether it is streamed."""
+    """The request is valid and holds its lock. `stream` may come from the stored settings."""
 
     stream: bool
 
 
-Progress = Waiting | Started | Delta
+CompletionEvent = Waiting | Delta | Finished
+CompletionEvents = Iterator[CompletionEvent]
+"""What the engine yields, and so does each stage on top of it: a `Finished` for each completion."""
 
-Generating = Generator[Progress, None, Reply]
+Generate = Callable[[Request], CompletionEvents]
+"""Submits a request to the engine."""
 
-Events = Generator[Progress | Reply, None, None]
-"""Ends with a `Reply` or raises. Closing it earlier frees the model and stores nothing."""
+ReplyEvents = Generator[Waiting | Started | Delta | Reply, None, None]
+"""What a route gets. It ends with a `Reply` or raises. Closing it early cancels the reply."""

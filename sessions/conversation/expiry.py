@@ -14,8 +14,12 @@ _LONGEST_WAIT = timedelta(hours=1)
 
 
 class Expiry:
+    """A background thread that deletes the conversations which are older than `age`."""
+
     def __init__(self, store: Store, conversations: Conversations, age: timedelta) -> None:
-        self._store, self._conversations, self._age = store, conversations, age
+        self._store = store
+        self._conversations = conversations
+        self._age = age
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="expiry", daemon=True)
         self._thread.start()
@@ -34,8 +38,11 @@ class Expiry:
             self._closed.wait(min(self._age / 10, _LONGEST_WAIT).total_seconds())
 
     def _sweep(self) -> int:
-        cutoff, count = timestamp(-self._age), 0
+        cutoff = timestamp(-self._age)
+        deleted = 0
         for conversation_id in self._store.unchanged_since(cutoff):
-            if not self._closed.is_set():
-                count += self._conversations.expire(conversation_id, cutoff)
-        return count
+            if self._closed.is_set():
+                break
+            if self._conversations.expire(conversation_id, cutoff):
+                deleted += 1
+        return deleted

@@ -1,120 +1,156 @@
-"""Who may change a conversation next: one request at a time, in order of arrival."""
+"""The conversation locks: one request at a time changes a conversation, in order of arrival.
+
+Every request that generates holds a lock, if only a private one, so the locks also enforce the
+limit on requests in progress.
+"""
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from typing import Self
 
 from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.engine.base import HEARTBEAT_SECONDS, Waiting
-from sessions.errors import Busy, ConversationBusy
-
-Gone = Callable[[], bool]
-"""Says, without blocking, whether the client has left."""
+from sessions.engine.cancellation import Cancellation, CancelReason, DisconnectCheck
+from sessions.errors import Busy, ConversationBusy, ConversationDeleted
 
 
-class ClientGone(Exception):
-    """Nobody is left to answer."""
+class ClientDisconnected(Exception):
+    """The client has closed its connection, so its request is dropped."""
 
 
-class Interrupted(Exception):
-    """The turn's conversation was deleted."""
+class LockRequest:
+    """One request's place in a lock's queue. Leaving its `with` block gives the place up."""
 
-
-class Ticket:
     def __init__(
         self,
-        gone: Gone = lambda: False,
-        idempotency_key: IdempotencyKey | None = None,
-        *,
-        generates: bool = False,
+        release: Callable[["LockRequest"], None],
+        cancellation: Cancellation,
+        idempotency_key: IdempotencyKey | None,
+        generates: bool,
     ) -> None:
-        self.gone, self.idempotency_key, self.generates = gone, idempotency_key, generates
-        self.called, self.left = threading.Event(), threading.Event()
-        self.interrupted = False
-        """Its conversation was deleted."""
-        self.cancelled = threading.Event()
-        """Its reply is to end where it is."""
+        self._release = release
+        self.cancellation = cancellation
+        self.idempotency_key = idempotency_key
+        self.generates = generates
+        self.acquired = threading.Event()
+        self.released = threading.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        self._release(self)
+        self.released.set()
 
     def wait(self) -> Iterator[Waiting]:
-        """Ends when it is this ticket's turn."""
-        while not self.called.wait(HEARTBEAT_SECONDS):
-            self.check_client()
+        """Yield heartbeats until the lock is acquired."""
+        while not self.acquired.wait(HEARTBEAT_SECONDS):
+            self.raise_if_dropped()
             yield Waiting()
 
-    def check_client(self) -> None:
-        if self.gone():
-            raise ClientGone
+    def raise_if_dropped(self) -> None:
+        """Raise if the request's result is no longer wanted, and so must not be stored."""
+        reason = self.cancellation.poll()
+        if reason is CancelReason.ABANDONED:
+            raise ClientDisconnected
+        if reason is CancelReason.DELETED:
+            raise ConversationDeleted
 
-    def abandoned(self) -> bool:
-        return self.interrupted or self.gone()
 
+class ConversationLocks:
+    """A first-come, first-served lock for each name. Any thread may use it."""
 
-class TurnQueue:
-    def __init__(self, *, per_conversation: int, capacity: int) -> None:
-        """`capacity` counts the requests that generate as well as those that wait."""
-        self._per_conversation = per_conversation
-        self._capacity = capacity
-        self._lock = threading.Lock()
-        self._lines: dict[Hashable, list[Ticket]] = {}
-        self.tickets = 0
+    def __init__(self, *, max_waiting_per_lock: int, max_requests: int) -> None:
+        """`max_requests` counts the holders of all locks as well as those who wait."""
+        self._max_waiting_per_lock = max_waiting_per_lock
+        self._max_requests = max_requests
+        self._mutex = threading.Lock()
+        self._queues: dict[Hashable, list[LockRequest]] = {}
+        self.request_count = 0
 
-    def join(
+    def enqueue(
         self,
-        key: Hashable,
-        gone: Gone,
+        name: Hashable,
+        is_disconnected: DisconnectCheck,
         idempotency_key: IdempotencyKey | None = None,
         *,
         generates: bool = True,
-    ) -> AbstractContextManager[Ticket]:
-        """A keyed request goes on if its client leaves, but no retry behind it does."""
-        ticket = Ticket(gone, idempotency_key, generates=generates)
+        noun: str = "conversation",
+        limits_queue: bool = True,
+    ) -> LockRequest:
+        """Join the end of a lock's queue, or raise `Busy`. `noun` names the lock in that error.
 
-        def place(line: list[Ticket]) -> int:
-            if idempotency_key and all(other.idempotency_key != idempotency_key for other in line):
-                ticket.gone = lambda: False
+        The first request with an idempotency key keeps running after a disconnect. Queued retries
+        of it are dropped on disconnect.
+        """
+        with self._mutex:
+            queue = self._queues.get(name, [])
             # A client that gave up and sent its request again is not counted twice.
-            if line and sum(not other.gone() for other in line) > self._per_conversation:
+            wanted = sum(each.cancellation.poll() is not CancelReason.ABANDONED for each in queue)
+            if limits_queue and wanted > self._max_waiting_per_lock:
                 raise ConversationBusy(
-                    f"{self._per_conversation} requests already wait for this conversation. "
+                    f"{self._max_waiting_per_lock} requests already wait for this {noun}. "
                     "Wait for their replies."
                 )
-            if self.tickets >= self._capacity and (generates or line):
+            # An edit that need not wait is quick, so it is let in even at the limit.
+            if self.request_count >= self._max_requests and (generates or queue):
                 raise Busy("Too many requests are waiting. Try again shortly.")
-            return len(line)
+            is_retry = any(each.idempotency_key == idempotency_key for each in queue)
+            outlives_client = idempotency_key is not None and not is_retry
+            cancellation = Cancellation() if outlives_client else Cancellation(is_disconnected)
+            return self._insert(name, len(queue), cancellation, idempotency_key, generates)
 
-        return self._holding(key, ticket, place)
+    def enqueue_private(self, is_disconnected: DisconnectCheck) -> LockRequest:
+        """For a reply outside any conversation, which only counts against the limit."""
+        return self.enqueue(object(), is_disconnected)
 
-    def jump(self, key: Hashable) -> AbstractContextManager[Ticket]:
-        """Go to the front, beside the running turn, which holds the next one back."""
-        return self._holding(key, Ticket(), lambda line: 0)
+    def preempt(self, name: Hashable) -> LockRequest:
+        """Acquire the lock at once, beside its holder. No waiting request starts meanwhile."""
+        with self._mutex:
+            return self._insert(name, 0, Cancellation())
 
-    def try_now(self, key: Hashable) -> AbstractContextManager[Ticket]:
-        """The ticket is called at once, unless somebody has the turn."""
-        return self._holding(key, Ticket(), len)
+    def try_acquire(self, name: Hashable) -> LockRequest | None:
+        """Acquire the lock only if it is free."""
+        with self._mutex:
+            return None if name in self._queues else self._insert(name, 0, Cancellation())
 
-    def turns(self, key: Hashable) -> list[Ticket]:
-        """Those that generate or wait to, the earliest first."""
-        with self._lock:
-            return [ticket for ticket in self._lines.get(key, []) if ticket.generates]
+    def generating(self, name: Hashable) -> list[LockRequest]:
+        """The requests that generate under this lock or wait to, earliest first."""
+        with self._mutex:
+            return [each for each in self._queues.get(name, []) if each.generates]
 
-    @contextmanager
-    def _holding(
-        self, key: Hashable, ticket: Ticket, place: Callable[[list[Ticket]], int]
-    ) -> Iterator[Ticket]:
-        with self._lock:
-            line = self._lines.get(key, [])
-            line.insert(place(line), ticket)
-            self._lines[key] = line
-            line[0].called.set()
-            self.tickets += 1
-        try:
-            yield ticket
-        finally:
-            with self._lock:
-                line.remove(ticket)
-                self.tickets -= 1
-                if line:
-                    line[0].called.set()
-                else:
-                    del self._lines[key]
-            ticket.left.set()
+    def cancel_holders(self, name: Hashable, reason: CancelReason) -> None:
+        """Cancel the reply that runs under this lock. Waiting requests keep their places."""
+        for request in self.generating(name):
+            if request.acquired.is_set():
+                request.cancellation.cancel(reason)
+
+    def _insert(
+        self,
+        name: Hashable,
+        position: int,
+        cancellation: Cancellation,
+        idempotency_key: IdempotencyKey | None = None,
+        generates: bool = False,
+    ) -> LockRequest:
+        request = LockRequest(
+            lambda leaving: self._remove(name, leaving), cancellation, idempotency_key, generates
+        )
+        queue = self._queues.setdefault(name, [])
+        queue.insert(position, request)
+        queue[0].acquired.set()
+        self.request_count += 1
+        return request
+
+    def _remove(self, name: Hashable, request: LockRequest) -> None:
+        with self._mutex:
+            queue = self._queues[name]
+            queue.remove(request)
+            self.request_count -= 1
+            if queue:
+                queue[0].acquired.set()
+            else:
+                del self._queues[name]

@@ -1,7 +1,7 @@
 """The records that the conversation layer passes around: conversations, messages and replies."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple
 
@@ -151,6 +151,8 @@ class PutResult(NamedTuple):
 
 @dataclass(frozen=True)
 class Reply:
+    """The result of one request: its completions, and the ids under which it was stored."""
+
     finished: Finished
     prompt_tokens: int
     model: str
@@ -187,8 +189,3 @@ class Reply:
             stats=self.stats(),
             reasoning=self.finished.reasoning or None,
         )
-
-    @classmethod
-    def replay(cls, stored: dict[str, Any]) -> "Reply":
-        """From a receipt, perhaps an earlier release's: a new field needs a default."""
-        return replace(cls(**stored), finished=Finished(**stored["finished"]), replayed=True)

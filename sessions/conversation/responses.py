@@ -1,79 +1,57 @@
-"""Stored OpenAI responses. Each is a mark on a message, so a chain of them is one conversation."""
+"""Stored responses of the OpenAI Responses API.
+
+A chain of responses is one conversation, and each response is a mark on its last message.
+"""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 
-from sessions.conversation.events import Events
-from sessions.conversation.locks import Gone
+from sessions.conversation.events import ReplyEvents
 from sessions.conversation.records import ConversationId, Format, Json, Message, Reply
-from sessions.conversation.runner import ReplyRunner
+from sessions.conversation.runner import ReplyPlan, ReplyRunner
 from sessions.conversation.store.store import Store
 from sessions.conversation.tools.syntax import ToolOptions
-from sessions.engine import base
-from sessions.engine.base import CacheOwner
-from sessions.engine.generation import SamplingParams
+from sessions.engine.base import CacheOwner, Engine
+from sessions.engine.cancellation import CancelReason, DisconnectCheck
+from sessions.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResponseRequest:
-    """What one response is asked for."""
+    """A request for one response."""
 
     id: str
     owner: str
     previous: str | None = None
     instructions: str = ""
-    """For this response alone."""
+    """A system message for this response alone. It is not stored."""
     input: Sequence[Message]
+    params: SamplingParams
     tool_options: ToolOptions
     truncate: bool = False
     store: bool = True
+    describe: Callable[[Reply], Json]
+    """Returns the response's body, which is stored for later retrieval."""
 
 
 class Responses:
-    def __init__(
-        self, store: Store, completions: ReplyRunner, engine: base.Engine, format: Format
-    ) -> None:
-        self._store, self._completions = store, completions
-        self._engine, self._format = engine, format
+    """Creates, retrieves and deletes responses."""
 
-    def respond(
-        self,
-        link: ResponseRequest,
-        params: SamplingParams,
-        describe: Callable[[Reply], Json],
-        gone: Gone,
-    ) -> Events:
-        """`describe` gives the body to keep, which is on the disk before the `Reply` comes."""
-        conversation_id, earlier, at, start = ConversationId(link.id, link.owner), [], 0, None
-        if link.previous:
-            with self._store.up_to_response(link.owner, link.previous) as (history, last):
-                conversation_id = ConversationId(history.conversation.uuid, link.owner)
-                at = last.position + 1
-                start = last.response["window_start"] if link.truncate and last.response else None
-                earlier = history.page(None, -1) if start is None else history.since(start)
-        new = [message._replace(position=n) for n, message in enumerate(link.input, at)]
-        instructions = [Message("system", link.instructions)] if link.instructions else []
-        plan = self._completions.builder.plan_given(
-            self._format,
-            [*instructions, *earlier, *new],
-            link.tool_options,
-            params.max_length if link.truncate else None,
-        )
-        start = start if plan.window.start is None else plan.window.start
-        cache_owner = (
-            CacheOwner(*conversation_id.key)
-            if link.store or link.previous
-            else CacheOwner(link.owner)
-        )
-        with closing(self._completions.chat(plan, params, cache_owner, gone)) as events:
-            for event in events:
-                if isinstance(event, Reply) and link.store:
-                    mark = {"id": link.id, "window_start": start, "body": describe(event)}
-                    new.append(event.message(at + len(new))._replace(response=mark))
-                    own = ConversationId(link.id, link.owner)
-                    self._store.add_response(own, link.previous, self._format, new)
-                yield event
+    def __init__(self, store: Store, runner: ReplyRunner, engine: Engine, format: Format) -> None:
+        self._store = store
+        self._runner = runner
+        self._engine = engine
+        self._format = format
+
+    def respond(self, request: ResponseRequest, is_disconnected: DisconnectCheck) -> ReplyEvents:
+        """Generate a response under its conversation's lock, and store it if asked to."""
+        if request.previous:
+            conversation_id = self._conversation_of(request.owner, request.previous)
+        else:
+            conversation_id = ConversationId(request.id, request.owner)
+        # Clients may branch any number of responses from one at the same time.
+        lock = self._runner.locks.enqueue(conversation_id.key, is_disconnected, limits_queue=False)
+        yield from self._runner.run(lock, lambda: self._plan(request, conversation_id))
 
     def get(self, owner: str, id: str) -> Json:
         with self._store.up_to_response(owner, id) as (_, last):
@@ -81,5 +59,48 @@ class Responses:
             return dict(last.response["body"])
 
     def delete(self, owner: str, id: str) -> None:
-        if emptied := self._store.delete_response(owner, id):
-            self._engine.forget(CacheOwner(*emptied.key))
+        """If that empties its conversation, a response that runs in there fails."""
+        locks, key = self._runner.locks, self._conversation_of(owner, id).key
+        with locks.preempt(key):
+            if self._store.delete_response(owner, id):
+                locks.cancel_holders(key, CancelReason.DELETED)
+                self._engine.forget(CacheOwner(*key))
+
+    def _conversation_of(self, owner: str, id: str) -> ConversationId:
+        with self._store.up_to_response(owner, id) as (history, _):
+            return ConversationId(history.conversation.uuid, owner)
+
+    def _plan(self, request: ResponseRequest, conversation_id: ConversationId) -> ReplyPlan:
+        earlier, position, window_start = self._earlier_messages(request)
+        new = [message._replace(position=n) for n, message in enumerate(request.input, position)]
+        instructions = [Message("system", request.instructions)] if request.instructions else []
+        chat = self._runner.prompts.for_messages(
+            self._format,
+            [*instructions, *earlier, *new],
+            request.tool_options,
+            truncate_for=request.params.max_length if request.truncate else None,
+        )
+        if chat.window.start is not None:
+            window_start = chat.window.start
+
+        def commit(reply: Reply) -> Reply:
+            if request.store:
+                body = request.describe(reply)
+                mark = {"id": request.id, "window_start": window_start, "body": body}
+                last = reply.message(position + len(new))._replace(response=mark)
+                own_id = ConversationId(request.id, request.owner)
+                self._store.add_response(own_id, request.previous, self._format, [*new, last])
+            return reply
+
+        is_stateless = not (request.store or request.previous)
+        cache_owner = CacheOwner(request.owner, None if is_stateless else str(conversation_id.uuid))
+        return ReplyPlan(chat, request.params, cache_owner, commit=commit)
+
+    def _earlier_messages(self, request: ResponseRequest) -> tuple[list[Message], int, int | None]:
+        """The chain so far, the position that follows it, and the start of its context window."""
+        if not request.previous:
+            return [], 0, None
+        with self._store.up_to_response(request.owner, request.previous) as (history, last):
+            start = last.response["window_start"] if request.truncate and last.response else None
+            messages = history.page(None, -1) if start is None else history.since(start)
+        return messages, last.position + 1, start

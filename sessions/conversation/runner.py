@@ -1,98 +1,157 @@
-"""Generating from a finished prompt, which every route comes down to."""
+"""The one path that every reply takes: lock, prepare, generate, commit."""
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from sessions.backends.model_source import model_alias
 from sessions.config.settings import Settings
-from sessions.conversation.events import Events, Generating, Started
-from sessions.conversation.locks import Gone, Interrupted, Ticket, TurnQueue
-from sessions.conversation.params import ParamResolver
+from sessions.conversation.events import (
+    CompletionEvent,
+    CompletionEvents,
+    Generate,
+    ReplyEvents,
+    Started,
+)
+from sessions.conversation.locks import ConversationLocks, LockRequest
+from sessions.conversation.params import ParamResolver, compile_constraints
 from sessions.conversation.prompt.builder import ChatPrompt, PromptBuilder
 from sessions.conversation.prompt.context_window import Prompt
-from sessions.conversation.reasoning import opens_thinking, separated
+from sessions.conversation.reasoning import opens_thinking, separate_reasoning
 from sessions.conversation.records import Reply
 from sessions.conversation.tools.calling import ToolCallRunner, thinks_first
-from sessions.engine import base
-from sessions.engine.base import CacheOwner, Delta, Finished, Request
-from sessions.engine.generation import SamplingParams
-from sessions.sampling_params import SamplingFields
+from sessions.engine.base import CacheOwner, Delta, Engine, Finished, Request, Waiting
+from sessions.engine.cancellation import CancelReason, DisconnectCheck
+from sessions.sampling_params import SamplingFields, SamplingParams
+
+
+@dataclass(frozen=True)
+class ReplyPlan:
+    """What to generate, and what to do with the result."""
+
+    prompt: ChatPrompt | Sequence[Prompt]
+    """Rendered messages, or raw prompts, each of which gets `n` completions."""
+    params: SamplingParams
+    cache_owner: CacheOwner
+    entropy: str | None = None
+    """See `Request.entropy`."""
+    commit: Callable[[Reply], Reply] = lambda reply: reply
+    """Stores the reply. It runs under the lock, and before the client hears of the end."""
+
+    def compile(self) -> None:
+        """Compile the grammars, or raise. This can take seconds, so hold no transaction."""
+        compile_constraints(self.params)
+        if isinstance(self.prompt, ChatPrompt):
+            self.prompt.tool_options.compile()
 
 
 class ReplyRunner:
-    def __init__(self, engine: base.Engine, settings: Settings) -> None:
-        self._engine, self.model = engine, engine.model
+    """Runs the replies of every API, and owns what they share: locks, prompts and defaults."""
+
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self._engine = engine
+        self.model = engine.model
         self.model_name = settings.model_name or model_alias(settings.model)
-        self.builder = PromptBuilder(engine.model)
-        server_fields = SamplingFields.parse(settings.generation, settings).given()
-        self.defaults = ParamResolver(engine.model, server_fields)
-        self.defaults.resolve()
-        self.turns = TurnQueue(
-            per_conversation=settings.max_waiting_per_conversation,
-            capacity=settings.slots + settings.max_waiting,
+        self.prompts = PromptBuilder(engine.model)
+        configured = SamplingFields.parse(settings.generation, settings).sampling_params()
+        self.params = ParamResolver(engine.model, configured)
+        compile_constraints(self.params.resolve())
+        self.locks = ConversationLocks(
+            max_waiting_per_lock=settings.max_waiting_per_conversation,
+            max_requests=settings.slots + settings.max_waiting,
         )
 
-    def complete(self, prompt: Prompt, params: SamplingParams, owner: str, gone: Gone) -> Events:
-        """Stores nothing. `prompt` is from the `builder`, and `params` from the `defaults`."""
-        with self.turns.join(object(), gone) as ticket:
-            request = Request(prompt.tokens, params, CacheOwner(owner), ticket.abandoned)
-            reply = yield from self.generate(request, ticket, prompt.text * params.echo)
+    def run(self, lock: LockRequest, prepare: Callable[[], ReplyPlan]) -> ReplyEvents:
+        """Wait for `lock`, call `prepare`, generate, commit, and release `lock`."""
+        with lock:
+            try:
+                yield from lock.wait()
+                plan = prepare()
+                plan.compile()
+                yield Started(plan.params.stream)
+                completions = []
+                for event in self._completions(plan, lock):
+                    if isinstance(event, Finished):
+                        completions.append(event)
+                    else:
+                        yield event
+                reply = plan.commit(self._reply(plan, completions))
+            except BaseException:  # A failure, or the reader has closed this generator.
+                lock.cancellation.cancel(CancelReason.ABANDONED)
+                raise
         yield reply
 
-    def chat(
-        self, plan: ChatPrompt, params: SamplingParams, cache_owner: CacheOwner, gone: Gone
-    ) -> Events:
-        """Stores nothing. `plan` is from `builder.plan_given`."""
-        with self.turns.join(object(), gone) as ticket:
-            request = Request(
-                plan.prompt.tokens, plan.stopping(params), cache_owner, ticket.abandoned
+    def run_stateless(self, plan: ReplyPlan, is_disconnected: DisconnectCheck) -> ReplyEvents:
+        """Run a reply that belongs to no conversation."""
+        yield from self.run(self.locks.enqueue_private(is_disconnected), lambda: plan)
+
+    def _completions(self, plan: ReplyPlan, lock: LockRequest) -> CompletionEvents:
+        generate = partial(self._generate, lock)
+        request = Request([], plan.params, plan.cache_owner, lock.cancellation, plan.entropy)
+        if isinstance(plan.prompt, ChatPrompt):
+            return self._chat(plan.prompt, request, generate)
+        return _raw_completions(plan.prompt, request, generate)
+
+    def _chat(self, chat: ChatPrompt, request: Request, generate: Generate) -> CompletionEvents:
+        request = replace(
+            request, prompt=chat.prompt.tokens, params=chat.with_stops(request.params)
+        )
+        if chat.syntax or thinks_first(chat, request.params):
+            runners = (
+                ToolCallRunner(generate, self.prompts, self.model, chat, request, index)
+                for index in range(request.params.n)
             )
-            reply = yield from self.answer(plan, request, ticket)
-        yield reply
+            events: CompletionEvents = (event for runner in runners for event in runner.run())
+        else:
+            events = generate(request)
+        if chat.tool_options.reasoning:
+            return separate_reasoning(events, opens_thinking(chat.prompt.escaped_text))
+        return events
 
-    def answer(self, plan: ChatPrompt, request: Request, ticket: Ticket) -> Generating:
-        """A reply to messages, with the tool calls and reasoning that its form allows."""
-        yield Started(request.params.stream)
-        in_phases = plan.syntax or thinks_first(plan, request.params)
-        events = (
-            self._in_phases(plan, request, ticket) if in_phases else self.generate(request, ticket)
+    def _generate(self, lock: LockRequest, request: Request) -> CompletionEvents:
+        """Submit at once, so that a refusal is raised before anything has been streamed."""
+
+        def unless_dropped(event: CompletionEvent) -> CompletionEvent:
+            if not isinstance(event, Delta):  # A poll for each token would cost a system call.
+                lock.raise_if_dropped()
+            return event
+
+        return map(unless_dropped, self._engine.submit(request))
+
+    def _reply(self, plan: ReplyPlan, completions: list[Finished]) -> Reply:
+        if isinstance(plan.prompt, ChatPrompt):
+            prompt_tokens = plan.prompt.prompt.size
+            dropped_messages = plan.prompt.dropped_messages
+        else:
+            prompt_tokens = sum(prompt.size for prompt in plan.prompt)
+            dropped_messages = 0
+        first, *others = sorted(completions, key=lambda completion: completion.index)
+        return Reply(
+            finished=first,
+            others=others,
+            prompt_tokens=prompt_tokens,
+            dropped_messages=dropped_messages,
+            model=self.model_name,
+            kind=self.model.kind,
+            stream=plan.params.stream,
         )
-        if plan.tool_options.reasoning:
-            events = separated(events, opens_thinking(plan.prompt.escaped_text))
-        return replace((yield from events), dropped_messages=plan.dropped_messages)
 
-    def generate(
-        self, request: Request, ticket: Ticket, echo: str = "", index: int = 0
-    ) -> Generating:
-        """Each completion's text starts with `echo`, and they are numbered from `index`."""
-        params, stream = request.params, self._engine.submit(request)
-        finished: list[Finished] = []
-        try:
-            if echo and params.stream:
-                yield from (Delta(echo, n) for n in range(params.n))
-            for event in stream:
-                if not isinstance(event, Delta):
-                    ticket.check_client()
-                if ticket.interrupted:
-                    raise Interrupted
-                if isinstance(event, Finished):
-                    finished.append(replace(event, text=echo + event.text) if echo else event)
-                else:
-                    yield (
-                        replace(event, index=index) if index and isinstance(event, Delta) else event
-                    )
-        finally:
-            stream.cancel()
-        return self._reply(request, sorted(finished, key=lambda each: each.index))
 
-    def _in_phases(self, plan: ChatPrompt, request: Request, ticket: Ticket) -> Generating:
-        finished = []
-        for index in range(request.params.n):
-            generate = partial(self.generate, ticket=ticket, index=index)
-            phases = ToolCallRunner(generate, self.builder, self.model, plan, request, index)
-            finished.append((yield from phases.run()))
-        return self._reply(request, finished)
-
-    def _reply(self, request: Request, finished: list[Finished]) -> Reply:
-        model, stream = (self.model_name, self.model.kind), request.params.stream
-        return Reply(finished[0], len(request.prompt), *model, stream, others=finished[1:])
+def _raw_completions(
+    prompts: Sequence[Prompt], request: Request, generate: Generate
+) -> CompletionEvents:
+    """Complete the prompts one after another, and number their completions consecutively."""
+    params = request.params
+    for number, prompt in enumerate(prompts):
+        first_index = number * params.n
+        echo = prompt.text if params.echo else ""
+        events = generate(replace(request, prompt=prompt.tokens, is_continuation=number > 0))
+        if echo and params.stream:
+            yield from (Delta(echo, first_index + index) for index in range(params.n))
+        for event in events:
+            if isinstance(event, Finished):
+                yield replace(event, text=echo + event.text, index=first_index + event.index)
+            elif isinstance(event, Waiting) or not first_index:
+                yield event
+            else:
+                yield replace(event, index=first_index + event.index)

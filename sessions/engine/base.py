@@ -1,14 +1,14 @@
 """The seam above the engine: submit a prompt, read its events, cancel; and say what will come."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
-from sessions.engine.generation import SamplingParams
+from sessions.engine.cancellation import Cancellation
 from sessions.errors import Busy, SessionsError
 from sessions.hashing import digest
+from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 
 HEARTBEAT_SECONDS = 1.0
@@ -41,15 +41,20 @@ PrefixHint = Callable[[], Sequence[Prefix]]
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt to continue, with its sampling parameters."""
+
     prompt: Sequence[int]
     params: SamplingParams
     cache_owner: CacheOwner = field(default_factory=CacheOwner)
-    abandoned: Callable[[], bool] = lambda: False
-    """Asked before every step, on the engine's thread, so it must not block."""
-    cancelled: threading.Event = field(default_factory=threading.Event)
-    """Once set, the reply finishes as far as it got."""
+    cancellation: Cancellation = field(default_factory=Cancellation)
+    """Polled before every batch. Once set, each completion finishes as `cancelled`."""
     entropy: str | None = None
     """Stands in for a random seed, so that a retry after a crash samples as the first try did."""
+    is_continuation: bool = False
+    """A later step of a reply that has already started, such as a tool call's arguments.
+
+    A continuation is admitted before new requests, and also during the grace period of `stop`.
+    """
 
 
 @dataclass(frozen=True)
@@ -114,14 +119,9 @@ class EventStream:
         self._unfinished = completions
         # Unbounded, so that a slow reader never holds the engine. The context bounds it.
         self._events: SimpleQueue[Delta | Finished | SessionsError] = SimpleQueue()
-        self.cancelled = False
 
     def put(self, event: Delta | Finished | SessionsError) -> None:
         self._events.put(event)
-
-    def cancel(self) -> None:
-        """Say that nobody reads on."""
-        self.cancelled = True
 
     def __iter__(self) -> Iterator[Waiting | Delta | Finished]:
         """Ends with the last completion's `Finished`, or raises the failure."""

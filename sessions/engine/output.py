@@ -5,8 +5,8 @@ from typing import Any
 
 from sessions.engine.base import Delta, EventStream, Finished, FinishReason, TokenLogprob
 from sessions.engine.constraints.grammar import stop_grammars
-from sessions.engine.generation import SamplingParams
 from sessions.engine.stops import Detokenizer, StopGate, StopPattern
+from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 
 Ending = tuple[FinishReason, str | None]

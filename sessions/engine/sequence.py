@@ -77,11 +77,11 @@ class Sequence:
     @property
     def called_off(self) -> bool:
         """Quick enough to ask of every waiting job at every step."""
-        return self.stream.cancelled or self.request.cancelled.is_set()
+        return self.request.cancellation.reason is not None
 
     @property
     def unwanted(self) -> bool:
-        return self.called_off or self.request.abandoned()
+        return self.request.cancellation.poll() is not None
 
     def start(self) -> None:
         self._output.started = time.perf_counter()

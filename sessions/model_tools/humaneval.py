@@ -18,11 +18,12 @@ from sessions.backends.loader import load_backend
 from sessions.config.settings import Settings
 from sessions.conversation.params import ParamResolver
 from sessions.engine.base import Delta, Engine, Request
+from sessions.engine.cancellation import CancelReason
 from sessions.engine.engine import LocalEngine
-from sessions.engine.generation import SamplingParams
 from sessions.errors import StartError
 from sessions.model_tools.humaneval_files import Problems, resume
 from sessions.model_tools.progress import bars
+from sessions.sampling_params import SamplingParams
 
 _MIN_CONTEXT = 1024
 _CHARACTERS_PER_TOKEN = 2.2  # A low estimate for code, under any tokenizer.
@@ -56,8 +57,8 @@ def run(
     ):
         began = time.perf_counter()
         # A prompt ends in a line break, which many tokenizers join to the indentation after it.
-        params = ParamResolver(engine.model, fields).resolve(
-            {"stream": True, "token_healing": True}
+        params = ParamResolver(engine.model, SamplingParams.from_stored(fields)).resolve(
+            SamplingParams(stream=True, token_healing=True)
         )
         prompts = {
             task_id: _tokens(engine, task_id, problems[task_id]["prompt"], params)
@@ -101,11 +102,12 @@ def _tokens(engine: Engine, task_id: str, prompt: str, params: SamplingParams) -
 
 
 def _complete(engine: Engine, prompt: Sequence[int], params: SamplingParams) -> str:
-    stream, text = engine.submit(Request(prompt, params)), ""
-    for event in stream:
+    request = Request(prompt, params)
+    text = ""
+    for event in engine.submit(request):
         if isinstance(event, Delta):
             text += event.text
             if (end := function_end(text)) is not None:
-                stream.cancel()
+                request.cancellation.cancel(CancelReason.REQUESTED)
                 return text[:end]
     return text

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from sessions.engine.base import FinishReason, Request, TokenLogprob, TopLogprob
-from sessions.engine.generation import SamplingParams
 from sessions.engine.sampling.logprobs import IMPOSSIBLE
 from sessions.errors import Unsupported
 from sessions.hashing import digest
+from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 from sessions.upstream.http import Json, UpstreamConnection
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 from sessions.config.settings import UpstreamSettings
 from sessions.engine.base import CacheOwner, EventStream, ModelInfo, PrefixHint, Request, stopping
+from sessions.engine.cancellation import CancelReason
 from sessions.errors import RetryableStartError, SessionsError, StartError, UpstreamFailed
 from sessions.tokenizer import Tokenizer
 from sessions.upstream.handshake import Handshake
@@ -77,7 +78,7 @@ class UpstreamEngine:
         ]:
             with self._lock:
                 if not self.accepting:
-                    stream.cancel()
+                    request.cancellation.cancel(CancelReason.ABANDONED)
                     raise stopping()
                 threading.Thread(target=self._run, args=(job,), daemon=True).start()
                 self._jobs.add(job)

@@ -10,7 +10,7 @@ from typing import Any
 from llguidance.gbnf_to_lark import is_lark_syntax
 
 from sessions.engine.base import Request, TokenLogprob
-from sessions.engine.generation import SamplingParams
+from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 from sessions.upstream import base
 from sessions.upstream.base import Report, Sampled

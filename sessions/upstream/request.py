@@ -28,7 +28,7 @@ class UpstreamRequest:
         settings: UpstreamSettings,
     ) -> None:
         limit = request.params.limit(model.context - len(request.prompt))
-        self.request = replace(request, params=replace(request.params, max_length=limit))
+        self.request = replace(request, params=request.params.replace(max_length=limit))
         self.link = UpstreamConnection(settings, request.cache_owner.user)
         self._index, self._stream, self._retry_seconds = index, stream, settings.upstream_retry
         self._output = Output(stream, request.params, model.tokenizer, index)
@@ -37,8 +37,7 @@ class UpstreamRequest:
 
     @property
     def unwanted(self) -> bool:
-        request = self.request
-        return self._stream.cancelled or request.cancelled.is_set() or request.abandoned()
+        return self.request.cancellation.poll() is not None
 
     def cut(self, error: SessionsError | None = None) -> None:
         """From any thread. It fails with `error`, or else finishes as far as it got."""

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from sessions.engine.base import Request, TokenLogprob
-from sessions.engine.generation import SamplingParams
 from sessions.engine.sampling import logprobs
 from sessions.hashing import digest
-from sessions.sampling_params import LLAMA_SAMPLERS, SAMPLERS
+from sessions.sampling_params import LLAMA_SAMPLERS, SAMPLERS, SamplingParams
 from sessions.tokenizer import Tokenizer
 from sessions.upstream import base
 from sessions.upstream.base import Report, Sampled

@@ -1,4 +1,4 @@
-"""The WSGI application: what holds for every route."""
+"""The WSGI application: routing, access checks, CORS and the request log."""
 
 import logging
 import threading
@@ -15,30 +15,31 @@ from sessions.service import Service
 from sessions.web import page
 from sessions.web.api.guidance import GuidanceRoutes
 from sessions.web.api.llama_server.routes import LlamaRoutes
-from sessions.web.api.native.generation import NativeRoutes
-from sessions.web.api.native.history import ManagingRoutes
+from sessions.web.api.native.generation import GenerationRoutes
+from sessions.web.api.native.history import HistoryRoutes
 from sessions.web.api.native.status import StatusRoutes
 from sessions.web.api.openai.models import ModelRoutes
 from sessions.web.api.openai.routes import OpenAIRoutes
 from sessions.web.http.auth import Guards, is_loopback
 from sessions.web.http.context import ENVIRON_KEY, RequestContext, current_request
 from sessions.web.http.json_body import has_body
+from sessions.web.http.routing import Route
 from sessions.web.http.streaming import error_reply
 from sessions.web.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 SOCKET_TIMEOUT_SECONDS = 30
-"""How long a client that stalls, sending or reading, may hold a thread."""
+"""How long a client that has stopped sending or reading may hold a thread."""
 
 
 def request_threads(settings: Settings) -> int:
-    """Each stream and each waiting request holds one, and reads need some beside them."""
+    """Each generating or waiting request holds a thread, and quick requests need a few more."""
     return settings.slots + settings.max_waiting + 32
 
 
 class Application(Bottle):  # type: ignore[misc]
-    """Opens nothing, so it may be made before a fork. It answers 503 until `serve` is called."""
+    """The Bottle app. It opens nothing, so it survives a fork, and answers 503 until `serve`."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(autojson=False)
@@ -50,7 +51,6 @@ class Application(Bottle):  # type: ignore[misc]
         self.router.add_filter("text", lambda _: (r"[^/]+", _decoded, quote))
         self.router.add_filter("rest", lambda _: (r".+", _decoded, quote))
         self.add_hook("before_request", self._admit)
-        self.install(_answering_errors)
         for path, handler in page.FILES.items():
             self.route(path, "GET", handler, name=path)
 
@@ -60,33 +60,32 @@ class Application(Bottle):  # type: ignore[misc]
 
     def serve(self, service: Service) -> None:
         self._metrics.watch(service)
-        dialects = (OpenAIRoutes, LlamaRoutes, ModelRoutes, GuidanceRoutes)
-        groups = (NativeRoutes, ManagingRoutes, *dialects)
+        compatible = (OpenAIRoutes, LlamaRoutes, ModelRoutes, GuidanceRoutes)
+        groups = (GenerationRoutes, HistoryRoutes, *compatible)
         routes = [route for group in groups for route in group(service).routes]
         for route in routes + StatusRoutes(service, self._metrics, routes).routes:
-            rule = route.path.replace("{", "<").replace(
-                "}", ":rest>" if route.slashes else ":text>"
-            )
-            self.route(rule, route.method, route.handler, name=route.path)
+            path_filter = "rest" if route.slashes else "text"
+            rule = route.path.replace("{", "<").replace("}", f":{path_filter}>")
+            self.route(rule, route.method, self._callback(route), name=route.path)
         self._services.append(service)
 
     def finish(self, environ: dict[str, Any], status: int) -> None:
-        """Call once the last byte has left."""
-        ended: RequestContext = environ[ENVIRON_KEY]
-        if ended.counted:
+        """Release and log a request, once its last byte has been sent."""
+        context: RequestContext = environ[ENVIRON_KEY]
+        if context.counted:
             self._threads.release()
         route = environ.get("bottle.route")
         method, path = (route.method, route.name) if route else self._unrouted(environ)
-        self.record(method, path, status, ended)
+        self.record(method, path, status, context)
 
-    def record(self, method: str, path: str, status: int, ended: RequestContext) -> None:
+    def record(self, method: str, path: str, status: int, context: RequestContext) -> None:
         """Count a request and log it. The log gets nothing that a user wrote."""
         self._metrics.count_request(method, path, status)
-        if ended.reply and not ended.reply.replayed:
-            self._metrics.count_reply(ended.reply)
-        milliseconds = 1000 * (time.perf_counter() - ended.began)
-        owner = f"key={ended.owner}" if self.settings.api_key and status != 401 else ""
-        parts = (method, path, str(status), f"{milliseconds:.0f}ms", owner, ended.outcome())
+        if context.reply and not context.reply.replayed:
+            self._metrics.count_reply(context.reply)
+        milliseconds = 1000 * (time.perf_counter() - context.began)
+        owner = f"key={context.owner}" if self.settings.api_key and status != 401 else ""
+        parts = (method, path, str(status), f"{milliseconds:.0f}ms", owner, context.outcome())
         log.info("%s", " ".join(filter(None, parts)))
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
@@ -100,7 +99,7 @@ class Application(Bottle):  # type: ignore[misc]
 
         def start(status: str, headers: list[tuple[str, str]], failure: object = None) -> Any:
             if connection and has_body(environ) and not environ[ENVIRON_KEY].counted:
-                start_response.__self__.force_close()  # The body stays unread: say so in time.
+                start_response.__self__.force_close()  # The body will not be read.
             origin = environ.get("HTTP_ORIGIN")
             if origin and self.guards.shares_with(origin):
                 headers.append(("Access-Control-Allow-Origin", origin))
@@ -119,6 +118,15 @@ class Application(Bottle):  # type: ignore[misc]
         return error_reply(
             NotFound("There is no such route. Start with PUT /prompt or POST /chat.")
         )
+
+    def _callback(self, route: Route) -> Callable[..., Any]:
+        def call(**path_parameters: str) -> Any:
+            try:
+                return route.dispatch(self.settings, path_parameters)
+            except Exception as error:
+                return error_reply(error)
+
+        return call
 
     def _unrouted(self, environ: dict[str, Any]) -> tuple[str, str]:
         """The route that a refused request was for, if any."""
@@ -152,16 +160,6 @@ class Application(Bottle):  # type: ignore[misc]
                 raise Busy("The model is still loading. Try again shortly.")
         except SessionsError as error:
             raise HTTPError(exception=error) from None
-
-
-def _answering_errors(route: Callable[..., Any]) -> Callable[..., Any]:
-    def call(**segments: str) -> Any:
-        try:
-            return route(**segments)
-        except Exception as error:
-            return error_reply(error)
-
-    return call
 
 
 def _decoded(segment: str) -> str:

@@ -1,4 +1,6 @@
-"""What GET /metrics shows."""
+"""The Prometheus metrics of GET /metrics."""
+
+from collections.abc import Callable
 
 from prometheus_client import (
     CollectorRegistry,
@@ -17,6 +19,8 @@ _RATES = (1, 2, 5, 10, 20, 50, 100, 200, 500)
 
 
 class Metrics:
+    """Counts requests, tokens and latencies."""
+
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -29,13 +33,15 @@ class Metrics:
 
         self._requests = counter("requests", "Requests answered.", "method", "route", "status")
         self._prompt = counter(
-            "prompt_tokens", "Prompt tokens, by where their state came from.", "source"
+            "prompt_tokens", "Prompt tokens, by KV cache tier, or computed by prefill.", "source"
         )
         self._generated = counter("generated_tokens", "Tokens sampled.")
-        self._drafted = counter("drafted_tokens", "Tokens guessed from the context.")
-        self._accepted = counter("accepted_tokens", "Guessed tokens that the sampler picked too.")
+        self._drafted = counter("drafted_tokens", "Tokens drafted by speculative decoding.")
+        self._accepted = counter("accepted_tokens", "Drafted tokens that were accepted.")
         self._first_text = histogram(
-            "first_text_seconds", "From queueing for a slot to text.", _SECONDS
+            "first_text_seconds",
+            "Time from joining the engine's queue to the first text.",
+            _SECONDS,
         )
         self._rate = histogram("tokens_per_second", "The rate of each reply.", _RATES)
         for source in ("slot", "ram", "disk", "computed"):
@@ -43,17 +49,17 @@ class Metrics:
 
     def watch(self, service: Service) -> None:
         def waiting() -> int:
-            return max(service.conversations.in_progress - service.engine.generating, 0)
+            return max(service.runner.locks.request_count - service.engine.generating, 0)
 
-        for name, meaning, read in (
-            (
-                "generating",
-                "Requests that hold a slot or are upstream.",
-                lambda: service.engine.generating,
-            ),
-            ("waiting", "Requests that wait for a slot or their conversation.", waiting),
-        ):
+        def gauge(name: str, meaning: str, read: Callable[[], int]) -> None:
             Gauge(f"sessions_{name}", meaning, registry=self._registry).set_function(read)
+
+        gauge(
+            "generating",
+            "Requests that hold a slot or run on the upstream.",
+            lambda: service.engine.generating,
+        )
+        gauge("waiting", "Requests that wait for a slot or for their conversation's lock.", waiting)
 
     def count_request(self, method: str, route: str, status: int) -> None:
         self._requests.labels(method, route, status).inc()

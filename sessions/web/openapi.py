@@ -2,14 +2,15 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
 from sessions.validation import Fields
-from sessions.web.http.errors import nests_errors
+from sessions.web.api.profiles import profile_of
+from sessions.web.http.routing import Route
 
 _REFERENCE = "#/components/schemas/{model}"
 _TEXT = {"type": "string"}
@@ -31,29 +32,16 @@ _NESTED_ERROR = {
 }
 
 
-class Route(NamedTuple):
-    method: str
-    path: str
-    handler: Callable[..., Any]
-    """Its docstring is the summary."""
-    fields: type[Fields] | None = None
-    """The body, or for a GET the query string."""
-    changes: bool = False
-    """It changes a conversation, and so takes an Idempotency-Key."""
-    slashes: bool = False
-    """The path ends in a parameter that may hold slashes as they are."""
-
-
 def document(routes: Iterable[Route]) -> dict[str, Any]:
     routes = list(routes)
-    models = dict.fromkeys(route.fields for route in routes if route.fields)
+    models = dict.fromkeys(r.body_type for r in routes if r.body_type and r.body_type is not Fields)
     refs, found = models_json_schema([(m, "validation") for m in models], ref_template=_REFERENCE)
-    # Not the class's name: two classes of one name get longer ones.
+    # Pydantic lengthens a schema's name if two classes share it, so read the names back.
     names = {model: ref["$ref"].rpartition("/")[2] for (model, _), ref in refs.items()}
     schemas = found["$defs"] | {"Error": _ERROR, "NestedError": _NESTED_ERROR}
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
-        operation = _operation(route, names[route.fields] if route.fields else "", schemas)
+        operation = _operation(route, names.get(route.body_type or Fields), schemas)
         paths.setdefault(route.path, {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",
@@ -67,11 +55,11 @@ def document(routes: Iterable[Route]) -> dict[str, Any]:
     }
 
 
-def _operation(route: Route, fields: str, schemas: dict[str, Any]) -> dict[str, Any]:
+def _operation(route: Route, model_name: str | None, schemas: dict[str, Any]) -> dict[str, Any]:
     def json(model: str) -> dict[str, Any]:
         return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=model)}}}
 
-    error = "NestedError" if nests_errors(route.path) else "Error"
+    error = "NestedError" if profile_of(route.path).nested_error else "Error"
     parameters: list[dict[str, Any]] = []
     operation = {
         "summary": inspect.getdoc(route.handler),
@@ -83,11 +71,11 @@ def _operation(route: Route, fields: str, schemas: dict[str, Any]) -> dict[str, 
     }
     for name in re.findall(r"{(\w+)}", route.path):
         parameters.append({"name": name, "in": "path", "required": True, "schema": _TEXT})
-    if route.changes:
+    if route.takes_idempotency_key:
         parameters.append({"name": "Idempotency-Key", "in": "header", "schema": _TEXT})
-    if route.fields and route.method == "GET":
-        properties = schemas[fields]["properties"]
+    if model_name and route.method == "GET":
+        properties = schemas[model_name]["properties"]
         parameters += [{"name": n, "in": "query", "schema": s} for n, s in properties.items()]
-    elif route.fields:
-        operation["requestBody"] = {"content": json(fields)}
+    elif model_name:
+        operation["requestBody"] = {"content": json(model_name)}
     return operation

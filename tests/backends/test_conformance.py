@@ -8,8 +8,8 @@ from sessions.backends.base import Chunk
 from sessions.config.settings import EngineSettings
 from sessions.engine.base import Request
 from sessions.engine.engine import LocalEngine
-from sessions.engine.generation import SamplingParams
 from sessions.engine.sampling.sampler import Sampler
+from sessions.sampling_params import SamplingParams
 from tests.support.logits import ROUNDING, TOKENS, gap, run
 
 

@@ -6,7 +6,10 @@ from sessions.config.settings import Settings
 from sessions.conversation.conversations import Setup
 from sessions.conversation.prompt.builder import Query
 from sessions.conversation.records import ConversationId, Message, Reply
+from sessions.conversation.runner import ReplyPlan
 from sessions.conversation.tools.syntax import ToolOptions
+from sessions.engine.base import CacheOwner
+from sessions.sampling_params import DEFAULT_PARAMS
 from sessions.service import build_service
 from tests.support.scripted import ScriptedBackend, reciting
 
@@ -28,23 +31,27 @@ class Bot:
         self.conversation_id = ConversationId("room")
 
     def put(self, *messages, **setup):
+        if "settings" in setup:
+            setup["settings"] = DEFAULT_PARAMS.replace(**setup["settings"])
         setup = Setup(messages=[Message(*message) for message in messages], **setup)
         return self.conversations.put(self.conversation_id, setup, lambda: False).created
 
     def say(self, text, context="", tool_options=PLAIN, **fields):
         query = replace(_query(text, context), tool_options=tool_options)
-        *self.events, reply = self.conversations.chat(self.conversation_id, query, fields, bool)
+        params = DEFAULT_PARAMS.replace(**fields)
+        *self.events, reply = self.conversations.chat(self.conversation_id, query, params, bool)
         assert isinstance(reply, Reply)
         return reply
 
     def complete(self, text, **fields):
-        completions = self.service.completions
-        prompt = completions.builder.raw(text, add_bos=False)
-        return completions.complete(prompt, completions.defaults.resolve(fields), "default", bool)
+        runner = self.service.runner
+        prompt = runner.prompts.for_text(text, add_bos=False)
+        params = runner.params.resolve(DEFAULT_PARAMS.replace(**fields))
+        return runner.run_stateless(ReplyPlan([prompt], params, CacheOwner("default")), bool)
 
     def plan(self, text=None, context="", name=None, **fields):
-        with self.service.store.history(self.conversation_id) as history:
-            return self.conversations.plan(history, _query(text, context, name), fields)[0]
+        query, params = _query(text, context, name), DEFAULT_PARAMS.replace(**fields)
+        return self.conversations.preview(self.conversation_id, query, params)[0]
 
     def stored(self):
         with self.service.store.history(self.conversation_id) as history:

@@ -2,6 +2,7 @@ import threading
 
 import pytest
 
+from sessions.engine.cancellation import Cancellation, CancelReason
 from sessions.engine.scheduler import STEPS_PER_ADAPTER
 from sessions.errors import Busy, SessionsError
 from tests.support.engine import cold, result, submit, together
@@ -153,16 +154,19 @@ def test_a_back_end_that_cannot_go_on_ends_the_engine_and_leaves_nobody_waiting(
 
 def test_an_abandoned_request_ends_before_the_next_step(start):
     engine = start(backend := ScriptedBackend(slots=1))
-    end = result(submit(engine, abandoned=lambda: len(backend.steps) == 3, max_length=0))
+    end = result(
+        submit(engine, cancellation=Cancellation(lambda: len(backend.steps) == 3), max_length=0)
+    )
     assert (end.reason, end.text, len(backend.steps)) == ("cancelled", cold(b"?", 3), 3)
 
 
 def test_a_request_cancelled_while_it_waits_never_runs(start):
     engine = start(backend := ScriptedBackend(slots=1))
+    (cancelled := Cancellation()).cancel(CancelReason.REQUESTED)
     *_, last = together(
         backend,
         lambda: submit(engine, b"A"),
-        lambda: submit(engine, b"B").cancel(),
+        lambda: submit(engine, b"B", cancelled),
         lambda: submit(engine, b"C"),
     )
     assert result(last).text == cold(b"C")

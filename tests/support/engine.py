@@ -4,16 +4,17 @@ import math
 import threading
 
 from sessions.engine.base import CacheOwner, Delta, Finished, Request
-from sessions.engine.generation import SamplingParams
+from sessions.engine.cancellation import Cancellation
+from sessions.sampling_params import SamplingParams
 from tests.support.scripted import hashing
 from tests.support.server import eventually
 
 NOBODY = CacheOwner()
 
 
-def submit(engine, prompt=b"?", abandoned=lambda: False, source=NOBODY, **fields):
+def submit(engine, prompt=b"?", cancellation=None, source=NOBODY, **fields):
     params = SamplingParams(**{"temperature": 0, "stream": True, "max_length": 20} | fields)
-    return engine.submit(Request(list(prompt), params, source, abandoned))
+    return engine.submit(Request(list(prompt), params, source, cancellation or Cancellation()))
 
 
 def result(stream):

@@ -1,4 +1,4 @@
-"""From a stored conversation and a new query to the tokens that the model gets."""
+"""Building the prompt's tokens from a stored conversation, a list of messages or raw text."""
 
 import logging
 from collections.abc import Sequence
@@ -14,40 +14,47 @@ from sessions.conversation.records import Affixes, Conversation, Format, Json, M
 from sessions.conversation.store.history import History, leading_system
 from sessions.conversation.tools.syntax import CallSyntax, ToolOptions
 from sessions.engine.base import ModelInfo
-from sessions.engine.generation import SamplingParams
 from sessions.errors import InvalidRequest
 from sessions.hashing import digest
+from sessions.sampling_params import SamplingParams
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Query:
+    """What a turn adds to a conversation's prompt."""
+
     message: Message | None
     """None answers the history as it is."""
     context: str = ""
-    again: bool = False
-    """The last reply is replaced."""
+    """Text for this prompt alone. It is not stored."""
+    regenerates: bool = False
+    """The new reply replaces the last one."""
     tool_options: ToolOptions = field(default_factory=ToolOptions)
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
+    """Rendered messages, with what is needed to generate and store their reply."""
+
     prompt: Prompt
     stops: Sequence[str]
+    """The template's stop strings."""
     window: Window
     dropped_messages: int
     tool_options: ToolOptions
     syntax: CallSyntax | None
-    """Of tool calls, where there are tools."""
+    """How tool calls are written. None if there are no tools."""
 
-    def stopping(self, params: SamplingParams) -> SamplingParams:
-        stops = () if params.constraint else self.stops  # They must not cut it short.
-        return replace(params, stop=[*params.stop, *stops])
+    def with_stops(self, params: SamplingParams) -> SamplingParams:
+        if params.constraint:  # The template's stop strings must not cut a constrained text short.
+            return params
+        return params.replace(stop=[*params.stop, *self.stops])
 
 
 class _Frame(NamedTuple):
-    """What stands around a prompt's window."""
+    """The parts of a prompt that stay when the context window moves."""
 
     format: Format
     system: Sequence[Message]
@@ -55,6 +62,8 @@ class _Frame(NamedTuple):
 
 
 class PromptBuilder:
+    """Renders and tokenizes prompts for one model, and fits them to its context."""
+
     def __init__(self, model: ModelInfo) -> None:
         self._tokenizer = tokenizer = model.tokenizer
         self._context = model.context
@@ -66,138 +75,148 @@ class PromptBuilder:
             except ValueError as error:
                 log.warning("The model's chat template fails (%s); using default affixes.", error)
 
-    def plan(self, history: History, query: Query, max_length: int) -> ChatPrompt:
-        conversation, fit = history.conversation, ContextBudget(self._context, max_length)
-        if not (query.message or query.again or history.awaits_reply()):
-            raise InvalidRequest(
-                "query is required, as no user message or tool result came since the last reply.",
-                field="query",
-            )
-        pending = (
-            [query.message._replace(position=history.next_position())] if query.message else []
-        )
+    def for_turn(self, history: History, query: Query, max_length: int) -> ChatPrompt:
+        """The prompt of a stored conversation. Its context window moves if it has to."""
+        if not (query.message or query.regenerates or history.awaits_reply()):
+            problem = "is required, as no user message or tool result came since the last reply."
+            raise InvalidRequest.about("query", problem)
+        conversation = history.conversation
+        budget = ContextBudget(self._context, max_length)
+        pending = []
+        if query.message:
+            pending.append(query.message._replace(position=history.next_position()))
         window, fresh = self._windows(conversation)
-        tool_options = query.tool_options.checked(conversation.tools)
+        tool_options = query.tool_options.with_declared(conversation.tools)
         frame = _Frame(conversation.format, history.system, tool_options.tools or ())
         build = partial(self._build, frame, window.date, pending, query.context)
-        stored, prompt = fit.current(partial(history.newest, window.start), build)
+        stored, prompt = budget.current(partial(history.newest, window.start), build)
         messages = stored + pending
-        if prompt.size > fit.limit:
+        if prompt.size > budget.limit:
             if conversation.overflow == "error":
-                advice = f'The reply needs {fit.reserve}. Set "overflow" to "truncate" to go on.'
+                advice = f'The reply needs {budget.reserve}. Set "overflow" to "truncate" to go on.'
                 raise prompt.too_long(self._context, advice)
             build = partial(self._build, frame, fresh.date, [], query.context)
             bare = partial(self._build, frame, fresh.date, [Message("user", "")], "")
-            messages, prompt = fit.moved(stored, pending, build, bare)
+            messages, prompt = budget.moved(stored, pending, build, bare)
             window = replace(fresh, start=messages[0].position if messages else None)
         dropped = conversation.message_count - len(history.system) - len(messages) + len(pending)
-        return self._plan(prompt, frame, window, dropped, tool_options)
+        return self._chat_prompt(prompt, frame, window, dropped, tool_options)
 
-    def plan_given(
+    def for_messages(
         self,
         format: Format,
         messages: Sequence[Message],
         tool_options: ToolOptions,
         truncate_for: int | None = None,
     ) -> ChatPrompt:
-        """For messages that came whole. Given a `max_length`, the oldest may be left out."""
-        tool_options, system = tool_options.checked(), leading_system(messages)
-        frame, rest = (
-            _Frame(format, system, tool_options.tools or ()),
-            list(messages[len(system) :]),
-        )
+        """The prompt of messages that a request brought.
+
+        With `truncate_for`, the oldest are dropped to leave room for a reply of that `max_length`.
+        """
+        tool_options = tool_options.with_declared(())
+        system = leading_system(messages)
+        rest = list(messages[len(system) :])
+        frame = _Frame(format, system, tool_options.tools or ())
         window = Window(None, _now(), "")
+        budget = ContextBudget(self._context, truncate_for or 0)
         build = partial(self._build, frame, window.date, [], "")
-        prompt, fit = build(rest), ContextBudget(self._context, truncate_for or 0)
-        if truncate_for is not None and prompt.size > fit.limit:
+        prompt = build(rest)
+        if truncate_for is not None and prompt.size > budget.limit:
             bare = partial(self._build, frame, window.date, [Message("user", "")], "")
-            rest, prompt = fit.moved(rest, [], build, bare)
+            rest, prompt = budget.moved(rest, [], build, bare)
             window = replace(window, start=rest[0].position if rest else None)
         dropped = len(messages) - len(system) - len(rest)
-        return self._plan(self._fitting(prompt), frame, window, dropped, tool_options)
+        return self._chat_prompt(self._checked(prompt), frame, window, dropped, tool_options)
 
-    def continued(self, prompt: Prompt, escaped_text: str) -> Prompt:
-        return self._encode(prompt.escaped_text + escaped_text, self._tokenizer.wants_bos)
-
-    def forecast(self, history: History, max_length: int) -> list[Sequence[int]]:
-        """What the next prompt starts with, then the next window if this one is nearly full."""
-        fit, (window, fresh) = (
-            ContextBudget(self._context, max_length),
-            self._windows(history.conversation),
-        )
-        frame = _Frame(history.conversation.format, history.system, history.conversation.tools)
-
-        def build(date: str, query: str, messages: list[Message]) -> Prompt:
-            return self._build(frame, date, [Message("user", query)], "", messages)
-
-        def before_query(date: str, messages: list[Message]) -> Sequence[int]:
-            one, other = (build(date, query, messages).tokens for query in "AZ")
-            pairs = enumerate(zip(one, other, strict=False))
-            return one[: next((at for at, (a, b) in pairs if a != b), 0)]
-
-        read = partial(history.newest, window.start)
-        stored, prompt = fit.current(read, partial(build, window.date, "A"))
-        prefixes = [before_query(window.date, stored)] if prompt.size <= fit.limit else []
-        if history.conversation.overflow == "truncate" and fit.is_nearly_full(prompt.size):
-            start = fit.next_start(stored, partial(build, fresh.date, ""))
-            if start is not None or not prefixes:
-                prefixes.append(before_query(fresh.date, [] if start is None else stored[start:]))
-        return [prefix for prefix in prefixes if 0 < len(prefix) < self._context]
-
-    def raw(self, text: str, *, add_bos: bool, encode_special: bool = True) -> Prompt:
-        """A prompt that the caller wrote whole."""
-        prompt = self._hopeless(len(text)) or self._encode(
+    def for_text(self, text: str, *, add_bos: bool, encode_special: bool = True) -> Prompt:
+        """A raw prompt. Without `encode_special`, special tokens in it stay plain text."""
+        prompt = self._far_too_long(len(text)) or self._encode(
             text if encode_special else self._tokenizer.escape(text), add_bos
         )
-        return self._fitting(prompt)
+        return self._checked(prompt)
 
-    def of_tokens(self, tokens: Sequence[int]) -> Prompt:
-        self._fitting(Prompt("", tokens))
+    def for_tokens(self, tokens: Sequence[int]) -> Prompt:
+        """A raw prompt of token ids."""
+        self._checked(Prompt("", tokens))
         if not 0 <= min(tokens) <= max(tokens) < len(self._tokenizer):
             last = len(self._tokenizer) - 1
             raise InvalidRequest(f"The prompt's token ids should be from 0 to {last}.")
         return Prompt(self._tokenizer.decode(tokens), tokens)
 
-    def _fitting(self, prompt: Prompt) -> Prompt:
+    def continued(self, prompt: Prompt, escaped_text: str) -> Prompt:
+        """A chat prompt followed by the start of its reply."""
+        return self._encode(prompt.escaped_text + escaped_text, self._tokenizer.wants_bos)
+
+    def next_prefixes(self, history: History, max_length: int) -> list[Sequence[int]]:
+        """The tokens that the next prompt will start with, whatever its query.
+
+        If the context is nearly full, the start of the next context window follows.
+        """
+        conversation = history.conversation
+        budget = ContextBudget(self._context, max_length)
+        window, fresh = self._windows(conversation)
+        frame = _Frame(conversation.format, history.system, conversation.tools)
+
+        def build(date: str, query: str, messages: list[Message]) -> Prompt:
+            return self._build(frame, date, [Message("user", query)], "", messages)
+
+        def before_query(date: str, messages: list[Message]) -> Sequence[int]:
+            """The common prefix of the prompts for two different queries."""
+            one, other = (build(date, query, messages).tokens for query in "AZ")
+            pairs = enumerate(zip(one, other, strict=False))
+            return one[: next((at for at, (a, b) in pairs if a != b), 0)]
+
+        read = partial(history.newest, window.start)
+        stored, prompt = budget.current(read, partial(build, window.date, "A"))
+        prefixes = [before_query(window.date, stored)] if prompt.size <= budget.limit else []
+        if conversation.overflow == "truncate" and budget.is_nearly_full(prompt.size):
+            start = budget.next_start(stored, partial(build, fresh.date, ""))
+            if start is not None or not prefixes:
+                prefixes.append(before_query(fresh.date, [] if start is None else stored[start:]))
+        return [prefix for prefix in prefixes if 0 < len(prefix) < self._context]
+
+    def _checked(self, prompt: Prompt) -> Prompt:
         if prompt.size >= self._context:
             raise prompt.too_long(self._context, "Shorten it, or serve a longer --length.")
         return _not_empty(prompt)
 
     def _windows(self, conversation: Conversation) -> tuple[Window, Window]:
-        """The window that holds, and a new one with today's date."""
+        """The context window that is in force, and a fresh one with today's date."""
         key = window_key(self._model_key, conversation.format.affixes, conversation.overflow)
-        fresh, stored = Window(None, _now(), key), conversation.window
-        return stored if stored and stored.key == key else fresh, fresh
+        fresh = Window(None, _now(), key)
+        stored = conversation.window
+        return (stored if stored and stored.key == key else fresh), fresh
 
-    def _plan(
+    def _chat_prompt(
         self, prompt: Prompt, frame: _Frame, window: Window, dropped: int, tool_options: ToolOptions
     ) -> ChatPrompt:
-        renderer = self._renderer(frame.format)
-        syntax = renderer.syntax if frame.tools else None
-        return ChatPrompt(_not_empty(prompt), renderer.stops, window, dropped, tool_options, syntax)
+        template = self._template(frame.format)
+        syntax = template.syntax if frame.tools else None
+        return ChatPrompt(_not_empty(prompt), template.stops, window, dropped, tool_options, syntax)
 
     def _build(
         self, frame: _Frame, date: str, query: list[Message], context: str, window: list[Message]
     ) -> Prompt:
         messages = [*frame.system, *_with_context(window + query, context)]
-        if refused := self._hopeless(sum([len(message.content) for message in messages])):
-            return refused
-        text = self._renderer(frame.format).render(messages, date, frame.tools)
+        if too_long := self._far_too_long(sum([len(message.content) for message in messages])):
+            return too_long
+        text = self._template(frame.format).render(messages, date, frame.tools)
         return self._encode(text, self._tokenizer.wants_bos)
 
-    def _renderer(self, format: Format) -> AffixTemplate | JinjaTemplate:
+    def _template(self, format: Format) -> AffixTemplate | JinjaTemplate:
         if format.affixes is None and self.chat_template:
             return self.chat_template
         return AffixTemplate(format.affixes or Affixes(), self._tokenizer)
 
-    def _hopeless(self, characters: int) -> Prompt | None:
+    def _far_too_long(self, characters: int) -> Prompt | None:
+        """A prompt without tokens, if so many characters cannot fit however they are tokenized."""
         fewest = self._tokenizer.fewest_tokens(characters)
         return Prompt("", (), at_least=fewest) if fewest > self._context else None
 
     def _encode(self, text: str, add_bos: bool) -> Prompt:
-        return self._hopeless(len(text)) or Prompt(
-            text, self._tokenizer.encode(text, add_bos=add_bos)
-        )
+        if too_long := self._far_too_long(len(text)):
+            return too_long
+        return Prompt(text, self._tokenizer.encode(text, add_bos=add_bos))
 
 
 def _now() -> str:
@@ -205,7 +224,7 @@ def _now() -> str:
 
 
 def _with_context(messages: list[Message], context: str) -> list[Message]:
-    """Put this turn's `context` before the last user message."""
+    """Put this turn's `context` at the start of the last user message."""
     if not context:
         return messages
     at = max((n for n, message in enumerate(messages) if message.role == "user"), default=None)

@@ -1,4 +1,4 @@
-"""Idempotency keys: what a change answered, kept in the transaction that made it."""
+"""Idempotency records: the result of a change, stored in the transaction that made the change."""
 
 import json
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from typing import Any
 
 from sqlite_utils import Database
 
-from sessions.conversation.records import ConversationId, timestamp
+from sessions.conversation.records import ConversationId, Reply, timestamp
+from sessions.conversation.store.stored_reply import reply_to_json
 from sessions.errors import KeyReused
 
 KEPT_FOR = timedelta(days=1)
@@ -15,14 +16,16 @@ KEPT_FOR = timedelta(days=1)
 
 @dataclass(frozen=True)
 class IdempotencyKey:
-    """A request that must change things at most once."""
+    """Identifies a request that must take effect at most once."""
 
     key: str
     request: str
-    """A digest of what it asks."""
+    """A digest of the request's method, route and body."""
 
 
 class AlreadyDone(Exception):
+    """The request is a retry. `answer` is the first try's result, as JSON."""
+
     def __init__(self, answer: Any) -> None:
         self.answer = answer
 
@@ -47,7 +50,7 @@ def keep(
     if idempotency_key:
         check(db, conversation_id.owner, idempotency_key)
         drop_old(db)
-        text = json.dumps(answer, default=vars)
+        text = json.dumps(reply_to_json(answer) if isinstance(answer, Reply) else answer)
         db.execute(
             "INSERT INTO receipts (owner, uuid, key, request, answer, created)"
             " VALUES (?, ?, ?, ?, ?, ?)",

@@ -1,4 +1,4 @@
-"""Tools: what a reply may call, and how calls and results are written into a prompt."""
+"""Tool calling: which tools a reply may call, and how a prompt writes calls and results."""
 
 import json
 import os
@@ -11,8 +11,8 @@ from typing import Any, Self
 
 from sessions.conversation.records import Json, Message
 from sessions.engine.constraints.grammar import constraint_grammar
-from sessions.engine.generation import SamplingParams
 from sessions.errors import InvalidRequest
+from sessions.sampling_params import DEFAULT_PARAMS
 from sessions.tokenizer import ESCAPE_MARK
 
 _INSTRUCTION = (
@@ -23,44 +23,50 @@ _INSTRUCTION = (
 
 @dataclass(frozen=True, kw_only=True)
 class ToolOptions:
-    """What a reply may hold beside its text."""
+    """Which tools a reply may call, and whether its reasoning is separated."""
 
     tools: Sequence[Json] | None = None
-    """None stands for the conversation's."""
+    """None stands for the conversation's tools."""
     must_call: bool = False
     only: str | None = None
+    """The name of the one tool that may be called."""
     several: bool = True
+    """A reply may hold more than one call."""
     reasoning: bool = False
-    """A think block comes apart from the text."""
+    """A think block is returned as `reasoning`, not as part of the text."""
 
-    def checked(self, declared: Sequence[Json] = ()) -> Self:
-        tool_options = replace(self, tools=declared) if self.tools is None else self
-        if tool_options.must_call and not tool_options.schemas():
-            problem = "tool_choice asks for a tool that is not declared. Add it to tools."
-            raise InvalidRequest(problem, field="tool_choice")
-        for name, schema in tool_options.schemas().items():
+    def with_declared(self, declared: Sequence[Json]) -> Self:
+        """Use the conversation's tools, `declared`, unless the request brought its own."""
+        options = replace(self, tools=declared) if self.tools is None else self
+        if options.must_call and not options.schemas():
+            problem = "asks for a tool that is not declared. Add it to tools."
+            raise InvalidRequest.about("tool_choice", problem)
+        return options
+
+    def compile(self) -> None:
+        """Compile and cache the grammar of each tool's arguments, or raise `InvalidRequest`."""
+        for name, schema in self.schemas().items():
             try:
-                constraint_grammar(SamplingParams(json_schema=schema))
+                constraint_grammar(DEFAULT_PARAMS.replace(json_schema=schema))
             except InvalidRequest as error:
-                problem = str(error).replace("json_schema", f"The parameters of {name}", 1)
-                raise InvalidRequest(problem, field="tools") from None
-        return tool_options
+                message = f"The parameters of {name} {error.problem}"
+                raise InvalidRequest(message, field="tools") from None
 
     def schemas(self) -> dict[str, Json]:
-        """For each tool that may be called, what its arguments are held to."""
+        """The JSON Schema of the arguments of each tool that may be called."""
         functions = (tool["function"] for tool in self.tools or ())
         return {f["name"]: _schema(f) for f in functions if self.only in (None, f["name"])}
 
 
 def _schema(function: Json) -> Json:
     schema = {"type": "object", **function.get("parameters", {"properties": {}})}
-    if "properties" in schema:  # Or a small model invents further ones without end.
+    if "properties" in schema:  # Otherwise a small model invents properties without end.
         schema.setdefault("additionalProperties", False)
     return schema if function.get("strict") else leniently(schema)
 
 
 def leniently(schema: Json) -> Json:
-    """Keywords that cannot be enforced are then skipped, and not refused."""
+    """Mark a schema so that keywords which cannot be enforced are skipped, not refused."""
     return {"x-guidance": {"lenient": True}, **schema}
 
 
@@ -72,7 +78,11 @@ def new_call(name: str, arguments: str, id: str | None = None) -> Json:
 
 @dataclass(frozen=True)
 class CallSyntax:
-    """A call is `opening` NAME `middle` ARGUMENTS `closing`. `between` joins two, if it can."""
+    """How a model writes a tool call: `opening` NAME `middle` ARGUMENTS `closing`.
+
+    `between` stands between one call's arguments and the next name. It is None if the template
+    allows only one call in a message.
+    """
 
     opening: str = '<tool_call>\n{"name": "'
     middle: str = '", "arguments": '
@@ -86,10 +96,10 @@ class CallSyntax:
 
     @property
     def after_call(self) -> tuple[str, str]:
-        """What follows every call, and what then shows that another comes."""
+        """The markup that follows every call, and the further markup that starts another call."""
         between = self.between or ""
         shared = os.path.commonprefix([between, self.closing])  # noqa: RUF071
-        shared = re.sub(r"<[^>]*$|\[\w*$", "", shared)  # Not half a tag.
+        shared = re.sub(r"<[^>]*$|\[\w*$", "", shared)  # Do not end in the middle of a tag.
         return shared, between[len(shared) :]
 
     def escaped(self, escape: Callable[[str], str]) -> "CallSyntax":
@@ -97,10 +107,10 @@ class CallSyntax:
 
 
 def trigger_strings(opening: str, names: Iterable[str] = ("",)) -> dict[str, str]:
-    """What shows that a call is meant, each with the start of a name that it holds.
+    """The texts that start a call, each mapped to the part of a tool's name that it includes.
 
-    A tag is enough, and the rest is written for the model. Anything else, such as `{"name": "`,
-    also occurs in answers, so there a tool's name has to follow.
+    A tag alone is a trigger. Other markup, such as `{"name": "`, also occurs in ordinary answers,
+    so it is a trigger only when a tool's name follows.
     """
     shown = opening.replace(ESCAPE_MARK, "")
     if tag := re.match(r"<[^>]+>|\[\w+\]", shown.strip()):
@@ -139,7 +149,7 @@ def in_plain_words(
 
 
 def escaped(value: Any, escape: Callable[[str], str]) -> Any:
-    """JSON in which no text can become markup."""
+    """A copy of a JSON value in which no string can be tokenized as a special token."""
     if isinstance(value, dict):
         return {escape(key): escaped(each, escape) for key, each in value.items()}
     if isinstance(value, list | tuple):

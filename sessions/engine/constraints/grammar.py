@@ -10,8 +10,8 @@ from functools import lru_cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from sessions.engine.constraints import compile_worker
-from sessions.engine.generation import SamplingParams
 from sessions.errors import InvalidRequest
+from sessions.sampling_params import SamplingParams
 
 _TRIALS_AT_ONCE = threading.Semaphore(2)
 _LONGEST_PROBLEM = 400
@@ -73,7 +73,7 @@ def check(matcher: LLMatcher, field: str) -> None:
 def refusal(field: str, problem: str) -> InvalidRequest:
     problem = problem.replace("NoExtensionBias", "no text can satisfy it")
     problem = " ".join(problem.replace("<non-verbose/>", "").split())[:_LONGEST_PROBLEM]
-    return InvalidRequest(f"{field} cannot be used: {problem.rstrip('.')}.", field=field)
+    return InvalidRequest.about(field, f"cannot be used: {problem.rstrip('.')}.")
 
 
 def _grammar(field: str, value: str) -> str:

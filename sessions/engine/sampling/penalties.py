@@ -8,8 +8,8 @@ from functools import lru_cache
 import numpy as np
 
 from sessions.backends.base import Logits
-from sessions.engine.generation import SamplingParams
 from sessions.engine.sampling.filters import Ids
+from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 
 _LONGEST_REPEAT = 1024  # A longer one counts as this long.

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sessions.backends.base import Logits
-from sessions.engine.generation import SamplingParams
 from sessions.engine.sampling import filters
 from sessions.engine.sampling.filters import Candidates
 from sessions.engine.sampling.penalties import Dry, Penalties
 from sessions.errors import InvalidRequest
+from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 
 Mask = NDArray[np.bool_]

@@ -1,4 +1,4 @@
-"""What is known of the request at hand, for its routes and for its line in the log."""
+"""The state of the current request, for its handler and for its line in the log."""
 
 import time
 from dataclasses import dataclass, field
@@ -8,18 +8,20 @@ from bottle import request
 from sessions.config.api_keys import DEFAULT_OWNER
 from sessions.conversation.records import Reply
 
-ENVIRON_KEY = "sessions.visit"
+ENVIRON_KEY = "sessions.context"
 
 
 @dataclass
 class RequestContext:
+    """Who sent a request, and how it ended."""
+
     began: float = field(default_factory=time.perf_counter)
     owner: str = DEFAULT_OWNER
     error: str = ""
-    """Its code only, as a message may quote the user."""
+    """Only the error's code, because its message may quote the user."""
     reply: Reply | None = None
     counted: bool = False
-    """It holds one of the threads that are not kept for /health."""
+    """The request counts against the limit on open requests. /health does not."""
 
     def outcome(self) -> str:
         if self.reply is None:

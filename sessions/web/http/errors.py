@@ -1,6 +1,12 @@
-"""An error's HTTP status, and its shape in the dialect that a path belongs to."""
+"""Turning an exception into the error and the HTTP status that a client gets."""
+
+import logging
+import traceback
 
 from sessions import errors
+from sessions.conversation.locks import ClientDisconnected
+
+log = logging.getLogger(__name__)
 
 _STATUSES = {
     errors.InvalidRequest: 400,
@@ -19,37 +25,19 @@ _STATUSES = {
     errors.DiskFull: 507,
     errors.SessionsError: 500,
 }
-_LLAMA_PATHS = ("/completion", "/tokenize", "/detokenize", "/props")
-_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    429: "rate_limit_error",
-    503: "unavailable_error",
-}
 
 
 def status_of(error: errors.SessionsError) -> int:
     return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
 
 
-def nests_errors(path: str) -> bool:
-    """Whether `error` is an object, as with llama-server and OpenAI."""
-    return path in _LLAMA_PATHS or path.startswith("/v1/")
-
-
-def describe_error(error: errors.SessionsError, path: str) -> dict[str, object]:
-    """By path, as a guard may refuse a request before it has a route."""
-    if not nests_errors(path):
-        return error.as_json()
-    status, is_long = status_of(error), isinstance(error, errors.ContextExceeded)
-    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    nested: dict[str, object] = {"message": str(error), "type": kind, "code": status}
-    if path not in _LLAMA_PATHS:
-        nested["code"] = "context_length_exceeded" if is_long else error.code
-        nested["param"] = error.details.get("field")
-    elif is_long:
-        nested["type"] = "exceed_context_size_error"
-        nested["n_prompt_tokens"] = error.details["prompt_tokens"]
-        nested["n_ctx"] = error.details["context_length"]
-    return {"error": nested}
+def public_error(error: Exception) -> errors.SessionsError:
+    """The error that the client gets. An unexpected exception is logged instead of shown."""
+    if isinstance(error, errors.SessionsError):
+        return error
+    if isinstance(error, ClientDisconnected):  # It may have closed only its sending side.
+        return errors.InvalidRequest("The client closed its connection, so nothing was stored.")
+    # Leave out the exception's own text, which may quote a user's message.
+    place = "".join(traceback.format_tb(error.__traceback__))
+    log.error("A request failed with %s:\n%s", type(error).__name__, place.rstrip())
+    return errors.SessionsError("The service failed on this request. Its log has the cause.")

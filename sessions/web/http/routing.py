@@ -1,8 +1,11 @@
-"""What the native routes read from the request at hand, and add to every reply."""
+"""Declaring routes, and calling a route's handler with what its signature asks for."""
 
+import inspect
 import json
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 from urllib.parse import parse_qsl
 
 from bottle import request
@@ -17,39 +20,63 @@ from sessions.web.http.context import current_request
 from sessions.web.http.json_body import read_json
 from sessions.web.http.streaming import json_reply
 
-F = TypeVar("F", bound=Fields)
-
 _LONGEST_KEY = 256
 
 
+@dataclass(frozen=True)
+class Route:
+    """An HTTP route. Its handler's signature drives both the parsing and the OpenAPI document.
+
+    The handler takes the path's parameters by name. It may also take `body`, annotated with the
+    model of the JSON body (for GET, of the query string), and `idempotency_key`. Its docstring is
+    the route's summary.
+    """
+
+    method: str
+    path: str
+    handler: Callable[..., Any]
+    slashes: bool = False
+    """The path ends in a parameter that may contain unescaped slashes."""
+
+    @cached_property
+    def body_type(self) -> type[Fields] | None:
+        return inspect.get_annotations(self.handler).get("body")
+
+    @cached_property
+    def takes_idempotency_key(self) -> bool:
+        return "idempotency_key" in inspect.get_annotations(self.handler)
+
+    def dispatch(self, settings: Settings, path_parameters: dict[str, str]) -> Any:
+        """Parse the current request and call the handler."""
+        arguments: dict[str, object] = dict(path_parameters)
+        # Idempotency records store a digest of `content`, so its shape must not change.
+        content: object = path_parameters.get("uuid")
+        if self.body_type:
+            body = _query_string() if self.method == "GET" else read_json(settings)
+            arguments["body"] = self.body_type.parse(body, settings)
+            content = [path_parameters, body] if path_parameters else body
+        if self.takes_idempotency_key:
+            arguments["idempotency_key"] = self._idempotency_key(content)
+        return self.handler(**arguments)
+
+    def _idempotency_key(self, content: object) -> IdempotencyKey | None:
+        key = request.environ.get("HTTP_IDEMPOTENCY_KEY")
+        if key is None:
+            return None
+        if not 0 < len(key) <= _LONGEST_KEY:
+            raise InvalidRequest(f"Idempotency-Key should have 1 to {_LONGEST_KEY} characters.")
+        # The same fields in another order or with other spacing are the same request.
+        canonical = json.dumps(content, sort_keys=True)
+        return IdempotencyKey(key, digest(self.method, self.path, canonical))
+
+
 def conversation_id(uuid: str | int) -> ConversationId:
+    """The conversation with this uuid that belongs to the caller's API key."""
     return ConversationId(uuid, current_request().owner)
 
 
-def read(kind: type[F], settings: Settings) -> F:
-    """The body, or of a GET the query string."""
-    return kind.parse(_query_string() if request.method == "GET" else read_json(settings), settings)
-
-
-def read_change(kind: type[F], settings: Settings) -> tuple[F, IdempotencyKey | None]:
-    given = read_json(settings)
-    path = request.url_args
-    return kind.parse(given, settings), idempotency_key([path, given] if path else given)
-
-
-def idempotency_key(asked: object) -> IdempotencyKey | None:
-    key = request.environ.get("HTTP_IDEMPOTENCY_KEY")
-    if key is None:
-        return None
-    if not 0 < len(key) <= _LONGEST_KEY:
-        raise InvalidRequest(f"Idempotency-Key should have 1 to {_LONGEST_KEY} characters.")
-    # The same fields in another order or spacing are the same request.
-    return IdempotencyKey(
-        key, digest(request.method, request.route.name, json.dumps(asked, sort_keys=True))
-    )
-
-
 def with_ignored(body: Fields, result: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the names of the body's unknown fields, so that a typing error gets noticed."""
     return {**result, "ignored": ignored} if (ignored := body.ignored()) else dict(result)
 
 

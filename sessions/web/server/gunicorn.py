@@ -37,8 +37,8 @@ log = logging.getLogger(__name__)
 DRAIN_SECONDS = 10
 """How long running turns get to finish after SIGTERM."""
 
-_SPARE_THREADS = 32  # For /health and refusals while all the others are held.
-_CANNOT_GO_ON = 3  # gunicorn starts no other worker on this status, and systemd restarts.
+_SPARE_THREADS = 32  # For /health and for refusals, while all other threads are busy.
+_ENGINE_FAILED = 3  # gunicorn starts no other worker on this status, and systemd restarts.
 _PR_SET_PDEATHSIG = 1
 
 Build = Callable[[Settings], Service]
@@ -60,7 +60,7 @@ def settings_from_environment() -> Settings:
     try:
         return load_settings()
     except StartError as error:
-        _give_up(error)
+        _exit_with(error)
 
 
 def gunicorn_settings(settings: Settings, build: Build = build_service) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def _on_starting(server: Any, notifier: Notifier) -> None:
     handler.setFormatter(JournalFormatter() if logs_to_journal() else logging.Formatter())
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("sessions").setLevel(logging.INFO)
-    # The first three would bury the worker's own line; the others quote what a client sent.
+    # The first three would hide the worker's own error. The others quote what a client sent.
     unwanted = (
         "Worker (pid:%s) exited",
         "Shutting down",
@@ -101,10 +101,12 @@ def _on_starting(server: Any, notifier: Notifier) -> None:
     )
     server.log.error_log.addFilter(lambda record: not str(record.msg).startswith(unwanted))
     if server.cfg.workers != 1:
-        _give_up(StartError("The service needs exactly one gunicorn worker. Use --slots instead."))
+        _exit_with(
+            StartError("The service needs exactly one gunicorn worker. Use --slots instead.")
+        )
     for address in server.cfg.address:
         if isinstance(address, tuple):
-            _bind(*address, flag="--port").close()  # Gunicorn would retry, in a dozen lines.
+            _bind(*address, flag="--port").close()  # Fail in one line. Gunicorn would retry.
 
 
 def _bind(host: str, port: int, *, flag: str) -> socket.socket:
@@ -117,7 +119,7 @@ def _bind(host: str, port: int, *, flag: str) -> socket.socket:
         advice = f"Choose another --ip or {flag}."
         if error.errno == errno.EADDRINUSE:
             advice = f"Stop what uses that port, or choose another with {flag}."
-        _give_up(
+        _exit_with(
             RetryableStartError(f"Cannot listen on {host}, port {port}: {error.strerror}. {advice}")
         )
     return bound
@@ -127,7 +129,7 @@ def _open_websocket(app: Application) -> WebsocketServer | None:
     if (port := app.settings.ws_port) is None:
         return None
     if port and port == app.settings.port:
-        _give_up(StartError(f"--ws-port and --port are both {port}. Give each its own port."))
+        _exit_with(StartError(f"--ws-port and --port are both {port}. Give each its own port."))
     return WebsocketServer(_bind(app.settings.ip.strip("[]"), port, flag="--ws-port"), app)
 
 
@@ -155,12 +157,12 @@ def _start_worker(worker: Any, build: Build, notifier: Notifier) -> None:
         try:
             service = build(app.settings)
         except StartError as error:
-            _give_up(error)
+            _exit_with(error)
         except BaseException:
             log.exception("Loading failed.")
-            _give_up(RetryableStartError("The service could not start; the cause is above."))
-        gc.collect()  # Frees the copies of the model that measuring has opened.
-        gc.freeze()  # Or each full collection walks all that was loaded, in the middle of a turn.
+            _exit_with(RetryableStartError("The service could not start; the cause is above."))
+        gc.collect()  # Frees the copies of the model that autotuning has loaded.
+        gc.freeze()  # Otherwise every full collection pauses a turn to walk the loaded objects.
         app.serve(service)
         _announce(service, worker.sockets, worker.websocket)
         notifier.send("READY=1")
@@ -184,7 +186,7 @@ def _announce(service: Service, listeners: list[Any], websocket: WebsocketServer
             "Anyone who can reach it can read and delete every conversation. Set --api-key."
         )
     log.info("Conversations are kept in %s.", service.store.path)
-    log.info("Ready: %s at %s", service.completions.model_name, ", ".join(map(str, listeners)))
+    log.info("Ready: %s at %s", service.runner.model_name, ", ".join(map(str, listeners)))
 
 
 def _watch(engine: Engine, notifier: Notifier) -> None:
@@ -197,20 +199,26 @@ def _watch(engine: Engine, notifier: Notifier) -> None:
             log.error("Error: %s", engine.failure)
         else:
             log.error("Error: The engine cannot go on.", exc_info=engine.failure)
-        time.sleep(0.5)  # For the errors of its requests to leave.
-        os._exit(_CANNOT_GO_ON)
+        time.sleep(0.5)  # Let the failed requests send their errors.
+        os._exit(_ENGINE_FAILED)
 
 
-def _give_up(error: StartError) -> NoReturn:
+def _exit_with(error: StartError) -> NoReturn:
     log.error("Error: %s", " ".join(str(error).split()))
     os._exit(error.exit_status)
+
+
+def _drain(service: Service) -> None:
+    """Wait until no reply is in progress, or the grace period is over."""
+    service.engine.stop(DRAIN_SECONDS)
+    while service.runner.locks.request_count and not service.engine.wait(0.02):
+        pass
 
 
 def _worker_exit(server: Any, worker: Any) -> None:
     app = getattr(worker, "wsgi", None)
     if worker.pid == os.getpid() and app and app.service:
         if worker.websocket:  # Gunicorn has waited for its own requests only.
-            app.service.engine.stop(DRAIN_SECONDS)
-            app.service.engine.wait()
+            _drain(app.service)
             worker.websocket.close()
         app.service.close()

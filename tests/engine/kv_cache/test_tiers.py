@@ -10,6 +10,7 @@ import time
 import pytest
 
 from sessions.engine.base import CacheOwner
+from sessions.engine.cancellation import Cancellation
 from sessions.engine.kv_cache import disk
 from sessions.engine.kv_cache.tiers import WORTH_WRITING
 from tests.support.engine import cold, result, settle, submit
@@ -102,7 +103,7 @@ def test_an_idle_conversation_is_saved_while_another_generates(start, files):
     engine = start(backend := ScriptedBackend())
     computed(engine, text("a"), "a")
     backend.before_step = lambda chunks: time.sleep(0.005)
-    end = result(submit(engine, max_length=0, abandoned=lambda: bool(files())))
+    end = result(submit(engine, max_length=0, cancellation=Cancellation(lambda: bool(files()))))
     assert end.reason == "cancelled"
 
 

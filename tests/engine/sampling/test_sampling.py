@@ -7,10 +7,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sessions.engine.generation import SamplingParams
 from sessions.engine.sampling.filters import top_indexes
 from sessions.engine.sampling.sampler import Sampler
 from sessions.errors import InvalidRequest
+from sessions.sampling_params import SamplingParams
 from tests.support.scripted import EOS, IM_END, ByteTokenizer
 
 VOCABULARY = ByteTokenizer()

@@ -7,18 +7,23 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from sessions.config.settings import Settings
-from sessions.conversation.params import ParamResolver
 from sessions.engine.base import Finished
-from sessions.engine.generation import SamplingParams
-from sessions.errors import InvalidRequest, SessionsError, TooLarge
-from sessions.sampling_params import Amount, Count, Fraction, Penalty, SamplingFields
+from sessions.errors import SessionsError, TooLarge
+from sessions.sampling_params import (
+    Amount,
+    Count,
+    Fraction,
+    Penalty,
+    SamplingFields,
+    SamplingParams,
+)
 from sessions.validation import Fields, Integer, Number, as_list, fold_case
+from sessions.web.api.profiles import EXLLAMA_WEBSOCKET
 
 Json = dict[str, Any]
 
 _ECHOED = ("action", "request_id", "response_id", "tag")
 _STOP_REASONS = {"eos": "eos", "stop": "eos", "length": "num_tokens", "cancelled": "interrupted"}
-_NAMES = {"stop": "stop_conditions", "logit_bias": "bann_bann"}
 
 _Truncated = BeforeValidator(lambda n: int(n) if isinstance(n, float) and math.isfinite(n) else n)
 
@@ -61,26 +66,24 @@ class Infer(Fields):
     freq_pen: Penalty = 0
     pres_pen: Penalty = 0
 
-    def params(self, defaults: ParamResolver, settings: Settings) -> SamplingParams:
-        stops = SamplingFields.parse({"stop_conditions": self.stop_conditions}, settings).given()
-        same = ("stream", "token_healing", "top_k", "top_p", "top_a", "typical", "skew")
-        given = {name: getattr(self, name) for name in same} | {
-            "max_length": self.max_new_tokens,
-            "temperature": self.temperature if self.temperature >= 0.01 else 0,
-            "min_p": self.min_p if self.min_p < 1 else 0,
-            "repetition_penalty": self.rep_pen,
-            "frequency_penalty": self.freq_pen,
-            "presence_penalty": self.pres_pen,
-            "repetition_range": -1,
-            "penalize_prompt": True,
-            "logit_bias": dict.fromkeys(self.bann_bann, False),
-        }
-        try:
-            return defaults.resolve(given, stops, native=False)
-        except InvalidRequest as error:
-            ours = str(error.details.get("field"))
-            theirs = _NAMES.get(ours, ours)
-            raise InvalidRequest(str(error).replace(ours, theirs, 1), field=theirs) from None
+    def sampling_params(self, settings: Settings) -> SamplingParams:
+        stops = SamplingFields.parse({"stop_conditions": self.stop_conditions}, settings)
+        return stops.sampling_params().replace(
+            max_length=self.max_new_tokens,
+            stream=self.stream,
+            token_healing=self.token_healing,
+            temperature=self.temperature if self.temperature >= 0.01 else 0,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            top_a=self.top_a,
+            min_p=self.min_p if self.min_p < 1 else 0,
+            typical=self.typical,
+            skew=self.skew,
+            repetition_penalty=self.rep_pen,
+            frequency_penalty=self.freq_pen,
+            presence_penalty=self.pres_pen,
+            logit_bias=dict.fromkeys(self.bann_bann, False),
+        )
 
 
 def echoed(body: Json, settings: Settings) -> Json:
@@ -101,7 +104,7 @@ def full(finished: Finished) -> Json:
 
 def failure(error: SessionsError) -> Json:
     """Shaped as an `infer`'s last message, which is the only kind that ends a client's loop."""
-    return _last("", "error") | error.as_json()
+    return _last("", "error") | EXLLAMA_WEBSOCKET.error_body(error)
 
 
 def _last(text: str, reason: str) -> Json:

@@ -12,7 +12,7 @@ from websockets.http11 import Request, Response
 from websockets.sync.server import ServerConnection, serve
 
 from sessions.errors import Busy, SessionsError, Unauthorized
-from sessions.web.api.exllama_ws.connection import Caller, Unfinished
+from sessions.web.api.exllama_ws.connection import Connection, RunningInfers
 from sessions.web.app import SOCKET_TIMEOUT_SECONDS, Application
 from sessions.web.http.auth import is_loopback
 from sessions.web.http.context import RequestContext
@@ -27,11 +27,13 @@ _CLOSE_SECONDS = 2
 
 
 class WebsocketServer:
+    """Listens on the websocket port, and checks each handshake as an HTTP request is checked."""
+
     def __init__(self, listener: socket.socket, app: Application) -> None:
         """Accepts at once, and answers 503 until `app` serves."""
         self._app, self._record = app, partial(app.record, "WS")
-        self._unfinished = Unfinished()
-        self._callers: WeakSet[Caller] = WeakSet()
+        self._running = RunningInfers()
+        self._connections: WeakSet[Connection] = WeakSet()
         self._lock = threading.Lock()
         self.address = listener.getsockname()
         self._server = serve(
@@ -54,10 +56,10 @@ class WebsocketServer:
         return f"ws://[{ip}]:{port}" if ":" in ip else f"ws://{ip}:{port}"
 
     def close(self) -> None:
-        """Call once the engine has ended. The library's own way would wait for stalled clients."""
+        """Call once no reply is in progress. It does not wait for stalled clients."""
         _in_background(partial(self._server.shutdown, close_connections=False))
         with self._lock:
-            threads = [_in_background(caller.close) for caller in self._callers]
+            threads = [_in_background(handler.close) for handler in self._connections]
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in threads:
             thread.join(deadline - time.monotonic())
@@ -92,10 +94,10 @@ class WebsocketServer:
     def _serve(self, connection: ServerConnection) -> None:
         service = self._app.service
         assert service
-        caller = Caller(connection, connection.username, service, self._unfinished, self._record)
+        handler = Connection(connection, connection.username, service, self._running, self._record)
         with self._lock:
-            self._callers.add(caller)
-        caller.serve()
+            self._connections.add(handler)
+        handler.serve()
 
 
 def _refusal(connection: ServerConnection, error: SessionsError) -> Response:

@@ -3,92 +3,83 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, AliasChoices, Field, field_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from sessions.engine.generation import SamplingParams
 from sessions.sampling_params import (
-    LLAMA_SAMPLERS,
-    MOST_LOGPROBS,
+    MAX_LOGPROBS,
     SAMPLERS,
     CompletionCount,
     Count,
+    RepetitionPenalty,
     SamplingFields,
+    SamplingParams,
     sampler_name,
 )
-from sessions.validation import Fields, Integer, Number
+from sessions.validation import Fields, Integer, Number, aliases
+from sessions.web.api.profiles import LLAMA_RANDOM_SEED, LLAMA_SERVER
 from sessions.web.api.tokenize import Ids, Parts
 
-_RANDOM_SEED = 2**32 - 1
+_DEFAULTS = LLAMA_SERVER.defaults
 _LETTERS = {
     **{"e": "penalties", "d": "dry", "s": "top_n_sigma", "k": "top_k", "f": "tfs_z"},
     **{"y": "typ_p", "p": "top_p", "m": "min_p", "x": "xtc", "t": "temperature"},
 }
 _SPELLINGS = {spelling: name for name in SAMPLERS for spelling in (name, name.replace("_", ""))}
-_DEFAULTS = {
-    **{"max_length": -1, "temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05},
-    **{"typical": 1.0, "top_n_sigma": -1.0, "seed": _RANDOM_SEED, "logprobs": 0},
-    **{"repetition_penalty": 1.0, "repetition_range": 64, "dry_penalty_last_n": 64},
-    "samplers": LLAMA_SAMPLERS,
-}
-_OWN_NAMES = {
-    **{"max_length": "n_predict", "typical": "typical_p", "logprobs": "n_probs"},
-    **{"repetition_penalty": "repeat_penalty", "repetition_range": "repeat_last_n"},
-}
+_LENGTH_NAMES = ("n_predict", "max_completion_tokens", "max_tokens", "max_new_tokens", "max_length")
 
-_Unsigned = AfterValidator(lambda value: max(value, 0))
-_DefaultBelowOne = AfterValidator(lambda value: value if value >= 1 else None)
+_AtLeastZero = AfterValidator(lambda value: max(value, 0))
+_DefaultBelowOne = AfterValidator(lambda value: value if value >= 1 else _DEFAULTS.dry_base)
 _Share = Annotated[Number, AfterValidator(lambda value: min(max(value, 1e-9), 1))]
-"""At 0 one token is left, where the native field would be off."""
-
-
-def _named(*names: str, default: object = None) -> Any:
-    return Field(default, validation_alias=AliasChoices(*names))
+"""For llama-server, 0 leaves one token. In our own parameter, 0 turns the sampler off."""
 
 
 class CompletionBody(SamplingFields):
+    """The body of /completion. It redeclares the parameters whose names or ranges differ."""
+
     prompt: Parts
     model: str | None = None
-    n: CompletionCount = _named("n_cmpl", "n", default=1)
+    n: CompletionCount = aliases(1, "n_cmpl", "n")
     return_tokens: bool = False
     post_sampling_probs: bool = False
 
-    max_length: Annotated[Integer, Field(ge=-2, lt=2**63)] | None = _named(
-        "n_predict", "max_completion_tokens", "max_tokens", "max_new_tokens", "max_length"
+    max_length: Annotated[Integer, Field(ge=-2, lt=2**63)] = aliases(-1, *_LENGTH_NAMES)
+    logprobs: Annotated[int, Field(le=MAX_LOGPROBS), _AtLeastZero] = aliases(
+        0, "n_probs", "logprobs"
     )
-    logprobs: Annotated[int, Field(le=MOST_LOGPROBS), _Unsigned] | None = _named(
-        "n_probs", "logprobs"
+    temperature: Annotated[Number, Field(le=1e6), _AtLeastZero] = _DEFAULTS.temperature
+    top_k: Annotated[Integer, Field(lt=2**63), _AtLeastZero] = _DEFAULTS.top_k
+    top_p: _Share = _DEFAULTS.top_p
+    typical: _Share = aliases(_DEFAULTS.typical, "typical_p", "typical")
+    repetition_penalty: RepetitionPenalty = aliases(
+        _DEFAULTS.repetition_penalty, "repeat_penalty", "repetition_penalty"
     )
-    temperature: Annotated[Number, Field(le=1e6), _Unsigned] | None = None
-    top_k: Annotated[Integer, Field(lt=2**63), _Unsigned] | None = None
-    top_p: _Share | None = None
-    typical: _Share | None = _named("typical_p", "typical")
-    repetition_penalty: Annotated[Number, Field(ge=0.01, le=100)] | None = _named(
-        "repeat_penalty", "repetition_penalty"
-    )
-    repetition_range: Count | None = _named("repeat_last_n")
-    dry_base: Annotated[Number, Field(le=100), _DefaultBelowOne] | None = None
+    repetition_range: Count = aliases(_DEFAULTS.repetition_range, "repeat_last_n")
+    dry_base: Annotated[Number, Field(le=100), _DefaultBelowOne] = _DEFAULTS.dry_base
 
-    def translated(self) -> dict[str, Any]:
-        """The fields of a `SamplingParams`."""
-        values = _DEFAULTS | self.given()
-        if values["repetition_range"] == 0:
-            values |= {"repetition_penalty": 1.0, "presence_penalty": 0, "frequency_penalty": 0}
-        return values | {
-            "max_length": values["max_length"] or 1,  # It samples before it looks at its budget.
-            "logprobs": values["logprobs"] or None,
-            "seed": -1 if values["seed"] == _RANDOM_SEED else values["seed"],
-            "n": self.n,
-            "post_sampling_probs": self.post_sampling_probs,
-            "penalize_prompt": True,
-        }
+    def sampling_params(self) -> SamplingParams:
+        """With llama-server's defaults, and its special values translated to ours."""
+        params = self._with_defaults()
+        if params.repetition_range == 0:
+            params = params.replace(repetition_penalty=1.0, presence_penalty=0, frequency_penalty=0)
+        return params.replace(
+            max_length=params.max_length or 1,  # llama-server samples before it checks the limit.
+            logprobs=params.logprobs or None,
+            seed=-1 if params.seed == LLAMA_RANDOM_SEED else params.seed,
+            n=self.n,
+        )
 
     def shown(self) -> dict[str, Any]:
-        """The settings that hold, as replies and /props list them."""
-        native = SamplingParams()
-        values = {name: getattr(native, name) for name in SamplingFields.model_fields}
-        values |= _DEFAULTS | self.given() | {"post_sampling_probs": self.post_sampling_probs}
-        del values["logit_bias"], values["lora"]  # Its own have other shapes.
-        return {_OWN_NAMES.get(name, name): value for name, value in values.items()}
+        """The settings in force, under llama-server's names, as replies and /props list them."""
+        params = self._with_defaults()
+        other_shapes = ("logit_bias", "lora")
+        names = [name for name in SamplingFields.model_fields if name not in other_shapes]
+        return {
+            LLAMA_SERVER.field_names.get(name, name): getattr(params, name)
+            for name in [*names, "post_sampling_probs"]
+        }
+
+    def _with_defaults(self) -> SamplingParams:
+        return _DEFAULTS.replace(**self.given(), post_sampling_probs=self.post_sampling_probs)
 
     @field_validator("samplers", mode="plain", json_schema_input_type=list[str] | str)
     @classmethod
@@ -112,12 +103,19 @@ class CompletionBody(SamplingFields):
             raise ValueError(f"is a list of {len(value)} prompts. Send each in its own request")
         return value[0]
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_adapter_list(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        return {key: value for key, value in body.items() if (key.lower(), value) != ("lora", [])}
+
     @field_validator("lora", mode="before")
     @classmethod
     def _adapter_name(cls, value: Any) -> Any:
-        if value and isinstance(value, list):
+        if isinstance(value, list):
             raise ValueError("should be an adapter's name from /v1/models, not ids and scales")
-        return None if value == [] else value
+        return value
 
 
 class TokenizeBody(Fields):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from sessions.conversation.records import Reply
 from sessions.engine.base import Delta, Finished, ModelInfo, TokenLogprob
 from sessions.web.api.llama_server.bodies import CompletionBody
-from sessions.web.http.streaming import Event, Formatter, Whole
+from sessions.web.http.streaming import Event, Formatter, JsonBody
 
 _STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit", "cancelled": "none"}
 
@@ -20,7 +20,7 @@ class CompletionFormatter(Formatter):
         self._sent: Counter[int] = Counter()
         """How many tokens of each completion the stream has had."""
 
-    def whole(self, reply: Reply) -> Whole:
+    def whole(self, reply: Reply) -> JsonBody:
         results: list[Mapping[str, object]] = []
         for each in reply.completions:
             stop = self._tokenizer.encode_plain(each.stop_text or "")

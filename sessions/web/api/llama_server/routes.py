@@ -3,46 +3,51 @@
 from collections.abc import Iterator
 from importlib.metadata import version
 
+from sessions.conversation.runner import ReplyPlan
+from sessions.engine.base import CacheOwner
 from sessions.service import Service
 from sessions.web.api.llama_server.bodies import CompletionBody, DetokenizeBody, TokenizeBody
 from sessions.web.api.llama_server.formatter import CompletionFormatter
+from sessions.web.api.profiles import LLAMA_SERVER
 from sessions.web.api.tokenize import Tokens
 from sessions.web.http.context import current_request
-from sessions.web.http.routing import read
-from sessions.web.http.streaming import answer, client_watch, json_reply
-from sessions.web.openapi import Route
+from sessions.web.http.routing import Route
+from sessions.web.http.streaming import disconnect_check, json_reply, send_reply
 
 
 class LlamaRoutes:
+    """The routes that llama-server has outside /v1."""
+
     def __init__(self, service: Service) -> None:
-        self._settings, self._completions = service.settings, service.completions
-        self._model = service.completions.model
+        self._settings = service.settings
+        self._runner = service.runner
+        self._model = service.runner.model
         self._tokens = Tokens(self._model)
         self.routes = [
-            Route("POST", "/completion", self.completion, CompletionBody),
-            Route("POST", "/tokenize", self.tokenize, TokenizeBody),
-            Route("POST", "/detokenize", self.detokenize, DetokenizeBody),
+            Route("POST", "/completion", self.completion),
+            Route("POST", "/tokenize", self.tokenize),
+            Route("POST", "/detokenize", self.detokenize),
             Route("GET", "/props", self.props),
         ]
 
-    def completion(self) -> Iterator[bytes]:
+    def completion(self, body: CompletionBody) -> Iterator[bytes]:
         """llama-server: continue text or token ids."""
-        body, completions = read(CompletionBody, self._settings), self._completions
-        adapter = {"lora": body.model} if body.model in self._model.adapters else {}
-        params = completions.defaults.resolve(adapter, body.translated(), native=False)
+        runner = self._runner
+        adapter = runner.params.adapter_named(body.model)
+        params = runner.params.resolve(
+            adapter, body.sampling_params(), defaults=LLAMA_SERVER.defaults
+        )
         if len(body.prompt) == 1 and isinstance(text := body.prompt[0], str):
-            prompt = completions.builder.raw(text, add_bos=self._model.tokenizer.wants_bos)
+            prompt = runner.prompts.for_text(text, add_bos=self._model.tokenizer.wants_bos)
         else:
             tokens = self._tokens.encode(body.prompt, "prompt", add_bos=True)
-            prompt = completions.builder.of_tokens(tokens)
-        events = completions.complete(prompt, params, current_request().owner, client_watch())
-        return answer(
-            events, CompletionFormatter(body, prompt.tokens, self._model), stream=params.stream
-        )
+            prompt = runner.prompts.for_tokens(tokens)
+        plan = ReplyPlan([prompt], params, CacheOwner(current_request().owner))
+        events = runner.run_stateless(plan, disconnect_check())
+        return send_reply(events, CompletionFormatter(body, prompt.tokens, self._model))
 
-    def tokenize(self) -> bytes:
+    def tokenize(self, body: TokenizeBody) -> bytes:
         """llama-server: text as token ids."""
-        body = read(TokenizeBody, self._settings)
         tokens = self._tokens.encode(
             body.content, "content", add_bos=body.add_special, special=body.parse_special
         )
@@ -52,14 +57,13 @@ class LlamaRoutes:
         entries = {id: {"id": id, "piece": _text_or_bytes(pieces[id])} for id in set(tokens)}
         return json_reply({"tokens": [entries[id] for id in tokens]})
 
-    def detokenize(self) -> bytes:
+    def detokenize(self, body: DetokenizeBody) -> bytes:
         """llama-server: token ids as text."""
-        tokens = read(DetokenizeBody, self._settings).tokens
-        return json_reply({"content": self._tokens.decode(tokens, "tokens")})
+        return json_reply({"content": self._tokens.decode(body.tokens, "tokens")})
 
     def props(self) -> bytes:
         """llama-server: the model, and the defaults of /completion."""
-        tokenizer, name = self._model.tokenizer, self._completions.model_name
+        tokenizer, name = self._model.tokenizer, self._runner.model_name
         defaults = CompletionBody.parse({"prompt": ""}, self._settings).shown()
         return json_reply(
             {

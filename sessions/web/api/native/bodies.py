@@ -41,7 +41,7 @@ class PromptBody(Fields):
             affixes=self.model_dump(
                 include={"prefix", "infix", "suffix", "end"}, exclude_none=True
             ),
-            settings=self.settings.given() if self.settings else None,
+            settings=self.settings.sampling_params() if self.settings else None,
             overflow=self.overflow,
             tools=None if self.tools is None else [tool.declared() for tool in self.tools],
             resume=self.resume,
@@ -52,7 +52,7 @@ class RegenerateBody(SamplingFields, ToolFields):
     context: str = ""
     reasoning: Annotated[Literal["inline", "separate"], BeforeValidator(fold_case)] = "inline"
 
-    def asked(self) -> Query:
+    def as_query(self) -> Query:
         return Query(
             None, self.context, True, self.tool_options(reasoning=self.reasoning == "separate")
         )
@@ -64,9 +64,11 @@ class QueryBody(RegenerateBody):
     name: str | None = None
     metadata: Metadata = None
 
-    def asked(self) -> Query:
+    def as_query(self) -> Query:
         said = Message("user", self.query or "", self.name, metadata=self.metadata)
-        return replace(super().asked(), message=None if self.query is None else said, again=False)
+        return replace(
+            super().as_query(), message=None if self.query is None else said, regenerates=False
+        )
 
 
 class ChatBody(QueryBody):

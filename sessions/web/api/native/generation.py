@@ -1,4 +1,4 @@
-"""The native routes that start a conversation or generate."""
+"""The native routes that start a conversation or generate a reply."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -6,90 +6,100 @@ from uuid import uuid4
 
 from bottle import response
 
-from sessions.conversation.prompt.builder import Query
 from sessions.conversation.records import Reply
+from sessions.conversation.runner import ReplyPlan
 from sessions.conversation.store.idempotency import IdempotencyKey
-from sessions.engine.base import Delta, Finished
+from sessions.engine.base import CacheOwner, Delta, Finished
 from sessions.errors import SessionsError, UnknownConversation
 from sessions.sampling_params import SamplingFields
 from sessions.service import Service
 from sessions.web.api.native.bodies import ChatBody, CompleteBody, PromptBody, RegenerateBody
 from sessions.web.http.context import current_request
-from sessions.web.http.routing import conversation_id, read, read_change, reply_to, with_ignored
-from sessions.web.http.streaming import Event, Formatter, answer, client_watch, error_reply
-from sessions.web.openapi import Route
+from sessions.web.http.routing import Route, conversation_id, reply_to, with_ignored
+from sessions.web.http.streaming import (
+    Event,
+    Formatter,
+    disconnect_check,
+    error_reply,
+    present,
+    send_reply,
+)
 
 
-class NativeRoutes:
+class GenerationRoutes:
+    """PUT /prompt, and the native routes that run the model."""
+
     def __init__(self, service: Service) -> None:
-        self._settings, self._conversations = service.settings, service.conversations
+        self._is_legacy = service.settings.legacy
+        self._conversations = service.conversations
+        self._runner = service.runner
         self.routes = [
-            Route("PUT", "/prompt", self.put_prompt, PromptBody, changes=True),
-            Route("POST", "/chat", self.chat, ChatBody, changes=True),
-            Route("POST", "/complete", self.complete, CompleteBody),
-            Route("POST", "/sessions/{uuid}/regenerate", self.again, RegenerateBody, changes=True),
+            Route("PUT", "/prompt", self.put_prompt),
+            Route("POST", "/chat", self.chat),
+            Route("POST", "/complete", self.complete),
+            Route("POST", "/sessions/{uuid}/regenerate", self.regenerate),
         ]
 
-    def put_prompt(self) -> bytes:
+    def put_prompt(self, body: PromptBody, idempotency_key: IdempotencyKey | None) -> bytes:
         """Create, replace or resume a conversation."""
-        body, idempotency_key = read_change(PromptBody, self._settings)
         uuid = str(uuid4()) if body.uuid is None else body.uuid
         put = self._conversations.put(
-            conversation_id(uuid), body.setup(), client_watch(), idempotency_key
+            conversation_id(uuid), body.setup(), disconnect_check(), idempotency_key
         )
-        return reply_to(body, {"message": "Prompt set", **put._asdict()})
+        return reply_to(body, {"message": "Prompt set", "uuid": put.uuid, "created": put.created})
 
-    def chat(self) -> Iterator[bytes]:
+    def chat(self, body: ChatBody, idempotency_key: IdempotencyKey | None) -> Iterator[bytes]:
         """Add a turn to a conversation."""
-        body, idempotency_key = read_change(ChatBody, self._settings)
-        return self._turn(body.uuid, body.asked(), body, idempotency_key)
+        return self._turn(body.uuid, body, idempotency_key)
 
-    def again(self, uuid: str) -> Iterator[bytes]:
+    def regenerate(
+        self, uuid: str, body: RegenerateBody, idempotency_key: IdempotencyKey | None
+    ) -> Iterator[bytes]:
         """Replace the last reply."""
-        body, idempotency_key = read_change(RegenerateBody, self._settings)
-        return self._turn(uuid, body.asked(), body, idempotency_key)
+        return self._turn(uuid, body, idempotency_key)
 
-    def complete(self) -> Iterator[bytes]:
+    def complete(self, body: CompleteBody) -> Iterator[bytes]:
         """Continue raw text, and store nothing."""
-        body = read(CompleteBody, self._settings)
-        completions = self._conversations.completions
-        params = completions.defaults.resolve(body.given(), {"n": body.n, "echo": body.echo})
-        prompt = completions.builder.raw(
+        runner = self._runner
+        params = runner.params.resolve(body.sampling_params().replace(n=body.n, echo=body.echo))
+        prompt = runner.prompts.for_text(
             body.query, add_bos=body.add_bos, encode_special=body.encode_special
         )
-        events = completions.complete(prompt, params, current_request().owner, client_watch())
-        return answer(events, _Native(body, indexed=body.n > 1), stream=params.stream)
+        plan = ReplyPlan([prompt], params, CacheOwner(current_request().owner))
+        events = runner.run_stateless(plan, disconnect_check())
+        return send_reply(events, _NativeFormatter(body, shows_index=body.n > 1))
 
     def _turn(
-        self,
-        uuid: str | int,
-        query: Query,
-        body: SamplingFields,
-        idempotency_key: IdempotencyKey | None,
+        self, uuid: str | int, body: RegenerateBody, idempotency_key: IdempotencyKey | None
     ) -> Iterator[bytes]:
-        def fail(error: Exception) -> bytes:
+        def on_error(error: Exception) -> bytes:
             reply = error_reply(error)
-            if self._settings.legacy and not query.again and isinstance(error, UnknownConversation):
+            is_chat = isinstance(body, ChatBody)
+            if self._is_legacy and is_chat and isinstance(error, UnknownConversation):
                 response.status = 200
             return reply
 
         events = self._conversations.chat(
-            conversation_id(uuid), query, body.given(), client_watch(), idempotency_key
+            conversation_id(uuid),
+            body.as_query(),
+            body.sampling_params(),
+            disconnect_check(),
+            idempotency_key,
         )
-        return answer(
+        return send_reply(
             events,
-            _Native(body, uuid),
-            stream=bool(body.stream),
-            fail=fail,
-            detached=bool(idempotency_key),
+            _NativeFormatter(body, uuid),
+            stream=body.stream,
+            on_error=on_error,
+            outlives_client=idempotency_key is not None,
         )
 
 
 @dataclass(frozen=True)
-class _Native(Formatter):
+class _NativeFormatter(Formatter):
     body: SamplingFields
     uuid: str | int | None = None
-    indexed: bool = False
+    shows_index: bool = False
 
     def whole(self, reply: Reply) -> Mapping[str, object]:
         finished = reply.finished
@@ -104,15 +114,21 @@ class _Native(Formatter):
         if reply.others:
             result["completions"] = [_completion(each) for each in reply.completions]
         if self.uuid is not None:
-            turn = {k: getattr(reply, k) for k in ("dropped_messages", "query_id", "reply_id")}
-            result = {"uuid": self.uuid, **result, **turn}
+            result = {
+                "uuid": self.uuid,
+                **result,
+                "dropped_messages": reply.dropped_messages,
+                "query_id": reply.query_id,
+                "reply_id": reply.reply_id,
+            }
         return with_ignored(self.body, result)
 
     def delta(self, delta: Delta) -> Iterable[Event]:
-        index = {"index": delta.index} if self.indexed else {}
-        return [
-            {"delta": delta.text, **index, **_present(delta, "logprobs", "reasoning", "tool_call")}
-        ]
+        index = {"index": delta.index} if self.shows_index else {}
+        more = present(
+            logprobs=delta.logprobs, reasoning=delta.reasoning, tool_call=delta.tool_call
+        )
+        return [{"delta": delta.text, **index, **more}]
 
     def last(self, reply: Reply) -> Iterable[Event]:
         return [{**self.whole(reply), "done": True}]
@@ -127,9 +143,7 @@ def _completion(finished: Finished) -> dict[str, object]:
         "tokens": finished.tokens,
         "finish_reason": finished.reason,
         "stop_text": finished.stop_text,
-        **_present(finished, "logprobs", "reasoning", "tool_calls"),
+        **present(
+            logprobs=finished.logprobs, reasoning=finished.reasoning, tool_calls=finished.tool_calls
+        ),
     }
-
-
-def _present(event: Delta | Finished, *names: str) -> dict[str, object]:
-    return {name: value for name in names if (value := getattr(event, name))}

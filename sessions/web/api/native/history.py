@@ -23,43 +23,42 @@ from sessions.web.api.native.bodies import (
     Search,
 )
 from sessions.web.http.context import current_request
-from sessions.web.http.routing import conversation_id, idempotency_key, read, read_change, reply_to
-from sessions.web.http.streaming import client_watch, json_reply
-from sessions.web.openapi import Route
+from sessions.web.http.routing import Route, conversation_id, reply_to
+from sessions.web.http.streaming import disconnect_check, json_reply
 
 Json = dict[str, Any]
 
 
-class ManagingRoutes:
+class HistoryRoutes:
     def __init__(self, service: Service) -> None:
-        self._settings, self._store = service.settings, service.store
-        self._conversations, self._model = service.conversations, service.engine.model
+        self._store = service.store
+        self._conversations = service.conversations
+        self._model = service.engine.model
         one = "/sessions/{uuid}"
         self.routes = [
-            Route("GET", "/sessions", self.sessions, Search),
+            Route("GET", "/sessions", self.sessions),
             Route("GET", one, self.session),
-            Route("DELETE", one, self.delete, changes=True),
-            Route("GET", f"{one}/prompt", self.preview, PreviewBody),
-            Route("POST", f"{one}/prompt", self.preview, PreviewBody),
-            Route("GET", f"{one}/messages", self.messages, Page),
-            Route("POST", f"{one}/messages", self.append, AppendBody, changes=True),
-            Route("PATCH", f"{one}/messages/{{id}}", self.edit, EditBody, changes=True),
-            Route("DELETE", f"{one}/messages/{{id}}", self.remove, changes=True),
-            Route("POST", f"{one}/undo", self.undo, changes=True),
-            Route("POST", f"{one}/fork", self.fork, ForkBody, changes=True),
-            Route("POST", f"{one}/cancel", self.cancel, CancelBody, changes=True),
+            Route("DELETE", one, self.delete),
+            Route("GET", f"{one}/prompt", self.preview),
+            Route("POST", f"{one}/prompt", self.preview),
+            Route("GET", f"{one}/messages", self.messages),
+            Route("POST", f"{one}/messages", self.append),
+            Route("PATCH", f"{one}/messages/{{id}}", self.edit),
+            Route("DELETE", f"{one}/messages/{{id}}", self.remove),
+            Route("POST", f"{one}/undo", self.undo),
+            Route("POST", f"{one}/fork", self.fork),
+            Route("POST", f"{one}/cancel", self.cancel),
         ]
 
-    def sessions(self) -> bytes:
+    def sessions(self, body: Search) -> bytes:
         """The conversations, last used first, or those whose messages hold some words."""
-        page = read(Search, self._settings)
-        cursor = _cursor(page, r"([\dT:.Z-]+)_(\d{1,18})")
+        cursor = _cursor(body, r"([\dT:.Z-]+)_(\d{1,18})")
         before = (cursor[1], int(cursor[2])) if cursor else None
-        found = self._store.recent(current_request().owner, page.limit + 1, before, page.q)
-        shown, following = found[: page.limit], None
-        if found[page.limit :]:
+        found = self._store.recent(current_request().owner, body.limit + 1, before, body.q)
+        shown, following = found[: body.limit], None
+        if found[body.limit :]:
             following = f"{shown[-1].conversation.updated}_{shown[-1].conversation.id}"
-        return reply_to(page, {"sessions": [_listed(each) for each in shown], "next": following})
+        return reply_to(body, {"sessions": [_listed(each) for each in shown], "next": following})
 
     def session(self, uuid: str) -> bytes:
         """A conversation with its newest messages."""
@@ -75,93 +74,99 @@ class ManagingRoutes:
             | {"messages": [message.as_json() for message in messages]}
         )
 
-    def delete(self, uuid: str) -> bytes:
+    def delete(self, uuid: str, idempotency_key: IdempotencyKey | None) -> bytes:
         """Remove a conversation and its cached state."""
-        self._conversations.delete(conversation_id(uuid), idempotency_key(uuid))
+        self._conversations.delete(conversation_id(uuid), idempotency_key)
         return json_reply({"uuid": uuid, "deleted": True})
 
-    def preview(self, uuid: str) -> bytes:
+    def preview(self, uuid: str, body: PreviewBody) -> bytes:
         """The prompt that /chat would send."""
-        body = read(PreviewBody, self._settings)
-        with self._store.history(conversation_id(uuid)) as history:
-            plan, _ = self._conversations.plan(history, body.asked(), body.given())
-            first = history.first_in(plan.window)
+        chat, first = self._conversations.preview(
+            conversation_id(uuid), body.as_query(), body.sampling_params()
+        )
         shown: Json = {
-            "text": plan.prompt.text,
-            "tokens": plan.prompt.tokens,
-            "dropped_messages": plan.dropped_messages,
+            "text": chat.prompt.text,
+            "tokens": chat.prompt.tokens,
+            "dropped_messages": chat.dropped_messages,
             "window_start": first and first.id,
             "context_length": self._model.context,
         }
         if body.parts:
-            parts = self._model.tokenizer.parts(plan.prompt.escaped_text)
+            parts = self._model.tokenizer.parts(chat.prompt.escaped_text)
             shown["parts"] = [{"text": text, "control": control} for text, control in parts]
         return reply_to(body, shown)
 
-    def messages(self, uuid: str) -> bytes:
+    def messages(self, uuid: str, body: Page) -> bytes:
         """A conversation's messages, oldest first."""
-        page = read(Page, self._settings)
-        cursor = _cursor(page, r"-?\d{1,18}")
+        cursor = _cursor(body, r"-?\d{1,18}")
         with self._store.history(conversation_id(uuid)) as history:
-            found = history.page(int(cursor[0]) if cursor else None, page.limit + 1)
-        following = str(found.pop().position) if found[page.limit :] else None
-        return reply_to(page, {"messages": [each.as_json() for each in found], "next": following})
+            found = history.page(int(cursor[0]) if cursor else None, body.limit + 1)
+        following = str(found.pop().position) if found[body.limit :] else None
+        return reply_to(body, {"messages": [each.as_json() for each in found], "next": following})
 
-    def append(self, uuid: str) -> bytes:
+    def append(self, uuid: str, body: AppendBody, idempotency_key: IdempotencyKey | None) -> bytes:
         """Add messages without generating."""
-        body, key = read_change(AppendBody, self._settings)
 
         def apply(editor: Editor) -> Json:
             added = editor.append(message.message() for message in body.messages)
             return {"messages": [message.as_json() for message in added]}
 
-        return self._change(uuid, apply, body, key)
+        return self._change(uuid, apply, body, idempotency_key)
 
-    def edit(self, uuid: str, id: str) -> bytes:
+    def edit(
+        self, uuid: str, id: str, body: EditBody, idempotency_key: IdempotencyKey | None
+    ) -> bytes:
         """Change a message's content or metadata."""
-        body, key = read_change(EditBody, self._settings)
         changes = {n: v for n in EditBody.model_fields if (v := getattr(body, n)) is not None}
         if not changes:
             raise InvalidRequest("Give content or metadata to change.", field="content")
-        return self._change(uuid, lambda e: e.edit(_number(id), changes).as_json(), body, key)
+        return self._change(
+            uuid, lambda e: e.edit(_number(id), changes).as_json(), body, idempotency_key
+        )
 
-    def remove(self, uuid: str, id: str) -> bytes:
+    def remove(
+        self, uuid: str, id: str, body: Fields, idempotency_key: IdempotencyKey | None
+    ) -> bytes:
         """Remove a message."""
 
         def apply(editor: Editor) -> Json:
             return {"removed": editor.remove([editor.message(_number(id))])}
 
-        return self._change(uuid, apply, *read_change(Fields, self._settings))
+        return self._change(uuid, apply, body, idempotency_key)
 
-    def undo(self, uuid: str) -> bytes:
+    def undo(self, uuid: str, body: Fields, idempotency_key: IdempotencyKey | None) -> bytes:
         """Remove the last reply with its query, or else the last message."""
-        body, key = read_change(Fields, self._settings)
-        return self._change(uuid, lambda editor: {"removed": editor.undo()}, body, key)
+        return self._change(uuid, lambda editor: {"removed": editor.undo()}, body, idempotency_key)
 
-    def fork(self, uuid: str) -> bytes:
+    def fork(self, uuid: str, body: ForkBody, idempotency_key: IdempotencyKey | None) -> bytes:
         """Copy a conversation, whole or up to a message."""
-        body, key = read_change(ForkBody, self._settings)
         copy = conversation_id(str(uuid4()) if body.uuid is None else body.uuid)
 
         def apply(editor: Editor) -> Json:
             editor.fork(copy, body.at)
             return {"uuid": copy.uuid}
 
-        reply = self._change(uuid, apply, body, key)
+        reply = self._change(uuid, apply, body, idempotency_key)
         self._conversations.prefetch(copy)
         return reply
 
-    def cancel(self, uuid: str) -> bytes:
+    def cancel(self, uuid: str, body: CancelBody, idempotency_key: IdempotencyKey | None) -> bytes:
         """End the running turn, which is stored as far as it got."""
-        body, key = read_change(CancelBody, self._settings)
-        cancelled = self._conversations.cancel(conversation_id(uuid), body.turn, key)
+        cancelled = self._conversations.cancel(conversation_id(uuid), body.turn, idempotency_key)
         return reply_to(body, {"cancelled": cancelled})
 
     def _change(
-        self, uuid: str, apply: Callable[[Editor], Json], body: Fields, key: IdempotencyKey | None
+        self,
+        uuid: str,
+        apply: Callable[[Editor], Json],
+        body: Fields,
+        idempotency_key: IdempotencyKey | None,
     ) -> bytes:
         return reply_to(
-            body, self._conversations.change(conversation_id(uuid), apply, client_watch(), key)
+            body,
+            self._conversations.change(
+                conversation_id(uuid), apply, disconnect_check(), idempotency_key
+            ),
         )
 
 

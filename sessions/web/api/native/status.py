@@ -8,9 +8,10 @@ from bottle import response
 from sessions.errors import Busy
 from sessions.sampling_params import SamplingFields
 from sessions.service import Service
+from sessions.web.http.routing import Route
 from sessions.web.http.streaming import json_reply
 from sessions.web.metrics import Metrics
-from sessions.web.openapi import Route, document
+from sessions.web.openapi import document
 
 _HANG_SECONDS = 300
 
@@ -19,7 +20,7 @@ class StatusRoutes:
     def __init__(self, service: Service, metrics: Metrics, others: Sequence[Route]) -> None:
         self._service, self._metrics, self._others = service, metrics, others
         model = service.engine.model
-        name = service.completions.model_name
+        name = service.runner.model_name
         self._served = {"model": name, "type": model.kind, "context_length": model.context}
         self.routes = [
             Route("GET", "/health", self.health),
@@ -43,7 +44,7 @@ class StatusRoutes:
     def model(self) -> bytes:
         """The model, its adapters, and this server's defaults."""
         conversations = self._service.conversations
-        defaults = self._service.completions.defaults.merge()
+        defaults = self._service.runner.params.resolve()
         choices = {
             "adapters": sorted(self._service.engine.model.adapters),
             "template": conversations.format.template,

@@ -17,16 +17,14 @@ from sessions.conversation.schemas.tools import ToolFields
 from sessions.conversation.tools.syntax import leniently
 from sessions.errors import InvalidRequest, Unsupported
 from sessions.sampling_params import (
-    CONSTRAINTS,
     CompletionCount,
     Count,
     SamplingFields,
+    SamplingParams,
     Schema,
     TopCount,
 )
-from sessions.validation import Fields, Integer, fold_case, limits
-
-DEFAULTS = {"max_length": -1, "temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
+from sessions.validation import Fields, Integer, aliases, fold_case, limits
 
 
 def refused(advice: str, *harmless: object) -> AfterValidator:
@@ -84,19 +82,19 @@ def _not_zero(count: int) -> int:
     return count
 
 
-_LENGTH_NAMES = AliasChoices(
-    "max_output_tokens", "max_completion_tokens", "max_tokens", "max_new_tokens", "max_length"
+_LENGTH_NAMES = (
+    "max_output_tokens",
+    "max_completion_tokens",
+    "max_tokens",
+    "max_new_tokens",
+    "max_length",
 )
 
 
 class OpenAIBody(SamplingFields):
     model: str | None = None
-    max_length: Annotated[Count, AfterValidator(_not_zero)] | None = Field(
-        None, validation_alias=_LENGTH_NAMES
-    )
-    repetition_range: Count | None = Field(
-        None, validation_alias=AliasChoices("repetition_range", "last_n_tokens")
-    )
+    max_length: Annotated[Count, AfterValidator(_not_zero)] = aliases(-1, *_LENGTH_NAMES)
+    repetition_range: Count = aliases(0, "repetition_range", "last_n_tokens")
     response_format: TextFormat = PLAIN_TEXT
     moderation: Refused = None
 
@@ -104,12 +102,11 @@ class OpenAIBody(SamplingFields):
     def format(self) -> TextFormat:
         return self.response_format
 
-    def translated(self) -> dict[str, Any]:
-        """The fields of a `Generation`."""
-        given, formatted = self.given(), self.format.constraint()
-        if formatted and (other := next(filter(given.get, CONSTRAINTS), None)):
-            raise InvalidRequest(f"{other} and a JSON format exclude each other.", field=other)
-        return given | formatted
+    def sampling_params(self) -> SamplingParams:
+        format_constraint = self.format.constraint()
+        if format_constraint and self.constraint:
+            raise InvalidRequest.about(self.constraint, "and a JSON format exclude each other.")
+        return super().sampling_params().replace(**format_constraint)
 
 
 class _StreamOptions(Fields):
@@ -120,8 +117,8 @@ class ChoicesBody(OpenAIBody):
     n: CompletionCount = 1
     stream_options: _StreamOptions = _StreamOptions()
 
-    def translated(self) -> dict[str, Any]:
-        return super().translated() | {"n": self.n}
+    def sampling_params(self) -> SamplingParams:
+        return super().sampling_params().replace(n=self.n)
 
 
 def _prompts(value: Any) -> list[str | list[int]]:
@@ -141,7 +138,7 @@ class TextCompletionBody(ChoicesBody):
         list[str | list[int]],
         PlainValidator(_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
     ]
-    max_length: Count | None = Field(None, validation_alias=_LENGTH_NAMES)
+    max_length: Count = aliases(-1, *_LENGTH_NAMES)
     echo: bool = False
     suffix: Annotated[str, refused("Write the model's own infill tokens in prompt.", "")] = ""
     best_of: Integer = 1
@@ -156,10 +153,10 @@ class TextCompletionBody(ChoicesBody):
             raise InvalidRequest(f"{problem} Send fewer at once.", field="prompt")
         return self
 
-    def translated(self) -> dict[str, Any]:
-        # The engine always samples a token, which the route then takes away.
-        none_wanted = {"max_length": 1, "stream": False} if self.max_length == 0 else {}
-        return super().translated() | {"echo": self.echo} | none_wanted
+    def sampling_params(self) -> SamplingParams:
+        params = super().sampling_params().replace(echo=self.echo)
+        # The engine always samples a token, which the route then removes.
+        return params.replace(max_length=1) if self.max_length == 0 else params
 
 
 def _switch(value: object) -> object:
@@ -178,5 +175,5 @@ class ChatCompletionBody(ChoicesBody, ToolFields):
     audio: Refused = None
     web_search_options: Refused = None
 
-    def translated(self) -> dict[str, Any]:
-        return super().translated() | {"logprobs": self.top_logprobs or self.logprobs}
+    def sampling_params(self) -> SamplingParams:
+        return super().sampling_params().replace(logprobs=self.top_logprobs or self.logprobs)

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from sessions.conversation.prompt.context_window import Prompt
 from sessions.conversation.records import Json, Reply
 from sessions.engine.base import Delta, Finished, TokenLogprob
-from sessions.engine.generation import SamplingParams
+from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 from sessions.web.api.openai.completion_bodies import ChoicesBody, TextCompletionBody
 from sessions.web.api.openai.logprobs import Table, before_ending, listed
-from sessions.web.http.streaming import Event, Formatter, Whole
+from sessions.web.http.streaming import Event, Formatter, JsonBody, present
 
 _FINISH_REASONS = {"eos": "stop", "cancelled": "stop"}
 
@@ -37,7 +37,7 @@ class _ChoicesFormatter(Formatter):
     @abstractmethod
     def _last_piece(self, finished: Finished) -> Json: ...
 
-    def whole(self, reply: Reply) -> Whole:
+    def whole(self, reply: Reply) -> JsonBody:
         choices = [{**self._choice(each), **_ending(each)} for each in reply.completions]
         usage = self._usage(reply)
         return self._head | {"object": self.whole_object, "choices": choices, "usage": usage}
@@ -91,6 +91,10 @@ class TextFormatter(_ChoicesFormatter):
         ]
         self._characters: Counter[int] = Counter()
 
+    def delta(self, delta: Delta) -> Iterator[Event]:
+        if self._body.max_length != 0:  # Otherwise the engine's one token is not part of the reply.
+            yield from super().delta(delta)
+
     def _piece(self, delta: Delta) -> Json:
         self._characters[delta.index] += len(delta.text)
         logprobs = self._tables[delta.index].extend(delta.logprobs) if self._tables else None
@@ -134,14 +138,14 @@ class ChatFormatter(_ChoicesFormatter):
     def _choice(self, finished: Finished) -> Json:
         content = finished.text or (None if finished.tool_calls else "")
         message = {"role": "assistant", "content": content, "refusal": None}
-        more = _present(reasoning_content=finished.reasoning, tool_calls=finished.tool_calls)
+        more = present(reasoning_content=finished.reasoning, tool_calls=finished.tool_calls)
         logprobs = self._logprobs(before_ending(finished, self._tokenizer))
         return {"message": message | more, "logprobs": logprobs}
 
     def _piece(self, delta: Delta) -> Json:
         calls = [{"index": self._calls[delta.index], **delta.tool_call}] if delta.tool_call else []
         self._calls[delta.index] += len(calls)
-        piece = _present(content=delta.text, reasoning_content=delta.reasoning, tool_calls=calls)
+        piece = present(content=delta.text, reasoning_content=delta.reasoning, tool_calls=calls)
         return {"delta": piece, "logprobs": self._logprobs(delta.logprobs)}
 
     def _last_piece(self, finished: Finished) -> Json:
@@ -150,7 +154,3 @@ class ChatFormatter(_ChoicesFormatter):
     def _logprobs(self, scored: Sequence[TokenLogprob]) -> Json | None:
         content = listed(scored, self._tokenizer)
         return {"content": content, "refusal": None} if self._scores else None
-
-
-def _present(**fields: object) -> dict[str, object]:
-    return {name: value for name, value in fields.items() if value}

@@ -4,20 +4,20 @@ import time
 
 from sessions.errors import NotFound
 from sessions.service import Service
+from sessions.web.http.routing import Route
 from sessions.web.http.streaming import json_reply
-from sessions.web.openapi import Route
 
 
 class ModelRoutes:
     def __init__(self, service: Service) -> None:
-        model = service.completions.model
+        model = service.runner.model
         meta = {
             "n_vocab": len(model.tokenizer),
             "n_ctx": model.context,
             "n_ctx_train": model.tokenizer.trained_context,
         }
         shared = {"object": "model", "created": int(time.time()), "owned_by": "chat-sessions"}
-        names = [service.completions.model_name, *sorted(model.adapters)]
+        names = [service.runner.model_name, *sorted(model.adapters)]
         self._models = {name: {"id": name, **shared, "meta": meta} for name in names}
         self.routes = [
             Route("GET", "/v1/models", self.every),

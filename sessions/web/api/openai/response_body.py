@@ -9,7 +9,7 @@ from sessions.conversation.schemas.messages import FEW_ENOUGH, MessageBody, Text
 from sessions.conversation.schemas.tools import Arguments, ToolFields, ToolName
 from sessions.conversation.tools.syntax import new_call
 from sessions.errors import InvalidRequest, Unsupported
-from sessions.sampling_params import Texts, TopCount
+from sessions.sampling_params import SamplingParams, Texts, TopCount
 from sessions.validation import Fields, fold_case
 from sessions.web.api.openai.completion_bodies import OpenAIBody, Refused, TextFormat, refused
 
@@ -90,9 +90,11 @@ class ResponseBody(OpenAIBody, ToolFields):
     def format(self) -> TextFormat:
         return self.text.format or self.response_format
 
-    def translated(self) -> dict[str, Any]:
-        scores = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return super().translated() | ({"logprobs": self.top_logprobs} if scores else {})
+    def sampling_params(self) -> SamplingParams:
+        params = super().sampling_params()
+        if self.top_logprobs or "message.output_text.logprobs" in self.include:
+            return params.replace(logprobs=self.top_logprobs)
+        return params
 
     def messages(self) -> list[Message]:
         """A reply's text and each of its calls are items of their own, but one message."""

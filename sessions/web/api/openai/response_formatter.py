@@ -7,8 +7,8 @@ from itertools import count
 
 from sessions.conversation.records import Json, Reply
 from sessions.engine.base import Delta, TokenLogprob
-from sessions.engine.generation import SamplingParams
 from sessions.errors import SessionsError
+from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 from sessions.web.api.openai.logprobs import before_ending, listed
 from sessions.web.api.openai.response_body import ResponseBody
@@ -80,7 +80,9 @@ class ResponseFormatter(Formatter):
         yield self._event("response.failed", response=self._begun | failed)
 
     def _describe(self, reply: Reply) -> Json:
-        finished, is_cut = reply.finished, reply.finished.reason == "length"
+        finished = reply.finished
+        is_cut = finished.reason in ("length", "cancelled")
+        cut_details = {"reason": "max_output_tokens"} if finished.reason == "length" else None
         status = "incomplete" if is_cut else "completed"
         output = [self._item("reasoning", finished.reasoning)] if finished.reasoning else []
         if finished.text or not finished.tool_calls:
@@ -91,7 +93,7 @@ class ResponseFormatter(Formatter):
         return self._begun | {
             "status": status,
             "completed_at": None if is_cut else int(time.time()),
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "incomplete_details": cut_details,
             "output": [*output, *map(_call_item, finished.tool_calls)],
             "usage": {
                 "input_tokens": reply.prompt_tokens,

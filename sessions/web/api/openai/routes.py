@@ -1,18 +1,17 @@
-"""The routes under /v1, but for the list of models."""
+"""The OpenAI API's routes that generate: completions, chat completions and responses."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
-from sessions.conversation.events import Events
 from sessions.conversation.prompt.context_window import Prompt
 from sessions.conversation.records import Reply
 from sessions.conversation.responses import ResponseRequest
-from sessions.engine.base import CacheOwner, Delta, Finished
-from sessions.engine.generation import SamplingParams
+from sessions.conversation.runner import ReplyPlan
+from sessions.engine.base import CacheOwner
+from sessions.sampling_params import SamplingParams
 from sessions.service import Service
 from sessions.web.api.openai.completion_bodies import (
-    DEFAULTS,
     ChatCompletionBody,
     OpenAIBody,
     TextCompletionBody,
@@ -20,110 +19,100 @@ from sessions.web.api.openai.completion_bodies import (
 from sessions.web.api.openai.completion_formatters import ChatFormatter, TextFormatter
 from sessions.web.api.openai.response_body import ResponseBody, RetrievalFields
 from sessions.web.api.openai.response_formatter import ResponseFormatter
+from sessions.web.api.profiles import OPENAI
 from sessions.web.http.context import current_request
-from sessions.web.http.routing import read
-from sessions.web.http.streaming import answer, client_watch, json_reply
-from sessions.web.openapi import Route
+from sessions.web.http.routing import Route
+from sessions.web.http.streaming import disconnect_check, json_reply, send_reply
 
 
 class OpenAIRoutes:
+    """The routes under /v1, except the list of models."""
+
     def __init__(self, service: Service) -> None:
-        self._settings, self._completions = service.settings, service.completions
-        self._chains, self._format = service.chains, service.conversations.format
-        self._builder = service.completions.builder
-        self._tokenizer = service.completions.model.tokenizer
+        self._runner = service.runner
+        self._responses = service.responses
+        self._format = service.conversations.format
+        self._tokenizer = service.runner.model.tokenizer
         self.routes = [
-            Route("POST", "/v1/completions", self.complete, TextCompletionBody),
-            Route("POST", "/v1/chat/completions", self.chat, ChatCompletionBody),
-            Route("POST", "/v1/responses", self.respond, ResponseBody),
-            Route("GET", "/v1/responses/{id}", self.retrieve, RetrievalFields),
+            Route("POST", "/v1/completions", self.complete),
+            Route("POST", "/v1/chat/completions", self.chat),
+            Route("POST", "/v1/responses", self.respond),
+            Route("GET", "/v1/responses/{id}", self.retrieve),
             Route("DELETE", "/v1/responses/{id}", self.delete),
         ]
 
-    def complete(self) -> Iterator[bytes]:
+    def complete(self, body: TextCompletionBody) -> Iterator[bytes]:
         """OpenAI: continue texts or token ids."""
-        body = read(TextCompletionBody, self._settings)
         model, params = self._resolve(body)
         prompts = [
-            self._builder.raw(each, add_bos=self._tokenizer.wants_bos)
+            self._runner.prompts.for_text(each, add_bos=self._tokenizer.wants_bos)
             if isinstance(each, str)
-            else self._builder.of_tokens(each)
+            else self._runner.prompts.for_tokens(each)
             for each in body.prompt
         ]
-        events = self._one_by_one(prompts, params, samples=body.max_length != 0)
-        formatter = TextFormatter(body, model, prompts, self._tokenizer)
-        return answer(events, formatter, stream=bool(body.stream))
+        plan = ReplyPlan(prompts, params, CacheOwner(current_request().owner))
+        if body.max_length == 0:
+            plan = replace(plan, commit=partial(_without_sampled_tokens, prompts, params))
+        events = self._runner.run_stateless(plan, disconnect_check())
+        return send_reply(events, TextFormatter(body, model, prompts, self._tokenizer))
 
-    def chat(self) -> Iterator[bytes]:
+    def chat(self, body: ChatCompletionBody) -> Iterator[bytes]:
         """OpenAI: reply to messages, and store nothing."""
-        body = read(ChatCompletionBody, self._settings)
         model, params = self._resolve(body)
         messages = [each.message() for each in body.messages]
-        plan = self._builder.plan_given(self._format, messages, body.tool_options(reasoning=True))
-        events = self._completions.chat(
-            plan, params, CacheOwner(current_request().owner), client_watch()
-        )
-        formatter = ChatFormatter(body, model, params, self._tokenizer)
-        return answer(events, formatter, stream=params.stream)
+        tool_options = body.tool_options(reasoning=True)
+        chat = self._runner.prompts.for_messages(self._format, messages, tool_options)
+        plan = ReplyPlan(chat, params, CacheOwner(current_request().owner))
+        events = self._runner.run_stateless(plan, disconnect_check())
+        return send_reply(events, ChatFormatter(body, model, params, self._tokenizer))
 
-    def respond(self) -> Iterator[bytes]:
-        """OpenAI: make a response, which may go on from a stored one."""
-        body = read(ResponseBody, self._settings)
+    def respond(self, body: ResponseBody) -> Iterator[bytes]:
+        """OpenAI: create a response, which may continue a stored one."""
         model, params = self._resolve(body)
         formatter = ResponseFormatter(body, model, params, self._tokenizer)
-        link = ResponseRequest(
+        request = ResponseRequest(
             id=formatter.id,
             owner=current_request().owner,
             previous=body.previous_response_id or None,
             instructions=body.instructions or "",
             input=body.messages(),
+            params=params,
             tool_options=body.tool_options(reasoning=True),
             truncate=body.truncation == "auto",
             store=body.store,
+            describe=formatter.whole,
         )
-        events = self._chains.respond(link, params, formatter.whole, client_watch())
-        return answer(events, formatter, stream=params.stream)
+        events = self._responses.respond(request, disconnect_check())
+        return send_reply(events, formatter, stream=params.stream)
 
-    def retrieve(self, id: str) -> bytes:
-        """OpenAI: a stored response."""
-        read(RetrievalFields, self._settings)
-        return json_reply(self._chains.get(current_request().owner, id))
+    def retrieve(self, id: str, body: RetrievalFields) -> bytes:
+        """OpenAI: get a stored response."""
+        return json_reply(self._responses.get(current_request().owner, id))
 
     def delete(self, id: str) -> bytes:
         """OpenAI: delete a stored response."""
-        self._chains.delete(current_request().owner, id)
+        self._responses.delete(current_request().owner, id)
         return json_reply({"id": id, "object": "response", "deleted": True})
 
     def _resolve(self, body: OpenAIBody) -> tuple[str, SamplingParams]:
-        """The name of the model that answers, and how."""
-        completions = self._completions
-        adapter = {"lora": body.model} if body.model in completions.model.adapters else {}
-        given = adapter | body.translated()
-        params = completions.defaults.resolve(DEFAULTS, given, native=False)
-        return given.get("lora") or completions.model_name, params
-
-    def _one_by_one(
-        self, prompts: Sequence[Prompt], params: SamplingParams, *, samples: bool
-    ) -> Events:
-        """One reply for them all, with its completions numbered through."""
-        done: list[Finished] = []
-        for prompt in prompts:
-            first, owner = len(done), current_request().owner
-            events = self._completions.complete(prompt, params, owner, client_watch())
-            with closing(events):
-                for event in events:
-                    if isinstance(event, Reply):
-                        reply = event
-                    elif isinstance(event, Delta):
-                        yield replace(event, index=first + event.index)
-                    else:
-                        yield event
-            for each in reply.completions:
-                kept = each if samples else _unsampled(each, prompt.text * params.echo)
-                done.append(replace(kept, index=first + each.index))
-        size = sum(prompt.size for prompt in prompts)
-        yield replace(reply, finished=done[0], others=done[1:], prompt_tokens=size)
+        """The name of the model or adapter that answers, and the sampling parameters."""
+        given = self._runner.params.adapter_named(body.model).overridden_by(body.sampling_params())
+        params = self._runner.params.resolve(given, defaults=OPENAI.defaults)
+        return given.lora or self._runner.model_name, params
 
 
-def _unsampled(finished: Finished, echo: str) -> Finished:
-    return replace(finished, text=echo, tokens=0, reason="length", logprobs=finished.logprobs[:-1])
+def _without_sampled_tokens(
+    prompts: Sequence[Prompt], params: SamplingParams, reply: Reply
+) -> Reply:
+    """For `max_tokens: 0`, which only scores the prompt. The engine always samples one token."""
+    first, *others = (
+        replace(
+            completion,
+            text=prompts[completion.index // params.n].text if params.echo else "",
+            tokens=0,
+            reason="length",
+            logprobs=completion.logprobs[:-1],
+        )
+        for completion in reply.completions
+    )
+    return replace(reply, finished=first, others=others)
