@@ -13,8 +13,10 @@ from websockets.sync.client import connect
 from sessions.config.settings import Settings
 from sessions.conversation.params import ParamResolver
 from sessions.engine.base import ModelInfo
+from sessions.sampling_params import SamplingParams
 from sessions.web.api.exllama_ws.messages import Infer
 from sessions.web.api.exllama_ws.server import MOST_CONNECTIONS
+from sessions.web.api.profiles import EXLLAMA_WEBSOCKET
 from tests.support import MODEL
 from tests.support.scripted import ByteTokenizer
 from tests.support.server import SCRIPTED, Server, eventually, free_port
@@ -163,10 +165,11 @@ def test_a_prompt_loses_tokens_from_the_left(ws, bos, room, used):
 
 def test_the_samplers_are_the_originals():
     model = ModelInfo(kind="", tokenizer=ByteTokenizer(), context=64, adapters=frozenset())
-    defaults, settings = ParamResolver(model, {"top_k": 1, "stop": ["no"]}), Settings()
+    resolver, settings = ParamResolver(model, SamplingParams(top_k=1, stop=["no"])), Settings()
 
     def resolved(**fields):
-        g = Infer.parse(INFER | fields, settings).generation(defaults, settings)
+        given = Infer.parse(INFER | fields, settings).sampling_params(settings)
+        g = resolver.resolve(given, defaults=EXLLAMA_WEBSOCKET.defaults)
         assert g.penalize_prompt and not g.stop
         filters = g.temperature, g.top_k, g.top_p, g.top_a, g.min_p, g.typical, g.skew
         return *filters, g.repetition_penalty, g.frequency_penalty, g.presence_penalty

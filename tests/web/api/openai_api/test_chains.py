@@ -151,3 +151,14 @@ def test_a_client_that_leaves_frees_the_model_and_stores_nothing(server, route, 
         lines = server.log.count(f"POST /v1/{route} ")
     eventually(lambda: server.log.count(f"POST /v1/{route} ") > lines)
     assert server.steps < steps + 1000 and server.get("/sessions") == before
+
+
+def test_a_cancelled_response_is_incomplete(server, client):
+    (first,) = chain(client, "one")
+    with ThreadPoolExecutor(1) as pool:
+        steps = server.steps
+        running = pool.submit(respond, client, "FOREVER", first)
+        eventually(lambda: server.steps > steps + 3)
+        assert server.http.post(f"/sessions/{first.id}/cancel").json()["cancelled"]
+    assert running.result().status == "incomplete"
+    assert client.responses.retrieve(running.result().id) == running.result()
