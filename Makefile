@@ -2,16 +2,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test lint soak bench test-gpu bench-gpu
+.PHONY: run install test test-fast lint soak bench test-gpu bench-gpu
 
 run: install
 	exec $(BIN)/sessions serve $(ARGS)
 
 install: .venv/installed
 
-# Two files at a time. Threads that spin while they wait would slow the other's model.
+# Two test files run at once. Passive waiting keeps one's idle threads from slowing the other.
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+
 test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# No download, browser or outside program. tests/support/speed.py says what is left out.
+test-fast: .venv/dev-installed
+	HF_HUB_OFFLINE=1 $(PYTEST) --fast --timeout 120 $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -25,11 +31,12 @@ soak: .venv/dev-installed
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# These two install nothing and need no network. Without .venv they use PYTHON's own packages.
+# The GPU targets install nothing and need no network. Without .venv they use PYTHON's packages.
 GPU_PYTHON = $(if $(wildcard .venv/dev-installed),$(BIN)/python,$(PYTHON))
 
+# The time limit allows for compiling ExLlamaV2's extension.
 test-gpu:
-	$(GPU_PYTHON) -m pytest --gpu $(addprefix tests/backends/test_,conformance.py exllama.py transformers.py) $(ARGS)
+	PYTEST_TIMEOUT=3600 $(GPU_PYTHON) -m pytest --gpu $(addprefix tests/backends/test_,conformance.py exllama.py transformers.py) $(ARGS)
 
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)

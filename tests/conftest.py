@@ -3,16 +3,20 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support import MODEL
+from tests.support import MODEL, speed
+
+SLOW_CHECKS = Path(__file__).with_name("slow")
+SLOW_CHECK_SECONDS = 3600  # An install may compile llama.cpp. pyproject.toml has the usual limit.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="leave out the slow tests")
     parser.addoption("--short", action="store_true", help="the short form of the soak test")
-    parser.addoption("--gpu", action="store_true", help="run the back ends on a real card")
-    parser.addoption("--no-skips", action="store_true", help="fail tests that skip, but for a GPU")
+    parser.addoption("--gpu", action="store_true", help="run the back ends on a real GPU")
+    parser.addoption("--no-skips", action="store_true", help="fail on skips, except GPU tests")
 
 
 def pytest_configure(config):
@@ -27,6 +31,24 @@ def pytest_configure(config):
             raise pytest.UsageError(f"These tests need an NVIDIA GPU: {problem}.")
 
 
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--fast") and speed.is_slow_to_import(collection_path):
+        return True
+    return None  # False would override --ignore.
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m selects by marker.
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if speed.is_slow(item):
+            item.add_marker(pytest.mark.slow)
+        if item.path.is_relative_to(SLOW_CHECKS):
+            item.add_marker(pytest.mark.timeout(SLOW_CHECK_SECONDS))
+    if config.getoption("--fast"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
@@ -37,7 +59,7 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture
 def quick_idle(monkeypatch):
-    """An engine in this process takes the shortest rest as idle time."""
+    """Make an engine in this process treat the shortest pause as idle time."""
     monkeypatch.setattr("sessions.engine.kv_cache.slots.IDLE_SECONDS", 0.01)
     monkeypatch.setattr("sessions.engine.engine._QUIET_SECONDS", 0.001)
 
@@ -52,13 +74,13 @@ def checkpoint():
 
 @pytest.fixture(scope="session")
 def cache_dir(tmp_path_factory) -> Path:
-    """Shared, so that the real model is converted once in a run."""
+    """A cache folder for the whole run, so that the real model is converted only once."""
     return tmp_path_factory.mktemp("cache")
 
 
 @pytest.fixture(scope="session")
 def reference_tokenizer(checkpoint):
-    """On tokenizer.json as it is: AutoTokenizer drops its rule for digits (see docs/models.md)."""
+    """Uses tokenizer.json unchanged; AutoTokenizer drops its digit rule (see docs/models.md)."""
     from transformers import PreTrainedTokenizerFast
 
     return PreTrainedTokenizerFast.from_pretrained(checkpoint)
