@@ -211,7 +211,8 @@ def read_conversations(file: BinaryIO, settings: Settings, owner: str | None) ->
 
 
 def _describe(error: SessionsError) -> str:
-    message = str(error).replace("The body", "a conversation")
+    is_about_whole_record = error.field == "" and error.problem
+    message = f"a conversation {error.problem}" if is_about_whole_record else str(error)
     # The message may quote a key from the file, so escape terminal control characters.
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in message)
 
