@@ -17,7 +17,7 @@ _CANCEL_PAUSES = (0, 0.1, 0.3)
 class Turn:
     """One request that generates text.
 
-    It is always streamed, so that the server's pings show that a long wait is no lost connection.
+    It is always streamed, because the server's pings tell a slow reply from a dead connection.
     """
 
     def __init__(

@@ -81,8 +81,7 @@ class Message(NamedTuple):
 class Affixes:
     """A prompt format given as the strings that surround each message.
 
-    The field names are the keys of a template file and of the API. The `repr` is hashed into
-    `Window.key`, so renaming the class or a field resets every stored context window.
+    The field names are the keys of a template file and of the API.
     """
 
     prefix: str = "USER: "

@@ -22,6 +22,7 @@ from sessions.conversation.store.history import History, insert_copy
 from sessions.errors import StartError
 
 IfTaken = Literal["fail", "skip", "replace"]
+"""What an import does with a conversation whose uuid already exists."""
 
 
 def export(folder: Path, out: IO[bytes], owner: str | None = None) -> int:
