@@ -39,7 +39,7 @@ def both(tmp_path_factory, gguf_file, cache_dir):
 
 def post(both, path, body, status=200):
     responses = [server.http.post(path, json=body) for server in both]
-    assert [r.status_code for r in responses] == [status] * 2, [r.text for r in responses]
+    assert [r.status_code for r in responses] == [status] * len(both), [r.text for r in responses]
     return [response.json() for response in responses]
 
 
@@ -150,8 +150,11 @@ def test_greedy_streams_are_alike(both, case):
 
 @pytest.mark.parametrize("last_n, repeats", [(1, True), (2, False), (-1, False)])
 def test_the_presence_penalty_covers_the_end_of_the_prompt(both, last_n, repeats):
-    body = GREEDY | ECHOING | {"presence_penalty": 50, "repeat_last_n": last_n}
-    assert [r["content"] == " cat" for r in post(both, "/completion", body)] == [repeats] * 2
+    body = GREEDY | ECHOING | {"presence_penalty": 50}
+    # -1 means the whole context, which newer builds of llama-server take only as a length.
+    for server, window in zip(both, (last_n, CONTEXT if last_n == -1 else last_n), strict=True):
+        [reply] = post([server], "/completion", body | {"repeat_last_n": window})
+        assert (reply["content"] == " cat") == repeats
 
 
 def test_a_grammar(both):
