@@ -1,8 +1,9 @@
 """The real server on a scripted model, which obeys the last line that it was sent.
 
 FOREVER goes on without end, FAIL fails after three letters, and anything else gets "ok".
-While the file `hang` is in the data folder no step ends, and while `broken` is, each one fails.
-Each step adds a byte to the file `steps` in the data folder.
+While the file `hang` is in the data folder no forward pass ends, and while `broken` is, each fails.
+Each row of logits adds a byte to the file `steps` there, so prefill and prefetch add none.
+Prefetch and speculative decoding are on, as they are by default.
 """
 
 import time
@@ -29,11 +30,15 @@ def obey(tokens, adapter):
 def load(settings):
     while (settings.data_folder / "keep-loading").exists():
         time.sleep(0.02)
-    backend = ScriptedBackend(obey, slots=settings.slots, context=settings.length or 16384)
     steps = (settings.data_folder / "steps").open("ab", buffering=0)
 
-    def before_step(chunks):
+    def model(tokens, adapter):
         steps.write(b".")
+        return obey(tokens, adapter)
+
+    backend = ScriptedBackend(model, slots=settings.slots, context=settings.length or 16384)
+
+    def before_step(chunks):
         while (settings.data_folder / "hang").exists():
             time.sleep(0.02)
         if (settings.data_folder / "broken").exists():
@@ -45,8 +50,7 @@ def load(settings):
 
 @with_settings
 def serve(settings):
-    # Tests count steps, so nothing else may take one.
-    settings = replace(settings, chunk=64, read_ahead=False, draft=False)
+    settings = replace(settings, chunk=64)  # Skips autotuning.
     run(settings, lambda settings: build_service(settings, load))
 
 
