@@ -1,1 +1,1 @@
-"""Generation: batching, slots, sampling and stops, written once for every back end."""
+"""The local inference engine: continuous batching, KV cache reuse, sampling and stop conditions."""

@@ -1,4 +1,4 @@
-"""The seam above the engine: submit a prompt, read its events, cancel; and say what will come."""
+"""The `Engine` interface, with the requests that it takes and the events that it returns."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,26 +17,31 @@ FinishReason = Literal["eos", "stop", "length", "tool_calls", "cancelled"]
 
 
 class CacheOwner(NamedTuple):
-    """Whose prompt it is. Attention state is shared only within one owner."""
+    """The API key name and conversation of a prompt. KV caches are never shared between owners."""
 
     owner: str = ""
     conversation: str | None = None
 
     @property
     def user(self) -> str:
-        """A name for the conversation that says nothing of it."""
+        """An opaque, stable id for the conversation, or "" for a request outside any."""
         return "" if self.conversation is None else digest(*self)
 
 
 class Prefix(NamedTuple):
+    """Tokens that a future prompt is known to start with."""
+
     tokens: Sequence[int]
     adapter: str
     later: bool = False
-    """It is needed only after the prefix before it has been used."""
+    """Whether it is for the turn after next, so that the preceding prefix must stay cached."""
 
 
 PrefixHint = Callable[[], Sequence[Prefix]]
-"""Says what a conversation's next prompts start with. Called in idle time, if at all."""
+"""Returns the prefixes to prefetch for a conversation.
+
+It is called in idle time, if at all, and never on the engine thread, so it may read the database.
+"""
 
 
 @dataclass(frozen=True)
@@ -59,17 +64,19 @@ class Request:
 
 @dataclass(frozen=True)
 class Waiting:
-    """Nothing has happened for a heartbeat."""
+    """A heartbeat event: there has been no other event for `HEARTBEAT_SECONDS`."""
 
 
 class TopLogprob(TypedDict):
+    """One of the most likely tokens at a position."""
+
     id: int
     token: str
     logprob: float
 
 
 class TokenLogprob(TypedDict):
-    """A token, with the likeliest ones in its place. A prompt's first token has no `logprob`."""
+    """A token's logprob and the top logprobs at its position. A prompt's first token has none."""
 
     id: int
     token: str
@@ -79,20 +86,22 @@ class TokenLogprob(TypedDict):
 
 @dataclass(frozen=True)
 class Delta:
-    """More of the text, with the tokens since the last one. Sent only under `stream`."""
+    """New text, with the tokens since the previous delta. Sent only if `stream` is set."""
 
     text: str
     index: int = 0
     """Which of the `n` completions it belongs to."""
     ids: Sequence[int] = ()
     logprobs: Sequence[TokenLogprob] = ()
-    # The conversation layer finds these in the text.
+    # The conversation layer fills these in. An engine leaves them empty.
     reasoning: str = ""
     tool_call: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finished:
+    """The last event of a completion, with its whole text and its statistics."""
+
     text: str
     tokens: int
     reason: FinishReason
@@ -101,23 +110,24 @@ class Finished:
     seconds: float
     first_text_seconds: float | None = None
     tier: str = "slot"
-    """Where the cached tokens' state came from: a slot, `ram` or `disk`."""
+    """The KV cache tier that supplied the cached tokens: `slot`, `ram` or `disk`."""
     drafted: int = 0
     accepted: int = 0
+    """Speculative decoding proposed `drafted` tokens, and this many were accepted."""
     index: int = 0
     ids: Sequence[int] = ()
-    """All that was sampled, also what has no part in `text`."""
+    """All sampled tokens, including end and stop tokens that are not part of `text`."""
     logprobs: Sequence[TokenLogprob] = ()
     reasoning: str = ""
     tool_calls: Sequence[Mapping[str, Any]] = ()
 
 
 class EventStream:
-    """One request's events, from the thread that makes them to the thread that reads them."""
+    """A queue that carries one request's events from the engine to the thread that reads them."""
 
     def __init__(self, completions: int = 1) -> None:
         self._unfinished = completions
-        # Unbounded, so that a slow reader never holds the engine. The context bounds it.
+        # Unbounded, so that a slow reader never blocks the engine. The context length limits it.
         self._events: SimpleQueue[Delta | Finished | SessionsError] = SimpleQueue()
 
     def put(self, event: Delta | Finished | SessionsError) -> None:
@@ -133,59 +143,66 @@ class EventStream:
                 continue
             if isinstance(event, SessionsError):
                 raise event
-            self._unfinished -= isinstance(event, Finished)
+            if isinstance(event, Finished):
+                self._unfinished -= 1
             yield event
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
-    """What the layers above know of the model that generates."""
+    """The facts about an engine's model that the layers above need."""
 
     kind: str
     tokenizer: Tokenizer
     context: int
     adapters: frozenset[str]
     heals: bool = True
-    """It takes `token_healing`."""
+    """Whether the engine supports `token_healing`."""
 
 
 class Engine(Protocol):
+    """Generates text from token prompts, locally or on an upstream server. Thread-safe."""
+
     model: ModelInfo
     failure: Exception | None
-    """Why it has ended, if it was not asked to."""
+    """The error that ended the engine, if it ended without `stop` or `close`."""
     outage: str | None
-    """Why it cannot generate for the time being."""
+    """Why the engine is temporarily unable to generate, if it is."""
 
     @property
-    def accepting(self) -> bool: ...
+    def accepting(self) -> bool:
+        """Whether new requests are accepted, which ends with `stop`."""
 
     @property
-    def generating(self) -> int: ...
+    def generating(self) -> int:
+        """The number of completions that are running."""
 
     def is_stuck(self, seconds: float) -> bool:
-        """Whether one piece of work has taken longer than this. Sleeping is not work."""
+        """Whether the current piece of work has taken longer than this. Idle time is not work."""
 
     def submit(self, request: Request) -> EventStream:
-        """Queue a request whose prompt is not empty and leaves room for a token."""
+        """Queue a request. Its prompt must be non-empty and leave room for one more token."""
 
     def prefetch(self, cache_owner: CacheOwner, hint: PrefixHint) -> None:
-        """A hint, which replaces the source's last one."""
+        """Prefill the hinted prefixes in idle time. Replaces the conversation's previous hint."""
 
     def forget(self, cache_owner: CacheOwner) -> None:
-        """End the source's request, and delete the state that only it used."""
+        """Cancel the conversation's running request, and delete the KV caches that only it used."""
 
     def stop(self, grace_seconds: float = 0) -> None:
-        """Take no more work, and fail what has not finished after `grace_seconds`.
+        """Refuse new requests, and end after `grace_seconds`, failing whatever is unfinished.
 
-        It takes no lock, so a signal handler may call it.
+        Until then, or until `close`, the engine accepts continuations, even after being idle.
+        This method takes no lock, so a signal handler may call it.
         """
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Whether it has ended by then."""
+        """Wait for the engine to end. Returns False on a timeout."""
 
     def close(self) -> None:
-        """Stop at once, and wait."""
+        """End the engine now, and wait until it has saved its KV caches and freed the model."""
 
 
 def stopping() -> Busy:
+    """The error for a request that is refused or cut off by shutdown."""
     return Busy("The service is stopping. Nothing was stored; send the request again shortly.")

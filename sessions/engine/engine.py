@@ -1,60 +1,61 @@
-"""The engine: one thread that owns the back end and steps all running jobs together."""
+"""The local engine's main loop: schedule a batch, run the forward pass, post-process."""
 
 import logging
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from sessions.backends import autotune, hardware
 from sessions.backends.base import Backend, Chunk, Logits
 from sessions.config.settings import EngineSettings
+from sessions.engine import messages
 from sessions.engine.base import CacheOwner, EventStream, ModelInfo, PrefixHint, Request, stopping
 from sessions.engine.kv_cache.prefetch import Prefetcher
-from sessions.engine.kv_cache.slots import Slot, Slots
+from sessions.engine.kv_cache.slots import Slots
 from sessions.engine.kv_cache.tiers import CacheTiers
-from sessions.engine.scheduler import Scheduler
+from sessions.engine.scheduler import Batch, Scheduler
 from sessions.engine.sequence import Sequence
 from sessions.errors import SessionsError
 
 log = logging.getLogger(__name__)
 
-_QUIET_SECONDS = 0.03  # Before reading ahead: a bot's next request often follows at once.
-
-
-@dataclass
-class _Forget:
-    cache_owner: CacheOwner
-    done: threading.Event = field(default_factory=threading.Event)
+_QUIET_SECONDS = 0.03  # The delay before prefetch, as a bot's next request often follows at once.
 
 
 class LocalEngine:
+    """The `Engine` that runs a model in this process.
+
+    One engine thread owns the back end, the scheduler and the KV cache. Other threads send it
+    messages, which it reads between batches.
+    """
+
     def __init__(
         self,
         load: Callable[[], Backend],
         settings: EngineSettings,
-        state_folder: Path | None = None,
+        kv_cache_folder: Path | None = None,
     ) -> None:
         """Returns once the model can generate, or raises what `load` raised.
 
-        `load` runs on the engine's thread too: one compute call from another thread gives OpenMP
-        a second team of threads, which slows every later step by a third.
+        `load` also runs on the engine thread. A single compute call from another thread gives
+        OpenMP a second thread pool, which slows every later forward pass by a third.
         """
-        self._settings, self._state_folder = settings, state_folder
-        self._inbox: SimpleQueue[Sequence | _Forget | None] = SimpleQueue()
-        self._inbox_lock = threading.Lock()
-        self._deadline = math.inf
-        self._ended = False
         self.failure: Exception | None = None
         self.outage: str | None = None
-        self._quiet_from, self._working_since = 0.0, math.inf
-        self._waiting: deque[Sequence] = deque()
-        self._running: dict[Sequence, Slot] = {}
+        self._settings = settings
+        self._kv_cache_folder = kv_cache_folder
+        self._inbox: SimpleQueue[messages.Message] = SimpleQueue()
+        self._inbox_lock = threading.Lock()
+        self._has_ended = False
+        self._stop_at = math.inf
+        self._prefetch_at = 0.0
+        self._busy_since = math.inf
+        self._idle_waiters: list[threading.Event] = []
         loaded: Future[ModelInfo] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(load, loaded), name="engine", daemon=True
@@ -64,77 +65,104 @@ class LocalEngine:
 
     @property
     def accepting(self) -> bool:
-        return self._deadline == math.inf
+        return self._stop_at == math.inf
 
     @property
     def generating(self) -> int:
-        return len(self._running)
+        return len(self._scheduler.running)
 
     def is_stuck(self, seconds: float) -> bool:
-        return time.monotonic() - self._working_since > seconds
+        return time.monotonic() - self._busy_since > seconds
 
     def submit(self, request: Request) -> EventStream:
-        if not self.accepting:  # Before the jobs are made, which can take long.
+        # Checked first, because building a sequence may compile a grammar.
+        if not (self.accepting or request.is_continuation):
             raise stopping()
         stream = EventStream(request.params.n)
         leader = Sequence(request, self.model, stream)
-        others = (
-            Sequence(request, self.model, stream, leader, n) for n in range(1, request.params.n)
-        )
-        if not all(map(self._post, [leader, *others])):
+        followers = [
+            Sequence(request, self.model, stream, leader, index)
+            for index in range(1, request.params.n)
+        ]
+        if not self._send(messages.Submit([leader, *followers])):
             raise stopping()
         return stream
 
     def prefetch(self, cache_owner: CacheOwner, hint: PrefixHint) -> None:
         if self._settings.read_ahead:
-            self._ahead.prefetch(cache_owner, hint)
-            self._post(None)
+            self._prefetcher.add(cache_owner, hint)
+            self._send(messages.HintAdded())
 
     def forget(self, cache_owner: CacheOwner) -> None:
-        if self._post(order := _Forget(cache_owner)):
-            order.done.wait()
+        message = messages.Forget(cache_owner)
+        if self._send(message):
+            message.done.wait()
+
+    def wait_until_idle(self, seconds: float | None = None) -> bool:
+        """Wait until no request, prefetch or KV cache write is pending. False on a timeout.
+
+        A write that `--state-writes` has postponed does not count as pending.
+        """
+        message = messages.NotifyWhenIdle()
+        return not self._send(message) or message.idle.wait(seconds)
 
     def stop(self, grace_seconds: float = 0) -> None:
-        self._deadline = min(self._deadline, time.monotonic() + grace_seconds)
-        self._inbox.put(None)
-
-    def close(self) -> None:
-        self.stop()
-        self.wait()
+        self._stop_at = min(self._stop_at, time.monotonic() + grace_seconds)
+        self._wake()
 
     def wait(self, seconds: float | None = None) -> bool:
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
-    def _post(self, message: Sequence | _Forget | None) -> bool:
+    def close(self) -> None:
+        self.stop()
+        self.wait()
+        self._prefetcher.close()
+
+    def _send(self, message: messages.Message) -> bool:
+        """Returns False if the engine thread will never read the message."""
         with self._inbox_lock:
-            if not self._ended:
+            if not self._has_ended:
                 self._inbox.put(message)
-            return not self._ended
+            return not self._has_ended
+
+    def _wake(self) -> None:
+        self._inbox.put(messages.Wake())
+
+    # The methods below run on the engine thread.
 
     def _run(self, load: Callable[[], Backend], loaded: Future[ModelInfo]) -> None:
         try:
-            loaded.set_result(self._start(load()))
+            loaded.set_result(self._set_up(load()))
         except BaseException as error:
             loaded.set_exception(error)
             return
         try:
-            while self.accepting or (self._running and time.monotonic() < self._deadline):
-                self._work()
+            while True:
+                self._read_inbox(self._seconds_until_work())
+                if time.monotonic() >= self._stop_at:
+                    break
+                self._step()
+                self._maintain_cache()
+                self._notify_if_idle()
         except Exception as error:
             self.failure = error
-        self._end()
+        self._shut_down()
 
-    def _start(self, backend: Backend) -> ModelInfo:
-        self._backend, settings = backend, self._settings
-        rewinds = _warm_up(backend)
-        machine = settings.threads or hardware.usable_cores()
-        chunk = settings.chunk or autotune.best_chunk(backend, settings.cache_folder, machine)
-        chunk = min(chunk, backend.batch_size)
-        self._slots = Slots(backend, CacheTiers(settings, self._state_folder), rewinds=rewinds)
-        self._ahead = Prefetcher(backend, self._slots, chunk)
+    def _set_up(self, backend: Backend) -> ModelInfo:
+        settings = self._settings
+        can_rewind = _warm_up(backend)
+        threads = settings.threads or hardware.usable_cores()
+        chunk = settings.chunk or autotune.best_chunk(backend, settings.cache_folder, threads)
+        self._backend = backend
+        self._tiers = CacheTiers(settings, self._kv_cache_folder)
+        self._slots = Slots(backend, self._tiers, can_rewind=can_rewind)
+        self._prefetcher = Prefetcher(backend, self._slots, self._wake)
         self._scheduler = Scheduler(
-            backend.batch_size, backend.slots, chunk, drafting=settings.draft and rewinds
+            self._slots,
+            backend.batch_size,
+            chunk,
+            speculative_decoding=settings.draft and can_rewind,
         )
         return ModelInfo(
             kind=backend.kind,
@@ -143,149 +171,165 @@ class LocalEngine:
             adapters=backend.adapters,
         )
 
-    def _work(self) -> None:
-        """Requests come first, then saving what a crash would lose, then reading ahead."""
-        next_save = self._slots.next_save
-        if self._running or self._waiting:
-            self._collect(0)
+    def _step(self) -> None:
+        if not self.accepting:
+            self._scheduler.refuse_new()
+        batch = self._scheduler.schedule()
+        if not batch:
+            return
+        try:
+            outputs = self._backend.forward(list(batch.values()), next(iter(batch)).adapter)
+        except Exception as error:
+            self._recover(batch, error)
         else:
-            wake = min(next_save, self._quiet_from if self._ahead else math.inf)
-            self._working_since = math.inf
-            self._collect(wake - time.monotonic())
-        self._working_since = time.monotonic()
-        self._admit()
-        now = time.monotonic()
-        if self._running:
-            self._step()
-            self._quiet_from = time.monotonic() + _QUIET_SECONDS
-        if next_save <= now:
-            self._slots.save_one_idle()
-        elif self._ahead and self._quiet_from <= now:
-            self._ahead.step()
+            for (sequence, chunk), logits in zip(batch.items(), outputs, strict=True):
+                self._post_process(sequence, chunk, logits)
+        self._scheduler.release_finished()
+        self._prefetch_at = time.monotonic() + _QUIET_SECONDS
 
-    def _end(self) -> None:
+    def _post_process(self, sequence: Sequence, chunk: Chunk, logits: Logits) -> None:
+        """Score or sample from the logits. An error here fails only this sequence."""
+        slot = self._scheduler.running[sequence]
+        start = len(slot.tokens)
+        slot.tokens += chunk.tokens
+        try:
+            if sequence.is_scoring:
+                sequence.score_prompt(start, logits)
+            elif chunk.outputs:
+                draft_start = len(chunk.tokens) - chunk.outputs + 1
+                sequence.advance(logits, draft=chunk.tokens[draft_start:])
+                if len(slot.tokens) >= len(sequence.tokens):  # Some draft tokens were rejected.
+                    self._slots.truncate(slot, len(sequence.tokens) - 1)
+                    if not slot.tokens:  # Past its sliding window, a model may stop rewinding.
+                        self._scheduler.speculative_decoding = False
+        except Exception as error:
+            self._slots.truncate(slot, 0)
+            _fail([sequence], error)
+
+    def _recover(self, batch: Batch, error: Exception) -> None:
+        """After a failed forward pass, retry in smaller batches or fail the request at fault."""
+        slots = [self._scheduler.running[sequence] for sequence in batch]
+        for slot in slots:
+            self._slots.truncate(slot, 0)
+        try:
+            self._backend.forward([Chunk(slots[0].index, [0])])
+        except Exception:  # Not even one token works, as after a CUDA fault. The process must end.
+            _fail(list(batch), error)
+            raise
+        self._slots.truncate(slots[0], 0)
+        limits = self._scheduler.limits
+        tokens = sum(len(chunk.tokens) for chunk in batch.values())
+        if limits.lower(len(batch), tokens):
+            log.warning(
+                "A batch failed (sequences: %d, tokens: %d): %s. "
+                "Retrying with smaller batches (sequences: %d, tokens: %d).",
+                len(batch),
+                tokens,
+                error,
+                limits.sequences,
+                limits.tokens,
+            )
+        else:
+            _fail(list(batch), error)
+            limits.restore()  # The request was at fault, not the batch size.
+
+    @property
+    def _wants_prefetch(self) -> bool:
+        return self.accepting and self._prefetcher.can_step and not self._scheduler.has_work
+
+    def _maintain_cache(self) -> None:
+        """Save a KV cache that a crash would lose, or else prefetch one chunk."""
+        now = time.monotonic()
+        if self._slots.next_save_at <= now:
+            self._slots.save_next()
+        elif self._prefetch_at <= now and self._wants_prefetch:
+            self._prefetcher.step(self._scheduler.prefill_chunk)
+
+    def _notify_if_idle(self) -> None:
+        if not self._idle_waiters or self._scheduler.has_work or self._slots.has_pending_save:
+            return
+        if self.accepting and self._prefetcher.has_hints:
+            return
+        self._tiers.flush()
+        self._release_idle_waiters()
+
+    def _release_idle_waiters(self) -> None:
+        while self._idle_waiters:
+            self._idle_waiters.pop().set()
+
+    def _seconds_until_work(self) -> float:
+        if self._scheduler.has_work:
+            return 0
+        wake_at = min(self._stop_at, self._slots.next_save_at)
+        if self._wants_prefetch:
+            wake_at = min(wake_at, self._prefetch_at)
+        return wake_at - time.monotonic()
+
+    def _read_inbox(self, seconds: float) -> None:
+        """Handle all messages that have arrived, waiting up to `seconds` for the first."""
+        first = None
+        if seconds > 0:
+            self._busy_since = math.inf
+            with suppress(Empty):
+                first = self._inbox.get(timeout=None if seconds == math.inf else seconds)
+        self._busy_since = time.monotonic()
+        if first:
+            self._handle(first)
+        while not self._inbox.empty():
+            self._handle(self._inbox.get())
+
+    def _handle(self, message: messages.Message) -> None:
+        match message:
+            case messages.Submit(sequences):
+                self._prefetcher.drop(sequences[0].request.cache_owner)
+                for sequence in sequences:
+                    self._scheduler.add(sequence)
+            case messages.Forget(cache_owner, done):
+                try:
+                    self._prefetcher.drop(cache_owner)
+                    self._scheduler.cancel_running(cache_owner)
+                    self._slots.forget(cache_owner.user)
+                finally:
+                    done.set()
+            case messages.HintAdded():
+                self._prefetch_at = time.monotonic() + _QUIET_SECONDS
+            case messages.NotifyWhenIdle(idle):
+                self._idle_waiters.append(idle)
+
+    def _shut_down(self) -> None:
         with self._inbox_lock:
-            self._ended, self._deadline = True, 0
-        self._collect(0)
-        for sequence in (*self._running, *self._waiting):
-            if not sequence.done:
-                sequence.fail(stopping())
-        self._retire()
+            self._has_ended = True
+            self._stop_at = 0
+        self._read_inbox(0)
+        self._scheduler.abort_all()
         if not self.failure:
             self._slots.close()
         self._backend.close()
+        self._release_idle_waiters()
 
-    def _collect(self, seconds: float) -> None:
-        """Take what has arrived, waiting at most so long for the first of it."""
-        while seconds > 0 or not self._inbox.empty():
-            try:
-                message = self._inbox.get(timeout=seconds if 0 < seconds < math.inf else None)
-            except Empty:
-                return
-            seconds, self._quiet_from = 0, time.monotonic() + _QUIET_SECONDS
-            if isinstance(message, Sequence):
-                self._waiting.append(message)
-                self._ahead.drop(message.request.cache_owner)
-            elif message:
-                try:
-                    self._forget(message.cache_owner)
-                finally:
-                    message.done.set()
 
-    def _forget(self, cache_owner: CacheOwner) -> None:
-        self._ahead.drop(cache_owner)
-        for sequence in self._running:
-            if sequence.request.cache_owner == cache_owner:
-                sequence.finish("cancelled")
-        self._retire()
-        self._slots.forget(cache_owner.user)
-
-    def _admit(self) -> None:
-        """Free the slots that nobody waits on, and give free slots out in order of arrival."""
-        for sequence in [sequence for sequence in self._running if sequence.unwanted]:
-            sequence.finish("cancelled")
-        self._retire()
-        for sequence in [sequence for sequence in self._waiting if sequence.called_off]:
-            sequence.finish("cancelled")
-            self._waiting.remove(sequence)
-        for sequence in list(self._waiting) if self._slots.free or not self.accepting else ():
-            if not self.accepting:
-                sequence.fail(stopping())
-            elif not (self._slots.free and sequence.may_start):
-                continue
-            elif sequence.unwanted:
-                sequence.finish("cancelled")
-            else:
-                sequence.start()
-                wanted = sequence.tokens[:1] if sequence.is_scoring else sequence.tokens
-                self._running[sequence] = slot = self._slots.claim(
-                    wanted, sequence.adapter, sequence.request.cache_owner
-                )
-                sequence.cached_tokens, sequence.tier = len(slot.tokens), slot.filled_from
-            self._waiting.remove(sequence)
-
-    def _step(self) -> None:
-        step = self._scheduler.next_step(self._running)
-        try:
-            outputs = self._backend.forward(list(step.values()), next(iter(step)).adapter)
-        except Exception as error:
-            self._recover(list(step), error)
-            # If even this fails, as after a CUDA fault, only a new process can go on.
-            slot = self._running[next(iter(step))]
-            self._backend.forward([Chunk(slot.index, [0])])
-            self._slots.cut(slot, 0)
-        else:
-            for (sequence, chunk), logits in zip(step.items(), outputs, strict=True):
-                try:
-                    self._advance(sequence, chunk, logits)
-                except Exception as error:
-                    self._recover([sequence], error)
-        self._retire()
-
-    def _advance(self, sequence: Sequence, chunk: Chunk, logits: Logits) -> None:
-        slot = self._running[sequence]
-        slot.tokens += chunk.tokens
-        if sequence.is_scoring:
-            sequence.score(len(slot.tokens) - len(chunk.tokens), logits)
-        elif chunk.outputs:
-            sequence.suspect = False
-            sequence.advance(logits, draft=chunk.tokens[len(chunk.tokens) - chunk.outputs + 1 :])
-            if len(slot.tokens) >= len(sequence.tokens):  # Part of the draft was wrong.
-                self._slots.cut(slot, len(sequence.tokens) - 1)
-                if not slot.tokens:  # Past its sliding window, a model may no longer rewind.
-                    self._scheduler.drafting = False
-
-    def _recover(self, sequences: list[Sequence], error: Exception) -> None:
-        """A failing job fails alone: those that failed together start over, one at a time."""
-        for sequence in sequences:
-            self._slots.cut(self._running[sequence], 0)
-            sequence.suspect = True
-        if len(sequences) > 1:
-            log.warning("A step failed (%s), so its requests are retried one by one.", error)
-        elif isinstance(error, SessionsError):
-            sequences[0].fail(error)
-        else:
-            log.error("Generation failed.", exc_info=error)
-            sequences[0].fail(SessionsError(f"Generation failed: {error}. Nothing was stored."))
-
-    def _retire(self) -> None:
-        for sequence in [sequence for sequence in self._running if sequence.done]:
-            self._slots.release(self._running.pop(sequence))
+def _fail(sequences: list[Sequence], error: Exception) -> None:
+    if not isinstance(error, SessionsError):
+        log.error("Generation failed.", exc_info=error)
+        error = SessionsError(f"Generation failed: {error}. Nothing was stored.")
+    for sequence in sequences:
+        sequence.fail(error)
 
 
 def _warm_up(backend: Backend) -> bool:
-    """Proves that the model runs before anyone is told so, and says whether it can rewind."""
+    """Check that the model runs and log its KV cache size. Returns whether it can rewind."""
     sizes = []
     for _ in range(2):
         backend.forward([Chunk(0, [0])])
         sizes.append(backend.save(0).nbytes)
-    rewinds = backend.rewind(0, 1) == 1
+    can_rewind = backend.rewind(0, 1) == 1
     backend.rewind(0, 0)
-    slot_bytes = sizes[0] + (sizes[1] - sizes[0]) * (backend.context - 1)
+    bytes_per_token = sizes[1] - sizes[0]
+    slot_bytes = sizes[0] + bytes_per_token * (backend.context - 1)
     log.info(
         "Context: %d tokens in each of %d slots, which takes about %d MB.",
         backend.context,
         backend.slots,
         slot_bytes * backend.slots / 1e6,
     )
-    return rewinds
+    return can_rewind

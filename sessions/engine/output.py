@@ -1,4 +1,4 @@
-"""One completion's way out: from tokens to events, up to its stop."""
+"""Turning one completion's tokens into events, for the local and the upstream engine."""
 
 import time
 from typing import Any
@@ -10,60 +10,69 @@ from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 
 Ending = tuple[FinishReason, str | None]
-"""The reason, and the text of the stop."""
+"""Why a completion ends, and the text that matched a stop condition."""
 
 
 class Output:
+    """Detokenizes a completion, checks its stop conditions and emits its events."""
+
     def __init__(
         self,
         stream: EventStream,
         params: SamplingParams,
         tokenizer: Tokenizer,
         index: int,
-        skip: int = 0,
+        skip_bytes: int = 0,
     ) -> None:
-        self._stream, self._params, self._index = stream, params, index
+        self._stream = stream
+        self._params = params
+        self._index = index
         self._tokenizer = tokenizer
-        strings = [stop for stop in params.stop if isinstance(stop, str)]
+        stop_strings = [stop for stop in params.stop if isinstance(stop, str)]
         self._stop_tokens = {stop for stop in params.stop if isinstance(stop, int)}
-        self._detokenizer = Detokenizer(tokenizer, strings, skip)
+        self._detokenizer = Detokenizer(tokenizer, stop_strings, skip_bytes)
         patterns = stop_grammars(params)
-        self._gate = StopGate(strings, StopPattern(*patterns) if patterns else None)
+        self._gate = StopGate(stop_strings, StopPattern(*patterns) if patterns else None)
         self.ids: list[int] = []
         self.logprobs: list[TokenLogprob] = []
         self._text: list[str] = []
-        self._ids_sent = self._logprobs_sent = 0
-        self._submitted = self.started = time.perf_counter()
+        self._ids_sent = 0
+        self._logprobs_sent = 0
+        self._submitted_at = self.started_at = time.perf_counter()
         self._first_text_seconds: float | None = None
 
     @property
     def has_text(self) -> bool:
         return bool(self._text)
 
-    def anew(self) -> "Output":
-        """For another try, with the clock still running."""
+    def for_retry(self) -> "Output":
+        """An empty copy that keeps the submission time."""
         output = Output(self._stream, self._params, self._tokenizer, self._index)
-        output._submitted = self._submitted
+        output._submitted_at = self._submitted_at
         return output
 
     def add(self, token: int) -> Ending | None:
+        """Take a sampled token. Returns the ending if it meets a stop condition."""
         self.ids.append(token)
         if token in self._tokenizer.end_tokens:
             return "eos", None
         if token in self._stop_tokens:
             return "stop", self._tokenizer.text_of(token)
-        self._release(self._gate.feed(self._detokenizer.feed(token)))
-        return None if self._gate.stopped_at is None else ("stop", self._gate.stopped_at)
+        self._emit(self._gate.feed(self._detokenizer.feed(token)))
+        if self._gate.stopped_at is not None:
+            return "stop", self._gate.stopped_at
+        return None
 
     def finish(self, reason: FinishReason, stop_text: str | None, **counts: Any) -> None:
-        self._release(self._gate.held)
+        """Emit the held-back text and `Finished`. `counts` are further fields of that event."""
+        self._emit(self._gate.held)
         self._stream.put(
             Finished(
                 text="".join(self._text),
                 tokens=len(self.ids),
                 reason=reason,
                 stop_text=stop_text,
-                seconds=time.perf_counter() - self.started,
+                seconds=time.perf_counter() - self.started_at,
                 first_text_seconds=self._first_text_seconds,
                 index=self._index,
                 ids=self.ids,
@@ -72,13 +81,15 @@ class Output:
             )
         )
 
-    def _release(self, text: str) -> None:
+    def _emit(self, text: str) -> None:
         if not text:
             return
         if not self._text:
-            self._first_text_seconds = time.perf_counter() - self._submitted
+            self._first_text_seconds = time.perf_counter() - self._submitted_at
         self._text.append(text)
         if self._params.stream:
-            ids, logprobs = self.ids[self._ids_sent :], self.logprobs[self._logprobs_sent :]
-            self._ids_sent, self._logprobs_sent = len(self.ids), len(self.logprobs)
+            ids = self.ids[self._ids_sent :]
+            logprobs = self.logprobs[self._logprobs_sent :]
+            self._ids_sent = len(self.ids)
+            self._logprobs_sent = len(self.logprobs)
             self._stream.put(Delta(text, self._index, ids, logprobs))

@@ -1,81 +1,191 @@
-"""What goes into the next step. It knows no model."""
+"""Continuous batching: which sequences get a slot, and which tokens go into the next batch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 
 from sessions.backends.base import BASE_MODEL, Chunk
-from sessions.engine.kv_cache.slots import Slot
+from sessions.engine.base import CacheOwner, stopping
+from sessions.engine.batch_limits import BatchLimits
+from sessions.engine.kv_cache.slots import Slot, Slots
 from sessions.engine.sequence import Sequence
 
-STEPS_PER_ADAPTER = 16
-"""A step holds one adapter, and a switch is not free, so adapters take turns of this length."""
+Batch = dict[Sequence, Chunk]
+"""The input of one forward pass. All its sequences use the same LoRA adapter."""
 
-LONGEST_DRAFTING_STEP = 16
-"""Beyond this many tokens, one more in a step costs about what it can save."""
+BATCHES_PER_ADAPTER = 16
+"""Switching the adapter takes time, so adapters take turns of this many batches."""
 
-_LONGEST_SCORED_CHUNK = 32  # Each of its tokens gives a row of logits as long as the vocabulary.
+MAX_SPECULATIVE_BATCH = 16
+"""In a larger batch, one more draft token costs about as much time as it can save."""
+
+_MAX_SCORED_CHUNK = 32  # Each scored token produces a row of logits as long as the vocabulary.
 
 
 class Scheduler:
-    def __init__(self, batch_size: int, slots: int, chunk: int, *, drafting: bool) -> None:
-        """`chunk` bounds the prompt tokens in a step that generating jobs wait for."""
-        self._batch_size, self._slots, self._chunk = batch_size, slots, chunk
-        self.drafting = drafting
+    """Owns the waiting queue and the running sequences. It never runs the model."""
+
+    def __init__(
+        self, slots: Slots, batch_size: int, prefill_chunk: int, *, speculative_decoding: bool
+    ) -> None:
+        """`prefill_chunk` caps a batch's prompt tokens while other sequences are decoding."""
+        self.waiting: list[Sequence] = []
+        """In order of arrival."""
+        self.running: dict[Sequence, Slot] = {}
+        self.limits = BatchLimits(slots.count, batch_size)
+        self.speculative_decoding = speculative_decoding
+        self._slots = slots
+        self._prefill_chunk = prefill_chunk
         self._adapter = BASE_MODEL
-        self._steps_left = 0
+        self._adapter_batches_left = 0
 
-    def next_step(self, running: Mapping[Sequence, Slot]) -> dict[Sequence, Chunk]:
-        """One token from each generating job, and a bounded part of the unread prompts."""
-        if suspect := next((sequence for sequence in running if sequence.suspect), None):
-            return {suspect: _chunk(suspect, running[suspect], self._batch_size)}
-        unread = {
-            sequence: len(sequence.tokens) - len(slot.tokens) for sequence, slot in running.items()
-        }
-        adapter = self._next_adapter(running)
-        sequences = [sequence for sequence in running if sequence.adapter == adapter]
-        step = {
-            sequence: _chunk(sequence, running[sequence], 1)
-            for sequence in sequences
-            if unread[sequence] == 1
-        }
-        if len(step) == len(sequences):
-            is_full = len(running) == self._slots > 1
-            return self._with_drafts(step) if self.drafting and not is_full else step
-        room = self._batch_size - len(step)
-        if any(sequence.sampled for sequence in running):
-            room = min(room, self._chunk)
-        # The shortest goes first, so that a chat's next line does not wait behind a long prompt.
-        for sequence in sorted(
-            (sequence for sequence in sequences if sequence not in step), key=unread.__getitem__
-        ):
-            if room > 0:
-                step[sequence] = _chunk(sequence, running[sequence], room)
-                room -= len(step[sequence].tokens)
-        return step
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self.waiting)
 
-    def _with_drafts(self, step: dict[Sequence, Chunk]) -> dict[Sequence, Chunk]:
-        each = min(LONGEST_DRAFTING_STEP, self._batch_size) // len(step) - 1
-        for sequence, chunk in step.items():
-            if each > 0 and sequence.sampled and (draft := sequence.draft(each)):
-                step[sequence] = Chunk(chunk.slot, [*chunk.tokens, *draft], outputs=1 + len(draft))
-        return step
+    @property
+    def prefill_chunk(self) -> int:
+        return min(self._prefill_chunk, self.limits.tokens)
 
-    def _next_adapter(self, running: Mapping[Sequence, Slot]) -> str:
-        wanted = sorted({sequence.adapter for sequence in running})
-        if self._steps_left <= 0 or self._adapter not in wanted:
-            self._adapter = next((name for name in wanted if name > self._adapter), wanted[0])
-            self._steps_left = STEPS_PER_ADAPTER
-        self._steps_left -= 1
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def schedule(self) -> Batch:
+        """Drop cancelled sequences, fill the free slots, and return the next batch, if any."""
+        self._drop_cancelled()
+        if self.waiting and self._slots.free:
+            self._admit()
+        self.limits.restore_if_due()
+        return self._next_batch() if self.running else {}
+
+    def release_finished(self) -> None:
+        """Free the slots of finished sequences. Their KV cache stays in the slot for reuse."""
+        for sequence in [sequence for sequence in self.running if sequence.done]:
+            self._slots.release(self.running.pop(sequence))
+
+    def cancel_running(self, cache_owner: CacheOwner) -> None:
+        for sequence in self.running:
+            if sequence.request.cache_owner == cache_owner:
+                sequence.finish("cancelled")
+        self.release_finished()
+
+    def refuse_new(self) -> None:
+        """At shutdown: fail the waiting sequences, except continuations."""
+        for sequence in self._take_waiting(lambda sequence: not sequence.is_continuation):
+            sequence.fail(stopping())
+
+    def abort_all(self) -> None:
+        """At the end of shutdown: fail every unfinished sequence."""
+        for sequence in [*self.running, *self.waiting]:
+            if not sequence.done:
+                sequence.fail(stopping())
+        self.waiting.clear()
+        self.release_finished()
+
+    def _take_waiting(self, matches: Callable[[Sequence], bool]) -> list[Sequence]:
+        taken = [sequence for sequence in self.waiting if matches(sequence)]
+        for sequence in taken:
+            self.waiting.remove(sequence)
+        return taken
+
+    def _drop_cancelled(self) -> None:
+        for sequence in self.running:
+            if sequence.request.cancellation.poll():
+                sequence.finish("cancelled")
+        self.release_finished()
+        # Polling costs a system call, so a waiting sequence is polled only on admission.
+        for sequence in self._take_waiting(lambda each: bool(each.request.cancellation.reason)):
+            sequence.finish("cancelled")
+
+    def _admit(self) -> None:
+        """Give free slots to continuations first, then to new requests, each in arrival order."""
+        for sequence in sorted(self.waiting, key=lambda sequence: not sequence.is_continuation):
+            if not self._slots.free:
+                break
+            if sequence.waits_for_leader:
+                continue
+            if sequence.request.cancellation.poll():
+                sequence.finish("cancelled")
+            else:
+                self._start(sequence)
+            self.waiting.remove(sequence)
+
+    def _start(self, sequence: Sequence) -> None:
+        sequence.start()
+        # Scoring needs the logits of every prompt token, so it cannot reuse a cached prefix.
+        reusable = [] if sequence.is_scoring else sequence.tokens[:-1]
+        slot = self._slots.claim(reusable, sequence.adapter, sequence.request.cache_owner)
+        sequence.cached_tokens = len(slot.tokens)
+        sequence.tier = slot.filled_from
+        self.running[sequence] = slot
+
+    def _next_batch(self) -> Batch:
+        """One token for each decoding sequence, plus prefill chunks or else draft tokens."""
+        batch: Batch = {}
+        prefilling = []
+        for sequence in self._next_sequences():
+            if self._uncomputed(sequence) == 1:
+                batch[sequence] = self._chunk(sequence, 1)
+            else:
+                prefilling.append(sequence)
+        # With every slot of several busy, the batch is already efficient without drafts.
+        is_saturated = self._slots.count > 1 and not self._slots.free
+        if prefilling:
+            self._add_prefill(batch, prefilling)
+        elif self.speculative_decoding and not is_saturated:
+            self._add_drafts(batch)
+        return batch
+
+    def _next_sequences(self) -> list[Sequence]:
+        adapter = self._next_adapter()
+        sequences = [sequence for sequence in self.running if sequence.adapter == adapter]
+        if len(sequences) > self.limits.sequences:
+            del sequences[self.limits.sequences :]
+            for sequence in sequences:  # Round robin: these go to the back of the order.
+                self.running[sequence] = self.running.pop(sequence)
+        return sequences
+
+    def _next_adapter(self) -> str:
+        adapters = sorted({sequence.adapter for sequence in self.running})
+        if self._adapter_batches_left <= 0 or self._adapter not in adapters:
+            self._adapter = next((name for name in adapters if name > self._adapter), adapters[0])
+            self._adapter_batches_left = BATCHES_PER_ADAPTER
+        self._adapter_batches_left -= 1
         return self._adapter
 
+    def _add_prefill(self, batch: Batch, prefilling: list[Sequence]) -> None:
+        """Chunked prefill: a long prompt must not stall the sequences that are decoding."""
+        budget = self.limits.tokens - len(batch)
+        if any(sequence.sampled for sequence in self.running):
+            budget = min(budget, self._prefill_chunk)
+        # Shortest first, so that a chat's next turn does not wait behind a long prompt.
+        for sequence in sorted(prefilling, key=self._uncomputed):
+            if budget <= 0:
+                break
+            batch[sequence] = self._chunk(sequence, budget)
+            budget -= len(batch[sequence].tokens)
 
-def _chunk(sequence: Sequence, slot: Slot, most: int) -> Chunk:
-    start = len(slot.tokens)
-    end = min(start + most, len(sequence.tokens))
-    if sequence.is_scoring:
-        end = min(end, start + _LONGEST_SCORED_CHUNK, len(sequence.tokens) - 1)
-        return Chunk(slot.index, sequence.tokens[start:end], outputs=end - start)
-    # A step's size shows in the logits' last digits. A repeated prompt has only its last token
-    # computed, so under a seed that token gets a step to itself the first time too.
-    if sequence.request.params.seed != -1 and start + 1 < end == len(sequence.tokens):
-        end -= 1
-    return Chunk(slot.index, sequence.tokens[start:end], outputs=int(end == len(sequence.tokens)))
+    def _add_drafts(self, batch: Batch) -> None:
+        """Speculative decoding: append draft tokens, which this forward pass verifies."""
+        max_draft = min(MAX_SPECULATIVE_BATCH, self.limits.tokens) // len(batch) - 1
+        if max_draft <= 0:
+            return
+        for sequence, chunk in batch.items():
+            if sequence.sampled and (draft := sequence.draft(max_draft)):
+                batch[sequence] = Chunk(chunk.slot, [*chunk.tokens, *draft], outputs=1 + len(draft))
+
+    def _uncomputed(self, sequence: Sequence) -> int:
+        """The number of the sequence's tokens that are not yet in its KV cache."""
+        return len(sequence.tokens) - len(self.running[sequence].tokens)
+
+    def _chunk(self, sequence: Sequence, max_tokens: int) -> Chunk:
+        slot = self.running[sequence]
+        length = len(sequence.tokens)
+        start = len(slot.tokens)
+        end = min(start + max_tokens, length)
+        if sequence.is_scoring:
+            end = min(end, start + _MAX_SCORED_CHUNK, length - 1)
+            return Chunk(slot.index, sequence.tokens[start:end], outputs=end - start)
+        # The batch size affects the logits' rounding. A cached prompt has only its last token
+        # computed, so with a seed that token is computed separately the first time too.
+        if sequence.request.params.seed != -1 and end == length and end - start > 1:
+            end -= 1
+        return Chunk(slot.index, sequence.tokens[start:end], outputs=1 if end == length else 0)

@@ -1,4 +1,4 @@
-"""One completion inside the engine: its tokens so far, and when it ends."""
+"""One completion inside the local engine."""
 
 import time
 from collections import abc
@@ -10,14 +10,20 @@ from sessions.engine.constraints.grammar import constraint_grammar
 from sessions.engine.output import Output
 from sessions.engine.sampling import logprobs
 from sessions.engine.sampling.filters import Candidates
-from sessions.engine.sampling.sampler import Sampler
+from sessions.engine.sampling.sampler import Mask, Sampler
 from sessions.engine.speculative import PromptLookup
 from sessions.errors import InvalidRequest, SessionsError
 
-_MOST_ECHOED_LOGPROBS = 1_000_000  # Each is an object in memory, and then in the reply.
+_MAX_ECHOED_LOGPROBS = 1_000_000  # Each is an object in memory, and then in the reply.
 
 
 class Sequence:
+    """One completion's tokens, sampler, constraint and output.
+
+    A request with `n` completions has `n` sequences. The first, the leader, prefills the prompt.
+    The others, its followers, wait and then copy the leader's KV cache.
+    """
+
     def __init__(
         self,
         request: Request,
@@ -26,110 +32,89 @@ class Sequence:
         leader: "Sequence | None" = None,
         index: int = 0,
     ) -> None:
-        """Of `n` completions the first is the `leader`, which reads the prompt for all."""
         params, tokenizer = request.params, model.tokenizer
-        self.request, self.stream, self._leader = request, stream, leader
+        self.request = request
         self.adapter = params.lora
-        self.cached_tokens, self.tier = 0, "slot"
+        self.cached_tokens = 0
+        self.tier = "slot"
+        self.has_started = False
         self.done = False
-        self.suspect = False
-        """It was in a step that failed, and runs alone until it has shown that it works."""
-
-        healed = matcher.healable(tokenizer, request.prompt) if params.token_healing else b""
-        self.tokens = list(request.prompt[:-1] if healed else request.prompt)
-        """The prompt, then what was sampled."""
-        self._prompt_length = len(self.tokens)
-        self._limit = params.limit(model.context - len(request.prompt))
+        self._stream = stream
+        self._leader = leader
         self._tokenizer = tokenizer
+
+        # Token healing removes the prompt's last token and has the model generate its text again.
+        healed = matcher.healable_text(tokenizer, request.prompt) if params.token_healing else b""
+        self.tokens = list(request.prompt[:-1] if healed else request.prompt)
+        """The prompt, followed by the sampled tokens."""
+        self._prompt_length = len(self.tokens)
+        self._max_sampled = params.limit(model.context - len(request.prompt))
         self._sampler = Sampler(params, tokenizer, self.tokens, request.entropy, index)
-        self._constraint, self._first_allowed = None, None
+        self._constraint: matcher.Constraint | None = None
+        self._first_token_mask: Mask | None = None
         if grammar := constraint_grammar(params):
             field = str(params.constraint)
             self._constraint = matcher.Constraint(grammar, field, tokenizer, healed)
         elif healed:
-            self._first_allowed = matcher.starting_with(tokenizer, healed)
-        self._drafter = PromptLookup()
-        self._output = Output(stream, params, tokenizer, index, skip=len(healed))
+            self._first_token_mask = matcher.tokens_starting_with(tokenizer, healed)
+        self._lookup = PromptLookup()
+        self._output = Output(stream, params, tokenizer, index, skip_bytes=len(healed))
         self._scores_prompt = params.echo and params.logprobs is not None
         if self._scores_prompt:
-            count = len(request.prompt) * (1 + (params.logprobs or 0)) * params.n
-            if count > _MOST_ECHOED_LOGPROBS:
-                raise InvalidRequest(
-                    f"echo would give {count} logprobs, and the limit is {_MOST_ECHOED_LOGPROBS}. "
-                    "Lower logprobs or n.",
-                    field="logprobs",
-                )
+            _check_echo_size(request)
             self._output.logprobs.append(logprobs.unscored(self.tokens[0], tokenizer))
 
     @property
     def sampled(self) -> int:
+        """The number of tokens generated so far."""
         return len(self._output.ids)
 
     @property
     def is_scoring(self) -> bool:
-        """It needs the logits of its prompt, and so no cached state."""
+        """Whether it is still computing the prompt's logprobs, for `echo`."""
         return self._scores_prompt and len(self._output.logprobs) < self._prompt_length
 
     @property
-    def may_start(self) -> bool:
-        return self._leader is None or self._leader.sampled > 0 or self._leader.done
+    def is_continuation(self) -> bool:
+        """Whether it belongs to a reply that has already started."""
+        if self._leader and self._leader.has_started:
+            return True
+        return self.request.is_continuation
 
     @property
-    def called_off(self) -> bool:
-        """Quick enough to ask of every waiting job at every step."""
-        return self.request.cancellation.reason is not None
-
-    @property
-    def unwanted(self) -> bool:
-        return self.request.cancellation.poll() is not None
+    def waits_for_leader(self) -> bool:
+        """Whether it is a follower whose leader has not yet prefilled the prompt."""
+        return self._leader is not None and not (self._leader.sampled or self._leader.done)
 
     def start(self) -> None:
-        self._output.started = time.perf_counter()
+        """Called on admission, when the sequence gets a slot."""
+        self.has_started = True
+        self._output.started_at = time.perf_counter()
         if self._leader and self._scores_prompt:
             self._output.logprobs = self._leader._output.logprobs[: self._prompt_length]
 
-    def draft(self, most: int) -> abc.Sequence[int]:
-        most = min(most, self._limit - self.sampled - 1)
+    def draft(self, max_tokens: int) -> abc.Sequence[int]:
+        """Tokens for speculative decoding: those that the constraint forces, or a prompt lookup."""
+        max_tokens = min(max_tokens, self._max_sampled - self.sampled - 1)
         forced = self._constraint.forced if self._constraint else ()
-        return forced[:most] or self._drafter.propose(self.tokens, most)
+        return forced[:max_tokens] or self._lookup.propose(self.tokens, max_tokens)
 
-    def score(self, start: int, logits: Logits) -> None:
-        """`logits` are those of the prompt from the position `start` on."""
-        following = self.tokens[start + 1 : start + 1 + len(logits)]
-        count = self.request.params.logprobs or 0
-        scored = logprobs.score_prompt(following, logits, count, self._tokenizer)
-        self._output.logprobs[start + 1 :] = scored
+    def score_prompt(self, start: int, logits: Logits) -> None:
+        """Record logprobs from `logits`, whose first row is for the prompt position `start`."""
+        next_tokens = self.tokens[start + 1 : start + 1 + len(logits)]
+        top_count = self.request.params.logprobs or 0
+        scores = logprobs.score_prompt(next_tokens, logits, top_count, self._tokenizer)
+        self._output.logprobs[start + 1 :] = scores
 
     def advance(self, logits: Logits, draft: abc.Sequence[int]) -> None:
-        """Sample from the first row, and from each next one while the draft had the same token."""
+        """Sample a token, and one more for each draft token that matches what was sampled."""
         accepted = 0
         self._sample(logits[0])
         while accepted < len(draft) and not self.done and self.tokens[-1] == draft[accepted]:
             accepted += 1
             self._sample(logits[accepted])
         if draft:
-            self._drafter.record(len(draft), accepted)
-
-    def _sample(self, logits: Logits) -> None:
-        params, constraint = self.request.params, self._constraint
-        raw = None if params.logprobs is None else Candidates(logits.copy())
-        allowed = constraint.allowed() if constraint else self._first_allowed
-        self._first_allowed = None
-        candidates = self._sampler.candidates(logits, allowed)
-        token = self._sampler.draw(candidates)
-        self.tokens.append(token)
-        if raw:
-            among = candidates if params.post_sampling_probs else raw
-            scored = logprobs.score(token, among, params.logprobs or 0, self._tokenizer)
-            self._output.logprobs.append(scored)
-        ending = self._output.add(token)
-        if constraint and not ending:
-            constraint.add(token)
-            ending = ("eos", None) if constraint.is_complete else None
-        if ending:
-            self.finish(*ending)
-        elif self.sampled >= self._limit:
-            self.finish("length")
+            self._lookup.record(len(draft), accepted)
 
     def finish(self, reason: FinishReason, stop_text: str | None = None) -> None:
         self.done = True
@@ -138,10 +123,44 @@ class Sequence:
             stop_text,
             cached_tokens=self.cached_tokens,
             tier=self.tier,
-            drafted=self._drafter.drafted,
-            accepted=self._drafter.accepted,
+            drafted=self._lookup.drafted,
+            accepted=self._lookup.accepted,
         )
 
     def fail(self, error: SessionsError) -> None:
         self.done = True
-        self.stream.put(error)
+        self._stream.put(error)
+
+    def _sample(self, logits: Logits) -> None:
+        params, constraint = self.request.params, self._constraint
+        # The sampler overwrites `logits`, so logprobs need a copy.
+        raw = None if params.logprobs is None else Candidates(logits.copy())
+        allowed = constraint.allowed() if constraint else self._first_token_mask
+        self._first_token_mask = None
+        candidates = self._sampler.candidates(logits, allowed)
+        token = self._sampler.draw(candidates)
+        self.tokens.append(token)
+        if raw:
+            distribution = candidates if params.post_sampling_probs else raw
+            score = logprobs.score(token, distribution, params.logprobs or 0, self._tokenizer)
+            self._output.logprobs.append(score)
+        ending = self._output.add(token)
+        if constraint and not ending:
+            constraint.add(token)
+            if constraint.is_complete:
+                ending = ("eos", None)
+        if ending:
+            self.finish(*ending)
+        elif self.sampled >= self._max_sampled:
+            self.finish("length")
+
+
+def _check_echo_size(request: Request) -> None:
+    params = request.params
+    count = len(request.prompt) * (1 + (params.logprobs or 0)) * params.n
+    if count > _MAX_ECHOED_LOGPROBS:
+        raise InvalidRequest(
+            f"echo would give {count} logprobs, and the limit is {_MAX_ECHOED_LOGPROBS}. "
+            "Lower logprobs or n.",
+            field="logprobs",
+        )

@@ -1,38 +1,44 @@
-"""Guessing the next tokens by looking the last ones up earlier in the context.
+"""Speculative decoding by prompt lookup, which needs no draft model.
 
-A guess is kept only where the sampler then picks the same token, so drafts change no result.
+If the last few tokens also occur earlier in the context, the tokens that followed there are the
+draft. A draft token is accepted only if the sampler picks it too, so the output is unchanged.
 """
 
 from collections.abc import Sequence
 
-from sessions.engine.kv_cache.prefix_index import spell
+from sessions.engine.kv_cache.key import pack_tokens
 
-_LEAST_MATCH, _MOST_MATCH = 3, 12
-_FIRST_LENGTH = 2
+_MIN_NGRAM = 3
+_MAX_NGRAM = 12
+_MIN_DRAFT_LENGTH = 2
 
 
 class PromptLookup:
-    """Drafts grow while they hit. Each miss asks for a longer match before the next try."""
+    """Proposes one sequence's drafts. Hits lengthen the draft; misses require a longer n-gram."""
 
     def __init__(self) -> None:
-        self._text = ""
-        self.drafted = self.accepted = 0
-        self._match, self._length = _LEAST_MATCH, _FIRST_LENGTH
+        self.drafted = 0
+        self.accepted = 0
+        self._packed = ""
+        self._ngram = _MIN_NGRAM
+        self._draft_length = _MIN_DRAFT_LENGTH
 
-    def propose(self, tokens: Sequence[int], most: int) -> Sequence[int]:
-        self._text += spell(tokens[len(self._text) :])
-        at = self._text.rfind(self._text[-self._match :], 0, len(tokens) - 1)
-        if at < 0 or len(tokens) <= self._match:
+    def propose(self, tokens: Sequence[int], max_tokens: int) -> Sequence[int]:
+        """`tokens` is the whole context, which may only grow between calls."""
+        self._packed += pack_tokens(tokens[len(self._packed) :])
+        match = self._packed.rfind(self._packed[-self._ngram :], 0, len(tokens) - 1)
+        if match < 0 or len(tokens) <= self._ngram:
             return ()
-        return tokens[at + self._match : at + self._match + min(self._length, most)]
+        start = match + self._ngram
+        return tokens[start : start + min(self._draft_length, max_tokens)]
 
     def record(self, drafted: int, accepted: int) -> None:
         self.drafted += drafted
         self.accepted += accepted
         if accepted == drafted:
-            self._length = min(2 * self._length, 2 * drafted + 1)
-            self._match = max(self._match - 1, _LEAST_MATCH)
+            self._draft_length = min(2 * self._draft_length, 2 * drafted + 1)
+            self._ngram = max(self._ngram - 1, _MIN_NGRAM)
         else:
-            self._length = max(accepted, _FIRST_LENGTH)
+            self._draft_length = max(accepted, _MIN_DRAFT_LENGTH)
             if 2 * accepted < drafted:
-                self._match = min(self._match + 1, _MOST_MATCH)
+                self._ngram = min(self._ngram + 1, _MAX_NGRAM)

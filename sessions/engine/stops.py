@@ -1,4 +1,4 @@
-"""Turning sampled tokens into the text that may leave."""
+"""Incremental detokenization, and matching stop strings and stop patterns in streamed text."""
 
 import codecs
 from bisect import bisect_left
@@ -7,21 +7,23 @@ from collections.abc import Iterable
 from sessions.engine.constraints import grammar
 from sessions.tokenizer import THINK_TAGS, Tokenizer
 
-_MOST_HELD = 1024  # Characters, for a pattern. The start of a longer match has left already.
+# The most characters held back for a pattern. The start of a longer match is already sent.
+_MAX_HELD = 1024
 
 
 class StopPattern:
-    """Finds a regular expression with automata, so in time linear in the text."""
+    """Matches `stop_regex` with llguidance's automata, so in linear time with no backtracking."""
 
     def __init__(self, match: str, ending: str) -> None:
+        """Takes the two grammars from `stop_grammars`."""
         byte_tokenizer = grammar.byte_tokenizer()
         self._end_token = byte_tokenizer.eos_token
-        self._match = grammar.matcher(byte_tokenizer, match, "stop_regex")
-        self._ending = grammar.matcher(byte_tokenizer, ending, "stop_regex")
-        self.guard = grammar.Guard("stop_regex", self._match, self._ending)
+        self._match = grammar.new_matcher(byte_tokenizer, match, "stop_regex")
+        self._ending = grammar.new_matcher(byte_tokenizer, ending, "stop_regex")
+        self.guard = grammar.MatcherGuard("stop_regex", self._match, self._ending)
 
     def first_end(self, piece: str) -> int | None:
-        """Reads on, and says where in `piece` the first match is complete."""
+        """Consume `piece`, and return the offset in it at which the first match ends."""
         for at, character in enumerate(piece, 1):
             self._ending.consume_tokens(list(character.encode()))
             if self._ending.is_accepting():
@@ -29,37 +31,46 @@ class StopPattern:
         return None
 
     def first_start(self, text: str, *, whole: bool) -> int:
-        """Of a match that ends with `text`, or unless `whole` may go on beyond it."""
-        for at in range(0 if whole else max(len(text) - _MOST_HELD, 0), len(text)):
-            tokens = [*text[at:].encode(), *[self._end_token] * whole]
+        """The start of the earliest match that runs to the end of `text`.
+
+        Unless `whole` is set, a partial match that more text could complete counts too.
+        """
+        earliest = 0 if whole else max(len(text) - _MAX_HELD, 0)
+        for at in range(earliest, len(text)):
+            tokens = list(text[at:].encode())
+            if whole:
+                tokens.append(self._end_token)
             if self._match.validate_tokens(tokens) == len(tokens):
                 return at
         return 0 if whole else len(text)
 
 
 class StopGate:
-    """Lets text through up to the first stop, holding back what may be the start of one."""
+    """Passes text through up to the first stop, holding back any text that may begin a stop."""
 
     def __init__(self, stops: Iterable[str], pattern: StopPattern | None = None) -> None:
         self._stops = sorted(set(filter(None, stops)))
         self._pattern = pattern
         self.held = ""
         self.stopped_at: str | None = None
+        """The text that matched, once a stop is found."""
 
     def feed(self, piece: str) -> str:
+        """Take more text, and return the part that is now safe to send."""
         if self._pattern:
             with self._pattern.guard:
                 return self._feed(piece)
         return self._feed(piece) if self._stops else piece
 
     def _feed(self, piece: str) -> str:
-        text, self.held = self.held + piece, ""
+        text = self.held + piece
+        self.held = ""
         hits = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if self._pattern and (end := self._pattern.first_end(piece)):
             end += len(text) - len(piece)
             hits.append((end, self._pattern.first_start(text[:end], whole=True)))
         if hits:
-            end, start = min(hits)
+            end, start = min(hits)  # The stop that ends first wins.
             self.stopped_at = text[start:end]
             return text[:start]
         start = self._pattern.first_start(text, whole=False) if self._pattern else len(text)
@@ -73,11 +84,15 @@ class StopGate:
 
 
 class Detokenizer:
-    """Gives whole characters only. A control token has no text, unless a stop string holds it."""
+    """Decodes tokens one by one into whole characters.
 
-    def __init__(self, tokenizer: Tokenizer, stops: Iterable[str], skip: int = 0) -> None:
-        """The first `skip` bytes are the prompt's, which token healing took back."""
-        self._tokenizer, self._skip = tokenizer, skip
+    Special tokens give no text, unless they are reasoning tags or part of a stop string.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stops: Iterable[str], skip_bytes: int = 0) -> None:
+        """The first `skip_bytes` are dropped: they repeat the prompt's end, for token healing."""
+        self._tokenizer = tokenizer
+        self._skip_bytes = skip_bytes
         self._stops = [*stops, *THINK_TAGS]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
 
@@ -86,6 +101,7 @@ class Detokenizer:
             text = self._tokenizer.text_of(token)
             if not any(text in stop for stop in self._stops):
                 return ""
-        piece, skip = self._tokenizer.pieces[token], self._skip
-        self._skip = max(skip - len(piece), 0)
+        piece = self._tokenizer.pieces[token]
+        skip = self._skip_bytes
+        self._skip_bytes = max(skip - len(piece), 0)
         return self._decoder.decode(piece[skip:])

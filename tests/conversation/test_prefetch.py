@@ -114,7 +114,7 @@ def test_read_ahead_displaces_state_that_has_long_been_unused(eager):
         bot.put(("system", name * 300))
         bot.say("Hi")
     settle(engine := bot.service.engine)
-    for held in [*engine._slots.free, *engine._slots._states._ram]:
+    for held in [*engine._slots.free, *engine._tiers._ram]:
         held.used -= 3600
     for name in "xyz":
         bot.conversation_id = ConversationId(name)
@@ -157,9 +157,7 @@ def test_at_rest_the_engine_never_wakes(eager):
     bot.say("Hi")
     settle(engine := bot.service.engine)
     woke = threading.Event()
-    engine._quiet_from = 0
-    threading.Event().wait(0.05)
-    engine._admit = woke.set
+    engine._scheduler.schedule = woke.set
     assert not woke.wait(0.3)
 
 

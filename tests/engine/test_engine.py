@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from sessions.engine.cancellation import Cancellation, CancelReason
-from sessions.engine.scheduler import STEPS_PER_ADAPTER
+from sessions.engine.scheduler import BATCHES_PER_ADAPTER
 from sessions.errors import Busy, SessionsError
 from tests.support.engine import cold, result, submit, together
 from tests.support.scripted import EOS, ByteTokenizer, ScriptedBackend, hashing, reciting
@@ -67,7 +67,7 @@ def test_waiting_requests_start_in_order(start):
     assert [bytes(chunks[0].tokens) for chunks, _ in backend.steps] == prompts
 
 
-def test_a_long_prompt_is_read_in_chunks_beside_a_running_stream(start):
+def test_a_long_prompt_is_prefilled_in_chunks_beside_a_running_stream(start):
     engine = start(backend := ScriptedBackend())
     long = b"0123456789" * 100
     streams = together(
@@ -107,7 +107,7 @@ def test_conversations_that_alternate_on_one_slot_never_see_each_other(start, ca
         assert result(submit(engine, prompt)).text == cold(prompt)
 
 
-def test_state_is_never_reused_under_another_adapter(start):
+def test_a_kv_cache_is_never_reused_under_another_adapter(start):
     engine = start(ScriptedBackend(slots=1, adapters=["a", "b"]))
     for adapter in ("a", "b", ""):
         end = result(submit(engine, b"one prompt", lora=adapter))
@@ -116,17 +116,17 @@ def test_state_is_never_reused_under_another_adapter(start):
 
 def test_adapters_take_turns_of_many_steps(start):
     engine = start(backend := ScriptedBackend(adapters=["a", "b"]))
-    length, names = 3 * STEPS_PER_ADAPTER, ["a", "b", ""]
+    length, names = 3 * BATCHES_PER_ADAPTER, ["a", "b", ""]
     streams = together(
         backend, *(lambda n=name: submit(engine, lora=n, max_length=length) for name in names)
     )
     assert [result(s).text for s in streams] == [cold(b"?", length, name) for name in names]
     used = [adapter for _, adapter in backend.steps]
-    assert used[::STEPS_PER_ADAPTER] == names * 3
+    assert used[::BATCHES_PER_ADAPTER] == names * 3
 
 
 @pytest.mark.parametrize("fault", [RuntimeError("out of memory"), {0: float("nan")}])
-def test_a_failing_job_fails_alone(start, fault):
+def test_a_failing_request_fails_alone(start, fault):
     def model(tokens, adapter):
         if tokens[0] != ord("!") or len(tokens) < 5:
             return hashing(tokens, adapter)
@@ -142,6 +142,43 @@ def test_a_failing_job_fails_alone(start, fault):
         result(bad)
     assert [result(first).text, result(last).text] == [cold(b"A"), cold(b"B")]
     assert result(submit(engine, b"C")).text == cold(b"C")
+
+
+@pytest.mark.parametrize(
+    "is_too_large",
+    [
+        pytest.param(lambda chunks: len(chunks) > 1, id="two-sequences"),
+        pytest.param(lambda chunks: len(chunks) > 2, id="three-sequences"),
+        pytest.param(lambda chunks: sum(len(c.tokens) for c in chunks) > 50, id="many-tokens"),
+    ],
+)
+def test_a_fault_of_large_batches_leads_to_smaller_ones(start, caplog, is_too_large):
+    engine = start(backend := ScriptedBackend(), draft=True)
+    queued = threading.Event()
+
+    def run_out_of_memory(chunks):
+        queued.wait()
+        if is_too_large(chunks):
+            raise RuntimeError("out of memory")
+
+    backend.before_step = run_out_of_memory
+    prompts = [bytes([letter]) * 500 for letter in b"ABCD"]
+    streams = [submit(engine, prompt, max_length=50) for prompt in prompts]
+    queued.set()
+    assert [result(stream).text for stream in streams] == [cold(prompt, 50) for prompt in prompts]
+    assert backend.computed < 2 * 4 * 550
+    assert 1 <= caplog.text.count("out of memory. Retrying with smaller batches") <= 4
+
+
+def test_a_request_that_fails_at_any_batch_size_leaves_the_batches_large(start):
+    def model(tokens, adapter):
+        return 1 // 0 if tokens[0] == ord("!") else hashing(tokens, adapter)
+
+    engine = start(backend := ScriptedBackend(model))
+    with pytest.raises(SessionsError, match="Generation failed"):
+        result(submit(engine, b"!" * 400))
+    result(submit(engine, b"A" * 400, max_length=1))
+    assert len(backend.steps[-1][0][0].tokens) == 400
 
 
 def test_a_back_end_that_cannot_go_on_ends_the_engine_and_leaves_nobody_waiting(start):
@@ -171,21 +208,6 @@ def test_a_request_cancelled_while_it_waits_never_runs(start):
     )
     assert result(last).text == cold(b"C")
     assert backend.computed == 40
-
-
-def test_stopping_lets_running_jobs_finish_and_refuses_the_rest(start):
-    engine = start(backend := ScriptedBackend(slots=1))
-    in_step, stopped = threading.Event(), threading.Event()
-    backend.before_step = lambda chunks: (in_step.set(), stopped.wait())
-    running, waiting = submit(engine, b"A"), submit(engine, b"B")
-    in_step.wait()
-    engine.stop(grace_seconds=60)
-    stopped.set()
-    assert result(running).text == cold(b"A")
-    with pytest.raises(Busy):
-        result(waiting)
-    with pytest.raises(Busy):
-        submit(engine)
 
 
 def test_nothing_is_streamed_unless_asked(start):

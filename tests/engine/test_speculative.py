@@ -2,7 +2,7 @@ from itertools import cycle, islice
 
 import pytest
 
-from sessions.engine.scheduler import LONGEST_DRAFTING_STEP
+from sessions.engine.scheduler import MAX_SPECULATIVE_BATCH
 from tests.support.engine import result, submit, together
 from tests.support.scripted import ScriptedBackend, hashing
 
@@ -23,7 +23,7 @@ def test_a_quotation_takes_few_steps_and_ends_exactly(start):
     end = result(submit(engine, PROMPT, max_length=200))
     assert end.text.encode() == bytes(islice(cycle(PASSAGE), 1, 201))
     assert len(backend.steps) < 25
-    assert max(len(chunks[0].tokens) for chunks, _ in backend.steps[1:]) == LONGEST_DRAFTING_STEP
+    assert max(len(chunks[0].tokens) for chunks, _ in backend.steps[1:]) == MAX_SPECULATIVE_BATCH
 
 
 def test_a_stop_inside_a_draft_leaves_the_slot_fit_for_the_next_turn(start):

@@ -1,20 +1,21 @@
 """Driving an engine on a scripted back end."""
 
-import math
 import threading
 
 from sessions.engine.base import CacheOwner, Delta, Finished, Request
 from sessions.engine.cancellation import Cancellation
-from sessions.sampling_params import SamplingParams
+from sessions.sampling_params import DEFAULT_PARAMS
 from tests.support.scripted import hashing
-from tests.support.server import eventually
 
 NOBODY = CacheOwner()
 
 
-def submit(engine, prompt=b"?", cancellation=None, source=NOBODY, **fields):
-    params = SamplingParams(**{"temperature": 0, "stream": True, "max_length": 20} | fields)
-    return engine.submit(Request(list(prompt), params, source, cancellation or Cancellation()))
+def submit(engine, prompt=b"?", cancellation=None, source=NOBODY, continuation=False, **fields):
+    params = DEFAULT_PARAMS.replace(**{"temperature": 0, "stream": True, "max_length": 20} | fields)
+    cancellation = cancellation or Cancellation()
+    return engine.submit(
+        Request(list(prompt), params, source, cancellation, is_continuation=continuation)
+    )
 
 
 def result(stream):
@@ -25,12 +26,8 @@ def result(stream):
 
 
 def settle(engine):
-    """Wait until it has read ahead, saved and written all that it is going to."""
-    slots = engine._slots
-    engine.forget(CacheOwner("nobody", "nothing"))  # A reply ends a moment before its slot is free.
-    eventually(lambda: not engine._ahead and all(s.save_at == math.inf for s in slots.free))
-    engine.forget(CacheOwner("nobody", "nothing"))  # Returns once the engine's thread is free.
-    slots._states._files.wait()
+    """Wait until the engine has finished its requests, prefetches and KV cache writes."""
+    assert engine.wait_until_idle(60)
 
 
 def cold(prompt, length=20, adapter=""):
@@ -42,7 +39,7 @@ def cold(prompt, length=20, adapter=""):
 
 
 def together(backend, *submissions):
-    """Hold the engine until all are queued, so that the test decides what meets in a step."""
+    """Hold the engine until all are queued, so that the test decides what shares a batch."""
     queued = threading.Event()
     backend.before_step = lambda chunks: queued.wait()
     streams = [submission() for submission in submissions]

@@ -1,4 +1,4 @@
-"""A real llama-server, the oracle for the dialects that it speaks."""
+"""A real llama-server, the oracle for the APIs that both serve."""
 
 import shutil
 from importlib.metadata import version

@@ -107,7 +107,7 @@ class ScriptedBackend:
         self._cells[slot] = []
         marker, *cells = np.frombuffer(state, np.int32)[::250].tolist()
         if marker != -1:
-            raise ValueError("not a state")
+            raise ValueError("not a KV cache")
         self._cells[slot] = cells
 
     def fingerprint(self, adapter=BASE_MODEL):
@@ -119,7 +119,7 @@ class ScriptedBackend:
     def _extend(self, chunk, adapter):
         cells = self._cells[chunk.slot]
         mark = (1 + sorted(self.adapters).index(adapter)) << 20 if adapter else 0
-        assert not cells or cells[-1] >> 20 == mark >> 20, "state from another adapter"
+        assert not cells or cells[-1] >> 20 == mark >> 20, "a KV cache from another adapter"
         cells += [mark | token for token in chunk.tokens]
         assert len(cells) <= self.context
         logits = np.full((chunk.outputs, len(self.tokenizer)), -100, np.float32)

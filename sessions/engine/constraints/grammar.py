@@ -1,6 +1,7 @@
-"""From a request's constraint or stop pattern to a grammar that llguidance can safely be given."""
+"""Compiling a request's constraint or stop pattern into a grammar that is safe to run."""
 
 import json
+import signal
 import subprocess
 import sys
 import threading
@@ -10,47 +11,60 @@ from functools import lru_cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from sessions.engine.constraints import compile_worker
-from sessions.errors import InvalidRequest
+from sessions.errors import Busy, InvalidRequest
 from sessions.sampling_params import SamplingParams
 
-_TRIALS_AT_ONCE = threading.Semaphore(2)
-_LONGEST_PROBLEM = 400
-_SECONDS_EACH, _SECONDS_OVER = 0.05, 0.5  # Of the thread's own time.
+_COMPILE_PROCESSES = threading.Semaphore(2)
+_COMPILE_ATTEMPTS = 2
+# How the compile worker dies of its grammar: by its CPU timer, or by a stack overflow or crash.
+# Any other signal came from outside, and says nothing about the grammar.
+_GRAMMAR_SIGNALS = {signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL}
+_MAX_PROBLEM_LENGTH = 400
+
+# Both are CPU time of the calling thread.
+_SECONDS_PER_USE = 0.05
+_MAX_OVERRUN_SECONDS = 0.5
 
 
-class Guard:
-    """Around each use of matchers. All other streams wait, so they may be slow only briefly."""
+class MatcherGuard:
+    """A context manager around each use of matchers, which raises if they fail or are too slow.
+
+    Matchers run on the engine thread, so a slow one would stall every other stream.
+    """
 
     def __init__(self, field: str, *matchers: LLMatcher) -> None:
-        self._field, self._matchers = field, matchers
-        self._began = self._over = 0.0
+        self._field = field
+        self._matchers = matchers
+        self._entered_at = 0.0
+        self._overrun = 0.0
 
     def __enter__(self) -> None:
-        self._began = time.thread_time()
+        self._entered_at = time.thread_time()
 
     def __exit__(self, *_: object) -> None:
-        for each in self._matchers:
-            check(each, self._field)
-        self._over = max(self._over + time.thread_time() - self._began - _SECONDS_EACH, 0)
-        if self._over > _SECONDS_OVER:
-            raise refusal(self._field, "it takes too long to follow. Simplify it")
+        for matcher in self._matchers:
+            _check(matcher, self._field)
+        spent = time.thread_time() - self._entered_at
+        self._overrun = max(self._overrun + spent - _SECONDS_PER_USE, 0)
+        if self._overrun > _MAX_OVERRUN_SECONDS:
+            raise _unusable(self._field, "it takes too long to follow. Simplify it")
 
 
 def constraint_grammar(params: SamplingParams) -> str | None:
+    """The grammar of the request's constraint, if any. A new one takes a child process."""
     field = params.constraint
     return _grammar(field, json.dumps(getattr(params, field))) if field else None
 
 
 def stop_grammars(params: SamplingParams) -> tuple[str, str] | None:
-    """For a match, and for any text that ends in one."""
+    """Two grammars for `stop_regex`: one for a match, and one for any text that ends in a match."""
     if not params.stop_regex:
         return None
     pattern = "|".join(f"(?:{each})" for each in params.stop_regex)
-    match, ending = (
-        _grammar("stop_regex", json.dumps(p)) for p in (pattern, f"(?s:.*)(?:{pattern})")
-    )
-    if matcher(byte_tokenizer(), match, "stop_regex").is_accepting():
-        raise refusal("stop_regex", "it matches the empty text")
+    match = _grammar("stop_regex", json.dumps(pattern))
+    ending = _grammar("stop_regex", json.dumps(f"(?s:.*)(?:{pattern})"))
+    if new_matcher(byte_tokenizer(), match, "stop_regex").is_accepting():
+        raise _unusable("stop_regex", "it matches the empty text")
     return match, ending
 
 
@@ -59,36 +73,45 @@ def byte_tokenizer() -> LLTokenizer:
     return LLTokenizer("byte", slices=[])
 
 
-def matcher(tokenizer: LLTokenizer, grammar: str, field: str) -> LLMatcher:
-    made = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    check(made, field)
-    return made
+def new_matcher(tokenizer: LLTokenizer, grammar: str, field: str) -> LLMatcher:
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+    _check(matcher, field)
+    return matcher
 
 
-def check(matcher: LLMatcher, field: str) -> None:
+def _check(matcher: LLMatcher, field: str) -> None:
     if matcher.is_error():
-        raise refusal(field, matcher.get_error())
+        raise _unusable(field, matcher.get_error())
 
 
-def refusal(field: str, problem: str) -> InvalidRequest:
+def _unusable(field: str, problem: str) -> InvalidRequest:
     problem = problem.replace("NoExtensionBias", "no text can satisfy it")
-    problem = " ".join(problem.replace("<non-verbose/>", "").split())[:_LONGEST_PROBLEM]
+    problem = " ".join(problem.replace("<non-verbose/>", "").split())[:_MAX_PROBLEM_LENGTH]
     return InvalidRequest.about(field, f"cannot be used: {problem.rstrip('.')}.")
 
 
 def _grammar(field: str, value: str) -> str:
-    grammar, problem = _tried(field, value)
+    grammar, problem = _compile(field, value)
     if problem:
-        raise refusal(field, problem)
+        raise _unusable(field, problem)
     return grammar
 
 
 @lru_cache(maxsize=256)
-def _tried(field: str, value: str) -> list[str]:
-    with _TRIALS_AT_ONCE:
-        command, given = [sys.executable, "-P", compile_worker.__file__], f'["{field}", {value}]'
-        result = subprocess.run(command, input=given.encode(), capture_output=True)
-    if result.returncode < 0 or (result.returncode == 0 and not result.stdout):
-        return ["", "it is too large or too deeply nested to compile quickly. Simplify it"]
-    result.check_returncode()
-    return list(json.loads(result.stdout))
+def _compile(field: str, value: str) -> tuple[str, str]:
+    """Run the compile worker on a JSON value. Returns the grammar, and the problem or ""."""
+    command = [sys.executable, "-P", compile_worker.__file__]
+    worker_input = f'["{field}", {value}]'.encode()
+    for _ in range(_COMPILE_ATTEMPTS):
+        with _COMPILE_PROCESSES:
+            result = subprocess.run(command, input=worker_input, capture_output=True)
+        has_panicked = result.returncode == 0 and not result.stdout
+        if has_panicked or -result.returncode in _GRAMMAR_SIGNALS:
+            return "", "it is too large or too deeply nested to compile quickly. Simplify it"
+        if result.returncode >= 0:
+            result.check_returncode()
+            grammar, problem = json.loads(result.stdout)
+            return grammar, problem
+    # Raising keeps this outcome out of the cache.
+    raise Busy(f"The process that compiles {field} was killed. Send the request again.")

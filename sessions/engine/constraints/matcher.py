@@ -1,4 +1,4 @@
-"""Which tokens may come next: under a constraint, and in the place of a healed token."""
+"""Masks of the tokens that may come next, for constrained decoding and for token healing."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -8,20 +8,23 @@ import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from sessions.engine.constraints.compile_worker import lark_string
-from sessions.engine.constraints.grammar import Guard, matcher
+from sessions.engine.constraints.grammar import MatcherGuard, new_matcher
 from sessions.engine.sampling.sampler import Mask
 from sessions.tokenizer import Tokenizer
 
 
 class Constraint:
-    def __init__(self, grammar: str, field: str, tokenizer: Tokenizer, start: bytes) -> None:
-        """`start` is healed text, which comes before the grammar's own."""
-        grammar = _after(start.decode(), grammar) if start else grammar
-        self._matcher = matcher(_llguidance_tokenizer(tokenizer), grammar, field)
+    """Follows one sequence through a grammar, and gives the mask for its next token."""
+
+    def __init__(self, grammar: str, field: str, tokenizer: Tokenizer, healed: bytes) -> None:
+        """`healed` is text that token healing removed, to be generated before the grammar's."""
+        if healed:
+            grammar = _with_prefix(healed.decode(), grammar)
+        self._matcher = new_matcher(_llguidance_tokenizer(tokenizer), grammar, field)
         self._size = len(tokenizer)
-        self._guard = Guard(field, self._matcher)
+        self._guard = MatcherGuard(field, self._matcher)
         self.forced: Sequence[int] = ()
-        """The tokens that must come next, which make a perfect draft."""
+        """The tokens that the grammar forces next, used as a draft for speculative decoding."""
 
     @property
     def is_complete(self) -> bool:
@@ -38,44 +41,47 @@ class Constraint:
             self.forced = () if self.is_complete else self._matcher.compute_ff_tokens()
 
 
-def healable(tokenizer: Tokenizer, prompt: Sequence[int]) -> bytes:
-    """The text of the last token, if that can be taken back and chosen again."""
+def healable_text(tokenizer: Tokenizer, prompt: Sequence[int]) -> bytes:
+    """The bytes of the prompt's last token, or none if token healing cannot remove that token."""
     piece = tokenizer.pieces[prompt[-1]]
     is_whole = piece.decode(errors="ignore").encode() == piece
     is_text = prompt[-1] not in tokenizer.control | tokenizer.end_tokens
     return piece if is_whole and is_text and len(prompt) > 1 else b""
 
 
-def starting_with(tokenizer: Tokenizer, start: bytes) -> Mask:
+def tokens_starting_with(tokenizer: Tokenizer, start: bytes) -> Mask:
     mask = np.array([piece.startswith(start) for piece in tokenizer.pieces])
     mask[list(tokenizer.control | tokenizer.end_tokens)] = False
     return mask
 
 
-def _after(start: str, grammar: str) -> str:
-    parts = (
-        json.loads(grammar)["grammars"] if grammar.startswith("{") else [{"lark_grammar": grammar}]
-    )
-    opening = {"lark_grammar": f"start: {lark_string(start)} @rest"}
-    return json.dumps({"grammars": [opening, parts[0] | {"name": "rest"}]})
+def _with_prefix(text: str, grammar: str) -> str:
+    """A grammar for `text` followed by whatever `grammar` accepts."""
+    is_json = grammar.startswith("{")
+    rest = json.loads(grammar)["grammars"][0] if is_json else {"lark_grammar": grammar}
+    opening = {"lark_grammar": f"start: {lark_string(text)} @rest"}
+    return json.dumps({"grammars": [opening, rest | {"name": "rest"}]})
 
 
-class _Tokens:
-    """A vocabulary as llguidance takes one."""
+class _TokenizerAdapter:
+    """Our tokenizer in the shape that llguidance's `TokenizerWrapper` expects."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._encode = tokenizer.encode_plain
         self.tokens = list(tokenizer.pieces)
-        self.ends = sorted(tokenizer.end_tokens)
-        if not self.ends:  # It needs one, so it gets one that the model cannot choose.
-            self.ends.append(len(self.tokens))
+        self.end_tokens = sorted(tokenizer.end_tokens)
+        if (
+            not self.end_tokens
+        ):  # llguidance needs an end token. Add one that the model cannot sample.
+            self.end_tokens.append(len(self.tokens))
             self.tokens.append(b"<no end>")
-        self.special_token_ids = sorted({*tokenizer.control, *self.ends})
-        self.bos_token_id, self.eos_token_id = tokenizer.bos, self.ends[0]
+        self.special_token_ids = sorted({*tokenizer.control, *self.end_tokens})
+        self.bos_token_id = tokenizer.bos
+        self.eos_token_id = self.end_tokens[0]
         self.greedy: Callable[[str], list[int]] = lambda _: []
 
     def __call__(self, text: bytes) -> list[int]:
-        """Forced text has to stay as it is, although a tokenizer may normalise it."""
+        """Tokenize forced text exactly. If our tokenizer would normalise it, tokenize greedily."""
         tokens = list(self._encode(text.decode()))
         is_exact = b"".join(self.tokens[token] for token in tokens) == text
         return tokens if is_exact else self.greedy(text.decode())
@@ -83,7 +89,7 @@ class _Tokens:
 
 @lru_cache(maxsize=2)
 def _llguidance_tokenizer(tokenizer: Tokenizer) -> LLTokenizer:
-    tokens = _Tokens(tokenizer)
-    converted = LLTokenizer(TokenizerWrapper(tokens), eos_token=tokens.ends)
-    tokens.greedy = converted.greedy_tokenize
+    adapter = _TokenizerAdapter(tokenizer)
+    converted = LLTokenizer(TokenizerWrapper(adapter), eos_token=adapter.end_tokens)
+    adapter.greedy = converted.greedy_tokenize
     return converted

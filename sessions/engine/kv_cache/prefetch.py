@@ -1,34 +1,37 @@
-"""Reading, in idle time, what the next prompts are known to start with."""
+"""Prefetch: using idle time to prefill what a conversation's next prompt is known to start with."""
 
 import logging
 import threading
-from typing import Generic, TypeVar
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Generic, NamedTuple, TypeVar
 
 from sessions.backends.base import Backend, Chunk
 from sessions.engine.base import CacheOwner, Prefix, PrefixHint
+from sessions.engine.kv_cache.key import CacheKey
 from sessions.engine.kv_cache.slots import Slot, Slots
 
 log = logging.getLogger(__name__)
 
 MAX_HINTS = 16
-"""Only the newest are kept, however many conversations a script creates."""
-
+"""Only the newest hints are kept, however many conversations a script creates."""
 
 Task = TypeVar("Task")
 
 
 class HintQueue(Generic[Task]):
-    """What is still to be read, for each conversation. Safe to use from any thread."""
+    """The pending prefetch task of each conversation. Thread-safe."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._tasks: dict[CacheOwner, Task] = {}
         """Oldest first."""
 
-    def __bool__(self) -> bool:
+    @property
+    def has_hints(self) -> bool:
         return bool(self._tasks)
 
-    def prefetch(self, cache_owner: CacheOwner, task: Task) -> None:
+    def add(self, cache_owner: CacheOwner, task: Task) -> None:
         with self._lock:
             self._tasks.pop(cache_owner, None)
             self._tasks[cache_owner] = task
@@ -43,57 +46,100 @@ class HintQueue(Generic[Task]):
         with self._lock:
             return next(reversed(self._tasks.items()), None)
 
-    def settle(self, cache_owner: CacheOwner, task: Task, left: Task | None = None) -> None:
-        """Keep what is `left` of a task, unless a newer one has taken its place."""
+    def update(self, cache_owner: CacheOwner, task: Task, remaining: Task | None) -> None:
+        """Replace `task` with what remains of it, unless it was dropped or replaced meanwhile."""
         with self._lock:
-            if self._tasks.get(cache_owner) is task:
-                if left:
-                    self._tasks[cache_owner] = left
-                else:
-                    del self._tasks[cache_owner]
+            if self._tasks.get(cache_owner) is not task:
+                return
+            if remaining:
+                self._tasks[cache_owner] = remaining
+            else:
+                del self._tasks[cache_owner]
+
+
+class _Progress(NamedTuple):
+    """Where the last prefetch step left off."""
+
+    prefix: Prefix
+    slot: Slot
+    key: CacheKey
 
 
 class Prefetcher(HintQueue[PrefixHint | list[Prefix]]):
-    """A forecast becomes its prefixes when its turn comes."""
+    """Prefills hinted prefixes in free slots, newest hint first and one chunk at a time.
 
-    def __init__(self, backend: Backend, slots: Slots, chunk: int) -> None:
+    A task starts as a hint, and becomes a list of prefixes when its turn comes. Evaluating a hint
+    reads the database and renders a template, so it runs on a worker thread.
+    """
+
+    def __init__(self, backend: Backend, slots: Slots, wake_engine: Callable[[], None]) -> None:
         super().__init__()
-        self._backend, self._slots, self._chunk = backend, slots, chunk
-        self._last: tuple[Prefix, Slot, str] | None = None
-        """What the last step read, where, and the label that it left."""
+        self._backend = backend
+        self._slots = slots
+        self._wake_engine = wake_engine
+        self._worker = ThreadPoolExecutor(1, "prefix-hints")
+        self._is_evaluating = False
+        self._progress: _Progress | None = None
 
-    def step(self) -> None:
-        """One small piece of work for the newest forecast. It holds no slot between steps."""
+    @property
+    def can_step(self) -> bool:
+        return self.has_hints and not self._is_evaluating
+
+    def step(self, max_tokens: int) -> None:
+        """Prefill one chunk, or start evaluating a hint. No slot is reserved between steps."""
         if not (newest := self.newest()):
             return
         cache_owner, task = newest
+        if not isinstance(task, list):
+            self._is_evaluating = True
+            self._worker.submit(self._evaluate, cache_owner, task)
+            return
         try:
-            left = self._advance(cache_owner, task) if isinstance(task, list) else list(task())
+            is_complete = self._prefill_chunk(cache_owner, task[0], max_tokens)
         except Exception:
-            log.exception("Reading ahead failed.")
-            left = []
-        self.settle(cache_owner, task, left)
+            log.exception("Prefetch failed.")
+            self.update(cache_owner, task, None)
+        else:
+            if is_complete:
+                self.update(cache_owner, task, task[1:])
 
-    def _advance(self, cache_owner: CacheOwner, prefixes: list[Prefix]) -> list[Prefix]:
-        tokens, adapter, later = prefixes[0]
-        # Looking for a better start at every step could undo each one, and so never end.
-        slot = self._unfinished(prefixes[0]) or self._slots.prepare(
-            tokens, adapter, cache_owner, beside=later
-        )
-        if slot is None or len(slot.tokens) == len(tokens):
-            return prefixes[1:]
-        chunk = Chunk(slot.index, tokens[len(slot.tokens) :][: self._chunk], outputs=0)
+    def close(self) -> None:
+        """Wait for a hint that is being evaluated, because the database is closed next."""
+        self._worker.shutdown()
+
+    def _evaluate(self, cache_owner: CacheOwner, hint: PrefixHint) -> None:
         try:
-            self._backend.forward([chunk], adapter)
+            prefixes = list(hint())
         except Exception:
-            self._slots.cut(slot, 0)
+            log.exception("Prefetch failed.")
+            prefixes = []
+        self.update(cache_owner, hint, prefixes)
+        self._is_evaluating = False
+        self._wake_engine()
+
+    def _prefill_chunk(self, cache_owner: CacheOwner, prefix: Prefix, max_tokens: int) -> bool:
+        """Returns whether nothing more can be done for this prefix."""
+        # Choosing a slot anew at every step could undo the previous step, and so never end.
+        slot = self._slot_in_progress(prefix) or self._slots.slot_for_prefetch(
+            prefix.tokens, prefix.adapter, cache_owner, keep_current=prefix.later
+        )
+        if slot is None or len(slot.tokens) == len(prefix.tokens):
+            return True
+        start = len(slot.tokens)
+        chunk = Chunk(slot.index, prefix.tokens[start : start + max_tokens], outputs=0)
+        try:
+            self._backend.forward([chunk], prefix.adapter)
+        except Exception:
+            self._slots.truncate(slot, 0)
             raise
         slot.tokens += chunk.tokens
-        self._slots.changed(slot)
-        self._last = prefixes[0], slot, slot.label
-        return prefixes[len(slot.tokens) == len(tokens) :]
+        self._slots.schedule_save(slot)
+        self._progress = _Progress(prefix, slot, slot.key)
+        return len(slot.tokens) == len(prefix.tokens)
 
-    def _unfinished(self, prefix: Prefix) -> Slot | None:
-        if self._last and self._last[0] is prefix and self._last[1].label == self._last[2]:
-            return self._last[1]
+    def _slot_in_progress(self, prefix: Prefix) -> Slot | None:
+        """The slot of the last step, if that was for `prefix` and no request has changed it."""
+        last = self._progress
+        if last and last.prefix is prefix and last.slot.key == last.key:
+            return last.slot
         return None

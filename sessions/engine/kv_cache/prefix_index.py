@@ -1,104 +1,109 @@
-"""Saved states, found by the longest prefix that their tokens share with a prompt."""
+"""An index of saved KV caches, for longest-prefix lookup and LRU eviction."""
 
-from array import array
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-KEY_LENGTH = 32
-_NEARLY_ALL = 32  # Tokens at a state's end, such as a stop string, that the next prompt may lack.
-_MOST_USERS = 16
-_LABEL = attrgetter("label")
+from sessions.engine.kv_cache.key import CacheKey
+
+# An entry's last tokens, such as a stop string, may be missing from the next turn's prompt.
+_DISPENSABLE_TAIL = 32
+_MAX_CONVERSATIONS = 16
+_KEY = attrgetter("key")
 
 
-def spell(tokens: Sequence[int]) -> str:
-    """One character for each token, so that searching and comparing run at the speed of text."""
-    return array("I", tokens).tobytes().decode("utf-32-le", "surrogatepass")
-
-
-def shared_tokens(a: str, b: str) -> int:
-    """For two labels. A label is a key, which names the owner and the model, and then tokens."""
-    lengths = range(KEY_LENGTH + 1, min(len(a), len(b)) + 1)
-    return bisect_left(lengths, True, key=lambda length: not a.startswith(b[:length]))
-
-
-def add_user(users: set[str], user: str) -> None:
-    """Beyond a few, a state is only deleted sooner than it need be."""
-    if len(users) < _MOST_USERS:
-        users.add(user)
+def add_conversation(conversations: set[str], conversation: str) -> None:
+    """Track at most 16 for each KV cache. An untracked one may lose it early, costing a prefill."""
+    if len(conversations) < _MAX_CONVERSATIONS:
+        conversations.add(conversation)
 
 
 @dataclass(eq=False)
 class CacheEntry:
-    label: str
-    size: int
-    users: set[str] = field(default_factory=set)
-    """The conversations that used all of it. Requests outside any are the user ""."""
-    used: float = 0.0
-    """The time of its last use, which orders eviction."""
-    prefetched: bool = False
-    """Read ahead, and not yet used by a request."""
-    state: memoryview | None = None
+    """A KV cache that was copied out of a slot, into RAM or a file."""
 
-    @property
-    def length(self) -> int:
-        return len(self.label) - KEY_LENGTH
+    key: CacheKey
+    size: int
+    """In bytes."""
+    conversations: set[str] = field(default_factory=set)
+    """The `CacheOwner.user` of each conversation that used the whole entry."""
+    last_used: float = 0.0
+    prefetched: bool = False
+    """Whether it came from prefetch, and no request has used it yet."""
+    data: memoryview | None = None
+    """The back end's serialised KV cache, or None if that is only on disk."""
 
 
 class PrefixIndex:
-    """One tier's entries, within a cap on their bytes."""
+    """The entries of one tier, sorted by key, with a capacity in bytes."""
 
-    def __init__(self, cap: int) -> None:
-        self.cap, self.size = cap, 0
-        self._by_label: list[CacheEntry] = []
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.size = 0
+        self._sorted: list[CacheEntry] = []
         self._entries: set[CacheEntry] = set()
 
     def __iter__(self) -> Iterator[CacheEntry]:
-        """Coldest first. Entries may be removed meanwhile."""
-        return iter(sorted(self._by_label, key=attrgetter("used")))
+        """Least recently used first. Entries may be removed during the iteration."""
+        return iter(sorted(self._sorted, key=attrgetter("last_used")))
 
     def __contains__(self, entry: CacheEntry) -> bool:
         return entry in self._entries
 
     def add(self, entry: CacheEntry) -> None:
-        insort(self._by_label, entry, key=_LABEL)
+        insort(self._sorted, entry, key=_KEY)
         self._entries.add(entry)
         self.size += entry.size
 
     def remove(self, entry: CacheEntry) -> None:
-        self._by_label.remove(entry)
+        self._sorted.remove(entry)
         self._entries.remove(entry)
         self.size -= entry.size
 
-    def nearest(self, label: str) -> list[CacheEntry]:
-        """One of these shares the most with `label`, and one is its longest whole prefix."""
-        at = bisect_left(self._by_label, label, key=_LABEL)
-        found = self._by_label[max(at - 1, 0) : at + 1]
-        while at and (shared := shared_tokens(self._by_label[at - 1].label, label)):
-            if shared == self._by_label[at - 1].length:
-                return [*found, self._by_label[at - 1]]
-            at = bisect_left(
-                self._by_label, label[: KEY_LENGTH + shared] + "\0", hi=at - 1, key=_LABEL
-            )
-        return found
+    def nearest(self, key: CacheKey) -> list[CacheEntry]:
+        """Up to three candidates for reuse.
 
-    def outdated_by(self, new: CacheEntry) -> list[CacheEntry]:
-        """The earlier states of the same conversations, which `new` goes on from."""
-        return [
-            old
-            for old in self._by_label
-            if old.users <= new.users
-            and (old.prefetched or not new.prefetched)
-            and shared_tokens(old.label, new.label) > max(old.length - _NEARLY_ALL, old.length // 2)
-        ]
+        They include the entry with the longest common prefix, and the longest entry that is
+        wholly a prefix of `key`. A model that cannot rewind can use only the latter.
+        """
+        position = bisect_left(self._sorted, key, key=_KEY)
+        neighbours = self._sorted[max(position - 1, 0) : position + 1]
+        while position > 0:
+            previous = self._sorted[position - 1]
+            shared = previous.key.common_prefix(key)
+            if shared == 0:
+                break
+            if shared == previous.key.length:
+                return [*neighbours, previous]
+            # Skip the entries that extend the shared part: none of them is a prefix of `key`.
+            first_extension = CacheKey(key.namespace, key.packed[:shared] + "\0")
+            position = bisect_left(self._sorted, first_extension, hi=position - 1, key=_KEY)
+        return neighbours
+
+    def superseded_by(self, new: CacheEntry) -> list[CacheEntry]:
+        """The entries from earlier turns of the same conversations, which `new` extends."""
+
+        def is_superseded(old: CacheEntry) -> bool:
+            if not old.conversations <= new.conversations:
+                return False
+            if new.prefetched and not old.prefetched:
+                return False
+            length = old.key.length
+            return old.key.common_prefix(new.key) > max(length - _DISPENSABLE_TAIL, length // 2)
+
+        return [old for old in self._sorted if is_superseded(old)]
 
     def victims_for(self, new: CacheEntry) -> list[CacheEntry] | None:
-        """What must go to make room, or None if that would take anything used more recently."""
-        victims, size = [], self.size + new.size
-        colder = (entry for entry in self if entry.used < new.used)
-        for entry in dict.fromkeys([*self.outdated_by(new), *colder]) if size > self.cap else ():
+        """The entries to evict so that `new` fits, or None if that takes a more recent one."""
+        excess = self.size + new.size - self.capacity
+        if excess <= 0:
+            return []
+        older = [entry for entry in self if entry.last_used < new.last_used]
+        victims = []
+        for entry in dict.fromkeys([*self.superseded_by(new), *older]):
             victims.append(entry)
-            if (size := size - entry.size) <= self.cap:
-                break
-        return victims if size <= self.cap else None
+            excess -= entry.size
+            if excess <= 0:
+                return victims
+        return None

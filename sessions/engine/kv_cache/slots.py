@@ -1,7 +1,7 @@
-"""The back end's slots: which one a prompt gets, and moving state between them and the tiers.
+"""Prefix caching: choosing a slot for a prompt, and moving KV caches between slots and tiers.
 
-A slot's `tokens` are always exactly what the back end has computed in it, under its `key`.
-Reuse saves time and is never needed for a correct result.
+Invariant: a slot's `tokens` are exactly those whose KV cache the back end holds in that slot.
+Reuse only saves time. A correct result never depends on it.
 """
 
 import logging
@@ -12,230 +12,271 @@ from dataclasses import dataclass, field
 
 from sessions.backends.base import Backend
 from sessions.engine.base import CacheOwner
-from sessions.engine.kv_cache.prefix_index import (
-    KEY_LENGTH,
-    CacheEntry,
-    add_user,
-    shared_tokens,
-    spell,
-)
-from sessions.engine.kv_cache.tiers import WORTH_WRITING, CacheTiers
+from sessions.engine.kv_cache.key import CacheKey
+from sessions.engine.kv_cache.prefix_index import CacheEntry, add_conversation
+from sessions.engine.kv_cache.tiers import MIN_TOKENS_TO_WRITE, CacheTiers
 from sessions.hashing import digest
 
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 1.0
-"""How long a slot rests before its state is saved."""
+"""How long a slot must be idle before its KV cache is saved."""
 
-_COPIED_PER_COMPUTED = 64  # Tokens of state that are copied in about the time that one is computed.
-_FEWEST_KEPT = 8
-_SPECULATIVE_AGE_SECONDS = 600  # What was only read ahead counts as last used this long ago.
+# How many tokens of KV cache can be moved in about the time that one token takes to prefill.
+_SLOT_COPY_SPEED = 64
+_DISK_LOAD_SPEED = 128
+_RAM_LOAD_SPEED = 512
+
+_MIN_TOKENS_TO_KEEP = 8
+_PREFETCHED_AGE_SECONDS = 600  # For eviction, a prefetched KV cache counts as this old.
 _SHUTDOWN_SECONDS = 5
 
 
 @dataclass(eq=False)
 class Slot:
+    """The engine's record of one back-end slot, which holds one sequence's KV cache."""
+
     index: int
     tokens: list[int] = field(default_factory=list)
-    key: str = " " * KEY_LENGTH
-    users: set[str] = field(default_factory=set)
-    used: float = 0.0
+    namespace: str = ""
+    conversations: set[str] = field(default_factory=set)
+    last_used: float = 0.0
     prefetched: bool = False
     save_at: float = math.inf
     filled_from: str = "slot"
+    """The tier that supplied the current sequence's cached prefix: `slot`, `ram` or `disk`."""
 
     @property
-    def label(self) -> str:
-        return self.key + spell(self.tokens)
+    def key(self) -> CacheKey:
+        return CacheKey.of(self.namespace, self.tokens)
 
 
 class Slots:
-    def __init__(self, backend: Backend, states: CacheTiers, *, rewinds: bool) -> None:
-        self._backend, self._states, self._rewinds = backend, states, rewinds
-        self._all = [Slot(index) for index in range(backend.slots)]
-        self.free = list(self._all)
-        """The empty ones first, then the least recently used."""
+    """Allocates the back end's slots, and fills each with the longest cached prefix."""
 
-    def claim(self, prompt: Sequence[int], adapter: str, cache_owner: CacheOwner) -> Slot:
-        """A free slot that holds the longest known prefix of `prompt`, short of its last token."""
-        label = self._label(prompt[:-1], adapter, cache_owner)
-        self._states.mark_used(label, cache_owner.user, by_request=True)
-        shared = {slot: self._usable(slot.label, label) for slot in self._all}
-        slot = self._continuing(shared, cache_owner.user, may_cut=True) or self.free[0]
-        self._fill(slot, label, shared)
-        slot.users, slot.prefetched = {cache_owner.user}, False
+    def __init__(self, backend: Backend, tiers: CacheTiers, *, can_rewind: bool) -> None:
+        self._backend = backend
+        self._tiers = tiers
+        self._can_rewind = can_rewind
+        self._all = [Slot(index) for index in range(backend.slots)]
+        self.count = backend.slots
+        self.free = list(self._all)
+        """The slots with no running sequence: empty ones first, then least recently used first."""
+
+    def claim(self, prefix: Sequence[int], adapter: str, cache_owner: CacheOwner) -> Slot:
+        """Take a free slot, filled with as much of `prefix` as is cached anywhere."""
+        conversation = cache_owner.user
+        key = self._key(prefix, adapter, cache_owner)
+        self._tiers.mark_used(key, conversation, by_request=True)
+        reusable = {slot: self._reusable(slot.key, key) for slot in self._all}
+        slot = self._slot_to_extend(reusable, conversation, may_truncate=True) or self.free[0]
+        self._fill(slot, key, reusable)
+        slot.conversations = {conversation}
+        slot.prefetched = False
         self.free.remove(slot)
         return slot
 
     def release(self, slot: Slot) -> None:
-        self.free.insert(len(self.free) if slot.tokens else 0, slot)
-        slot.used = time.time()
-        self.changed(slot)
+        if slot.tokens:
+            self.free.append(slot)
+        else:
+            self.free.insert(0, slot)
+        slot.last_used = time.time()
+        self.schedule_save(slot)
 
-    def prepare(
-        self, prefix: Sequence[int], adapter: str, cache_owner: CacheOwner, *, beside: bool
+    def slot_for_prefetch(
+        self, prefix: Sequence[int], adapter: str, cache_owner: CacheOwner, *, keep_current: bool
     ) -> Slot | None:
-        """A free slot in which to read `prefix` ahead, or None if it is held or there is none.
+        """A slot to prefill `prefix` in, which stays free. None if it is cached or none is spare.
 
-        With `beside`, the conversation's present state is still needed.
+        With `keep_current`, the conversation's next turn still needs its current KV cache.
         """
-        label = self._label(prefix, adapter, cache_owner)
-        self._states.mark_used(label, cache_owner.user, by_request=False)
-        shared = {each: self._usable(each.label, label) for each in self._all}
-        if holder := next((each for each in self._all if shared[each] == len(prefix)), None):
-            if len(holder.tokens) == len(prefix):
-                add_user(holder.users, cache_owner.user)
+        conversation = cache_owner.user
+        key = self._key(prefix, adapter, cache_owner)
+        self._tiers.mark_used(key, conversation, by_request=False)
+        reusable = {slot: self._reusable(slot.key, key) for slot in self._all}
+        if holder := next((slot for slot in self._all if reusable[slot] == key.length), None):
+            if len(holder.tokens) == key.length:
+                add_conversation(holder.conversations, conversation)
             return None
-        in_ram = filter(self._states.in_ram, self._states.nearest(label))
-        if any(self._usable(entry.label, label) == len(prefix) for entry in in_ram):
+        in_ram = filter(self._tiers.in_ram, self._tiers.nearest(key))
+        if any(self._reusable(entry.key, key) == key.length for entry in in_ram):
             return None
-        own = self._continuing(shared, cache_owner.user, may_cut=not beside)
-        slot = (
-            own
-            if own and (own.prefetched or cache_owner.user in own.users)
-            else self._spare(beside)
-        )
+        extendable = self._slot_to_extend(reusable, conversation, may_truncate=not keep_current)
+        slot: Slot | None
+        if extendable and (extendable.prefetched or conversation in extendable.conversations):
+            slot = extendable
+        else:
+            slot = self._spare_slot(keep_current)
         if slot is None:
             return None
-        self._fill(slot, label, shared)
-        if slot is not own:
-            slot.prefetched, slot.used = True, time.time() - _SPECULATIVE_AGE_SECONDS
+        self._fill(slot, key, reusable)
+        if slot is not extendable:
+            slot.prefetched = True
+            slot.last_used = time.time() - _PREFETCHED_AGE_SECONDS
             self.free.remove(slot)
             self.free.append(slot)
-        slot.users = {cache_owner.user}
-        self.changed(slot)
+        slot.conversations = {conversation}
+        self.schedule_save(slot)
         return slot
 
-    def cut(self, slot: Slot, keep: int) -> None:
-        del slot.tokens[self._backend.rewind(slot.index, keep) :]
+    def truncate(self, slot: Slot, length: int) -> None:
+        """Keep at most `length` tokens. A model that cannot rewind keeps all or none."""
+        del slot.tokens[self._backend.rewind(slot.index, length) :]
 
-    def changed(self, slot: Slot) -> None:
-        worth_it = self._states.has_disk and len(slot.tokens) >= WORTH_WRITING
-        slot.save_at = time.monotonic() + IDLE_SECONDS if worth_it else math.inf
-
-    def forget(self, user: str) -> None:
+    def forget(self, conversation: str) -> None:
+        """Delete the KV caches that only this conversation used."""
         for slot in list(self.free):
-            if slot.users == {user}:
-                self.cut(slot, 0)
+            if slot.conversations == {conversation}:
+                self.truncate(slot, 0)
                 self.free.remove(slot)
                 self.release(slot)
-            slot.users.discard(user)
-        self._states.forget(user)
+            slot.conversations.discard(conversation)
+        self._tiers.forget(conversation)
+
+    def schedule_save(self, slot: Slot) -> None:
+        """Restart the slot's idle timer, after its tokens have changed."""
+        if self._tiers.has_disk and len(slot.tokens) >= MIN_TOKENS_TO_WRITE:
+            slot.save_at = time.monotonic() + IDLE_SECONDS
+        else:
+            slot.save_at = math.inf
 
     @property
-    def next_save(self) -> float:
-        return min([self._states.retry_at, *(slot.save_at for slot in self.free)])
+    def next_save_at(self) -> float:
+        return min([self._tiers.retry_at, *(slot.save_at for slot in self.free)])
 
-    def save_one_idle(self) -> None:
-        """Call when `next_save` has come."""
+    @property
+    def has_pending_save(self) -> bool:
+        """Whether an idle timer is running, or a postponed write has become due."""
+        if self._tiers.retry_at <= time.monotonic():
+            return True
+        return any(slot.save_at < math.inf for slot in self.free)
+
+    def save_next(self) -> None:
+        """Do the one save that `next_save_at` stood for."""
         now = time.monotonic()
-        if self._states.retry_at <= now:
-            self._states.write_held_back()
-            for each in self.free:
-                self.changed(each)
-        elif slot := next((slot for slot in self.free if slot.save_at <= now), None):
-            slot.save_at = math.inf
-            if self._states.missing(slot.label, len(slot.tokens), on_disk=True) >= WORTH_WRITING:
-                self._stash(slot)
+        if self._tiers.retry_at <= now:
+            self._tiers.retry_postponed_writes()
+            for slot in self.free:
+                self.schedule_save(slot)
+        elif due := next((slot for slot in self.free if slot.save_at <= now), None):
+            due.save_at = math.inf
+            if self._tiers.unsaved_tokens(due.key) >= MIN_TOKENS_TO_WRITE:
+                self._offload(due)
 
     def close(self) -> None:
+        """Save the slots and then the RAM tier to disk, most recently used first, for up to 5 s."""
         deadline = time.monotonic() + _SHUTDOWN_SECONDS
-        for slot in reversed(self.free if self._states.has_disk else []):
-            unsaved = self._states.missing(slot.label, len(slot.tokens), on_disk=True)
-            if unsaved and time.monotonic() < deadline and (entry := self._copy_out(slot)):
-                self._states.write_at_shutdown(entry)
-        self._states.close(deadline)
+        if self._tiers.has_disk:
+            for slot in reversed(self.free):
+                if time.monotonic() >= deadline:
+                    break
+                if self._tiers.unsaved_tokens(slot.key) and (entry := self._copy_out(slot)):
+                    self._tiers.write_at_shutdown(entry)
+        self._tiers.close(deadline)
 
-    def _label(self, tokens: Sequence[int], adapter: str, cache_owner: CacheOwner) -> str:
-        return digest(cache_owner.owner, self._backend.fingerprint(adapter)) + spell(tokens)
+    def _key(self, tokens: Sequence[int], adapter: str, cache_owner: CacheOwner) -> CacheKey:
+        return CacheKey.of(digest(cache_owner.owner, self._backend.fingerprint(adapter)), tokens)
 
-    def _continuing(self, shared: dict[Slot, int], user: str, *, may_cut: bool) -> Slot | None:
-        """The free slot that a prompt goes on from. Sharing a persona with it is not that."""
+    def _reusable(self, cached: CacheKey, wanted: CacheKey) -> int:
+        """How many cached tokens can be reused. A model that cannot rewind needs all or none."""
+        shared = cached.common_prefix(wanted)
+        return shared if self._can_rewind or shared == cached.length else 0
 
-        def goes_on(slot: Slot) -> bool:
-            lost = len(slot.tokens) - shared[slot]
-            is_own = may_cut and slot.users == {user}
-            return shared[slot] > 0 and (not lost or (is_own and lost <= shared[slot]))
+    def _slot_to_extend(
+        self, reusable: dict[Slot, int], conversation: str, *, may_truncate: bool
+    ) -> Slot | None:
+        """The free slot whose tokens the prompt continues. A shared system prompt is not enough."""
 
-        return max(filter(goes_on, self.free), key=shared.__getitem__, default=None)
+        def is_continued(slot: Slot) -> bool:
+            kept = reusable[slot]
+            lost = len(slot.tokens) - kept
+            if kept == 0:
+                return False
+            if lost == 0:
+                return True
+            return may_truncate and slot.conversations == {conversation} and lost <= kept
 
-    def _spare(self, beside: bool) -> Slot | None:
-        """The coldest slot, if taking it loses no state that a request has used."""
-        # The last one was just prepared for this conversation's present state.
-        coldest = sorted(self.free[:-1] if beside else self.free, key=lambda slot: slot.used)
-        for slot in [slot for slot in self.free if not slot.tokens] + (coldest or self.free):
-            if not slot.tokens or slot.prefetched or self._is_safe(slot):
+        return max(filter(is_continued, self.free), key=reusable.__getitem__, default=None)
+
+    def _spare_slot(self, keep_current: bool) -> Slot | None:
+        """The least recently used slot that prefetch can take without losing a used KV cache."""
+        if empty := next((slot for slot in self.free if not slot.tokens), None):
+            return empty
+        candidates = self.free
+        if keep_current and len(candidates) > 1:
+            candidates = candidates[:-1]  # The last holds this conversation's current KV cache.
+        for slot in sorted(candidates, key=lambda slot: slot.last_used):
+            if slot.prefetched or self._back_up(slot):
                 return slot
         return None
 
-    def _is_safe(self, slot: Slot) -> bool:
-        if self._states.has_ram and self._is_worth_keeping(slot, 0):
-            self._stash(slot)
-        return self._states.has_ram and not self._is_worth_keeping(slot, 0)
+    def _back_up(self, slot: Slot) -> bool:
+        """Copy the slot to the tiers if needed. Returns whether overwriting it now loses little."""
+        if not self._tiers.has_ram:
+            return False
+        if self._is_worth_offloading(slot, 0):
+            self._offload(slot)
+        return not self._is_worth_offloading(slot, 0)
 
-    def _usable(self, held: str, label: str) -> int:
-        """A model that cannot rewind can use only a whole prefix."""
-        shared = shared_tokens(held, label)
-        return shared if self._rewinds or KEY_LENGTH + shared == len(held) else 0
-
-    def _fill(self, slot: Slot, label: str, shared: dict[Slot, int]) -> None:
-        """Leave in `slot` the longest prefix of `label` that is worth fetching."""
-        worth: dict[Slot | CacheEntry, float] = {slot: shared[slot]}
-        slot.filled_from = "slot"
-        for entry in self._states.nearest(label):
-            # Putting state back is quicker than taking it out, and quickest from RAM.
-            speed = _COPIED_PER_COMPUTED * (8 if self._states.in_ram(entry) else 2)
-            worth[entry] = self._usable(entry.label, label) - entry.length / speed
+    def _fill(self, slot: Slot, key: CacheKey, reusable: dict[Slot, int]) -> None:
+        """Put into `slot` the cached prefix of `key` that saves the most time."""
+        # A source's gain is the tokens that it spares from prefill, less the cost of the copy.
+        gain: dict[Slot | CacheEntry, float] = {slot: reusable[slot]}
+        for entry in self._tiers.nearest(key):
+            speed = _RAM_LOAD_SPEED if self._tiers.in_ram(entry) else _DISK_LOAD_SPEED
+            gain[entry] = self._reusable(entry.key, key) - entry.key.length / speed
         for other in self._all:
-            worth.setdefault(other, shared[other] - len(other.tokens) / _COPIED_PER_COMPUTED)
-        if self._is_worth_keeping(slot, shared[slot]):
-            self._stash(slot)
-        # State that was saved past a sliding window may turn out not to rewind.
-        for origin in sorted(worth, key=worth.__getitem__, reverse=True):
-            if origin is not slot and worth[origin] > 0:
-                self._fetch(slot, origin)
-            self.cut(slot, shared_tokens(slot.label, label))
+            if other is not slot:
+                gain[other] = reusable[other] - len(other.tokens) / _SLOT_COPY_SPEED
+        if self._is_worth_offloading(slot, reusable[slot]):
+            self._offload(slot)
+        slot.filled_from = "slot"
+        # A KV cache that was saved past a sliding window may fail to rewind. Then try the next.
+        for source in sorted(gain, key=gain.__getitem__, reverse=True):
+            if source is not slot and gain[source] > 0:
+                self._load(slot, source)
+            self.truncate(slot, slot.key.common_prefix(key))
             if slot.tokens:
                 break
-        slot.key = label[:KEY_LENGTH]
+        slot.namespace = key.namespace
 
-    def _is_worth_keeping(self, slot: Slot, staying: int) -> bool:
-        """Whether a copy costs less than computing again what would be lost."""
+    def _is_worth_offloading(self, slot: Slot, kept: int) -> bool:
+        """Whether copying the slot costs less than prefilling again all but `kept` tokens."""
+        if not (self._tiers.has_ram or self._tiers.has_disk):
+            return False
         length = len(slot.tokens)
-        least = max(length / _COPIED_PER_COMPUTED, _FEWEST_KEPT)
-        has_tier = self._states.has_ram or self._states.has_disk
-        return (
-            has_tier
-            and length - staying > least
-            and self._states.missing(slot.label, length) > least
-        )
+        cost = max(length / _SLOT_COPY_SPEED, _MIN_TOKENS_TO_KEEP)
+        return length - kept > cost and self._tiers.uncached_tokens(slot.key) > cost
 
-    def _fetch(self, slot: Slot, origin: Slot | CacheEntry) -> None:
-        entry = origin if isinstance(origin, CacheEntry) else self._stash(origin)
-        if entry is None or (state := self._states.read(entry)) is None:
+    def _load(self, slot: Slot, source: Slot | CacheEntry) -> None:
+        entry = source if isinstance(source, CacheEntry) else self._offload(source)
+        if entry is None or (data := self._tiers.read(entry)) is None:
             return
         try:
-            self._backend.load(slot.index, state)
+            self._backend.load(slot.index, data)
         except Exception as error:
-            log.warning("Saved attention state was refused (%s), and is computed again.", error)
-            self._states.discard(entry)
-            self.cut(slot, 0)
+            log.warning("A saved KV cache was refused (%s), and is computed again.", error)
+            self._tiers.discard(entry)
+            self.truncate(slot, 0)
         else:
-            slot.key, slot.tokens = entry.label[:KEY_LENGTH], [*map(ord, entry.label[KEY_LENGTH:])]
-            if origin is entry:
-                slot.filled_from = "disk" if entry.state is None else "ram"
+            slot.namespace = entry.key.namespace
+            slot.tokens = entry.key.tokens()
+            if source is entry:
+                slot.filled_from = "disk" if entry.data is None else "ram"
 
-    def _stash(self, slot: Slot) -> CacheEntry | None:
+    def _offload(self, slot: Slot) -> CacheEntry | None:
+        """Copy the slot's KV cache to the tiers. The slot keeps it too."""
         if entry := self._copy_out(slot):
-            self._states.keep(entry)
+            self._tiers.add(entry)
         return entry
 
     def _copy_out(self, slot: Slot) -> CacheEntry | None:
         try:
-            state = self._backend.save(slot.index)
+            data = self._backend.save(slot.index)
         except Exception as error:
-            log.warning("Attention state could not be saved: %r", error)
+            log.warning("A KV cache could not be saved: %r", error)
             return None
         return CacheEntry(
-            slot.label, state.nbytes, set(slot.users), slot.used, slot.prefetched, state
+            slot.key, data.nbytes, set(slot.conversations), slot.last_used, slot.prefetched, data
         )

@@ -1,4 +1,4 @@
-"""The tiers below the slots: RAM, then files."""
+"""The KV cache tiers below the slots: RAM, then disk."""
 
 import math
 import time
@@ -7,99 +7,130 @@ from pathlib import Path
 from sessions.backends import hardware
 from sessions.config.settings import EngineSettings
 from sessions.engine.kv_cache.disk import DiskTier
-from sessions.engine.kv_cache.prefix_index import CacheEntry, PrefixIndex, add_user, shared_tokens
+from sessions.engine.kv_cache.key import CacheKey
+from sessions.engine.kv_cache.prefix_index import CacheEntry, PrefixIndex, add_conversation
 
-WORTH_WRITING = 256
-"""Tokens that the disk lacks before a state is written, so that a chat's turns share one write."""
+MIN_TOKENS_TO_WRITE = 256
+"""A KV cache is written once it has this many unsaved tokens, so several turns share one write."""
 
 _MB = 10**6
-_MOST_DEFAULT_RAM = 8000 * _MB
+_MAX_DEFAULT_RAM = 8000 * _MB
 
 
 class CacheTiers:
-    def __init__(self, settings: EngineSettings, folder: Path | None) -> None:
-        default = min(hardware.usable_memory() // 8, _MOST_DEFAULT_RAM)
-        self._ram = PrefixIndex(
-            default if settings.state_ram < 0 else int(settings.state_ram * _MB)
-        )
-        disk, writes = int(settings.state_disk * _MB), int(settings.state_writes * _MB)
-        self._files = DiskTier(folder, disk, writes) if folder else None
-        self.has_ram = self._ram.cap > 0
-        self.has_disk = bool(self._files and disk)
-        self.retry_at = math.inf
-        """When something that the hourly allowance held back can be written."""
+    """Holds the KV caches that were copied out of slots, and decides when they go to disk."""
 
-    def nearest(self, label: str) -> list[CacheEntry]:
-        return self._ram.nearest(label) + (self._files.nearest(label) if self._files else [])
+    def __init__(self, settings: EngineSettings, folder: Path | None) -> None:
+        ram_bytes = int(settings.state_ram * _MB)
+        if settings.state_ram < 0:
+            ram_bytes = min(hardware.usable_memory() // 8, _MAX_DEFAULT_RAM)
+        disk_bytes = int(settings.state_disk * _MB)
+        bytes_per_hour = int(settings.state_writes * _MB)
+        self._ram = PrefixIndex(ram_bytes)
+        # With a capacity of 0, opening the disk tier deletes the files of earlier runs.
+        self._disk = DiskTier(folder, disk_bytes, bytes_per_hour) if folder else None
+        self.has_ram = ram_bytes > 0
+        self.has_disk = self._disk is not None and disk_bytes > 0
+        self.retry_at = math.inf
+        """When to try again the writes that the hourly write budget postponed."""
+
+    def nearest(self, key: CacheKey) -> list[CacheEntry]:
+        """The candidates for reuse from both tiers. See `PrefixIndex.nearest`."""
+        return self._ram.nearest(key) + self._nearest_on_disk(key)
 
     def in_ram(self, entry: CacheEntry) -> bool:
         return entry in self._ram
 
-    def missing(self, label: str, length: int, *, on_disk: bool = False) -> int:
-        """How many of a state's `length` tokens no tier holds, or no file."""
-        entries = (e for e in self.nearest(label) if not (on_disk and self.in_ram(e)))
-        return length - max((shared_tokens(entry.label, label) for entry in entries), default=0)
+    def uncached_tokens(self, key: CacheKey) -> int:
+        """How many of the key's tokens neither tier holds."""
+        return _tokens_beyond(key, self.nearest(key))
+
+    def unsaved_tokens(self, key: CacheKey) -> int:
+        """How many of the key's tokens are not on disk."""
+        return _tokens_beyond(key, self._nearest_on_disk(key))
 
     def read(self, entry: CacheEntry) -> memoryview | None:
-        return self._files.read(entry) if self._files and not self.in_ram(entry) else entry.state
+        if self._disk and not self.in_ram(entry):
+            return self._disk.read(entry)
+        return entry.data
 
-    def mark_used(self, label: str, user: str, *, by_request: bool) -> None:
-        """Of the states that a prompt holds whole, whichever tier it is served from."""
-        for entry in self.nearest(label):
-            shared = shared_tokens(entry.label, label)
-            if shared == entry.length:
-                add_user(entry.users, user)
-            if by_request and shared and (user in entry.users or 2 * shared > entry.length):
-                entry.used, entry.prefetched = time.time(), False
-                if self._files:
-                    self._files.record_use(entry)
+    def mark_used(self, prompt: CacheKey, conversation: str, *, by_request: bool) -> None:
+        """Update the entries that `prompt` starts with, whichever tier ends up serving it.
+
+        Only a request refreshes an entry's place in the eviction order. A prefetch does not.
+        """
+        for entry in self.nearest(prompt):
+            shared = entry.key.common_prefix(prompt)
+            if shared == entry.key.length:
+                add_conversation(entry.conversations, conversation)
+            is_relevant = conversation in entry.conversations or 2 * shared > entry.key.length
+            if by_request and shared and is_relevant:
+                entry.last_used = time.time()
+                entry.prefetched = False
+                if self._disk:
+                    self._disk.record_use(entry)
 
     def discard(self, entry: CacheEntry) -> None:
         if self.in_ram(entry):
             self._ram.remove(entry)
-        elif self._files:
-            self._files.discard(entry)
+        elif self._disk:
+            self._disk.discard(entry)
 
-    def keep(self, entry: CacheEntry) -> None:
-        """Take a state that was copied out of a slot."""
-        if (victims := self._ram.victims_for(entry)) is not None:
-            for victim in {*victims, *self._ram.outdated_by(entry)}:
-                self._ram.remove(victim)
-            self._ram.add(entry)
-        # What has no place in RAM has no later chance.
-        self._offer(entry, WORTH_WRITING if self.in_ram(entry) else 1)
+    def add(self, entry: CacheEntry) -> None:
+        """Keep an entry in RAM if it fits, and write it to disk if that is due."""
+        victims = self._ram.victims_for(entry)
+        if victims is None:  # It will get no later chance, so write even a few new tokens.
+            self._write_if_due(entry, min_tokens=1)
+            return
+        for victim in {*victims, *self._ram.superseded_by(entry)}:
+            self._ram.remove(victim)
+        self._ram.add(entry)
+        self._write_if_due(entry, MIN_TOKENS_TO_WRITE)
 
-    def write_held_back(self) -> None:
+    def retry_postponed_writes(self) -> None:
         self.retry_at = math.inf
         for entry in reversed(list(self._ram)):
-            self._offer(entry, WORTH_WRITING)
+            self._write_if_due(entry, MIN_TOKENS_TO_WRITE)
 
-    def forget(self, user: str) -> None:
+    def forget(self, conversation: str) -> None:
+        """Delete the entries that only this conversation used."""
         for entry in self._ram:
-            entry.users.discard(user)
-            if not entry.users:
+            entry.conversations.discard(conversation)
+            if not entry.conversations:
                 self._ram.remove(entry)
-        if self._files:
-            self._files.forget(user)
+        if self._disk:
+            self._disk.forget(conversation)
+
+    def flush(self) -> None:
+        """Wait for the queued disk writes."""
+        if self._disk:
+            self._disk.flush()
 
     def write_at_shutdown(self, entry: CacheEntry) -> None:
-        """Outside the hourly allowance."""
-        if self._files and self.has_disk and self.missing(entry.label, entry.length, on_disk=True):
-            self._files.write(entry)
-            self._files.wait()
+        """Write synchronously, ignoring the hourly write budget."""
+        if self._disk and self.has_disk and self.unsaved_tokens(entry.key):
+            self._disk.write(entry)
+            self._disk.flush()
 
     def close(self, deadline: float) -> None:
-        """Write what only RAM holds, the most recently used first."""
+        """Until `deadline`, write the entries that only RAM holds, most recently used first."""
         for entry in reversed(list(self._ram)):
             if time.monotonic() < deadline:
                 self.write_at_shutdown(entry)
-        if self._files:
-            self._files.close()
+        if self._disk:
+            self._disk.close()
 
-    def _offer(self, entry: CacheEntry, least: int) -> None:
-        if self._files and self.missing(entry.label, entry.length, on_disk=True) >= least:
-            wait = self._files.seconds_until_writable(entry)
-            if wait:
-                self.retry_at = min(self.retry_at, time.monotonic() + wait)
+    def _nearest_on_disk(self, key: CacheKey) -> list[CacheEntry]:
+        return self._disk.nearest(key) if self._disk else []
+
+    def _write_if_due(self, entry: CacheEntry, min_tokens: int) -> None:
+        if self._disk and self.unsaved_tokens(entry.key) >= min_tokens:
+            delay = self._disk.seconds_until_writable(entry)
+            if delay:
+                self.retry_at = min(self.retry_at, time.monotonic() + delay)
             else:
-                self._files.write(entry)
+                self._disk.write(entry)
+
+
+def _tokens_beyond(key: CacheKey, entries: list[CacheEntry]) -> int:
+    return key.length - max((entry.key.common_prefix(key) for entry in entries), default=0)

@@ -1,4 +1,4 @@
-"""The samplers that need no memory. Each narrows or reshapes one step's candidates."""
+"""The stateless samplers, such as top-p and min-p. Each filters or rescales the candidates."""
 
 import math
 
@@ -10,12 +10,12 @@ from sessions.backends.base import Logits
 Ids = NDArray[np.intp]
 Weights = NDArray[np.float64]
 
-COLDEST = 1e-6
-"""Below this, a temperature is greedy."""
+MIN_TEMPERATURE = 1e-6
+"""A temperature below this means greedy decoding."""
 
 
 def top_indexes(scores: NDArray[np.floating], k: int) -> Ids:
-    """Where the `k` highest scores are, highest first, without sorting the rest."""
+    """The indexes of the `k` highest scores, highest first, without sorting the rest."""
     width = 16 * k
     if scores.size < 8 * width:
         return (-scores).argsort(kind="stable")[:k]
@@ -27,13 +27,13 @@ def top_indexes(scores: NDArray[np.floating], k: int) -> Ids:
 
 
 class Candidates:
-    """The tokens that may still be drawn. `row` holds their logits, among those of all tokens."""
+    """The tokens that may still be sampled, as a selection from `row`, the full row of logits."""
 
     def __init__(self, row: Logits) -> None:
         self.row = row
         self._kept: Ids | slice = slice(None)
         self.ranked = False
-        """Known to be in order, the likeliest first."""
+        """Whether the candidates are known to be sorted, most likely first."""
 
     @property
     def ids(self) -> Ids:
@@ -44,7 +44,7 @@ class Candidates:
         return self.row[self._kept]
 
     def weights(self) -> Weights:
-        """In proportion to the probabilities. The highest is 1."""
+        """Unnormalised probabilities, of which the highest is 1."""
         logits = self.logits
         highest = logits.item(0) if self.ranked else logits.max()
         weights: Weights = np.exp(logits - highest, dtype=np.float64)
@@ -57,8 +57,8 @@ class Candidates:
     def keep(self, chosen: NDArray[np.bool_]) -> None:
         self._kept = chosen.nonzero()[0] if isinstance(self._kept, slice) else self._kept[chosen]
 
-    def reorder(self, places: Ids, *, ranked: bool) -> None:
-        self._kept = places if isinstance(self._kept, slice) else self._kept[places]
+    def reorder(self, positions: Ids, *, ranked: bool) -> None:
+        self._kept = positions if isinstance(self._kept, slice) else self._kept[positions]
         self.ranked = ranked
 
     def keep_best(self, count: int) -> None:
@@ -69,8 +69,8 @@ class Candidates:
         else:
             self.reorder(top_indexes(self.logits, count), ranked=True)
 
-    def divide(self, temperature: float) -> None:
-        if temperature < COLDEST:
+    def apply_temperature(self, temperature: float) -> None:
+        if temperature < MIN_TEMPERATURE:
             self.keep_best(1)
         else:
             logits = self.logits
@@ -86,6 +86,7 @@ def _best_with_mass(weights: Weights, scores: Weights, mass: float) -> Ids:
         sums = weights[best].cumsum()
         if sums[-1] >= wanted or best.size < count:
             return best[: sums.searchsorted(wanted) + 1]
+        # Past a small share of the vocabulary, one full sort is cheaper than more rounds.
         count = count * 4 if count * 512 <= scores.size else scores.size + 1
 
 
@@ -109,6 +110,7 @@ def min_p(candidates: Candidates, share: float) -> None:
 
 
 def top_a(candidates: Candidates, factor: float) -> None:
+    """Keep the tokens with a probability of at least `factor` times the square of the highest."""
     min_p(candidates, max(factor / candidates.weights().sum(), 1e-300))
 
 
@@ -120,9 +122,10 @@ def typical(candidates: Candidates, mass: float) -> None:
 
 
 def tail_free(candidates: Candidates, z: float) -> None:
-    bends = np.abs(np.diff(np.sort(candidates.weights())[::-1], 2)).cumsum()
-    if bends.size and bends.item(-1) > 0:
-        candidates.keep_best(max(int(bends.searchsorted(z * bends.item(-1), "right")), 1))
+    """Cut the tail where the sorted probabilities have used up the share `z` of their curvature."""
+    curvature = np.abs(np.diff(np.sort(candidates.weights())[::-1], 2)).cumsum()
+    if curvature.size and curvature.item(-1) > 0:
+        candidates.keep_best(max(int(curvature.searchsorted(z * curvature.item(-1), "right")), 1))
 
 
 def top_n_sigma(candidates: Candidates, n: float) -> None:
@@ -132,7 +135,7 @@ def top_n_sigma(candidates: Candidates, n: float) -> None:
 
 
 def exclude_top_choices(candidates: Candidates, threshold: float) -> None:
-    """Of the tokens that reach the threshold, only the least likely stays."""
+    """XTC: of the tokens whose probability reaches the threshold, keep only the least likely."""
     probabilities = candidates.probabilities()
     excluded = (probabilities >= threshold) & (probabilities > 0)
     if excluded.sum() > 1:
@@ -141,7 +144,8 @@ def exclude_top_choices(candidates: Candidates, threshold: float) -> None:
 
 
 def dynamic_temperature(candidates: Candidates, low: float, high: float, exponent: float) -> None:
+    """Apply a temperature between `low` and `high` that rises with the normalised entropy."""
     probabilities = candidates.probabilities()
     if probabilities.size > 1:
         share = _surprise_and_entropy(probabilities)[1] / math.log(probabilities.size)
-        candidates.divide(low + (high - low) * max(share, 0.0) ** exponent)
+        candidates.apply_temperature(low + (high - low) * max(share, 0.0) ** exponent)

@@ -1,4 +1,4 @@
-"""The samplers that lower the logits of what has been said before."""
+"""The samplers that penalise repetition: repetition, presence and frequency penalties, and DRY."""
 
 import math
 from collections import Counter
@@ -12,22 +12,34 @@ from sessions.engine.sampling.filters import Ids
 from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 
-_LONGEST_REPEAT = 1024  # A longer one counts as this long.
-_LONGEST_BREAKER, _LONGEST_TAIL = 40, 20  # In bytes and in tokens, as llama.cpp cuts them.
-_HIGHEST_PENALTY = 1e30
+_MAX_REPEAT = 1024  # A longer repeat counts as this long.
+# llama.cpp cuts DRY's sequence breakers to the same lengths.
+_MAX_BREAKER_BYTES = 40
+_MAX_BREAKER_TAIL_TOKENS = 20
+_MAX_PENALTY = 1e30
 
 
 class Penalties:
-    """Lowers the logits of tokens already seen. Control tokens are exempt, or no reply ends."""
+    """The repetition, presence and frequency penalties of one sequence.
+
+    Special and end tokens are exempt. Penalising them would keep replies from ending.
+    """
 
     def __init__(self, params: SamplingParams, tokenizer: Tokenizer, prompt: Sequence[int]):
         self._params = params
         self._exempt = tokenizer.control | tokenizer.end_tokens
         self._tokens = list(prompt)
         span = params.repetition_range
-        counts_matter = span > 0 or params.penalize_prompt
-        self._in_range = Counter(prompt[-max(span, 0) :] if counts_matter else set(prompt))
+        self._in_range: Counter[int]
+        """How often each token occurs within `repetition_range`."""
+        if span > 0:
+            self._in_range = Counter(prompt[-span:])
+        elif params.penalize_prompt:
+            self._in_range = Counter(prompt)
+        else:  # Only membership matters, and a set is quicker to build.
+            self._in_range = Counter(set(prompt))
         self._repeated: Ids | None = None
+        """The ids that the repetition penalty applies to, or None if they must be recomputed."""
         self._in_reply: Counter[int] = Counter()
 
     def add(self, token: int) -> None:
@@ -60,18 +72,18 @@ class Penalties:
 
 
 class Dry:
-    """Lowers the logits of tokens that would go on with a repeat, the more the longer it is."""
+    """The DRY sampler: penalises tokens that would extend a repeat, exponentially in its length."""
 
     def __init__(self, params: SamplingParams, tokenizer: Tokenizer, prompt: Sequence[int]):
         self._params = params
         self._tails = _breakers(tokenizer, tuple(params.dry_sequence_breakers))
         self._exempt = tokenizer.control | tokenizer.end_tokens
-        self._tokens = list(prompt[:-_LONGEST_REPEAT])
+        self._tokens = list(prompt[:-_MAX_REPEAT])
         self._array = np.array(self._tokens, np.intp)
         self._ends = self._lengths = np.empty(0, np.intp)
-        """Where the last tokens stood before, and how many of them in each place."""
+        """For each earlier occurrence of the context's suffix: where it ends, and its length."""
         self._since_breaker = len(self._tokens)
-        for token in prompt[-_LONGEST_REPEAT:]:
+        for token in prompt[-_MAX_REPEAT:]:
             self.add(token)
 
     def add(self, token: int) -> None:
@@ -81,7 +93,7 @@ class Dry:
         self._lengths = runs[self._ends]
         self._array = np.append(self._array, token)
         self._tokens.append(token)
-        recent = self._tokens[-_LONGEST_TAIL - 1 :]
+        recent = self._tokens[-_MAX_BREAKER_TAIL_TOKENS - 1 :]
         is_break = any(
             tuple(recent[at + 1 :]) in self._tails.get(head, ()) for at, head in enumerate(recent)
         )
@@ -89,31 +101,28 @@ class Dry:
 
     def apply(self, logits: Logits) -> None:
         params = self._params
-        start = (
-            max(self._array.size - params.dry_penalty_last_n, 0)
-            if params.dry_penalty_last_n > 0
-            else 0
-        )
-        limit = np.minimum(self._ends - start + 1, min(self._since_breaker, _LONGEST_REPEAT))
+        start = 0
+        if params.dry_penalty_last_n > 0:
+            start = max(self._array.size - params.dry_penalty_last_n, 0)
+        limit = np.minimum(self._ends - start + 1, min(self._since_breaker, _MAX_REPEAT))
         lengths = np.minimum(self._lengths, limit)
         long = (lengths >= max(params.dry_allowed_length, 1)).nonzero()[0]
         long = long[lengths[long].argsort()]  # So that each token's longest repeat wins.
         following = self._array[self._ends[long] + 1]
-        for token, length in dict(
-            zip(following.tolist(), lengths[long].tolist(), strict=True)
-        ).items():
-            if token not in self._exempt and () not in self._tails.get(token, ()):
-                growth = (length - params.dry_allowed_length) * math.log(params.dry_base)
-                logits[token] -= params.dry_multiplier * math.exp(
-                    min(growth, math.log(_HIGHEST_PENALTY))
-                )
+        repeat_lengths = dict(zip(following.tolist(), lengths[long].tolist(), strict=True))
+        for token, length in repeat_lengths.items():
+            is_breaker = () in self._tails.get(token, ())
+            if token not in self._exempt and not is_breaker:
+                exponent = (length - params.dry_allowed_length) * math.log(params.dry_base)
+                exponent = min(exponent, math.log(_MAX_PENALTY))
+                logits[token] -= params.dry_multiplier * math.exp(exponent)
 
 
 @lru_cache(maxsize=8)
 def _breakers(tokenizer: Tokenizer, texts: tuple[str, ...]) -> dict[int, set[tuple[int, ...]]]:
-    """For each token that can start a breaker, the tokens that would complete it."""
+    """For each token that can start a sequence breaker, the token tails that complete it."""
     tails: dict[int, set[tuple[int, ...]]] = {}
-    for text in (text.encode()[:_LONGEST_BREAKER] for text in texts):
+    for text in (text.encode()[:_MAX_BREAKER_BYTES] for text in texts):
         starts = tuple(text[:n] for n in range(1, len(text)))
         rests = [tokenizer.encode_plain(text[len(s) :].decode(errors="ignore")) for s in starts]
         for token, piece in enumerate(tokenizer.pieces):
@@ -121,6 +130,8 @@ def _breakers(tokenizer: Tokenizer, texts: tuple[str, ...]) -> dict[int, set[tup
                 tails.setdefault(token, set()).add(())
             elif piece.endswith(starts):
                 pairs = zip(starts, rests, strict=True)
-                found = {tuple(rest[:_LONGEST_TAIL]) for s, rest in pairs if piece.endswith(s)}
+                found = {
+                    tuple(rest[:_MAX_BREAKER_TAIL_TOKENS]) for s, rest in pairs if piece.endswith(s)
+                }
                 tails.setdefault(token, set()).update(found)
     return tails

@@ -1,4 +1,4 @@
-"""From logits to a token: the bias, a constraint, then the samplers that are on, in order."""
+"""Sampling a token: the logit bias, the constraint's mask, the enabled samplers, then the draw."""
 
 import math
 import random
@@ -18,12 +18,12 @@ from sessions.tokenizer import Tokenizer
 Mask = NDArray[np.bool_]
 Step = Callable[[Candidates], None]
 
-_MEMORIES: dict[str, type[Penalties | Dry]] = {"penalties": Penalties, "dry": Dry}
+_PENALTIES: dict[str, type[Penalties | Dry]] = {"penalties": Penalties, "dry": Dry}
 _ZIPF_SAMPLE = 100  # The likeliest tokens, from which Mirostat 1 estimates the distribution.
 
 
 class Sampler:
-    """Picks one reply's tokens. A seed fixes all its random numbers."""
+    """Samples one sequence's tokens, with its own random generator and penalty state."""
 
     def __init__(
         self,
@@ -33,16 +33,21 @@ class Sampler:
         entropy: str | None = None,
         index: int = 0,
     ):
-        self._params = params = params
+        self._params = params
         seed = entropy if params.seed == -1 else str(params.seed)
         self._random = random.Random(f"{seed} {index}" if seed and index else seed)
         order = params.samplers_in_use()
-        self._memories = {
-            n: kind(params, tokenizer, prompt) for n, kind in _MEMORIES.items() if n in order
+        self._penalties = {
+            name: kind(params, tokenizer, prompt)
+            for name, kind in _PENALTIES.items()
+            if name in order
         }
-        self._most_surprise = 2 * params.mirostat_tau
+        self._max_surprise = 2 * params.mirostat_tau
         self._steps = self._steps_for(order)
-        bias = {t: -np.inf if b is False else b for t, b in params.logit_bias.items()}
+        bias = {
+            token: -np.inf if value is False else value
+            for token, value in params.logit_bias.items()
+        }
         if params.ignore_eos:
             bias |= dict.fromkeys(tokenizer.end_tokens, -np.inf)
         self._biased = np.fromiter(bias, np.intp)
@@ -66,20 +71,22 @@ class Sampler:
         return candidates
 
     def draw(self, candidates: Candidates) -> int:
+        """Sample a token by inverting the cumulative distribution, and record it."""
         sums = candidates.weights().cumsum()
         chance = self._random.random() ** math.exp(-self._params.skew)
-        below_all = math.nextafter(sums.item(-1), 0)
-        token = candidates.ids.item(sums.searchsorted(chance * below_all, "right"))
+        just_below_total = math.nextafter(sums.item(-1), 0)
+        token = candidates.ids.item(sums.searchsorted(chance * just_below_total, "right"))
         self.accept(token, candidates)
         return token
 
     def accept(self, token: int, candidates: Candidates) -> None:
+        """Update the penalties and Mirostat's target with a sampled token."""
         params = self._params
-        for memory in self._memories.values():
-            memory.add(token)
+        for penalty in self._penalties.values():
+            penalty.add(token)
         if params.mirostat:
             surprise = -math.log2(candidates.probabilities()[candidates.ids == token].item())
-            self._most_surprise -= params.mirostat_eta * (surprise - params.mirostat_tau)
+            self._max_surprise -= params.mirostat_eta * (surprise - params.mirostat_tau)
 
     def _steps_for(self, order: list[str]) -> list[Step]:
         params = self._params
@@ -92,39 +99,37 @@ class Sampler:
             "tfs_z": lambda c: filters.tail_free(c, params.tfs_z),
             "typ_p": lambda c: filters.typical(c, params.typical),
             "top_n_sigma": lambda c: filters.top_n_sigma(c, params.top_n_sigma),
-            "xtc": self._sometimes_exclude,
-            "mirostat": self._zipf_cut if params.mirostat == 1 else self._surprise_cut,
-            "skew": lambda c: c.keep_best(c.row.size),  # It needs them ranked.
-            **{name: _lowering(memory) for name, memory in self._memories.items()},
+            "xtc": self._xtc,
+            "mirostat": self._mirostat_v1 if params.mirostat == 1 else self._mirostat_v2,
+            "skew": lambda c: c.keep_best(c.row.size),  # Skew needs the candidates sorted.
+            **{name: _penalty_step(penalty) for name, penalty in self._penalties.items()},
         }
-        # A plain temperature keeps the ranking, so top-k may go first and spare it most tokens.
-        at = order.index("top_k") if "top_k" in order else 0
-        if (
-            at
-            and order[at - 1] == "temperature"
-            and params.temperature
-            and not params.dynatemp_range
-        ):
-            order[at - 1 : at + 1] = "top_k", "temperature"
-        order += ["temperature", "mirostat"] * bool(params.mirostat) + ["skew"] * bool(params.skew)
+        # A fixed temperature keeps the ranking, so top-k can run first and leave it less to scale.
+        if "top_k" in order and params.temperature and not params.dynatemp_range:
+            at = order.index("top_k")
+            if at > 0 and order[at - 1] == "temperature":
+                order[at - 1 : at + 1] = ["top_k", "temperature"]
+        if params.mirostat:
+            order += ["temperature", "mirostat"]
+        if params.skew:
+            order.append("skew")
         return [steps[name] for name in order]
 
     def _apply_temperature(self, candidates: Candidates) -> None:
         params = self._params
         if params.dynatemp_range and not params.mirostat:
-            low, high = (
-                max(params.temperature - params.dynatemp_range, 0),
-                params.temperature + params.dynatemp_range,
-            )
+            low = max(params.temperature - params.dynatemp_range, 0)
+            high = params.temperature + params.dynatemp_range
             filters.dynamic_temperature(candidates, low, high, params.dynatemp_exponent)
         else:
-            candidates.divide(params.temperature)
+            candidates.apply_temperature(params.temperature)
 
-    def _sometimes_exclude(self, candidates: Candidates) -> None:
+    def _xtc(self, candidates: Candidates) -> None:
         if self._random.random() < self._params.xtc_probability:
             filters.exclude_top_choices(candidates, self._params.xtc_threshold)
 
-    def _zipf_cut(self, candidates: Candidates) -> None:
+    def _mirostat_v1(self, candidates: Candidates) -> None:
+        """Estimate the Zipf exponent `s`, and keep the top-k that meets the target surprise."""
         logits = candidates.logits
         best = logits[filters.top_indexes(logits, _ZIPF_SAMPLE)].astype(np.float64)
         best = best[best > -np.inf]
@@ -132,19 +137,20 @@ class Sampler:
         with np.errstate(all="ignore"):  # A flat or a tiny distribution gives no estimate.
             s = (steps * -np.diff(best)).sum() / (steps * steps).sum()
             share = (s - 1) / (1 - np.float64(candidates.row.size) ** (1 - s))
-            count = (share * np.exp2(self._most_surprise)) ** (1 / s)
+            count = (share * np.exp2(self._max_surprise)) ** (1 / s)
         if count < logits.size:
             candidates.keep_best(max(int(count), 1))
 
-    def _surprise_cut(self, candidates: Candidates) -> None:
+    def _mirostat_v2(self, candidates: Candidates) -> None:
+        """Drop the tokens whose surprise exceeds the current maximum."""
         weights = candidates.weights()
-        least = weights.sum() * 2 ** -min(max(self._most_surprise, 0), 1000)
+        least = weights.sum() * 2 ** -min(max(self._max_surprise, 0), 1000)
         candidates.keep(weights >= min(least, 1))
 
 
-def _lowering(memory: Penalties | Dry) -> Step:
+def _penalty_step(penalty: Penalties | Dry) -> Step:
     def step(candidates: Candidates) -> None:
-        memory.apply(candidates.row)
+        penalty.apply(candidates.row)
         candidates.ranked = False
 
     return step

@@ -1,38 +1,36 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sessions.engine.kv_cache.prefix_index import (
-    KEY_LENGTH,
-    CacheEntry,
-    PrefixIndex,
-    shared_tokens,
-    spell,
-)
+from sessions.engine.kv_cache.key import CacheKey
+from sessions.engine.kv_cache.prefix_index import CacheEntry, PrefixIndex
 
-LABELS = st.builds(
-    lambda key, tokens: key * KEY_LENGTH + spell(tokens),
+KEYS = st.builds(
+    CacheKey.of,
     st.sampled_from("ab"),
     st.lists(st.sampled_from([0, 1, 0xD83D, 0xDE00, 262_143]), min_size=1, max_size=6),
 )
 
 
-@given(st.lists(LABELS, max_size=30), LABELS)
-def test_the_nearest_entries_hold_the_best_match_and_the_longest_whole_prefix(labels, label):
-    index = PrefixIndex(cap=100)
-    for each in labels:
-        index.add(CacheEntry(each, 1))
-    nearest = [entry.label for entry in index.nearest(label)]
-    for each in labels:
-        same = max(n for n in range(len(each) + 1) if each[:n] == label[:n])
-        assert shared_tokens(each, label) == max(same - KEY_LENGTH, 0)
+@given(KEYS, KEYS)
+def test_the_common_prefix_counts_equal_leading_tokens_within_a_namespace(one, other):
+    same = max(n for n in range(one.length + 1) if one.tokens()[:n] == other.tokens()[:n])
+    assert one.common_prefix(other) == (same if one.namespace == other.namespace else 0)
+
+
+@given(st.lists(KEYS, max_size=30), KEYS)
+def test_the_nearest_entries_hold_the_best_match_and_the_longest_whole_prefix(keys, wanted):
+    index = PrefixIndex(capacity=100)
+    for key in keys:
+        index.add(CacheEntry(key, 1))
 
     def best(among):
-        whole = (len(each) for each in among if label.startswith(each))
-        return max((shared_tokens(e, label) for e in among), default=0), max(whole, default=0)
+        shared = [key.common_prefix(wanted) for key in among]
+        whole = [key.length for key in among if key.common_prefix(wanted) == key.length]
+        return max(shared, default=0), max(whole, default=0)
 
-    assert best(nearest) == best(labels)
+    assert best([entry.key for entry in index.nearest(wanted)]) == best(keys)
 
 
 def test_each_token_is_one_character_even_among_the_surrogates():
     tokens = [0, 0xD83D, 0xDE00, 262_143]
-    assert [*map(ord, spell(tokens))] == tokens
+    assert CacheKey.of("a", tokens).tokens() == tokens

@@ -1,18 +1,21 @@
-"""State that moves between slots, RAM and files. The scripted state is 1 kB for each token."""
+"""KV caches moving between slots, RAM and disk. The scripted one takes 1 kB for each token."""
 
 import errno
 import math
 import random
 import shutil
 import stat
+import struct
 import time
+import zlib
 
 import pytest
 
 from sessions.engine.base import CacheOwner
 from sessions.engine.cancellation import Cancellation
 from sessions.engine.kv_cache import disk
-from sessions.engine.kv_cache.tiers import WORTH_WRITING
+from sessions.engine.kv_cache.tiers import MIN_TOKENS_TO_WRITE
+from sessions.hashing import digest
 from tests.support.engine import cold, result, settle, submit
 from tests.support.scripted import ScriptedBackend
 from tests.support.server import eventually
@@ -89,14 +92,27 @@ def test_after_a_restart_only_the_new_turn_is_computed(start, files, length):
     assert [computed(engine, text(name, length) + b"more", name) for name in "abc"] == [4] * 3
 
 
+def test_a_file_in_the_released_format_is_used(start, tmp_path):
+    backend = ScriptedBackend()
+    backend._cells[0] = list(text("a"))
+    data = bytes(backend.save(0))
+    key = (digest("", backend.fingerprint()) + text("a").decode()).encode("utf-32-le")
+    header = struct.pack(
+        "<16sQQI", b"sessions-state-1", len(key), len(data), zlib.crc32(key + data)
+    )
+    (tmp_path / "state").mkdir()
+    (tmp_path / "state" / "any-name.state").write_bytes(header + key + data)
+    assert computed(start(ScriptedBackend()), text("a") + b"more", "a") == 4
+
+
 def test_a_busy_chat_writes_rarely_and_a_crash_loses_little(start, files, writes):
     engine = start(ScriptedBackend())
     for length in range(40, 2001, 40):
         computed(engine, text("a", length), "a")
         settle(engine)
-    assert len(writes) <= 2000 // WORTH_WRITING and len(files()) == 1
+    assert len(writes) <= 2000 // MIN_TOKENS_TO_WRITE and len(files()) == 1
     after_a_crash = start(ScriptedBackend())
-    assert computed(after_a_crash, text("a", 2001), "a") <= WORTH_WRITING
+    assert computed(after_a_crash, text("a", 2001), "a") <= MIN_TOKENS_TO_WRITE
 
 
 def test_an_idle_conversation_is_saved_while_another_generates(start, files):
@@ -115,8 +131,7 @@ def test_writes_keep_to_the_hourly_allowance_and_catch_up_later(start, files, wr
     settle(engine)
     assert len(writes) == 3 and sum(writes) <= 10**6
     monkeypatch.setattr(disk, "_HOUR", 0)
-    engine._slots._states.retry_at = 0
-    settle(engine)
+    engine._tiers.retry_at = 0
     settle(engine)
     assert len(files()) == 5
 
@@ -128,7 +143,7 @@ def test_fifty_conversations_of_a_megabyte_stay_under_the_caps_and_all_answer(st
         computed(engine, text("hot", 1000), "hot")
         settle(engine)
         assert sum(path.stat().st_size for path in files()) <= 10**7
-        assert engine._slots._states._ram.size <= 3 * 10**6
+        assert engine._tiers._ram.size <= 3 * 10**6
     engine.close()
     engine = start(ScriptedBackend(), state_disk=5)
     assert sum(path.stat().st_size for path in files()) <= 5 * 10**6
@@ -137,12 +152,11 @@ def test_fifty_conversations_of_a_megabyte_stay_under_the_caps_and_all_answer(st
 
 
 def test_a_small_disk_ends_up_with_the_hottest_and_is_then_left_alone(start, writes, monkeypatch):
-    monkeypatch.setattr(disk, "_MOST_QUEUED_BYTES", 0)
+    monkeypatch.setattr(disk, "_MAX_QUEUED_BYTES", 0)
     engine = start(ScriptedBackend(), state_disk=1.35)
     for n in range(12):
         computed(engine, text(n, 300 if n % 2 else 200), str(n))
-    states = engine._slots._states
-    eventually(lambda: settle(engine) or states.retry_at == math.inf)
+    eventually(lambda: settle(engine) or engine._tiers.retry_at == math.inf)
     engine.close()
     assert len(writes) <= 12
     engine = start(ScriptedBackend(), state_disk=1.35)
