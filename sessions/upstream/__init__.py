@@ -1,1 +1,1 @@
-"""Generation by another server, vLLM or llama-server, with token ids going both ways."""
+"""The engine that forwards token ids to an upstream server, vLLM or llama-server."""

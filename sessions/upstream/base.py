@@ -1,4 +1,4 @@
-"""What each kind of upstream has to say in its own words, and what they share."""
+"""The `UpstreamApi` interface, and the helpers that its implementations share."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,43 +12,46 @@ from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 from sessions.upstream.http import Json, UpstreamConnection
 
-_SEEDS = 2**31  # What both servers take.
+_SEEDS = 2**31  # Both servers accept the seeds below this.
 
 Sampled = tuple[int, Sequence[TokenLogprob]]
-"""A token, and the scores that come with it."""
+"""A token with its logprobs, if requested. Under `echo`, the prompt's precede the first token's."""
 
 
 @dataclass
 class Report:
-    """What the upstream says beside the tokens."""
+    """What the upstream reports about a completion, apart from its tokens."""
 
     cached_tokens: int = 0
     reason: FinishReason | None = None
 
 
 class UpstreamApi(Protocol):
+    """Translates requests and responses for one kind of upstream server."""
+
     name: str
     path: str
-    """Where completions are asked for."""
+    """The URL path of its completion endpoint."""
     context: int
     adapters: frozenset[str]
-    keeps_branches: bool
-    """Reading one prompt does not displace another that starts alike."""
+    caches_branches: bool
+    """Whether it keeps the KV caches of two prompts that share a prefix."""
+    max_top_logprobs: int
+    """How many top logprobs to ask for when more are better."""
 
-    def tokenize(self, link: UpstreamConnection, text: str) -> list[int]: ...
+    def tokenize(self, connection: UpstreamConnection, text: str) -> list[int]: ...
 
     def body(self, request: Request, index: int) -> Json:
-        """For one of the `n` completions. Raises `Unsupported`."""
+        """The request body for one of the `n` completions. Raises `Unsupported`."""
 
     def read(self, events: Iterator[Json], request: Request, report: Report) -> Iterator[Sampled]:
-        """`report` is filled in as early as it can be, as the caller may stop at any token."""
+        """Parse the response. Fills `report` early, because the caller may stop at any token."""
 
 
-def refuse(server: str, params: SamplingParams, **lacking: object) -> None:
-    """Each keyword is a field, with whether the request uses it in a way that `server` lacks."""
-    for field, is_used in (
-        {"token_healing": params.token_healing, "skew": params.skew} | lacking
-    ).items():
+def reject_unsupported(server: str, params: SamplingParams, **uses: object) -> None:
+    """Each keyword names a field that `server` lacks, and is true if the request uses it."""
+    never_supported = {"token_healing": params.token_healing, "skew": params.skew}
+    for field, is_used in (never_supported | uses).items():
         if is_used:
             raise unsupported(server, field, "cannot do that. Leave it out")
     if params.ignore_eos and params.constraint:
@@ -60,6 +63,7 @@ def unsupported(server: str, field: str, problem: str) -> Unsupported:
 
 
 def seed_of(request: Request, index: int) -> int | None:
+    """A seed in the upstream's range that differs for each completion, or None for random."""
     seed = request.params.seed
     if 0 <= seed < _SEEDS and not index:
         return seed
@@ -68,7 +72,7 @@ def seed_of(request: Request, index: int) -> int | None:
 
 
 def constraint_of(params: SamplingParams) -> Any:
-    """The constraint's value, without what only llguidance reads or forgives."""
+    """The constraint's value, without the options, BOM and CRLF that only llguidance accepts."""
     if params.json_schema != "":
         return {key: value for key, value in params.json_schema.items() if key != "x-guidance"}
     if params.constraint == "grammar":
@@ -76,15 +80,19 @@ def constraint_of(params: SamplingParams) -> Any:
     return params.regex or list(params.choices)
 
 
-def scored(
+def token_logprob(
     token: int,
     logprob: float,
-    rivals: Iterable[tuple[int, float]],
+    top_logprobs: Iterable[tuple[int, float]],
     params: SamplingParams,
-    of: Tokenizer,
+    tokenizer: Tokenizer,
 ) -> TokenLogprob:
-    best = sorted(rivals, key=lambda rival: -rival[1])[: params.logprobs]
-    top = [TopLogprob(id=id, token=of.text_of(id), logprob=max(p, IMPOSSIBLE)) for id, p in best]
+    """Build our form from the upstream's (id, logprob) pairs, keeping `params.logprobs` of them."""
+    best = sorted(top_logprobs, key=lambda pair: pair[1], reverse=True)[: params.logprobs]
+    top = [
+        TopLogprob(id=id, token=tokenizer.text_of(id), logprob=max(value, IMPOSSIBLE))
+        for id, value in best
+    ]
     return TokenLogprob(
-        id=token, token=of.text_of(token), logprob=max(logprob, IMPOSSIBLE), top=top
+        id=token, token=tokenizer.text_of(token), logprob=max(logprob, IMPOSSIBLE), top=top
     )

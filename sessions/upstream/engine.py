@@ -1,4 +1,4 @@
-"""The generator that hands its work to the upstream."""
+"""The upstream engine: request threads, health checks and shutdown."""
 
 import logging
 import math
@@ -8,7 +8,6 @@ from contextlib import ExitStack
 
 from sessions.config.settings import UpstreamSettings
 from sessions.engine.base import CacheOwner, EventStream, ModelInfo, PrefixHint, Request, stopping
-from sessions.engine.cancellation import CancelReason
 from sessions.errors import RetryableStartError, SessionsError, StartError, UpstreamFailed
 from sessions.tokenizer import Tokenizer
 from sessions.upstream.handshake import Handshake
@@ -20,13 +19,18 @@ from sessions.upstream.request import UpstreamRequest
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.05
-_HEALTH_PERIOD, _HEALTH_SECONDS = 1, 10
-_CHILD_START_SECONDS = 3600  # It may have a model to download.
-_OLD_CHILD_SECONDS = 6
+_HEALTH_PERIOD_SECONDS = 1
+_HEALTH_TIMEOUT_SECONDS = 10
+_CHILD_START_SECONDS = 3600  # The server may first have to download a model.
+_FREE_PORT_SECONDS = 6
 
 
 class UpstreamEngine:
-    """Each completion has a thread. One more looks after them, and one asks for health."""
+    """The `Engine` that generates on vLLM or llama-server.
+
+    Each completion has a thread. A monitor thread polls their cancellations and starts prefetches,
+    and a health thread polls the upstream. Nothing queues here: the upstream orders the requests.
+    """
 
     def __init__(self, tokenizer: Tokenizer, settings: UpstreamSettings) -> None:
         """Returns once the upstream can generate."""
@@ -34,69 +38,77 @@ class UpstreamEngine:
         self._child: UpstreamProcess | None = None
         with ExitStack() as undo:
             if settings.upstream_command:
-                self._wait_for_vacancy()
+                self._wait_for_free_port()
                 self._child = UpstreamProcess(settings)
                 undo.callback(self._child.close)
-            self._remote = remote = self._meet(tokenizer)
+            self._handshake = handshake = self._connect(tokenizer)
             undo.pop_all()
         self.model = ModelInfo(
             kind="upstream",
             tokenizer=tokenizer,
-            context=remote.context,
-            adapters=remote.adapters,
+            context=handshake.context,
+            adapters=handshake.adapters,
             heals=False,
         )
-        adapters = ", ".join(sorted(remote.adapters)) or "none"
-        facts = remote.name, settings.upstream, remote.context, adapters
-        log.info("Upstream: %s at %s. Context: %d tokens. Adapters: %s.", *facts)
+        adapters = ", ".join(sorted(handshake.adapters)) or "none"
+        log.info(
+            "Upstream: %s at %s. Context: %d tokens. Adapters: %s.",
+            handshake.name,
+            settings.upstream,
+            handshake.context,
+            adapters,
+        )
         self.failure: Exception | None = None
         self.outage: str | None = None
-        self._deadline, self._ticked = math.inf, time.monotonic()
-        self._jobs: set[UpstreamRequest] = set()
+        self._stop_at = math.inf
+        self._ticked_at = time.monotonic()
+        self._completions: set[UpstreamRequest] = set()
         self._lock = threading.Lock()
-        self._ahead = UpstreamPrefetcher(remote, settings)
-        self._thread = threading.Thread(target=self._supervise, name="upstream", daemon=True)
+        self._prefetcher = UpstreamPrefetcher(handshake, settings)
+        self._thread = threading.Thread(target=self._monitor, name="upstream", daemon=True)
         self._thread.start()
         threading.Thread(target=self._watch_health, name="health", daemon=True).start()
 
     @property
     def accepting(self) -> bool:
-        return self._deadline == math.inf
+        return self._stop_at == math.inf
 
     @property
     def generating(self) -> int:
-        return len(self._jobs)
+        return len(self._completions)
 
     def is_stuck(self, seconds: float) -> bool:
-        """An upstream that hangs is an outage, which no restart of this service mends."""
-        return time.monotonic() - self._ticked > seconds
+        """Covers only the monitor thread. Restarting this service would not fix a hung upstream."""
+        return time.monotonic() - self._ticked_at > seconds
 
     def submit(self, request: Request) -> EventStream:
-        stream = EventStream(count := request.params.n)
-        for job in [
-            UpstreamRequest(request, n, stream, self.model, self._settings) for n in range(count)
-        ]:
-            with self._lock:
-                if not self.accepting:
-                    request.cancellation.cancel(CancelReason.ABANDONED)
-                    raise stopping()
-                threading.Thread(target=self._run, args=(job,), daemon=True).start()
-                self._jobs.add(job)
+        stream = EventStream(request.params.n)
+        completions = [
+            UpstreamRequest(request, index, stream, self.model, self._settings)
+            for index in range(request.params.n)
+        ]
+        with self._lock:
+            in_grace_period = time.monotonic() < self._stop_at
+            if not (self.accepting or (request.is_continuation and in_grace_period)):
+                raise stopping()
+            for completion in completions:
+                threading.Thread(target=self._run, args=(completion,), daemon=True).start()
+                self._completions.add(completion)
         return stream
 
     def prefetch(self, cache_owner: CacheOwner, hint: PrefixHint) -> None:
         if self._settings.read_ahead:
-            self._ahead.prefetch(cache_owner, hint)
+            self._prefetcher.add(cache_owner, hint)
 
     def forget(self, cache_owner: CacheOwner) -> None:
-        """What the upstream has cached stays until it is displaced."""
-        self._ahead.drop(cache_owner)
-        for job in self._running():
-            if job.request.cache_owner == cache_owner:
-                job.cut()
+        """The upstream's own KV cache cannot be deleted, and stays until it is evicted."""
+        self._prefetcher.drop(cache_owner)
+        for completion in self._running():
+            if completion.request.cache_owner == cache_owner:
+                completion.abort()
 
     def stop(self, grace_seconds: float = 0) -> None:
-        self._deadline = min(self._deadline, time.monotonic() + grace_seconds)
+        self._stop_at = min(self._stop_at, time.monotonic() + grace_seconds)
 
     def wait(self, seconds: float | None = None) -> bool:
         self._thread.join(seconds)
@@ -108,59 +120,64 @@ class UpstreamEngine:
 
     def _running(self) -> list[UpstreamRequest]:
         with self._lock:
-            return list(self._jobs)
+            return list(self._completions)
 
-    def _run(self, job: UpstreamRequest) -> None:
+    def _run(self, completion: UpstreamRequest) -> None:
         try:
-            with self._ahead.giving_way(job.request.cache_owner, job.link.is_cut):
-                job.run(self._remote)
+            with self._prefetcher.paused(
+                completion.request.cache_owner, completion.connection.aborted
+            ):
+                completion.run(self._handshake)
         finally:
             with self._lock:
-                self._jobs.remove(job)
+                self._completions.remove(completion)
 
-    def _supervise(self) -> None:
+    def _monitor(self) -> None:
         try:
-            while self.accepting or (self._running() and time.monotonic() < self._deadline):
+            while time.monotonic() < self._stop_at:
                 self._tick()
                 time.sleep(_TICK_SECONDS)
         except Exception as error:
-            self.failure, self._deadline = error, 0
-        for job in self._running():
-            job.cut(stopping())
-        self._ahead.close()
+            self.failure = error
+            self._stop_at = 0
+        for completion in self._running():
+            completion.abort(stopping())
+        self._prefetcher.close()
         if self._child:
             self._child.close()
 
     def _tick(self) -> None:
-        self._ticked = time.monotonic()
+        self._ticked_at = time.monotonic()
         if self._child and (ended := self._child.end_message()):
             raise UpstreamFailed(ended)
-        for job in self._running():
-            if job.unwanted:
-                job.cut()
+        for completion in self._running():
+            if completion.request.cancellation.poll():
+                completion.abort()
         if self.accepting and not self.outage:
-            self._ahead.start_if_idle()
+            self._prefetcher.start_if_idle()
 
     def _watch_health(self) -> None:
-        while not self.wait(_HEALTH_PERIOD):
+        while not self.wait(_HEALTH_PERIOD_SECONDS):
             outage = None
             try:
-                UpstreamConnection(self._settings, seconds=_HEALTH_SECONDS).check_health()
-                self._remote.translation(UpstreamConnection(self._settings))
+                UpstreamConnection(self._settings, seconds=_HEALTH_TIMEOUT_SECONDS).check_health()
+                self._handshake.api(UpstreamConnection(self._settings))
             except SessionsError as error:
-                self._remote.doubt()
+                self._handshake.invalidate()
                 outage = str(error)
             if outage != self.outage and self.accepting:
                 log.warning("%s", outage or "The upstream is back.")
             self.outage = outage
 
-    def _meet(self, tokenizer: Tokenizer) -> Handshake:
+    def _connect(self, tokenizer: Tokenizer) -> Handshake:
+        """Wait for the upstream to be healthy, and check that it serves our model."""
         settings = self._settings
-        patience = _CHILD_START_SECONDS if self._child else settings.upstream_retry
-        deadline, has_said = time.monotonic() + patience, False
+        timeout = _CHILD_START_SECONDS if self._child else settings.upstream_retry
+        deadline = time.monotonic() + timeout
+        has_logged = False
         while True:
             try:
-                UpstreamConnection(settings, seconds=_HEALTH_SECONDS).check_health()
+                UpstreamConnection(settings, seconds=_HEALTH_TIMEOUT_SECONDS).check_health()
                 return Handshake(UpstreamConnection(settings), tokenizer, settings.length)
             except Outage as outage:
                 if self._child and (ended := self._child.end_message()):
@@ -171,15 +188,15 @@ class UpstreamEngine:
                     ) from None
             except SessionsError as error:
                 raise StartError(f"At {settings.upstream}: {error}") from None
-            if not has_said:
+            if not has_logged:
                 log.info("Waiting for the upstream at %s.", settings.upstream)
-            has_said = True
+            has_logged = True
             time.sleep(2 * _TICK_SECONDS)
 
-    def _wait_for_vacancy(self) -> None:
-        """Or another server would be taken for the child. The last run's may still be ending."""
-        deadline = time.monotonic() + _OLD_CHILD_SECONDS
-        while UpstreamConnection(self._settings).is_answered():
+    def _wait_for_free_port(self) -> None:
+        """Wait until the port is free, so that an old server is not mistaken for our child."""
+        deadline = time.monotonic() + _FREE_PORT_SECONDS
+        while UpstreamConnection(self._settings).is_listening():
             if time.monotonic() > deadline:
                 raise RetryableStartError(
                     f"Something listens at {self._settings.upstream} already. "

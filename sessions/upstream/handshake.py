@@ -1,4 +1,4 @@
-"""Which server the upstream is, and whether it serves our model."""
+"""Finding out which server the upstream is, and checking that it serves our model."""
 
 import logging
 
@@ -15,40 +15,43 @@ _PROBE = (
     "The quick brown fox doesn't jump: it pays $1234.56, twice.\n\n"
     "def f(x):\n\treturn [x ** 2]  # Zwölf Boxkämpfer, привет, 你好世界 🙂"
 )
-_MOST_MARKUP = 32
+_MAX_SPECIAL_TOKENS = 32
 
 
 class Handshake:
-    """Checked at the start and after each outage, as what comes back may be another model."""
+    """Checks the upstream at the start and after each outage, as its model may have changed."""
 
-    def __init__(self, link: UpstreamConnection, tokenizer: Tokenizer, length: int) -> None:
-        """`length` is the context that the settings ask for, or 0."""
-        self._tokenizer, self.context = tokenizer, length
+    def __init__(self, connection: UpstreamConnection, tokenizer: Tokenizer, length: int) -> None:
+        """`length` is the context length from the settings, or 0 for the upstream's."""
+        self._tokenizer = tokenizer
+        self.context = length
         self.adapters: frozenset[str] = frozenset()
         self._has_warned = False
-        first = self._identify(link)
+        first = self._identify(connection)
         self._checked: UpstreamApi | None = first
-        self.name, self.context = first.name, length or first.context
+        self.name = first.name
+        self.context = length or first.context
         self.adapters = first.adapters
 
-    def translation(self, link: UpstreamConnection) -> UpstreamApi:
-        checked = self._checked = self._checked or self._identify(link)
+    def api(self, connection: UpstreamConnection) -> UpstreamApi:
+        """The upstream's API. After `invalidate`, this repeats the checks first."""
+        checked = self._checked = self._checked or self._identify(connection)
         return checked
 
-    def doubt(self) -> None:
+    def invalidate(self) -> None:
         self._checked = None
 
-    def _identify(self, link: UpstreamConnection) -> UpstreamApi:
+    def _identify(self, connection: UpstreamConnection) -> UpstreamApi:
         server: UpstreamApi
         try:
-            models = link.call("/v1/models")["data"]
+            models = connection.call("/v1/models")["data"]
             if models[0]["owned_by"] == "llamacpp":
-                server = LlamaServer(link, self._tokenizer)
+                server = LlamaServer(connection, self._tokenizer)
             elif models[0]["owned_by"] == "vllm":
                 server = Vllm(models, self._tokenizer)
             else:
                 raise ValueError
-            self._compare_tokens(server, link)
+            self._compare_tokens(server, connection)
         except (LookupError, TypeError, ValueError, AttributeError, StopIteration, Unsupported):
             raise UpstreamFailed(
                 "The upstream is neither vLLM nor a llama-server with one model. Check --upstream."
@@ -62,20 +65,24 @@ class Handshake:
             raise UpstreamFailed(f"The upstream no longer has the adapter {min(lost)}.")
         return server
 
-    def _compare_tokens(self, server: UpstreamApi, link: UpstreamConnection) -> None:
-        """Ids have to mean the same to both. Where text is cut is ours to say."""
-        tokenizer, template = self._tokenizer, self._tokenizer.chat_template or ""
-        named = (t for t in sorted(tokenizer.control) if tokenizer.text_of(t) in template)
-        markup = [*tokenizer.end_tokens & tokenizer.control, *named][:_MOST_MARKUP]
-        ours, theirs = tokenizer.encode(_PROBE), server.tokenize(link, _PROBE)
+    def _compare_tokens(self, server: UpstreamApi, connection: UpstreamConnection) -> None:
+        """Token ids must mean the same text on both sides. How text is split may differ."""
+        tokenizer = self._tokenizer
+        template = tokenizer.chat_template or ""
+        in_template = (t for t in sorted(tokenizer.control) if tokenizer.text_of(t) in template)
+        special = [*tokenizer.end_tokens & tokenizer.control, *in_template][:_MAX_SPECIAL_TOKENS]
+        ours = tokenizer.encode(_PROBE)
+        theirs = server.tokenize(connection, _PROBE)
         if (
             max(theirs) >= len(tokenizer)
             or tokenizer.decode(theirs).split() != tokenizer.decode(ours).split()
-            or not set(markup) <= set(server.tokenize(link, tokenizer.decode(markup) + "."))
+            or not set(special) <= set(server.tokenize(connection, tokenizer.decode(special) + "."))
         ):
             raise UpstreamFailed(
                 "The upstream's tokens are not those of --model. Give both the same model."
             )
         if ours != theirs and not self._has_warned:
-            log.warning("The upstream has the same tokens, but cuts text otherwise. Ours is used.")
+            log.warning(
+                "The upstream has the same tokens, but splits text differently. Ours is used."
+            )
             self._has_warned = True

@@ -1,10 +1,9 @@
-"""Having the upstream read, while no request runs, what the next prompts start with."""
+"""Prefetch on an upstream: while no request runs, send the hinted prefixes to warm its KV cache."""
 
 import logging
 import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -20,79 +19,89 @@ from sessions.upstream.http import UpstreamConnection
 
 log = logging.getLogger(__name__)
 
-_QUIET_SECONDS = 0.03  # A bot's next request often follows at once.
+_QUIET_SECONDS = 0.03  # The delay before prefetch, as a bot's next request often follows at once.
 
 
 @dataclass
-class _Reading:
+class _ActivePrefetch:
     cache_owner: CacheOwner
-    link: UpstreamConnection
+    connection: UpstreamConnection
     done: threading.Event = field(default_factory=threading.Event)
 
 
 class UpstreamPrefetcher(HintQueue[PrefixHint]):
-    """A prefix is sent whole, as llama-server would cut what it has cached down to a part."""
+    """Runs one prefetch at a time, on its own thread, and aborts it when a request arrives.
 
-    def __init__(self, remote: Handshake, settings: UpstreamSettings) -> None:
+    A prefix is sent whole. Given a part of it, llama-server would truncate its cache to that part.
+    """
+
+    def __init__(self, handshake: Handshake, settings: UpstreamSettings) -> None:
         super().__init__()
-        self._remote, self._settings = remote, settings
-        self._turn_lock = threading.Lock()
-        self._reading: _Reading | None = None
-        self._requests, self._quiet_from = 0, 0.0
+        self._handshake = handshake
+        self._settings = settings
+        self._activity_lock = threading.Lock()
+        self._active: _ActivePrefetch | None = None
+        self._open_requests = 0
+        self._prefetch_at = 0.0
 
     @contextmanager
-    def giving_way(self, cache_owner: CacheOwner, called_off: threading.Event) -> Iterator[None]:
-        """Around a request, which waits only if it needs the very slot that is being filled."""
+    def paused(self, cache_owner: CacheOwner, aborted: threading.Event) -> Iterator[None]:
+        """Suspend prefetch for the duration of a request.
+
+        If the request's own conversation was being prefetched, wait for the upstream to release
+        that slot, so that the request gets it. Setting `aborted` ends the wait.
+        """
         self.drop(cache_owner)
-        with self._turn_lock:
-            self._requests += 1
-            reading = self._reading
-        if reading:
-            reading.link.cut(socket.SHUT_WR)
-            while reading.cache_owner == cache_owner and not reading.done.wait(_QUIET_SECONDS):
-                if called_off.is_set():
+        with self._activity_lock:
+            self._open_requests += 1
+            active = self._active
+        if active:
+            active.connection.abort(socket.SHUT_WR)
+            while active.cache_owner == cache_owner and not active.done.wait(_QUIET_SECONDS):
+                if aborted.is_set():
                     break
         try:
             yield
         finally:
-            with self._turn_lock:
-                self._requests -= 1
-                self._quiet_from = time.monotonic() + _QUIET_SECONDS
+            with self._activity_lock:
+                self._open_requests -= 1
+                self._prefetch_at = time.monotonic() + _QUIET_SECONDS
 
     def start_if_idle(self) -> None:
-        with self._turn_lock:
-            is_busy = self._requests or self._reading or time.monotonic() < self._quiet_from
+        with self._activity_lock:
+            is_busy = self._open_requests or self._active or time.monotonic() < self._prefetch_at
             if is_busy or not (newest := self.newest()):
                 return
             cache_owner, hint = newest
-            self._reading = reading = _Reading(
-                cache_owner, UpstreamConnection(self._settings, cache_owner.user)
-            )
-        threading.Thread(target=self._run, args=(reading, hint), daemon=True).start()
+            connection = UpstreamConnection(self._settings, cache_owner.user)
+            self._active = active = _ActivePrefetch(cache_owner, connection)
+        threading.Thread(target=self._run, args=(active, hint), daemon=True).start()
 
     def close(self) -> None:
-        """A forecast reads the store, which is closed next."""
-        if reading := self._reading:
-            reading.link.cut()
-            reading.done.wait()
+        """Abort and wait, because a hint reads the database, which is closed next."""
+        if active := self._active:
+            active.connection.abort()
+            active.done.wait()
 
-    def _run(self, reading: _Reading, hint: PrefixHint) -> None:
+    def _run(self, active: _ActivePrefetch, hint: PrefixHint) -> None:
         try:
-            with suppress(SessionsError):  # The next request will be told.
-                self._read(reading, hint)
+            with suppress(SessionsError):  # The next request will meet the error and report it.
+                self._send_prefixes(active, hint)
         except Exception:
-            log.exception("Reading ahead failed.")
-        with self._turn_lock:
-            if not reading.link.is_cut.is_set():
-                self.settle(reading.cache_owner, hint)
-            self._reading = None
-        reading.done.set()
+            log.exception("Prefetch failed.")
+        with self._activity_lock:
+            if not active.connection.aborted.is_set():  # An aborted prefetch is tried again.
+                self.update(active.cache_owner, hint, None)
+            self._active = None
+        active.done.set()
 
-    def _read(self, reading: _Reading, hint: PrefixHint) -> None:
-        server = self._remote.translation(reading.link)
-        for tokens, adapter, later in hint():
-            if server.keeps_branches or not later:
-                one_token = SamplingParams(max_length=1, repetition_penalty=1, lora=adapter)
-                request = Request(tokens, one_token, reading.cache_owner)
-                with reading.link.events(server.path, server.body(request, 0)) as events:
-                    deque(server.read(events, request, Report()), maxlen=0)
+    def _send_prefixes(self, active: _ActivePrefetch, hint: PrefixHint) -> None:
+        api = self._handshake.api(active.connection)
+        for prefix in hint():
+            if prefix.later and not api.caches_branches:
+                continue
+            one_token = SamplingParams(max_length=1, repetition_penalty=1, lora=prefix.adapter)
+            request = Request(prefix.tokens, one_token, active.cache_owner)
+            with active.connection.events(api.path, api.body(request, 0)) as events:
+                for _ in api.read(events, request, Report()):
+                    pass

@@ -1,4 +1,4 @@
-"""One completion that the upstream makes, on a thread of its own."""
+"""One completion on the upstream, with its retries."""
 
 import logging
 import math
@@ -9,16 +9,20 @@ from sessions.config.settings import UpstreamSettings
 from sessions.engine.base import EventStream, ModelInfo, Request
 from sessions.engine.output import Ending, Output
 from sessions.errors import SessionsError, Unsupported, UpstreamFailed
+from sessions.upstream import greedy
 from sessions.upstream.base import Report
 from sessions.upstream.handshake import Handshake
 from sessions.upstream.http import Outage, UpstreamConnection
 
 log = logging.getLogger(__name__)
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_FIRST_BACKOFF_SECONDS = 0.05
+_MAX_BACKOFF_SECONDS = 1.0
 
 
 class UpstreamRequest:
+    """Streams one of a request's `n` completions from the upstream into its `EventStream`."""
+
     def __init__(
         self,
         request: Request,
@@ -27,26 +31,25 @@ class UpstreamRequest:
         model: ModelInfo,
         settings: UpstreamSettings,
     ) -> None:
-        limit = request.params.limit(model.context - len(request.prompt))
-        self.request = replace(request, params=request.params.replace(max_length=limit))
-        self.link = UpstreamConnection(settings, request.cache_owner.user)
-        self._index, self._stream, self._retry_seconds = index, stream, settings.upstream_retry
+        max_length = request.params.limit(model.context - len(request.prompt))
+        self.request = replace(request, params=request.params.replace(max_length=max_length))
+        self.connection = UpstreamConnection(settings, request.cache_owner.user)
+        self._index = index
+        self._stream = stream
+        self._retry_seconds = settings.upstream_retry
         self._output = Output(stream, request.params, model.tokenizer, index)
         self._report = Report()
-        self._cut_by: SessionsError | None = None
+        self._abort_error: SessionsError | None = None
 
-    @property
-    def unwanted(self) -> bool:
-        return self.request.cancellation.poll() is not None
+    def abort(self, error: SessionsError | None = None) -> None:
+        """Fail with `error`, or without one finish as `cancelled`. Any thread may call this."""
+        self._abort_error = self._abort_error or error
+        self.connection.abort()
 
-    def cut(self, error: SessionsError | None = None) -> None:
-        """From any thread. It fails with `error`, or else finishes as far as it got."""
-        self._cut_by = self._cut_by or error
-        self.link.cut()
-
-    def run(self, remote: Handshake) -> None:
+    def run(self, handshake: Handshake) -> None:
+        """Block until the completion has ended. Errors go to the event stream."""
         try:
-            ending = self._persist(remote)
+            ending = self._generate_with_retries(handshake)
             cached = min(self._report.cached_tokens, len(self.request.prompt))
             self._output.finish(*ending, cached_tokens=cached)
         except UpstreamFailed as error:
@@ -57,42 +60,52 @@ class UpstreamRequest:
             log.exception("Generation failed.")
             self._stream.put(SessionsError("Generation failed. Nothing was stored."))
 
-    def _persist(self, remote: Handshake) -> Ending:
-        """Tries again for as long as there is no text."""
-        deadline, pause = math.inf, _FIRST_PAUSE
-        while not self.link.is_cut.is_set():
+    def _generate_with_retries(self, handshake: Handshake) -> Ending:
+        """Retry after an outage, with back-off, as long as no text has been emitted."""
+        deadline = math.inf
+        backoff = _FIRST_BACKOFF_SECONDS
+        aborted = self.connection.aborted
+        while not aborted.is_set():
             try:
-                return self._generate(remote)
+                return self._generate(handshake)
             except Outage:
-                if self.link.is_cut.is_set():
+                if aborted.is_set():
                     break
-                remote.doubt()
+                handshake.invalidate()
                 deadline = min(deadline, time.monotonic() + self._retry_seconds)
                 if self._output.has_text or time.monotonic() >= deadline:
                     raise
-            self._output, self._report = self._output.anew(), Report()
-            self.link.is_cut.wait(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
-        if self._cut_by:
-            raise self._cut_by
+            self._output = self._output.for_retry()
+            self._report = Report()
+            aborted.wait(backoff)
+            backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
+        if self._abort_error:
+            raise self._abort_error
         return "cancelled", None
 
-    def _generate(self, remote: Handshake) -> Ending:
-        server, output, params = remote.translation(self.link), self._output, self.request.params
-        body = server.body(self.request, self._index)
+    def _generate(self, handshake: Handshake) -> Ending:
+        api = handshake.api(self.connection)
+        request, params = self.request, self.request.params
+        is_greedy = greedy.is_requested(params)
+        if is_greedy:
+            request = replace(request, params=greedy.upstream_params(params, api.max_top_logprobs))
+        body = api.body(request, self._index)
         try:
-            with self.link.events(server.path, body) as events:
-                for token, scores in server.read(events, self.request, self._report):
-                    output.logprobs += scores
-                    if ending := output.add(token):
-                        if ending[0] == "stop":
-                            self.link.part()
+            with self.connection.events(api.path, body) as events:
+                for token, scores in api.read(events, request, self._report):
+                    if is_greedy:
+                        scores = greedy.apply_bias(scores, params)
+                    self._output.logprobs += scores
+                    if ending := self._output.add(token):
+                        if ending[0] == "stop":  # The upstream may still be generating.
+                            self.connection.hang_up()
                         return ending
-                    self.link.gathers = output.has_text
-        except Unsupported as refusal:  # All else was checked here, and a constraint cannot be.
+                    self.connection.may_coalesce = self._output.has_text
+        except Unsupported as error:
+            # `api.body` has checked everything but the constraint, so that is the likely cause.
             if not params.constraint:
                 raise
-            raise Unsupported(f"{params.constraint}: {refusal}", field=params.constraint) from None
+            raise Unsupported(f"{params.constraint}: {error}", field=params.constraint) from None
         if self._report.reason is None:
             raise Outage("The upstream broke off the reply.")
         return self._report.reason, None

@@ -15,32 +15,32 @@ _GRACE_SECONDS = 5
 _PR_SET_PDEATHSIG = 1
 
 
-def _die_with_keeper() -> None:
+def _die_with_supervisor() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _keep(command: list[str]) -> int:
+def _supervise(command: list[str]) -> int:
     child = subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, process_group=0, preexec_fn=_die_with_keeper
+        command, stdin=subprocess.DEVNULL, process_group=0, preexec_fn=_die_with_supervisor
     )
 
-    def tell(number: int) -> None:
+    def signal_group(number: int) -> None:
         with suppress(ProcessLookupError):
             os.killpg(child.pid, number)
 
-    def end_with_input() -> None:
+    def stop_when_input_closes() -> None:
         os.read(0, 1)
-        tell(signal.SIGTERM)
+        signal_group(signal.SIGTERM)
         threading.Event().wait(_GRACE_SECONDS)
-        tell(signal.SIGKILL)
+        signal_group(signal.SIGKILL)
 
-    signal.signal(signal.SIGTERM, lambda *_: tell(signal.SIGTERM))
-    threading.Thread(target=end_with_input, daemon=True).start()
+    signal.signal(signal.SIGTERM, lambda *_: signal_group(signal.SIGTERM))
+    threading.Thread(target=stop_when_input_closes, daemon=True).start()
     status = child.wait()
-    tell(signal.SIGKILL)  # Its workers would keep the GPU's memory.
+    signal_group(signal.SIGKILL)  # Leftover worker processes would hold on to GPU memory.
     return status if status >= 0 else 128 - status
 
 
 if __name__ == "__main__":
-    sys.exit(_keep(sys.argv[1:]))
+    sys.exit(_supervise(sys.argv[1:]))

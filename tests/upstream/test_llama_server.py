@@ -10,7 +10,7 @@ import pytest
 from openai import OpenAI
 
 from sessions.backends.convert import adapter_to_gguf, checkpoint_to_gguf
-from sessions.upstream.llama_server import _mend
+from sessions.upstream.llama_server import _recover_tokens
 from tests.support.llama_server import LlamaServer, program
 from tests.support.restarts import LETTERS, hold_conversations_through_kills
 from tests.support.scripted import ByteTokenizer
@@ -80,7 +80,7 @@ def test_characters_of_several_tokens_arrive_whole(server, llama):
     [("é", 1, 0xA9, "é"), ("\ufffd", 2, 0xBD, "\ufffd"), ("\ufffda", 1, ord("a"), "a")],
 )
 def test_only_bytes_that_were_no_character_are_dropped(content, left_out, last, expected):
-    assert bytes(_mend(content, left_out, last, ByteTokenizer())).decode() == expected
+    assert bytes(_recover_tokens(content, left_out, last, ByteTokenizer())).decode() == expected
 
 
 def test_logprobs_are_the_upstreams(server, llama):
@@ -92,6 +92,32 @@ def test_logprobs_are_the_upstreams(server, llama):
         assert [each["id"] for each in our["top"]] == [each["id"] for each in their["top_logprobs"]]
     after = direct(server, "Hi", n_predict=1, n_probs=2, post_sampling_probs=True, top_k=1)
     assert after["completion_probabilities"][0]["prob"] == 1
+
+
+def guidance(server, prompt, **fields):
+    response = server.http.post("/api/v1/call", json={"prompt": prompt, **fields})
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]["text"]["choices"][0]
+
+
+def test_guidance_with_logprobs_is_greedy(server):
+    choice = guidance(server, "My favourite", max_tokens=4, temperature=0, logprobs=5)
+    tops = choice["logprobs"]["top_logprobs"]
+    assert [len(top) for top in tops] == [5] * 4
+    assert choice["text"] == "".join(max(top, key=top.get) for top in tops)
+
+
+def test_guidance_selects_by_the_biased_logprobs(server, llama, reference_tokenizer):
+    prompt = "The capital of Italy is"
+    ids = [reference_tokenizer.encode(option)[0] for option in (" Milan", " Rome", " Venice")]
+    neutral = {"samplers": ["top_k"], "top_k": 3, "n_probs": 3, "post_sampling_probs": True}
+    direct(llama, prompt, n_predict=1)
+    theirs = direct(llama, prompt, n_predict=1, logit_bias=[[id, 100] for id in ids], **neutral)
+    top = theirs["completion_probabilities"][0]["top_probs"]
+    expected = {each["token"]: math.log(each["prob"]) for each in top}
+    choice = guidance(server, prompt, max_tokens=1, logit_bias=dict.fromkeys(ids, 100), logprobs=3)
+    assert choice["text"] == " Rome"
+    assert choice["logprobs"]["top_logprobs"] == [pytest.approx(expected, abs=0.05)]
 
 
 def test_constraints_hold(server):
@@ -154,7 +180,7 @@ def test_a_stop_frees_the_slot_for_the_next_request(server):
     assert prompt.endswith("6,") and reply["cached_tokens"] >= reply["prompt_tokens"] - 1
 
 
-def test_read_ahead_warms_its_cache(server, llama):
+def test_prefetch_warms_its_cache(server, llama):
     def last_task():
         return max(slot.get("id_task", 0) for slot in llama.get("/slots"))
 

@@ -4,15 +4,19 @@ import json
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from uuid import uuid4
 
 import pytest
 from click.testing import CliRunner
 
+from sessions.backends.loader import load_tokenizer
 from sessions.cli import main
 from sessions.config.loading import load_settings
-from sessions.errors import RetryableStartError, StartError
+from sessions.errors import Busy, RetryableStartError, StartError
 from sessions.service import build_service
+from sessions.upstream.engine import UpstreamEngine
+from tests.support.engine import result, submit
 from tests.support.server import Server, events, eventually, free_port, response_on
 from tests.support.tiny import build_tokenizer
 from tests.support.vllm import Vllm
@@ -117,7 +121,7 @@ def test_its_own_refusal_reaches_the_caller(server, vllm):
     assert response.status_code == 400 and "logprobs" in response.json()["message"]
 
 
-def test_llama_servers_dialect_works_with_its_defaults(server, vllm):
+def test_llama_servers_api_works_with_its_defaults(server, vllm):
     assert server.http.post("/completion", json={"prompt": "Hi"}).json()["content"] == REPLY
 
 
@@ -141,6 +145,15 @@ def test_logprobs_with_and_without_the_prompts(server, vllm):
     assert [each["logprob"] for each in scores] == [None, -5, -5, -5]
     assert [(each["id"], each["logprob"]) for each in scores[-1]["top"]] == [(1, -0.1), (2, -0.2)]
     assert server.complete("Hi you", max_length=2, logprobs=2)["logprobs"] == scores[2:]
+
+
+@pytest.mark.parametrize("bias, asked", [({}, 2), ({"7": 100}, 20)])
+def test_guidance_with_logprobs_is_sent_as_greedy(server, vllm, bias, asked):
+    body = {"prompt": "Hi", "max_tokens": 1, "temperature": 0, "logprobs": 2, "logit_bias": bias}
+    reply = server.http.post("/api/v1/call", json=body).raise_for_status().json()
+    [top] = reply["choices"][0]["text"]["choices"][0]["logprobs"]["top_logprobs"]
+    assert (vllm.seen[0]["temperature"], vllm.seen[0]["logprobs"]) == (0, asked)
+    assert list(top.values()) == pytest.approx([0, -99.4] if bias else [-0.1, -0.2])
 
 
 def test_each_of_n_completions_has_a_seed_of_its_own(server, vllm):
@@ -233,7 +246,7 @@ def test_silence_times_out_and_stopping_lets_a_turn_finish(start, vllm):
         assert reply.result()["text"] == REPLY
 
 
-def test_read_ahead_warms_the_same_replica_and_gives_way(start, vllm):
+def test_prefetch_warms_the_same_replica_and_gives_way(start, vllm):
     with start(
         "--upstream-header",
         "X-Route",
@@ -255,6 +268,19 @@ def test_read_ahead_warms_the_same_replica_and_gives_way(start, vllm):
     assert ahead["max_tokens"] == 1 and ahead["prompt"] == turn["prompt"][: len(ahead["prompt"])]
     assert ahead["headers"]["X-Route"] == turn["headers"]["X-Route"] != None  # noqa: E711
     assert ahead["cache_salt"] == turn["cache_salt"] != foreign["cache_salt"]
+
+
+def test_an_idle_engine_takes_only_continuations_between_stop_and_close(tokenizer_only, vllm):
+    given = {"model": str(tokenizer_only), "upstream": vllm.url, "upstream_key": KEY}
+    settings = load_settings(given, environ={})
+    with closing(UpstreamEngine(load_tokenizer(settings), settings)) as engine:
+        engine.stop(grace_seconds=600)
+        assert not engine.wait(0.2)
+        with pytest.raises(Busy):
+            submit(engine)
+        assert result(submit(engine, continuation=True)).text == REPLY
+    with pytest.raises(Busy):
+        submit(engine, continuation=True)
 
 
 @pytest.fixture
