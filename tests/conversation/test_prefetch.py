@@ -115,7 +115,7 @@ def test_read_ahead_displaces_state_that_has_long_been_unused(eager):
         bot.say("Hi")
     settle(engine := bot.service.engine)
     for held in [*engine._slots.free, *engine._tiers._ram]:
-        held.used -= 3600
+        held.last_used -= 3600
     for name in "xyz":
         bot.conversation_id = ConversationId(name)
         bot.put(("system", name * 300))

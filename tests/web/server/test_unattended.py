@@ -97,7 +97,8 @@ def test_a_turn_that_outlasts_sigterm_gets_a_retryable_error_and_state_is_saved(
             assert server.stop() == 0
             response = response_on(running)
             assert (response.status, response.getheader("Retry-After")) == (503, "1")
-    with Server(tmp_path, command=SCRIPTED) as again:
+    # Prefetch would move the KV cache from the disk into a slot before the request.
+    with Server(tmp_path, "--no-read-ahead", command=SCRIPTED) as again:
         assert again.said("a") == [] and again.chat("a", "Hi")["cached_tokens"] >= 100
         assert metrics(again)["prompt_tokens_total disk"] >= 100
 
