@@ -20,7 +20,7 @@ from sessions.web.api.native.history import HistoryRoutes
 from sessions.web.api.native.status import StatusRoutes
 from sessions.web.api.openai.models import ModelRoutes
 from sessions.web.api.openai.routes import OpenAIRoutes
-from sessions.web.http.auth import Guards, is_loopback
+from sessions.web.http.auth import AccessControl, is_loopback
 from sessions.web.http.context import ENVIRON_KEY, RequestContext, current_request
 from sessions.web.http.json_body import has_body
 from sessions.web.http.routing import Route
@@ -44,7 +44,7 @@ class Application(Bottle):  # type: ignore[misc]
     def __init__(self, settings: Settings) -> None:
         super().__init__(autojson=False)
         self.settings = settings
-        self.guards = Guards(settings)
+        self.access = AccessControl(settings)
         self._metrics = Metrics()
         self._threads = threading.Semaphore(request_threads(settings))
         self._services: list[Service] = []  # Bottle refuses to set an attribute twice.
@@ -101,7 +101,7 @@ class Application(Bottle):  # type: ignore[misc]
             if connection and has_body(environ) and not environ[ENVIRON_KEY].counted:
                 start_response.__self__.force_close()  # The body will not be read.
             origin = environ.get("HTTP_ORIGIN")
-            if origin and self.guards.shares_with(origin):
+            if origin and self.access.allows_origin(origin):
                 headers.append(("Access-Control-Allow-Origin", origin))
                 headers.append(("Access-Control-Expose-Headers", "Retry-After"))
             return start_response(status, [*headers, ("Vary", "Origin")], failure)
@@ -142,7 +142,7 @@ class Application(Bottle):  # type: ignore[misc]
         local = connection.getsockname() if connection else None
         on_loopback = not isinstance(local, tuple) or is_loopback(local[0])
         try:
-            self.guards.check(
+            self.access.check(
                 environ.get("HTTP_HOST"), environ.get("HTTP_ORIGIN"), on_loopback=on_loopback
             )
             if not environ.get("wsgi.multithread"):
@@ -152,7 +152,7 @@ class Application(Bottle):  # type: ignore[misc]
             if request.path in page.FILES:  # The page holds no data, and asks for the key itself.
                 return
             if request.path != "/health":
-                current_request().owner = self.guards.owner(environ.get("HTTP_AUTHORIZATION", ""))
+                current_request().owner = self.access.owner(environ.get("HTTP_AUTHORIZATION", ""))
                 current_request().counted = self._threads.acquire(blocking=False)
                 if not current_request().counted:
                     raise Busy("Too many requests are open. Try again shortly.")

@@ -19,7 +19,7 @@ MODEL = "model"
 DEFAULT = "default"
 
 
-def shown(message: Message) -> str:
+def prompt_text(message: Message) -> str:
     """A message's text in the prompt: a named user's message starts with that name."""
     if message.role == "user" and message.name:
         return f"{message.name}: {message.content}"
@@ -48,7 +48,7 @@ class AffixTemplate:
         pending_system = ""  # With `system_in_user`: system text that waits for a user turn.
         for message in messages:
             trusted = trusted and message.role == "system"
-            text = message.content if trusted else self._escape(shown(message))
+            text = message.content if trusted else self._escape(prompt_text(message))
             if message.role == "user":
                 parts += [affixes.prefix, pending_system, text, affixes.infix]
                 pending_system = ""

@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
-from sessions.conversation.prompt.affix_template import AffixTemplate, shown
+from sessions.conversation.prompt.affix_template import AffixTemplate, prompt_text
 from sessions.conversation.prompt.context_window import ContextBudget, Prompt, window_key
 from sessions.conversation.prompt.jinja_template import JinjaTemplate
 from sessions.conversation.records import Affixes, Conversation, Format, Json, Message, Window
@@ -89,7 +89,7 @@ class PromptBuilder:
         tool_options = query.tool_options.with_declared(conversation.tools)
         frame = _Frame(conversation.format, history.system, tool_options.tools or ())
         build = partial(self._build, frame, window.date, pending, query.context)
-        stored, prompt = budget.current(partial(history.newest, window.start), build)
+        stored, prompt = budget.read_window(partial(history.newest, window.start), build)
         messages = stored + pending
         if prompt.size > budget.limit:
             if conversation.overflow == "error":
@@ -97,7 +97,7 @@ class PromptBuilder:
                 raise prompt.too_long(self._context, advice)
             build = partial(self._build, frame, fresh.date, [], query.context)
             bare = partial(self._build, frame, fresh.date, [Message("user", "")], "")
-            messages, prompt = budget.moved(stored, pending, build, bare)
+            messages, prompt = budget.move_window(stored, pending, build, bare)
             window = replace(fresh, start=messages[0].position if messages else None)
         dropped = conversation.message_count - len(history.system) - len(messages) + len(pending)
         return self._chat_prompt(prompt, frame, window, dropped, tool_options)
@@ -123,7 +123,7 @@ class PromptBuilder:
         prompt = build(rest)
         if truncate_for is not None and prompt.size > budget.limit:
             bare = partial(self._build, frame, window.date, [Message("user", "")], "")
-            rest, prompt = budget.moved(rest, [], build, bare)
+            rest, prompt = budget.move_window(rest, [], build, bare)
             window = replace(window, start=rest[0].position if rest else None)
         dropped = len(messages) - len(system) - len(rest)
         return self._chat_prompt(self._checked(prompt), frame, window, dropped, tool_options)
@@ -167,7 +167,7 @@ class PromptBuilder:
             return one[: next((at for at, (a, b) in pairs if a != b), 0)]
 
         read = partial(history.newest, window.start)
-        stored, prompt = budget.current(read, partial(build, window.date, "A"))
+        stored, prompt = budget.read_window(read, partial(build, window.date, "A"))
         prefixes = [before_query(window.date, stored)] if prompt.size <= budget.limit else []
         if conversation.overflow == "truncate" and budget.is_nearly_full(prompt.size):
             start = budget.next_start(stored, partial(build, fresh.date, ""))
@@ -231,7 +231,7 @@ def _with_context(messages: list[Message], context: str) -> list[Message]:
     if at is None:
         return [*messages, Message("user", context)]
     gap = "" if context[-1].isspace() else "\n\n"
-    query = messages[at]._replace(content=context + gap + shown(messages[at]), name=None)
+    query = messages[at]._replace(content=context + gap + prompt_text(messages[at]), name=None)
     return [*messages[:at], query, *messages[at + 1 :]]
 
 

@@ -71,7 +71,7 @@ class ContextBudget:
         self.limit = context - self.reserve
         """The longest prompt that does not move the window."""
 
-    def current(
+    def read_window(
         self, read: Callable[[int], tuple[list[Message], bool]], build: Build
     ) -> tuple[list[Message], Prompt]:
         """The current window's messages and prompt. Reading stops once they exceed the limit.
@@ -112,7 +112,7 @@ class ContextBudget:
             return _first(starts, lambda start: size(stored[start:]) <= target)
         return _first(starts, lambda start: size(stored[:start]) - fixed_size >= tokens_to_drop)
 
-    def moved(
+    def move_window(
         self,
         stored: list[Message],
         pending: list[Message],

@@ -13,9 +13,9 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from sessions.conversation.prompt.affix_template import shown
+from sessions.conversation.prompt.affix_template import prompt_text
 from sessions.conversation.records import Json, Message
-from sessions.conversation.tools.detect_syntax import find_syntax
+from sessions.conversation.tools.detect_syntax import detect_syntax
 from sessions.conversation.tools.syntax import CallSyntax, escaped, has_tools, in_plain_words
 from sessions.errors import InvalidRequest
 from sessions.tokenizer import Tokenizer
@@ -93,14 +93,14 @@ class JinjaTemplate:
             return self._render(self._to_turns(messages), _PROBE_DATE, tools, add_generation_prompt)
 
         end_texts = [self._tokenizer.text_of(token) for token in self._tokenizer.end_tokens]
-        return find_syntax(render, end_texts)
+        return detect_syntax(render, end_texts)
 
     def _to_turns(self, messages: Sequence[Message]) -> list[Turn]:
         escape = self._tokenizer.escape
         turns: list[Turn] = []
         tool_name_by_call_id: dict[str, str] = {}
         for message in messages:
-            turn = _turn(message.role, escape(shown(message)))
+            turn = _turn(message.role, escape(prompt_text(message)))
             if message.tool_calls:
                 for call in message.tool_calls:
                     tool_name_by_call_id[call["id"]] = call["function"]["name"]

@@ -98,5 +98,5 @@ def _check_message_count(value: object, info: ValidationInfo) -> object:
     return value
 
 
-FEW_ENOUGH = BeforeValidator(_check_message_count)
-Messages = Annotated[list[MessageBody], Field(fail_fast=True), FEW_ENOUGH]
+MESSAGE_COUNT_LIMIT = BeforeValidator(_check_message_count)
+Messages = Annotated[list[MessageBody], Field(fail_fast=True), MESSAGE_COUNT_LIMIT]

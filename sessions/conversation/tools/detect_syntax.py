@@ -30,7 +30,7 @@ _PROBE_TOOLS = [
 ]
 
 
-def find_syntax(render: Render, end_texts: Sequence[str]) -> CallSyntax | None:
+def detect_syntax(render: Render, end_texts: Sequence[str]) -> CallSyntax | None:
     """The markup around a tool call's name and arguments, or None if the template is unsuitable.
 
     A suitable template renders tool definitions and tool results, and writes a call as its name

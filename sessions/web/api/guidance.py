@@ -12,14 +12,14 @@ from sessions.sampling_params import Amount, CompletionCount, Regex, SamplingFie
 from sessions.service import Service
 from sessions.validation import Fields, Integer, aliases
 from sessions.web.api.profiles import GUIDANCE
-from sessions.web.api.tokenize import Ids, Tokens
+from sessions.web.api.tokenize import TokenIds, BoundedTokenizer
 from sessions.web.http.context import current_request
 from sessions.web.http.routing import Route
 from sessions.web.http.streaming import Formatter, disconnect_check, json_reply, send_reply
 
 _GREEDY_DRAW = {"temperature": 1, "top_p": 1, "skew": -100}
 """Takes the likeliest token as a temperature of 0 does, but leaves the others their chances."""
-_REASONS = {"eos": "endoftext", "stop": "stop", "length": "length", "cancelled": "length"}
+_FINISH_REASONS = {"eos": "endoftext", "stop": "stop", "length": "length", "cancelled": "length"}
 
 
 class CallBody(SamplingFields):
@@ -50,7 +50,7 @@ class DecodeOptions(Fields):
 
 
 class DecodeBody(Fields):
-    tokens: Ids
+    tokens: TokenIds
     kwargs: DecodeOptions = DecodeOptions()
 
 
@@ -58,7 +58,7 @@ class GuidanceRoutes:
     def __init__(self, service: Service) -> None:
         self._runner = service.runner
         self._tokenizer = tokenizer = service.runner.model.tokenizer
-        self._tokens = Tokens(service.runner.model)
+        self._bounded = BoundedTokenizer(service.runner.model)
         self._added_space = tokenizer.decode(tokenizer.encode("a")).removesuffix("a")
         """What a SentencePiece tokenizer puts before a text."""
         self.routes = [
@@ -86,13 +86,13 @@ class GuidanceRoutes:
 
     def encode(self, body: EncodeBody) -> bytes:
         """guidance: text as token ids, without BOS."""
-        tokens = self._tokens.encode([body.text], "text", add_bos=False)
+        tokens = self._bounded.encode([body.text], "text", add_bos=False)
         return json_reply({"results": [{"tokens": tokens}]})
 
     def decode(self, body: DecodeBody) -> bytes:
         """guidance: token ids as text."""
         skipped = self._tokenizer.control if body.kwargs.skip_special_tokens else ()
-        text = self._tokens.decode([id for id in body.tokens if id not in skipped], "tokens")
+        text = self._bounded.decode([id for id in body.tokens if id not in skipped], "tokens")
         return json_reply({"results": [{"ids": text.removeprefix(self._added_space)}]})
 
     def call(self, body: CallBody) -> Iterator[bytes]:
@@ -101,10 +101,10 @@ class GuidanceRoutes:
         params = runner.params.resolve(body.sampling_params(), defaults=GUIDANCE.defaults)
         prompt = runner.prompts.for_text(body.prompt, add_bos=self._tokenizer.wants_bos)
         plan = ReplyPlan([prompt], params, CacheOwner(current_request().owner))
-        return send_reply(runner.run_stateless(plan, disconnect_check()), _Guidance())
+        return send_reply(runner.run_stateless(plan, disconnect_check()), _GuidanceFormatter())
 
 
-class _Guidance(Formatter):
+class _GuidanceFormatter(Formatter):
     def whole(self, reply: Reply) -> Mapping[str, object]:
         """The client hands the outer `text` to guidance as the whole completion."""
         return {"choices": [{"text": {"choices": [*map(_choice, reply.completions)]}}]}
@@ -117,7 +117,7 @@ def _choice(finished: Finished) -> dict[str, object]:
             top.setdefault(rival["token"], rival["logprob"])  # Parts of characters share a text.
     return {
         "text": finished.text,
-        "finish_reason": _REASONS[finished.reason],
+        "finish_reason": _FINISH_REASONS[finished.reason],
         "stop_text": finished.stop_text,
         "logprobs": {"top_logprobs": tops},
     }

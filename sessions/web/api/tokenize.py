@@ -9,10 +9,10 @@ from sessions.engine.base import ModelInfo
 from sessions.errors import InvalidRequest, TooLarge
 from sessions.validation import Integer, as_list
 
-_MOST_IDS = 2**21
+_MAX_TOKEN_IDS = 2**21
 
 
-def _parts(value: Any) -> list[str | int]:
+def _check_parts(value: Any) -> list[str | int]:
     if type(value) in (str, int):
         return [str(value)]
     if not isinstance(value, list) or not {*map(type, value)} <= {str, int}:
@@ -20,26 +20,26 @@ def _parts(value: Any) -> list[str | int]:
     return value
 
 
-Ids = Annotated[
+TokenIds = Annotated[
     list[Integer],
-    Field(max_length=_MOST_IDS, fail_fast=True),
+    Field(max_length=_MAX_TOKEN_IDS, fail_fast=True),
     BeforeValidator(as_list, json_schema_input_type=int | list[int]),
 ]
-Parts = Annotated[
-    list[str | int], PlainValidator(_parts, json_schema_input_type=str | list[str | int])
+PromptParts = Annotated[
+    list[str | int], PlainValidator(_check_parts, json_schema_input_type=str | list[str | int])
 ]
 """Texts and token ids in any mix."""
 
 
-def most_text(model: ModelInfo) -> int:
+def max_text_bytes(model: ModelInfo) -> int:
     """Clients count texts that are longer than the context, so the limit lies well above it."""
     return max(2**20, 16 * model.context)
 
 
-class Tokens:
+class BoundedTokenizer:
     def __init__(self, model: ModelInfo) -> None:
         self._tokenizer = model.tokenizer
-        self._limit = most_text(model)
+        self._limit = max_text_bytes(model)
 
     def encode(
         self, parts: Sequence[str | int], field: str, *, add_bos: bool, special: bool = True

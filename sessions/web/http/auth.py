@@ -12,7 +12,7 @@ _LOCAL_SUFFIXES = (".localhost", ".local", ".internal")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
-class Guards:
+class AccessControl:
     """Checks a request's Host, Origin and Authorization headers against the settings."""
 
     def __init__(self, settings: Settings) -> None:
@@ -28,7 +28,7 @@ class Guards:
         must_check_host = on_loopback and not self._keys
         if must_check_host and host is not None and not self._is_local(_host_name(host)):
             raise Forbidden("This service does not answer to that Host. Add it with --allow-host.")
-        if origin is None or self.shares_with(origin):
+        if origin is None or self.allows_origin(origin):
             return
         same_origins = {_normalize_origin(f"{scheme}://{host}") for scheme in _DEFAULT_PORTS}
         if _normalize_origin(origin) not in same_origins:
@@ -44,7 +44,7 @@ class Guards:
         problem = "is not a valid API key" if authorization else "is missing"
         raise Unauthorized(f"The Authorization header {problem}. Send `Bearer KEY` in it.")
 
-    def shares_with(self, origin: str) -> bool:
+    def allows_origin(self, origin: str) -> bool:
         """Whether --allow-origin permits cross-origin requests from `origin`."""
         return "*" in self._origins or _normalize_origin(origin) in self._origins
 

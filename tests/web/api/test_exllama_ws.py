@@ -14,8 +14,8 @@ from sessions.config.settings import Settings
 from sessions.conversation.params import ParamResolver
 from sessions.engine.base import ModelInfo
 from sessions.sampling_params import SamplingParams
-from sessions.web.api.exllama_ws.messages import Infer
-from sessions.web.api.exllama_ws.server import MOST_CONNECTIONS
+from sessions.web.api.exllama_ws.messages import InferMessage
+from sessions.web.api.exllama_ws.server import MAX_CONNECTIONS
 from sessions.web.api.profiles import EXLLAMA_WEBSOCKET
 from tests.support import MODEL
 from tests.support.scripted import ByteTokenizer
@@ -168,7 +168,7 @@ def test_the_samplers_are_the_originals():
     resolver, settings = ParamResolver(model, SamplingParams(top_k=1, stop=["no"])), Settings()
 
     def resolved(**fields):
-        given = Infer.parse(INFER | fields, settings).sampling_params(settings)
+        given = InferMessage.parse(INFER | fields, settings).sampling_params(settings)
         g = resolver.resolve(given, defaults=EXLLAMA_WEBSOCKET.defaults)
         assert g.penalize_prompt and not g.stop
         filters = g.temperature, g.top_k, g.top_p, g.top_a, g.min_p, g.typical, g.skew
@@ -283,7 +283,7 @@ def test_connections_are_bounded(server):
             return stack.enter_context(dial(server))
 
     with ExitStack() as stack:
-        for _ in range(MOST_CONNECTIONS):
+        for _ in range(MAX_CONNECTIONS):
             last = eventually(lambda: opens(stack))
         assert refusal(lambda: dial(server)) == (503, "busy")
         assert server.complete("Hi")["text"] == "ok"

@@ -16,8 +16,8 @@ from sessions.engine.base import CacheOwner, Delta
 from sessions.engine.cancellation import CancelReason
 from sessions.service import Service
 from sessions.web.api.exllama_ws import messages
-from sessions.web.api.exllama_ws.messages import Envelope, Estimate, Infer, Json, Trim
-from sessions.web.api.exllama_ws.trimming import Texts
+from sessions.web.api.exllama_ws.messages import Envelope, EstimateMessage, InferMessage, Json, TrimMessage
+from sessions.web.api.exllama_ws.trimming import TextTrimmer
 from sessions.web.api.profiles import EXLLAMA_WEBSOCKET
 from sessions.web.http.context import RequestContext
 from sessions.web.http.errors import public_error, status_of
@@ -84,7 +84,7 @@ class Connection:
         self.owner = owner
         self._settings = service.settings
         self._runner = service.runner
-        self._texts = Texts(service.runner.model)
+        self._trimmer = TextTrimmer(service.runner.model)
         self._running = running
         self._record = record
         self._sending = threading.RLock()
@@ -111,25 +111,25 @@ class Connection:
             exchange.action = Envelope.parse(body, settings).action
             match exchange.action:
                 case "estimate_token":
-                    result = {"num_tokens": self._texts.count(Estimate.parse(body, settings).text)}
+                    result = {"num_tokens": self._trimmer.count(EstimateMessage.parse(body, settings).text)}
                 case "lefttrim_token":
-                    trim = Trim.parse(body, settings)
-                    result = {"trimmed_text": self._texts.trimmed(trim.text, trim.trimmed_length)}
+                    trim = TrimMessage.parse(body, settings)
+                    result = {"trimmed_text": self._trimmer.trimmed(trim.text, trim.trimmed_length)}
                 case "stop":
                     with self._sending:  # Answer `stop` before the `infer` that it interrupts.
                         self._running.stop(self)
                         return self._finish(exchange, result)
                 case "infer":
-                    return self._start_infer(exchange, Infer.parse(body, settings))
+                    return self._start_infer(exchange, InferMessage.parse(body, settings))
         except Exception as error:
             result = error
         return self._finish(exchange, result)
 
-    def _start_infer(self, exchange: _Exchange, infer: Infer) -> None:
+    def _start_infer(self, exchange: _Exchange, infer: InferMessage) -> None:
         params = self._runner.params.resolve(
             infer.sampling_params(self._settings), defaults=EXLLAMA_WEBSOCKET.defaults
         )
-        prompt = self._texts.prompt(infer.custom_bos, infer.text, infer.max_new_tokens)
+        prompt = self._trimmer.prompt(infer.custom_bos, infer.text, infer.max_new_tokens)
         plan = ReplyPlan([prompt], params, CacheOwner(self.owner))
         # Enqueue on this thread, so that the connection's infers keep their order.
         lock = self._runner.locks.enqueue(self, self._is_disconnected, noun="connection")

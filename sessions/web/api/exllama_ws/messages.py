@@ -25,7 +25,7 @@ Json = dict[str, Any]
 _ECHOED = ("action", "request_id", "response_id", "tag")
 _STOP_REASONS = {"eos": "eos", "stop": "eos", "length": "num_tokens", "cancelled": "interrupted"}
 
-_Truncated = BeforeValidator(lambda n: int(n) if isinstance(n, float) and math.isfinite(n) else n)
+_TruncateFloat = BeforeValidator(lambda n: int(n) if isinstance(n, float) and math.isfinite(n) else n)
 
 
 class Envelope(Fields):
@@ -35,16 +35,16 @@ class Envelope(Fields):
     ]
 
 
-class Estimate(Fields):
+class EstimateMessage(Fields):
     text: str
 
 
-class Trim(Fields):
+class TrimMessage(Fields):
     text: str
-    trimmed_length: Annotated[Integer, Field(ge=0), _Truncated]
+    trimmed_length: Annotated[Integer, Field(ge=0), _TruncateFloat]
 
 
-class Infer(Fields):
+class InferMessage(Fields):
     text: str
     max_new_tokens: Annotated[Integer, Field(ge=1)]
     stream: bool
@@ -56,7 +56,7 @@ class Infer(Fields):
         []
     )
     temperature: Amount = 0.9
-    top_k: Annotated[Count, _Truncated] = 100
+    top_k: Annotated[Count, _TruncateFloat] = 100
     top_p: Fraction = 0.8
     top_a: Fraction = 0
     min_p: Fraction = 0
@@ -99,13 +99,13 @@ def chunk(text: str) -> Json:
 
 
 def full(finished: Finished) -> Json:
-    return _last(finished.text, _STOP_REASONS[finished.reason])
+    return _final_message(finished.text, _STOP_REASONS[finished.reason])
 
 
 def failure(error: SessionsError) -> Json:
     """Shaped as an `infer`'s last message, which is the only kind that ends a client's loop."""
-    return _last("", "error") | EXLLAMA_WEBSOCKET.error_body(error)
+    return _final_message("", "error") | EXLLAMA_WEBSOCKET.error_body(error)
 
 
-def _last(text: str, reason: str) -> Json:
+def _final_message(text: str, reason: str) -> Json:
     return {"response_type": "full", "chunk": "", "response": text, "stop_reason": reason}

@@ -19,10 +19,10 @@ from sessions.web.http.context import RequestContext
 from sessions.web.http.errors import status_of
 from sessions.web.http.streaming import encode
 
-MOST_CONNECTIONS = 128
+MAX_CONNECTIONS = 128
 """Each takes three threads and four file descriptors."""
 
-_MOST_REFUSALS = 32  # At once. Any further connection is closed without an answer.
+_MAX_PENDING_REJECTIONS = 32  # At once. Any further connection is closed without an answer.
 _CLOSE_SECONDS = 2
 
 
@@ -40,7 +40,7 @@ class WebsocketServer:
             self._serve,
             sock=listener,
             create_connection=self._connect,  # type: ignore[arg-type]
-            process_request=self._admit,
+            process_request=self._check_handshake,
             compression=None,
             server_header=None,
             max_size=app.settings.max_body_bytes,
@@ -65,22 +65,22 @@ class WebsocketServer:
             thread.join(deadline - time.monotonic())
 
     def _connect(self, sock: socket.socket, *args: Any, **options: Any) -> ServerConnection:
-        if len(self._server.handler_threads) > MOST_CONNECTIONS + _MOST_REFUSALS:
+        if len(self._server.handler_threads) > MAX_CONNECTIONS + _MAX_PENDING_REJECTIONS:
             raise ConnectionRefusedError
         sock.settimeout(SOCKET_TIMEOUT_SECONDS)  # For sending: the library polls before it reads.
         return ServerConnection(sock, *args, **options)
 
-    def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
+    def _check_handshake(self, connection: ServerConnection, request: Request) -> Response | None:
         host, origin, authorization = (
             ",".join(request.headers.get_all(name)) for name in ("Host", "Origin", "Authorization")
         )
-        context, guards, service = RequestContext(), self._app.guards, self._app.service
+        context, access, service = RequestContext(), self._app.access, self._app.service
         try:
             on_loopback = is_loopback(connection.local_address[0])
-            guards.check(host or None, origin or None, on_loopback=on_loopback)
-            connection.username = context.owner = guards.owner(authorization)
-            if len(self._server.handler_threads) > MOST_CONNECTIONS:
-                raise Busy(f"{MOST_CONNECTIONS} websockets are open already. Try again shortly.")
+            access.check(host or None, origin or None, on_loopback=on_loopback)
+            connection.username = context.owner = access.owner(authorization)
+            if len(self._server.handler_threads) > MAX_CONNECTIONS:
+                raise Busy(f"{MAX_CONNECTIONS} websockets are open already. Try again shortly.")
             if service is None:
                 raise Busy("The model is still loading. Try again shortly.")
             if not service.engine.accepting:
@@ -88,7 +88,7 @@ class WebsocketServer:
         except SessionsError as error:
             context.error = error.code
             self._record("handshake", status_of(error), context)
-            return _refusal(connection, error)
+            return _rejection(connection, error)
         return None
 
     def _serve(self, connection: ServerConnection) -> None:
@@ -100,7 +100,7 @@ class WebsocketServer:
         handler.serve()
 
 
-def _refusal(connection: ServerConnection, error: SessionsError) -> Response:
+def _rejection(connection: ServerConnection, error: SessionsError) -> Response:
     response = connection.respond(status_of(error), encode(error.as_json()).decode() + "\n")
     del response.headers["Content-Type"]
     response.headers["Content-Type"] = "application/json"

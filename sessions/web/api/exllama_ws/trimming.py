@@ -3,22 +3,22 @@
 from sessions.conversation.prompt.context_window import ContextBudget, Prompt
 from sessions.engine.base import ModelInfo
 from sessions.errors import ContextExceeded, InvalidRequest, TooLarge
-from sessions.web.api.tokenize import most_text
+from sessions.web.api.tokenize import max_text_bytes
 
 _CHARACTERS_PER_TOKEN = 8  # Generous, so that one reading is nearly always enough.
-_MARGIN = 64  # Tokens. A text's end alone starts with other tokens than it has within the whole.
+_MARGIN_TOKENS = 64  # Tokens. A text's end alone starts with other tokens than it has within the whole.
 
 
-class Texts:
+class TextTrimmer:
     def __init__(self, model: ModelInfo) -> None:
         self._tokenizer, self._context = model.tokenizer, model.context
-        self._limit = most_text(model)
+        self._limit = max_text_bytes(model)
 
     def count(self, text: str) -> int:
         return len(self._encode(text))
 
     def trimmed(self, text: str, length: int) -> str:
-        return self._end(text, length).text if 0 < length <= len(text.encode()) else text
+        return self._last_tokens(text, length).text if 0 < length <= len(text.encode()) else text
 
     def prompt(self, bos: str, text: str, max_new_tokens: int) -> Prompt:
         """`bos`, and as much of the end of `text` as leaves room for the reply."""
@@ -29,17 +29,17 @@ class Texts:
             room = ContextBudget(self._context, 0).limit
         if room <= len(start):
             raise ContextExceeded(len(start), self._context, "Shorten customBos.", exact=False)
-        if (whole := self._end(bos + text, room)).escaped_text == bos + text:
+        if (whole := self._last_tokens(bos + text, room)).escaped_text == bos + text:
             return whole
-        end = self._end(text, room - len(start)) if bos else whole
+        end = self._last_tokens(text, room - len(start)) if bos else whole
         if not (tokens := [*start, *end.tokens]):
             raise InvalidRequest("max_new_tokens leaves no room for text.", field="max_new_tokens")
         return Prompt(bos + end.text, tokens)
 
-    def _end(self, text: str, length: int) -> Prompt:
+    def _last_tokens(self, text: str, length: int) -> Prompt:
         """The last `length` tokens, from as little of `text` as it takes to find them."""
-        characters = min(_CHARACTERS_PER_TOKEN * (length + _MARGIN), self._limit)
-        while len(tokens := self._encode(text[-characters:])) <= length + _MARGIN:
+        characters = min(_CHARACTERS_PER_TOKEN * (length + _MARGIN_TOKENS), self._limit)
+        while len(tokens := self._encode(text[-characters:])) <= length + _MARGIN_TOKENS:
             if characters >= len(text):
                 break
             characters *= 2

@@ -17,26 +17,26 @@ from sessions.sampling_params import (
 )
 from sessions.validation import Fields, Integer, Number, aliases
 from sessions.web.api.profiles import LLAMA_RANDOM_SEED, LLAMA_SERVER
-from sessions.web.api.tokenize import Ids, Parts
+from sessions.web.api.tokenize import TokenIds, PromptParts
 
 _DEFAULTS = LLAMA_SERVER.defaults
-_LETTERS = {
+_SAMPLER_LETTERS = {
     **{"e": "penalties", "d": "dry", "s": "top_n_sigma", "k": "top_k", "f": "tfs_z"},
     **{"y": "typ_p", "p": "top_p", "m": "min_p", "x": "xtc", "t": "temperature"},
 }
-_SPELLINGS = {spelling: name for name in SAMPLERS for spelling in (name, name.replace("_", ""))}
+_SAMPLER_SPELLINGS = {spelling: name for name in SAMPLERS for spelling in (name, name.replace("_", ""))}
 _LENGTH_NAMES = ("n_predict", "max_completion_tokens", "max_tokens", "max_new_tokens", "max_length")
 
 _AtLeastZero = AfterValidator(lambda value: max(value, 0))
 _DefaultBelowOne = AfterValidator(lambda value: value if value >= 1 else _DEFAULTS.dry_base)
-_Share = Annotated[Number, AfterValidator(lambda value: min(max(value, 1e-9), 1))]
+_ProbabilityMass = Annotated[Number, AfterValidator(lambda value: min(max(value, 1e-9), 1))]
 """For llama-server, 0 leaves one token. In our own parameter, 0 turns the sampler off."""
 
 
 class CompletionBody(SamplingFields):
     """The body of /completion. It redeclares the parameters whose names or ranges differ."""
 
-    prompt: Parts
+    prompt: PromptParts
     model: str | None = None
     n: CompletionCount = aliases(1, "n_cmpl", "n")
     return_tokens: bool = False
@@ -48,8 +48,8 @@ class CompletionBody(SamplingFields):
     )
     temperature: Annotated[Number, Field(le=1e6), _AtLeastZero] = _DEFAULTS.temperature
     top_k: Annotated[Integer, Field(lt=2**63), _AtLeastZero] = _DEFAULTS.top_k
-    top_p: _Share = _DEFAULTS.top_p
-    typical: _Share = aliases(_DEFAULTS.typical, "typical_p", "typical")
+    top_p: _ProbabilityMass = _DEFAULTS.top_p
+    typical: _ProbabilityMass = aliases(_DEFAULTS.typical, "typical_p", "typical")
     repetition_penalty: RepetitionPenalty = aliases(
         _DEFAULTS.repetition_penalty, "repeat_penalty", "repetition_penalty"
     )
@@ -68,7 +68,7 @@ class CompletionBody(SamplingFields):
             n=self.n,
         )
 
-    def shown(self) -> dict[str, Any]:
+    def generation_settings(self) -> dict[str, Any]:
         """The settings in force, under llama-server's names, as replies and /props list them."""
         params = self._with_defaults()
         other_shapes = ("logit_bias", "lora")
@@ -86,11 +86,11 @@ class CompletionBody(SamplingFields):
     def _sampler_names(cls, value: Any) -> list[str]:
         """Unknown names are skipped."""
         if isinstance(value, str):
-            is_letters = {*value} <= {*_LETTERS, "a", "i"}
-            value = [*map(_LETTERS.get, value)] if is_letters else re.split("[;,]", value)
+            is_letters = {*value} <= {*_SAMPLER_LETTERS, "a", "i"}
+            value = [*map(_SAMPLER_LETTERS.get, value)] if is_letters else re.split("[;,]", value)
         if not isinstance(value, list):
             raise ValueError("should be a list of names")
-        names = dict.fromkeys(_SPELLINGS.get(sampler_name(name)) for name in value)
+        names = dict.fromkeys(_SAMPLER_SPELLINGS.get(sampler_name(name)) for name in value)
         return [name for name in names if name]
 
     @field_validator("prompt", mode="before")
@@ -119,11 +119,11 @@ class CompletionBody(SamplingFields):
 
 
 class TokenizeBody(Fields):
-    content: Parts = []  # noqa: RUF012
+    content: PromptParts = []  # noqa: RUF012
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
 
 
 class DetokenizeBody(Fields):
-    tokens: Ids = []  # noqa: RUF012
+    tokens: TokenIds = []  # noqa: RUF012

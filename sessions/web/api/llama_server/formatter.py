@@ -17,7 +17,7 @@ class CompletionFormatter(Formatter):
     def __init__(self, body: CompletionBody, prompt: Sequence[int], model: ModelInfo) -> None:
         self._body, self._prompt = body, prompt
         self._tokenizer, self._context = model.tokenizer, model.context
-        self._sent: Counter[int] = Counter()
+        self._tokens_sent: Counter[int] = Counter()
         """How many tokens of each completion the stream has had."""
 
     def whole(self, reply: Reply) -> JsonBody:
@@ -25,34 +25,34 @@ class CompletionFormatter(Formatter):
         for each in reply.completions:
             stop = self._tokenizer.encode_plain(each.stop_text or "")
             results.append(
-                self._ending(reply, each)
+                self._final_event(reply, each)
                 | {"content": each.text, "tokens": each.ids if self._body.return_tokens else []}
                 | self._probabilities(each.logprobs[: -len(stop) or None])
             )
         return results if reply.others else results[0]
 
     def delta(self, delta: Delta) -> Iterable[Event]:
-        self._sent[delta.index] += len(delta.ids)
+        self._tokens_sent[delta.index] += len(delta.ids)
         event = {
             "index": delta.index,
             "content": delta.text,
             "tokens": delta.ids,
             "stop": False,
             "id_slot": -1,
-            "tokens_predicted": self._sent[delta.index],
+            "tokens_predicted": self._tokens_sent[delta.index],
             "tokens_evaluated": len(self._prompt),
         }
         return [event | self._probabilities(delta.logprobs)]
 
     def last(self, reply: Reply) -> Iterator[Event]:
         for each in reply.completions:
-            sent = self._sent[each.index]
+            sent = self._tokens_sent[each.index]
             if textless := each.ids[sent:]:  # The end token, or those of a stop.
                 yield from self.delta(Delta("", each.index, textless, each.logprobs[sent:]))
-            yield self._ending(reply, each)
+            yield self._final_event(reply, each)
 
-    def _ending(self, reply: Reply, finished: Finished) -> dict[str, object]:
-        held = len(self._prompt) + finished.tokens
+    def _final_event(self, reply: Reply, finished: Finished) -> dict[str, object]:
+        context_used = len(self._prompt) + finished.tokens
         return {
             "index": finished.index,
             "content": "",
@@ -62,26 +62,26 @@ class CompletionFormatter(Formatter):
             "model": reply.model,
             "tokens_predicted": finished.tokens,
             "tokens_evaluated": len(self._prompt),
-            "generation_settings": self._body.shown(),
+            "generation_settings": self._body.generation_settings(),
             "prompt": self._tokenizer.decode(self._prompt),
             "has_new_line": "\n" in finished.text,
-            "truncated": finished.reason == "length" and held >= self._context,
+            "truncated": finished.reason == "length" and context_used >= self._context,
             "stop_type": _STOP_TYPES[finished.reason],
             "stopping_word": finished.stop_text or "",
-            "tokens_cached": held - 1,
+            "tokens_cached": context_used - 1,
             "timings": _timings(finished, len(self._prompt)),
         }
 
-    def _probabilities(self, scored: Sequence[TokenLogprob]) -> dict[str, object]:
+    def _probabilities(self, logprobs: Sequence[TokenLogprob]) -> dict[str, object]:
         top = "top_probs" if self._body.post_sampling_probs else "top_logprobs"
         entries = [
-            self._chance(each["id"], each["logprob"] or 0.0)
-            | {top: [self._chance(rival["id"], rival["logprob"]) for rival in each["top"]]}
-            for each in scored
+            self._token_entry(each["id"], each["logprob"] or 0.0)
+            | {top: [self._token_entry(candidate["id"], candidate["logprob"]) for candidate in each["top"]]}
+            for each in logprobs
         ]
         return {"completion_probabilities": entries} if entries else {}
 
-    def _chance(self, id: int, logprob: float) -> dict[str, object]:
+    def _token_entry(self, id: int, logprob: float) -> dict[str, object]:
         piece = b"" if id in self._tokenizer.control else self._tokenizer.pieces[id]
         text, _ = codecs.utf_8_decode(piece, "replace", False)  # Less an unfinished character.
         as_share = self._body.post_sampling_probs
@@ -90,11 +90,11 @@ class CompletionFormatter(Formatter):
 
 
 def _timings(finished: Finished, prompt_tokens: int) -> dict[str, float]:
-    reading = min(finished.first_text_seconds or math.inf, finished.seconds)
+    prefill_seconds = min(finished.first_text_seconds or math.inf, finished.seconds)
     timings: dict[str, float] = {"cache_n": finished.cached_tokens}
     for phase, count, seconds in (
-        ("prompt", prompt_tokens - finished.cached_tokens, reading),
-        ("predicted", finished.tokens, finished.seconds - reading),
+        ("prompt", prompt_tokens - finished.cached_tokens, prefill_seconds),
+        ("predicted", finished.tokens, finished.seconds - prefill_seconds),
     ):
         timings |= {
             f"{phase}_n": count,

@@ -9,7 +9,7 @@ from sessions.service import Service
 from sessions.web.api.llama_server.bodies import CompletionBody, DetokenizeBody, TokenizeBody
 from sessions.web.api.llama_server.formatter import CompletionFormatter
 from sessions.web.api.profiles import LLAMA_SERVER
-from sessions.web.api.tokenize import Tokens
+from sessions.web.api.tokenize import BoundedTokenizer
 from sessions.web.http.context import current_request
 from sessions.web.http.routing import Route
 from sessions.web.http.streaming import disconnect_check, json_reply, send_reply
@@ -22,7 +22,7 @@ class LlamaRoutes:
         self._settings = service.settings
         self._runner = service.runner
         self._model = service.runner.model
-        self._tokens = Tokens(self._model)
+        self._bounded = BoundedTokenizer(self._model)
         self.routes = [
             Route("POST", "/completion", self.completion),
             Route("POST", "/tokenize", self.tokenize),
@@ -40,7 +40,7 @@ class LlamaRoutes:
         if len(body.prompt) == 1 and isinstance(text := body.prompt[0], str):
             prompt = runner.prompts.for_text(text, add_bos=self._model.tokenizer.wants_bos)
         else:
-            tokens = self._tokens.encode(body.prompt, "prompt", add_bos=True)
+            tokens = self._bounded.encode(body.prompt, "prompt", add_bos=True)
             prompt = runner.prompts.for_tokens(tokens)
         plan = ReplyPlan([prompt], params, CacheOwner(current_request().owner))
         events = runner.run_stateless(plan, disconnect_check())
@@ -48,7 +48,7 @@ class LlamaRoutes:
 
     def tokenize(self, body: TokenizeBody) -> bytes:
         """llama-server: text as token ids."""
-        tokens = self._tokens.encode(
+        tokens = self._bounded.encode(
             body.content, "content", add_bos=body.add_special, special=body.parse_special
         )
         if not body.with_pieces:
@@ -59,12 +59,12 @@ class LlamaRoutes:
 
     def detokenize(self, body: DetokenizeBody) -> bytes:
         """llama-server: token ids as text."""
-        return json_reply({"content": self._tokens.decode(body.tokens, "tokens")})
+        return json_reply({"content": self._bounded.decode(body.tokens, "tokens")})
 
     def props(self) -> bytes:
         """llama-server: the model, and the defaults of /completion."""
         tokenizer, name = self._model.tokenizer, self._runner.model_name
-        defaults = CompletionBody.parse({"prompt": ""}, self._settings).shown()
+        defaults = CompletionBody.parse({"prompt": ""}, self._settings).generation_settings()
         return json_reply(
             {
                 "default_generation_settings": {"params": defaults, "n_ctx": self._model.context},

@@ -18,7 +18,7 @@ from sessions.conversation.schemas.tools import ToolFields, Tools
 from sessions.sampling_params import CompletionCount, SamplingFields
 from sessions.validation import Fields, Integer, fold_case
 
-LONGEST_PAGE = 1000
+MAX_PAGE_SIZE = 1000
 
 
 class PromptBody(Fields):
@@ -105,10 +105,10 @@ class CancelBody(Fields):
     turn: str | None = None
 
 
-class Page(Fields):
-    limit: Annotated[Integer, Field(ge=1), AfterValidator(lambda n: min(n, LONGEST_PAGE))] = 100
+class PageQuery(Fields):
+    limit: Annotated[Integer, Field(ge=1), AfterValidator(lambda n: min(n, MAX_PAGE_SIZE))] = 100
     cursor: str = ""
 
 
-class Search(Page):
+class SearchQuery(PageQuery):
     q: str = Field("", max_length=1000)

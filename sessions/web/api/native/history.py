@@ -13,14 +13,14 @@ from sessions.errors import InvalidRequest, NotFound
 from sessions.service import Service
 from sessions.validation import Fields
 from sessions.web.api.native.bodies import (
-    LONGEST_PAGE,
+    MAX_PAGE_SIZE,
     AppendBody,
     CancelBody,
     EditBody,
     ForkBody,
-    Page,
+    PageQuery,
     PreviewBody,
-    Search,
+    SearchQuery,
 )
 from sessions.web.http.context import current_request
 from sessions.web.http.routing import Route, conversation_id, reply_to
@@ -34,36 +34,36 @@ class HistoryRoutes:
         self._store = service.store
         self._conversations = service.conversations
         self._model = service.engine.model
-        one = "/sessions/{uuid}"
+        session_path = "/sessions/{uuid}"
         self.routes = [
             Route("GET", "/sessions", self.sessions),
-            Route("GET", one, self.session),
-            Route("DELETE", one, self.delete),
-            Route("GET", f"{one}/prompt", self.preview),
-            Route("POST", f"{one}/prompt", self.preview),
-            Route("GET", f"{one}/messages", self.messages),
-            Route("POST", f"{one}/messages", self.append),
-            Route("PATCH", f"{one}/messages/{{id}}", self.edit),
-            Route("DELETE", f"{one}/messages/{{id}}", self.remove),
-            Route("POST", f"{one}/undo", self.undo),
-            Route("POST", f"{one}/fork", self.fork),
-            Route("POST", f"{one}/cancel", self.cancel),
+            Route("GET", session_path, self.session),
+            Route("DELETE", session_path, self.delete),
+            Route("GET", f"{session_path}/prompt", self.preview),
+            Route("POST", f"{session_path}/prompt", self.preview),
+            Route("GET", f"{session_path}/messages", self.messages),
+            Route("POST", f"{session_path}/messages", self.append),
+            Route("PATCH", f"{session_path}/messages/{{id}}", self.edit),
+            Route("DELETE", f"{session_path}/messages/{{id}}", self.remove),
+            Route("POST", f"{session_path}/undo", self.undo),
+            Route("POST", f"{session_path}/fork", self.fork),
+            Route("POST", f"{session_path}/cancel", self.cancel),
         ]
 
-    def sessions(self, body: Search) -> bytes:
+    def sessions(self, body: SearchQuery) -> bytes:
         """The conversations, last used first, or those whose messages hold some words."""
-        cursor = _cursor(body, r"([\dT:.Z-]+)_(\d{1,18})")
+        cursor = _parse_cursor(body, r"([\dT:.Z-]+)_(\d{1,18})")
         before = (cursor[1], int(cursor[2])) if cursor else None
         found = self._store.recent(current_request().owner, body.limit + 1, before, body.q)
-        shown, following = found[: body.limit], None
+        shown, next_cursor = found[: body.limit], None
         if found[body.limit :]:
-            following = f"{shown[-1].conversation.updated}_{shown[-1].conversation.id}"
-        return reply_to(body, {"sessions": [_listed(each) for each in shown], "next": following})
+            next_cursor = f"{shown[-1].conversation.updated}_{shown[-1].conversation.id}"
+        return reply_to(body, {"sessions": [_list_entry(each) for each in shown], "next": next_cursor})
 
     def session(self, uuid: str) -> bytes:
         """A conversation with its newest messages."""
         with self._store.history(conversation_id(uuid)) as history:
-            messages = history.system + history.last(LONGEST_PAGE)
+            messages = history.system + history.last(MAX_PAGE_SIZE)
         conversation = history.conversation
         affixes = conversation.format.affixes
         return json_reply(
@@ -96,13 +96,13 @@ class HistoryRoutes:
             shown["parts"] = [{"text": text, "control": control} for text, control in parts]
         return reply_to(body, shown)
 
-    def messages(self, uuid: str, body: Page) -> bytes:
+    def messages(self, uuid: str, body: PageQuery) -> bytes:
         """A conversation's messages, oldest first."""
-        cursor = _cursor(body, r"-?\d{1,18}")
+        cursor = _parse_cursor(body, r"-?\d{1,18}")
         with self._store.history(conversation_id(uuid)) as history:
             found = history.page(int(cursor[0]) if cursor else None, body.limit + 1)
-        following = str(found.pop().position) if found[body.limit :] else None
-        return reply_to(body, {"messages": [each.as_json() for each in found], "next": following})
+        next_cursor = str(found.pop().position) if found[body.limit :] else None
+        return reply_to(body, {"messages": [each.as_json() for each in found], "next": next_cursor})
 
     def append(self, uuid: str, body: AppendBody, idempotency_key: IdempotencyKey | None) -> bytes:
         """Add messages without generating."""
@@ -121,7 +121,7 @@ class HistoryRoutes:
         if not changes:
             raise InvalidRequest("Give content or metadata to change.", field="content")
         return self._change(
-            uuid, lambda e: e.edit(_number(id), changes).as_json(), body, idempotency_key
+            uuid, lambda e: e.edit(_parse_message_id(id), changes).as_json(), body, idempotency_key
         )
 
     def remove(
@@ -130,7 +130,7 @@ class HistoryRoutes:
         """Remove a message."""
 
         def apply(editor: Editor) -> Json:
-            return {"removed": editor.remove([editor.message(_number(id))])}
+            return {"removed": editor.remove([editor.message(_parse_message_id(id))])}
 
         return self._change(uuid, apply, body, idempotency_key)
 
@@ -170,19 +170,19 @@ class HistoryRoutes:
         )
 
 
-def _cursor(page: Page, pattern: str) -> re.Match[str] | None:
+def _parse_cursor(page: PageQuery, pattern: str) -> re.Match[str] | None:
     cursor = re.fullmatch(pattern, page.cursor, re.ASCII)
     if page.cursor and not cursor:
         raise InvalidRequest("cursor should be the `next` of an earlier page.", field="cursor")
     return cursor
 
 
-def _number(message_id: str) -> int:
+def _parse_message_id(message_id: str) -> int:
     if not re.fullmatch(r"\d{1,18}", message_id, re.ASCII):
         raise NotFound("There is no such message. Give the `id` of one, which is a number.")
     return int(message_id)
 
 
-def _listed(listed: Listed) -> Json:
+def _list_entry(listed: Listed) -> Json:
     match = {"message_id": listed.message_id} if listed.message_id else {}
     return listed.conversation.summary() | {"excerpt": listed.excerpt} | match

@@ -27,11 +27,11 @@ from sessions.sampling_params import (
 from sessions.validation import Fields, Integer, aliases, fold_case, limits
 
 
-def refused(advice: str, *harmless: object) -> AfterValidator:
+def unsupported(advice: str, *allowed: object) -> AfterValidator:
     """For a field whose reply would be wrong if it were ignored."""
 
     def check(value: object, info: ValidationInfo) -> object:
-        if value not in harmless:
+        if value not in allowed:
             raise Unsupported(
                 f"{info.field_name} is not supported. {advice}", field=info.field_name
             )
@@ -40,7 +40,7 @@ def refused(advice: str, *harmless: object) -> AfterValidator:
     return AfterValidator(check)
 
 
-Refused = Annotated[Any, refused("Leave it out.")]
+UnsupportedField = Annotated[Any, unsupported("Leave it out.")]
 
 
 class TextFormat(Fields):
@@ -49,12 +49,12 @@ class TextFormat(Fields):
     type: Annotated[Literal["text", "json_object", "json_schema"], BeforeValidator(fold_case)]
     name: str = "response"
     description: str | None = None
-    shape: Schema | None = Field(None, validation_alias=AliasChoices("schema"))
+    schema_: Schema | None = Field(None, validation_alias=AliasChoices("schema"))
     strict: bool = False
 
     @model_validator(mode="before")
     @classmethod
-    def _flat(cls, body: Any) -> Any:
+    def _flatten(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return {"type": body} if isinstance(body, str) else body
         inner = next((v for key, v in body.items() if key.lower() == "json_schema"), None)
@@ -62,14 +62,14 @@ class TextFormat(Fields):
 
     @model_validator(mode="after")
     def _has_schema(self) -> Self:
-        if self.type == "json_schema" and not isinstance(self.shape, dict):
+        if self.type == "json_schema" and not isinstance(self.schema_, dict):
             raise ValueError('should have a JSON Schema in "schema"')
         return self
 
     def constraint(self) -> dict[str, Any]:
         if self.type == "text":
             return {}
-        schema = self.shape if isinstance(self.shape, dict) else {"type": "object"}
+        schema = self.schema_ if isinstance(self.schema_, dict) else {"type": "object"}
         return {"json_schema": schema if self.strict else leniently(schema)}
 
 
@@ -96,7 +96,7 @@ class OpenAIBody(SamplingFields):
     max_length: Annotated[Count, AfterValidator(_not_zero)] = aliases(-1, *_LENGTH_NAMES)
     repetition_range: Count = aliases(0, "repetition_range", "last_n_tokens")
     response_format: TextFormat = PLAIN_TEXT
-    moderation: Refused = None
+    moderation: UnsupportedField = None
 
     @property
     def format(self) -> TextFormat:
@@ -121,7 +121,7 @@ class ChoicesBody(OpenAIBody):
         return super().sampling_params().replace(n=self.n)
 
 
-def _prompts(value: Any) -> list[str | list[int]]:
+def _parse_prompts(value: Any) -> list[str | list[int]]:
     def is_ids(each: object) -> bool:
         return isinstance(each, list) and {*map(type, each)} <= {int}
 
@@ -136,15 +136,15 @@ def _prompts(value: Any) -> list[str | list[int]]:
 class TextCompletionBody(ChoicesBody):
     prompt: Annotated[
         list[str | list[int]],
-        PlainValidator(_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
+        PlainValidator(_parse_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
     ]
     max_length: Count = aliases(-1, *_LENGTH_NAMES)
     echo: bool = False
-    suffix: Annotated[str, refused("Write the model's own infill tokens in prompt.", "")] = ""
+    suffix: Annotated[str, unsupported("Write the model's own infill tokens in prompt.", "")] = ""
     best_of: Integer = 1
 
     @model_validator(mode="after")
-    def _can_be_done(self, info: ValidationInfo) -> Self:
+    def _check_completion_count(self, info: ValidationInfo) -> Self:
         if self.best_of > self.n:
             problem = "best_of is not supported. Ask for n completions with logprobs, and choose."
             raise Unsupported(problem, field="best_of")
@@ -159,7 +159,7 @@ class TextCompletionBody(ChoicesBody):
         return params.replace(max_length=1) if self.max_length == 0 else params
 
 
-def _switch(value: object) -> object:
+def _bool_as_count(value: object) -> object:
     """OpenAI's true or false, or the native count."""
     return {"true": 0, "false": None}.get(str(value).strip().lower(), value)
 
@@ -167,13 +167,13 @@ def _switch(value: object) -> object:
 class ChatCompletionBody(ChoicesBody, ToolFields):
     messages: Annotated[Messages, Field(min_length=1)]
     logprobs: Annotated[
-        TopCount | None, BeforeValidator(_switch, json_schema_input_type=bool | int)
+        TopCount | None, BeforeValidator(_bool_as_count, json_schema_input_type=bool | int)
     ] = None
     top_logprobs: TopCount = 0
-    functions: Annotated[Any, refused("Use tools.", [])] = None
-    modalities: Annotated[Any, refused("Replies are text only.", [], ["text"])] = None
-    audio: Refused = None
-    web_search_options: Refused = None
+    functions: Annotated[Any, unsupported("Use tools.", [])] = None
+    modalities: Annotated[Any, unsupported("Replies are text only.", [], ["text"])] = None
+    audio: UnsupportedField = None
+    web_search_options: UnsupportedField = None
 
     def sampling_params(self) -> SamplingParams:
         return super().sampling_params().replace(logprobs=self.top_logprobs or self.logprobs)

@@ -12,7 +12,7 @@ from sessions.engine.base import Delta, Finished, TokenLogprob
 from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 from sessions.web.api.openai.completion_bodies import ChoicesBody, TextCompletionBody
-from sessions.web.api.openai.logprobs import Table, before_ending, listed
+from sessions.web.api.openai.logprobs import TextLogprobs, content_logprobs, message_logprobs
 from sessions.web.http.streaming import Event, Formatter, JsonBody, present
 
 _FINISH_REASONS = {"eos": "stop", "cancelled": "stop"}
@@ -26,35 +26,35 @@ class _ChoicesFormatter(Formatter):
     def __init__(self, body: ChoicesBody, model: str) -> None:
         self._body = body
         id = f"{self.id_prefix}-{secrets.token_hex(12)}"
-        self._head = {"id": id, "created": int(time.time()), "model": model}
+        self._common_fields = {"id": id, "created": int(time.time()), "model": model}
 
     @abstractmethod
     def _choice(self, finished: Finished) -> Json: ...
 
     @abstractmethod
-    def _piece(self, delta: Delta) -> Json: ...
+    def _chunk_choice(self, delta: Delta) -> Json: ...
 
     @abstractmethod
-    def _last_piece(self, finished: Finished) -> Json: ...
+    def _last_chunk_choice(self, finished: Finished) -> Json: ...
 
     def whole(self, reply: Reply) -> JsonBody:
-        choices = [{**self._choice(each), **_ending(each)} for each in reply.completions]
+        choices = [{**self._choice(each), **_finish_fields(each)} for each in reply.completions]
         usage = self._usage(reply)
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": usage}
+        return self._common_fields | {"object": self.whole_object, "choices": choices, "usage": usage}
 
     def delta(self, delta: Delta) -> Iterator[Event]:
-        yield self._chunk([{"index": delta.index, "finish_reason": None, **self._piece(delta)}])
+        yield self._chunk([{"index": delta.index, "finish_reason": None, **self._chunk_choice(delta)}])
 
     def last(self, reply: Reply) -> Iterator[Event]:
         for each in reply.completions:
-            yield self._chunk([{**self._last_piece(each), **_ending(each)}])
+            yield self._chunk([{**self._last_chunk_choice(each), **_finish_fields(each)}])
         if self._body.stream_options.include_usage:
             yield self._chunk([], self._usage(reply))
         yield b"data: [DONE]\n\n"
 
     def _chunk(self, choices: list[Json], usage: Json | None = None) -> Json:
         counted = {"usage": usage} if self._body.stream_options.include_usage else {}
-        return self._head | {"object": self.chunk_object, "choices": choices} | counted
+        return self._common_fields | {"object": self.chunk_object, "choices": choices} | counted
 
     def _usage(self, reply: Reply) -> Json:
         sampled = sum(each.tokens for each in reply.completions)
@@ -67,7 +67,7 @@ class _ChoicesFormatter(Formatter):
         }
 
 
-def _ending(finished: Finished) -> dict[str, object]:
+def _finish_fields(finished: Finished) -> dict[str, object]:
     reason = _FINISH_REASONS.get(finished.reason, finished.reason)
     return {"index": finished.index, "finish_reason": reason}
 
@@ -86,27 +86,27 @@ class TextFormatter(_ChoicesFormatter):
     ) -> None:
         super().__init__(body, model)
         scored = prompts if body.logprobs is not None else ()
-        self._tables = [
-            Table(tokenizer, prompt, echo=body.echo) for prompt in scored for _ in range(body.n)
+        self._logprobs = [
+            TextLogprobs(tokenizer, prompt, echo=body.echo) for prompt in scored for _ in range(body.n)
         ]
-        self._characters: Counter[int] = Counter()
+        self._characters_sent: Counter[int] = Counter()
 
     def delta(self, delta: Delta) -> Iterator[Event]:
         if self._body.max_length != 0:  # Otherwise the engine's one token is not part of the reply.
             yield from super().delta(delta)
 
-    def _piece(self, delta: Delta) -> Json:
-        self._characters[delta.index] += len(delta.text)
-        logprobs = self._tables[delta.index].extend(delta.logprobs) if self._tables else None
+    def _chunk_choice(self, delta: Delta) -> Json:
+        self._characters_sent[delta.index] += len(delta.text)
+        logprobs = self._logprobs[delta.index].extend(delta.logprobs) if self._logprobs else None
         return {"text": delta.text, "logprobs": logprobs}
 
     def _choice(self, finished: Finished) -> Json:
         """All that has not been streamed."""
         index = finished.index
-        scored = finished.logprobs[self._tables[index].count :] if self._tables else ()
-        return self._piece(Delta(finished.text[self._characters[index] :], index, (), scored))
+        scored = finished.logprobs[self._logprobs[index].count :] if self._logprobs else ()
+        return self._chunk_choice(Delta(finished.text[self._characters_sent[index] :], index, (), scored))
 
-    _last_piece = _choice
+    _last_chunk_choice = _choice
 
 
 class ChatFormatter(_ChoicesFormatter):
@@ -116,22 +116,22 @@ class ChatFormatter(_ChoicesFormatter):
         self, body: ChoicesBody, model: str, params: SamplingParams, tokenizer: Tokenizer
     ) -> None:
         super().__init__(body, model)
-        self._tokenizer, self._scores = tokenizer, params.logprobs is not None
-        self._opened: set[int] = set()
-        self._calls: Counter[int] = Counter()
+        self._tokenizer, self._wants_logprobs = tokenizer, params.logprobs is not None
+        self._role_sent: set[int] = set()
+        self._calls_sent: Counter[int] = Counter()
 
     def delta(self, delta: Delta) -> Iterator[Event]:
-        yield from self._opening(delta.index)
+        yield from self._role_chunk(delta.index)
         yield from super().delta(delta)
 
     def last(self, reply: Reply) -> Iterator[Event]:
         for each in reply.completions:
-            yield from self._opening(each.index)
+            yield from self._role_chunk(each.index)
         yield from super().last(reply)
 
-    def _opening(self, index: int) -> Iterator[Event]:
-        if index not in self._opened:
-            self._opened.add(index)
+    def _role_chunk(self, index: int) -> Iterator[Event]:
+        if index not in self._role_sent:
+            self._role_sent.add(index)
             role = {"role": "assistant", "content": ""}
             yield self._chunk([{"index": index, "finish_reason": None, "delta": role}])
 
@@ -139,18 +139,18 @@ class ChatFormatter(_ChoicesFormatter):
         content = finished.text or (None if finished.tool_calls else "")
         message = {"role": "assistant", "content": content, "refusal": None}
         more = present(reasoning_content=finished.reasoning, tool_calls=finished.tool_calls)
-        logprobs = self._logprobs(before_ending(finished, self._tokenizer))
+        logprobs = self._logprobs(content_logprobs(finished, self._tokenizer))
         return {"message": message | more, "logprobs": logprobs}
 
-    def _piece(self, delta: Delta) -> Json:
-        calls = [{"index": self._calls[delta.index], **delta.tool_call}] if delta.tool_call else []
-        self._calls[delta.index] += len(calls)
+    def _chunk_choice(self, delta: Delta) -> Json:
+        calls = [{"index": self._calls_sent[delta.index], **delta.tool_call}] if delta.tool_call else []
+        self._calls_sent[delta.index] += len(calls)
         piece = present(content=delta.text, reasoning_content=delta.reasoning, tool_calls=calls)
         return {"delta": piece, "logprobs": self._logprobs(delta.logprobs)}
 
-    def _last_piece(self, finished: Finished) -> Json:
+    def _last_chunk_choice(self, finished: Finished) -> Json:
         return {"delta": {}, "logprobs": None}
 
     def _logprobs(self, scored: Sequence[TokenLogprob]) -> Json | None:
-        content = listed(scored, self._tokenizer)
-        return {"content": content, "refusal": None} if self._scores else None
+        content = message_logprobs(scored, self._tokenizer)
+        return {"content": content, "refusal": None} if self._wants_logprobs else None

@@ -10,7 +10,7 @@ from sessions.engine.base import Finished, TokenLogprob, TopLogprob
 from sessions.tokenizer import Tokenizer
 
 
-class Table:
+class TextLogprobs:
     """One completion's tokens, in as many parts as they come in."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, *, echo: bool) -> None:
@@ -20,47 +20,47 @@ class Table:
         self._offset = len(prompt.text) - echo * len(tokenizer.decode(prompt.tokens))
         self.count = 0
 
-    def extend(self, scored: Sequence[TokenLogprob]) -> Json:
+    def extend(self, logprobs: Sequence[TokenLogprob]) -> Json:
         """Offsets count characters from the prompt's start."""
-        self.count += len(scored)
+        self.count += len(logprobs)
         offsets = []
-        for each in scored:
+        for each in logprobs:
             offsets.append(max(self._offset, 0))
             self._offset += len(self._decoder.decode(self._pieces[each["id"]]))
         return {
-            "tokens": [_name(self._pieces[each["id"]]) for each in scored],
-            "token_logprobs": [each["logprob"] for each in scored],
-            "top_logprobs": [*map(self._top, scored)],
+            "tokens": [_token_text(self._pieces[each["id"]]) for each in logprobs],
+            "token_logprobs": [each["logprob"] for each in logprobs],
+            "top_logprobs": [*map(self._top, logprobs)],
             "text_offset": offsets,
         }
 
-    def _top(self, scored: TokenLogprob) -> Json | None:
-        if scored["logprob"] is None:
+    def _top(self, logprobs: TokenLogprob) -> Json | None:
+        if logprobs["logprob"] is None:
             return None
         top: dict[str, float | None] = {}
-        for each in (*scored["top"], scored):  # Of two tokens with one text, the likelier counts.
-            top.setdefault(_name(self._pieces[each["id"]]), each["logprob"])
+        for each in (*logprobs["top"], logprobs):  # Of two tokens with one text, the likelier counts.
+            top.setdefault(_token_text(self._pieces[each["id"]]), each["logprob"])
         return top
 
 
-def listed(scored: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[Json]:
+def message_logprobs(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[Json]:
     def entry(each: TokenLogprob | TopLogprob) -> dict[str, object]:
         piece = tokenizer.pieces[each["id"]]
-        return {"token": _name(piece), "bytes": list(piece), "logprob": each["logprob"]}
+        return {"token": _token_text(piece), "bytes": list(piece), "logprob": each["logprob"]}
 
-    return [entry(each) | {"top_logprobs": [*map(entry, each["top"])]} for each in scored]
+    return [entry(each) | {"top_logprobs": [*map(entry, each["top"])]} for each in logprobs]
 
 
-def before_ending(finished: Finished, tokenizer: Tokenizer) -> Sequence[TokenLogprob]:
+def content_logprobs(finished: Finished, tokenizer: Tokenizer) -> Sequence[TokenLogprob]:
     """Without the end token, and the tokens that have nothing but a stop."""
-    scored = [each for each in finished.logprobs if each["id"] not in tokenizer.end_tokens]
-    pieces = [tokenizer.pieces[each["id"]] for each in scored]
+    logprobs = [each for each in finished.logprobs if each["id"] not in tokenizer.end_tokens]
+    pieces = [tokenizer.pieces[each["id"]] for each in logprobs]
     stop = b"".join(pieces).rfind((finished.stop_text or "").encode())
     starts = accumulate(map(len, pieces), initial=0)
-    return [each for each, at in zip(scored, starts, strict=False) if not 0 <= stop <= at]
+    return [each for each, at in zip(logprobs, starts, strict=False) if not 0 <= stop <= at]
 
 
-def _name(piece: bytes) -> str:
+def _token_text(piece: bytes) -> str:
     try:
         return piece.decode()
     except UnicodeDecodeError:

@@ -20,15 +20,15 @@ class ModelRoutes:
         names = [service.runner.model_name, *sorted(model.adapters)]
         self._models = {name: {"id": name, **shared, "meta": meta} for name in names}
         self.routes = [
-            Route("GET", "/v1/models", self.every),
-            Route("GET", "/v1/models/{id}", self.one, slashes=True),
+            Route("GET", "/v1/models", self.list_models),
+            Route("GET", "/v1/models/{id}", self.get_model, slashes=True),
         ]
 
-    def every(self) -> bytes:
+    def list_models(self) -> bytes:
         """The model, then each adapter as a further one."""
         return json_reply({"object": "list", "data": list(self._models.values())})
 
-    def one(self, id: str) -> bytes:
+    def get_model(self, id: str) -> bytes:
         """The model or an adapter."""
         if id not in self._models:
             names = ", ".join(map(repr, self._models))

@@ -5,16 +5,16 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
 
 from sessions.conversation.records import Json, Message
-from sessions.conversation.schemas.messages import FEW_ENOUGH, MessageBody, Text
+from sessions.conversation.schemas.messages import MESSAGE_COUNT_LIMIT, MessageBody, Text
 from sessions.conversation.schemas.tools import Arguments, ToolFields, ToolName
 from sessions.conversation.tools.syntax import new_call
 from sessions.errors import InvalidRequest, Unsupported
 from sessions.sampling_params import SamplingParams, Texts, TopCount
 from sessions.validation import Fields, fold_case
-from sessions.web.api.openai.completion_bodies import OpenAIBody, Refused, TextFormat, refused
+from sessions.web.api.openai.completion_bodies import OpenAIBody, UnsupportedField, TextFormat, unsupported
 
 
-class _Call(Fields):
+class _FunctionCall(Fields):
     call_id: str
     name: ToolName
     arguments: Arguments = "{}"
@@ -24,7 +24,7 @@ class _Call(Fields):
         return Message("assistant", "", tool_calls=[call])
 
 
-class _CallOutput(Fields):
+class _FunctionCallOutput(Fields):
     call_id: str
     output: Text
 
@@ -32,34 +32,34 @@ class _CallOutput(Fields):
         return Message("tool", self.output, tool_call_id=self.call_id)
 
 
-_ITEMS: dict[str, type[MessageBody | _Call | _CallOutput]] = {
+_ITEM_TYPES: dict[str, type[MessageBody | _FunctionCall | _FunctionCallOutput]] = {
     "message": MessageBody,
-    "function_call": _Call,
-    "function_call_output": _CallOutput,
+    "function_call": _FunctionCall,
+    "function_call_output": _FunctionCallOutput,
 }
 
 
-class _Typed(Fields):
+class _ItemType(Fields):
     type: Annotated[str, BeforeValidator(fold_case)] = "message"
 
 
-def _item(value: object, info: ValidationInfo) -> Message | None:
+def _parse_item(value: object, info: ValidationInfo) -> Message | None:
     """None for reasoning, which no prompt repeats."""
-    kind = _Typed.model_validate(value).type
+    kind = _ItemType.model_validate(value).type
     if kind == "reasoning":
         return None
-    if kind not in _ITEMS:
-        problem = f"input takes only items of these types: {', '.join(_ITEMS)}, reasoning."
+    if kind not in _ITEM_TYPES:
+        problem = f"input takes only items of these types: {', '.join(_ITEM_TYPES)}, reasoning."
         raise Unsupported(problem, field="input")
-    return _ITEMS[kind].model_validate(value, context=info.context).message()
+    return _ITEM_TYPES[kind].model_validate(value, context=info.context).message()
 
 
-def _items(value: object) -> object:
+def _text_as_items(value: object) -> object:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-_Item = Annotated[Message | None, PlainValidator(_item, json_schema_input_type=dict[str, Any])]
-_Labels = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
+_Item = Annotated[Message | None, PlainValidator(_parse_item, json_schema_input_type=dict[str, Any])]
+_Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 
 class _TextOptions(Fields):
@@ -70,21 +70,21 @@ class ResponseBody(OpenAIBody, ToolFields):
     input: Annotated[
         list[_Item],
         Field(fail_fast=True),
-        FEW_ENOUGH,
-        BeforeValidator(_items, json_schema_input_type=str | list[dict[str, Any]]),
+        MESSAGE_COUNT_LIMIT,
+        BeforeValidator(_text_as_items, json_schema_input_type=str | list[dict[str, Any]]),
     ] = []  # noqa: RUF012
     instructions: Text | None = None
     previous_response_id: str | None = None
     store: bool = True
     truncation: Annotated[Literal["auto", "disabled"], BeforeValidator(fold_case)] = "disabled"
     text: _TextOptions = _TextOptions()
-    metadata: _Labels = Field({}, max_length=16)
+    metadata: _Metadata = Field({}, max_length=16)
     include: Texts = []  # noqa: RUF012
     top_logprobs: TopCount = 0
-    background: Annotated[bool, refused("Stream the response instead.", False)] = False
-    conversation: Annotated[Any, refused("Use previous_response_id.")] = None
-    prompt: Annotated[Any, refused("Send instructions and input.")] = None
-    image: Refused = None
+    background: Annotated[bool, unsupported("Stream the response instead.", False)] = False
+    conversation: Annotated[Any, unsupported("Use previous_response_id.")] = None
+    prompt: Annotated[Any, unsupported("Send instructions and input.")] = None
+    image: UnsupportedField = None
 
     @property
     def format(self) -> TextFormat:
@@ -108,14 +108,14 @@ class ResponseBody(OpenAIBody, ToolFields):
             raise InvalidRequest("input is required.", field="input")
         return messages
 
-    def shown(self) -> Json:
+    def echoed_fields(self) -> Json:
         """What a response repeats of its request."""
         names = ("instructions", "previous_response_id", "store", "truncation", "metadata")
         more = ("background", "parallel_tool_calls", "top_logprobs")
         choice = "required" if self.tool_choice == "any" else self.tool_choice
         named = {"type": "function", "name": choice[0]}
         described = {"type", "name", "description", "strict"}
-        format = self.format.model_dump(include=described) | {"schema": self.format.shape}
+        format = self.format.model_dump(include=described) | {"schema": self.format.schema_}
         return {name: getattr(self, name) for name in (*names, *more)} | {
             "max_output_tokens": None if self.max_length == -1 else self.max_length,
             "text": {
@@ -130,5 +130,5 @@ def _ends_in_reply(messages: list[Message]) -> bool:
     return bool(messages) and messages[-1].role == "assistant"
 
 
-class RetrievalFields(Fields):
-    stream: Annotated[bool, refused("A stored response comes whole.", False)] = False
+class RetrieveQuery(Fields):
+    stream: Annotated[bool, unsupported("A stored response comes whole.", False)] = False

@@ -10,7 +10,7 @@ from sessions.engine.base import Delta, TokenLogprob
 from sessions.errors import SessionsError
 from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
-from sessions.web.api.openai.logprobs import before_ending, listed
+from sessions.web.api.openai.logprobs import content_logprobs, message_logprobs
 from sessions.web.api.openai.response_body import ResponseBody
 from sessions.web.http.streaming import Event, Formatter, server_event
 
@@ -21,9 +21,9 @@ class ResponseFormatter(Formatter):
     def __init__(
         self, body: ResponseBody, model: str, params: SamplingParams, tokenizer: Tokenizer
     ) -> None:
-        self._tokenizer, self._token = tokenizer, secrets.token_hex(16)
-        self.id = f"resp_{self._token}"
-        self._begun = {
+        self._tokenizer, self._id_suffix = tokenizer, secrets.token_hex(16)
+        self.id = f"resp_{self._id_suffix}"
+        self._in_progress = {
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
@@ -33,64 +33,64 @@ class ResponseFormatter(Formatter):
             **dict.fromkeys(("error", "incomplete_details", "usage")),
             "temperature": params.temperature,
             "top_p": params.top_p,
-            **body.shown(),
+            **body.echoed_fields(),
         }
-        self._ended: Json | None = None
-        self._numbers = count()
-        self._index = -1
+        self._final: Json | None = None
+        self._sequence_numbers = count()
+        self._output_index = -1
         """Of the newest item in the stream."""
-        self._open: str | None = None
+        self._open_type: str | None = None
         """The type of that item, while its text arrives."""
         self._texts: list[str] = []
-        self._scored: list[TokenLogprob] = []
-        self._scored_sent = 0
+        self._logprobs: list[TokenLogprob] = []
+        self._logprobs_sent = 0
 
     def whole(self, reply: Reply) -> Json:
         """Made once, so that what is sent is what was stored."""
-        self._ended = self._ended or self._describe(reply)
-        return self._ended
+        self._final = self._final or self._final_response(reply)
+        return self._final
 
     def delta(self, delta: Delta) -> Iterator[Event]:
-        self._scored += delta.logprobs
+        self._logprobs += delta.logprobs
         if delta.reasoning:
-            yield from self._write("reasoning", delta.reasoning)
+            yield from self._stream_text("reasoning", delta.reasoning)
         if delta.text:
-            yield from self._write("message", delta.text)
+            yield from self._stream_text("message", delta.text)
         if delta.tool_call:
             item = _call_item(delta.tool_call)
             arguments, place = item["arguments"], {"item_id": item["id"]}
-            yield from self._add({**item, "arguments": "", "status": "in_progress"})
+            yield from self._add_item({**item, "arguments": "", "status": "in_progress"})
             name = "response.function_call_arguments"
-            yield self._about_item(f"{name}.delta", **place, delta=arguments)
-            yield self._about_item(f"{name}.done", **place, name=item["name"], arguments=arguments)
-            yield self._about_item("response.output_item.done", item=item)
+            yield self._item_event(f"{name}.delta", **place, delta=arguments)
+            yield self._item_event(f"{name}.done", **place, name=item["name"], arguments=arguments)
+            yield self._item_event("response.output_item.done", item=item)
 
     def last(self, reply: Reply) -> Iterator[Event]:
         response = self.whole(reply)
         if not (reply.finished.text or reply.finished.tool_calls):
-            yield from self._write("message", "")
-        yield from self._close(response["output"][-1])
+            yield from self._stream_text("message", "")
+        yield from self._close_item(response["output"][-1])
         yield self._event(f"response.{response['status']}", response=response)
 
     def failure(self, error: SessionsError) -> Iterator[Event]:
-        yield from self._begin()
+        yield from self._start_events()
         problem = {"code": error.code, "message": str(error), "param": None}
         yield self._event("error", **problem, error=problem)  # The package raises on the latter.
         failed = {"status": "failed", "error": problem | {"code": "server_error"}}
-        yield self._event("response.failed", response=self._begun | failed)
+        yield self._event("response.failed", response=self._in_progress | failed)
 
-    def _describe(self, reply: Reply) -> Json:
+    def _final_response(self, reply: Reply) -> Json:
         finished = reply.finished
         is_cut = finished.reason in ("length", "cancelled")
         cut_details = {"reason": "max_output_tokens"} if finished.reason == "length" else None
         status = "incomplete" if is_cut else "completed"
         output = [self._item("reasoning", finished.reasoning)] if finished.reasoning else []
         if finished.text or not finished.tool_calls:
-            scored = before_ending(finished, self._tokenizer)
-            own_status = "completed" if finished.tool_calls else status
-            output.append(self._item("message", finished.text, scored, own_status))
+            scored = content_logprobs(finished, self._tokenizer)
+            message_status = "completed" if finished.tool_calls else status
+            output.append(self._item("message", finished.text, scored, message_status))
         thought = min(len(self._tokenizer.encode_plain(finished.reasoning)), finished.tokens)
-        return self._begun | {
+        return self._in_progress | {
             "status": status,
             "completed_at": None if is_cut else int(time.time()),
             "incomplete_details": cut_details,
@@ -116,57 +116,57 @@ class ResponseFormatter(Formatter):
     ) -> Json:
         if type == "reasoning":
             thought = {"type": "reasoning_text", "text": text}
-            return {"id": f"rs_{self._token}", "type": type, "summary": [], "content": [thought]}
-        logprobs = listed(scored, self._tokenizer)
+            return {"id": f"rs_{self._id_suffix}", "type": type, "summary": [], "content": [thought]}
+        logprobs = message_logprobs(scored, self._tokenizer)
         part = {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
-        head = {"id": f"msg_{self._token}", "type": type, "role": "assistant", "status": status}
+        head = {"id": f"msg_{self._id_suffix}", "type": type, "role": "assistant", "status": status}
         return head | {"content": [part]}
 
-    def _write(self, type: str, text: str) -> Iterator[Event]:
+    def _stream_text(self, type: str, text: str) -> Iterator[Event]:
         empty = self._item(type, status="in_progress")
-        if self._open != type:
-            yield from self._add({**empty, "content": []})
-            self._open, self._texts = type, []
-            yield self._about_text("response.content_part.added", empty, part=empty["content"][0])
+        if self._open_type != type:
+            yield from self._add_item({**empty, "content": []})
+            self._open_type, self._texts = type, []
+            yield self._content_event("response.content_part.added", empty, part=empty["content"][0])
         if not text:
             return
         self._texts.append(text)
         more = {}
         if type == "message":
-            more["logprobs"] = listed(self._scored[self._scored_sent :], self._tokenizer)
-            self._scored_sent = len(self._scored)
-        yield self._about_text(f"{_TEXT_EVENTS[type]}.delta", empty, delta=text, **more)
+            more["logprobs"] = message_logprobs(self._logprobs[self._logprobs_sent :], self._tokenizer)
+            self._logprobs_sent = len(self._logprobs)
+        yield self._content_event(f"{_TEXT_EVENTS[type]}.delta", empty, delta=text, **more)
 
-    def _add(self, item: Json) -> Iterator[Event]:
-        yield from self._begin()
-        yield from self._close()
-        self._index += 1
-        yield self._about_item("response.output_item.added", item=item)
+    def _add_item(self, item: Json) -> Iterator[Event]:
+        yield from self._start_events()
+        yield from self._close_item()
+        self._output_index += 1
+        yield self._item_event("response.output_item.added", item=item)
 
-    def _close(self, item: Json | None = None) -> Iterator[Event]:
-        if self._open is None:
+    def _close_item(self, item: Json | None = None) -> Iterator[Event]:
+        if self._open_type is None:
             return
-        item = item or self._item(self._open, "".join(self._texts), self._scored)
-        self._open, (part,) = None, item["content"]
-        said = {name: part[name] for name in ("text", "logprobs") if name in part}
-        yield self._about_text(f"{_TEXT_EVENTS[item['type']]}.done", item, **said)
-        yield self._about_text("response.content_part.done", item, part=part)
-        yield self._about_item("response.output_item.done", item=item)
+        item = item or self._item(self._open_type, "".join(self._texts), self._logprobs)
+        self._open_type, (part,) = None, item["content"]
+        done_fields = {name: part[name] for name in ("text", "logprobs") if name in part}
+        yield self._content_event(f"{_TEXT_EVENTS[item['type']]}.done", item, **done_fields)
+        yield self._content_event("response.content_part.done", item, part=part)
+        yield self._item_event("response.output_item.done", item=item)
 
-    def _begin(self) -> Iterator[Event]:
+    def _start_events(self) -> Iterator[Event]:
         """As late as can be, since until then an error still has its HTTP status."""
-        if self._index < 0:
-            yield self._event("response.created", response=self._begun)
-            yield self._event("response.in_progress", response=self._begun)
+        if self._output_index < 0:
+            yield self._event("response.created", response=self._in_progress)
+            yield self._event("response.in_progress", response=self._in_progress)
 
-    def _about_text(self, type: str, item: Json, /, **fields: object) -> bytes:
-        return self._about_item(type, item_id=item["id"], content_index=0, **fields)
+    def _content_event(self, type: str, item: Json, /, **fields: object) -> bytes:
+        return self._item_event(type, item_id=item["id"], content_index=0, **fields)
 
-    def _about_item(self, type: str, /, **fields: object) -> bytes:
-        return self._event(type, output_index=self._index, **fields)
+    def _item_event(self, type: str, /, **fields: object) -> bytes:
+        return self._event(type, output_index=self._output_index, **fields)
 
     def _event(self, type: str, /, **fields: object) -> bytes:
-        event = {"type": type, "sequence_number": next(self._numbers), **fields}
+        event = {"type": type, "sequence_number": next(self._sequence_numbers), **fields}
         return b"event: %s\n%s" % (type.encode(), server_event(event))
 
 

@@ -17,7 +17,7 @@ from sessions.web.api.openai.completion_bodies import (
     TextCompletionBody,
 )
 from sessions.web.api.openai.completion_formatters import ChatFormatter, TextFormatter
-from sessions.web.api.openai.response_body import ResponseBody, RetrievalFields
+from sessions.web.api.openai.response_body import ResponseBody, RetrieveQuery
 from sessions.web.api.openai.response_formatter import ResponseFormatter
 from sessions.web.api.profiles import OPENAI
 from sessions.web.http.context import current_request
@@ -85,7 +85,7 @@ class OpenAIRoutes:
         events = self._responses.respond(request, disconnect_check())
         return send_reply(events, formatter, stream=params.stream)
 
-    def retrieve(self, id: str, body: RetrievalFields) -> bytes:
+    def retrieve(self, id: str, body: RetrieveQuery) -> bytes:
         """OpenAI: get a stored response."""
         return json_reply(self._responses.get(current_request().owner, id))
 

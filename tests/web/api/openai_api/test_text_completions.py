@@ -4,7 +4,7 @@ import pytest
 
 from sessions.conversation.prompt.context_window import Prompt
 from sessions.engine.sampling.logprobs import unscored
-from sessions.web.api.openai.logprobs import Table
+from sessions.web.api.openai.logprobs import TextLogprobs
 from tests.support.openai_client import connect
 from tests.support.reciting_server import DICE
 from tests.support.scripted import BOS, ByteTokenizer
@@ -94,6 +94,6 @@ def test_a_harness_scores_a_prompt(lenient, most, more):
 
 def test_an_added_bos_takes_no_room_in_the_text():
     tokenizer, tokens = ByteTokenizer(), [BOS, *b"ab"]
-    table = Table(tokenizer, Prompt("ab", tokens), echo=True)
+    table = TextLogprobs(tokenizer, Prompt("ab", tokens), echo=True)
     scored = [unscored(token, tokenizer) for token in [*tokens, *b"c"]]
     assert table.extend(scored)["text_offset"] == [0, 0, 1, 2]
