@@ -1,1 +1,1 @@
-"""Other servers' APIs, each a translation to and from the one request and its events."""
+"""The routes, request bodies and reply formats of the native API and the compatible APIs."""

@@ -12,13 +12,13 @@ from sessions.sampling_params import Amount, CompletionCount, Regex, SamplingFie
 from sessions.service import Service
 from sessions.validation import Fields, Integer, aliases
 from sessions.web.api.profiles import GUIDANCE
-from sessions.web.api.tokenize import TokenIds, BoundedTokenizer
+from sessions.web.api.tokenize import BoundedTokenizer, TokenIds
 from sessions.web.http.context import current_request
 from sessions.web.http.routing import Route
 from sessions.web.http.streaming import Formatter, disconnect_check, json_reply, send_reply
 
 _GREEDY_DRAW = {"temperature": 1, "top_p": 1, "skew": -100}
-"""Takes the likeliest token as a temperature of 0 does, but leaves the others their chances."""
+"""Picks the most likely token, like temperature 0, but keeps the other tokens' logprobs."""
 _FINISH_REASONS = {"eos": "endoftext", "stop": "stop", "length": "length", "cancelled": "length"}
 
 
@@ -42,25 +42,33 @@ class CallBody(SamplingFields):
 
 
 class EncodeBody(Fields):
+    """The body of /api/v1/encode."""
+
     text: str
 
 
 class DecodeOptions(Fields):
+    """The tokenizer options of /api/v1/decode."""
+
     skip_special_tokens: bool = False
 
 
 class DecodeBody(Fields):
+    """The body of /api/v1/decode."""
+
     tokens: TokenIds
     kwargs: DecodeOptions = DecodeOptions()
 
 
 class GuidanceRoutes:
+    """The routes under /api/v1."""
+
     def __init__(self, service: Service) -> None:
         self._runner = service.runner
         self._tokenizer = tokenizer = service.runner.model.tokenizer
         self._bounded = BoundedTokenizer(service.runner.model)
         self._added_space = tokenizer.decode(tokenizer.encode("a")).removesuffix("a")
-        """What a SentencePiece tokenizer puts before a text."""
+        """The space that a SentencePiece tokenizer adds before a text. Empty for other kinds."""
         self.routes = [
             Route("GET", "/api/v1/model", self.model),
             Route("POST", "/api/v1/encode", self.encode),
@@ -69,7 +77,7 @@ class GuidanceRoutes:
         ]
 
     def model(self) -> bytes:
-        """guidance: the model and its special tokens."""
+        """guidance: get the model and its special tokens."""
         tokenizer = self._tokenizer
         results = {
             "model_name": self._runner.model_name,
@@ -85,18 +93,18 @@ class GuidanceRoutes:
         return json_reply({"results": results})
 
     def encode(self, body: EncodeBody) -> bytes:
-        """guidance: text as token ids, without BOS."""
+        """guidance: tokenize text, without BOS."""
         tokens = self._bounded.encode([body.text], "text", add_bos=False)
         return json_reply({"results": [{"tokens": tokens}]})
 
     def decode(self, body: DecodeBody) -> bytes:
-        """guidance: token ids as text."""
+        """guidance: detokenize token ids."""
         skipped = self._tokenizer.control if body.kwargs.skip_special_tokens else ()
         text = self._bounded.decode([id for id in body.tokens if id not in skipped], "tokens")
         return json_reply({"results": [{"ids": text.removeprefix(self._added_space)}]})
 
     def call(self, body: CallBody) -> Iterator[bytes]:
-        """guidance: continue text."""
+        """guidance: complete text."""
         runner = self._runner
         params = runner.params.resolve(body.sampling_params(), defaults=GUIDANCE.defaults)
         prompt = runner.prompts.for_text(body.prompt, add_bos=self._tokenizer.wants_bos)
@@ -105,19 +113,24 @@ class GuidanceRoutes:
 
 
 class _GuidanceFormatter(Formatter):
+    """Writes the reply to /api/v1/call."""
+
     def whole(self, reply: Reply) -> Mapping[str, object]:
-        """The client hands the outer `text` to guidance as the whole completion."""
+        """The choices are nested, because the client treats the outer `text` as the completion."""
         return {"choices": [{"text": {"choices": [*map(_choice, reply.completions)]}}]}
 
 
 def _choice(finished: Finished) -> dict[str, object]:
-    tops: list[dict[str, float]] = [{} for _ in finished.logprobs]
-    for top, scored in zip(tops, finished.logprobs, strict=True):
-        for rival in scored["top"]:
-            top.setdefault(rival["token"], rival["logprob"])  # Parts of characters share a text.
+    top_logprobs = []
+    for token in finished.logprobs:
+        by_text: dict[str, float] = {}
+        for candidate in token["top"]:
+            # Tokens for parts of a character can have the same text. Keep the most likely one.
+            by_text.setdefault(candidate["token"], candidate["logprob"])
+        top_logprobs.append(by_text)
     return {
         "text": finished.text,
         "finish_reason": _FINISH_REASONS[finished.reason],
         "stop_text": finished.stop_text,
-        "logprobs": {"top_logprobs": tops},
+        "logprobs": {"top_logprobs": top_logprobs},
     }

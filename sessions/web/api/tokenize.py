@@ -1,4 +1,4 @@
-"""Text to token ids and back on a caller's behalf, at a bounded cost."""
+"""Tokenizing and detokenizing for clients, with a limit on the work per request."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -32,11 +32,13 @@ PromptParts = Annotated[
 
 
 def max_text_bytes(model: ModelInfo) -> int:
-    """Clients count texts that are longer than the context, so the limit lies well above it."""
+    """The size limit. It is well above the context, as clients count tokens of longer texts."""
     return max(2**20, 16 * model.context)
 
 
 class BoundedTokenizer:
+    """Wraps the tokenizer to reject invalid token ids and oversized input."""
+
     def __init__(self, model: ModelInfo) -> None:
         self._tokenizer = model.tokenizer
         self._limit = max_text_bytes(model)
@@ -44,15 +46,17 @@ class BoundedTokenizer:
     def encode(
         self, parts: Sequence[str | int], field: str, *, add_bos: bool, special: bool = True
     ) -> list[int]:
-        """BOS goes only before a text, and only for a model that wants it."""
+        """With `add_bos`, BOS is added if the first part is text and the model uses BOS."""
         self._check(parts, field)
-        tokenizer, tokens = self._tokenizer, []
-        for at, part in enumerate(parts):
+        tokenizer = self._tokenizer
+        tokens = []
+        for index, part in enumerate(parts):
             if isinstance(part, int):
                 tokens.append(part)
             else:
                 text = part if special else tokenizer.escape(part)
-                tokens += tokenizer.encode(text, add_bos=add_bos and tokenizer.wants_bos and not at)
+                needs_bos = add_bos and tokenizer.wants_bos and index == 0
+                tokens += tokenizer.encode(text, add_bos=needs_bos)
         return tokens
 
     def decode(self, tokens: Sequence[int], field: str) -> str:
@@ -60,12 +64,14 @@ class BoundedTokenizer:
         return self._tokenizer.decode(tokens)
 
     def _check(self, parts: Sequence[str | int], field: str) -> None:
-        pieces, size = self._tokenizer.pieces, 0
+        pieces = self._tokenizer.pieces
+        size = 0
         for part in parts:
             if isinstance(part, int) and not 0 <= part < len(pieces):
                 problem = f"{field} should have token ids from 0 to {len(pieces) - 1}."
                 raise InvalidRequest(problem, field=field)
-            size += len(pieces[part] if isinstance(part, int) else part.encode()) or 1
+            encoded = pieces[part] if isinstance(part, int) else part.encode()
+            size += max(len(encoded), 1)  # An empty part still costs work.
             if size > self._limit:
                 problem = f"{field} is over the limit of {self._limit} bytes of text."
                 raise TooLarge(f"{problem} Send less at once.", field=field)

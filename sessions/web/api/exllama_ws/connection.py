@@ -16,7 +16,13 @@ from sessions.engine.base import CacheOwner, Delta
 from sessions.engine.cancellation import CancelReason
 from sessions.service import Service
 from sessions.web.api.exllama_ws import messages
-from sessions.web.api.exllama_ws.messages import Envelope, EstimateMessage, InferMessage, Json, TrimMessage
+from sessions.web.api.exllama_ws.messages import (
+    Envelope,
+    EstimateMessage,
+    InferMessage,
+    Json,
+    TrimMessage,
+)
 from sessions.web.api.exllama_ws.trimming import TextTrimmer
 from sessions.web.api.profiles import EXLLAMA_WEBSOCKET
 from sessions.web.http.context import RequestContext
@@ -111,7 +117,11 @@ class Connection:
             exchange.action = Envelope.parse(body, settings).action
             match exchange.action:
                 case "estimate_token":
-                    result = {"num_tokens": self._trimmer.count(EstimateMessage.parse(body, settings).text)}
+                    result = {
+                        "num_tokens": self._trimmer.count(
+                            EstimateMessage.parse(body, settings).text
+                        )
+                    }
                 case "lefttrim_token":
                     trim = TrimMessage.parse(body, settings)
                     result = {"trimmed_text": self._trimmer.trimmed(trim.text, trim.trimmed_length)}

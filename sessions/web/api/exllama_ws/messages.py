@@ -1,4 +1,4 @@
-"""The messages of ExLlamaV2's websocket protocol: what arrives, and what an `infer` sends back."""
+"""The request and reply messages of ExLlamaV2's websocket protocol."""
 
 import json
 import math
@@ -25,10 +25,15 @@ Json = dict[str, Any]
 _ECHOED = ("action", "request_id", "response_id", "tag")
 _STOP_REASONS = {"eos": "eos", "stop": "eos", "length": "num_tokens", "cancelled": "interrupted"}
 
-_TruncateFloat = BeforeValidator(lambda n: int(n) if isinstance(n, float) and math.isfinite(n) else n)
+_TruncateFloat = BeforeValidator(
+    lambda n: int(n) if isinstance(n, float) and math.isfinite(n) else n
+)
+_TokenIds = Annotated[list[Annotated[Integer, Field(ge=0)]], BeforeValidator(as_list)]
 
 
 class Envelope(Fields):
+    """The field that every request has: its action."""
+
     action: Annotated[
         Literal["echo", "estimate_token", "lefttrim_token", "infer", "stop"],
         BeforeValidator(fold_case),
@@ -36,15 +41,21 @@ class Envelope(Fields):
 
 
 class EstimateMessage(Fields):
+    """An `estimate_token` request, which counts a text's tokens."""
+
     text: str
 
 
 class TrimMessage(Fields):
+    """A `lefttrim_token` request, which keeps a text's last tokens."""
+
     text: str
     trimmed_length: Annotated[Integer, Field(ge=0), _TruncateFloat]
 
 
 class InferMessage(Fields):
+    """An `infer` request, with ExLlamaV2's parameter names and defaults."""
+
     text: str
     max_new_tokens: Annotated[Integer, Field(ge=1)]
     stream: bool
@@ -52,9 +63,7 @@ class InferMessage(Fields):
     custom_bos: str = Field("", validation_alias=AliasChoices("custombos", "custom_bos"))
     token_healing: bool = False
     stop_conditions: Any = None
-    bann_bann: Annotated[list[Annotated[Integer, Field(ge=0)]], BeforeValidator(as_list)] = Field(
-        []
-    )
+    bann_bann: _TokenIds = Field([], description="Token ids that are never sampled.")
     temperature: Amount = 0.9
     top_k: Annotated[Count, _TruncateFloat] = 100
     top_p: Fraction = 0.8
@@ -87,7 +96,7 @@ class InferMessage(Fields):
 
 
 def echoed(body: Json, settings: Settings) -> Json:
-    """What each reply repeats, as it was sent."""
+    """The request's fields that each reply repeats unchanged."""
     head = {key.lower(): value for key, value in body.items() if key.lower() in _ECHOED}
     if len(json.dumps(head)) > (limit := max(settings.max_metadata_bytes, 1024)):
         raise TooLarge(f"action, request_id, response_id and tag are over {limit} bytes together.")
@@ -103,7 +112,7 @@ def full(finished: Finished) -> Json:
 
 
 def failure(error: SessionsError) -> Json:
-    """Shaped as an `infer`'s last message, which is the only kind that ends a client's loop."""
+    """An error in the form of an `infer`'s final message, because clients wait for that."""
     return _final_message("", "error") | EXLLAMA_WEBSOCKET.error_body(error)
 
 

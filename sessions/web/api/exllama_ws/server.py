@@ -1,4 +1,4 @@
-"""The port of ExLlamaV2's websocket protocol: who may connect, and how it ends."""
+"""The websocket server for ExLlamaV2's protocol: handshake checks, limits and shutdown."""
 
 import socket
 import threading
@@ -20,9 +20,9 @@ from sessions.web.http.errors import status_of
 from sessions.web.http.streaming import encode
 
 MAX_CONNECTIONS = 128
-"""Each takes three threads and four file descriptors."""
+"""Each connection takes three threads and four file descriptors."""
 
-_MAX_PENDING_REJECTIONS = 32  # At once. Any further connection is closed without an answer.
+_MAX_PENDING_REJECTIONS = 32  # Beyond this many, connections are closed without a response.
 _CLOSE_SECONDS = 2
 
 
@@ -30,8 +30,9 @@ class WebsocketServer:
     """Listens on the websocket port, and checks each handshake as an HTTP request is checked."""
 
     def __init__(self, listener: socket.socket, app: Application) -> None:
-        """Accepts at once, and answers 503 until `app` serves."""
-        self._app, self._record = app, partial(app.record, "WS")
+        """Start accepting connections. Handshakes get 503 until the model has loaded."""
+        self._app = app
+        self._record = partial(app.record, "WS")
         self._running = RunningInfers()
         self._connections: WeakSet[Connection] = WeakSet()
         self._lock = threading.Lock()
@@ -48,7 +49,7 @@ class WebsocketServer:
             ping_timeout=60,
             close_timeout=_CLOSE_SECONDS,
         )
-        _in_background(self._server.serve_forever)  # Its threads are daemons too.
+        _in_background(self._server.serve_forever)  # Its handler threads are daemons too.
 
     @property
     def url(self) -> str:
@@ -67,14 +68,17 @@ class WebsocketServer:
     def _connect(self, sock: socket.socket, *args: Any, **options: Any) -> ServerConnection:
         if len(self._server.handler_threads) > MAX_CONNECTIONS + _MAX_PENDING_REJECTIONS:
             raise ConnectionRefusedError
-        sock.settimeout(SOCKET_TIMEOUT_SECONDS)  # For sending: the library polls before it reads.
+        # This limits only sending, because the library polls before it reads.
+        sock.settimeout(SOCKET_TIMEOUT_SECONDS)
         return ServerConnection(sock, *args, **options)
 
     def _check_handshake(self, connection: ServerConnection, request: Request) -> Response | None:
         host, origin, authorization = (
             ",".join(request.headers.get_all(name)) for name in ("Host", "Origin", "Authorization")
         )
-        context, access, service = RequestContext(), self._app.access, self._app.service
+        context = RequestContext()
+        access = self._app.access
+        service = self._app.service
         try:
             on_loopback = is_loopback(connection.local_address[0])
             access.check(host or None, origin or None, on_loopback=on_loopback)

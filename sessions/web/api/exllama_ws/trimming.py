@@ -1,43 +1,55 @@
-"""Counting a text's tokens and cutting it from the left, with a bound on the work."""
+"""Counting a text's tokens and truncating it from the left, with a limit on the work."""
+
+from itertools import dropwhile
 
 from sessions.conversation.prompt.context_window import ContextBudget, Prompt
 from sessions.engine.base import ModelInfo
 from sessions.errors import ContextExceeded, InvalidRequest, TooLarge
 from sessions.web.api.tokenize import max_text_bytes
 
-_CHARACTERS_PER_TOKEN = 8  # Generous, so that one reading is nearly always enough.
-_MARGIN_TOKENS = 64  # Tokens. A text's end alone starts with other tokens than it has within the whole.
+_CHARACTERS_PER_TOKEN = 8  # An overestimate, so one attempt is nearly always enough.
+# A suffix of a text tokenizes differently near its start, so tokenize this much more than is kept.
+_MARGIN_TOKENS = 64
 
 
 class TextTrimmer:
+    """Counts and truncates text for the websocket's actions."""
+
     def __init__(self, model: ModelInfo) -> None:
-        self._tokenizer, self._context = model.tokenizer, model.context
+        self._tokenizer = model.tokenizer
+        self._context = model.context
         self._limit = max_text_bytes(model)
 
     def count(self, text: str) -> int:
         return len(self._encode(text))
 
     def trimmed(self, text: str, length: int) -> str:
-        return self._last_tokens(text, length).text if 0 < length <= len(text.encode()) else text
+        """The text of the last `length` tokens. A length of 0 keeps everything."""
+        if 0 < length <= len(text.encode()):
+            return self._last_tokens(text, length).text
+        return text
 
     def prompt(self, bos: str, text: str, max_new_tokens: int) -> Prompt:
         """`bos`, and as much of the end of `text` as leaves room for the reply."""
         if not bos + text:
             raise InvalidRequest("text is empty. Send a prompt.", field="text")
-        start, room = self._encode(bos), self._context - max_new_tokens
-        if room <= len(start):  # No cut would be enough, so the reply gets what is left.
+        bos_tokens = self._encode(bos)
+        room = self._context - max_new_tokens
+        if room <= len(bos_tokens):  # No truncation would be enough, so shorten the reply too.
             room = ContextBudget(self._context, 0).limit
-        if room <= len(start):
-            raise ContextExceeded(len(start), self._context, "Shorten customBos.", exact=False)
-        if (whole := self._last_tokens(bos + text, room)).escaped_text == bos + text:
+        if room <= len(bos_tokens):
+            raise ContextExceeded(len(bos_tokens), self._context, "Shorten customBos.", exact=False)
+        whole = self._last_tokens(bos + text, room)
+        if whole.escaped_text == bos + text:
             return whole
-        end = self._last_tokens(text, room - len(start)) if bos else whole
-        if not (tokens := [*start, *end.tokens]):
+        end = self._last_tokens(text, room - len(bos_tokens)) if bos else whole
+        tokens = [*bos_tokens, *end.tokens]
+        if not tokens:
             raise InvalidRequest("max_new_tokens leaves no room for text.", field="max_new_tokens")
         return Prompt(bos + end.text, tokens)
 
     def _last_tokens(self, text: str, length: int) -> Prompt:
-        """The last `length` tokens, from as little of `text` as it takes to find them."""
+        """The last `length` tokens of `text`. Only as much of its end as needed is tokenized."""
         characters = min(_CHARACTERS_PER_TOKEN * (length + _MARGIN_TOKENS), self._limit)
         while len(tokens := self._encode(text[-characters:])) <= length + _MARGIN_TOKENS:
             if characters >= len(text):
@@ -45,10 +57,12 @@ class TextTrimmer:
             characters *= 2
         if len(tokens) <= length:
             return Prompt(text, tokens)
-        pieces, at = self._tokenizer.pieces, len(tokens) - length
-        while at < len(tokens) and b"\x80" <= pieces[tokens[at]][:1] < b"\xc0":
-            at += 1  # It starts inside a character.
-        return Prompt(self._tokenizer.decode(tokens[at:]), tokens[at:])
+        kept = list(dropwhile(self._starts_mid_character, tokens[len(tokens) - length :]))
+        return Prompt(self._tokenizer.decode(kept), kept)
+
+    def _starts_mid_character(self, token: int) -> bool:
+        """Whether the token's first byte is a UTF-8 continuation byte."""
+        return b"\x80" <= self._tokenizer.pieces[token][:1] < b"\xc0"
 
     def _encode(self, text: str) -> list[int]:
         if len(text) > self._limit:

@@ -1,4 +1,4 @@
-"""llama-server's request bodies: its names, its defaults and what its values mean."""
+"""llama-server's request bodies, and their translation to our sampling parameters."""
 
 import re
 from typing import Annotated, Any
@@ -17,14 +17,16 @@ from sessions.sampling_params import (
 )
 from sessions.validation import Fields, Integer, Number, aliases
 from sessions.web.api.profiles import LLAMA_RANDOM_SEED, LLAMA_SERVER
-from sessions.web.api.tokenize import TokenIds, PromptParts
+from sessions.web.api.tokenize import PromptParts, TokenIds
 
 _DEFAULTS = LLAMA_SERVER.defaults
 _SAMPLER_LETTERS = {
     **{"e": "penalties", "d": "dry", "s": "top_n_sigma", "k": "top_k", "f": "tfs_z"},
     **{"y": "typ_p", "p": "top_p", "m": "min_p", "x": "xtc", "t": "temperature"},
 }
-_SAMPLER_SPELLINGS = {spelling: name for name in SAMPLERS for spelling in (name, name.replace("_", ""))}
+_SAMPLER_SPELLINGS = {
+    spelling: name for name in SAMPLERS for spelling in (name, name.replace("_", ""))
+}
 _LENGTH_NAMES = ("n_predict", "max_completion_tokens", "max_tokens", "max_new_tokens", "max_length")
 
 _AtLeastZero = AfterValidator(lambda value: max(value, 0))
@@ -84,10 +86,12 @@ class CompletionBody(SamplingFields):
     @field_validator("samplers", mode="plain", json_schema_input_type=list[str] | str)
     @classmethod
     def _sampler_names(cls, value: Any) -> list[str]:
-        """Unknown names are skipped."""
+        """Accept a list of names, a delimited string, or one letter each. Skip unknown ones."""
         if isinstance(value, str):
-            is_letters = {*value} <= {*_SAMPLER_LETTERS, "a", "i"}
-            value = [*map(_SAMPLER_LETTERS.get, value)] if is_letters else re.split("[;,]", value)
+            if set(value) <= {*_SAMPLER_LETTERS, "a", "i"}:  # We lack adaptive_p and infill.
+                value = [_SAMPLER_LETTERS.get(letter) for letter in value]
+            else:
+                value = re.split("[;,]", value)
         if not isinstance(value, list):
             raise ValueError("should be a list of names")
         names = dict.fromkeys(_SAMPLER_SPELLINGS.get(sampler_name(name)) for name in value)
@@ -96,7 +100,7 @@ class CompletionBody(SamplingFields):
     @field_validator("prompt", mode="before")
     @classmethod
     def _one_prompt(cls, value: Any) -> Any:
-        """A list without a token id is a list of prompts."""
+        """A list without a token id is a list of prompts, of which only one is supported."""
         if not isinstance(value, list) or not value or int in map(type, value):
             return value
         if len(value) > 1:
@@ -119,6 +123,8 @@ class CompletionBody(SamplingFields):
 
 
 class TokenizeBody(Fields):
+    """The body of /tokenize."""
+
     content: PromptParts = []  # noqa: RUF012
     add_special: bool = False
     parse_special: bool = True
@@ -126,4 +132,6 @@ class TokenizeBody(Fields):
 
 
 class DetokenizeBody(Fields):
+    """The body of /detokenize."""
+
     tokens: TokenIds = []  # noqa: RUF012

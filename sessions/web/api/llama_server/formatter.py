@@ -1,4 +1,4 @@
-"""The reply to /completion, as llama-server writes it."""
+"""The reply to /completion, in llama-server's format."""
 
 import codecs
 import math
@@ -14,20 +14,26 @@ _STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit", "cancelled": "no
 
 
 class CompletionFormatter(Formatter):
+    """Writes a /completion reply, whole or as stream events."""
+
     def __init__(self, body: CompletionBody, prompt: Sequence[int], model: ModelInfo) -> None:
-        self._body, self._prompt = body, prompt
-        self._tokenizer, self._context = model.tokenizer, model.context
+        self._body = body
+        self._prompt = prompt
+        self._tokenizer = model.tokenizer
+        self._context = model.context
         self._tokens_sent: Counter[int] = Counter()
-        """How many tokens of each completion the stream has had."""
+        """The number of tokens streamed so far, by completion index."""
 
     def whole(self, reply: Reply) -> JsonBody:
         results: list[Mapping[str, object]] = []
         for each in reply.completions:
-            stop = self._tokenizer.encode_plain(each.stop_text or "")
+            logprobs = each.logprobs
+            if stop_tokens := self._tokenizer.encode_plain(each.stop_text or ""):
+                logprobs = logprobs[: -len(stop_tokens)]
             results.append(
                 self._final_event(reply, each)
                 | {"content": each.text, "tokens": each.ids if self._body.return_tokens else []}
-                | self._probabilities(each.logprobs[: -len(stop) or None])
+                | self._probabilities(logprobs)
             )
         return results if reply.others else results[0]
 
@@ -47,8 +53,8 @@ class CompletionFormatter(Formatter):
     def last(self, reply: Reply) -> Iterator[Event]:
         for each in reply.completions:
             sent = self._tokens_sent[each.index]
-            if textless := each.ids[sent:]:  # The end token, or those of a stop.
-                yield from self.delta(Delta("", each.index, textless, each.logprobs[sent:]))
+            if unsent := each.ids[sent:]:  # The end token, or the tokens of a stop string.
+                yield from self.delta(Delta("", each.index, unsent, each.logprobs[sent:]))
             yield self._final_event(reply, each)
 
     def _final_event(self, reply: Reply, finished: Finished) -> dict[str, object]:
@@ -76,17 +82,23 @@ class CompletionFormatter(Formatter):
         top = "top_probs" if self._body.post_sampling_probs else "top_logprobs"
         entries = [
             self._token_entry(each["id"], each["logprob"] or 0.0)
-            | {top: [self._token_entry(candidate["id"], candidate["logprob"]) for candidate in each["top"]]}
+            | {
+                top: [
+                    self._token_entry(candidate["id"], candidate["logprob"])
+                    for candidate in each["top"]
+                ]
+            }
             for each in logprobs
         ]
         return {"completion_probabilities": entries} if entries else {}
 
     def _token_entry(self, id: int, logprob: float) -> dict[str, object]:
         piece = b"" if id in self._tokenizer.control else self._tokenizer.pieces[id]
-        text, _ = codecs.utf_8_decode(piece, "replace", False)  # Less an unfinished character.
-        as_share = self._body.post_sampling_probs
-        chance = {"prob": math.exp(logprob)} if as_share else {"logprob": logprob}
-        return {"id": id, "token": text, "bytes": list(piece), **chance}
+        text, _ = codecs.utf_8_decode(piece, "replace", False)  # Omits an incomplete character.
+        entry: dict[str, object] = {"id": id, "token": text, "bytes": list(piece)}
+        if self._body.post_sampling_probs:
+            return entry | {"prob": math.exp(logprob)}
+        return entry | {"logprob": logprob}
 
 
 def _timings(finished: Finished, prompt_tokens: int) -> dict[str, float]:

@@ -31,7 +31,7 @@ class LlamaRoutes:
         ]
 
     def completion(self, body: CompletionBody) -> Iterator[bytes]:
-        """llama-server: continue text or token ids."""
+        """llama-server: complete text or token ids."""
         runner = self._runner
         adapter = runner.params.adapter_named(body.model)
         params = runner.params.resolve(
@@ -47,7 +47,7 @@ class LlamaRoutes:
         return send_reply(events, CompletionFormatter(body, prompt.tokens, self._model))
 
     def tokenize(self, body: TokenizeBody) -> bytes:
-        """llama-server: text as token ids."""
+        """llama-server: tokenize text."""
         tokens = self._bounded.encode(
             body.content, "content", add_bos=body.add_special, special=body.parse_special
         )
@@ -58,19 +58,20 @@ class LlamaRoutes:
         return json_reply({"tokens": [entries[id] for id in tokens]})
 
     def detokenize(self, body: DetokenizeBody) -> bytes:
-        """llama-server: token ids as text."""
+        """llama-server: detokenize token ids."""
         return json_reply({"content": self._bounded.decode(body.tokens, "tokens")})
 
     def props(self) -> bytes:
-        """llama-server: the model, and the defaults of /completion."""
-        tokenizer, name = self._model.tokenizer, self._runner.model_name
+        """llama-server: get the model's properties and the defaults of /completion."""
+        tokenizer = self._model.tokenizer
+        name = self._runner.model_name
         defaults = CompletionBody.parse({"prompt": ""}, self._settings).generation_settings()
         return json_reply(
             {
                 "default_generation_settings": {"params": defaults, "n_ctx": self._model.context},
                 "total_slots": self._settings.slots,
                 "model_alias": name,
-                "model_path": name,  # A caller has no business with this machine's folders.
+                "model_path": name,  # Do not reveal the server's file paths.
                 "modalities": {"vision": False, "audio": False},
                 "chat_template": tokenizer.chat_template or "",
                 "bos_token": tokenizer.text_of(tokenizer.bos),

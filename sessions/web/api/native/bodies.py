@@ -22,17 +22,29 @@ MAX_PAGE_SIZE = 1000
 
 
 class PromptBody(Fields):
-    uuid: Uuid | None = None
+    """The body of PUT /prompt: a conversation's messages, format and settings."""
+
+    uuid: Uuid | None = Field(None, description="The conversation's name. Default: a new UUID4.")
     messages: Messages = []  # noqa: RUF012
-    prefix: str | None = None
-    infix: str | None = Field(None, validation_alias=AliasChoices("infix", "postfix"))
-    suffix: str | None = None
-    end: str | None = None
-    template: str | None = None
-    settings: SamplingFields | None = None
-    overflow: Annotated[Overflow | None, BeforeValidator(fold_case)] = None
+    prefix: str | None = Field(None, description="The text before each user message.")
+    infix: str | None = Field(
+        None,
+        validation_alias=AliasChoices("infix", "postfix"),
+        description="The text after each user message.",
+    )
+    suffix: str | None = Field(None, description="The text before each assistant message.")
+    end: str | None = Field(None, description="The text after each assistant message.")
+    template: str | None = Field(
+        None, description="A named prompt format, or `model` for the model's chat template."
+    )
+    settings: SamplingFields | None = Field(
+        None, description="The conversation's default sampling parameters."
+    )
+    overflow: Annotated[Overflow | None, BeforeValidator(fold_case)] = Field(
+        None, description="Whether a full context drops the oldest messages or is an error."
+    )
     tools: Tools | None = None
-    resume: bool = False
+    resume: bool = Field(False, description="Keep the history if the conversation exists.")
 
     def setup(self) -> Setup:
         return Setup(
@@ -49,66 +61,97 @@ class PromptBody(Fields):
 
 
 class RegenerateBody(SamplingFields, ToolFields):
-    context: str = ""
-    reasoning: Annotated[Literal["inline", "separate"], BeforeValidator(fold_case)] = "inline"
+    """The options of a turn. On its own, the body of a request to regenerate the last reply."""
+
+    context: str = Field("", description="Text to put before the query, for this turn only.")
+    reasoning: Annotated[Literal["inline", "separate"], BeforeValidator(fold_case)] = Field(
+        "inline", description="`separate` returns a leading think block apart from the text."
+    )
 
     def as_query(self) -> Query:
-        return Query(
-            None, self.context, True, self.tool_options(reasoning=self.reasoning == "separate")
-        )
+        tool_options = self.tool_options(reasoning=self.reasoning == "separate")
+        return Query(None, self.context, regenerates=True, tool_options=tool_options)
 
 
 class QueryBody(RegenerateBody):
+    """The options of a turn, with its user message."""
+
     uuid: Uuid | None = None
-    query: Text | None = None
+    query: Text | None = Field(
+        None, description="The user's message. Without it, the stored history is answered."
+    )
     name: str | None = None
     metadata: Metadata = None
 
     def as_query(self) -> Query:
-        said = Message("user", self.query or "", self.name, metadata=self.metadata)
-        return replace(
-            super().as_query(), message=None if self.query is None else said, regenerates=False
-        )
+        message = None
+        if self.query is not None:
+            message = Message("user", self.query, self.name, metadata=self.metadata)
+        return replace(super().as_query(), message=message, regenerates=False)
 
 
 class ChatBody(QueryBody):
+    """The body of POST /chat."""
+
     uuid: Uuid
 
 
 class PreviewBody(QueryBody):
-    parts: bool = False
+    """The request for a prompt preview, with the same fields as POST /chat."""
+
+    parts: bool = Field(False, description="Also return the text split at special tokens.")
 
 
 class CompleteBody(SamplingFields):
-    query: Text
-    add_bos: bool = False
-    encode_special: bool = True
-    n: CompletionCount = 1
-    echo: bool = False
+    """The body of POST /complete."""
+
+    query: Text = Field(description="The whole prompt.")
+    add_bos: bool = Field(False, description="Start the prompt with exactly one BOS token.")
+    encode_special: bool = Field(
+        True, description="Encode the text of a special token as that token."
+    )
+    n: CompletionCount = Field(1, description="The number of completions.")
+    echo: bool = Field(False, description="Include the prompt in the text and the logprobs.")
 
 
 class AppendBody(Fields):
+    """The messages to append to a conversation."""
+
     messages: Messages
 
 
 class EditBody(Fields):
+    """The new content or metadata of a message."""
+
     content: Text | None = None
     metadata: Metadata = None
 
 
 class ForkBody(Fields):
+    """The name of a fork, and the message at which it ends."""
+
     uuid: Uuid | None = None
-    at: Annotated[Integer, Field(ge=1, lt=2**63)] | None = None
+    at: Annotated[Integer, Field(ge=1, lt=2**63)] | None = Field(
+        None, description="The id of the last message to copy. Default: all messages."
+    )
 
 
 class CancelBody(Fields):
-    turn: str | None = None
+    """Selects the turn to cancel."""
+
+    turn: str | None = Field(
+        None, description="The turn's Idempotency-Key. Default: the running turn."
+    )
 
 
 class PageQuery(Fields):
+    """The query string of a paginated list."""
+
     limit: Annotated[Integer, Field(ge=1), AfterValidator(lambda n: min(n, MAX_PAGE_SIZE))] = 100
-    cursor: str = ""
+    cursor: str = Field("", description="The `next` value of the previous page.")
 
 
 class SearchQuery(PageQuery):
-    q: str = Field("", max_length=1000)
+    """The query string of the list of conversations."""
+
+    q: str = Field("", max_length=1000, description="Words that one message must all contain.")

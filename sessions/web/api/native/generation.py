@@ -49,17 +49,17 @@ class GenerationRoutes:
         return reply_to(body, {"message": "Prompt set", "uuid": put.uuid, "created": put.created})
 
     def chat(self, body: ChatBody, idempotency_key: IdempotencyKey | None) -> Iterator[bytes]:
-        """Add a turn to a conversation."""
+        """Add a user message to a conversation and generate the reply."""
         return self._turn(body.uuid, body, idempotency_key)
 
     def regenerate(
         self, uuid: str, body: RegenerateBody, idempotency_key: IdempotencyKey | None
     ) -> Iterator[bytes]:
-        """Replace the last reply."""
+        """Generate the last reply again, replacing it."""
         return self._turn(uuid, body, idempotency_key)
 
     def complete(self, body: CompleteBody) -> Iterator[bytes]:
-        """Continue raw text, and store nothing."""
+        """Complete raw text without storing anything."""
         runner = self._runner
         params = runner.params.resolve(body.sampling_params().replace(n=body.n, echo=body.echo))
         prompt = runner.prompts.for_text(
@@ -97,6 +97,8 @@ class GenerationRoutes:
 
 @dataclass(frozen=True)
 class _NativeFormatter(Formatter):
+    """Writes a reply in the native format. `uuid` is None for /complete."""
+
     body: SamplingFields
     uuid: str | int | None = None
     shows_index: bool = False

@@ -30,6 +30,8 @@ Json = dict[str, Any]
 
 
 class HistoryRoutes:
+    """The routes under /sessions, except the one that regenerates a reply."""
+
     def __init__(self, service: Service) -> None:
         self._store = service.store
         self._conversations = service.conversations
@@ -51,61 +53,67 @@ class HistoryRoutes:
         ]
 
     def sessions(self, body: SearchQuery) -> bytes:
-        """The conversations, last used first, or those whose messages hold some words."""
+        """List or search conversations, most recently used first."""
         cursor = _parse_cursor(body, r"([\dT:.Z-]+)_(\d{1,18})")
         before = (cursor[1], int(cursor[2])) if cursor else None
         found = self._store.recent(current_request().owner, body.limit + 1, before, body.q)
-        shown, next_cursor = found[: body.limit], None
-        if found[body.limit :]:
-            next_cursor = f"{shown[-1].conversation.updated}_{shown[-1].conversation.id}"
-        return reply_to(body, {"sessions": [_list_entry(each) for each in shown], "next": next_cursor})
+        page = found[: body.limit]
+        next_cursor = None
+        if len(found) > body.limit:
+            last = page[-1].conversation
+            next_cursor = f"{last.updated}_{last.id}"
+        return reply_to(
+            body, {"sessions": [_list_entry(each) for each in page], "next": next_cursor}
+        )
 
     def session(self, uuid: str) -> bytes:
-        """A conversation with its newest messages."""
+        """Get a conversation's settings and its newest messages."""
         with self._store.history(conversation_id(uuid)) as history:
             messages = history.system + history.last(MAX_PAGE_SIZE)
         conversation = history.conversation
-        affixes = conversation.format.affixes
-        return json_reply(
-            conversation.summary()
-            | (asdict(affixes) if affixes else {})
-            | {"settings": conversation.settings, "overflow": conversation.overflow}
-            | ({"tools": conversation.tools} if conversation.tools else {})
-            | {"messages": [message.as_json() for message in messages]}
-        )
+        result = conversation.summary()
+        if conversation.format.affixes:
+            result |= asdict(conversation.format.affixes)
+        result |= {"settings": conversation.settings, "overflow": conversation.overflow}
+        if conversation.tools:
+            result["tools"] = conversation.tools
+        result["messages"] = [message.as_json() for message in messages]
+        return json_reply(result)
 
     def delete(self, uuid: str, idempotency_key: IdempotencyKey | None) -> bytes:
-        """Remove a conversation and its cached state."""
+        """Delete a conversation and its KV cache."""
         self._conversations.delete(conversation_id(uuid), idempotency_key)
         return json_reply({"uuid": uuid, "deleted": True})
 
     def preview(self, uuid: str, body: PreviewBody) -> bytes:
-        """The prompt that /chat would send."""
+        """Preview the prompt that /chat would build, without generating."""
         chat, first = self._conversations.preview(
             conversation_id(uuid), body.as_query(), body.sampling_params()
         )
-        shown: Json = {
+        result: Json = {
             "text": chat.prompt.text,
             "tokens": chat.prompt.tokens,
             "dropped_messages": chat.dropped_messages,
-            "window_start": first and first.id,
+            "window_start": first.id if first else None,
             "context_length": self._model.context,
         }
         if body.parts:
             parts = self._model.tokenizer.parts(chat.prompt.escaped_text)
-            shown["parts"] = [{"text": text, "control": control} for text, control in parts]
-        return reply_to(body, shown)
+            result["parts"] = [{"text": text, "control": control} for text, control in parts]
+        return reply_to(body, result)
 
     def messages(self, uuid: str, body: PageQuery) -> bytes:
-        """A conversation's messages, oldest first."""
+        """List a conversation's messages, oldest first."""
         cursor = _parse_cursor(body, r"-?\d{1,18}")
         with self._store.history(conversation_id(uuid)) as history:
             found = history.page(int(cursor[0]) if cursor else None, body.limit + 1)
-        next_cursor = str(found.pop().position) if found[body.limit :] else None
+        next_cursor = None
+        if len(found) > body.limit:
+            next_cursor = str(found.pop().position)
         return reply_to(body, {"messages": [each.as_json() for each in found], "next": next_cursor})
 
     def append(self, uuid: str, body: AppendBody, idempotency_key: IdempotencyKey | None) -> bytes:
-        """Add messages without generating."""
+        """Append messages without generating a reply."""
 
         def apply(editor: Editor) -> Json:
             added = editor.append(message.message() for message in body.messages)
@@ -117,17 +125,20 @@ class HistoryRoutes:
         self, uuid: str, id: str, body: EditBody, idempotency_key: IdempotencyKey | None
     ) -> bytes:
         """Change a message's content or metadata."""
-        changes = {n: v for n in EditBody.model_fields if (v := getattr(body, n)) is not None}
+        values = {"content": body.content, "metadata": body.metadata}
+        changes = {name: value for name, value in values.items() if value is not None}
         if not changes:
             raise InvalidRequest("Give content or metadata to change.", field="content")
-        return self._change(
-            uuid, lambda e: e.edit(_parse_message_id(id), changes).as_json(), body, idempotency_key
-        )
+
+        def apply(editor: Editor) -> Json:
+            return editor.edit(_parse_message_id(id), changes).as_json()
+
+        return self._change(uuid, apply, body, idempotency_key)
 
     def remove(
         self, uuid: str, id: str, body: Fields, idempotency_key: IdempotencyKey | None
     ) -> bytes:
-        """Remove a message."""
+        """Delete a message."""
 
         def apply(editor: Editor) -> Json:
             return {"removed": editor.remove([editor.message(_parse_message_id(id))])}
@@ -135,7 +146,7 @@ class HistoryRoutes:
         return self._change(uuid, apply, body, idempotency_key)
 
     def undo(self, uuid: str, body: Fields, idempotency_key: IdempotencyKey | None) -> bytes:
-        """Remove the last reply with its query, or else the last message."""
+        """Remove the last message and, if it is a reply, its query."""
         return self._change(uuid, lambda editor: {"removed": editor.undo()}, body, idempotency_key)
 
     def fork(self, uuid: str, body: ForkBody, idempotency_key: IdempotencyKey | None) -> bytes:
@@ -151,7 +162,7 @@ class HistoryRoutes:
         return reply
 
     def cancel(self, uuid: str, body: CancelBody, idempotency_key: IdempotencyKey | None) -> bytes:
-        """End the running turn, which is stored as far as it got."""
+        """Stop the running turn and store its partial reply."""
         cancelled = self._conversations.cancel(conversation_id(uuid), body.turn, idempotency_key)
         return reply_to(body, {"cancelled": cancelled})
 

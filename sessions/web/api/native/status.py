@@ -1,4 +1,4 @@
-"""The routes about the service itself."""
+"""The routes that report the service's health, configuration and metrics."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -17,11 +17,15 @@ _HANG_SECONDS = 300
 
 
 class StatusRoutes:
+    """/health, /model, /templates, /metrics and /openapi.json."""
+
     def __init__(self, service: Service, metrics: Metrics, others: Sequence[Route]) -> None:
-        self._service, self._metrics, self._others = service, metrics, others
+        self._service = service
+        self._metrics = metrics
+        self._other_routes = others
         model = service.engine.model
         name = service.runner.model_name
-        self._served = {"model": name, "type": model.kind, "context_length": model.context}
+        self._model_summary = {"model": name, "type": model.kind, "context_length": model.context}
         self.routes = [
             Route("GET", "/health", self.health),
             Route("GET", "/model", self.model),
@@ -31,7 +35,7 @@ class StatusRoutes:
         ]
 
     def health(self) -> bytes:
-        """200 once the model can generate. It needs no key."""
+        """Check health: 200 if the model can generate, otherwise 503. No API key is needed."""
         engine = self._service.engine
         if not engine.accepting:
             raise Busy("The service is stopping.")
@@ -39,29 +43,29 @@ class StatusRoutes:
             raise Busy("The model hangs. Restart the service.")
         if engine.outage:
             raise Busy(engine.outage)
-        return json_reply({"status": "ok", **self._served})
+        return json_reply({"status": "ok", **self._model_summary})
 
     def model(self) -> bytes:
-        """The model, its adapters, and this server's defaults."""
+        """Get the model, its LoRA adapters and the server's defaults."""
         conversations = self._service.conversations
         defaults = self._service.runner.params.resolve()
-        choices = {
+        details = {
             "adapters": sorted(self._service.engine.model.adapters),
             "template": conversations.format.template,
             "defaults": {name: getattr(defaults, name) for name in SamplingFields.model_fields},
         }
-        return json_reply(self._served | choices)
+        return json_reply(self._model_summary | details)
 
     def templates(self) -> bytes:
-        """The named formats."""
+        """List the named prompt formats."""
         named = self._service.templates.named
         return json_reply({"templates": [{"name": n, **asdict(named[n])} for n in sorted(named)]})
 
     def metrics(self) -> bytes:
-        """Counters for Prometheus."""
+        """Get Prometheus metrics."""
         response.content_type = "text/plain; version=0.0.4; charset=utf-8"
         return self._metrics.text()
 
     def openapi(self) -> bytes:
-        """This document."""
-        return json_reply(document([*self._others, *self.routes]))
+        """Get this OpenAPI document."""
+        return json_reply(document([*self._other_routes, *self.routes]))

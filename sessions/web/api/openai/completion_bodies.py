@@ -1,4 +1,4 @@
-"""OpenAI's request bodies for completions: its names, its defaults, and what has to be refused."""
+"""The request bodies of OpenAI's text and chat completions, and what all its bodies share."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -28,7 +28,7 @@ from sessions.validation import Fields, Integer, aliases, fold_case, limits
 
 
 def unsupported(advice: str, *allowed: object) -> AfterValidator:
-    """For a field whose reply would be wrong if it were ignored."""
+    """Reject any value but `allowed`, for a field that cannot safely be ignored."""
 
     def check(value: object, info: ValidationInfo) -> object:
         if value not in allowed:
@@ -44,7 +44,10 @@ UnsupportedField = Annotated[Any, unsupported("Leave it out.")]
 
 
 class TextFormat(Fields):
-    """Completions have its fields under `json_schema`, and responses have them beside `type`."""
+    """The requested output format: text, any JSON object, or JSON that matches a schema.
+
+    Completions nest the details under `json_schema`. The Responses API puts them beside `type`.
+    """
 
     type: Annotated[Literal["text", "json_object", "json_schema"], BeforeValidator(fold_case)]
     name: str = "response"
@@ -67,6 +70,7 @@ class TextFormat(Fields):
         return self
 
     def constraint(self) -> dict[str, Any]:
+        """The sampling parameters that enforce this format."""
         if self.type == "text":
             return {}
         schema = self.schema_ if isinstance(self.schema_, dict) else {"type": "object"}
@@ -92,6 +96,8 @@ _LENGTH_NAMES = (
 
 
 class OpenAIBody(SamplingFields):
+    """The fields that OpenAI's completions and responses have in common."""
+
     model: str | None = None
     max_length: Annotated[Count, AfterValidator(_not_zero)] = aliases(-1, *_LENGTH_NAMES)
     repetition_range: Count = aliases(0, "repetition_range", "last_n_tokens")
@@ -114,6 +120,8 @@ class _StreamOptions(Fields):
 
 
 class ChoicesBody(OpenAIBody):
+    """The fields that text completions and chat completions have in common."""
+
     n: CompletionCount = 1
     stream_options: _StreamOptions = _StreamOptions()
 
@@ -134,9 +142,13 @@ def _parse_prompts(value: Any) -> list[str | list[int]]:
 
 
 class TextCompletionBody(ChoicesBody):
+    """The body of /v1/completions."""
+
     prompt: Annotated[
         list[str | list[int]],
-        PlainValidator(_parse_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
+        PlainValidator(
+            _parse_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]
+        ),
     ]
     max_length: Count = aliases(-1, *_LENGTH_NAMES)
     echo: bool = False
@@ -160,11 +172,13 @@ class TextCompletionBody(ChoicesBody):
 
 
 def _bool_as_count(value: object) -> object:
-    """OpenAI's true or false, or the native count."""
+    """Accept OpenAI's boolean `logprobs` as well as the native count of top logprobs."""
     return {"true": 0, "false": None}.get(str(value).strip().lower(), value)
 
 
 class ChatCompletionBody(ChoicesBody, ToolFields):
+    """The body of /v1/chat/completions."""
+
     messages: Annotated[Messages, Field(min_length=1)]
     logprobs: Annotated[
         TopCount | None, BeforeValidator(_bool_as_count, json_schema_input_type=bool | int)

@@ -1,4 +1,4 @@
-"""Text completions and chat completions, whole and in chunks."""
+"""Replies in the formats of OpenAI's text and chat completions, whole or streamed."""
 
 import secrets
 import time
@@ -19,6 +19,8 @@ _FINISH_REASONS = {"eos": "stop", "cancelled": "stop"}
 
 
 class _ChoicesFormatter(Formatter):
+    """Writes the envelope around the choices. Subclasses write each choice's content."""
+
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -29,21 +31,30 @@ class _ChoicesFormatter(Formatter):
         self._common_fields = {"id": id, "created": int(time.time()), "model": model}
 
     @abstractmethod
-    def _choice(self, finished: Finished) -> Json: ...
+    def _choice(self, finished: Finished) -> Json:
+        """A choice of a reply that is not streamed."""
 
     @abstractmethod
-    def _chunk_choice(self, delta: Delta) -> Json: ...
+    def _chunk_choice(self, delta: Delta) -> Json:
+        """The choice in a stream chunk."""
 
     @abstractmethod
-    def _last_chunk_choice(self, finished: Finished) -> Json: ...
+    def _last_chunk_choice(self, finished: Finished) -> Json:
+        """The choice in the stream chunk that has the finish reason."""
 
     def whole(self, reply: Reply) -> JsonBody:
         choices = [{**self._choice(each), **_finish_fields(each)} for each in reply.completions]
         usage = self._usage(reply)
-        return self._common_fields | {"object": self.whole_object, "choices": choices, "usage": usage}
+        return self._common_fields | {
+            "object": self.whole_object,
+            "choices": choices,
+            "usage": usage,
+        }
 
     def delta(self, delta: Delta) -> Iterator[Event]:
-        yield self._chunk([{"index": delta.index, "finish_reason": None, **self._chunk_choice(delta)}])
+        yield self._chunk(
+            [{"index": delta.index, "finish_reason": None, **self._chunk_choice(delta)}]
+        )
 
     def last(self, reply: Reply) -> Iterator[Event]:
         for each in reply.completions:
@@ -53,12 +64,15 @@ class _ChoicesFormatter(Formatter):
         yield b"data: [DONE]\n\n"
 
     def _chunk(self, choices: list[Json], usage: Json | None = None) -> Json:
-        counted = {"usage": usage} if self._body.stream_options.include_usage else {}
-        return self._common_fields | {"object": self.chunk_object, "choices": choices} | counted
+        chunk = self._common_fields | {"object": self.chunk_object, "choices": choices}
+        if self._body.stream_options.include_usage:
+            chunk["usage"] = usage
+        return chunk
 
     def _usage(self, reply: Reply) -> Json:
         sampled = sum(each.tokens for each in reply.completions)
-        cached = sum(each.cached_tokens for each in reply.completions[:: self._body.n])
+        first_of_each_prompt = reply.completions[:: self._body.n]
+        cached = sum(each.cached_tokens for each in first_of_each_prompt)
         return {
             "prompt_tokens": reply.prompt_tokens,
             "completion_tokens": sampled,
@@ -73,9 +87,15 @@ def _finish_fields(finished: Finished) -> dict[str, object]:
 
 
 class TextFormatter(_ChoicesFormatter):
-    """Its logprobs keep the end token, as harnesses cut off a known number of sampled ones."""
+    """Writes a /v1/completions reply.
 
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    The logprobs include the end token, because evaluation harnesses remove a known number of
+    sampled tokens from the end.
+    """
+
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(
         self,
@@ -85,10 +105,14 @@ class TextFormatter(_ChoicesFormatter):
         tokenizer: Tokenizer,
     ) -> None:
         super().__init__(body, model)
-        scored = prompts if body.logprobs is not None else ()
-        self._logprobs = [
-            TextLogprobs(tokenizer, prompt, echo=body.echo) for prompt in scored for _ in range(body.n)
-        ]
+        self._logprobs: list[TextLogprobs] = []
+        """One for each completion, if the request asks for logprobs."""
+        if body.logprobs is not None:
+            self._logprobs = [
+                TextLogprobs(tokenizer, prompt, echo=body.echo)
+                for prompt in prompts
+                for _ in range(body.n)
+            ]
         self._characters_sent: Counter[int] = Counter()
 
     def delta(self, delta: Delta) -> Iterator[Event]:
@@ -101,22 +125,28 @@ class TextFormatter(_ChoicesFormatter):
         return {"text": delta.text, "logprobs": logprobs}
 
     def _choice(self, finished: Finished) -> Json:
-        """All that has not been streamed."""
+        """The text and logprobs that have not been streamed, which may be all of them."""
         index = finished.index
-        scored = finished.logprobs[self._logprobs[index].count :] if self._logprobs else ()
-        return self._chunk_choice(Delta(finished.text[self._characters_sent[index] :], index, (), scored))
+        text = finished.text[self._characters_sent[index] :]
+        logprobs = finished.logprobs[self._logprobs[index].count :] if self._logprobs else ()
+        return self._chunk_choice(Delta(text, index, (), logprobs))
 
     _last_chunk_choice = _choice
 
 
 class ChatFormatter(_ChoicesFormatter):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    """Writes a /v1/chat/completions reply."""
+
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(
         self, body: ChoicesBody, model: str, params: SamplingParams, tokenizer: Tokenizer
     ) -> None:
         super().__init__(body, model)
-        self._tokenizer, self._wants_logprobs = tokenizer, params.logprobs is not None
+        self._tokenizer = tokenizer
+        self._wants_logprobs = params.logprobs is not None
         self._role_sent: set[int] = set()
         self._calls_sent: Counter[int] = Counter()
 
@@ -130,27 +160,31 @@ class ChatFormatter(_ChoicesFormatter):
         yield from super().last(reply)
 
     def _role_chunk(self, index: int) -> Iterator[Event]:
+        """The chunk that opens a choice, unless it has been sent."""
         if index not in self._role_sent:
             self._role_sent.add(index)
             role = {"role": "assistant", "content": ""}
             yield self._chunk([{"index": index, "finish_reason": None, "delta": role}])
 
     def _choice(self, finished: Finished) -> Json:
-        content = finished.text or (None if finished.tool_calls else "")
+        content = None if finished.tool_calls and not finished.text else finished.text
         message = {"role": "assistant", "content": content, "refusal": None}
         more = present(reasoning_content=finished.reasoning, tool_calls=finished.tool_calls)
         logprobs = self._logprobs(content_logprobs(finished, self._tokenizer))
         return {"message": message | more, "logprobs": logprobs}
 
     def _chunk_choice(self, delta: Delta) -> Json:
-        calls = [{"index": self._calls_sent[delta.index], **delta.tool_call}] if delta.tool_call else []
-        self._calls_sent[delta.index] += len(calls)
+        calls = []
+        if delta.tool_call:
+            calls.append({"index": self._calls_sent[delta.index], **delta.tool_call})
+            self._calls_sent[delta.index] += 1
         piece = present(content=delta.text, reasoning_content=delta.reasoning, tool_calls=calls)
         return {"delta": piece, "logprobs": self._logprobs(delta.logprobs)}
 
     def _last_chunk_choice(self, finished: Finished) -> Json:
         return {"delta": {}, "logprobs": None}
 
-    def _logprobs(self, scored: Sequence[TokenLogprob]) -> Json | None:
-        content = message_logprobs(scored, self._tokenizer)
-        return {"content": content, "refusal": None} if self._wants_logprobs else None
+    def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json | None:
+        if not self._wants_logprobs:
+            return None
+        return {"content": message_logprobs(logprobs, self._tokenizer), "refusal": None}

@@ -1,4 +1,4 @@
-"""Log probabilities in OpenAI's two shapes: a table for text, and a list for messages."""
+"""Logprobs in OpenAI's two formats: parallel lists for text, and one list for messages."""
 
 import codecs
 from collections.abc import Sequence
@@ -11,17 +11,20 @@ from sessions.tokenizer import Tokenizer
 
 
 class TextLogprobs:
-    """One completion's tokens, in as many parts as they come in."""
+    """Formats one text completion's logprobs, keeping the text offset across stream chunks."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, *, echo: bool) -> None:
         self._pieces = tokenizer.pieces
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        # Below 0 by what the tokens have before the text: BOS, or an added space.
-        self._offset = len(prompt.text) - echo * len(tokenizer.decode(prompt.tokens))
+        self._offset = len(prompt.text)
+        if echo:
+            # This is negative if the tokens start with BOS or a space that the text lacks.
+            self._offset -= len(tokenizer.decode(prompt.tokens))
         self.count = 0
+        """The number of tokens formatted so far."""
 
     def extend(self, logprobs: Sequence[TokenLogprob]) -> Json:
-        """Offsets count characters from the prompt's start."""
+        """Format the next tokens. Offsets count characters from the start of the prompt."""
         self.count += len(logprobs)
         offsets = []
         for each in logprobs:
@@ -34,16 +37,18 @@ class TextLogprobs:
             "text_offset": offsets,
         }
 
-    def _top(self, logprobs: TokenLogprob) -> Json | None:
-        if logprobs["logprob"] is None:
+    def _top(self, token: TokenLogprob) -> Json | None:
+        if token["logprob"] is None:
             return None
         top: dict[str, float | None] = {}
-        for each in (*logprobs["top"], logprobs):  # Of two tokens with one text, the likelier counts.
+        for each in (*token["top"], token):  # If two tokens have the same text, keep the likelier.
             top.setdefault(_token_text(self._pieces[each["id"]]), each["logprob"])
         return top
 
 
 def message_logprobs(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[Json]:
+    """The format of chat completions and responses."""
+
     def entry(each: TokenLogprob | TopLogprob) -> dict[str, object]:
         piece = tokenizer.pieces[each["id"]]
         return {"token": _token_text(piece), "bytes": list(piece), "logprob": each["logprob"]}
@@ -52,12 +57,14 @@ def message_logprobs(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer) -> 
 
 
 def content_logprobs(finished: Finished, tokenizer: Tokenizer) -> Sequence[TokenLogprob]:
-    """Without the end token, and the tokens that have nothing but a stop."""
+    """The reply's logprobs, without end tokens and tokens that start within the stop string."""
     logprobs = [each for each in finished.logprobs if each["id"] not in tokenizer.end_tokens]
     pieces = [tokenizer.pieces[each["id"]] for each in logprobs]
-    stop = b"".join(pieces).rfind((finished.stop_text or "").encode())
+    stop_offset = b"".join(pieces).rfind((finished.stop_text or "").encode())
+    if stop_offset < 0:
+        return logprobs
     starts = accumulate(map(len, pieces), initial=0)
-    return [each for each, at in zip(logprobs, starts, strict=False) if not 0 <= stop <= at]
+    return [each for each, start in zip(logprobs, starts, strict=False) if start < stop_offset]
 
 
 def _token_text(piece: bytes) -> str:

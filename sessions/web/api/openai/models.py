@@ -1,4 +1,4 @@
-"""/v1/models, for llama-server's clients and OpenAI's alike."""
+"""/v1/models, in a format that both OpenAI's and llama-server's clients accept."""
 
 import time
 
@@ -9,6 +9,8 @@ from sessions.web.http.streaming import json_reply
 
 
 class ModelRoutes:
+    """Lists the model, and each LoRA adapter as if it were another model."""
+
     def __init__(self, service: Service) -> None:
         model = service.runner.model
         meta = {
@@ -25,11 +27,11 @@ class ModelRoutes:
         ]
 
     def list_models(self) -> bytes:
-        """The model, then each adapter as a further one."""
+        """List the model, then each LoRA adapter."""
         return json_reply({"object": "list", "data": list(self._models.values())})
 
     def get_model(self, id: str) -> bytes:
-        """The model or an adapter."""
+        """Get the model or a LoRA adapter by name."""
         if id not in self._models:
             names = ", ".join(map(repr, self._models))
             raise NotFound(f"There is no such model. Choose one of: {names}.", field="model")

@@ -1,4 +1,4 @@
-"""The body of a request for a response, and its input items as messages."""
+"""The request body of the Responses API, and the conversion of its input items to messages."""
 
 from typing import Annotated, Any, Literal
 
@@ -11,7 +11,12 @@ from sessions.conversation.tools.syntax import new_call
 from sessions.errors import InvalidRequest, Unsupported
 from sessions.sampling_params import SamplingParams, Texts, TopCount
 from sessions.validation import Fields, fold_case
-from sessions.web.api.openai.completion_bodies import OpenAIBody, UnsupportedField, TextFormat, unsupported
+from sessions.web.api.openai.completion_bodies import (
+    OpenAIBody,
+    TextFormat,
+    UnsupportedField,
+    unsupported,
+)
 
 
 class _FunctionCall(Fields):
@@ -44,7 +49,7 @@ class _ItemType(Fields):
 
 
 def _parse_item(value: object, info: ValidationInfo) -> Message | None:
-    """None for reasoning, which no prompt repeats."""
+    """An input item as a message. None for a reasoning item, which prompts leave out."""
     kind = _ItemType.model_validate(value).type
     if kind == "reasoning":
         return None
@@ -58,7 +63,9 @@ def _text_as_items(value: object) -> object:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-_Item = Annotated[Message | None, PlainValidator(_parse_item, json_schema_input_type=dict[str, Any])]
+_Item = Annotated[
+    Message | None, PlainValidator(_parse_item, json_schema_input_type=dict[str, Any])
+]
 _Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 
@@ -67,6 +74,8 @@ class _TextOptions(Fields):
 
 
 class ResponseBody(OpenAIBody, ToolFields):
+    """The body of POST /v1/responses."""
+
     input: Annotated[
         list[_Item],
         Field(fail_fast=True),
@@ -97,7 +106,7 @@ class ResponseBody(OpenAIBody, ToolFields):
         return params
 
     def messages(self) -> list[Message]:
-        """A reply's text and each of its calls are items of their own, but one message."""
+        """The input as messages. Function call items join the assistant message before them."""
         messages: list[Message] = []
         for message in filter(None, self.input):
             if message.tool_calls and not message.content and _ends_in_reply(messages):
@@ -109,21 +118,32 @@ class ResponseBody(OpenAIBody, ToolFields):
         return messages
 
     def echoed_fields(self) -> Json:
-        """What a response repeats of its request."""
-        names = ("instructions", "previous_response_id", "store", "truncation", "metadata")
-        more = ("background", "parallel_tool_calls", "top_logprobs")
-        choice = "required" if self.tool_choice == "any" else self.tool_choice
-        named = {"type": "function", "name": choice[0]}
-        described = {"type", "name", "description", "strict"}
-        format = self.format.model_dump(include=described) | {"schema": self.format.schema_}
-        return {name: getattr(self, name) for name in (*names, *more)} | {
+        """The request's fields that the response object repeats."""
+        return {
+            "instructions": self.instructions,
+            "previous_response_id": self.previous_response_id,
+            "store": self.store,
+            "truncation": self.truncation,
+            "metadata": self.metadata,
+            "background": self.background,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "top_logprobs": self.top_logprobs,
             "max_output_tokens": None if self.max_length == -1 else self.max_length,
-            "text": {
-                "format": format if format["type"] == "json_schema" else {"type": format["type"]}
-            },
-            "tool_choice": named if isinstance(choice, list) else choice,
+            "text": {"format": self._echoed_format()},
+            "tool_choice": self._echoed_tool_choice(),
             "tools": [{"type": "function", **vars(tool)} for tool in self.tools or ()],
         }
+
+    def _echoed_format(self) -> Json:
+        if self.format.type != "json_schema":
+            return {"type": self.format.type}
+        details = self.format.model_dump(include={"type", "name", "description", "strict"})
+        return details | {"schema": self.format.schema_}
+
+    def _echoed_tool_choice(self) -> Json | str:
+        if isinstance(self.tool_choice, list):
+            return {"type": "function", "name": self.tool_choice[0]}
+        return "required" if self.tool_choice == "any" else self.tool_choice
 
 
 def _ends_in_reply(messages: list[Message]) -> bool:
@@ -131,4 +151,6 @@ def _ends_in_reply(messages: list[Message]) -> bool:
 
 
 class RetrieveQuery(Fields):
+    """The query string of GET /v1/responses/{id}."""
+
     stream: Annotated[bool, unsupported("A stored response comes whole.", False)] = False

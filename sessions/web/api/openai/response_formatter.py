@@ -1,4 +1,4 @@
-"""A response, whole and as events. Its output is reasoning, then a message, then calls."""
+"""Replies in the format of OpenAI's Responses API, whole or as stream events."""
 
 import secrets
 import time
@@ -18,10 +18,13 @@ _TEXT_EVENTS = {"reasoning": "response.reasoning_text", "message": "response.out
 
 
 class ResponseFormatter(Formatter):
+    """Writes a response. Its output items are the reasoning, the message, then the tool calls."""
+
     def __init__(
         self, body: ResponseBody, model: str, params: SamplingParams, tokenizer: Tokenizer
     ) -> None:
-        self._tokenizer, self._id_suffix = tokenizer, secrets.token_hex(16)
+        self._tokenizer = tokenizer
+        self._id_suffix = secrets.token_hex(16)
         self.id = f"resp_{self._id_suffix}"
         self._in_progress = {
             "id": self.id,
@@ -38,16 +41,17 @@ class ResponseFormatter(Formatter):
         self._final: Json | None = None
         self._sequence_numbers = count()
         self._output_index = -1
-        """Of the newest item in the stream."""
+        """The index of the newest item in the stream."""
         self._open_type: str | None = None
-        """The type of that item, while its text arrives."""
+        """The type of that item while its text is being streamed, and otherwise None."""
         self._texts: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         self._logprobs_sent = 0
 
     def whole(self, reply: Reply) -> Json:
-        """Made once, so that what is sent is what was stored."""
-        self._final = self._final or self._final_response(reply)
+        """The final response. It is built once, so the client gets exactly what was stored."""
+        if self._final is None:
+            self._final = self._final_response(reply)
         return self._final
 
     def delta(self, delta: Delta) -> Iterator[Event]:
@@ -58,11 +62,13 @@ class ResponseFormatter(Formatter):
             yield from self._stream_text("message", delta.text)
         if delta.tool_call:
             item = _call_item(delta.tool_call)
-            arguments, place = item["arguments"], {"item_id": item["id"]}
+            arguments = item["arguments"]
             yield from self._add_item({**item, "arguments": "", "status": "in_progress"})
             name = "response.function_call_arguments"
-            yield self._item_event(f"{name}.delta", **place, delta=arguments)
-            yield self._item_event(f"{name}.done", **place, name=item["name"], arguments=arguments)
+            yield self._item_event(f"{name}.delta", item_id=item["id"], delta=arguments)
+            yield self._item_event(
+                f"{name}.done", item_id=item["id"], name=item["name"], arguments=arguments
+            )
             yield self._item_event("response.output_item.done", item=item)
 
     def last(self, reply: Reply) -> Iterator[Event]:
@@ -75,7 +81,8 @@ class ResponseFormatter(Formatter):
     def failure(self, error: SessionsError) -> Iterator[Event]:
         yield from self._start_events()
         problem = {"code": error.code, "message": str(error), "param": None}
-        yield self._event("error", **problem, error=problem)  # The package raises on the latter.
+        # The API specifies flat fields, but the openai package raises only on a nested `error`.
+        yield self._event("error", **problem, error=problem)
         failed = {"status": "failed", "error": problem | {"code": "server_error"}}
         yield self._event("response.failed", response=self._in_progress | failed)
 
@@ -86,10 +93,12 @@ class ResponseFormatter(Formatter):
         status = "incomplete" if is_cut else "completed"
         output = [self._item("reasoning", finished.reasoning)] if finished.reasoning else []
         if finished.text or not finished.tool_calls:
-            scored = content_logprobs(finished, self._tokenizer)
+            logprobs = content_logprobs(finished, self._tokenizer)
             message_status = "completed" if finished.tool_calls else status
-            output.append(self._item("message", finished.text, scored, message_status))
-        thought = min(len(self._tokenizer.encode_plain(finished.reasoning)), finished.tokens)
+            output.append(self._item("message", finished.text, logprobs, message_status))
+        reasoning_tokens = min(
+            len(self._tokenizer.encode_plain(finished.reasoning)), finished.tokens
+        )
         return self._in_progress | {
             "status": status,
             "completed_at": None if is_cut else int(time.time()),
@@ -102,7 +111,7 @@ class ResponseFormatter(Formatter):
                     "cache_write_tokens": 0,
                 },
                 "output_tokens": finished.tokens,
-                "output_tokens_details": {"reasoning_tokens": thought},
+                "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
                 "total_tokens": reply.prompt_tokens + finished.tokens,
             },
         }
@@ -111,29 +120,40 @@ class ResponseFormatter(Formatter):
         self,
         type: str,
         text: str = "",
-        scored: Sequence[TokenLogprob] = (),
+        logprobs: Sequence[TokenLogprob] = (),
         status: str = "completed",
     ) -> Json:
         if type == "reasoning":
-            thought = {"type": "reasoning_text", "text": text}
-            return {"id": f"rs_{self._id_suffix}", "type": type, "summary": [], "content": [thought]}
-        logprobs = message_logprobs(scored, self._tokenizer)
-        part = {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+            content = {"type": "reasoning_text", "text": text}
+            return {
+                "id": f"rs_{self._id_suffix}",
+                "type": type,
+                "summary": [],
+                "content": [content],
+            }
+        entries = message_logprobs(logprobs, self._tokenizer)
+        part = {"type": "output_text", "text": text, "annotations": [], "logprobs": entries}
         head = {"id": f"msg_{self._id_suffix}", "type": type, "role": "assistant", "status": status}
         return head | {"content": [part]}
 
     def _stream_text(self, type: str, text: str) -> Iterator[Event]:
+        """Stream text into an item of this type, opening one first if necessary."""
         empty = self._item(type, status="in_progress")
         if self._open_type != type:
             yield from self._add_item({**empty, "content": []})
-            self._open_type, self._texts = type, []
-            yield self._content_event("response.content_part.added", empty, part=empty["content"][0])
+            self._open_type = type
+            self._texts = []
+            yield self._content_event(
+                "response.content_part.added", empty, part=empty["content"][0]
+            )
         if not text:
             return
         self._texts.append(text)
         more = {}
         if type == "message":
-            more["logprobs"] = message_logprobs(self._logprobs[self._logprobs_sent :], self._tokenizer)
+            more["logprobs"] = message_logprobs(
+                self._logprobs[self._logprobs_sent :], self._tokenizer
+            )
             self._logprobs_sent = len(self._logprobs)
         yield self._content_event(f"{_TEXT_EVENTS[type]}.delta", empty, delta=text, **more)
 
@@ -144,17 +164,19 @@ class ResponseFormatter(Formatter):
         yield self._item_event("response.output_item.added", item=item)
 
     def _close_item(self, item: Json | None = None) -> Iterator[Event]:
+        """End the open text item, if any. `item` is its final form, if that is known."""
         if self._open_type is None:
             return
         item = item or self._item(self._open_type, "".join(self._texts), self._logprobs)
-        self._open_type, (part,) = None, item["content"]
+        self._open_type = None
+        [part] = item["content"]
         done_fields = {name: part[name] for name in ("text", "logprobs") if name in part}
         yield self._content_event(f"{_TEXT_EVENTS[item['type']]}.done", item, **done_fields)
         yield self._content_event("response.content_part.done", item, part=part)
         yield self._item_event("response.output_item.done", item=item)
 
     def _start_events(self) -> Iterator[Event]:
-        """As late as can be, since until then an error still has its HTTP status."""
+        """Sent just before the first item, so that an earlier error gets its HTTP status."""
         if self._output_index < 0:
             yield self._event("response.created", response=self._in_progress)
             yield self._event("response.in_progress", response=self._in_progress)

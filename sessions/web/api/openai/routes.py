@@ -42,7 +42,7 @@ class OpenAIRoutes:
         ]
 
     def complete(self, body: TextCompletionBody) -> Iterator[bytes]:
-        """OpenAI: continue texts or token ids."""
+        """OpenAI: complete texts or token ids."""
         model, params = self._resolve(body)
         prompts = [
             self._runner.prompts.for_text(each, add_bos=self._tokenizer.wants_bos)
@@ -57,7 +57,7 @@ class OpenAIRoutes:
         return send_reply(events, TextFormatter(body, model, prompts, self._tokenizer))
 
     def chat(self, body: ChatCompletionBody) -> Iterator[bytes]:
-        """OpenAI: reply to messages, and store nothing."""
+        """OpenAI: reply to messages without storing them."""
         model, params = self._resolve(body)
         messages = [each.message() for each in body.messages]
         tool_options = body.tool_options(reasoning=True)
