@@ -11,7 +11,7 @@ from benchmarks.results import HEADER, paired
 from sessions.config.settings import EngineSettings
 from sessions.engine.base import Request
 from sessions.errors import StartError
-from sessions.sampling_params import SamplingParams
+from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 
 _CONTEXT = 1024
 _SLOTS = 8
@@ -40,10 +40,10 @@ class LibraryGenerator:
             model, cache, tokenizer, paged=paged, max_batch_size=_SLOTS if paged else 1
         )
         self._sampling = ExLlamaV2Sampler.Settings(
-            temperature=SamplingParams.temperature,
-            top_k=SamplingParams.top_k,
-            top_p=SamplingParams.top_p,
-            token_repetition_penalty=SamplingParams.repetition_penalty,
+            temperature=DEFAULT_PARAMS.temperature,
+            top_k=DEFAULT_PARAMS.top_k,
+            top_p=DEFAULT_PARAMS.top_p,
+            token_repetition_penalty=DEFAULT_PARAMS.repetition_penalty,
         )
 
     def rate(self, streams: int, length: int, round: int) -> float:

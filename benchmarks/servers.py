@@ -15,7 +15,7 @@ from uuid import uuid4
 
 import psutil
 
-from sessions.sampling_params import SamplingParams
+from sessions.sampling_params import DEFAULT_PARAMS
 
 Json = dict[str, Any]
 
@@ -168,11 +168,11 @@ class PeerBot:
         body = {
             "n_predict": max_length,
             "samplers": ["penalties", "top_k", "temperature", "top_p"],
-            "repeat_penalty": fields.pop("repetition_penalty", SamplingParams.repetition_penalty),
+            "repeat_penalty": fields.pop("repetition_penalty", DEFAULT_PARAMS.repetition_penalty),
             "repeat_last_n": 4096,
-            "top_k": SamplingParams.top_k,
-            "temperature": SamplingParams.temperature,
-            "top_p": SamplingParams.top_p,
+            "top_k": DEFAULT_PARAMS.top_k,
+            "temperature": DEFAULT_PARAMS.temperature,
+            "top_p": DEFAULT_PARAMS.top_p,
         } | fields
         while True:
             turns = (f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in self._messages)
