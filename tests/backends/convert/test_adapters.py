@@ -152,6 +152,10 @@ BROKEN = {
     "has no adapter_config.json": lambda folder: (folder / "adapter_config.json").unlink(),
     "damaged": lambda folder: (folder / "adapter_model.safetensors").write_bytes(b"junk"),
     "has rank 4": lambda folder: edit_json(folder / "adapter_config.json", r=16),
+    "alpha of None": lambda folder: edit_json(folder / "adapter_config.json", lora_alpha=None),
+    "rank_pattern cannot be": lambda folder: edit_json(
+        folder / "adapter_config.json", rank_pattern=["q_proj"]
+    ),
     "not a pattern": lambda folder: edit_json(
         folder / "adapter_config.json", rank_pattern={"(": 1}
     ),
