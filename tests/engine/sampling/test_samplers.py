@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sessions.backends.convert import checkpoint_to_gguf
 from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.engine.sampling.sampler import Sampler
-from sessions.sampling_params import SamplingParams
+from sessions.sampling_params import SAMPLERS, SamplingParams
 from tests.support.scripted import ByteTokenizer
 
 PLAIN = {"temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
@@ -181,7 +181,7 @@ def test_a_sampler_that_is_off_takes_no_step():
 @pytest.mark.filterwarnings("error")
 @given(
     st.lists(st.sampled_from([-np.inf, -1e20, 0, 0, 5, 1e20]), max_size=5),
-    st.permutations(SamplingParams.samplers),
+    st.permutations(SAMPLERS),
     st.fixed_dictionaries(
         {},
         optional={
