@@ -28,8 +28,8 @@ def recite(tokens, adapter):
 
 
 def load(settings):
-    backend = scripted_server.load(settings)
-    backend.model, backend.adapters = recite, frozenset({"loud"})
+    backend = scripted_server.load(settings, recite)
+    backend.adapters = frozenset({"loud"})
     return backend
 
 

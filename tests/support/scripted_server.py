@@ -27,16 +27,18 @@ def obey(tokens, adapter):
     return [*reply, EOS][said]
 
 
-def load(settings):
+def load(settings, model=obey):
     while (settings.data_folder / "keep-loading").exists():
         time.sleep(0.02)
     steps = (settings.data_folder / "steps").open("ab", buffering=0)
 
-    def model(tokens, adapter):
+    def counting_model(tokens, adapter):
         steps.write(b".")
-        return obey(tokens, adapter)
+        return model(tokens, adapter)
 
-    backend = ScriptedBackend(model, slots=settings.slots, context=settings.length or 16384)
+    backend = ScriptedBackend(
+        counting_model, slots=settings.slots, context=settings.length or 16384
+    )
 
     def before_step(chunks):
         while (settings.data_folder / "hang").exists():
