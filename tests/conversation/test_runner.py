@@ -1,0 +1,142 @@
+"""What holds for every reply, whichever API asked for it."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sessions.conversation.prompt.builder import Query
+from sessions.conversation.records import ConversationId, Message, Reply, timestamp
+from sessions.conversation.responses import ResponseRequest
+from sessions.conversation.runner import ReplyPlan
+from sessions.conversation.tools import syntax
+from sessions.conversation.tools.syntax import ToolOptions
+from sessions.engine.base import CacheOwner, Delta
+from sessions.errors import Busy, ConversationDeleted, NotFound
+from sessions.sampling_params import SamplingParams
+from tests.support.scripted import ScriptedBackend, reciting
+from tests.support.server import eventually
+
+PARAMETERS = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"]}
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": PARAMETERS}}]
+CALL = b'Sure.\n<tool_call>\n{"name": "add", "arguments": {"a": 2}}\n</tool_call>'
+STREAM = SamplingParams(stream=True, temperature=0)
+
+
+def until_text(events):
+    next(event for event in events if isinstance(event, Delta))
+    return events
+
+
+def respond(bot, id, previous=None, store=True):
+    request = ResponseRequest(
+        id=id,
+        owner="default",
+        previous=previous,
+        input=[Message("user", "Hi")],
+        params=STREAM,
+        tool_options=ToolOptions(),
+        store=store,
+        describe=lambda reply: {"id": id},
+    )
+    return bot.service.responses.respond(request, bool)
+
+
+def test_cached_tokens_never_exceed_the_prompt(make_bot):
+    bot = make_bot(ScriptedBackend(reciting(CALL[6:])))
+    for _ in range(2):
+        bot.put(tools=TOOLS)
+        reply = bot.say("Go", tool_options=ToolOptions(must_call=True))
+        assert reply.finished.reason == "tool_calls"
+    assert reply.finished.cached_tokens == reply.prompt_tokens
+
+
+def test_a_tool_call_goes_on_during_the_grace_period_and_is_stored(make_bot):
+    bot = make_bot(ScriptedBackend(reciting(CALL)))
+    bot.put(tools=TOOLS)
+    query = Query(Message("user", "Go"))
+    events = until_text(bot.conversations.chat(bot.conversation_id, query, STREAM, bool))
+    bot.service.engine.stop(60)
+    *_, reply = events
+    assert reply.finished.reason == "tool_calls" and bot.stored()[-1].tool_calls
+    with pytest.raises(Busy):
+        bot.say("A new turn")
+
+
+def test_a_list_of_prompts_goes_on_during_the_grace_period(bot):
+    runner = bot.service.runner
+    prompts = [runner.prompts.for_text(text, add_bos=False) for text in "abc"]
+    plan = ReplyPlan(prompts, STREAM.replace(n=2), CacheOwner())
+    events = until_text(runner.run_stateless(plan, bool))
+    bot.service.engine.stop(60)
+    *_, reply = events
+    assert [(each.index, each.text) for each in reply.completions] == [
+        (index, " Fine.") for index in range(6)
+    ]
+
+
+@pytest.mark.parametrize("previews", [False, True])
+def test_compiling_tools_holds_no_database_connection(bot, monkeypatch, previews):
+    compiling, may_finish = [], threading.Event()
+
+    def slow_compile(params):
+        compiling.append(params)
+        may_finish.wait(60)
+
+    def turn(uuid):
+        query = Query(Message("user", "Go"), tool_options=ToolOptions(tools=TOOLS))
+        if previews:
+            return bot.conversations.preview(ConversationId(uuid), query, STREAM)
+        return list(bot.conversations.chat(ConversationId(uuid), query, STREAM, bool))
+
+    for uuid in range(17):
+        bot.conversation_id = ConversationId(uuid)
+        bot.put()
+    monkeypatch.setattr(syntax, "constraint_grammar", slow_compile)
+    with ThreadPoolExecutor(16) as pool:
+        turns = pool.map(turn, range(16))
+        try:
+            eventually(lambda: len(compiling) == 16, 30)
+            assert bot.say("Hi").finished.text == " Fine."
+        finally:
+            may_finish.set()
+        assert all(turns)
+
+
+@pytest.mark.parametrize("store", [False, True])
+def test_a_chain_does_not_expire_while_a_response_runs(bot, store):
+    list(respond(bot, "first"))
+    running = until_text(respond(bot, "second", "first", store))
+    assert not bot.conversations.expire(ConversationId("first"), timestamp())
+    assert isinstance(list(running)[-1], Reply)
+    assert bot.conversations.expire(ConversationId("first"), timestamp())
+
+
+@pytest.mark.parametrize("store", [False, True])
+@pytest.mark.parametrize("route", ["responses", "sessions"])
+def test_deleting_its_chain_fails_a_running_response(bot, store, route):
+    list(respond(bot, "first"))
+    running = until_text(respond(bot, "second", "first", store))
+    if route == "responses":
+        bot.service.responses.delete("default", "first")
+    else:
+        bot.conversations.delete(ConversationId("first"))
+    with pytest.raises(ConversationDeleted):
+        list(running)
+    with pytest.raises(NotFound):
+        bot.service.responses.get("default", "second")
+
+
+def test_any_number_of_responses_may_branch_from_one(make_bot):
+    bot = make_bot(max_waiting_per_conversation=1)
+    list(respond(bot, "root"))
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda id: list(respond(bot, id, "root")), "abcdef"))
+    assert [bot.service.responses.get("default", id)["id"] for id in "abcdef"] == [*"abcdef"]
+
+
+def test_closing_the_events_frees_the_lock_and_stores_nothing(bot):
+    bot.put()
+    query = Query(Message("user", "Go"))
+    until_text(bot.conversations.chat(bot.conversation_id, query, STREAM, bool)).close()
+    assert bot.service.runner.locks.request_count == 0 and len(bot.stored()) == 1
