@@ -3,11 +3,10 @@
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 
+from benchmarks.llama_cpp_source import RELEASE, llama_cpp_source
 from sessions.backends.hardware import usable_cores
 
 _OPTIONS = ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF", "-DBUILD_SHARED_LIBS=OFF"]
@@ -15,19 +14,15 @@ _OPTIONS = ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF", "-DBUILD_SHARE
 
 def llama_server() -> Path:
     """The path of the program, which is built on first use."""
-    release = version("llama-cpp-python")
-    program = Path(sys.prefix) / "bin" / f"llama-server-{release}"
+    program = Path(sys.prefix) / "bin" / f"llama-server-{RELEASE}"
     if program.exists():
         return program
     if not shutil.which("cmake"):
         sys.exit("Building llama-server needs cmake. Install it, as with: apt-get install cmake")
     print("Building llama-server, once. This takes several minutes.", file=sys.stderr)
+    source = llama_cpp_source()
     with tempfile.TemporaryDirectory() as scratch:
-        package = ["--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={release}"]
-        _run(sys.executable, "-m", "pip", "download", "--dest", scratch, *package)
-        with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
-            archive.extractall(scratch, filter="data")
-        source, build = next(Path(scratch).glob("*/vendor/llama.cpp")), Path(scratch) / "build"
+        build = Path(scratch)
         _run("cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *_OPTIONS)
         _run("cmake", "--build", build, "--target", "llama-server", "--parallel", usable_cores())
         shutil.move(build / "bin/llama-server", program)

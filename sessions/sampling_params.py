@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    AliasChoices,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -20,7 +21,17 @@ from pydantic import (
 )
 
 from sessions.errors import InvalidRequest
-from sessions.validation import Fields, Integer, Number, aliases, as_list, limits, whole_characters
+from sessions.template_params import TemplateVariables, Think
+from sessions.validation import (
+    Fields,
+    Integer,
+    Number,
+    aliases,
+    as_list,
+    fold_case,
+    limits,
+    whole_characters,
+)
 
 SAMPLERS = (
     *("penalties", "dry", "top_n_sigma", "temperature"),
@@ -92,7 +103,7 @@ _BIAS: TypeAdapter[float] = TypeAdapter(Annotated[Number, Field(ge=-1e20, le=1e2
 def _without_defaults(schema: dict[str, Any]) -> None:
     """The value of an omitted parameter depends on the lower layers, so OpenAPI states none."""
     for name, described in schema["properties"].items():
-        if name in SamplingFields.model_fields:
+        if name in ChatFields.model_fields:
             described.pop("default", None)
 
 
@@ -149,7 +160,8 @@ class SamplingFields(Fields):
 
     def given(self) -> dict[str, Any]:
         """The parameters that this layer sets, in the form in which settings are stored."""
-        names = (name for name in SamplingFields.model_fields if name in self.model_fields_set)
+        layer = next(c for c in (ChatFields, ThinkingFields, SamplingFields) if isinstance(self, c))
+        names = (name for name in layer.model_fields if name in self.model_fields_set)
         return {name: getattr(self, name) for name in names}
 
     def sampling_params(self) -> "SamplingParams":
@@ -212,7 +224,34 @@ class SamplingFields(Fields):
             raise ValueError('should be {"id": bias} or [[id, bias or false]]') from None
 
 
-class SamplingParams(SamplingFields):
+class ThinkingFields(SamplingFields):
+    """Adds the parameters that control the chat template and the model's thinking."""
+
+    think: Think = None
+    """On, off, or on with an effort level. None leaves the template's default."""
+    think_budget: Count | None = None
+    """The most tokens of thought, or -1 for no limit. None keeps enough tokens for an answer."""
+    template_vars: Annotated[TemplateVariables, _BOUNDED] = Field(
+        default_factory=dict, validation_alias=AliasChoices("template_vars", "chat_template_kwargs")
+    )
+
+    def given(self) -> dict[str, Any]:
+        """The variable `enable_thinking` counts as `think`, so that a later layer overrides it."""
+        given = super().given()
+        if isinstance(switch := self.template_vars.get("enable_thinking"), bool):
+            others = {k: v for k, v in self.template_vars.items() if k != "enable_thinking"}
+            return {"think": switch} | given | {"template_vars": others}
+        return given
+
+
+class ChatFields(ThinkingFields):
+    """All parameters that a turn, a conversation's settings or the server's defaults may set."""
+
+    reasoning: Annotated[Literal["inline", "separate"], BeforeValidator(fold_case)] = "inline"
+    """Whether a thought is part of the text, or is returned and stored apart from it."""
+
+
+class SamplingParams(ChatFields):
     """How one reply is generated. It adds the parameters that only a request can set."""
 
     n: int = 1
@@ -237,12 +276,14 @@ class SamplingParams(SamplingFields):
         return self.model_copy(update=changes)
 
     def overridden_by(self, layer: "SamplingParams") -> Self:
-        """What `layer` sets wins. Its constraint replaces any other, and stop lists add up."""
+        """What `layer` sets wins. Its constraint replaces any other. Stops and variables add up."""
         changes = {name: getattr(layer, name) for name in layer.model_fields_set}
         if not changes.keys().isdisjoint(NO_CONSTRAINT):
             changes = {**NO_CONSTRAINT, **changes}
         for name in changes.keys() & {"stop", "stop_regex"}:
             changes[name] = [*getattr(self, name), *changes[name]]
+        if "template_vars" in changes:
+            changes["template_vars"] = {**self.template_vars, **layer.template_vars}
         return self.replace(**changes)
 
     def limit(self, room: int) -> int:

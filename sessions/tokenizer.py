@@ -96,6 +96,10 @@ class Tokenizer(ABC):
     def text_of(self, token: int | None) -> str:
         return "" if token is None else self.pieces[token].decode(errors="replace")
 
+    def is_added(self, text: str) -> bool:
+        """Whether `text` is an added token, such as `<think>` in Qwen3's vocabulary."""
+        return text in self._added
+
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
 

@@ -100,3 +100,18 @@ def gguf_file(checkpoint, cache_dir) -> Path:
     from sessions.backends.convert import checkpoint_to_gguf
 
     return checkpoint_to_gguf(checkpoint, cache_dir, "q8_0")
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_models() -> Path:
+    """llama.cpp's folder of real vocabularies and chat templates, downloaded on first use."""
+    from benchmarks.llama_cpp_source import llama_cpp_source
+
+    return llama_cpp_source() / "models"
+
+
+@pytest.fixture(scope="session")
+def chat_templates(llama_cpp_models):
+    """The source of each real chat template, by name."""
+    paths = sorted(llama_cpp_models.glob("templates/*.jinja"))
+    return {path.stem: path.read_text() for path in paths}

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from sessions.cli import main
-from sessions.sampling_params import SamplingFields
+from sessions.sampling_params import ChatFields
 from tests.support import MODEL
 from tests.support.server import ROOT, Server, environment
 
@@ -40,7 +40,7 @@ def test_the_settings_are_those_of_the_real_help():
 
 def test_every_generation_field_is_documented():
     page = (ROOT / "docs/api.md").read_text()
-    assert [name for name in SamplingFields.model_fields if f"`{name}`" not in page] == []
+    assert [name for name in ChatFields.model_fields if f"`{name}`" not in page] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

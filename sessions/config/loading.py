@@ -19,7 +19,7 @@ from pydantic import TypeAdapter, ValidationError
 from sessions.config.api_keys import ApiKeys
 from sessions.config.settings import EngineSettings, Settings, flag_of
 from sessions.errors import InvalidRequest, StartError
-from sessions.sampling_params import SamplingFields
+from sessions.sampling_params import ChatFields
 from sessions.validation import first_problem, fold_case
 
 log = logging.getLogger(__name__)
@@ -275,7 +275,7 @@ def _split_at_commas(item: object) -> list[object]:
 
 def _check_sampling_defaults(settings: Settings) -> None:
     try:
-        unknown = SamplingFields.parse(settings.generation, settings).ignored()
+        unknown = ChatFields.parse(settings.generation, settings).ignored()
     except InvalidRequest as error:
         raise StartError(f"In the generation settings, {error}") from None
     if unknown:

@@ -12,6 +12,7 @@ from sessions.conversation.locks import LockRequest
 from sessions.conversation.params import compile_constraints
 from sessions.conversation.prompt.affix_template import DEFAULT, MODEL, Templates
 from sessions.conversation.prompt.builder import ChatPrompt, Query
+from sessions.conversation.prompt.reply_start import ReplyPrefix
 from sessions.conversation.records import (
     Conversation,
     ConversationId,
@@ -30,7 +31,7 @@ from sessions.conversation.store.stored_reply import reply_from_json
 from sessions.conversation.tools.syntax import ToolOptions
 from sessions.engine.base import CacheOwner, Delta, Engine, Finished, Prefix
 from sessions.engine.cancellation import CancelReason, DisconnectCheck
-from sessions.errors import ConversationDeleted, SessionsError, UnknownConversation
+from sessions.errors import Conflict, ConversationDeleted, SessionsError, UnknownConversation
 from sessions.hashing import digest
 from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 
@@ -150,7 +151,7 @@ class Conversations:
         """The prompt that `chat` would send, and the first message of its context window."""
         with self._store.history(conversation_id) as history:
             params = self._resolve(history, params)
-            chat = self._runner.prompts.for_turn(history, query, params.max_length)
+            chat = self._runner.prompts.for_turn(history, query, params)
             first = history.first_in(chat.window)
         ReplyPlan(chat, params, CacheOwner()).compile()
         return chat, first
@@ -207,7 +208,7 @@ class Conversations:
             try:
                 with self._store.history(conversation_id) as history:
                     resolved = self._resolve(history, params)
-                    prefixes = self._runner.prompts.next_prefixes(history, resolved.max_length)
+                    prefixes = self._runner.prompts.next_prefixes(history, resolved)
             except SessionsError:  # The next request will get the same error.
                 return []
             return [Prefix(tokens, resolved.lora, n > 0) for n, tokens in enumerate(prefixes)]
@@ -260,19 +261,23 @@ class Conversations:
         self._store.check_idempotency_key(conversation_id.owner, key)
         with self._store.history(conversation_id) as history:
             resolved = self._resolve(history, params)
-            replaced = history.last_reply() if query.regenerates else None
-            visible = history.before(replaced.position) if replaced else history
-            chat = self._runner.prompts.for_turn(visible, query, resolved.max_length)
+            old = None if query.action == "add" else history.last_reply()
+            if old and query.action == "continue":
+                query, resolved = _continuing(old, query, resolved)
+            visible = history.before(old.position) if old else history
+            chat = self._runner.prompts.for_turn(visible, query, resolved)
 
         def store_reply(editor: Editor, reply: Reply) -> Reply:
             was_replaced = editor.conversation.id != history.conversation.id  # By an import.
             if was_replaced or lock.cancellation.reason is CancelReason.DELETED:
                 raise ConversationDeleted
-            if replaced is None:
+            if old is None:
                 return editor.add_turn(query.message, reply, chat.window)
+            if query.action == "continue":
+                return editor.extend_reply(old, reply, chat.window)
             if reply.finished.reason == "cancelled":
                 return reply  # A partial reply must not replace a whole one.
-            return editor.replace_reply(replaced, reply, chat.window)
+            return editor.replace_reply(old, reply, chat.window)
 
         def commit(reply: Reply) -> Reply:
             stored = self._store.change(conversation_id, lambda e: store_reply(e, reply), key)
@@ -281,6 +286,15 @@ class Conversations:
 
         entropy = digest(conversation_id.key, key.key, key.request) if key else None
         return ReplyPlan(chat, resolved, CacheOwner(*conversation_id.key), entropy, commit)
+
+
+def _continuing(old: Message, query: Query, params: SamplingParams) -> tuple[Query, SamplingParams]:
+    """The query and parameters that extend `old`. Its thought stays inline or apart, as it is."""
+    if old.tool_calls:
+        raise Conflict("The last reply ends in a tool call. Send the result, or regenerate it.")
+    if old.reasoning or old.content:
+        params = params.replace(reasoning="separate" if old.reasoning else "inline")
+    return replace(query, prefix=ReplyPrefix.continuing(old)), params
 
 
 def _as_deltas(finished: Finished) -> Iterator[Delta]:

@@ -7,6 +7,9 @@ from sessions.engine.constraints.grammar import constraint_grammar, stop_grammar
 from sessions.errors import InvalidRequest
 from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 
+_MODEL_SETTINGS = ("lora", "think", "think_budget", "template_vars")
+"""These describe how the model is served, so the server's values hold on every API."""
+
 
 class ParamResolver:
     """Merges layers of sampling parameters over the server's, and checks them against the model."""
@@ -15,12 +18,14 @@ class ParamResolver:
         self._model = model
         adapter = DEFAULT_ADAPTER if DEFAULT_ADAPTER in model.adapters else BASE_MODEL
         self._server = SamplingParams(lora=adapter).overridden_by(configured)
+        given = self._server.given()
+        self._for_every_api = {name: given[name] for name in _MODEL_SETTINGS if name in given}
 
     def resolve(
         self, *layers: SamplingParams, defaults: SamplingParams | None = None
     ) -> SamplingParams:
-        """Later layers win. A compatible API's `defaults` replace the server's, except `lora`."""
-        params = self._server if defaults is None else defaults.replace(lora=self._server.lora)
+        """Later layers win. A compatible API's `defaults` replace the server's for sampling."""
+        params = self._server if defaults is None else defaults.replace(**self._for_every_api)
         for layer in layers:
             params = params.overridden_by(layer)
         self._check(params)

@@ -5,27 +5,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from sessions.conversation.events import CompletionEvents
+from sessions.conversation.records import Message
 from sessions.engine.base import Delta, Finished
 from sessions.tokenizer import THINK_TAGS
 
 OPENING, CLOSING = THINK_TAGS
 
 
-def opens_thinking(prompt: str) -> bool:
-    """Whether the chat template has written the opening tag for the model."""
-    return prompt.rstrip().endswith(OPENING)
-
-
-def is_thinking(prompt: str, reply: str) -> bool:
-    """Whether `reply` ends inside a think block."""
-    return (opens_thinking(prompt) or reply.lstrip().startswith(OPENING)) and CLOSING not in reply
-
-
 class Splitter:
     """Splits streamed text into reasoning and answer. White space around the tags is dropped."""
 
-    def __init__(self, is_open: bool) -> None:
-        self._state = "opened" if is_open else "undecided"
+    def __init__(self, before: str = "") -> None:
+        """`before` is text that the stream continues. Nothing of it is returned."""
+        self._state = "undecided"
+        self._held = ""
+        self.feed(before)
         self._held = ""
 
     def feed(self, piece: str, *, last: bool = False) -> tuple[str, str]:
@@ -57,9 +51,17 @@ class Splitter:
         return reasoning, text if self._state == "answer" else ""
 
 
-def separate_reasoning(events: CompletionEvents, is_open: bool) -> CompletionEvents:
-    """Move each completion's think block from `text` to `reasoning`."""
-    splitters: dict[int, Splitter] = defaultdict(lambda: Splitter(is_open))
+def with_reasoning_apart(message: Message) -> Message:
+    """A stored reply whose thought is inline, as if the thought had been separated."""
+    if message.role != "assistant" or not message.content.lstrip().startswith(OPENING):
+        return message
+    reasoning, content = Splitter().feed(message.content, last=True)
+    return message._replace(content=content, reasoning=reasoning or message.reasoning)
+
+
+def separate_reasoning(events: CompletionEvents, before: str = "") -> CompletionEvents:
+    """Move each completion's think block from `text` to `reasoning`. See `Splitter`."""
+    splitters: dict[int, Splitter] = defaultdict(lambda: Splitter(before))
 
     def split(delta: Delta, *, last: bool) -> Iterator[Delta]:
         reasoning, text = splitters[delta.index].feed(delta.text, last=last)
@@ -73,7 +75,7 @@ def separate_reasoning(events: CompletionEvents, is_open: bool) -> CompletionEve
             yield from split(event, last=bool(event.tool_call))
         elif isinstance(event, Finished):
             yield from split(Delta("", event.index), last=True)
-            reasoning, text = Splitter(is_open).feed(event.text, last=True)
+            reasoning, text = Splitter(before).feed(event.text, last=True)
             yield replace(event, reasoning=reasoning, text=text)
         else:
             yield event

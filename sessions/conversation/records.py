@@ -160,6 +160,8 @@ class Reply:
     dropped_messages: int = 0
     query_id: int | None = None
     reply_id: int | None = None
+    content: str | None = None
+    """After a continuation: the whole stored reply, of which `finished` is the new part."""
     replayed: bool = False
     others: Sequence[Finished] = ()
     """The further completions of `n`."""

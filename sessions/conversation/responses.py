@@ -78,7 +78,8 @@ class Responses:
             self._format,
             [*instructions, *earlier, *new],
             request.tool_options,
-            truncate_for=request.params.max_length if request.truncate else None,
+            request.params,
+            truncate=request.truncate,
         )
         if chat.window.start is not None:
             window_start = chat.window.start

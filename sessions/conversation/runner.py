@@ -6,6 +6,7 @@ from functools import partial
 
 from sessions.backends.model_source import model_alias
 from sessions.config.settings import Settings
+from sessions.conversation.chat_reply import ChatReply, needs_steps
 from sessions.conversation.events import (
     CompletionEvent,
     CompletionEvents,
@@ -17,12 +18,12 @@ from sessions.conversation.locks import ConversationLocks, LockRequest
 from sessions.conversation.params import ParamResolver, compile_constraints
 from sessions.conversation.prompt.builder import ChatPrompt, PromptBuilder
 from sessions.conversation.prompt.context_window import Prompt
-from sessions.conversation.reasoning import opens_thinking, separate_reasoning
+from sessions.conversation.reasoning import separate_reasoning
 from sessions.conversation.records import Reply
-from sessions.conversation.tools.calling import ToolCallRunner, thinks_first
+from sessions.conversation.steps import StepWriter
 from sessions.engine.base import CacheOwner, Delta, Engine, Finished, Request, Waiting
 from sessions.engine.cancellation import CancelReason, DisconnectCheck
-from sessions.sampling_params import SamplingFields, SamplingParams
+from sessions.sampling_params import ChatFields, SamplingParams
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class ReplyRunner:
         self.model = engine.model
         self.model_name = settings.model_name or model_alias(settings.model)
         self.prompts = PromptBuilder(engine.model)
-        configured = SamplingFields.parse(settings.generation, settings).sampling_params()
+        configured = ChatFields.parse(settings.generation, settings).sampling_params()
         self.params = ParamResolver(engine.model, configured)
         compile_constraints(self.params.resolve())
         self.locks = ConversationLocks(
@@ -96,17 +97,18 @@ class ReplyRunner:
         request = replace(
             request, prompt=chat.prompt.tokens, params=chat.with_stops(request.params)
         )
-        if chat.syntax or thinks_first(chat, request.params):
-            runners = (
-                ToolCallRunner(generate, self.prompts, self.model, chat, request, index)
-                for index in range(request.params.n)
-            )
-            events: CompletionEvents = (event for runner in runners for event in runner.run())
+        if needs_steps(chat, request.params):
+            events = self._in_steps(chat, request, generate)
         else:
             events = generate(request)
-        if chat.tool_options.reasoning:
-            return separate_reasoning(events, opens_thinking(chat.prompt.escaped_text))
+        if request.params.reasoning == "separate":
+            return separate_reasoning(events, "" if chat.prefix.is_returned else chat.prefix.text)
         return events
+
+    def _in_steps(self, chat: ChatPrompt, request: Request, generate: Generate) -> CompletionEvents:
+        for index in range(request.params.n):
+            writer = StepWriter(generate, self.prompts, self.model, chat.prompt, request, index)
+            yield from ChatReply(writer, chat).run()
 
     def _generate(self, lock: LockRequest, request: Request) -> CompletionEvents:
         """Submit at once, so that a refusal is raised before anything has been streamed."""

@@ -5,6 +5,7 @@ import pytest
 from sessions.config.settings import Settings
 from sessions.conversation.conversations import Setup
 from sessions.conversation.prompt.builder import Query
+from sessions.conversation.prompt.reply_start import ReplyPrefix
 from sessions.conversation.records import ConversationId, Message, Reply
 from sessions.conversation.runner import ReplyPlan
 from sessions.conversation.tools.syntax import ToolOptions
@@ -36,8 +37,10 @@ class Bot:
         setup = Setup(messages=[Message(*message) for message in messages], **setup)
         return self.conversations.put(self.conversation_id, setup, lambda: False).created
 
-    def say(self, text, context="", tool_options=PLAIN, **fields):
-        query = replace(_query(text, context), tool_options=tool_options)
+    def say(self, text, context="", tool_options=PLAIN, action="add", prefix="", **fields):
+        query = replace(
+            _query(text, context, None, prefix), tool_options=tool_options, action=action
+        )
         params = DEFAULT_PARAMS.replace(**fields)
         *self.events, reply = self.conversations.chat(self.conversation_id, query, params, bool)
         assert isinstance(reply, Reply)
@@ -49,8 +52,8 @@ class Bot:
         params = runner.params.resolve(DEFAULT_PARAMS.replace(**fields))
         return runner.run_stateless(ReplyPlan([prompt], params, CacheOwner("default")), bool)
 
-    def plan(self, text=None, context="", name=None, **fields):
-        query, params = _query(text, context, name), DEFAULT_PARAMS.replace(**fields)
+    def plan(self, text=None, context="", name=None, prefix="", **fields):
+        query, params = _query(text, context, name, prefix), DEFAULT_PARAMS.replace(**fields)
         return self.conversations.preview(self.conversation_id, query, params)[0]
 
     def stored(self):
@@ -58,8 +61,9 @@ class Bot:
             return history.page(None, 10**6)
 
 
-def _query(text, context, name=None):
-    return Query(None if text is None else Message("user", text, name), context)
+def _query(text, context, name, prefix):
+    message = None if text is None else Message("user", text, name)
+    return Query(message, context, prefix=ReplyPrefix(prefix))
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from sessions.config.loading import read_toml
 from sessions.conversation.records import Affixes, Format, Json, Message
 from sessions.conversation.tools.syntax import CallSyntax, escaped, in_plain_words
 from sessions.errors import InvalidRequest, StartError
+from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 from sessions.shipped import shipped
 from sessions.tokenizer import Tokenizer
 from sessions.validation import first_problem
@@ -38,7 +39,13 @@ class AffixTemplate:
     def syntax(self) -> CallSyntax:
         return CallSyntax().escaped(self._escape)
 
-    def render(self, messages: Sequence[Message], date: str, tools: Sequence[Json] = ()) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        date: str,
+        tools: Sequence[Json] = (),
+        params: SamplingParams = DEFAULT_PARAMS,
+    ) -> str:
         affixes = self._affixes
         messages = in_plain_words(messages, escaped(tools, self._escape), CallSyntax())
         # If the format does not wrap system messages, bots write their own special tokens into

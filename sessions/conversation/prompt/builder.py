@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from sessions.conversation.prompt.affix_template import AffixTemplate, prompt_text
 from sessions.conversation.prompt.context_window import ContextBudget, Prompt, window_key
 from sessions.conversation.prompt.jinja_template import JinjaTemplate
+from sessions.conversation.prompt.reply_start import ReplyPrefix, ReplyStart, start_reply
+from sessions.conversation.prompt.think_syntax import THINK, ThinkSyntax, find_think_syntax
 from sessions.conversation.records import Affixes, Conversation, Format, Json, Message, Window
 from sessions.conversation.store.history import History, leading_system
 from sessions.conversation.tools.syntax import CallSyntax, ToolOptions
@@ -20,6 +22,8 @@ from sessions.sampling_params import SamplingParams
 
 log = logging.getLogger(__name__)
 
+NO_PREFIX = ReplyPrefix()
+
 
 @dataclass(frozen=True)
 class Query:
@@ -29,12 +33,13 @@ class Query:
     """None answers the history as it is."""
     context: str = ""
     """Text for this prompt alone. It is not stored."""
-    regenerates: bool = False
-    """The new reply replaces the last one."""
+    action: Literal["add", "regenerate", "continue"] = "add"
+    """Whether the reply is a new message, replaces the last reply, or extends the last reply."""
+    prefix: ReplyPrefix = NO_PREFIX
     tool_options: ToolOptions = field(default_factory=ToolOptions)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ChatPrompt:
     """Rendered messages, with what is needed to generate and store their reply."""
 
@@ -46,6 +51,12 @@ class ChatPrompt:
     tool_options: ToolOptions
     syntax: CallSyntax | None
     """How tool calls are written. None if there are no tools."""
+    think_syntax: ThinkSyntax
+    model_thinks: bool
+    """The model's template or vocabulary has markup for a thought."""
+    prefix: ReplyPrefix
+    start: ReplyStart
+    """The part of the reply that `prompt` already ends with."""
 
     def with_stops(self, params: SamplingParams) -> SamplingParams:
         if params.constraint:  # The template's stop strings must not cut a constrained text short.
@@ -59,6 +70,8 @@ class _Frame(NamedTuple):
     format: Format
     system: Sequence[Message]
     tools: Sequence[Json]
+    params: SamplingParams
+    prefix: ReplyPrefix = NO_PREFIX
 
 
 class PromptBuilder:
@@ -68,6 +81,7 @@ class PromptBuilder:
         self._tokenizer = tokenizer = model.tokenizer
         self._context = model.context
         self._model_key = digest(tokenizer.chat_template, len(tokenizer), model.context)
+        self.think_syntax = find_think_syntax(tokenizer)
         self.chat_template = None
         if tokenizer.chat_template:
             try:
@@ -75,19 +89,20 @@ class PromptBuilder:
             except ValueError as error:
                 log.warning("The model's chat template fails (%s); using default affixes.", error)
 
-    def for_turn(self, history: History, query: Query, max_length: int) -> ChatPrompt:
+    def for_turn(self, history: History, query: Query, params: SamplingParams) -> ChatPrompt:
         """The prompt of a stored conversation. Its context window moves if it has to."""
-        if not (query.message or query.regenerates or history.awaits_reply()):
+        if not (query.message or query.action != "add" or history.awaits_reply()):
             problem = "is required, as no user message or tool result came since the last reply."
             raise InvalidRequest.about("query", problem)
         conversation = history.conversation
-        budget = ContextBudget(self._context, max_length)
+        budget = ContextBudget(self._context, params.max_length)
         pending = []
         if query.message:
             pending.append(query.message._replace(position=history.next_position()))
         window, fresh = self._windows(conversation)
         tool_options = query.tool_options.with_declared(conversation.tools)
-        frame = _Frame(conversation.format, history.system, tool_options.tools or ())
+        tools = tool_options.tools or ()
+        frame = _Frame(conversation.format, history.system, tools, params, query.prefix)
         build = partial(self._build, frame, window.date, pending, query.context)
         stored, prompt = budget.read_window(partial(history.newest, window.start), build)
         messages = stored + pending
@@ -107,21 +122,29 @@ class PromptBuilder:
         format: Format,
         messages: Sequence[Message],
         tool_options: ToolOptions,
-        truncate_for: int | None = None,
+        params: SamplingParams,
+        *,
+        truncate: bool = False,
+        continues: bool = False,
     ) -> ChatPrompt:
         """The prompt of messages that a request brought.
 
-        With `truncate_for`, the oldest are dropped to leave room for a reply of that `max_length`.
+        With `truncate`, the oldest are dropped to leave room for the reply. With `continues`, the
+        last message is the start of the reply.
         """
         tool_options = tool_options.with_declared(())
+        prefix = NO_PREFIX
+        if continues:
+            *messages, last = messages
+            prefix = ReplyPrefix.continuing(last)
         system = leading_system(messages)
         rest = list(messages[len(system) :])
-        frame = _Frame(format, system, tool_options.tools or ())
+        frame = _Frame(format, system, tool_options.tools or (), params, prefix)
         window = Window(None, _now(), "")
-        budget = ContextBudget(self._context, truncate_for or 0)
+        budget = ContextBudget(self._context, params.max_length)
         build = partial(self._build, frame, window.date, [], "")
         prompt = build(rest)
-        if truncate_for is not None and prompt.size > budget.limit:
+        if truncate and prompt.size > budget.limit:
             bare = partial(self._build, frame, window.date, [Message("user", "")], "")
             rest, prompt = budget.move_window(rest, [], build, bare)
             window = replace(window, start=rest[0].position if rest else None)
@@ -147,15 +170,15 @@ class PromptBuilder:
         """A chat prompt followed by the start of its reply."""
         return self._encode(prompt.escaped_text + escaped_text, self._tokenizer.wants_bos)
 
-    def next_prefixes(self, history: History, max_length: int) -> list[Sequence[int]]:
+    def next_prefixes(self, history: History, params: SamplingParams) -> list[Sequence[int]]:
         """The tokens that the next prompt will start with, whatever its query.
 
         If the context is nearly full, the start of the next context window follows.
         """
         conversation = history.conversation
-        budget = ContextBudget(self._context, max_length)
+        budget = ContextBudget(self._context, params.max_length)
         window, fresh = self._windows(conversation)
-        frame = _Frame(conversation.format, history.system, conversation.tools)
+        frame = _Frame(conversation.format, history.system, conversation.tools, params)
 
         def build(date: str, query: str, messages: list[Message]) -> Prompt:
             return self._build(frame, date, [Message("user", query)], "", messages)
@@ -192,7 +215,22 @@ class PromptBuilder:
     ) -> ChatPrompt:
         template = self._template(frame.format)
         syntax = template.syntax if frame.tools else None
-        return ChatPrompt(_not_empty(prompt), template.stops, window, dropped, tool_options, syntax)
+        assert prompt.reply_start
+        if frame.prefix.text and (constraint := frame.params.constraint):
+            problem = "cannot apply to a reply that starts with given text. Leave one of them out."
+            raise InvalidRequest.about(constraint, problem)
+        return ChatPrompt(
+            prompt=_not_empty(prompt),
+            stops=template.stops,
+            window=window,
+            dropped_messages=dropped,
+            tool_options=tool_options,
+            syntax=syntax,
+            think_syntax=self.think_syntax or THINK,
+            model_thinks=self.think_syntax is not None,
+            prefix=frame.prefix,
+            start=prompt.reply_start,
+        )
 
     def _build(
         self, frame: _Frame, date: str, query: list[Message], context: str, window: list[Message]
@@ -200,8 +238,11 @@ class PromptBuilder:
         messages = [*frame.system, *_with_context(window + query, context)]
         if too_long := self._far_too_long(sum([len(message.content) for message in messages])):
             return too_long
-        text = self._template(frame.format).render(messages, date, frame.tools)
-        return self._encode(text, self._tokenizer.wants_bos)
+        text = self._template(frame.format).render(messages, date, frame.tools, frame.params)
+        syntax = self.think_syntax or THINK
+        start = start_reply(text, frame.prefix.text, syntax, self._tokenizer.escape)
+        prompt = self._encode(text + start.markup, self._tokenizer.wants_bos)
+        return replace(prompt, reply_start=start)
 
     def _template(self, format: Format) -> AffixTemplate | JinjaTemplate:
         if format.affixes is None and self.chat_template:

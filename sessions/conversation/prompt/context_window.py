@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from sessions.conversation.prompt.reply_start import ReplyStart
 from sessions.conversation.records import Affixes, Message, Overflow
 from sessions.errors import ContextExceeded
 from sessions.hashing import digest_text
@@ -27,6 +28,8 @@ class Prompt:
     tokens: Sequence[int]
     at_least: int = 0
     """A lower bound on the size of a prompt too long to tokenize. `tokens` is then empty."""
+    reply_start: ReplyStart | None = None
+    """Of a chat prompt: the part of the reply that it ends with."""
 
     @property
     def text(self) -> str:

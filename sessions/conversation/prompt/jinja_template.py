@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import groupby, takewhile
 from typing import Any, NoReturn
 
@@ -14,17 +14,20 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from sessions.conversation.prompt.affix_template import prompt_text
+from sessions.conversation.prompt.think_syntax import find_think_syntax, think_variables
+from sessions.conversation.reasoning import with_reasoning_apart
 from sessions.conversation.records import Json, Message
 from sessions.conversation.tools.detect_syntax import detect_syntax
 from sessions.conversation.tools.syntax import CallSyntax, escaped, has_tools, in_plain_words
 from sessions.errors import InvalidRequest
+from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 from sessions.tokenizer import Tokenizer
 from sessions.validation import whole_characters
 
 Turn = dict[str, Any]
 """A message in the form that chat templates take."""
 
-_PROBE_DATE = "2000-01-01"
+_PROBE_VARIABLES: Json = {"strftime_now": datetime(2000, 1, 1).strftime}
 
 
 class JinjaTemplate:
@@ -35,6 +38,8 @@ class JinjaTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         """Raises ValueError if the template cannot render even a plain exchange."""
         self._tokenizer = tokenizer
+        self._think_syntax = find_think_syntax(tokenizer)
+        self._think_variables = cache(self._find_think_variables)
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -44,7 +49,7 @@ class JinjaTemplate:
         reply = _turn("assistant", "b")
         try:
             self._template = environment.from_string(source)
-            self._render_with_fallback([user, reply, user], _PROBE_DATE)
+            self._render_with_fallback([user, reply, user], _PROBE_VARIABLES)
         except Exception as error:
             raise ValueError(str(error)) from None
         # Probe for system message support. Some templates raise an error on a system message,
@@ -63,24 +68,39 @@ class JinjaTemplate:
         """How tool calls are written: in the template's own syntax, or else in the generic one."""
         return self._native_syntax or CallSyntax().escaped(self._tokenizer.escape)
 
-    def render(self, messages: Sequence[Message], date: str, tools: Sequence[Json] = ()) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        date: str,
+        tools: Sequence[Json] = (),
+        params: SamplingParams = DEFAULT_PARAMS,
+    ) -> str:
+        """`date` is what the template sees as now. `params` supply its variables."""
+        variables = {
+            **self._think_variables(params.think),
+            **escaped(params.template_vars, self._tokenizer.escape),
+            "strftime_now": datetime.fromisoformat(date).strftime,
+        }
+        if self._think_syntax:
+            messages = [with_reasoning_apart(message) for message in messages]
         if (tools or has_tools(messages)) and self._native_syntax:
             # Some templates fail on a tool without a description or parameters.
             padded_tools = [_with_all_tool_fields(tool) for tool in tools]
             for declared in (tools, padded_tools):
                 with suppress(Exception):
-                    return self._render_with_tools(self._to_turns(messages), date, declared)
+                    return self._render_with_tools(self._to_turns(messages), variables, declared)
             # Others fail on parallel calls or on some call ids: give them past calls as text.
             with suppress(Exception):
                 plain = in_plain_words(messages, (), self.syntax)
-                return self._render_with_fallback(self._to_turns(plain), date, padded_tools)
+                return self._render_with_fallback(self._to_turns(plain), variables, padded_tools)
         try:
             plain = in_plain_words(messages, tools, self.syntax)
-            return self._render_with_fallback(self._to_turns(plain), date)
+            return self._render_with_fallback(self._to_turns(plain), variables)
         except Exception as error:
+            advice = "Check template_vars, or give" if params.template_vars else "Give"
             raise InvalidRequest(
                 f"The model's chat template refuses this conversation: {error}. "
-                "Give the conversation a named template instead."
+                f"{advice} the conversation a named template instead."
             ) from None
 
     @cached_property
@@ -90,7 +110,9 @@ class JinjaTemplate:
         def render(
             messages: Sequence[Message], tools: Sequence[Json], add_generation_prompt: bool
         ) -> str:
-            return self._render(self._to_turns(messages), _PROBE_DATE, tools, add_generation_prompt)
+            return self._render(
+                self._to_turns(messages), _PROBE_VARIABLES, tools, add_generation_prompt
+            )
 
         end_texts = [self._tokenizer.text_of(token) for token in self._tokenizer.end_tokens]
         return detect_syntax(render, end_texts)
@@ -101,6 +123,8 @@ class JinjaTemplate:
         tool_name_by_call_id: dict[str, str] = {}
         for message in messages:
             turn = _turn(message.role, escape(prompt_text(message)))
+            if message.reasoning and message.role == "assistant":
+                turn["reasoning_content"] = escape(message.reasoning)
             if message.tool_calls:
                 for call in message.tool_calls:
                     tool_name_by_call_id[call["id"]] = call["function"]["name"]
@@ -114,24 +138,24 @@ class JinjaTemplate:
                 turns.append(turn)
         return self._place_system_messages(turns)
 
-    def _render_with_tools(self, turns: list[Turn], date: str, tools: Sequence[Json]) -> str:
-        text = self._render(turns, date, tools)
+    def _render_with_tools(self, turns: list[Turn], variables: Json, tools: Sequence[Json]) -> str:
+        text = self._render(turns, variables, tools)
         # Mistral's templates write the system text only into a final user turn, so it is lost
         # when the conversation ends with a tool result.
         first = turns[0]
         lost_system = first["role"] == "system" and first["content"].strip() not in text
         if lost_system and turns[-1]["role"] == "tool":
-            return self._render(_leading_system_as_user(turns), date, tools)
+            return self._render(_leading_system_as_user(turns), variables, tools)
         return text
 
     def _render_with_fallback(
-        self, turns: list[Turn], date: str, tools: Sequence[Json] = ()
+        self, turns: list[Turn], variables: Json, tools: Sequence[Json] = ()
     ) -> str:
         """Render the turns as they are, or in strict alternation if the template fails on them."""
         try:
-            return self._render(turns, date, tools)
+            return self._render(turns, variables, tools)
         except Exception:
-            return self._render(_strictly_alternating(turns), date, tools)
+            return self._render(_strictly_alternating(turns), variables, tools)
 
     def _place_system_messages(self, turns: list[Turn]) -> list[Turn]:
         """Merge system messages, or make them user messages, where the template lacks support."""
@@ -146,7 +170,7 @@ class JinjaTemplate:
 
     def _renders_every_message(self, turns: list[Turn]) -> bool:
         try:
-            text = self._render(turns, _PROBE_DATE)
+            text = self._render(turns, _PROBE_VARIABLES)
         except Exception:
             return False
         return all(turn["content"] in text for turn in turns)
@@ -154,19 +178,43 @@ class JinjaTemplate:
     def _render(
         self,
         turns: list[Turn],
-        date: str,
+        variables: Json,
         tools: Sequence[Json] = (),
         add_generation_prompt: bool = True,
     ) -> str:
-        return self._template.render(
-            messages=turns,
+        render = partial(
+            self._template.render,
+            variables,
             tools=escaped(tools, self._tokenizer.escape) or None,
             documents=None,
             add_generation_prompt=add_generation_prompt,
             bos_token=self._tokenizer.text_of(self._tokenizer.bos),
             eos_token=self._tokenizer.text_of(self._tokenizer.eos),
-            strftime_now=datetime.fromisoformat(date).strftime,
         )
+        if any(turn.get("reasoning_content") for turn in turns):
+            with suppress(Exception):  # gpt-oss refuses a call that has both text and a thought.
+                return render(messages=[*map(self._with_reasoning_fields, turns)])
+            turns = [turn | {"reasoning_content": ""} for turn in turns]
+        return render(messages=turns)
+
+    def _with_reasoning_fields(self, turn: Turn) -> Turn:
+        """Offer a thought under each name that templates read. The template may ignore it."""
+        if not (thought := turn.get("reasoning_content")):
+            return turn
+        if self._think_syntax and self._think_syntax.is_content_part:
+            text = {"type": "text", "text": turn["content"]}
+            return turn | {"content": [{"type": "thinking", "thinking": thought}, text]}
+        return turn | {"reasoning": thought, "thinking": thought}
+
+    def _find_think_variables(self, think: bool | str | None) -> Json:
+        """A template that refuses an effort level gets only the switch."""
+        variables = think_variables(think)
+        if isinstance(think, str):
+            try:
+                self._render([_turn("user", "a")], {**_PROBE_VARIABLES, **variables})
+            except Exception:
+                return think_variables(True)
+        return variables
 
 
 def _turn(role: str, content: str) -> Turn:
@@ -222,7 +270,7 @@ def _strictly_alternating(turns: list[Turn]) -> list[Turn]:
     merged = _merge_same_role(system + rest)
     for turn in merged:
         if turn["role"] == "assistant":
-            turn["reasoning_content"] = ""
+            turn.setdefault("reasoning_content", "")
     return merged
 
 

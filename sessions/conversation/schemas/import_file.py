@@ -36,7 +36,7 @@ from sessions.conversation.records import (
 from sessions.conversation.schemas.messages import MessageBody, Text, Uuid
 from sessions.conversation.schemas.tools import Tools
 from sessions.errors import InvalidRequest, SessionsError, StartError
-from sessions.sampling_params import SamplingFields
+from sessions.sampling_params import ChatFields
 from sessions.validation import Fields, Integer, fold_case, whole_characters
 
 VERSION = 1
@@ -172,7 +172,7 @@ class _Record(Fields):
     uuid: Uuid | None = Field(None, validation_alias=AliasChoices("uuid", "id"))
     format: _Format | None = None
     template: str | None = None
-    settings: SamplingFields | None = None
+    settings: ChatFields | None = None
     overflow: Annotated[Overflow, BeforeValidator(fold_case)] = "truncate"
     tools: Tools = []  # noqa: RUF012
     created: _Time | None = None

@@ -104,7 +104,7 @@ class ToolFields(Fields):
     ] = "auto"
     parallel_tool_calls: bool = True
 
-    def tool_options(self, *, reasoning: bool) -> ToolOptions:
+    def tool_options(self) -> ToolOptions:
         tools = None if self.tools is None else [tool.declared() for tool in self.tools]
         choice = self.tool_choice
         return ToolOptions(
@@ -112,5 +112,4 @@ class ToolFields(Fields):
             must_call=choice not in ("auto", "none"),
             only=choice[0] if isinstance(choice, list) else None,
             several=self.parallel_tool_calls,
-            reasoning=reasoning,
         )

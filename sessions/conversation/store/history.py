@@ -86,7 +86,7 @@ class History:
 
     def last_reply(self) -> Message:
         if not (found := self._find("role = ? ORDER BY position DESC", "assistant")):
-            raise Conflict("This conversation has no reply to replace yet. Use /chat.")
+            raise Conflict("This conversation has no reply yet. Use /chat.")
         return found
 
     def awaits_reply(self) -> bool:
@@ -135,6 +135,22 @@ class Editor(History):
     def replace_reply(self, old: Message, reply: Reply, window: Window) -> Reply:
         self._delete([old])
         return self._add_reply(replace(reply, query_id=old.query_id), old.position, window)
+
+    def extend_reply(self, old: Message, reply: Reply, window: Window) -> Reply:
+        """Append a continuation to a stored reply, which keeps its id and its metadata."""
+        added = reply.message(old.position)
+        reply = replace(
+            reply, query_id=old.query_id, reply_id=old.id, content=old.content + added.content
+        )
+        reasoning = (old.reasoning or "") + (added.reasoning or "")
+        calls, stats = rows.to_json(added.tool_calls), rows.to_json(added.stats)
+        self._db.execute(
+            "UPDATE messages SET (content, reasoning, tool_calls, stats) = (?, ?, ?, ?)"
+            " WHERE id = ?",
+            (reply.content, reasoning or None, calls, stats, old.id),
+        )
+        self._update(**rows.window_columns(window))
+        return reply
 
     def edit(self, message_id: int, changes: dict[str, Any]) -> Message:
         """Change a message's `content` or `metadata`."""

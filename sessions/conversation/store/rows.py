@@ -21,10 +21,10 @@ from sessions.conversation.records import (
     timestamp,
 )
 
-PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id"
+PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id, reasoning"
 """The columns that rendering a prompt needs, in the order that `to_prompt_message` reads."""
 
-MESSAGE_COLUMNS = f"{PROMPT_COLUMNS}, id, created, metadata, query_id, stats, reasoning, response"
+MESSAGE_COLUMNS = f"{PROMPT_COLUMNS}, id, created, metadata, query_id, stats, response"
 """All columns of a message, in the order that `to_message` reads."""
 
 _ROWS_PER_INSERT = 200
@@ -39,14 +39,16 @@ def _from_json(text: str | None) -> Any:
 
 
 def to_prompt_message(row: Sequence[Any]) -> Message:
-    role, content, name, position, tool_calls, tool_call_id = row
+    role, content, name, position, tool_calls, tool_call_id, reasoning = row
     # By position, which is faster: a prompt reads hundreds of rows on every turn.
-    return Message(role, content, name, position, _from_json(tool_calls), tool_call_id)
+    return Message(
+        role, content, name, position, _from_json(tool_calls), tool_call_id, reasoning=reasoning
+    )
 
 
 def to_message(row: Sequence[Any]) -> Message:
-    role, content, name, position, tool_calls, tool_call_id, *rest = row
-    message_id, created, metadata, query_id, stats, reasoning, response = rest
+    role, content, name, position, tool_calls, tool_call_id, reasoning, *rest = row
+    message_id, created, metadata, query_id, stats, response = rest
     return Message(
         role=role,
         content=content,

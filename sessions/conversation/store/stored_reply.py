@@ -30,6 +30,7 @@ def reply_to_json(reply: Reply) -> Json:
         "dropped_messages": reply.dropped_messages,
         "query_id": reply.query_id,
         "reply_id": reply.reply_id,
+        "content": reply.content,
     }
 
 
@@ -54,5 +55,6 @@ def reply_from_json(stored: dict[str, Any]) -> Reply:
         dropped_messages=stored.get("dropped_messages", 0),
         query_id=stored["query_id"],
         reply_id=stored["reply_id"],
+        content=stored.get("content"),
         replayed=True,
     )

@@ -23,7 +23,7 @@ _INSTRUCTION = (
 
 @dataclass(frozen=True, kw_only=True)
 class ToolOptions:
-    """Which tools a reply may call, and whether its reasoning is separated."""
+    """Which tools a reply may call."""
 
     tools: Sequence[Json] | None = None
     """None stands for the conversation's tools."""
@@ -32,8 +32,6 @@ class ToolOptions:
     """The name of the one tool that may be called."""
     several: bool = True
     """A reply may hold more than one call."""
-    reasoning: bool = False
-    """A think block is returned as `reasoning`, not as part of the text."""
 
     def with_declared(self, declared: Sequence[Json]) -> Self:
         """Use the conversation's tools, `declared`, unless the request brought its own."""

@@ -62,7 +62,15 @@ NATIVE = ApiProfile()
 
 OPENAI = ApiProfile(
     paths=("/v1/",),
-    defaults=SamplingParams(max_length=-1, temperature=1, top_k=0, top_p=1, repetition_penalty=1),
+    defaults=SamplingParams(
+        max_length=-1,
+        temperature=1,
+        top_k=0,
+        top_p=1,
+        repetition_penalty=1,
+        think_budget=-1,
+        reasoning="separate",
+    ),
     nested_error=_openai_error,
 )
 

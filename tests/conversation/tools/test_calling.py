@@ -201,13 +201,13 @@ def test_a_tool_that_cannot_be_called_is_refused_at_once(saying):
 def test_a_call_that_is_only_thought_of_is_not_made(saying):
     thought = "I need a\n<tool_call> here."
     bot = saying(f"<think>{thought}</think>{PLAIN_CALLS}")
-    finished = bot.say("Go", tool_options=ToolOptions(reasoning=True)).finished
+    finished = bot.say("Go", reasoning="separate").finished
     assert (finished.reasoning, finished.text, len(finished.tool_calls)) == (thought, "Sure.", 2)
 
 
 def test_reasoning_comes_apart_only_when_asked_and_is_not_replayed(saying):
     bot = saying("<think>\nHm.\n</think>\n\nYes.", tools=[])
-    finished = bot.say("Go", tool_options=ToolOptions(reasoning=True), stream=True).finished
+    finished = bot.say("Go", reasoning="separate", stream=True).finished
     deltas = [event for event in bot.events if isinstance(event, Delta)]
     assert ("".join(d.reasoning for d in deltas), "".join(d.text for d in deltas)) == (
         "Hm.",
@@ -221,8 +221,8 @@ def test_reasoning_comes_apart_only_when_asked_and_is_not_replayed(saying):
 @pytest.mark.parametrize(
     "tool_options, fields",
     [
-        (ToolOptions(reasoning=True, tools=[]), {"regex": "x"}),
-        (ToolOptions(reasoning=True, must_call=True), {}),
+        (ToolOptions(tools=[]), {"regex": "x"}),
+        (ToolOptions(must_call=True), {}),
     ],
 )
 def test_a_block_that_the_template_opens_is_closed_before_anything_is_forced(
@@ -230,7 +230,7 @@ def test_a_block_that_the_template_opens_is_closed_before_anything_is_forced(
 ):
     call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}'
     bot = saying(f"Hm.</think>\n\n{call}", template("", "<think>"))
-    finished = bot.say("Go", tool_options=tool_options, **fields).finished
+    finished = bot.say("Go", tool_options=tool_options, reasoning="separate", **fields).finished
     assert finished.reasoning == "Hm."
     assert (finished.text, called(finished)) == (("x", []) if fields else ("", [("add", {"a": 1})]))
 
@@ -242,7 +242,7 @@ def test_a_block_that_the_template_opens_is_closed_before_anything_is_forced(
     st.booleans(),
 )
 def test_any_split_into_pieces_parts_as_the_whole_text_would(pieces, is_open):
-    text, splitter = "".join(pieces), Splitter(is_open)
+    text, splitter = "".join(pieces), Splitter("<think>" * is_open)
     parts = [*map(splitter.feed, pieces), splitter.feed("", last=True)]
     block = re.fullmatch(r"\s*<think>(.*?)(?:</think>(.*))?", "<think>" * is_open + text, re.S)
     expected = (block[1].strip(), (block[2] or "").lstrip()) if block else ("", text)

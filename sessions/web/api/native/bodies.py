@@ -1,7 +1,7 @@
 """The bodies and query strings of the native routes."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import (
     AfterValidator,
@@ -12,10 +12,11 @@ from pydantic import (
 
 from sessions.conversation.conversations import Setup
 from sessions.conversation.prompt.builder import Query
+from sessions.conversation.prompt.reply_start import ReplyPrefix
 from sessions.conversation.records import Message, Overflow
 from sessions.conversation.schemas.messages import Messages, Metadata, Text, Uuid
 from sessions.conversation.schemas.tools import ToolFields, Tools
-from sessions.sampling_params import CompletionCount, SamplingFields
+from sessions.sampling_params import ChatFields, CompletionCount, SamplingFields
 from sessions.validation import Fields, Integer, fold_case
 
 MAX_PAGE_SIZE = 1000
@@ -37,7 +38,7 @@ class PromptBody(Fields):
     template: str | None = Field(
         None, description="A named prompt format, or `model` for the model's chat template."
     )
-    settings: SamplingFields | None = Field(
+    settings: ChatFields | None = Field(
         None, description="The conversation's default sampling parameters."
     )
     overflow: Annotated[Overflow | None, BeforeValidator(fold_case)] = Field(
@@ -60,17 +61,23 @@ class PromptBody(Fields):
         )
 
 
-class RegenerateBody(SamplingFields, ToolFields):
-    """The options of a turn. On its own, the body of a request to regenerate the last reply."""
+class ContinueBody(ChatFields, ToolFields):
+    """The options of a turn. On its own, the body of a request to continue the last reply."""
 
     context: str = Field("", description="Text to put before the query, for this turn only.")
-    reasoning: Annotated[Literal["inline", "separate"], BeforeValidator(fold_case)] = Field(
-        "inline", description="`separate` returns a leading think block apart from the text."
-    )
 
     def as_query(self) -> Query:
-        tool_options = self.tool_options(reasoning=self.reasoning == "separate")
-        return Query(None, self.context, regenerates=True, tool_options=tool_options)
+        return Query(None, self.context, "continue", tool_options=self.tool_options())
+
+
+class RegenerateBody(ContinueBody):
+    """The options of a new reply. On its own, the body of a request to regenerate the last one."""
+
+    reply_prefix: Text = Field("", description="Text that the reply starts with.")
+
+    def as_query(self) -> Query:
+        prefix = ReplyPrefix(self.reply_prefix)
+        return replace(super().as_query(), action="regenerate", prefix=prefix)
 
 
 class QueryBody(RegenerateBody):
@@ -87,7 +94,7 @@ class QueryBody(RegenerateBody):
         message = None
         if self.query is not None:
             message = Message("user", self.query, self.name, metadata=self.metadata)
-        return replace(super().as_query(), message=message, regenerates=False)
+        return replace(super().as_query(), message=message, action="add")
 
 
 class ChatBody(QueryBody):

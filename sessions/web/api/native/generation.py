@@ -13,7 +13,13 @@ from sessions.engine.base import CacheOwner, Delta, Finished
 from sessions.errors import SessionsError, UnknownConversation
 from sessions.sampling_params import SamplingFields
 from sessions.service import Service
-from sessions.web.api.native.bodies import ChatBody, CompleteBody, PromptBody, RegenerateBody
+from sessions.web.api.native.bodies import (
+    ChatBody,
+    CompleteBody,
+    ContinueBody,
+    PromptBody,
+    RegenerateBody,
+)
 from sessions.web.http.context import current_request
 from sessions.web.http.routing import Route, conversation_id, reply_to, with_ignored
 from sessions.web.http.streaming import (
@@ -38,6 +44,7 @@ class GenerationRoutes:
             Route("POST", "/chat", self.chat),
             Route("POST", "/complete", self.complete),
             Route("POST", "/sessions/{uuid}/regenerate", self.regenerate),
+            Route("POST", "/sessions/{uuid}/continue", self.continue_reply),
         ]
 
     def put_prompt(self, body: PromptBody, idempotency_key: IdempotencyKey | None) -> bytes:
@@ -58,6 +65,12 @@ class GenerationRoutes:
         """Generate the last reply again, replacing it."""
         return self._turn(uuid, body, idempotency_key)
 
+    def continue_reply(
+        self, uuid: str, body: ContinueBody, idempotency_key: IdempotencyKey | None
+    ) -> Iterator[bytes]:
+        """Extend the last reply in place."""
+        return self._turn(uuid, body, idempotency_key)
+
     def complete(self, body: CompleteBody) -> Iterator[bytes]:
         """Complete raw text without storing anything."""
         runner = self._runner
@@ -70,7 +83,7 @@ class GenerationRoutes:
         return send_reply(events, _NativeFormatter(body, shows_index=body.n > 1))
 
     def _turn(
-        self, uuid: str | int, body: RegenerateBody, idempotency_key: IdempotencyKey | None
+        self, uuid: str | int, body: ContinueBody, idempotency_key: IdempotencyKey | None
     ) -> Iterator[bytes]:
         def on_error(error: Exception) -> bytes:
             reply = error_reply(error)
@@ -123,6 +136,8 @@ class _NativeFormatter(Formatter):
                 "query_id": reply.query_id,
                 "reply_id": reply.reply_id,
             }
+        if reply.content is not None:
+            result["content"] = reply.content
         return with_ignored(self.body, result)
 
     def delta(self, delta: Delta) -> Iterable[Event]:

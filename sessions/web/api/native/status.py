@@ -6,7 +6,7 @@ from dataclasses import asdict
 from bottle import response
 
 from sessions.errors import Busy
-from sessions.sampling_params import SamplingFields
+from sessions.sampling_params import ChatFields
 from sessions.service import Service
 from sessions.web.http.routing import Route
 from sessions.web.http.streaming import json_reply
@@ -52,7 +52,7 @@ class StatusRoutes:
         details = {
             "adapters": sorted(self._service.engine.model.adapters),
             "template": conversations.format.template,
-            "defaults": {name: getattr(defaults, name) for name in SamplingFields.model_fields},
+            "defaults": {name: getattr(defaults, name) for name in ChatFields.model_fields},
         }
         return json_reply(self._model_summary | details)
 

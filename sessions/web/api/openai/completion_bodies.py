@@ -25,6 +25,7 @@ from sessions.sampling_params import (
     TopCount,
 )
 from sessions.validation import Fields, Integer, aliases, fold_case, limits
+from sessions.web.api.openai.thinking import OpenAIThinking
 
 
 def unsupported(advice: str, *allowed: object) -> AfterValidator:
@@ -176,7 +177,7 @@ def _bool_as_count(value: object) -> object:
     return {"true": 0, "false": None}.get(str(value).strip().lower(), value)
 
 
-class ChatCompletionBody(ChoicesBody, ToolFields):
+class ChatCompletionBody(ChoicesBody, ToolFields, OpenAIThinking):
     """The body of /v1/chat/completions."""
 
     messages: Annotated[Messages, Field(min_length=1)]
@@ -184,10 +185,19 @@ class ChatCompletionBody(ChoicesBody, ToolFields):
         TopCount | None, BeforeValidator(_bool_as_count, json_schema_input_type=bool | int)
     ] = None
     top_logprobs: TopCount = 0
+    continue_final_message: bool = False
     functions: Annotated[Any, unsupported("Use tools.", [])] = None
     modalities: Annotated[Any, unsupported("Replies are text only.", [], ["text"])] = None
     audio: UnsupportedField = None
     web_search_options: UnsupportedField = None
+
+    @model_validator(mode="after")
+    def _has_a_reply_to_continue(self) -> Self:
+        last = self.messages[-1]
+        if self.continue_final_message and (last.role != "assistant" or last.tool_calls):
+            problem = "needs a last message from the assistant, without tool calls."
+            raise InvalidRequest.about("continue_final_message", problem)
+        return self
 
     def sampling_params(self) -> SamplingParams:
         return super().sampling_params().replace(logprobs=self.top_logprobs or self.logprobs)

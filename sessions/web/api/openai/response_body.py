@@ -17,6 +17,7 @@ from sessions.web.api.openai.completion_bodies import (
     UnsupportedField,
     unsupported,
 )
+from sessions.web.api.openai.thinking import OpenAIThinking
 
 
 class _FunctionCall(Fields):
@@ -37,10 +38,21 @@ class _FunctionCallOutput(Fields):
         return Message("tool", self.output, tool_call_id=self.call_id)
 
 
-_ITEM_TYPES: dict[str, type[MessageBody | _FunctionCall | _FunctionCallOutput]] = {
+class _Reasoning(Fields):
+    content: Any = None
+
+    def message(self) -> Message:
+        """Only a thought in plain text is kept. OpenAI's own items may be encrypted."""
+        parts = self.content if isinstance(self.content, list) else []
+        texts = [part.get("text") for part in parts if isinstance(part, dict)]
+        return Message("assistant", "", reasoning="".join(t for t in texts if isinstance(t, str)))
+
+
+_ITEM_TYPES: dict[str, type[MessageBody | _FunctionCall | _FunctionCallOutput | _Reasoning]] = {
     "message": MessageBody,
     "function_call": _FunctionCall,
     "function_call_output": _FunctionCallOutput,
+    "reasoning": _Reasoning,
 }
 
 
@@ -48,13 +60,10 @@ class _ItemType(Fields):
     type: Annotated[str, BeforeValidator(fold_case)] = "message"
 
 
-def _parse_item(value: object, info: ValidationInfo) -> Message | None:
-    """An input item as a message. None for a reasoning item, which prompts leave out."""
+def _parse_item(value: object, info: ValidationInfo) -> Message:
     kind = _ItemType.model_validate(value).type
-    if kind == "reasoning":
-        return None
     if kind not in _ITEM_TYPES:
-        problem = f"input takes only items of these types: {', '.join(_ITEM_TYPES)}, reasoning."
+        problem = f"input takes only items of these types: {', '.join(_ITEM_TYPES)}."
         raise Unsupported(problem, field="input")
     return _ITEM_TYPES[kind].model_validate(value, context=info.context).message()
 
@@ -63,9 +72,7 @@ def _text_as_items(value: object) -> object:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-_Item = Annotated[
-    Message | None, PlainValidator(_parse_item, json_schema_input_type=dict[str, Any])
-]
+_Item = Annotated[Message, PlainValidator(_parse_item, json_schema_input_type=dict[str, Any])]
 _Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 
@@ -73,7 +80,7 @@ class _TextOptions(Fields):
     format: TextFormat | None = None
 
 
-class ResponseBody(OpenAIBody, ToolFields):
+class ResponseBody(OpenAIBody, ToolFields, OpenAIThinking):
     """The body of POST /v1/responses."""
 
     input: Annotated[
@@ -106,12 +113,19 @@ class ResponseBody(OpenAIBody, ToolFields):
         return params
 
     def messages(self) -> list[Message]:
-        """The input as messages. Function call items join the assistant message before them."""
+        """The input as messages. A reply's thought, text and calls become one message."""
         messages: list[Message] = []
-        for message in filter(None, self.input):
+        thought = ""
+        for message in self.input:
+            if message.reasoning is not None and not (message.content or message.tool_calls):
+                thought += message.reasoning
+                continue
             if message.tool_calls and not message.content and _ends_in_reply(messages):
                 calls = [*(messages[-1].tool_calls or ()), *message.tool_calls]
                 message = messages.pop()._replace(tool_calls=calls)
+            if thought and message.role == "assistant":
+                message = message._replace(reasoning=(message.reasoning or "") + thought)
+            thought = ""
             messages.append(message)
         if not (messages or self.previous_response_id):
             raise InvalidRequest("input is required.", field="input")

@@ -60,8 +60,13 @@ class OpenAIRoutes:
         """OpenAI: reply to messages without storing them."""
         model, params = self._resolve(body)
         messages = [each.message() for each in body.messages]
-        tool_options = body.tool_options(reasoning=True)
-        chat = self._runner.prompts.for_messages(self._format, messages, tool_options)
+        chat = self._runner.prompts.for_messages(
+            self._format,
+            messages,
+            body.tool_options(),
+            params,
+            continues=body.continue_final_message,
+        )
         plan = ReplyPlan(chat, params, CacheOwner(current_request().owner))
         events = self._runner.run_stateless(plan, disconnect_check())
         return send_reply(events, ChatFormatter(body, model, params, self._tokenizer))
@@ -77,7 +82,7 @@ class OpenAIRoutes:
             instructions=body.instructions or "",
             input=body.messages(),
             params=params,
-            tool_options=body.tool_options(reasoning=True),
+            tool_options=body.tool_options(),
             truncate=body.truncation == "auto",
             store=body.store,
             describe=formatter.whole,

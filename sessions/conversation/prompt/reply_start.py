@@ -1,0 +1,69 @@
+"""The part of a reply that is already in the prompt when generation begins.
+
+That is the opening tag of a thought, if the template writes it, and any text that the request
+supplies: a reply prefix, or a reply to be continued.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from sessions.conversation.prompt.think_syntax import THINK, ThinkSyntax
+from sessions.conversation.records import Message
+
+ThoughtState = Literal["possible", "open", "over"]
+"""Whether the model may still open a thought, is inside one, or is past that point."""
+
+
+@dataclass(frozen=True)
+class ReplyPrefix:
+    """Text for a reply to start with. A thought in it is written with `<think>` tags."""
+
+    text: str = ""
+    is_returned: bool = True
+    """False if the client has this text already, and gets only what follows it."""
+
+    @classmethod
+    def continuing(cls, message: Message) -> "ReplyPrefix":
+        text = message.content
+        if message.reasoning:
+            answer = f"\n{THINK.to_answer}{text}" if text else ""
+            text = f"{THINK.opening}\n{message.reasoning}{answer}"
+        return cls(text, is_returned=not text)
+
+
+@dataclass(frozen=True)
+class ReplyStart:
+    """Where generation begins."""
+
+    markup: str
+    """The escaped text to append to the rendered prompt."""
+    text: str
+    """The reply so far, as a client would see it with the thought inline."""
+    thought: ThoughtState
+
+
+def start_reply(
+    rendered: str, prefix: str, syntax: ThinkSyntax, escape: Callable[[str], str]
+) -> ReplyStart:
+    """Work out how the reply to the prompt `rendered` begins, with an optional `prefix`."""
+    tail = rendered.rstrip()
+    is_open = tail.endswith(syntax.opening)
+    is_closed = tail.endswith(syntax.closing)
+    if not prefix:
+        if is_open:
+            return ReplyStart("", THINK.opening + rendered[len(tail) :], "open")
+        return ReplyStart("", "", "over" if is_closed else "possible")
+    if not prefix.lstrip().startswith(THINK.opening):  # The prefix begins the answer.
+        markup = syntax.to_answer if is_open else syntax.answer_opening
+        return ReplyStart(markup + escape(prefix), prefix, "over")
+    thought, closing, answer = prefix.lstrip().removeprefix(THINK.opening).partition(THINK.closing)
+    if is_open:
+        markup = escape(thought.removeprefix(rendered[len(tail) :]))
+    else:
+        markup = syntax.opening + escape(thought)
+    if not closing:
+        return ReplyStart(markup, prefix, "open")
+    if syntax is THINK:
+        return ReplyStart(markup + closing + escape(answer), prefix, "over")
+    return ReplyStart(markup + syntax.to_answer + escape(answer.lstrip("\n")), prefix, "over")
