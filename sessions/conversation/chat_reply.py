@@ -21,7 +21,8 @@ _MAX_BLANK_STOPS = 4
 
 def needs_steps(chat: ChatPrompt, params: SamplingParams) -> bool:
     """Whether one plain request to the engine is not enough for the reply."""
-    may_think = chat.start.thought == "possible" and (chat.model_thinks or bool(params.think))
+    is_controlled = params.think is not None or params.think_budget not in (None, -1)
+    may_think = chat.start.thought == "possible" and (chat.model_thinks or is_controlled)
     return bool(chat.syntax or chat.start.text or may_think)
 
 
@@ -46,7 +47,8 @@ class ChatReply:
         )
         self._may_think = chat.start.thought == "possible"
         self._may_skip_blank = chat.model_thinks or chat.start.thought == "open"
-        self._heals = bool(chat.prefix.text)  # A prefix may end in the middle of a token.
+        # Most tokens start with a space, so a prefix that ends in one needs token healing.
+        self._heals = chat.prefix.text.endswith(" ")
 
     def run(self) -> CompletionEvents:
         try:
