@@ -68,6 +68,11 @@ class JinjaTemplate:
         """How tool calls are written: in the template's own syntax, or else in the generic one."""
         return self._native_syntax or CallSyntax().escaped(self._tokenizer.escape)
 
+    @property
+    def tool_syntax_name(self) -> str:
+        """A short name for the syntax of tool calls, or "generic" if it is not the model's own."""
+        return "JSON" if self._native_syntax else "generic"
+
     def render(
         self,
         messages: Sequence[Message],
