@@ -1,7 +1,8 @@
 """The scripted server, with a model that says what was last put in «guillemets».
 
 After a tool's result it repeats that, and to DICE it says any of four letters without end. The
-adapter `loud` speaks in capitals. Anything else is obeyed as by the scripted server.
+adapter `loud` speaks in capitals. Anything else is obeyed as by the scripted server, and FOREVER
+also goes on after a recital.
 """
 
 import re
@@ -24,6 +25,8 @@ def recite(tokens, adapter):
     if not (found := _SCRIPT.search(turn)):
         return scripted_server.obey(tokens, adapter)
     script, said = found[1] or found[2] or b"", turn[found.end() :].rpartition(b"ASSISTANT:")[2]
+    if len(said) >= len(script) and b"FOREVER" in turn:
+        return scripted_server.obey(list(b"FOREVER"), adapter)
     return [*(script.upper() if adapter else script)[len(said) :], EOS][0]
 
 
@@ -35,7 +38,7 @@ def load(settings):
 
 @with_settings
 def serve(settings):
-    settings = replace(settings, chunk=64, read_ahead=False, draft=False, model_name="scripted")
+    settings = replace(settings, chunk=64, model_name="scripted")
     run(settings, lambda settings: build_service(settings, load))
 
 
