@@ -11,7 +11,7 @@ from sessions.client._errors import (
     Unauthorized,
     Unavailable,
 )
-from sessions.client._records import Message, Reply, Summary
+from sessions.client._records import Delta, Message, Reply, Summary
 from sessions.client._streams import AsyncStream, Stream
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "Conflict",
     "ContextExceeded",
     "Conversation",
+    "Delta",
     "Diverged",
     "InvalidRequest",
     "Message",

@@ -54,6 +54,15 @@ class BaseConversation(Generic[C, S]):
         return self._client._stream(self._turn(f"{self._path}/regenerate", fields))
 
     @operation
+    async def continue_reply(self, /, **fields: Any) -> Reply:
+        """Extend the last reply in place. `text` is the new text, and `content` the whole reply."""
+        return await self._turn(f"{self._path}/continue", fields).collect()
+
+    def stream_continue(self, /, **fields: Any) -> S:
+        """Like `continue_reply`, but stream the new text."""
+        return self._client._stream(self._turn(f"{self._path}/continue", fields))
+
+    @operation
     async def append(self, *messages: str | Mapping[str, Any]) -> list[Message]:
         """Store messages atomically, without generating. A string is a user message."""
         given = [{"role": "user", "content": m} if isinstance(m, str) else {**m} for m in messages]

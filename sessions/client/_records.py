@@ -28,9 +28,19 @@ class Reply(_Record):
     reply_id: int | None = None
     reasoning: str = ""
     tool_calls: list[Json] = field(default_factory=list)
+    content: str | None = None
+    """After a continuation, the whole stored reply, of which `text` is the new part."""
 
     def __str__(self) -> str:
         return self.text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delta:
+    """A piece of a streamed reply: more of the reasoning, or more of the answer."""
+
+    reasoning: str = ""
+    text: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,10 @@
-"""Iterators over a streamed reply's text."""
+"""Iterators over a streamed reply."""
 
 from collections.abc import AsyncIterator, Iterator
 from typing import Self
 
 from sessions.client._modes import Asynchronous, Blocking, operation, run_blocking
-from sessions.client._records import Reply
+from sessions.client._records import Delta, Reply
 from sessions.client._turn import Turn
 
 
@@ -32,8 +32,14 @@ class Stream(BaseStream, Blocking):
 
     def __iter__(self) -> Iterator[str]:
         with self:
-            while (text := run_blocking(self._turn.next_text())) is not None:
-                yield text
+            while delta := run_blocking(self._turn.next_delta(with_reasoning=False)):
+                yield delta.text
+
+    def deltas(self) -> Iterator[Delta]:
+        """Iterate over the reasoning as well as the text. Needs `reasoning="separate"`."""
+        with self:
+            while delta := run_blocking(self._turn.next_delta(with_reasoning=True)):
+                yield delta
 
     def __enter__(self) -> Self:
         return self
@@ -47,8 +53,14 @@ class AsyncStream(BaseStream, Asynchronous):
 
     async def __aiter__(self) -> AsyncIterator[str]:
         async with self:
-            while (text := await self._turn.next_text()) is not None:
-                yield text
+            while delta := await self._turn.next_delta(with_reasoning=False):
+                yield delta.text
+
+    async def deltas(self) -> AsyncIterator[Delta]:
+        """Iterate over the reasoning as well as the text. Needs `reasoning="separate"`."""
+        async with self:
+            while delta := await self._turn.next_delta(with_reasoning=True):
+                yield delta
 
     async def __aenter__(self) -> Self:
         return self

@@ -3,15 +3,35 @@
 import json
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 
 import httpx
 
 from sessions.client._errors import Diverged, SessionsError, Unavailable, from_json
-from sessions.client._records import Json, Reply
+from sessions.client._records import Delta, Json, Reply
 from sessions.client._transport import Backoff, NextLine, Transport
 
 _CANCEL_SECONDS = 5
 _CANCEL_PAUSES = (0, 0.1, 0.3)
+
+
+@dataclass
+class _Progress:
+    """How much of a reply's text, or of its reasoning, has arrived and has been passed on."""
+
+    received: str = ""
+    """By the current attempt."""
+    delivered: str = ""
+    """To the caller, over all attempts."""
+
+    @property
+    def has_caught_up(self) -> bool:
+        return self.received.startswith(self.delivered)
+
+    def take_new(self) -> str:
+        new = self.received.removeprefix(self.delivered)
+        self.delivered = self.received
+        return new
 
 
 class Turn:
@@ -29,8 +49,8 @@ class Turn:
         self._backoff = Backoff(transport)
         self._response: httpx.Response | None = None
         self._next_line: NextLine | None = None
-        self._delivered = ""  # The text that the caller has received, over all attempts.
-        self._received = ""  # The text that the current attempt has received.
+        self._text = _Progress()
+        self._reasoning = _Progress()
         self._was_sent = False
         self._is_over = False
         self.reply: Reply | None = None
@@ -38,18 +58,18 @@ class Turn:
     async def collect(self) -> Reply:
         """Read the stream to its end, and return the reply."""
         with suppress(Diverged):  # Harmless here: the caller has seen none of the earlier text.
-            while await self.next_text() is not None:
+            while await self.next_delta(with_reasoning=False):
                 pass
         assert self.reply
         return self.reply
 
-    async def next_text(self) -> str | None:
-        """The next text delta, or None at the end. A retry never repeats delivered text."""
+    async def next_delta(self, *, with_reasoning: bool) -> Delta | None:
+        """The next delta, or None at the end. A retry never repeats what was delivered."""
         try:
             while not self._is_over:
                 try:
-                    if text := await self._handle_next_event():
-                        return text
+                    if delta := await self._handle_next_event(with_reasoning):
+                        return delta
                 except (httpx.RequestError, Unavailable) as error:
                     response = await self._disconnect()
                     if not self._is_over:
@@ -73,24 +93,30 @@ class Turn:
         finally:
             await self._disconnect()
 
-    async def _handle_next_event(self) -> str:
-        """Read one event, and return the text in it that has not been delivered yet."""
+    async def _handle_next_event(self, with_reasoning: bool) -> Delta | None:
+        """Read one event, and return the part of it that has not been delivered yet."""
         event = await self._next_event()
         if "error" in event:
             raise from_json(event)
         if event.get("done"):
             await self._finish(event)
-            return ""
+            return None
         if event.get("index"):  # With `n` above 1, only the first completion is streamed.
-            return ""
-        self._received += str(event.get("delta") or "")
-        if not self._received.startswith(self._delivered):
-            return ""  # A retry has not caught up yet, or has diverged.
-        text = self._received.removeprefix(self._delivered)
-        if text:
-            self._delivered = self._received
-            self._backoff = Backoff(self._transport)  # After progress, `retry_for` starts afresh.
-        return text
+            return None
+        self._text.received += str(event.get("delta") or "")
+        self._reasoning.received += str(event.get("reasoning") or "")
+        if not self._has_caught_up():
+            return None  # A retry is still behind, or has diverged.
+        # Reasoning that the caller never sees may differ between attempts.
+        reasoning = self._reasoning.take_new() if with_reasoning else ""
+        text = self._text.take_new()
+        if not (reasoning or text):
+            return None
+        self._backoff = Backoff(self._transport)  # After progress, `retry_for` starts afresh.
+        return Delta(reasoning=reasoning, text=text)
+
+    def _has_caught_up(self) -> bool:
+        return self._text.has_caught_up and self._reasoning.has_caught_up
 
     async def _next_event(self) -> Json:
         next_line = self._next_line or await self._connect()
@@ -103,7 +129,7 @@ class Turn:
 
     async def _connect(self) -> NextLine:
         self._was_sent = True
-        self._received = ""
+        self._text.received = self._reasoning.received = ""
         self._response = response = await self._transport.send(self._request)
         if not response.headers.get("Content-Type", "").startswith("text/event-stream"):
             await self._transport.read_json(response)  # Raises the server's own error.
@@ -120,7 +146,7 @@ class Turn:
             while self._next_line and await self._next_line() is not None:
                 pass
         await self._disconnect()
-        if not self._received.startswith(self._delivered):
+        if not self._has_caught_up():
             error = Diverged("The retried reply does not continue the text already received.")
             error.reply = self.reply
             raise error

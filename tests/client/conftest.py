@@ -2,11 +2,13 @@ import asyncio
 import inspect
 import os
 import re
+from collections.abc import AsyncIterable
 
 import pytest
 
-from sessions.client import AsyncClient, AsyncConversation, AsyncStream, Client
-from tests.support.server import SCRIPTED, Server
+from sessions.client import AsyncClient, AsyncConversation, Client
+from tests.support.openai_client import RECITING
+from tests.support.server import Server
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +20,7 @@ def no_settings_from_outside(monkeypatch):
 
 @pytest.fixture(scope="package")
 def scripted(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("scripted"), command=SCRIPTED) as server:
+    with Server(tmp_path_factory.mktemp("scripted"), command=RECITING) as server:
         yield server
 
 
@@ -52,7 +54,7 @@ class Driven:
             return await value if inspect.isawaitable(value) else value
 
         result = self._runner.run(awaited())
-        is_async = isinstance(result, AsyncConversation | AsyncStream)
+        is_async = isinstance(result, AsyncConversation | AsyncIterable)
         return Driven(self._runner, result) if is_async else result
 
 

@@ -46,6 +46,38 @@ def test_editing(client, scripted, uuid):
     assert chat.cancel() is False
 
 
+def test_a_reply_is_steered_and_continued(client, scripted, uuid):
+    chat = client.open(uuid)
+    with pytest.raises(Conflict):
+        chat.continue_reply()
+    assert chat.say("«one two three»", reply_prefix="ONE").text == "ONE two three"
+    first = chat.regenerate(reply_prefix="1..", max_length=2)
+    assert (first.text, first.content) == ("1.. t", None)
+    more = chat.continue_reply(max_length=2)
+    assert (more.text, more.content, more.reply_id) == ("wo", "1.. two", first.reply_id)
+    stream = chat.stream_continue()
+    assert "".join(stream) == " three"
+    assert stream.reply.content == scripted.said(uuid)[-1] == "1.. two three"
+
+
+def test_reasoning_is_streamed_to_those_who_ask_for_it(client, uuid):
+    chat = client.open(uuid, settings={"reasoning": "separate"})
+    assert "".join(chat.stream("«<think>Hm.</think>Yes.»")) == "Yes."
+    stream = chat.stream_regenerate()
+    deltas = list(stream.deltas())
+    assert "".join(delta.reasoning for delta in deltas) == stream.reply.reasoning == "Hm."
+    assert "".join(delta.text for delta in deltas) == stream.reply.text == "Yes."
+
+
+def test_leaving_during_the_thought_cancels_the_turn(url, uuid):
+    with Client(url) as client:
+        chat = client.open(uuid, settings={"reasoning": "separate", "max_length": 0})
+        for _delta in chat.stream("FOREVER", reply_prefix="<think>").deltas():
+            break
+        stored = chat.messages()[-1].raw
+    assert stored["reasoning"].startswith("x") and stored["stats"]["finish_reason"] == "cancelled"
+
+
 def test_reading(client, uuid):
     word = f"rare{len(uuid)}"
     chat = client.open(uuid)

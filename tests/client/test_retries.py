@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from sessions.client import Client, Diverged, InvalidRequest, SessionsError, Unavailable
+from sessions.client import Client, Delta, Diverged, InvalidRequest, SessionsError, Unavailable
 from tests.support.server import SCRIPTED, Server
 
 
@@ -103,6 +103,32 @@ def test_other_text_is_an_error_for_a_stream_only(connect, playback, retried):
             given.append(text)
     assert given == ["One two"]
     assert raised.value.reply.text == chat.say("Count").text == "".join(retried)
+
+
+def thoughts(*texts):
+    return [{"delta": "", "reasoning": text} for text in texts]
+
+
+def test_a_retried_stream_gives_only_new_reasoning(connect, playback):
+    playback.answers = [
+        (200, thoughts("Le", "t m")),
+        (200, [*thoughts("Let", " me see."), *deltas("Ye")]),
+        (200, [*thoughts("Let me see."), *whole("Yes.")[1]]),
+    ]
+    assert list(connect(playback.url).conversation("a").stream("Well?").deltas()) == [
+        *(Delta(reasoning=text) for text in ("Le", "t m", "e see.")),
+        *(Delta(text=text) for text in ("Ye", "s.")),
+    ]
+
+
+def test_other_reasoning_is_an_error_only_if_it_was_yielded(connect, playback):
+    playback.answers = [(200, thoughts("Hm")), (200, [*thoughts("Oh"), *whole("Yes.")[1]])] * 2
+    chat, given = connect(playback.url).conversation("a"), []
+    with pytest.raises(Diverged) as raised:
+        for delta in chat.stream("Well?").deltas():
+            given.append(delta)
+    assert given == [Delta(reasoning="Hm")] and raised.value.reply.text == "Yes."
+    assert list(chat.stream("Well?")) == ["Yes."]
 
 
 def test_unknown_fields_pass_both_ways(connect, playback):

@@ -8,6 +8,7 @@ from sessions.client import (
     AsyncStream,
     Client,
     Conversation,
+    Delta,
     Message,
     Reply,
     Stream,
@@ -21,6 +22,8 @@ def blocking(client: Client) -> None:
     assert_type(chat.messages(), list[Message])
     for text in assert_type(chat.stream("Hi"), Stream):
         assert_type(text, str)
+    for delta in chat.stream_continue().deltas():
+        assert_type(delta, Delta)
     chat.say(1)  # type: ignore[arg-type]
 
 
@@ -30,4 +33,6 @@ async def awaited(client: AsyncClient) -> None:
     assert_type(await chat.fork(), AsyncConversation)
     async for text in assert_type(chat.stream("Hi"), AsyncStream):
         assert_type(text, str)
+    async for delta in chat.stream_continue().deltas():
+        assert_type(delta, Delta)
     chat.undo()  # type: ignore[unused-coroutine]
