@@ -9,16 +9,18 @@ from sessions.cli.terminal.output import (
     note,
     one_line,
     write,
+    write_dimmed,
     write_error,
     write_json,
     write_messages,
 )
-from sessions.client import Conversation, Diverged, Reply, SessionsError, Stream
+from sessions.client import Conversation, Delta, Diverged, Reply, SessionsError, Stream
 
 _MESSAGES_SHOWN_AT_START = 6
 _HELP = """\
 /undo           Remove the last turn.
 /retry          Regenerate the last reply.
+/continue       Extend the last reply.
 /prompt [TEXT]  Show the prompt that sending TEXT would produce.
 /quit           Exit, as Ctrl-D does.
 Ctrl-C stops a reply. To send a line that starts with /, type //."""
@@ -29,7 +31,9 @@ class Chat:
 
     def __init__(self, conversation: Conversation, fields: dict[str, Any], *, as_json: bool):
         self._conversation = conversation
-        self._fields = fields
+        self._fields = dict(fields)
+        if "reasoning" not in map(str.lower, fields):  # The server ignores the case of a name.
+            self._fields["reasoning"] = "separate"
         self._as_json = as_json
 
     def run(self) -> None:
@@ -79,6 +83,8 @@ class Chat:
                 note(f"Removed {_count_phrase(count)}." if count else "There is nothing to undo.")
             case "/retry" if not rest:
                 self._write_reply(self._conversation.stream_regenerate(**self._fields))
+            case "/continue" if not rest:
+                self._write_reply(self._conversation.stream_continue(**self._fields))
             case "/prompt":
                 prompt = self._conversation.prompt(rest, **self._fields)
                 write(prompt["text"])
@@ -92,11 +98,20 @@ class Chat:
                 note(f"{one_line(line.strip())} is not a command. Type /help for the list.")
 
     def _say(self, line: str) -> None:
-        self._write_reply(self._conversation.stream(line, **self._fields))
+        reply = self._write_reply(self._conversation.stream(line, **self._fields))
+        # Only here: /retry and /continue also ignore valid fields of a turn, such as `name`.
+        for name in reply.raw.get("ignored", ()):
+            note(f"[The server does not know the field {one_line(name)}.]")
+            self._fields.pop(name, None)
 
-    def _write_reply(self, stream: Stream) -> None:
+    def _write_reply(self, stream: Stream) -> Reply:
         try:
-            reply = self._write_deltas(stream)
+            with stream:
+                if self._as_json:
+                    list(stream)
+                else:
+                    _write_deltas(stream)
+            reply = stream.reply
         except Diverged as error:
             reply = error.reply
             if not self._as_json:
@@ -105,32 +120,53 @@ class Chat:
         if self._as_json:
             write_json(reply.raw)
         elif reply.finish_reason == "length":
-            note("[The reply reached its limit. Start with --set max_length=N for another.]")
-        for name in reply.raw.get("ignored", ()):
-            note(f"[The server does not know the field {one_line(name)}.]")
-            self._fields.pop(name, None)
+            hint = "Type /continue, or start" if sys.stdin.isatty() else "Start"
+            note(f"[The reply reached its limit. {hint} with --set max_length=N.]")
+        return reply
 
-    def _write_deltas(self, stream: Stream) -> Reply:
-        """Print the reply as it streams, without its leading and trailing white space."""
-        held = ""  # Trailing white space, which is printed only if more text follows.
-        has_written = False
-        try:
-            with stream:
-                for delta in stream:
-                    text = held + delta if has_written else delta.lstrip()
-                    text = text.replace("\r\n", "\n")
-                    ready = text.rstrip()
-                    held = text[len(ready) :]
-                    if ready and not self._as_json:
-                        write(ready, end="")
-                        has_written = True
-        except SessionsError:
-            if has_written:
-                write()
-            raise
-        if not self._as_json:
+
+class _Trimmer:
+    """Strips the leading and trailing white space of a text that arrives in pieces."""
+
+    def __init__(self) -> None:
+        self.has_started = False
+        self._held = ""  # Trailing white space, which is released only if more text follows.
+
+    def feed(self, piece: str) -> str:
+        text = self._held + piece if self.has_started else piece.lstrip()
+        text = text.replace("\r\n", "\n")
+        ready = text.rstrip()
+        self._held = text[len(ready) :]
+        if ready:
+            self.has_started = True
+        return ready
+
+
+def _write_deltas(stream: Stream) -> None:
+    """Print a reply as it streams. Its thought is shown only if standard error is a terminal."""
+    deltas = stream.deltas() if sys.stderr.isatty() else (Delta(text=text) for text in stream)
+    thought = _Trimmer()
+    answer = _Trimmer()
+    is_in_thought = False
+    try:
+        for delta in deltas:
+            if reasoning := thought.feed(delta.reasoning):
+                write_dimmed(reasoning if is_in_thought else f"[Thinking] {reasoning}")
+                is_in_thought = True
+            if text := answer.feed(delta.text):
+                if is_in_thought:
+                    note("\n")
+                    is_in_thought = False
+                write(text, end="")
+    except SessionsError:
+        if is_in_thought:
+            note("")
+        if answer.has_started:
             write()
-        return stream.reply
+        raise
+    if is_in_thought:
+        note("")
+    write()
 
 
 def _count_phrase(count: int) -> str:

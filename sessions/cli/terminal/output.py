@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import TYPE_CHECKING, TextIO
 
+import click
+
 if TYPE_CHECKING:
     from sessions.client import Message, Summary
 
@@ -28,9 +30,13 @@ def one_line(text: str) -> str:
 
 def write(text: str = "", end: str = "\n", file: TextIO | None = None) -> None:
     file = file or sys.stdout
-    encoding = file.encoding or "utf-8"
-    file.write(escape_controls(text).encode(encoding, "backslashreplace").decode(encoding) + end)
+    file.write(_printable(text, file) + end)
     file.flush()
+
+
+def write_dimmed(text: str) -> None:
+    """Write to standard error. Each call resets the style, so Ctrl-C cannot leave it dimmed."""
+    click.secho(_printable(text, sys.stderr), dim=True, nl=False, err=True)
 
 
 def note(text: str) -> None:
@@ -70,6 +76,11 @@ def write_table(found: list["Summary"]) -> None:
         if sys.stdout.isatty() and each.message_id is None:
             text = _truncate(text, shutil.get_terminal_size().columns - _display_width(row) - 2)
         write(f"{row}  {text}".rstrip())
+
+
+def _printable(text: str, file: TextIO) -> str:
+    encoding = file.encoding or "utf-8"
+    return escape_controls(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _display_width(text: str) -> int:

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from tests.support.server import SCRIPTED, Server
+from tests.support.openai_client import RECITING
+from tests.support.server import Server
 
 KEY = "a-key-that-is-long-enough"
 
@@ -10,7 +11,7 @@ KEY = "a-key-that-is-long-enough"
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scripted")
-    with Server(folder, command=SCRIPTED, SESSIONS_API_KEY=KEY) as server:
+    with Server(folder, command=RECITING, SESSIONS_API_KEY=KEY) as server:
         server.http.headers["Authorization"] = f"Bearer {KEY}"
         yield server
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -69,6 +70,43 @@ def test_a_chat_on_a_terminal(server, variables, uuid):
     assert server.said(uuid) == ["Hi", "ok", "/undo", "ok"]
 
 
+def dimmed_and_plain(shown):
+    """The text of a command's output in each style, without the echo of the command."""
+    parts = re.split(r"\x1b\[2m(.*?)\x1b\[0m", shown.partition("\n")[2], flags=re.S)
+    return "".join(parts[1::2]), "".join(parts[::2])
+
+
+def test_the_thought_is_dimmed_above_the_answer(server, variables, uuid):
+    server.put(uuid=uuid, messages=[{"role": "user", "content": "«<think>Hm\x1b.</think>Yes.»"}])
+    server.chat(uuid)
+    with Terminal(uuid, "--set", "max_length=0", **variables) as terminal:
+        terminal.type("")
+        assert dimmed_and_plain(terminal.type("/retry\r")) == (r"[Thinking] Hm\x1b.", "\n\nYes.")
+    assert server.said(uuid)[-1] == "Yes."
+
+
+def test_a_thought_is_shown_while_it_runs(variables, uuid):
+    fields = ["--set", "max_length=0", "--set", "reply_prefix=<think>"]
+    with Terminal(uuid, *fields, **variables) as terminal:
+        terminal.type("")
+        terminal.type("FOREVER\r", until="\x1b[2m[Thinking] x")
+        terminal.type("\x03")
+        terminal.type("/continue\r", until="\x1b[2m[Thinking] x")
+        terminal.type("\x03")
+
+
+def test_continue_extends_the_reply_and_keeps_the_fields(server, variables, uuid):
+    with Terminal(
+        uuid, "--set", "max_length=2", "--set", "reply_prefix=>", **variables
+    ) as terminal:
+        terminal.type("")
+        assert terminal.type("/continue\r").startswith("/continue\nError: ")
+        assert "\n>xx\n[The reply reached its limit. Type /continue" in terminal.type("FOREVER\r")
+        assert terminal.type("/continue\r").startswith("/continue\nxx\n")
+        terminal.type("FOREVER\r")
+    assert server.said(uuid)[1::2] == [">xxxx", ">xx"]
+
+
 @pytest.fixture
 def piped(variables):
     def piped(*args, lines):
@@ -82,6 +120,15 @@ def test_a_pipe_in_gives_plain_text_out(piped, server, uuid):
     done = piped(uuid, lines=b"\xef\xbb\xbfHi\r\n\r\n/undo\ncaf\xe9")
     assert (done.returncode, done.stdout, done.stderr) == (0, b"ok\nok\nok\n", b"")
     assert server.said(uuid)[::2] == ["Hi", "/undo", "caf\ufffd"]
+
+
+def test_a_pipe_gets_the_thought_only_on_request(piped):
+    line = "«<think>Hm.</think>Yes.»\n".encode()
+    done = piped(lines=line)
+    assert (done.stdout, done.stderr) == (b"Yes.\n", b"")
+    assert json.loads(piped("--json", lines=line).stdout)["reasoning"] == "Hm."
+    for own in ("reasoning=inline", "Reasoning=inline"):
+        assert piped("--set", own, lines=line).stdout == b"<think>Hm.</think>Yes.\n"
 
 
 def test_json_lines_until_the_first_error(piped):
