@@ -12,6 +12,7 @@ import pytest
 from playwright.sync_api import Error, expect, sync_playwright
 
 from sessions.web.page import FILES
+from tests.support.openai_client import RECITING
 from tests.support.server import SCRIPTED, Server, eventually, free_port
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><script>1</script> &amp; **b**"
@@ -145,6 +146,36 @@ def test_a_reply_streams_survives_a_look_elsewhere_and_stops(page, scripted, uui
     page.keyboard.press("Escape")
     expect(said(page)).to_have_text(kept)
     assert scripted.said(uuid) == kept
+
+
+def test_the_thought_streams_apart_from_the_answer(browser, tmp_path):
+    with Server(tmp_path, command=RECITING) as server, tab(browser, server.port) as page:
+        live, stored = page.locator("[aria-busy]"), page.locator(".assistant[data-id]")
+        server.put(uuid="elsewhere")
+        server.put(uuid="a", settings={"max_length": 0, "think_budget": -1})
+        visit(page, "a")
+        send(page, "«<think><b>Hm.</b></think>Yes.»")
+        expect(stored.locator(".content")).to_have_text("Yes.")
+        expect(stored.locator("details div")).to_have_text("<b>Hm.</b>")
+
+        press(page, "Undo")
+        expect(stored).to_have_count(0)
+        send(page, "«<think>» FOREVER")
+        expect(live.locator("details[open] div")).to_contain_text("xxx")
+        expect(live.locator(".content")).to_be_empty()
+        visit(page, "elsewhere")
+        visit(page, "a")
+        live.get_by_text("Reasoning").click()
+        so_far = live.locator("details div").text_content()
+        expect(live.locator("details:not([open]) div")).to_contain_text(so_far + "x")
+        press(page, "Stop")
+        expect(stored.locator("details div")).to_contain_text(so_far)
+
+        server.put(uuid="a", resume=True, settings={"max_length": 0, "think_budget": 5})
+        press(page, "Regenerate")
+        expect(live.locator(".content")).to_contain_text("xxx")
+        expect(live.locator("details:not([open]) div")).to_have_text("xxxxx")
+        press(page, "Stop")
 
 
 def test_a_failed_turn_gives_the_line_back(page, scripted, uuid):

@@ -66,11 +66,12 @@ export const change = (method, path, body) =>
 export const preview = (uuid, query, signal) =>
   call("POST", sessionPath(uuid, "/prompt"), { body: { query, parts: true }, signal });
 
-/** Resolves to the final reply. `onText` gets all the text so far, which restarts on a retry. */
+/** Resolves to the final reply. `onText` gets text and reasoning so far. A retry resets both. */
 export function stream(path, body, { idempotencyKey, signal, onText }) {
   async function read(response) {
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let text = "";
+    let reasoning = "";
     let partialLine = "";
     for (let chunk; !(chunk = await reader.read()).done;) {
       const lines = (partialLine + chunk.value).split("\n");
@@ -81,8 +82,9 @@ export function stream(path, body, { idempotencyKey, signal, onText }) {
         if (event.error) throw apiError(event);
         if (event.done) return event;
         text += event.delta ?? "";
+        reasoning += event.reasoning ?? "";
       }
-      onText(text);
+      onText({ text, reasoning });
     }
     throw new TypeError("The stream broke off.");
   }

@@ -79,18 +79,20 @@ export class Conversation extends EventTarget {
     const turn = {
       ...turnFields,
       text: "",
+      reasoning: "",
       key: api.newIdempotencyKey(),
       controller: new AbortController(),
     };
-    const onText = (text) => {
-      turn.text = text;
+    const onText = (soFar) => {
+      Object.assign(turn, soFar);
       this.#emit("text");
     };
     this.turn = turn;
     this.#emit("turn");
+    const request = { ...body, reasoning: "separate" };
     let reply;
     try {
-      reply = await api.stream(path, body, {
+      reply = await api.stream(path, request, {
         idempotencyKey: turn.key,
         signal: turn.controller.signal,
         onText,

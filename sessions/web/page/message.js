@@ -7,8 +7,10 @@ import { pluralize, number, speaker, speed, time } from "./format.js";
 
 const FINISH_REASON_LABELS = { length: "cut at the token limit", cancelled: "stopped" };
 
+const collapsible = (title, text) =>
+  element("details", {}, element("summary", {}, title), element("div", { dir: "auto" }, text));
+
 export function bubble(message) {
-  const collapsible = (title, text) => element("details", {}, element("summary", {}, title), text);
   return element(
     "article",
     { className: `message ${message.role}`, tabIndex: -1 },
@@ -24,6 +26,20 @@ export function bubble(message) {
       collapsible(`Calls ${call.function.name}`, call.function.arguments),
     ),
   );
+}
+
+/** Updates the bubble of a streaming reply. Its reasoning is open until the answer starts. */
+export function updateStreaming(node, { text, reasoning }) {
+  const content = $(".content", node);
+  content.textContent = text.trimStart();
+  if (!reasoning) return $("details", node)?.remove();
+  if (!$("details", node)) content.before(collapsible("Reasoning"));
+  const details = $("details", node);
+  $("div", details).textContent = reasoning;
+  // Open or close it only when the phase changes, so that the user's own choice stays.
+  const phase = text ? "answer" : "thought";
+  if (details.dataset.phase !== phase) details.open = phase === "thought";
+  details.dataset.phase = phase;
 }
 
 export function storedMessage(conversation, message) {

@@ -1,13 +1,13 @@
 // The messages of the open conversation. Only part of a long conversation is rendered.
 
 import { $, button, element, keepScrolledToEnd, setChildren, showProblem } from "./dom.js";
-import { bubble, storedMessage } from "./message.js";
+import { bubble, storedMessage, updateStreaming } from "./message.js";
 import { pluralize } from "./format.js";
 
 const PAGE_SIZE = 100;
 const view = $("#transcript");
 const windowEdge = element("p", { className: "window-edge" }, "The model’s window starts here");
-let conversation, range, dropped, streamingText;
+let conversation, range, dropped, streamingReply;
 let drawn = new Map();
 
 /** Shows the end of a conversation, or the message with that id. */
@@ -43,7 +43,7 @@ export function markDropped(count) {
 
 export function drawText() {
   keepScrolledToEnd(view, () => {
-    if (streamingText) streamingText.textContent = conversation.turn.text.trimStart();
+    if (streamingReply) updateStreaming(streamingReply, conversation.turn);
   });
 }
 
@@ -73,17 +73,16 @@ export function draw() {
     nodes.push(stored(message));
     nodes.at(-1).classList.toggle("dropped", position < dropped);
   });
-  streamingText = null;
+  streamingReply = null;
   if (range.to) {
     nodes.push(wideButton(`Show later (${pluralize(range.to, "message")})`, showLater));
   } else if (turn) {
     if (turn.query)
       nodes.push(cached(`query ${turn.key}`, () => bubble({ role: "user", content: turn.query })));
-    nodes.push(
-      cached(`reply ${turn.key}`, () => bubble({ role: "assistant", content: turn.text })),
-    );
-    nodes.at(-1).ariaBusy = "true";
-    streamingText = $(".content", nodes.at(-1));
+    streamingReply = cached(`reply ${turn.key}`, () => bubble({ role: "assistant" }));
+    streamingReply.ariaBusy = "true";
+    updateStreaming(streamingReply, turn);
+    nodes.push(streamingReply);
   } else if (messages.length) {
     nodes.push(cached(`after ${messages.at(-1).id}`, () => lastActions(messages.at(-1))));
   } else {
