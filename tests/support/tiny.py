@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
-from sessions.backends.checkpoint.tokenizer_files import LLAMA3_WORDS
+from sessions.backends.checkpoint.tokenizer_files import LLAMA3_WORDS, QWEN2_WORDS
 
 CHATML = (
     "{% for message in messages %}"
@@ -37,9 +37,21 @@ _SPECIAL_TOKENS = {
     "gpt-2": ("<|endoftext|>", "<|endoftext|>"),
     "llama-bpe": ("<|begin_of_text|>", "<|eot_id|>"),
     "sentencepiece": ("<s>", "</s>"),
+    "qwen2": ("<|endoftext|>", "<|im_end|>"),
 }
 TOKENIZERS = tuple(_SPECIAL_TOKENS)
+_CLASSES = {"sentencepiece": "LlamaTokenizer", "qwen2": "Qwen2Tokenizer"}
 _CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+
+# Options of `build_model` for the families that differ from Llama. SmolLM3 skips RoPE in layer 4.
+QWEN2 = {"model_type": "qwen2", "tokenizer": "qwen2"}
+QWEN3 = {"model_type": "qwen3", "tokenizer": "qwen2", "head_dim": 32}
+SMOLLM3 = {
+    "model_type": "smollm3",
+    "tokenizer": "llama-bpe",
+    "num_hidden_layers": 5,
+    "pad_token_id": None,
+}
 
 
 def build_model(
@@ -101,7 +113,7 @@ def build_tokenizer(folder, kind="smollm", chat_template=CHATML, special_tokens=
             single=f"{bos} $A", special_tokens=[(bos, tokenizer.token_to_id(bos))]
         )
     settings = {
-        "tokenizer_class": "LlamaTokenizer" if sentencepiece else "PreTrainedTokenizerFast",
+        "tokenizer_class": _CLASSES.get(kind, "PreTrainedTokenizerFast"),
         "bos_token": bos,
         "eos_token": eos,
         "chat_template": chat_template,
@@ -141,14 +153,17 @@ def edit_json(path, **changes):
 
 @cache
 def _byte_level(kind):
-    words = pre.ByteLevel(add_prefix_space=False, use_regex=kind != "llama-bpe")
+    words = pre.ByteLevel(add_prefix_space=False, use_regex=kind in ("gpt-2", "smollm"))
     before = {
         "gpt-2": [],
         "smollm": [pre.Digits(individual_digits=True)],
         "llama-bpe": [pre.Split(Regex(LLAMA3_WORDS), "isolated")],
+        "qwen2": [pre.Split(Regex(QWEN2_WORDS), "isolated")],
     }[kind]
     tokenizer = Tokenizer(models.BPE(ignore_merges=kind == "llama-bpe"))
     tokenizer.pre_tokenizer = pre.Sequence([*before, words]) if before else words
+    if kind == "qwen2":
+        tokenizer.normalizer = normalizers.NFC()
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=480, initial_alphabet=alphabet, show_progress=False)

@@ -23,6 +23,7 @@ class _ModelConfig(TypedDict, total=False):
     vocab_size: int
     max_position_embeddings: int
     layer_types: list[str]
+    no_rope_layers: list[int | bool]
     quantization_config: dict[str, Any]
     rope_scaling: _Rope
     rope_parameters: _Rope

@@ -10,7 +10,8 @@ from gguf import GGMLQuantizationType as GgmlType
 
 from sessions.backends.checkpoint import lora
 from sessions.backends.checkpoint.files import InvalidFile, Json, UnsupportedFeature, explain_errors
-from sessions.backends.convert.architecture import Dimensions
+from sessions.backends.convert.architecture import Dimensions, Weight, layer_weights
+from sessions.backends.convert.families import BY_GGUF_ARCHITECTURE, Family
 from sessions.backends.convert.weights import Block, StoredTensor, tensors_in
 from sessions.backends.convert.writer import Tensor, write_gguf
 from sessions.backends.llama_cpp import library
@@ -29,20 +30,22 @@ def write_adapter(folder: Path, base_gguf: Path, target: Path) -> None:
     with explain_errors(folder, "convert {} to GGUF", _ALTERNATIVE):
         config = lora.plain_config(folder)
         pairs = _lora_matrices(folder)
-        base = _dimensions(base_gguf)
-        if mismatch := _mismatch(pairs, base, config):
+        family, base = _base_model(base_gguf)
+        weights = {m: layer_weights(family, base, _layer(m))[f"{m}.weight"] for m in pairs}
+        if mismatch := _mismatch(pairs, weights, base, config):
             raise StartError(
                 f"The adapter {folder} is for another model: {mismatch}. "
                 f"Use it with {config.get('base_model_name_or_path') or 'its own base model'}."
             )
         tensors = []
         for module, (a, b) in pairs.items():
-            name, _, rotary = base.layer_weights(_layer(module))[module]
+            name, _, reordered = weights[module]
             scale = _scale(config, module, rank=a.shape[0])
-            scaled = _scaled(b, scale, base.head_size if rotary else 0)
+            scaled = _scaled(b, scale, base.head_size if reordered else 0)
             tensors.append(Tensor(f"{name}.lora_a", a.shape, GgmlType.F32, a.blocks()))
             tensors.append(Tensor(f"{name}.lora_b", b.shape, GgmlType.F32, scaled))
-        write_gguf(target, _METADATA, tensors, f"Converting the adapter {folder.name}")
+        title = f"Converting the adapter {folder.name}"
+        write_gguf(target, family.gguf_architecture, _METADATA, tensors, title)
 
 
 def _lora_matrices(folder: Path) -> dict[str, tuple[StoredTensor, StoredTensor]]:
@@ -61,11 +64,12 @@ def _lora_matrices(folder: Path) -> dict[str, tuple[StoredTensor, StoredTensor]]
     return {module: (pair["A"], pair["B"]) for module, pair in halves.items()}
 
 
-def _dimensions(base_gguf: Path) -> Dimensions:
+def _base_model(base_gguf: Path) -> tuple[Family, Dimensions]:
     opened = LlamaTokenizer(base_gguf)  # Reads only the header.
     architecture = library.metadata(opened.model, "general.architecture")
-    if architecture != "llama":
-        raise UnsupportedFeature(f"the model's architecture is {architecture}, not llama")
+    if architecture not in BY_GGUF_ARCHITECTURE:
+        known = ", ".join(BY_GGUF_ARCHITECTURE)
+        raise UnsupportedFeature(f"the model's architecture is {architecture}, not one of {known}")
 
     def number(key: str, default: int = 0) -> int:
         if value := int(library.architecture_number(opened.model, key) or default):
@@ -73,7 +77,7 @@ def _dimensions(base_gguf: Path) -> Dimensions:
         raise UnsupportedFeature(f"the model has no single {key}")
 
     width, heads = number("embedding_length"), number("attention.head_count")
-    return Dimensions(
+    return BY_GGUF_ARCHITECTURE[architecture], Dimensions(
         layers=number("block_count"),
         width=width,
         feed_forward=number("feed_forward_length"),
@@ -84,7 +88,10 @@ def _dimensions(base_gguf: Path) -> Dimensions:
 
 
 def _mismatch(
-    pairs: dict[str, tuple[StoredTensor, StoredTensor]], base: Dimensions, config: Json
+    pairs: dict[str, tuple[StoredTensor, StoredTensor]],
+    weights: dict[str, Weight],
+    base: Dimensions,
+    config: Json,
 ) -> str | None:
     """Describe how the adapter does not fit the base model, or return None."""
     layers = max(map(_layer, pairs)) + 1
@@ -99,7 +106,7 @@ def _mismatch(
         return f"it has {layers} layers and the model {base.layers}"
     for module, (a, b) in pairs.items():
         shape = (b.shape[0], a.shape[1])
-        wanted = base.layer_weights(_layer(module))[module].shape
+        wanted = weights[module].shape
         if shape != wanted:
             return f"its {module} has the shape {shape} and the model's {wanted}"
     return None

@@ -43,10 +43,12 @@ def write_checkpoint(folder: Path, target: Path, number_format: NumberFormat) ->
             **architecture.metadata,
             **tokenizer.metadata,
         }
+        name = architecture.family.gguf_architecture
         # Check the tokenizer on a file without weights, before the slow part.
-        write_gguf(target, metadata)
+        write_gguf(target, name, metadata)
         check_tokenisation(target, tokenizer.reference)
-        write_gguf(target, metadata, tensors, f"Converting the model to {number_format.upper()}")
+        title = f"Converting the model to {number_format.upper()}"
+        write_gguf(target, name, metadata, tensors, title)
 
 
 def _tensors(
@@ -62,14 +64,14 @@ def _tensors(
             raise UnsupportedFeature(f"it has the unknown tensor {name}")
 
     tensors = []
-    for name, (gguf_name, shape, rotary) in wanted.items():
+    for name, (gguf_name, shape, reordered) in wanted.items():
         if name not in stored:
             raise UnsupportedFeature(f"it lacks the tensor {name}")
         if stored[name].shape != shape:
             raise InvalidFile(
                 f"{name} has the shape {stored[name].shape}; config.json implies {shape}"
             )
-        blocks = stored[name].blocks(architecture.dimensions.head_size if rotary else 0)
+        blocks = stored[name].blocks(architecture.dimensions.head_size if reordered else 0)
         tensors.append(Tensor(gguf_name, shape, _ggml_type(shape, number_format), blocks))
     if (divisors := architecture.rope_divisors) is not None:
         tensors.append(Tensor("rope_freqs.weight", divisors.shape, GgmlType.F32, [divisors]))

@@ -1,24 +1,33 @@
 """Recognises the tokenizers that llama.cpp supports by their structure in tokenizer.json."""
 
 from sessions.backends.checkpoint.files import Json, UnsupportedFeature
-from sessions.backends.checkpoint.tokenizer_files import LLAMA3_WORDS, METASPACE, pipeline_steps
+from sessions.backends.checkpoint.tokenizer_files import (
+    LLAMA3_WORDS,
+    METASPACE,
+    QWEN2_WORDS,
+    pipeline_steps,
+)
 from sessions.backends.convert.writer import Metadata
 from sessions.backends.llama_cpp.library import SPACE_PREFIX_KEY
-from sessions.backends.llama_cpp.tokenizer import PREPEND_SCHEME_KEY
+from sessions.backends.llama_cpp.tokenizer import NFC_KEY, PREPEND_SCHEME_KEY
 
 _WORDS = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 _DIGITS = {"type": "Digits", "individual_digits": True}
-_LLAMA3: list[Json] = [
-    {"type": "Split", "pattern": {"Regex": LLAMA3_WORDS}, "behavior": "Isolated", "invert": False},
-    _WORDS | {"use_regex": False},
-]
+
+
+def _split_by(words: str) -> list[Json]:
+    split = {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated", "invert": False}
+    return [split, _WORDS | {"use_regex": False}]
+
+
 # We follow tokenizer.json, even where transformers' GPT2Tokenizer would substitute plain gpt-2.
 # Each row: llama.cpp's name, the pre-tokenizer steps, and the value of `ignore_merges`.
 _BYTE_LEVEL: list[tuple[str, list[Json], bool]] = [
     ("gpt-2", [_WORDS], False),
     ("smollm", [_DIGITS, _WORDS], False),
-    ("llama-bpe", _LLAMA3, True),
-    ("smaug-bpe", _LLAMA3, False),  # Llama 3's tokenizer as older libraries saved it.
+    ("llama-bpe", _split_by(LLAMA3_WORDS), True),
+    ("smaug-bpe", _split_by(LLAMA3_WORDS), False),  # Llama 3's, as older libraries saved it.
+    ("qwen2", _split_by(QWEN2_WORDS), False),
 ]
 
 _PREPEND: Json = {"type": "Prepend", "prepend": "▁"}
@@ -45,11 +54,15 @@ def recognise(spec: Json) -> Metadata:
         for steps in ([_PREPEND, _REPLACE], [_REPLACE]):
             if not pre_tokenizers and _steps_match(normalizers, steps):
                 return _sentencepiece(adds_space=_PREPEND in steps)
-    if normalizers:
+    composes = _steps_match(normalizers, [{"type": "NFC"}])
+    if normalizers and not composes:
         raise UnsupportedFeature(f"its tokenizer has a normalizer ({_names(normalizers)})")
     for name, expected, expects_ignore_merges in _BYTE_LEVEL:
         if _steps_match(pre_tokenizers, expected) and ignores_merges == expects_ignore_merges:
-            return {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": name}
+            keys: Metadata = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": name}
+            if composes:
+                keys[NFC_KEY] = True
+            return keys
     raise UnsupportedFeature(f"its pre-tokenizer ({_names(pre_tokenizers)}) is not a known one")
 
 

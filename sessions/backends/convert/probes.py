@@ -1,6 +1,7 @@
 """Checks that llama.cpp tokenises sample texts exactly as the original tokenizer does."""
 
 import random
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,6 +29,8 @@ PROBES = (
 )
 _ADDED_TOKENS_PROBED = 2000
 _RANDOM_PROBES = 200
+# The characters that NFC turns into ASCII.
+_LOOKALIKES = str.maketrans("K;`", "\u212a\u037e\u1fef")
 
 
 def check_tokenisation(gguf: Path, reference: Tokenizer) -> None:
@@ -45,6 +48,8 @@ def _probes(reference: Tokenizer) -> Iterator[str]:
     for token in list(reference.get_added_tokens_decoder().values())[:_ADDED_TOKENS_PROBED]:
         text = token.content
         yield f"{text}a{text} b {text}\n{text}{text}  c"
+        # Normalising a user's text must not make an added token of it.
+        yield unicodedata.normalize("NFD", text).translate(_LOOKALIKES)
     # Random token sequences exercise merges that the fixed texts miss.
     rng = random.Random(0)
     size = reference.get_vocab_size()

@@ -8,7 +8,7 @@ from sessions.backends.checkpoint.files import Json, UnsupportedFeature
 from sessions.backends.checkpoint.tokenizer_files import PLAIN_CLASSES, TokenizerFiles
 from sessions.backends.convert import pipelines
 from sessions.backends.convert.writer import Metadata
-from sessions.backends.llama_cpp.tokenizer import END_TOKENS_KEY, HAS_BOS_KEY
+from sessions.backends.llama_cpp.tokenizer import ADDED_TOKENS_KEY, END_TOKENS_KEY, HAS_BOS_KEY
 
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _NEVER_MERGED = -1e9
@@ -35,6 +35,8 @@ class SourceTokenizer:
         else:
             self.metadata["tokenizer.ggml.merges"] = [" ".join(pair) for pair in merges]
         self.metadata |= self._eos_metadata(size) | self._bos_metadata()
+        added = sorted(self.reference.get_added_tokens_decoder())
+        self.metadata[ADDED_TOKENS_KEY] = " ".join(map(str, added))
         if source.chat_template:
             self.metadata["tokenizer.chat_template"] = source.chat_template
         if (unknown := source.special("unk_token")) is not None:
@@ -99,7 +101,7 @@ def _check_settings(settings: Json) -> None:
         raise UnsupportedFeature(f"its tokenizer class is {name}")
     if settings.get("split_special_tokens"):
         raise UnsupportedFeature("its tokenizer uses split_special_tokens")
-    if name == "GPT2Tokenizer" and settings.get("add_prefix_space"):
+    if name in ("GPT2Tokenizer", "Qwen2Tokenizer") and settings.get("add_prefix_space"):
         raise UnsupportedFeature("its byte-level tokenizer uses add_prefix_space")
 
 

@@ -89,5 +89,5 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def _pair_up(block: Block, head_size: int) -> Block:
     """Reorder rows for RoPE: transformers pairs row i with i + half a head, ggml with i + 1."""
-    halves = block.reshape(-1, 2, head_size // 2, block.shape[1])
+    halves = block.reshape(-1, 2, head_size // 2, prod(block.shape[1:]))
     return halves.transpose(0, 2, 1, 3).reshape(block.shape)

@@ -42,10 +42,14 @@ class Tensor:
 
 
 def write_gguf(
-    path: Path, metadata: Mapping[str, Any], tensors: Sequence[Tensor] = (), title: str = ""
+    path: Path,
+    architecture: str,
+    metadata: Mapping[str, Any],
+    tensors: Sequence[Tensor] = (),
+    title: str = "",
 ) -> None:
-    """Write a GGUF file of the llama architecture. `title` labels the progress bar."""
-    with closing(gguf.GGUFWriter(path, "llama")) as header:
+    """Write a GGUF file. `title` labels the progress bar."""
+    with closing(gguf.GGUFWriter(path, architecture)) as header:
         for key, value in metadata.items():
             kind = gguf.GGUFValueType.get_type(value)
             if type(value) is int:  # The library picks a signed type; llama.cpp needs unsigned.

@@ -14,8 +14,10 @@ from sessions.errors import StartError
 from sessions.tokenizer import AddedToken, Place, Tokenizer
 
 PREPEND_SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
-# Keys that our converter adds: GGUF holds only three end tokens, and llama.cpp invents a missing
-# BOS.
+NFC_KEY = "tokenizer.ggml.normalizer.nfc"  # llama.cpp itself ignores it in a BPE tokenizer.
+# Keys that our converter adds. GGUF holds only three end tokens. llama.cpp invents a missing BOS,
+# and takes some ordinary tokens for special ones by their text, such as Qwen's `</s>`.
+ADDED_TOKENS_KEY = "sessions.added_token_ids"
 END_TOKENS_KEY = "sessions.end_token_ids"
 HAS_BOS_KEY = "sessions.has_bos_token"
 
@@ -53,15 +55,16 @@ class LlamaTokenizer(Tokenizer):
             and library.metadata(model, library.SPACE_PREFIX_KEY) != "false"
             and self._scheme != "never"
         )
+        self._composes = library.metadata(model, NFC_KEY) == "true"
         ids = range(llama.llama_vocab_n_tokens(vocab))
         bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
         has_bos = bos in ids and library.metadata(model, HAS_BOS_KEY) != "false"
-        stated_ends = (library.metadata(model, END_TOKENS_KEY) or "").split()
-        ends = [token for token in ids if llama.llama_vocab_is_eog(vocab, token)]
+        may_be_special = _stated_ids(model, ADDED_TOKENS_KEY, ids) or ids
+        ends = [token for token in may_be_special if llama.llama_vocab_is_eog(vocab, token)]
         super().__init__(
             pieces=_pieces(vocab, ids),
-            added=_added_tokens(vocab, ids),
-            end_tokens=[*ends, *(int(end) for end in stated_ends if end.isdecimal())],
+            added=_added_tokens(vocab, may_be_special),
+            end_tokens=[*ends, *_stated_ids(model, END_TOKENS_KEY, ids)],
             bos=bos if has_bos else None,
             eos=eos if eos in ids else None,
             wants_bos=llama.llama_vocab_get_add_bos(vocab),
@@ -70,6 +73,8 @@ class LlamaTokenizer(Tokenizer):
         )
 
     def _tokenize(self, text: str, place: Place) -> Sequence[int]:
+        if self._composes and not text.isascii():
+            text = _to_nfc(text)
         if text and self._needs_space(text, place):
             text = " " + text
         cuts = [0]
@@ -96,6 +101,18 @@ class LlamaTokenizer(Tokenizer):
         return not text.startswith((" ", "▁")) and (self._scheme != "first" or place is Place.START)
 
 
+def _stated_ids(model: Any, key: str, valid: range) -> list[int]:
+    words = (library.metadata(model, key) or "").split()
+    return [int(word) for word in words if word.isdecimal() and int(word) in valid]
+
+
+def _to_nfc(text: str) -> str:
+    """Normalise with the original tokenizer's Unicode tables, which are older than Python's."""
+    from tokenizers.normalizers import NFC
+
+    return str(NFC().normalize_str(text))
+
+
 def _pieces(vocab: Any, ids: range) -> list[bytes]:
     buffer = ctypes.create_string_buffer(256)
     pieces = []
@@ -106,7 +123,7 @@ def _pieces(vocab: Any, ids: range) -> list[bytes]:
     return pieces
 
 
-def _added_tokens(vocab: Any, ids: range) -> list[AddedToken]:
+def _added_tokens(vocab: Any, ids: Sequence[int]) -> list[AddedToken]:
     return [
         AddedToken(
             token,

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from sessions.backends.convert import UnsupportedModel, adapter_to_gguf, checkpoint_to_gguf
 from sessions.errors import StartError
-from tests.support.tiny import build_adapter, build_model, edit_json
+from tests.support.tiny import QWEN2, QWEN3, SMOLLM3, build_adapter, build_model, edit_json
 
 TOLERANCE, CHANGED = 0.01, 0.1
 PATTERNS = {
@@ -63,6 +63,15 @@ def test_peft_logits(options, pristine, tmp_path, convert, convert_adapter, logi
     reference = with_peft(pristine, folder)
     assert logit_gap(reference, convert(pristine), convert_adapter(folder)) < TOLERANCE
     assert logit_gap(reference, convert(pristine)) > CHANGED
+
+
+@pytest.mark.parametrize("family", [QWEN2, QWEN3, SMOLLM3], ids=lambda family: family["model_type"])
+def test_peft_logits_in_each_family(family, tmp_path, convert, convert_adapter, logit_gap):
+    base = build_model(tmp_path / "model", **family)
+    folder = build_adapter(base, tmp_path / "adapter")
+    reference = with_peft(base, folder)
+    assert logit_gap(reference, convert(base), convert_adapter(folder, base)) < TOLERANCE
+    assert logit_gap(reference, convert(base)) > CHANGED
 
 
 def test_bf16_on_a_model_with_its_own_head_size(tmp_path, convert, convert_adapter, logit_gap):
@@ -118,8 +127,8 @@ def test_a_pickle_is_declined(adapter, convert_adapter):
 
 
 def test_another_architecture_is_declined(adapter, pristine, convert, tmp_path):
-    base = tmp_path / "qwen2.gguf"
-    writer = gguf.GGUFWriter(base, "qwen2")
+    base = tmp_path / "gemma.gguf"
+    writer = gguf.GGUFWriter(base, "gemma")
     for key, field in gguf.GGUFReader(convert(pristine)).fields.items():
         if key.startswith("tokenizer."):
             writer.add_key_value(key, field.contents(), field.types[0])
@@ -128,7 +137,7 @@ def test_another_architecture_is_declined(adapter, pristine, convert, tmp_path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    with pytest.raises(UnsupportedModel, match=r"is qwen2.*convert_lora_to_gguf\.py"):
+    with pytest.raises(UnsupportedModel, match=r"is gemma.*convert_lora_to_gguf\.py"):
         adapter_to_gguf(adapter, base, tmp_path / "cache")
 
 

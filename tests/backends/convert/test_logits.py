@@ -6,7 +6,7 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from sessions.backends.convert import checkpoint_to_gguf, weights
-from tests.support.tiny import TOKENIZERS, build_model, edit_json
+from tests.support.tiny import QWEN2, QWEN3, SMOLLM3, TOKENIZERS, build_model, edit_json
 
 TOLERANCE = {"f16": 0.01, "q8_0": 0.08}
 WRONG = 0.2
@@ -42,6 +42,14 @@ def load(folder):
         pytest.param({"rope_parameters": {"rope_theta": 50.0}}, id="rope-base"),
         pytest.param({"rope_parameters": dict(LINEAR)}, id="rope-linear"),
         pytest.param({"rope_parameters": dict(LLAMA3)}, id="rope-llama3"),
+        pytest.param(QWEN2 | {"padding": 13, "tie_word_embeddings": True}, id="qwen2-family"),
+        pytest.param(QWEN2 | {"rope_parameters": dict(LINEAR)}, id="qwen2-linear"),
+        pytest.param(QWEN3, id="qwen3"),
+        pytest.param(QWEN3 | {"rope_parameters": dict(LINEAR)}, id="qwen3-linear"),
+        pytest.param(SMOLLM3, id="smollm3"),
+        pytest.param(
+            SMOLLM3 | {"rope_parameters": dict(LINEAR), "head_dim": 32}, id="smollm3-linear"
+        ),
     ],
 )
 def test_a_tiny_model_gives_the_same_logits(options, tmp_path, convert, logit_gap):
@@ -62,6 +70,26 @@ def test_the_old_rope_spelling_is_read_and_matters(spelling, model, pristine, co
     edit_json(model / "config.json", rope_parameters=..., **spelling)
     assert logit_gap(load(model), convert(model)) < TOLERANCE["f16"]
     assert logit_gap(load(model), convert(pristine)) > WRONG
+
+
+@pytest.mark.parametrize(
+    "options, omitted",
+    [
+        pytest.param(QWEN2, [], id="qwen2"),
+        pytest.param(QWEN3 | {"head_dim": 128}, ["head_dim"], id="qwen3"),
+        pytest.param(
+            SMOLLM3 | {"num_key_value_heads": 4},
+            ["no_rope_layers", "no_rope_layer_interval", "num_key_value_heads"],
+            id="smollm3",
+        ),
+    ],
+)
+def test_a_family_has_transformers_defaults(options, omitted, tmp_path, convert, logit_gap):
+    """The default leaves the sliding window switched off, as in Qwen2.5, which states a size."""
+    folder = build_model(tmp_path / "model", **options)
+    common = ["rope_parameters", "layer_types", "use_sliding_window", "tie_word_embeddings"]
+    edit_json(folder / "config.json", sliding_window=8, **dict.fromkeys(common + omitted, ...))
+    assert logit_gap(load(folder), convert(folder)) < TOLERANCE["f16"]
 
 
 def test_rows_left_in_their_order_would_be_noticed(model, convert, logit_gap, monkeypatch):

@@ -18,6 +18,10 @@ def config(**changes):
     return lambda folder: edit_json(folder / "config.json", **changes)
 
 
+def family(name, **changes):
+    return config(architectures=[f"{name}ForCausalLM"], model_type=name.lower(), **changes)
+
+
 def settings(**changes):
     return lambda folder: edit_json(folder / "tokenizer_config.json", **changes)
 
@@ -62,7 +66,12 @@ def lose_a_shard(folder):
 
 STRIPPING = {"480": {"content": "<|im_start|>", "special": True, "rstrip": True}}
 DECLINED = {
-    "Qwen2ForCausalLM": config(architectures=["Qwen2ForCausalLM"]),
+    "Qwen3MoeForCausalLM": family("Qwen3Moe"),
+    "has a sliding window": family("Qwen2", use_sliding_window=True, sliding_window=16),
+    "do not add up": family("Qwen2", head_dim=32),
+    "RoPE is llama3": family("Qwen3", rope_parameters={"rope_type": "llama3"}),
+    "skip RoPE": family("SmolLM3", no_rope_layers=[1, 0]),
+    "every 4th layer": family("SmolLM3", no_rope_layer_interval=2),
     "not named": config(architectures=...),
     "model_type is granite": config(model_type="granite"),
     "sliding window": config(
@@ -85,7 +94,7 @@ DECLINED = {
     "overflow F16": tensor(UP, np.full((128, 64), 7e4, np.float32)),
     "not in model.safetensors": rename("model.safetensors", "pytorch_model.bin"),
     "no tokenizer.json": rename("tokenizer.json", "other"),
-    "normalizer (NFC)": spec(normalizer={"type": "NFC"}),
+    "normalizer (NFKC)": spec(normalizer={"type": "NFKC"}),
     "pre-tokenizer (Whitespace)": spec(pre_tokenizer={"type": "Whitespace"}),
     "pre-tokenizer (ByteLevel)": spec(pre_tokenizer=BYTE_LEVEL),
     "Unigram": spec(model={"type": "Unigram", "unk_id": 0, "vocab": [["a", -1.0]]}),

@@ -2,16 +2,17 @@
 
 import json
 
+import gguf
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Qwen2Tokenizer
 
-from sessions.backends.convert import checkpoint_to_gguf
+from sessions.backends.convert import UnsupportedModel, checkpoint_to_gguf
 from sessions.backends.convert.probes import PROBES
 from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
-from tests.support.tiny import CHATML, TEXT, TOKENIZERS, build_model, edit_json
+from tests.support.tiny import CHATML, QWEN2, TEXT, TOKENIZERS, build_model, edit_json
 
 TEXTS = [*PROBES, TEXT, "<|im_start|>user\nHi<|im_end|> there<|im_end|>the end", "a</s>b <s> c"]
 AS_SAVED = {"tokenizer_class": "PreTrainedTokenizerFast"}
@@ -22,8 +23,8 @@ SENTENCEPIECE = {"tokenizer": "sentencepiece"}
 MISTRAL = SENTENCEPIECE | {"model_type": "mistral", "sliding_window": None}
 
 
-def assert_same_ids(gguf, folder, texts=TEXTS):
-    tokenizer, reference = LlamaTokenizer(gguf), AutoTokenizer.from_pretrained(folder)
+def assert_same_ids(file, folder, texts=TEXTS):
+    tokenizer, reference = LlamaTokenizer(file), AutoTokenizer.from_pretrained(folder)
     for text in texts:
         assert tokenizer.encode(text, add_bos=tokenizer.wants_bos) == reference.encode(text), text
     assert (tokenizer.bos, tokenizer.eos) == (reference.bos_token_id, reference.eos_token_id)
@@ -48,6 +49,8 @@ def assert_same_ids(gguf, folder, texts=TEXTS):
         pytest.param(
             {"tokenizer": "llama-bpe"}, {"tokenizer_class": "LlamaTokenizerFast"}, {}, id="misnamed"
         ),
+        pytest.param(QWEN2, {"bos_token": None, "eos_token": ...}, {}, id="qwen2-defaults"),
+        pytest.param(QWEN2, {"tokenizer_class": "LlamaTokenizerFast"}, {}, id="r1-distill"),
         pytest.param({}, {"bos_token": None}, {}, id="no-bos-token"),
         pytest.param({}, {"eos_token": {"__type": "AddedToken", "content": "<|im_end|>"}}, {}),
     ],
@@ -80,6 +83,36 @@ def test_tokens_added_outside_tokenizer_json(file, tmp_path, convert):
         )
     assert LlamaTokenizer(convert(folder)).encode("<tool>") == [free]
     assert_same_ids(convert(folder), folder, ["a <tool> b<tool>"])
+
+
+def test_a_token_that_normalising_could_forge_is_declined(tmp_path, convert):
+    folder = build_model(tmp_path / "model", **QWEN2, padding=1)
+    free = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
+    token = {"content": "[THINK]", "special": False, "normalized": False}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder={free: token})
+    with pytest.raises(UnsupportedModel, match="THIN\u212a"):
+        convert(folder)
+
+
+def test_qwens_real_vocabulary(llama_cpp_models, tmp_path, convert):
+    fields = gguf.GGUFReader(llama_cpp_models / "ggml-vocab-qwen2.gguf").fields
+    tokens = fields["tokenizer.ggml.tokens"].contents()
+    vocabulary = {text: i for i, text in enumerate(tokens[: tokens.index("<|endoftext|>")])}
+    merges = [tuple(merge.split(" ")) for merge in fields["tokenizer.ggml.merges"].contents()]
+    original = Qwen2Tokenizer(
+        vocabulary, merges, extra_special_tokens=["<|im_start|>", "<|im_end|>"]
+    )
+    original.add_tokens(["<tool_call>", "<think>"])
+    folder = build_model(tmp_path / "model", **QWEN2, vocab_size=len(tokens), hidden_size=8)
+    original.save_pretrained(folder)
+    samples = (
+        (llama_cpp_models / "ggml-vocab-qwen2.gguf.inp")
+        .read_text()
+        .split("\n__ggml_vocab_test__\n")
+    )
+    decomposed = "Vie\u0323\u0302t \u1112\u1161\u11ab \u212b \u0958 <think>\u0338"
+    assert_same_ids(convert(folder), folder, [*TEXTS, *samples, decomposed])
+    assert vocabulary["</s>"] not in LlamaTokenizer(convert(folder)).end_tokens
 
 
 def test_every_end_token_ends_a_reply(model, convert):
