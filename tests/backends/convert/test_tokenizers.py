@@ -6,7 +6,7 @@ import gguf
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer, Qwen2Tokenizer
 
 from sessions.backends.convert import UnsupportedModel, checkpoint_to_gguf
@@ -102,7 +102,7 @@ def test_qwens_real_vocabulary(llama_cpp_models, tmp_path, convert):
     original = Qwen2Tokenizer(
         vocabulary, merges, extra_special_tokens=["<|im_start|>", "<|im_end|>"]
     )
-    original.add_tokens(["<tool_call>", "<think>"])
+    original.add_tokens([AddedToken(t, normalized=False) for t in ("<tool_call>", "<think>")])
     folder = build_model(tmp_path / "model", **QWEN2, vocab_size=len(tokens), hidden_size=8)
     original.save_pretrained(folder)
     samples = (
