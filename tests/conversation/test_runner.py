@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -21,6 +22,12 @@ PARAMETERS = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": PARAMETERS}}]
 CALL = b'Sure.\n<tool_call>\n{"name": "add", "arguments": {"a": 2}}\n</tool_call>'
 STREAM = SamplingParams(stream=True, temperature=0)
+
+
+@pytest.fixture
+def make_bot(make_bot):
+    """With prefetch on, which competes with the replies for slots and for the database."""
+    return partial(make_bot, read_ahead=True)
 
 
 def until_text(events):
