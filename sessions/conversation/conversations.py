@@ -268,7 +268,8 @@ class Conversations:
             chat = self._runner.prompts.for_turn(visible, query, resolved)
 
         def store_reply(editor: Editor, reply: Reply) -> Reply:
-            was_replaced = editor.conversation.id != history.conversation.id  # By an import.
+            # An import can replace the conversation without taking its lock.
+            was_replaced = editor.conversation.id != history.conversation.id
             if was_replaced or lock.cancellation.reason is CancelReason.DELETED:
                 raise ConversationDeleted
             if old is None:

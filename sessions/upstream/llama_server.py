@@ -82,7 +82,10 @@ class LlamaServer:
                 {"id": id, "scale": int(name == params.lora)}
                 for name, id in self._adapter_ids.items()
             ],
-            "response_fields": ["stop", "stop_type"],  # Or the last event repeats the prompt.
+            "response_fields": [
+                "stop",
+                "stop_type",
+            ],  # Otherwise the last event repeats the prompt.
             **dict.fromkeys(("stream", "cache_prompt", "return_tokens", "return_progress"), True),
         }
         if "dry" in samplers:

@@ -29,7 +29,7 @@ def waited_for(bot, query="Hi", **fields):
     return reply.prompt_tokens - reply.finished.cached_tokens
 
 
-def test_the_persona_the_scaffolding_and_a_changed_history_are_read_ahead(eager):
+def test_the_persona_the_scaffolding_and_a_changed_history_are_prefetched(eager):
     bot = eager()
     bot.put(PERSONA)
     assert [waited_for(bot), waited_for(bot)] == [OWN, OWN]
@@ -71,7 +71,7 @@ def test_a_history_that_is_put_too_long_has_its_window_read(eager):
     assert waited_for(bot) == OWN
 
 
-def test_after_a_start_without_its_state_the_recent_conversations_are_read(eager):
+def test_after_a_start_without_a_kv_cache_the_recent_conversations_are_prefetched(eager):
     eager(state_disk=0).put(PERSONA)
     assert waited_for(eager(state_disk=0)) == OWN
 
@@ -107,7 +107,7 @@ def test_new_conversations_never_push_out_those_in_use(eager, ram):
         assert waited_for(bot) <= len("\nUSER: ") + OWN
 
 
-def test_read_ahead_displaces_state_that_has_long_been_unused(eager):
+def test_prefetch_evicts_a_kv_cache_that_has_long_been_unused(eager):
     bot = eager(ScriptedBackend(reciting(b" Fine."), slots=2), state_ram=1.2, state_disk=0)
     for name in "abcdef":
         bot.conversation_id = ConversationId(name)
@@ -161,7 +161,7 @@ def test_at_rest_the_engine_never_wakes(eager):
     assert not woke.wait(0.3)
 
 
-def test_deleting_a_conversation_deletes_its_state(eager, tmp_path):
+def test_deleting_a_conversation_deletes_its_kv_cache(eager, tmp_path):
     bot = eager()
     bot.put(PERSONA)
     waited_for(bot)

@@ -223,7 +223,7 @@ def test_a_conversation_goes_on_under_another_back_end_and_model(tmp_path, cache
         assert second.complete("One, two, three,", **GREEDY)["text"].startswith(" four, five")
 
 
-def test_state_is_read_ahead_and_survives_a_restart(
+def test_the_kv_cache_is_prefetched_and_survives_a_restart(
     tmp_path, cache_dir, reference_model, reference_tokenizer
 ):
     flags = ["-m", MODEL, "-c", 512, "--cache-dir", cache_dir, "--chunk", 64]

@@ -37,7 +37,7 @@ export async function replaceKey(rejectedKey) {
     openDialog(dialog, (fields) => {
       const typed = fields.key.value.trim().replace(/^Bearer\s+/i, "");
       if (!/^[ -~]+$/.test(typed))
-        throw new Error("A key has only ASCII letters, digits and signs.");
+        throw new Error("A key has only ASCII letters, digits and punctuation.");
       storeKey(typed, fields.remember.checked);
       fields.key.value = "";
     });

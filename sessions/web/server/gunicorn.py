@@ -46,6 +46,8 @@ Build = Callable[[Settings], Service]
 
 def run(settings: Settings, build: Build = build_service) -> None:
     class Embedded(BaseApplication):  # type: ignore[misc]
+        """Gunicorn configured from `settings`, and not from its own command line."""
+
         def load_config(self) -> None:
             for name, value in gunicorn_settings(settings, build).items():
                 self.cfg.set(name, value)
@@ -72,7 +74,7 @@ def gunicorn_settings(settings: Settings, build: Build = build_service) -> dict[
         "threads": (threads := request_threads(settings) + _SPARE_THREADS),
         "worker_connections": threads + 700,
         "keepalive": 75,  # Longer than clients keep an idle connection, so that they close first.
-        "timeout": 0,  # A long call into a runtime is no hang.
+        "timeout": 0,  # A long model load or forward pass must not get the worker killed.
         "graceful_timeout": DRAIN_SECONDS + 10,
         "limit_request_line": 8190,
         "control_socket_disable": True,

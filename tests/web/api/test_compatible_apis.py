@@ -1,4 +1,4 @@
-"""What holds on the routes of every HTTP dialect, on a scripted model."""
+"""What holds on the routes of every compatible API, on a scripted model."""
 
 import json
 import re
@@ -27,7 +27,7 @@ MIB = 2**20
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     flags = ["--model-name", "HuggingFaceTB/SmolLM2-135M-Instruct", "--slots", 1]
-    with Server(tmp_path_factory.mktemp("dialects"), *flags, command=SCRIPTED) as server:
+    with Server(tmp_path_factory.mktemp("compatible"), *flags, command=SCRIPTED) as server:
         yield server
         assert "A request failed" not in server.log
 

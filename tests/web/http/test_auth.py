@@ -68,7 +68,7 @@ def test_cached_tokens_and_idempotency_keys_tell_nothing_of_another_name(server)
 
 
 @pytest.mark.parametrize("route", ["completions", "chat/completions", "responses"])
-def test_openais_routes_share_no_state_between_names(server, route):
+def test_openais_routes_share_no_kv_cache_between_names(server, route):
     def is_cached(name):
         text = route + SECRET
         field = {"completions": "prompt", "responses": "input"}.get(route, "messages")

@@ -90,7 +90,7 @@ def test_a_full_disk_is_a_507_and_service_resumes_with_room(tmp_path):
         assert server.said("a") == ["before", "ok", "after", "ok"]
 
 
-def test_a_turn_that_outlasts_sigterm_gets_a_retryable_error_and_state_is_saved(tmp_path):
+def test_a_turn_that_outlasts_sigterm_gets_a_retryable_error_and_the_kv_cache_is_saved(tmp_path):
     with Server(tmp_path, command=SCRIPTED) as server:
         server.put(uuid="a", messages=[{"role": "system", "content": "s" * 100}])
         with forever(server, "a") as running:

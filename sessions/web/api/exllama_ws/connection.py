@@ -162,7 +162,7 @@ class Connection:
         lock: LockRequest,
         previous: threading.Thread | None,
     ) -> None:
-        if previous:  # It releases the lock just before it sends its last message.
+        if previous:  # The previous infer releases the lock before it sends its last message.
             previous.join()
         result: Json | Exception = {}
         text = ""

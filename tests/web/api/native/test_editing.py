@@ -42,7 +42,7 @@ def test_undo_takes_a_turn_or_a_message_and_never_the_persona(scripted, uuid):
     assert scripted.chat(uuid, "Hi")["query_id"] > line["id"]
 
 
-def test_an_edit_shows_in_the_prompt_and_keeps_the_state_before_it(scripted, uuid):
+def test_an_edit_shows_in_the_prompt_and_keeps_the_kv_cache_before_it(scripted, uuid):
     scripted.put(uuid=uuid, messages=[{"role": "system", "content": uuid * 2}])
     path = f"/sessions/{uuid}/messages/{scripted.chat(uuid, 'Hi', metadata=1)['query_id']}"
     edited = scripted.http.patch(path, json={"content": "Yo"}).json()
@@ -98,7 +98,7 @@ def test_a_regenerate_that_fails_or_is_cancelled_keeps_the_old_reply(scripted, u
     assert scripted.said(uuid) == ["Hi", "ok"]
 
 
-def test_a_fork_is_a_whole_copy_that_goes_its_own_way_from_the_cached_state(scripted, uuid):
+def test_a_fork_is_a_whole_copy_that_goes_its_own_way_from_the_kv_cache(scripted, uuid):
     scripted.put(uuid=uuid, infix="|", settings={"top_k": 3})
     first = scripted.chat(uuid, uuid, name="Ann", metadata=[1])
     scripted.chat(uuid, "two")
