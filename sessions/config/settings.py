@@ -39,7 +39,8 @@ class ModelSettings:
 
     model: str = setting(
         "HuggingFaceTB/SmolLM2-360M-Instruct",
-        "A Hugging Face id, a model folder, a .gguf file, or OWNER/REPO:FILE.gguf.",
+        "A model folder, a .gguf file, or a Hugging Face id: OWNER/REPO, optionally followed by "
+        "@REVISION, and by :Q4_K_M or :FILE.gguf to choose a GGUF model.",
         "-m",
     )
     lora: tuple[str, ...] = setting(

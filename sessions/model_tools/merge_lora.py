@@ -12,7 +12,8 @@ from safetensors import SafetensorError, safe_open
 
 from sessions.backends.checkpoint import lora
 from sessions.backends.checkpoint.files import explain_errors, quantisation, read_json
-from sessions.backends.model_source import TOKENIZER_FILES, find_model, model_alias
+from sessions.backends.hub.files import TOKENIZER_FILES
+from sessions.backends.model_source import find_model, model_alias
 from sessions.backends.torch_support import one_line
 from sessions.backends.transformers import loading
 from sessions.config.settings import DEFAULT_ADAPTER, ModelSettings

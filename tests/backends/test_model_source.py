@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -12,7 +13,8 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from sessions.backends import model_source
+from sessions.backends.hub.files import model_files
+from sessions.backends.hub.name import HubName
 from sessions.backends.model_source import find_model, model_alias
 from sessions.errors import StartError
 
@@ -26,11 +28,33 @@ FIND = """
 import sys
 from sessions.backends.model_source import StartError, find_model
 try:
-    print(find_model(sys.argv[1]))
+    print(find_model(sys.argv[1], weights=sys.argv[2] == "True"))
 except StartError as error:
     print(error)
     sys.exit(3)
 """
+FETCH = """
+import sys
+from huggingface_hub import hf_hub_download
+for name in sys.argv[1:]:
+    hf_hub_download("owner/repo", name)
+"""
+QUANTISED = [
+    "README.md",
+    "config.json",
+    "BF16/m-BF16-00001-of-00002.gguf",
+    "BF16/m-BF16-00002-of-00002.gguf",
+    "a-imatrix-Q8_0.gguf",
+    "m-F16.gguf",
+    "m-IQ4_XS.gguf",
+    "m-Q4_K_M.gguf",
+    "m-Q6_K_L.gguf",
+    "m-UD-Q4_K_M.gguf",
+    "m-UD-Q5_K_XL.gguf",
+    "m.q8_0.gguf",
+    "mmproj-F32.gguf",
+    "mtp-m-Q2_K.gguf",
+]
 
 
 def content_of(name):
@@ -44,24 +68,28 @@ class HubHandler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append((self.command, path))
         name = path.partition("/resolve/")[2].partition("/")[2]
+        named = re.search(r"/(?:revision|resolve|tree)/([^/]+)", path)
+        commit, files = hub.at(named[1] if named else "main")
         if hub.hangs_up:
             return
         if "/owner/repo" not in path:
             self.reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
+        elif not commit:
+            self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
         elif "/tree/" in path:
-            sizes = {file: len(content_of(file)) for file in hub.files}
+            sizes = {file: len(content_of(file)) for file in files}
             tree = [{"type": "file", "path": f, "size": n, "oid": COMMIT} for f, n in sizes.items()]
             self.reply(json.dumps(tree).encode())
         elif not name:
-            files = [{"rfilename": file} for file in hub.files]
-            self.reply(json.dumps({"id": "owner/repo", "sha": COMMIT, "siblings": files}).encode())
+            listed = [{"rfilename": file} for file in files]
+            self.reply(json.dumps({"id": "owner/repo", "sha": commit, "siblings": listed}).encode())
         elif hub.gated:
             self.reply(b"", 403, {"X-Error-Code": "GatedRepo"})
         elif name in hub.failing:
             self.reply(b"", 410)
         else:
             tag = hashlib.sha256(content_of(name)).hexdigest()
-            self.reply(content_of(name), 200, {"ETag": f'"{tag}"', "X-Repo-Commit": COMMIT})
+            self.reply(content_of(name), 200, {"ETag": f'"{tag}"', "X-Repo-Commit": commit})
 
     do_HEAD = do_GET
 
@@ -83,6 +111,8 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.files, self.failing, self.requests = [*SMALL, "model.safetensors"], [], []
+        self.commit = COMMIT
+        self.branches = {}  # Besides main. Each name maps to a commit and its files.
         self.gated = self.hangs_up = False
         self.env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         self.env |= {
@@ -92,9 +122,19 @@ class Hub(ThreadingHTTPServer):
             "no_proxy": "127.0.0.1",
         }
 
-    def find(self, name, status=0):
+    def at(self, revision):
+        for branch, (commit, files) in {"main": (self.commit, self.files), **self.branches}.items():
+            if revision in (branch, commit):
+                return commit, files
+        return None, []
+
+    def cache(self, *files):
+        """Download single files, as another program would."""
+        subprocess.run([sys.executable, "-c", FETCH, *files], env=self.env, check=True)
+
+    def find(self, name, status=0, weights=True):
         self.requests.clear()
-        command = [sys.executable, "-c", FIND, name]
+        command = [sys.executable, "-c", FIND, name, str(weights)]
         result = subprocess.run(command, env=self.env, capture_output=True, text=True)
         assert result.returncode == status, result.stdout + result.stderr
         [line] = result.stdout.splitlines()
@@ -118,7 +158,9 @@ def here(tmp_path, monkeypatch):
     """Makes files in the current folder, which is also the home. The hub must not be asked."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(model_source, "_hub_model", lambda *_: pytest.fail("asked the hub"))
+    monkeypatch.setattr(
+        "sessions.backends.hub.download.hub_model", lambda *_: pytest.fail("asked the hub")
+    )
 
     def make(names):
         for name in names:
@@ -135,6 +177,9 @@ def here(tmp_path, monkeypatch):
         (["a.gguf"], "~/a.gguf", "a.gguf"),
         (["m/config.json", "m/model.safetensors", "m/a.gguf"], "m", "m"),
         (["m/config.json", "m/a.gguf", "m/mmproj-a.gguf"], "m/", "m/a.gguf"),
+        (["m/a.gguf", "m/imatrix.gguf"], "m", "m/a.gguf"),
+        (["m/a-imatrix.gguf", "m/mmproj.gguf"], "m", "m/a-imatrix.gguf"),
+        (["m/a@b:Q4_0.gguf"], "m/a@b:Q4_0.gguf", "m/a@b:Q4_0.gguf"),
         (SPLIT, ".", SPLIT[0]),
         (SPLIT, SPLIT[1], SPLIT[0]),
     ],
@@ -172,6 +217,8 @@ def test_a_bad_path_is_not_tried_on_the_hub(files, name, reason, here):
         ("owner/Model-1.7B", "Model-1.7B"),
         ("owner/repo:q4/model.Q4_0.gguf", "model.Q4_0"),
         ("owner/repo:" + SPLIT[0], "big"),
+        ("hf.co/owner/Model-GGUF:Q4_K_M", "Model-GGUF:Q4_K_M"),
+        ("owner/Model-exl2@refs/pr/1", "Model-exl2"),
         ("~/models/llama-3.1/", "llama-3.1"),
         ("models/a.gguf", "a"),
         (".", Path.cwd().name),
@@ -210,11 +257,107 @@ def test_a_gguf_model_is_fetched_with_all_its_parts(parts, hub):
     assert hub.requests == []
 
 
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("hf.co/o/r:Q4_K_M", HubName("o/r", None, "Q4_K_M")),
+        ("https://huggingface.co/o/r", HubName("o/r")),
+        ("o/r@4.0bpw", HubName("o/r", "4.0bpw")),
+        ("o/r@refs/pr/1:q4/a@b.gguf", HubName("o/r", "refs/pr/1", "q4/a@b.gguf")),
+        ("example.org/o/r", None),
+        ("o/r@", None),
+    ],
+)
+def test_hub_names(text, expected):
+    assert HubName.parse(text) == expected
+
+
+@pytest.mark.parametrize(
+    "tag, without, expected",
+    [
+        ("Q4_K_M", "", ["m-Q4_K_M.gguf"]),
+        ("iq4_xs", "", ["m-IQ4_XS.gguf"]),
+        ("Q8_0", "", ["m.q8_0.gguf"]),
+        ("F16", "", ["m-F16.gguf"]),
+        ("BF16", "", QUANTISED[2:4]),
+        ("UD-Q4_K_M", "", ["m-UD-Q4_K_M.gguf"]),
+        ("Q5_K_XL", "", ["m-UD-Q5_K_XL.gguf"]),
+        ("a-imatrix-Q8_0.gguf", "", ["a-imatrix-Q8_0.gguf"]),
+        ("latest", "", ["m-Q4_K_M.gguf"]),
+        (None, "", ["m-Q4_K_M.gguf"]),
+        (None, "Q4_K_M", ["m.q8_0.gguf"]),
+        (None, "Q4_K_M|q8_0", QUANTISED[2:4]),
+    ],
+)
+def test_a_quantisation_selects_a_model(tag, without, expected):
+    files = [file for file in QUANTISED if not (without and re.search(without, file))]
+    assert model_files(HubName("o/r", gguf=tag), files, fetch=None) == expected
+
+
+@pytest.mark.parametrize("tag", ["Q6_K", "Q4_XS", "F32", "Q2_K", "Q4.K.M", "("])
+def test_part_of_a_word_or_a_companion_file_is_no_match(tag):
+    with pytest.raises(StartError, match=r"no GGUF model for .* Choose one of: BF16/m-BF16-00001"):
+        model_files(HubName("o/r", gguf=tag), QUANTISED, fetch=None)
+
+
+def test_a_quantisation_is_fetched_once_and_does_not_become_the_default(hub):
+    hub.files = QUANTISED
+    for name, file in [("hf.co/owner/repo:q8_0", "m.q8_0.gguf"), ("owner/repo", "m-Q4_K_M.gguf")]:
+        path = hub.find(name)
+        assert hub.downloads() == [Path(path).name] == [file]
+        assert hub.find(name) == path
+        assert hub.requests == []
+
+
+def test_a_revision(hub):
+    commit = "b" * 40
+    hub.files = ["README.md"]
+    hub.branches["4.0bpw"] = (commit, [*SMALL, INDEX, "output.safetensors"])
+    folder = hub.find("owner/repo@4.0bpw")
+    assert (Path(folder) / "output.safetensors").exists()
+    for revision in ("4.0bpw", commit):
+        assert hub.find(f"owner/repo@{revision}") == folder
+        assert hub.requests == []
+    assert "-m owner/repo@BRANCH" in hub.find("owner/repo", status=3)
+
+
+def test_a_gguf_file_from_hf_hub_download_works_offline(hub):
+    hub.files = QUANTISED
+    hub.cache("m.q8_0.gguf", QUANTISED[2])
+    file = hub.find("owner/repo:Q8_0")
+    assert hub.requests == []
+    hub.commit = "b" * 40  # The next download leaves the first file in an older snapshot.
+    hub.cache("README.md")
+    hub.env["HF_HUB_OFFLINE"] = "1"
+    for name in ("owner/repo:m.q8_0.gguf", "owner/repo:Q8_0", "owner/repo"):
+        assert hub.find(name) == file
+    for name in ("owner/repo:BF16", "owner/repo@other:Q8_0"):
+        assert "HF_HUB_OFFLINE is set" in hub.find(name, status=3)
+
+
+def test_a_checkpoint_from_hf_hub_download_works_offline_and_is_completed_online(hub):
+    hub.files = [*SMALL, INDEX, *SHARDS]
+    hub.cache("config.json", "tokenizer.json", INDEX, SHARDS[0])
+    hub.hangs_up = True
+    assert "Check the network" in hub.find("owner/repo", status=3)
+    folder = hub.find("owner/repo", weights=False)
+    hub.hangs_up = False
+    hub.cache(SHARDS[1])
+    hub.hangs_up = True
+    assert hub.find("owner/repo") == folder
+    hub.hangs_up = False
+    assert hub.find("owner/repo") == folder
+    assert hub.downloads() == ["chat_template.jinja", "own.py", "tokenizer_config.json"]
+
+
 @pytest.mark.parametrize("lost", [SHARDS[1], "chat_template.jinja"])
 def test_a_half_finished_download_is_resumed(lost, hub):
     hub.files, hub.failing = [*SMALL, INDEX, *SHARDS], [lost]
     assert "status 410" in hub.find("owner/repo", status=3)
     fetched, hub.failing = hub.downloads(), []
+    hub.hangs_up = True
+    assert "Check the network" in hub.find("owner/repo", status=3)
+    hub.hangs_up = False
     assert (Path(hub.find("owner/repo")) / lost).exists()
     assert sorted(set(fetched) - {lost}) == sorted(set(hub.files) - set(hub.downloads()))
 
@@ -227,9 +370,9 @@ def test_a_half_finished_download_is_resumed(lost, hub):
         ("owner/repo", {"hangs_up": True}, {}, "Check the network"),
         ("owner/repo", {}, {"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE is set"),
         ("owner/repo", {}, {"HF_HUB_CACHE": f"{__file__}/hub"}, "to a writable folder"),
-        ("owner/repo", {"files": ["a.gguf", *SPLIT]}, {}, f"{SPLIT[0]}. Name one: -m owner/repo:a"),
+        ("owner/repo@typo", {}, {}, "owner/repo@typo: it has no such branch"),
         ("owner/repo:b.gguf", {"files": ["a.gguf"]}, {}, "Choose one of: a.gguf"),
-        ("owner/repo:main", {}, {}, "not the name of a .gguf file"),
+        ("owner/repo:main", {}, {}, "-m owner/repo@BRANCH for a branch"),
         ("owner/repo", {"files": ["README.md"]}, {}, "no config.json with weights"),
         ("owner/repo", {"files": [*SMALL, INDEX, SHARDS[0]]}, {}, f"lacks {SHARDS[1]}"),
     ],

@@ -1,0 +1,1 @@
+"""Finds a model on the Hugging Face hub or in its local cache."""
