@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test test-fast lint soak bench test-gpu bench-gpu
+.PHONY: run install test test-fast lint soak test-smollm3 bench test-gpu bench-gpu
 
 run: install
 	exec $(BIN)/sessions serve $(ARGS)
@@ -27,6 +27,10 @@ lint: .venv/dev-installed
 
 soak: .venv/dev-installed
 	$(BIN)/pytest tests/slow/test_soak.py --capture=no $(ARGS)
+
+# A real model that thinks and calls tools. It downloads 6 GB, so CI does not run this.
+test-smollm3: .venv/dev-installed
+	$(BIN)/pytest tests/on_demand/test_smollm3.py $(ARGS)
 
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ARGS)

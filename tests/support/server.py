@@ -89,13 +89,13 @@ class Server:
         pid = self.process.pid
         return int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
 
-    def wait_until_ready(self):
+    def wait_until_ready(self, seconds=300):
         def address():
             assert self.process.poll() is None, self.log
             return re.search(r"Ready: .* at (http://\S+:(\d+))", self.log)
 
         try:
-            found = eventually(address, 300)
+            found = eventually(address, seconds)
         except BaseException:
             self.process.kill()
             raise

@@ -146,9 +146,9 @@ def test_a_client_that_leaves_frees_the_model_and_stores_nothing(server, route, 
     before, steps = server.get("/sessions"), server.steps
     asked = {"responses": "input", "completions": "prompt"}.get(route)
     body = {asked: "FOREVER"} if asked else {"messages": [{"role": "user", "content": "FOREVER"}]}
+    lines = server.log.count(f"POST /v1/{route} ")
     with server.send(f"/v1/{route}", body | {"stream": stream}):
         eventually(lambda: server.steps > steps + 3)
-        lines = server.log.count(f"POST /v1/{route} ")
     eventually(lambda: server.log.count(f"POST /v1/{route} ") > lines)
     assert server.steps < steps + 1000 and server.get("/sessions") == before
 
