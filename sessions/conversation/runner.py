@@ -1,5 +1,6 @@
 """The one path that every reply takes: lock, prepare, generate, commit."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -88,10 +89,22 @@ class ReplyRunner:
 
     def _completions(self, plan: ReplyPlan, lock: LockRequest) -> CompletionEvents:
         generate = partial(self._generate, lock)
-        request = Request([], plan.params, plan.cache_owner, lock.cancellation, plan.entropy)
-        if isinstance(plan.prompt, ChatPrompt):
-            return self._chat(plan.prompt, request, generate)
-        return _raw_completions(plan.prompt, request, generate)
+        reply_ended = threading.Event()
+        request = Request(
+            prompt=[],
+            params=plan.params,
+            cache_owner=plan.cache_owner,
+            cancellation=lock.cancellation,
+            reply_ended=reply_ended,
+            entropy=plan.entropy,
+        )
+        try:
+            if isinstance(plan.prompt, ChatPrompt):
+                yield from self._chat(plan.prompt, request, generate)
+            else:
+                yield from _raw_completions(plan.prompt, request, generate)
+        finally:
+            reply_ended.set()
 
     def _chat(self, chat: ChatPrompt, request: Request, generate: Generate) -> CompletionEvents:
         request = replace(
@@ -100,7 +113,7 @@ class ReplyRunner:
         if needs_steps(chat, request.params):
             events = self._in_steps(chat, request, generate)
         else:
-            events = generate(request)
+            events = generate(replace(request, reply_ended=None))
         if request.params.reasoning == "separate":
             return separate_reasoning(events, "" if chat.prefix.is_returned else chat.prefix.text)
         return events
@@ -144,6 +157,8 @@ def _raw_completions(
 ) -> CompletionEvents:
     """Complete the prompts one after another, and number their completions consecutively."""
     params = request.params
+    if len(prompts) == 1:
+        request = replace(request, reply_ended=None)
     for number, prompt in enumerate(prompts):
         first_index = number * params.n
         echo = prompt.text if params.echo else ""

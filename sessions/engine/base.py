@@ -1,5 +1,6 @@
 """The `Engine` interface, with the requests that it takes and the events that it returns."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
@@ -53,6 +54,8 @@ class Request:
     cache_owner: CacheOwner = field(default_factory=CacheOwner)
     cancellation: Cancellation = field(default_factory=Cancellation)
     """Polled before every batch. Once set, each completion finishes as `cancelled`."""
+    reply_ended: threading.Event | None = None
+    """Shared by the steps of one reply. Until it is set, a slot stays free for the next step."""
     entropy: str | None = None
     """Stands in for a random seed, so that a retry after a crash samples as the first try did."""
     is_continuation: bool = False

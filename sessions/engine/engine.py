@@ -25,6 +25,7 @@ from sessions.errors import SessionsError
 log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 0.03  # The delay before prefetch, as a bot's next request often follows at once.
+_RESERVATION_POLL_SECONDS = 0.001
 
 
 class LocalEngine:
@@ -258,8 +259,10 @@ class LocalEngine:
             self._idle_waiters.pop().set()
 
     def _seconds_until_work(self) -> float:
-        if self._scheduler.has_work:
+        if self._scheduler.running:
             return 0
+        if self._scheduler.waiting:  # The free slots may be reserved, so do not spin.
+            return _RESERVATION_POLL_SECONDS
         wake_at = min(self._stop_at, self._slots.next_save_at)
         if self._wants_prefetch:
             wake_at = min(wake_at, self._prefetch_at)

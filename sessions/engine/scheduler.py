@@ -6,6 +6,7 @@ from sessions.backends.base import BASE_MODEL, Chunk
 from sessions.engine.base import CacheOwner, stopping
 from sessions.engine.batch_limits import BatchLimits
 from sessions.engine.kv_cache.slots import Slot, Slots
+from sessions.engine.reservations import Reservations
 from sessions.engine.sequence import Sequence
 
 Batch = dict[Sequence, Chunk]
@@ -35,6 +36,7 @@ class Scheduler:
         self._slots = slots
         self._prefill_chunk = prefill_chunk
         self._adapter = BASE_MODEL
+        self._reservations = Reservations()
         self._adapter_batches_left = 0
 
     @property
@@ -60,6 +62,7 @@ class Scheduler:
         """Free the slots of finished sequences. Their KV cache stays in the slot for reuse."""
         for sequence in [sequence for sequence in self.running if sequence.done]:
             self._slots.release(self.running.pop(sequence))
+            self._reservations.add(sequence.request)
 
     def cancel_running(self, cache_owner: CacheOwner) -> None:
         for sequence in self.running:
@@ -100,6 +103,9 @@ class Scheduler:
         for sequence in sorted(self.waiting, key=lambda sequence: not sequence.is_continuation):
             if not self._slots.free:
                 break
+            if not sequence.is_continuation and len(self._slots.free) <= self._reservations.count():
+                break
+            self._reservations.remove(sequence.request)
             if sequence.waits_for_leader:
                 continue
             if sequence.request.cancellation.poll():

@@ -147,3 +147,18 @@ def test_closing_the_events_frees_the_lock_and_stores_nothing(bot):
     query = Query(Message("user", "Go"))
     until_text(bot.conversations.chat(bot.conversation_id, query, STREAM, bool)).close()
     assert bot.service.runner.locks.request_count == 0 and len(bot.stored()) == 1
+
+
+def test_a_waiting_request_does_not_come_between_the_steps_of_a_reply(make_bot, monkeypatch):
+    monkeypatch.setattr("sessions.engine.reservations.RESERVED_SECONDS", 600)
+    bot = make_bot(ScriptedBackend(reciting(CALL), slots=1))
+    bot.put(tools=TOOLS)
+    query = Query(Message("user", "Go"))
+    events = until_text(bot.conversations.chat(bot.conversation_id, query, STREAM, bool))
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(list, bot.complete("~", max_length=1))
+        eventually(lambda: bot.service.runner.locks.request_count == 2)
+        assert list(events)[-1].finished.reason == "tool_calls"
+        other.result()
+    tokens = [token for chunks, _ in bot.backend.steps for token in chunks[0].tokens]
+    assert b'"a": 2' in bytes(tokens[: tokens.index(ord("~"))])

@@ -1,10 +1,12 @@
 """The scheduler alone: no thread, no forward pass and no model."""
 
+import threading
+
 import numpy as np
 import pytest
 
 from sessions.config.settings import EngineSettings
-from sessions.engine import batch_limits
+from sessions.engine import batch_limits, reservations
 from sessions.engine.base import EventStream, ModelInfo, Request
 from sessions.engine.cancellation import Cancellation, CancelReason
 from sessions.engine.kv_cache.slots import Slots
@@ -29,7 +31,7 @@ class Harness:
         )
         self.names, self.streams = {}, {}
 
-    def add(self, name, length=1, continuation=False, cancellation=None, **fields):
+    def add(self, name, length=1, continuation=False, cancellation=None, ended=None, **fields):
         """The followers of "a" are named "a1", "a2" and so on."""
         params = SamplingParams(**{"temperature": 0, "max_length": 1000} | fields)
         request = Request(
@@ -37,6 +39,7 @@ class Harness:
             params,
             cancellation=cancellation or Cancellation(),
             is_continuation=continuation,
+            reply_ended=ended,
         )
         self.streams[name] = stream = EventStream(params.n)
         leader = None
@@ -166,3 +169,23 @@ def test_lowered_limits_rotate_the_sequences_and_are_lifted_later(monkeypatch):
     assert [" ".join(harness.step()) for _ in range(3)] == ["a b", "c a", "b c"]
     monkeypatch.setattr(batch_limits, "RECOVERY_SECONDS", -1)
     assert harness.step().keys() == set("abc")
+
+
+def test_a_slot_stays_free_between_the_steps_of_a_reply(monkeypatch):
+    monkeypatch.setattr(reservations, "RESERVED_SECONDS", 600)
+    harness, ended = Harness(slots=1), threading.Event()
+    harness.add("a", max_length=1, ended=ended)
+    harness.add("b", max_length=1)
+    assert harness.order() == ["a"]
+    harness.add("c", max_length=1, ended=ended, continuation=True)
+    assert harness.order() == ["c"]
+    ended.set()
+    assert harness.order() == ["b"]
+
+
+def test_a_reservation_lapses(monkeypatch):
+    monkeypatch.setattr(reservations, "RESERVED_SECONDS", -1)
+    harness = Harness(slots=1)
+    harness.add("a", max_length=1, ended=threading.Event())
+    harness.add("b", max_length=1)
+    assert harness.order() == ["a", "b"]
