@@ -47,6 +47,8 @@ class Backend(Protocol):
     """Tokens that each slot can hold."""
     batch_size: int
     """The most tokens in one forward pass, over all chunks. At least `slots`."""
+    sliding_window: int
+    """If some layers drop the keys of older tokens, how many they keep. Otherwise 0."""
 
     def forward(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
         """Run one batch, and return an (outputs, vocabulary) array of logits for each chunk.
@@ -57,6 +59,22 @@ class Backend(Protocol):
 
     def rewind(self, slot: int, keep: int) -> int:
         """Truncate a slot to at most `keep` tokens. Return how many remain, which may be 0."""
+
+    def rewind_limit(self, slot: int) -> int:
+        """`rewind` empties the slot if asked to keep fewer tokens than this.
+
+        It is 0 with full attention, and the slot's length with recurrent state.
+        """
+
+    def checkpoint(self, slot: int) -> memoryview:
+        """Return a copy of what `rewind` cannot bring back: recurrent state and sliding windows."""
+
+    def restore(self, slot: int, length: int, checkpoint: memoryview) -> None:
+        """Truncate a slot to `length` tokens, with a checkpoint taken after those same tokens.
+
+        The checkpoint may be from another slot or run. After an exception, the slot must be
+        rewound to 0.
+        """
 
     def save(self, slot: int) -> memoryview:
         """Return a serialised copy of the slot's KV cache."""

@@ -165,6 +165,12 @@ class EngineSettings(ModelSettings):
         "--kv-cache-writes",
         ge=0,
     )
+    checkpoint_ram: float = setting(
+        -1.0,
+        "MB of RAM for the slots' checkpoints, which recurrent, hybrid and sliding-window models "
+        "need to reuse a prefix. -1: an eighth of the memory, up to 8,000. 0: off.",
+        ge=-1,
+    )
     read_ahead: bool = setting(
         True,
         "While idle, prefill the known prefix of each conversation's next prompt.",

@@ -208,10 +208,9 @@ class Conversations:
             try:
                 with self._store.history(conversation_id) as history:
                     resolved = self._resolve(history, params)
-                    prefixes = self._runner.prompts.next_prefixes(history, resolved)
+                    return self._runner.prompts.next_prefixes(history, resolved)
             except SessionsError:  # The next request will get the same error.
                 return []
-            return [Prefix(tokens, resolved.lora, n > 0) for n, tokens in enumerate(prefixes)]
 
         self._engine.prefetch(CacheOwner(*conversation_id.key), hint)
 

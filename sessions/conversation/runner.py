@@ -108,7 +108,10 @@ class ReplyRunner:
 
     def _chat(self, chat: ChatPrompt, request: Request, generate: Generate) -> CompletionEvents:
         request = replace(
-            request, prompt=chat.prompt.tokens, params=chat.with_stops(request.params)
+            request,
+            prompt=chat.prompt.tokens,
+            params=chat.with_stops(request.params),
+            checkpoints=chat.checkpoints,
         )
         if needs_steps(chat, request.params):
             events = self._in_steps(chat, request, generate)

@@ -14,6 +14,9 @@ from sessions.tokenizer import Tokenizer
 
 HEARTBEAT_SECONDS = 1.0
 
+PROMPT_TAIL = 6
+"""How many of a prompt's last tokens the next prompt may well lack, such as an empty thought."""
+
 FinishReason = Literal["eos", "stop", "length", "tool_calls", "cancelled"]
 
 
@@ -36,6 +39,8 @@ class Prefix(NamedTuple):
     adapter: str
     later: bool = False
     """Whether it is for the turn after next, so that the preceding prefix must stay cached."""
+    checkpoints: Sequence[int] = ()
+    """See `Request.checkpoints`."""
 
 
 PrefixHint = Callable[[], Sequence[Prefix]]
@@ -62,6 +67,11 @@ class Request:
     """A later step of a reply that has already started, such as a tool call's arguments.
 
     A continuation is admitted before new requests, and also during the grace period of `stop`.
+    """
+    checkpoints: Sequence[int] = ()
+    """The lengths at which later prompts are likely to diverge from this one, most important first.
+
+    This is a hint for a model that `needs_checkpoints`.
     """
 
 
@@ -161,6 +171,8 @@ class ModelInfo:
     adapters: frozenset[str]
     heals: bool = True
     """Whether the engine supports `token_healing`."""
+    needs_checkpoints: bool = False
+    """Whether a prefix of a cached prompt is reusable only up to a checkpoint."""
 
 
 class Engine(Protocol):

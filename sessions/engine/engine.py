@@ -17,9 +17,10 @@ from sessions.engine import messages
 from sessions.engine.base import CacheOwner, EventStream, ModelInfo, PrefixHint, Request, stopping
 from sessions.engine.kv_cache.prefetch import Prefetcher
 from sessions.engine.kv_cache.slots import Slots
-from sessions.engine.kv_cache.tiers import CacheTiers
+from sessions.engine.kv_cache.tiers import CacheTiers, ram_bytes
 from sessions.engine.scheduler import Batch, Scheduler
 from sessions.engine.sequence import Sequence
+from sessions.engine.warm_up import warm_up
 from sessions.errors import SessionsError
 
 log = logging.getLogger(__name__)
@@ -152,24 +153,27 @@ class LocalEngine:
 
     def _set_up(self, backend: Backend) -> ModelInfo:
         settings = self._settings
-        can_rewind = _warm_up(backend)
+        rewindable_length = warm_up(backend)
+        needs_checkpoints = rewindable_length < backend.context
+        checkpoint_bytes = ram_bytes(settings.checkpoint_ram) if needs_checkpoints else 0
         threads = settings.threads or hardware.usable_cores()
         chunk = settings.chunk or autotune.best_chunk(backend, settings.cache_folder, threads)
         self._backend = backend
-        self._tiers = CacheTiers(settings, self._kv_cache_folder)
-        self._slots = Slots(backend, self._tiers, can_rewind=can_rewind)
+        self._tiers = CacheTiers(settings, self._kv_cache_folder, rewindable_length)
+        self._slots = Slots(backend, self._tiers, checkpoint_bytes)
         self._prefetcher = Prefetcher(backend, self._slots, self._wake)
         self._scheduler = Scheduler(
             self._slots,
             backend.batch_size,
             chunk,
-            speculative_decoding=settings.draft and can_rewind,
+            speculative_decoding=settings.draft and rewindable_length > 0,
         )
         return ModelInfo(
             kind=backend.kind,
             tokenizer=backend.tokenizer,
             context=backend.context,
             adapters=backend.adapters,
+            needs_checkpoints=checkpoint_bytes > 0,
         )
 
     def _step(self) -> None:
@@ -201,8 +205,7 @@ class LocalEngine:
                 sequence.advance(logits, draft=chunk.tokens[draft_start:])
                 if len(slot.tokens) >= len(sequence.tokens):  # Some draft tokens were rejected.
                     self._slots.truncate(slot, len(sequence.tokens) - 1)
-                    if not slot.tokens:  # Past its sliding window, a model may stop rewinding.
-                        self._scheduler.speculative_decoding = False
+            self._slots.checkpoint_if_due(slot)
         except Exception as error:
             self._slots.truncate(slot, 0)
             _fail([sequence], error)
@@ -317,22 +320,3 @@ def _fail(sequences: list[Sequence], error: Exception) -> None:
         error = SessionsError(f"Generation failed: {error}. Nothing was stored.")
     for sequence in sequences:
         sequence.fail(error)
-
-
-def _warm_up(backend: Backend) -> bool:
-    """Check that the model runs and log its KV cache size. Returns whether it can rewind."""
-    sizes = []
-    for _ in range(2):
-        backend.forward([Chunk(0, [0])])
-        sizes.append(backend.save(0).nbytes)
-    can_rewind = backend.rewind(0, 1) == 1
-    backend.rewind(0, 0)
-    bytes_per_token = sizes[1] - sizes[0]
-    slot_bytes = sizes[0] + bytes_per_token * (backend.context - 1)
-    log.info(
-        "Context: %d tokens in each of %d slots, which takes about %d MB.",
-        backend.context,
-        backend.slots,
-        slot_bytes * backend.slots / 1e6,
-    )
-    return can_rewind

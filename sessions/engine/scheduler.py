@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from sessions.backends.base import BASE_MODEL, Chunk
-from sessions.engine.base import CacheOwner, stopping
+from sessions.engine.base import CacheOwner, Prefix, stopping
 from sessions.engine.batch_limits import BatchLimits
-from sessions.engine.kv_cache.slots import Slot, Slots
+from sessions.engine.kv_cache.slot import Slot
+from sessions.engine.kv_cache.slots import Slots
 from sessions.engine.reservations import Reservations
 from sessions.engine.sequence import Sequence
 
@@ -32,7 +33,7 @@ class Scheduler:
         """In order of arrival."""
         self.running: dict[Sequence, Slot] = {}
         self.limits = BatchLimits(slots.count, batch_size)
-        self.speculative_decoding = speculative_decoding
+        self._speculative_decoding = speculative_decoding
         self._slots = slots
         self._prefill_chunk = prefill_chunk
         self._adapter = BASE_MODEL
@@ -117,8 +118,9 @@ class Scheduler:
     def _start(self, sequence: Sequence) -> None:
         sequence.start()
         # Scoring needs the logits of every prompt token, so it cannot reuse a cached prefix.
-        reusable = [] if sequence.is_scoring else sequence.tokens[:-1]
-        slot = self._slots.claim(reusable, sequence.adapter, sequence.request.cache_owner)
+        max_reused = 0 if sequence.is_scoring else len(sequence.tokens) - 1
+        prompt = Prefix(sequence.tokens, sequence.adapter, checkpoints=sequence.request.checkpoints)
+        slot = self._slots.claim(prompt, max_reused, sequence.request.cache_owner)
         sequence.cached_tokens = len(slot.tokens)
         sequence.tier = slot.filled_from
         self.running[sequence] = slot
@@ -136,7 +138,7 @@ class Scheduler:
         is_saturated = self._slots.count > 1 and not self._slots.free
         if prefilling:
             self._add_prefill(batch, prefilling)
-        elif self.speculative_decoding and not is_saturated:
+        elif self._speculative_decoding and not is_saturated:
             self._add_drafts(batch)
         return batch
 
@@ -175,7 +177,8 @@ class Scheduler:
         if max_draft <= 0:
             return
         for sequence, chunk in batch.items():
-            if sequence.sampled and (draft := sequence.draft(max_draft)):
+            draft = sequence.draft(max_draft) if sequence.sampled else ()
+            if draft and self._slots.can_rewind(self.running[sequence]):
                 batch[sequence] = Chunk(chunk.slot, [*chunk.tokens, *draft], outputs=1 + len(draft))
 
     def _uncomputed(self, sequence: Sequence) -> int:
@@ -186,7 +189,7 @@ class Scheduler:
         slot = self.running[sequence]
         length = len(sequence.tokens)
         start = len(slot.tokens)
-        end = min(start + max_tokens, length)
+        end = slot.checkpoints.chunk_end(start, min(start + max_tokens, length))
         if sequence.is_scoring:
             end = min(end, start + _MAX_SCORED_CHUNK, length - 1)
             return Chunk(slot.index, sequence.tokens[start:end], outputs=end - start)

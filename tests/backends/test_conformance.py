@@ -62,6 +62,15 @@ def test_rewind(backend, expect):
     assert gap(run(backend, 0, TOKENS[:5]), expect(TOKENS[:5])) < ROUNDING
 
 
+def test_a_checkpoint_restores_its_position(backend, expect):
+    run(backend, 0, TOKENS[:30])
+    checkpoint = backend.checkpoint(0)
+    run(backend, 0, TOKENS[100:140])
+    assert backend.rewind_limit(0) == 0
+    backend.restore(0, 30, checkpoint)
+    assert gap(run(backend, 0, TOKENS[30:35]), expect(TOKENS[:35])[30:]) < ROUNDING
+
+
 def test_saved_state_loads_into_any_slot(backend):
     run(backend, 0, TOKENS[:33])
     run(backend, 2, TOKENS[50:100])

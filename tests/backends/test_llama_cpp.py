@@ -1,3 +1,6 @@
+import logging
+import re
+
 import gguf
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ from sessions.backends.loader import load_backend
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from tests.support.logits import ROUNDING, TOKENS, gap, run
+from tests.support.tiny_gguf import write_gguf
 
 
 def load(model, cache_dir, **settings):
@@ -64,3 +68,45 @@ def test_a_gguf_file_of_an_architecture_that_the_converter_does_not_write(
     assert gap(run(backend, 0, TOKENS), oracle(folder, TOKENS)) < ROUNDING
     with pytest.raises(StartError, match="only 300 positions"):
         load(path, cache_dir, length=301)
+
+
+@pytest.mark.parametrize("flash_attention", ["on", "off"])
+@pytest.mark.parametrize("architecture", ["qwen35", "gemma3"])
+def test_a_checkpoint_takes_a_saved_kv_cache_back(tmp_path, architecture, flash_attention):
+    path = write_gguf(tmp_path / "model.gguf", architecture)
+    backend = load(path, tmp_path, flash_attention=flash_attention)
+    expected = run(backend, 0, TOKENS)[200:]
+    run(backend, 1, TOKENS[:200])
+    checkpoint = backend.checkpoint(1)
+    for _ in range(4):
+        run(backend, 1, TOKENS)
+    state = backend.save(1)
+    backend.load(2, state)
+    assert backend.rewind_limit(2) >= 200 + 4 * len(TOKENS) - 1
+    backend.restore(2, 200, checkpoint)
+    assert gap(run(backend, 2, TOKENS[200:]), expected) < ROUNDING
+    assert backend.rewind(1, 10) == 0
+
+    run(backend, 3, TOKENS[:200][::-1])  # The comparison does notice a wrong checkpoint.
+    backend.restore(2, 200, backend.checkpoint(3))
+    assert gap(run(backend, 2, TOKENS[200:]), expected) > 10 * ROUNDING
+    with pytest.raises(ValueError, match="another position"):
+        backend.restore(2, 250, checkpoint)
+    with pytest.raises(ValueError, match="refused"):
+        backend.restore(0, 200, checkpoint[:100])
+
+
+def test_a_sliding_window_rewinds_correctly_down_to_its_limit(tmp_path):
+    backend = load(write_gguf(tmp_path / "model.gguf", "gemma3"), tmp_path, slots=1, length=2048)
+    expected = np.concatenate([run(backend, 0, TOKENS) for _ in range(5)])
+    limit = backend.rewind_limit(0)
+    assert 0 < limit < len(expected) and backend.rewind(0, limit) == limit
+    assert gap(run(backend, 0, (5 * TOKENS)[limit:][:5]), expected[limit:][:5]) < ROUNDING
+
+
+def test_sliding_window_layers_do_not_allocate_the_whole_context(tmp_path, caplog):
+    caplog.set_level(logging.DEBUG)
+    path = write_gguf(tmp_path / "model.gguf", "gemma3")
+    load(path, tmp_path, length=8192, slots=4, flash_attention="on")
+    cells = re.findall(r"SWA KV cache, size = (\d+) cells", caplog.text)
+    assert list(map(int, cells)) == [4 * 8192, 4 * 128 + 512]

@@ -13,6 +13,7 @@ from tests.support.logits import ROUNDING, TOKENS, gap, run
 from tests.support.tiny import build_adapter, build_model, edit_json
 
 WINDOW = {"sliding_window": 16, "head_dim": 16}
+FALCON_H1 = {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 16}
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 
 
@@ -42,6 +43,7 @@ def load(request, cache_dir):
         ("gpt_oss", WINDOW | EXPERTS, False, False),
         ("bloom", {}, False, True),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False, False),
+        ("falcon_h1", FALCON_H1, False, False),  # Each layer has both attention and a state.
         ("mamba", {}, False, False),
         ("rwkv", {"context_length": 512}, False, False),
         ("openai-gpt", {}, False, True),
@@ -63,6 +65,11 @@ def test_any_architecture_is_right_whether_or_not_it_can_batch(
     kept = backend.rewind(0, 20)
     assert kept == (20 if rewinds else 0)
     assert gap(run(backend, 0, TOKENS[kept:25]), expected[kept:25]) < ROUNDING
+    checkpoint = backend.checkpoint(0)
+    assert backend.rewind_limit(2) == (0 if rewinds else 50)
+    for _ in range(2):  # Going on from a checkpoint must not change it.
+        backend.restore(2, 25, checkpoint)
+        assert gap(run(backend, 2, TOKENS[25:40]), expected[25:40]) < ROUNDING
 
 
 @pytest.mark.parametrize(

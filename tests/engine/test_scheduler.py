@@ -25,7 +25,7 @@ class Harness:
 
     def __init__(self, slots=2, batch_size=512, chunk=64, speculative_decoding=False):
         tiers = CacheTiers(EngineSettings(state_ram=0), None)
-        pool = Slots(ScriptedBackend(model=None, slots=slots), tiers, can_rewind=True)
+        pool = Slots(ScriptedBackend(model=None, slots=slots), tiers)
         self.scheduler = Scheduler(
             pool, batch_size, chunk, speculative_decoding=speculative_decoding
         )

@@ -73,7 +73,8 @@ def test_a_full_batch_drafts_nothing(start, jobs, drafts):
 def test_a_model_that_cannot_rewind_drafts_nothing(start):
     engine = start(backend := ScriptedBackend(quoting, can_rewind=False), draft=True)
     result(submit(engine, PROMPT, max_length=60))
-    assert len(backend.steps) == 60
+    assert sum(chunk.outputs for chunks, _ in backend.steps for chunk in chunks) == 60
+    assert backend.computed == len(PROMPT) + 59
 
 
 def test_drafting_ends_when_the_model_stops_rewinding(start):
@@ -81,3 +82,10 @@ def test_drafting_ends_when_the_model_stops_rewinding(start):
     backend.can_rewind = False
     end = result(submit(engine, PROMPT, temperature=1, top_p=1, seed=0, max_length=300))
     assert end.tokens == 300 and backend.computed < 2 * (len(PROMPT) + 300)
+
+
+def test_a_sliding_window_keeps_drafting(start):
+    plain = result(submit(start(ScriptedBackend(mostly_quoting)), PROMPT, max_length=200))
+    engine = start(ScriptedBackend(mostly_quoting, sliding_window=16), draft=True, state_disk=0)
+    end = result(submit(engine, PROMPT, max_length=200))
+    assert end.text == plain.text and end.accepted > 0

@@ -1,5 +1,6 @@
 """Driving an engine on a scripted back end."""
 
+import random
 import threading
 
 from sessions.engine.base import CacheOwner, Delta, Finished, Request
@@ -10,11 +11,26 @@ from tests.support.scripted import hashing
 NOBODY = CacheOwner()
 
 
-def submit(engine, prompt=b"?", cancellation=None, source=NOBODY, continuation=False, **fields):
+def submit(
+    engine,
+    prompt=b"?",
+    cancellation=None,
+    source=NOBODY,
+    continuation=False,
+    checkpoints=(),
+    **fields,
+):
     params = DEFAULT_PARAMS.replace(**{"temperature": 0, "stream": True, "max_length": 20} | fields)
     cancellation = cancellation or Cancellation()
     return engine.submit(
-        Request(list(prompt), params, source, cancellation, is_continuation=continuation)
+        Request(
+            list(prompt),
+            params,
+            source,
+            cancellation,
+            is_continuation=continuation,
+            checkpoints=checkpoints,
+        )
     )
 
 
@@ -45,3 +61,18 @@ def together(backend, *submissions):
     streams = [submission() for submission in submissions]
     queued.set()
     return streams
+
+
+def text(name, length=300):
+    return bytes(random.Random(name).choices(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ", k=length))
+
+
+def computed(engine, prompt, name=None, owner="", **fields):
+    """Answer, check the answer, and say how many tokens the back end had to compute for it."""
+    backend = engine._backend
+    backend.steps.clear()
+    end = result(submit(engine, prompt, source=CacheOwner(owner, name), max_length=1, **fields))
+    assert end.text == cold(prompt, 1, fields.get("lora", ""))
+    assert backend.computed == len(prompt) - end.cached_tokens
+    assert not backend.wrong_checkpoints
+    return backend.computed

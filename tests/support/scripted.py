@@ -55,6 +55,10 @@ def hashing(tokens, adapter):
     return ord("a") + int(digest(tokens, adapter), 16) % 26
 
 
+def _checkpoint_of(cells):
+    return digest(cells).encode().ljust(10_000)
+
+
 class ScriptedBackend:
     """`model(tokens, adapter)` gives the next token, or logits as {token: logit}, or raises."""
 
@@ -70,16 +74,22 @@ class ScriptedBackend:
         batch_size=512,
         adapters=(),
         can_rewind=True,
+        sliding_window=0,
     ):
         self.model, self.tokenizer = model, tokenizer or ByteTokenizer()
         self.slots, self.context, self.batch_size = slots, context, batch_size
         self.adapters = frozenset(adapters)
         self.steps = []
+        self.wrong_checkpoints = 0
+        """A real back end could not notice these, and would compute wrong logits."""
         self.threads = set()
         self.can_rewind = can_rewind
+        self.sliding_window = sliding_window
         self.weights = "the same in every run"
         self.before_step = lambda chunks: None
         self._cells = [[] for _ in range(slots)]
+        self._oldest = [0] * slots
+        """The first position that each slot's sliding window still holds."""
 
     @property
     def computed(self):
@@ -96,8 +106,27 @@ class ScriptedBackend:
     def rewind(self, slot, keep):
         cells = self._cells[slot]
         if keep < len(cells):
-            del cells[keep if self.can_rewind else 0 :]
+            del cells[keep if keep >= self.rewind_limit(slot) else 0 :]
+        if not cells:
+            self._oldest[slot] = 0
         return len(cells)
+
+    def rewind_limit(self, slot):
+        if not self.can_rewind:
+            return len(self._cells[slot])
+        return self._oldest[slot] + self.sliding_window - 1 if self._oldest[slot] else 0
+
+    def checkpoint(self, slot):
+        """Ten kilobytes, which depend on all of the slot's tokens."""
+        return memoryview(_checkpoint_of(self._cells[slot]))
+
+    def restore(self, slot, length, checkpoint):
+        cells = self._cells[slot]
+        if length > len(cells) or checkpoint != _checkpoint_of(cells[:length]):
+            self.wrong_checkpoints += 1
+            raise ValueError("a checkpoint of other tokens")
+        del cells[length:]
+        self._slide(slot)
 
     def save(self, slot):
         """A kilobyte for each token."""
@@ -109,6 +138,7 @@ class ScriptedBackend:
         if marker != -1:
             raise ValueError("not a KV cache")
         self._cells[slot] = cells
+        self._slide(slot)
 
     def fingerprint(self, adapter=BASE_MODEL):
         return digest(self.weights, adapter)
@@ -116,7 +146,12 @@ class ScriptedBackend:
     def close(self):
         pass
 
+    def _slide(self, slot):
+        if self.sliding_window:
+            self._oldest[slot] = max(len(self._cells[slot]) - self.sliding_window, 0)
+
     def _extend(self, chunk, adapter):
+        self._slide(chunk.slot)
         cells = self._cells[chunk.slot]
         mark = (1 + sorted(self.adapters).index(adapter)) << 20 if adapter else 0
         assert not cells or cells[-1] >> 20 == mark >> 20, "a KV cache from another adapter"

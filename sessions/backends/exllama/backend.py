@@ -64,6 +64,7 @@ class ExLlamaBackend:
     """A `Backend` for EXL2, GPTQ and FP16 checkpoints on NVIDIA GPUs."""
 
     kind = "exllama"
+    sliding_window = 0
 
     def __init__(self, folder: Path, adapters: Mapping[str, Path], settings: ModelSettings) -> None:
         cache_class = "ExLlamaV2Cache" + choose_cache(settings, _CACHES, "ExLlamaV2")
@@ -108,6 +109,15 @@ class ExLlamaBackend:
     def rewind(self, slot: int, keep: int) -> int:
         self._lengths[slot] = min(self._lengths[slot], keep)
         return self._lengths[slot]
+
+    def rewind_limit(self, slot: int) -> int:
+        return 0
+
+    def checkpoint(self, slot: int) -> memoryview:
+        return memoryview(b"")  # Every token's keys are kept, so `rewind` needs no help.
+
+    def restore(self, slot: int, length: int, checkpoint: memoryview) -> None:
+        self.rewind(slot, length)
 
     def save(self, slot: int) -> memoryview:
         length = self._lengths[slot]

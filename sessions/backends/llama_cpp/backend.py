@@ -23,6 +23,8 @@ from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from sessions.tokenizer import Tokenizer
 
+_WHOLE_STATE = 0  # No llama_state_seq_flags.
+
 
 class LlamaBackend:
     """A `Backend` for GGUF files. Each slot is one llama.cpp sequence."""
@@ -63,7 +65,7 @@ class LlamaBackend:
         self._batch = llama.llama_batch_init(self.batch_size, 0, 1)
         self._lengths = [0] * self.slots
         self._adapter = BASE_MODEL
-        self._sliding_window = llama.llama_model_n_swa(model)
+        self.sliding_window: int = llama.llama_model_n_swa(model)
 
         layout = (params.flash_attn_type, params.kv_unified, settings.cache_type, self.slots)
         rope = (params.rope_freq_base, params.rope_freq_scale, self.context)
@@ -104,25 +106,39 @@ class LlamaBackend:
     def rewind(self, slot: int, keep: int) -> int:
         if 0 < self._lengths[slot] <= keep:
             return self._lengths[slot]
-        if not (keep and self._truncate(slot, keep)):
+        can_truncate = 0 < keep < self._lengths[slot] and keep >= self.rewind_limit(slot)
+        if not (can_truncate and llama.llama_memory_seq_rm(self._memory, slot, keep, -1)):
             llama.llama_memory_seq_rm(self._memory, slot, -1, -1)
             keep = 0
         self._lengths[slot] = keep
         return keep
 
+    def rewind_limit(self, slot: int) -> int:
+        # This is the oldest position that all layers hold. For recurrent state, it is the newest.
+        oldest = llama.llama_memory_seq_pos_min(self._memory, slot)
+        if oldest <= 0:
+            return 0
+        if not self.sliding_window:
+            return self._lengths[slot]
+        return min(oldest + self.sliding_window - 1, self._lengths[slot])
+
+    def checkpoint(self, slot: int) -> memoryview:
+        return self._get_state(slot, llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
+
+    def restore(self, slot: int, length: int, checkpoint: memoryview) -> None:
+        self._set_state(slot, checkpoint, llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
+        # Only the full-attention layers still have later tokens to remove.
+        is_truncated = llama.llama_memory_seq_rm(self._memory, slot, length, -1)
+        if not is_truncated or llama.llama_memory_seq_pos_max(self._memory, slot) != length - 1:
+            raise ValueError("the checkpoint is for another position")
+        self._lengths[slot] = length
+
     def save(self, slot: int) -> memoryview:
-        state = np.empty(llama.llama_state_seq_get_size(self._context, slot), np.uint8)
-        size = llama.llama_state_seq_get_data(self._context, _pointer(state), state.size, slot)
-        if not size:
-            raise RuntimeError(f"llama.cpp could not save a slot: {library.failure_reason()}")
-        return state[:size].data
+        return self._get_state(slot, _WHOLE_STATE)
 
     def load(self, slot: int, state: memoryview) -> None:
         self.rewind(slot, 0)
-        data = np.frombuffer(state, np.uint8)
-        if not llama.llama_state_seq_set_data(self._context, _pointer(data), data.size, slot):
-            self.rewind(slot, 0)
-            raise ValueError(f"llama.cpp refused the saved KV cache: {library.failure_reason()}")
+        self._set_state(slot, state, _WHOLE_STATE)
         self._lengths[slot] = llama.llama_memory_seq_pos_max(self._memory, slot) + 1
 
     def fingerprint(self, adapter: str = BASE_MODEL) -> str:
@@ -142,17 +158,20 @@ class LlamaBackend:
         buffer: Any = (ctypes.c_float * (rows * shape[1])).from_address(address)
         return np.ndarray(shape, np.float32, buffer)
 
-    def _truncate(self, slot: int, keep: int) -> bool:
-        """Drop the tokens after `keep`, and return whether that was possible.
+    def _get_state(self, slot: int, flags: Any) -> memoryview:
+        context = self._context
+        state = np.empty(llama.llama_state_seq_get_size_ext(context, slot, flags), np.uint8)
+        size = llama.llama_state_seq_get_data_ext(context, _pointer(state), state.size, slot, flags)
+        if not size:
+            raise RuntimeError(f"llama.cpp could not save a slot: {library.failure_reason()}")
+        return state[:size].data
 
-        It is not for a recurrent model, or if a sliding window has evicted tokens that are needed
-        again.
-        """
-        oldest = llama.llama_memory_seq_pos_min(self._memory, slot)
-        needed = max(0, keep + 1 - self._sliding_window) if self._sliding_window else oldest
-        if not 0 <= oldest <= needed:
-            return False
-        return bool(llama.llama_memory_seq_rm(self._memory, slot, keep, -1))
+    def _set_state(self, slot: int, state: memoryview, flags: Any) -> None:
+        data = np.frombuffer(state, np.uint8)
+        pointer = _pointer(data)
+        if not llama.llama_state_seq_set_data_ext(self._context, pointer, data.size, slot, flags):
+            self.rewind(slot, 0)
+            raise ValueError(f"llama.cpp refused the saved KV cache: {library.failure_reason()}")
 
     def _open_adapter(self, path: Path) -> Any:
         adapter = llama.llama_adapter_lora_init(self._model, os.fsencode(path))

@@ -73,6 +73,7 @@ def for_context(
     params.kv_unified = settings.flash_attention != "off"
     params.type_k = params.type_v = choose_cache(settings, _CACHE_TYPES, "llama.cpp")
     params.offload_kqv = settings.kv_offload
+    params.swa_full = False  # Sliding-window layers keep only their window. Checkpoints go back.
     params.no_perf = True
 
     params.rope_freq_base = settings.rope_base

@@ -53,6 +53,7 @@ class TransformersBackend:
             if not is_out_of_memory(error):
                 raise
             raise too_little_memory(settings, "use --quantize nf4") from None
+        self.sliding_window: int = self._runner.sliding_window
         runtime = (transformers.__version__, str(torch.__version__), type(self._runner).__name__)
         rope = (settings.scale, settings.ntk_scale, settings.rope_base)
         facts = (runtime, folder_stamps(folder), device, str(model.dtype), quantize, rope)
@@ -70,6 +71,17 @@ class TransformersBackend:
 
     def rewind(self, slot: int, keep: int) -> int:
         return self._runner.rewind(slot, keep)
+
+    def rewind_limit(self, slot: int) -> int:
+        return self._runner.rewind_limit(slot)
+
+    def checkpoint(self, slot: int) -> memoryview:
+        with torch.inference_mode():
+            return self._runner.checkpoint(slot)
+
+    def restore(self, slot: int, length: int, checkpoint: memoryview) -> None:
+        with torch.inference_mode():
+            self._runner.restore(slot, length, checkpoint)
 
     def save(self, slot: int) -> memoryview:
         with torch.inference_mode():

@@ -25,6 +25,8 @@ _UNHANDLED_INPUTS = ("s_aux", "position_bias", "alibi", "indices")
 class PackedSlots:
     """Holds the KV cache of all slots, and runs their chunks as one packed sequence."""
 
+    sliding_window = 0  # A window limits attention here, but no keys are dropped.
+
     def __init__(self, model: Any, slots: int, context: int) -> None:
         self._model = model
         self._context = context
@@ -91,6 +93,15 @@ class PackedSlots:
     def rewind(self, slot: int, keep: int) -> int:
         self._lengths[slot] = min(self._lengths[slot], keep)
         return self._lengths[slot]
+
+    def rewind_limit(self, slot: int) -> int:
+        return 0
+
+    def checkpoint(self, slot: int) -> memoryview:
+        return memoryview(b"")  # Every token's keys are kept, so `rewind` needs no help.
+
+    def restore(self, slot: int, length: int, checkpoint: memoryview) -> None:
+        self.rewind(slot, length)
 
     def save(self, slot: int) -> memoryview:
         return pack(self._views(slot, self._lengths[slot]))

@@ -3,20 +3,27 @@
 import copy
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+)
 
 from sessions.backends.base import Chunk
 from sessions.backends.torch_support import is_out_of_memory, pack, unpack
 from sessions.backends.transformers.probe import Probe
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
+
+_Leaf = tuple[str, Any, Any]
+"""The path of a tensor or counter in a cache, its container, and its key in that container."""
 
 
 @dataclass
@@ -44,6 +51,10 @@ class SeparateSlots:
             self._slots[0] = _Slot()
         self._cache_template = self._slots[0].cache
         """A cache object that `load` copies and fills with saved tensors."""
+        layers = getattr(self._cache_template, "layers", [])
+        windows = [each.sliding_window for each in layers if getattr(each, "is_sliding", False)]
+        self.sliding_window: int = min(windows) - 1 if windows else 0
+        """Transformers keeps the keys of one token fewer than the window."""
         self._slots[0] = _Slot()
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
@@ -54,7 +65,7 @@ class SeparateSlots:
         entry = self._slots[slot]
         if keep and keep >= len(entry.tokens):
             return len(entry.tokens)
-        if keep and (entry.cache is None or _can_crop(entry.cache, len(entry.tokens))):
+        if keep and not self.rewind_limit(slot):
             if entry.cache is not None:
                 entry.cache.crop(keep - len(entry.tokens))
             del entry.tokens[keep:]
@@ -62,26 +73,35 @@ class SeparateSlots:
         self._slots[slot] = _Slot()
         return 0
 
+    def rewind_limit(self, slot: int) -> int:
+        entry = self._slots[slot]
+        length = len(entry.tokens)
+        return 0 if entry.cache is None or _can_crop(entry.cache, length) else length
+
+    def checkpoint(self, slot: int) -> memoryview:
+        return pack(_tensors(_checkpoint_leaves(self._slots[slot].cache)))
+
+    def restore(self, slot: int, length: int, checkpoint: memoryview) -> None:
+        entry = self._slots[slot]
+        _assign(_checkpoint_leaves(entry.cache), unpack(checkpoint))
+        for layer in _full_attention_layers(entry.cache):
+            layer.keys = layer.keys[..., :length, :]
+            layer.values = layer.values[..., :length, :]
+        del entry.tokens[length:]
+
     def save(self, slot: int) -> memoryview:
         entry = self._slots[slot]
-        tensors = {
-            path: torch.as_tensor(container[key]) for path, container, key in _leaves(entry.cache)
-        }
-        return pack(tensors | {"tokens": torch.tensor(entry.tokens)})
+        return pack(_tensors(_leaves(entry.cache)) | {"tokens": torch.tensor(entry.tokens)})
 
     def load(self, slot: int, state: memoryview) -> None:
         self._slots[slot] = _Slot()
         saved = unpack(state)
-        cache = copy.deepcopy(self._cache_template)
-        leaves = list(_leaves(cache))
-        if saved.keys() != {"tokens", *(path for path, _, _ in leaves)}:
+        if "tokens" not in saved:
             raise ValueError("the saved KV cache has another layout")
-        for path, container, key in leaves:
-            old = container[key]
-            container[key] = (
-                saved[path].to(old.device) if isinstance(old, Tensor) else saved[path].item()
-            )
-        self._slots[slot] = _Slot(saved["tokens"].tolist(), cache)
+        tokens = saved.pop("tokens").tolist()
+        cache = copy.deepcopy(self._cache_template)
+        _assign(list(_leaves(cache)), saved)
+        self._slots[slot] = _Slot(tokens, cache)
 
     def _extend(self, slot: _Slot, chunk: Chunk) -> Tensor:
         one_by_one = self._token_by_token and slot.cache is not None
@@ -125,8 +145,39 @@ def _can_crop(cache: Any, length: int) -> bool:
     )
 
 
-def _leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Yield (path, container, key) for each tensor and counter in a cache of any class."""
+def _full_attention_layers(cache: Any) -> list[Any]:
+    """The layers whose `keys` and `values` have one row for every token."""
+    kinds = (DynamicLayer, LinearAttentionAndFullAttentionLayer)
+    layers = getattr(cache, "layers", [])
+    return [layer for layer in layers if type(layer) in kinds and layer.keys is not None]
+
+
+def _checkpoint_leaves(cache: Any) -> list[_Leaf]:
+    """All but the full-attention keys and values, which can be truncated instead."""
+    truncatable = {id(vars(layer)) for layer in _full_attention_layers(cache)}
+    return [
+        (path, container, key)
+        for path, container, key in _leaves(cache)
+        if not (id(container) in truncatable and key in ("keys", "values"))
+    ]
+
+
+def _tensors(leaves: Iterable[_Leaf]) -> dict[str, Tensor]:
+    return {path: torch.as_tensor(container[key]) for path, container, key in leaves}
+
+
+def _assign(leaves: list[_Leaf], saved: dict[str, Tensor]) -> None:
+    if saved.keys() != {path for path, _, _ in leaves}:
+        raise ValueError("the saved KV cache has another layout")
+    for path, container, key in leaves:
+        old = container[key]
+        container[key] = (
+            saved[path].to(old.device) if isinstance(old, Tensor) else saved[path].item()
+        )
+
+
+def _leaves(node: Any, path: str = "") -> Iterator[_Leaf]:
+    """Yield each tensor and counter in a cache of any class."""
     container = node if isinstance(node, list | dict) else getattr(node, "__dict__", {})
     for key, value in list(
         enumerate(container) if isinstance(container, list) else container.items()

@@ -9,13 +9,14 @@ from typing import Literal, NamedTuple
 
 from sessions.conversation.prompt.affix_template import AffixTemplate, prompt_text
 from sessions.conversation.prompt.context_window import ContextBudget, Prompt, window_key
+from sessions.conversation.prompt.divergence import Divergence, common_prefix
 from sessions.conversation.prompt.jinja_template import JinjaTemplate
 from sessions.conversation.prompt.reply_start import ReplyPrefix, ReplyStart, start_reply
 from sessions.conversation.prompt.think_syntax import THINK, ThinkSyntax, find_think_syntax
 from sessions.conversation.records import Affixes, Conversation, Format, Json, Message, Window
 from sessions.conversation.store.history import History, leading_system
 from sessions.conversation.tools.syntax import CallSyntax, ToolOptions
-from sessions.engine.base import ModelInfo
+from sessions.engine.base import ModelInfo, Prefix
 from sessions.errors import InvalidRequest
 from sessions.hashing import digest
 from sessions.sampling_params import SamplingParams
@@ -57,6 +58,8 @@ class ChatPrompt:
     prefix: ReplyPrefix
     start: ReplyStart
     """The part of the reply that `prompt` already ends with."""
+    checkpoints: Sequence[int] = ()
+    """See `Request.checkpoints`."""
 
     def with_stops(self, params: SamplingParams) -> SamplingParams:
         if params.constraint:  # The template's stop strings must not cut a constrained text short.
@@ -80,6 +83,7 @@ class PromptBuilder:
     def __init__(self, model: ModelInfo) -> None:
         self._tokenizer = tokenizer = model.tokenizer
         self._context = model.context
+        self._needs_checkpoints = model.needs_checkpoints
         self._model_key = digest(tokenizer.chat_template, len(tokenizer), model.context)
         self.think_syntax = find_think_syntax(tokenizer)
         self.chat_template = None
@@ -115,7 +119,8 @@ class PromptBuilder:
             messages, prompt = budget.move_window(stored, pending, build, bare)
             window = replace(fresh, start=messages[0].position if messages else None)
         dropped = conversation.message_count - len(history.system) - len(messages) + len(pending)
-        return self._chat_prompt(prompt, frame, window, dropped, tool_options)
+        chat = self._chat_prompt(prompt, frame, window, dropped, tool_options)
+        return self._with_checkpoints(chat, frame, messages, query.context)
 
     def for_messages(
         self,
@@ -149,7 +154,8 @@ class PromptBuilder:
             rest, prompt = budget.move_window(rest, [], build, bare)
             window = replace(window, start=rest[0].position if rest else None)
         dropped = len(messages) - len(system) - len(rest)
-        return self._chat_prompt(self._checked(prompt), frame, window, dropped, tool_options)
+        chat = self._chat_prompt(self._checked(prompt), frame, window, dropped, tool_options)
+        return self._with_checkpoints(chat, frame, rest, "")
 
     def for_text(self, text: str, *, add_bos: bool, encode_special: bool = True) -> Prompt:
         """A raw prompt. Without `encode_special`, special tokens in it stay plain text."""
@@ -170,7 +176,7 @@ class PromptBuilder:
         """A chat prompt followed by the start of its reply."""
         return self._encode(prompt.escaped_text + escaped_text, self._tokenizer.wants_bos)
 
-    def next_prefixes(self, history: History, params: SamplingParams) -> list[Sequence[int]]:
+    def next_prefixes(self, history: History, params: SamplingParams) -> list[Prefix]:
         """The tokens that the next prompt will start with, whatever its query.
 
         If the context is nearly full, the start of the next context window follows.
@@ -183,11 +189,14 @@ class PromptBuilder:
         def build(date: str, query: str, messages: list[Message]) -> Prompt:
             return self._build(frame, date, [Message("user", query)], "", messages)
 
-        def before_query(date: str, messages: list[Message]) -> Sequence[int]:
+        def before_query(date: str, messages: list[Message]) -> Prefix:
             """The common prefix of the prompts for two different queries."""
             one, other = (build(date, query, messages).tokens for query in "AZ")
-            pairs = enumerate(zip(one, other, strict=False))
-            return one[: next((at for at, (a, b) in pairs if a != b), 0)]
+            tokens = one[: common_prefix(one, other)] if one != other else ()
+            if not self._needs_checkpoints:
+                return Prefix(tokens, params.lora)
+            checkpoints = self._divergence(frame, date).in_prefix(tokens, messages)
+            return Prefix(tokens, params.lora, checkpoints=checkpoints)
 
         read = partial(history.newest, window.start)
         stored, prompt = budget.read_window(read, partial(build, window.date, "A"))
@@ -196,7 +205,22 @@ class PromptBuilder:
             start = budget.next_start(stored, partial(build, fresh.date, ""))
             if start is not None or not prefixes:
                 prefixes.append(before_query(fresh.date, [] if start is None else stored[start:]))
-        return [prefix for prefix in prefixes if 0 < len(prefix) < self._context]
+        usable = [prefix for prefix in prefixes if 0 < len(prefix.tokens) < self._context]
+        return [prefix._replace(later=number > 0) for number, prefix in enumerate(usable)]
+
+    def _with_checkpoints(
+        self, chat: ChatPrompt, frame: _Frame, messages: list[Message], context: str
+    ) -> ChatPrompt:
+        if not self._needs_checkpoints:
+            return chat
+        build = partial(self._build, frame, chat.window.date, [], context)
+        divergence = self._divergence(frame, chat.window.date)
+        positions = divergence.in_prompt(chat.prompt.tokens, messages, build)
+        return replace(chat, checkpoints=positions)
+
+    def _divergence(self, frame: _Frame, date: str) -> Divergence:
+        build = partial(self._build, frame._replace(prefix=NO_PREFIX), date, [], "")
+        return Divergence(build, self._tokenizer.control)
 
     def _checked(self, prompt: Prompt) -> Prompt:
         if prompt.size >= self._context:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from sessions.engine.kv_cache import file_format
 from sessions.engine.kv_cache.key import CacheKey
-from sessions.engine.kv_cache.prefix_index import CacheEntry, PrefixIndex
+from sessions.engine.kv_cache.prefix_index import CacheEntry, PrefixIndex, Snapshot
 from sessions.hashing import digest
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class DiskTier:
                 self._remove(missing[0])
             return self._index.nearest(key) + self._queued
 
-    def read(self, entry: CacheEntry) -> memoryview | None:
+    def read(self, entry: CacheEntry) -> Snapshot | None:
         """The entry's data. If its file is damaged, drops the entry and returns None."""
         with self._lock:
             data = entry.data
@@ -186,7 +186,8 @@ class DiskTier:
 
 def _disk_entry(entry: CacheEntry) -> CacheEntry:
     """The disk tier's own copy of an entry, with the size of its file."""
-    size = file_format.file_size(entry.key, entry.size)
+    assert entry.data is not None
+    size = file_format.file_size(entry.key, entry.data)
     return replace(entry, size=size, conversations=set(entry.conversations))
 
 
@@ -202,4 +203,5 @@ def _read_entry(path: Path) -> CacheEntry:
         raise ValueError("not a finished KV cache file")
     conversation = path.stem.partition("-")[2]
     last_used = min(stat.st_mtime, time.time())
-    return CacheEntry(file_format.read_key(path), stat.st_size, {conversation}, last_used)
+    key, checkpoints = file_format.read_key(path)
+    return CacheEntry(key, stat.st_size, {conversation}, last_used, checkpoints=checkpoints)

@@ -1,66 +1,108 @@
-"""The format of a KV cache file: a header, the cache key in UTF-32, then the back end's data."""
+"""The format of a KV cache file: a header, the cache key in UTF-32, then the back end's data.
 
-import os
+A file with checkpoints has another magic. Its data is a table of the checkpoints, the back end's KV
+cache, and then each checkpoint.
+"""
+
 import struct
 import zlib
+from collections.abc import Iterable
+from io import BufferedReader
 from pathlib import Path
 
 import numpy as np
 
 from sessions.engine.kv_cache.key import CacheKey
+from sessions.engine.kv_cache.prefix_index import Snapshot
 
 READ_ERRORS = (OSError, ValueError, struct.error)
 """What reading a missing, damaged or foreign file raises."""
 
 _MAGIC = b"sessions-state-1"
+_MAGIC_WITH_CHECKPOINTS = b"sessions-state-2"
 _HEADER = struct.Struct("<16sQQI")  # The magic, the key's size, the data's size, a CRC of both.
+_COUNT = struct.Struct("<B")
+_ROW = struct.Struct("<QQ")  # A checkpoint's position and size.
 _NAMESPACE_LENGTH = 32
 
 
-def file_size(key: CacheKey, data_bytes: int) -> int:
-    return _HEADER.size + len(_encode(key)) + data_bytes
+def file_size(key: CacheKey, snapshot: Snapshot) -> int:
+    return _HEADER.size + len(_encode(key)) + len(_table(snapshot)) + snapshot.size
 
 
-def write(path: Path, key: CacheKey, data: memoryview) -> None:
+def write(path: Path, key: CacheKey, snapshot: Snapshot) -> None:
     """There is no fsync: the checksum reveals a file that a power cut left incomplete."""
     encoded_key = _encode(key)
-    header = _HEADER.pack(_MAGIC, len(encoded_key), data.nbytes, _checksum(encoded_key, data))
+    magic = _MAGIC_WITH_CHECKPOINTS if snapshot.checkpoints else _MAGIC
+    data_bytes = len(_table(snapshot)) + snapshot.size
+    parts = _parts(key, snapshot)
+    header = _HEADER.pack(magic, len(encoded_key), data_bytes, _checksum(parts))
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.touch(mode=0o600)
     with path.open("wb") as file:
-        file.writelines([header, encoded_key, data])
+        file.writelines([header, *parts])
 
 
-def read_key(path: Path) -> CacheKey:
+def read_key(path: Path) -> tuple[CacheKey, list[int]]:
+    """The file's key, and the positions of its checkpoints."""
     with path.open("rb") as file:
         magic, key_bytes, data_bytes, _ = _HEADER.unpack(file.read(_HEADER.size))
-        if magic != _MAGIC or path.stat().st_size != _HEADER.size + key_bytes + data_bytes:
+        if path.stat().st_size != _HEADER.size + key_bytes + data_bytes:
             raise ValueError("not a KV cache file")
         text = file.read(key_bytes).decode("utf-32-le", "surrogatepass")
-    return CacheKey(text[:_NAMESPACE_LENGTH], text[_NAMESPACE_LENGTH:])
+        positions = list(_read_table(file, magic))
+    return CacheKey(text[:_NAMESPACE_LENGTH], text[_NAMESPACE_LENGTH:]), positions
 
 
-def read_data(path: Path, key: CacheKey, size: int) -> memoryview:
+def read_data(path: Path, key: CacheKey, size: int) -> Snapshot:
     """The data of a file that should have this `key` and `size`. Verifies the checksum."""
-    encoded_key = _encode(key)
-    start = _HEADER.size + len(encoded_key)
-    data = np.empty(size - start, np.uint8).data  # Unlike a bytearray, this is not zeroed first.
-    done = 0
-    with path.open("rb", buffering=0) as file:
-        *_, checksum = _HEADER.unpack(file.read(_HEADER.size))
-        while done < data.nbytes:
-            count = os.preadv(file.fileno(), [data[done:]], start + done)
-            if count == 0:
-                raise ValueError("the file is truncated")
-            done += count
-    if _checksum(encoded_key, data) != checksum:
+    with path.open("rb") as file:
+        magic, *_, checksum = _HEADER.unpack(file.read(_HEADER.size))
+        file.seek(_HEADER.size + len(_encode(key)))
+        sizes = _read_table(file, magic)
+        # Each part gets its own buffer, so that a checkpoint does not keep the rest in memory.
+        state = _read_exactly(file, size - file.tell() - sum(sizes.values()))
+        snapshot = Snapshot(state, {at: _read_exactly(file, each) for at, each in sizes.items()})
+    if _checksum(_parts(key, snapshot)) != checksum:
         raise ValueError("the file has changed")
+    return snapshot
+
+
+def _read_table(file: BufferedReader, magic: bytes) -> dict[int, int]:
+    """The size of each checkpoint, by position."""
+    if magic == _MAGIC:
+        return {}
+    if magic != _MAGIC_WITH_CHECKPOINTS:
+        raise ValueError("not a KV cache file")
+    [count] = _COUNT.unpack(file.read(_COUNT.size))
+    return dict(_ROW.iter_unpack(file.read(count * _ROW.size)))
+
+
+def _read_exactly(file: BufferedReader, size: int) -> memoryview:
+    if size < 0:
+        raise ValueError("the table of checkpoints is damaged")
+    data = np.empty(size, np.uint8).data  # Unlike a bytearray, this is not zeroed first.
+    if file.readinto(data) != size:
+        raise ValueError("the file is truncated")
     return data
+
+
+def _parts(key: CacheKey, snapshot: Snapshot) -> list[bytes | memoryview]:
+    """All that follows the header."""
+    return [_encode(key), _table(snapshot), snapshot.state, *snapshot.checkpoints.values()]
+
+
+def _table(snapshot: Snapshot) -> bytes:
+    rows = [_ROW.pack(position, state.nbytes) for position, state in snapshot.checkpoints.items()]
+    return _COUNT.pack(len(rows)) + b"".join(rows) if rows else b""
 
 
 def _encode(key: CacheKey) -> bytes:
     return (key.namespace + key.packed).encode("utf-32-le", "surrogatepass")
 
 
-def _checksum(encoded_key: bytes, data: memoryview) -> int:
-    return zlib.crc32(data, zlib.crc32(encoded_key))
+def _checksum(parts: Iterable[bytes | memoryview]) -> int:
+    checksum = 0
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return checksum

@@ -9,7 +9,8 @@ from typing import Generic, NamedTuple, TypeVar
 from sessions.backends.base import Backend, Chunk
 from sessions.engine.base import CacheOwner, Prefix, PrefixHint
 from sessions.engine.kv_cache.key import CacheKey
-from sessions.engine.kv_cache.slots import Slot, Slots
+from sessions.engine.kv_cache.slot import Slot
+from sessions.engine.kv_cache.slots import Slots
 
 log = logging.getLogger(__name__)
 
@@ -120,19 +121,19 @@ class Prefetcher(HintQueue[PrefixHint | list[Prefix]]):
     def _prefill_chunk(self, cache_owner: CacheOwner, prefix: Prefix, max_tokens: int) -> bool:
         """Returns whether nothing more can be done for this prefix."""
         # Choosing a slot anew at every step could undo the previous step, and so never end.
-        slot = self._slot_in_progress(prefix) or self._slots.slot_for_prefetch(
-            prefix.tokens, prefix.adapter, cache_owner, keep_current=prefix.later
-        )
+        slot = self._slot_in_progress(prefix) or self._slots.slot_for_prefetch(prefix, cache_owner)
         if slot is None or len(slot.tokens) == len(prefix.tokens):
             return True
         start = len(slot.tokens)
-        chunk = Chunk(slot.index, prefix.tokens[start : start + max_tokens], outputs=0)
+        end = slot.checkpoints.chunk_end(start, start + max_tokens)
+        chunk = Chunk(slot.index, prefix.tokens[start:end], outputs=0)
         try:
             self._backend.forward([chunk], prefix.adapter)
         except Exception:
             self._slots.truncate(slot, 0)
             raise
         slot.tokens += chunk.tokens
+        self._slots.checkpoint_if_due(slot)
         self._slots.schedule_save(slot)
         self._progress = _Progress(prefix, slot, slot.key)
         return len(slot.tokens) == len(prefix.tokens)

@@ -1,10 +1,12 @@
 """An index of saved KV caches, for longest-prefix lookup and LRU eviction."""
 
-from bisect import bisect_left, insort
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple, TypeVar
 
+from sessions.engine.kv_cache.checkpoints import States
 from sessions.engine.kv_cache.key import CacheKey
 
 # An entry's last tokens, such as a stop string, may be missing from the next turn's prompt.
@@ -19,6 +21,18 @@ def add_conversation(conversations: set[str], conversation: str) -> None:
         conversations.add(conversation)
 
 
+class Snapshot(NamedTuple):
+    """The data of a KV cache that was copied out of a slot."""
+
+    state: memoryview
+    """As the back end serialised it."""
+    checkpoints: States
+
+    @property
+    def size(self) -> int:
+        return self.state.nbytes + sum(each.nbytes for each in self.checkpoints.values())
+
+
 @dataclass(eq=False)
 class CacheEntry:
     """A KV cache that was copied out of a slot, into RAM or a file."""
@@ -31,8 +45,20 @@ class CacheEntry:
     last_used: float = 0.0
     prefetched: bool = False
     """Whether it came from prefetch, and no request has used it yet."""
-    data: memoryview | None = None
-    """The back end's serialised KV cache, or None if that is only on disk."""
+    data: Snapshot | None = None
+    """None if the data is only on disk."""
+    checkpoints: Sequence[int] = ()
+    """The positions of its checkpoints. The first is where the next prompt should diverge."""
+
+
+class _Checkpoint(NamedTuple):
+    """An entry, under the key of the tokens up to one of its checkpoints."""
+
+    key: CacheKey
+    entry: CacheEntry
+
+
+_Keyed = TypeVar("_Keyed", CacheEntry, _Checkpoint)
 
 
 class PrefixIndex:
@@ -42,6 +68,8 @@ class PrefixIndex:
         self.capacity = capacity
         self.size = 0
         self._sorted: list[CacheEntry] = []
+        self._checkpoints: list[_Checkpoint] = []
+        """Also sorted by key."""
         self._entries: set[CacheEntry] = set()
 
     def __iter__(self) -> Iterator[CacheEntry]:
@@ -53,33 +81,33 @@ class PrefixIndex:
 
     def add(self, entry: CacheEntry) -> None:
         insort(self._sorted, entry, key=_KEY)
+        for position in entry.checkpoints:
+            key = CacheKey(entry.key.namespace, entry.key.packed[:position])
+            insort(self._checkpoints, _Checkpoint(key, entry), key=_KEY)
         self._entries.add(entry)
         self.size += entry.size
 
     def remove(self, entry: CacheEntry) -> None:
         self._sorted.remove(entry)
+        if entry.checkpoints:
+            self._checkpoints = [each for each in self._checkpoints if each.entry is not entry]
         self._entries.remove(entry)
         self.size -= entry.size
 
     def nearest(self, key: CacheKey) -> list[CacheEntry]:
-        """Up to three candidates for reuse.
+        """Up to four candidates for reuse.
 
-        They include the entry with the longest common prefix, and the longest entry that is
-        wholly a prefix of `key`. A model that cannot rewind can use only the latter.
+        They include the entry with the longest common prefix. For a model that cannot rewind, they
+        also include the longest entry that is wholly a prefix of `key`, and the entry with the
+        latest checkpoint within `key`.
         """
         position = bisect_left(self._sorted, key, key=_KEY)
-        neighbours = self._sorted[max(position - 1, 0) : position + 1]
-        while position > 0:
-            previous = self._sorted[position - 1]
-            shared = previous.key.common_prefix(key)
-            if shared == 0:
-                break
-            if shared == previous.key.length:
-                return [*neighbours, previous]
-            # Skip the entries that extend the shared part: none of them is a prefix of `key`.
-            first_extension = CacheKey(key.namespace, key.packed[:shared] + "\0")
-            position = bisect_left(self._sorted, first_extension, hi=position - 1, key=_KEY)
-        return neighbours
+        candidates = self._sorted[max(position - 1, 0) : position + 1]
+        if whole := _longest_prefix(self._sorted, key):
+            candidates.append(whole)
+        if checkpoint := _longest_prefix(self._checkpoints, key):
+            candidates.append(checkpoint.entry)
+        return candidates
 
     def superseded_by(self, new: CacheEntry) -> list[CacheEntry]:
         """The entries from earlier turns of the same conversations, which `new` extends."""
@@ -89,7 +117,7 @@ class PrefixIndex:
                 return False
             if new.prefetched and not old.prefetched:
                 return False
-            length = old.key.length
+            length = old.checkpoints[0] if old.checkpoints else old.key.length
             return old.key.common_prefix(new.key) > max(length - _DISPENSABLE_TAIL, length // 2)
 
         return [old for old in self._sorted if is_superseded(old)]
@@ -107,3 +135,19 @@ class PrefixIndex:
             if excess <= 0:
                 return victims
         return None
+
+
+def _longest_prefix(items: list[_Keyed], key: CacheKey) -> _Keyed | None:
+    """Among `items`, which are sorted by key, the longest whose whole key is a prefix of `key`."""
+    position = bisect_right(items, key, key=_KEY)
+    while position > 0:
+        previous = items[position - 1]
+        shared = previous.key.common_prefix(key)
+        if shared == 0:
+            break
+        if shared == previous.key.length:
+            return previous
+        # Skip the items that extend the shared part: none of them is a prefix of `key`.
+        first_extension = CacheKey(key.namespace, key.packed[:shared] + "\0")
+        position = bisect_left(items, first_extension, hi=position - 1, key=_KEY)
+    return None

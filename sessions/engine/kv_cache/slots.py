@@ -1,6 +1,5 @@
 """Prefix caching: choosing a slot for a prompt, and moving KV caches between slots and tiers.
 
-Invariant: a slot's `tokens` are exactly those whose KV cache the back end holds in that slot.
 Reuse only saves time. A correct result never depends on it.
 """
 
@@ -8,12 +7,12 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from sessions.backends.base import Backend
-from sessions.engine.base import CacheOwner
+from sessions.engine.base import CacheOwner, Prefix
 from sessions.engine.kv_cache.key import CacheKey
-from sessions.engine.kv_cache.prefix_index import CacheEntry, add_conversation
+from sessions.engine.kv_cache.prefix_index import CacheEntry, Snapshot, add_conversation
+from sessions.engine.kv_cache.slot import Rewinder, Slot
 from sessions.engine.kv_cache.tiers import MIN_TOKENS_TO_WRITE, CacheTiers
 from sessions.hashing import digest
 
@@ -32,45 +31,27 @@ _PREFETCHED_AGE_SECONDS = 600  # For eviction, a prefetched KV cache counts as t
 _SHUTDOWN_SECONDS = 5
 
 
-@dataclass(eq=False)
-class Slot:
-    """The engine's record of one back-end slot, which holds one sequence's KV cache."""
-
-    index: int
-    tokens: list[int] = field(default_factory=list)
-    namespace: str = ""
-    conversations: set[str] = field(default_factory=set)
-    last_used: float = 0.0
-    prefetched: bool = False
-    save_at: float = math.inf
-    filled_from: str = "slot"
-    """The tier that supplied the current sequence's cached prefix: `slot`, `ram` or `disk`."""
-
-    @property
-    def key(self) -> CacheKey:
-        return CacheKey.of(self.namespace, self.tokens)
-
-
 class Slots:
     """Allocates the back end's slots, and fills each with the longest cached prefix."""
 
-    def __init__(self, backend: Backend, tiers: CacheTiers, *, can_rewind: bool) -> None:
+    def __init__(self, backend: Backend, tiers: CacheTiers, checkpoint_bytes: int = 0) -> None:
+        """`checkpoint_bytes` is 0 for a model that needs no checkpoints."""
         self._backend = backend
         self._tiers = tiers
-        self._can_rewind = can_rewind
         self._all = [Slot(index) for index in range(backend.slots)]
+        self._rewinder = Rewinder(backend, self._all, checkpoint_bytes)
         self.count = backend.slots
         self.free = list(self._all)
         """The slots with no running sequence: empty ones first, then least recently used first."""
 
-    def claim(self, prefix: Sequence[int], adapter: str, cache_owner: CacheOwner) -> Slot:
-        """Take a free slot, filled with as much of `prefix` as is cached anywhere."""
+    def claim(self, prompt: Prefix, max_reused: int, cache_owner: CacheOwner) -> Slot:
+        """Take a free slot, filled with as much of the prompt as is cached anywhere."""
         conversation = cache_owner.user
-        key = self._key(prefix, adapter, cache_owner)
+        key = self._key(prompt.tokens[:max_reused], prompt.adapter, cache_owner)
         self._tiers.mark_used(key, conversation, by_request=True)
-        reusable = {slot: self._reusable(slot.key, key) for slot in self._all}
+        reusable = self._reusable(key)
         slot = self._slot_to_extend(reusable, conversation, may_truncate=True) or self.free[0]
-        self._fill(slot, key, reusable)
+        self._fill_and_plan(slot, key, reusable, prompt, is_whole_prompt=True)
         slot.conversations = {conversation}
         slot.prefetched = False
         self.free.remove(slot)
@@ -84,23 +65,19 @@ class Slots:
         slot.last_used = time.time()
         self.schedule_save(slot)
 
-    def slot_for_prefetch(
-        self, prefix: Sequence[int], adapter: str, cache_owner: CacheOwner, *, keep_current: bool
-    ) -> Slot | None:
-        """A slot to prefill `prefix` in, which stays free. None if it is cached or none is spare.
-
-        With `keep_current`, the conversation's next turn still needs its current KV cache.
-        """
+    def slot_for_prefetch(self, prefix: Prefix, cache_owner: CacheOwner) -> Slot | None:
+        """A slot to prefill `prefix` in, which stays free. None if cached or if none is spare."""
         conversation = cache_owner.user
-        key = self._key(prefix, adapter, cache_owner)
+        keep_current = prefix.later  # The conversation's next turn needs its current KV cache.
+        key = self._key(prefix.tokens, prefix.adapter, cache_owner)
         self._tiers.mark_used(key, conversation, by_request=False)
-        reusable = {slot: self._reusable(slot.key, key) for slot in self._all}
+        reusable = self._reusable(key)
         if holder := next((slot for slot in self._all if reusable[slot] == key.length), None):
             if len(holder.tokens) == key.length:
                 add_conversation(holder.conversations, conversation)
             return None
         in_ram = filter(self._tiers.in_ram, self._tiers.nearest(key))
-        if any(self._reusable(entry.key, key) == key.length for entry in in_ram):
+        if any(self._tiers.reusable(entry, key) == key.length for entry in in_ram):
             return None
         extendable = self._slot_to_extend(reusable, conversation, may_truncate=not keep_current)
         slot: Slot | None
@@ -110,7 +87,7 @@ class Slots:
             slot = self._spare_slot(keep_current)
         if slot is None:
             return None
-        self._fill(slot, key, reusable)
+        self._fill_and_plan(slot, key, reusable, prefix, is_whole_prompt=False)
         if slot is not extendable:
             slot.prefetched = True
             slot.last_used = time.time() - _PREFETCHED_AGE_SECONDS
@@ -121,8 +98,15 @@ class Slots:
         return slot
 
     def truncate(self, slot: Slot, length: int) -> None:
-        """Keep at most `length` tokens. A model that cannot rewind keeps all or none."""
-        del slot.tokens[self._backend.rewind(slot.index, length) :]
+        """Keep at most `length` tokens. A model that cannot rewind goes back to a checkpoint."""
+        self._rewinder.truncate(slot, length)
+
+    def can_rewind(self, slot: Slot) -> bool:
+        """Whether the slot can go back without a checkpoint, as it must after a rejected draft."""
+        return self._backend.rewind_limit(slot.index) < len(slot.tokens)
+
+    def checkpoint_if_due(self, slot: Slot) -> None:
+        self._rewinder.checkpoint_if_due(slot)
 
     def forget(self, conversation: str) -> None:
         """Delete the KV caches that only this conversation used."""
@@ -178,10 +162,20 @@ class Slots:
     def _key(self, tokens: Sequence[int], adapter: str, cache_owner: CacheOwner) -> CacheKey:
         return CacheKey.of(digest(cache_owner.owner, self._backend.fingerprint(adapter)), tokens)
 
-    def _reusable(self, cached: CacheKey, wanted: CacheKey) -> int:
-        """How many cached tokens can be reused. A model that cannot rewind needs all or none."""
-        shared = cached.common_prefix(wanted)
-        return shared if self._can_rewind or shared == cached.length else 0
+    def _reusable(self, key: CacheKey) -> dict[Slot, int]:
+        """How many of the key's tokens each slot can supply."""
+        reachable = self._rewinder.reachable
+        return {slot: reachable(slot, slot.key.common_prefix(key)) for slot in self._all}
+
+    def _reusable_from_copy(self, slot: Slot, key: CacheKey) -> int:
+        """A copy may supply fewer tokens than the slot, as it has none before a sliding window."""
+        copy = CacheEntry(slot.key, 0, checkpoints=list(slot.checkpoints.states))
+        return self._tiers.reusable(copy, key)
+
+    def _longest_shared(self, key: CacheKey) -> int:
+        """How many of the key's tokens are cached anywhere, whether or not they can be reused."""
+        holders: list[Slot | CacheEntry] = [*self._all, *self._tiers.nearest(key)]
+        return max(holder.key.common_prefix(key) for holder in holders)
 
     def _slot_to_extend(
         self, reusable: dict[Slot, int], conversation: str, *, may_truncate: bool
@@ -219,20 +213,43 @@ class Slots:
             self._offload(slot)
         return not self._is_worth_offloading(slot, 0)
 
+    def _fill_and_plan(
+        self,
+        slot: Slot,
+        key: CacheKey,
+        reusable: dict[Slot, int],
+        prompt: Prefix,
+        *,
+        is_whole_prompt: bool,
+    ) -> None:
+        """Fill the slot, and decide where the rest of its prefill takes checkpoints."""
+        if not self._rewinder.takes_checkpoints:
+            self._fill(slot, key, reusable)
+            return
+        shared = self._longest_shared(key)
+        self._fill(slot, key, reusable)
+        start = len(slot.tokens)
+        slot.checkpoints.plan(prompt.checkpoints, start, len(prompt.tokens))
+        if is_whole_prompt:
+            slot.checkpoints.plan_prompt_end(start)
+        slot.checkpoints.plan_divergence(shared, start)
+        self.checkpoint_if_due(slot)
+
     def _fill(self, slot: Slot, key: CacheKey, reusable: dict[Slot, int]) -> None:
         """Put into `slot` the cached prefix of `key` that saves the most time."""
         # A source's gain is the tokens that it spares from prefill, less the cost of the copy.
         gain: dict[Slot | CacheEntry, float] = {slot: reusable[slot]}
         for entry in self._tiers.nearest(key):
             speed = _RAM_LOAD_SPEED if self._tiers.in_ram(entry) else _DISK_LOAD_SPEED
-            gain[entry] = self._reusable(entry.key, key) - entry.key.length / speed
+            gain[entry] = self._tiers.reusable(entry, key) - entry.key.length / speed
         for other in self._all:
             if other is not slot:
-                gain[other] = reusable[other] - len(other.tokens) / _SLOT_COPY_SPEED
+                copied = self._reusable_from_copy(other, key) if reusable[other] else 0
+                gain[other] = copied - len(other.tokens) / _SLOT_COPY_SPEED
         if self._is_worth_offloading(slot, reusable[slot]):
             self._offload(slot)
         slot.filled_from = "slot"
-        # A KV cache that was saved past a sliding window may fail to rewind. Then try the next.
+        # A source may turn out to be damaged. Then try the next.
         for source in sorted(gain, key=gain.__getitem__, reverse=True):
             if source is not slot and gain[source] > 0:
                 self._load(slot, source)
@@ -240,6 +257,7 @@ class Slots:
             if slot.tokens:
                 break
         slot.namespace = key.namespace
+        self._rewinder.keep_to_limit()
 
     def _is_worth_offloading(self, slot: Slot, kept: int) -> bool:
         """Whether copying the slot costs less than prefilling again all but `kept` tokens."""
@@ -253,17 +271,21 @@ class Slots:
         entry = source if isinstance(source, CacheEntry) else self._offload(source)
         if entry is None or (data := self._tiers.read(entry)) is None:
             return
+        self.truncate(slot, 0)
         try:
-            self._backend.load(slot.index, data)
+            self._backend.load(slot.index, data.state)
         except Exception as error:
             log.warning("A saved KV cache was refused (%s), and is computed again.", error)
             self._tiers.discard(entry)
             self.truncate(slot, 0)
+            return
+        slot.namespace = entry.key.namespace
+        slot.tokens = entry.key.tokens()
+        if isinstance(source, Slot):
+            slot.checkpoints.states = dict(source.checkpoints.states)
         else:
-            slot.namespace = entry.key.namespace
-            slot.tokens = entry.key.tokens()
-            if source is entry:
-                slot.filled_from = "disk" if entry.data is None else "ram"
+            slot.checkpoints.states = dict(data.checkpoints)
+            slot.filled_from = "disk" if entry.data is None else "ram"
 
     def _offload(self, slot: Slot) -> CacheEntry | None:
         """Copy the slot's KV cache to the tiers. The slot keeps it too."""
@@ -273,10 +295,18 @@ class Slots:
 
     def _copy_out(self, slot: Slot) -> CacheEntry | None:
         try:
-            data = self._backend.save(slot.index)
+            state = self._backend.save(slot.index)
         except Exception as error:
             log.warning("A KV cache could not be saved: %r", error)
             return None
+        checkpoints = slot.checkpoints.to_save(self._tiers.room_for_checkpoints(state.nbytes))
+        data = Snapshot(state, checkpoints)
         return CacheEntry(
-            slot.key, data.nbytes, set(slot.conversations), slot.last_used, slot.prefetched, data
+            key=slot.key,
+            size=data.size,
+            conversations=set(slot.conversations),
+            last_used=slot.last_used,
+            prefetched=slot.prefetched,
+            data=data,
+            checkpoints=list(checkpoints),
         )

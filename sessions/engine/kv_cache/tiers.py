@@ -6,9 +6,15 @@ from pathlib import Path
 
 from sessions.backends import hardware
 from sessions.config.settings import EngineSettings
+from sessions.engine.kv_cache.checkpoints import latest
 from sessions.engine.kv_cache.disk import DiskTier
 from sessions.engine.kv_cache.key import CacheKey
-from sessions.engine.kv_cache.prefix_index import CacheEntry, PrefixIndex, add_conversation
+from sessions.engine.kv_cache.prefix_index import (
+    CacheEntry,
+    PrefixIndex,
+    Snapshot,
+    add_conversation,
+)
 
 MIN_TOKENS_TO_WRITE = 256
 """A KV cache is written once it has this many unsaved tokens, so several turns share one write."""
@@ -17,20 +23,29 @@ _MB = 10**6
 _MAX_DEFAULT_RAM = 8000 * _MB
 
 
+def ram_bytes(megabytes: float) -> int:
+    """The value of a setting for RAM, where -1 stands for a share of this machine's memory."""
+    if megabytes < 0:
+        return min(hardware.usable_memory() // 8, _MAX_DEFAULT_RAM)
+    return int(megabytes * _MB)
+
+
 class CacheTiers:
     """Holds the KV caches that were copied out of slots, and decides when they go to disk."""
 
-    def __init__(self, settings: EngineSettings, folder: Path | None) -> None:
-        ram_bytes = int(settings.state_ram * _MB)
-        if settings.state_ram < 0:
-            ram_bytes = min(hardware.usable_memory() // 8, _MAX_DEFAULT_RAM)
+    def __init__(
+        self, settings: EngineSettings, folder: Path | None, rewindable_length: float = math.inf
+    ) -> None:
+        """A saved KV cache longer than `rewindable_length` can go back only to a checkpoint."""
+        self._rewindable_length = rewindable_length
         disk_bytes = int(settings.state_disk * _MB)
         bytes_per_hour = int(settings.state_writes * _MB)
-        self._ram = PrefixIndex(ram_bytes)
+        self._ram = PrefixIndex(ram_bytes(settings.state_ram))
         # With a capacity of 0, opening the disk tier deletes the files of earlier runs.
         self._disk = DiskTier(folder, disk_bytes, bytes_per_hour) if folder else None
-        self.has_ram = ram_bytes > 0
+        self.has_ram = self._ram.capacity > 0
         self.has_disk = self._disk is not None and disk_bytes > 0
+        self._capacities = [self._ram.capacity, disk_bytes if self.has_disk else 0]
         self.retry_at = math.inf
         """When to try again the writes that the hourly write budget postponed."""
 
@@ -41,15 +56,27 @@ class CacheTiers:
     def in_ram(self, entry: CacheEntry) -> bool:
         return entry in self._ram
 
+    def reusable(self, entry: CacheEntry, key: CacheKey) -> int:
+        """How many of the key's tokens the entry can supply."""
+        shared = entry.key.common_prefix(key)
+        if shared == entry.key.length or entry.key.length <= self._rewindable_length:
+            return shared
+        return latest(entry.checkpoints, shared)
+
+    def room_for_checkpoints(self, state_bytes: int) -> int:
+        """Checkpoints may bring an entry to half of the smaller tier, so that others fit too."""
+        smallest = min((size for size in self._capacities if size > state_bytes), default=0)
+        return smallest // 2 - state_bytes
+
     def uncached_tokens(self, key: CacheKey) -> int:
         """How many of the key's tokens neither tier holds."""
-        return _tokens_beyond(key, self.nearest(key))
+        return self._tokens_beyond(key, self.nearest(key))
 
     def unsaved_tokens(self, key: CacheKey) -> int:
         """How many of the key's tokens are not on disk."""
-        return _tokens_beyond(key, self._nearest_on_disk(key))
+        return self._tokens_beyond(key, self._nearest_on_disk(key))
 
-    def read(self, entry: CacheEntry) -> memoryview | None:
+    def read(self, entry: CacheEntry) -> Snapshot | None:
         if self._disk and not self.in_ram(entry):
             return self._disk.read(entry)
         return entry.data
@@ -131,6 +158,5 @@ class CacheTiers:
             else:
                 self._disk.write(entry)
 
-
-def _tokens_beyond(key: CacheKey, entries: list[CacheEntry]) -> int:
-    return key.length - max((entry.key.common_prefix(key) for entry in entries), default=0)
+    def _tokens_beyond(self, key: CacheKey, entries: list[CacheEntry]) -> int:
+        return key.length - max((self.reusable(entry, key) for entry in entries), default=0)

@@ -16,25 +16,11 @@ from sessions.engine.cancellation import Cancellation
 from sessions.engine.kv_cache import disk
 from sessions.engine.kv_cache.tiers import MIN_TOKENS_TO_WRITE
 from sessions.hashing import digest
-from tests.support.engine import cold, result, settle, submit
+from tests.support.engine import computed, result, settle, submit, text
 from tests.support.scripted import ScriptedBackend
 from tests.support.server import eventually
 
 pytestmark = pytest.mark.usefixtures("quick_idle")
-
-
-def text(name, length=300):
-    return bytes(random.Random(name).choices(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ", k=length))
-
-
-def computed(engine, prompt, name=None, owner="", **fields):
-    """Answer, check the answer, and say how many tokens the back end had to compute for it."""
-    backend = engine._backend
-    backend.steps.clear()
-    end = result(submit(engine, prompt, source=CacheOwner(owner, name), max_length=1, **fields))
-    assert end.text == cold(prompt, 1, fields.get("lora", ""))
-    assert backend.computed == len(prompt) - end.cached_tokens
-    return backend.computed
 
 
 @pytest.fixture
@@ -92,7 +78,8 @@ def test_after_a_restart_only_the_new_turn_is_computed(start, files, length):
     assert [computed(engine, text(name, length) + b"more", name) for name in "abc"] == [4] * 3
 
 
-def test_a_file_in_the_released_format_is_used(start, tmp_path):
+@pytest.mark.parametrize("can_rewind", [True, False])
+def test_a_file_in_the_released_format_is_used(start, tmp_path, can_rewind):
     backend = ScriptedBackend()
     backend._cells[0] = list(text("a"))
     data = bytes(backend.save(0))
@@ -102,7 +89,7 @@ def test_a_file_in_the_released_format_is_used(start, tmp_path):
     )
     (tmp_path / "state").mkdir()
     (tmp_path / "state" / "any-name.state").write_bytes(header + key + data)
-    assert computed(start(ScriptedBackend()), text("a") + b"more", "a") == 4
+    assert computed(start(ScriptedBackend(can_rewind=can_rewind)), text("a") + b"more", "a") == 4
 
 
 def test_a_busy_chat_writes_rarely_and_a_crash_loses_little(start, files, writes):
@@ -255,14 +242,17 @@ def test_state_that_a_fork_used_whole_outlives_the_original_and_no_longer(start,
     assert files() == []
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(6))
 def test_whatever_happens_to_the_cache_the_text_is_that_of_a_cold_run(start, seed):
     chance, histories = random.Random(seed), {}
 
     def restarted():
-        backend = ScriptedBackend(slots=chance.randint(1, 3), adapters=["x"], can_rewind=seed > 0)
+        kind = [{}, {"can_rewind": False}, {"sliding_window": 64}][seed % 3]
         return start(
-            backend, state_ram=chance.choice([0, 1, 50]), state_disk=chance.choice([1, 50])
+            ScriptedBackend(slots=chance.randint(1, 3), adapters=["x"], **kind),
+            state_ram=chance.choice([0, 1, 50]),
+            state_disk=chance.choice([1, 50]),
+            checkpoint_ram=chance.choice([0, 0.03, 50, 50]),
         )
 
     engine = restarted()

@@ -1,0 +1,146 @@
+"""Checkpoints, which let a model that cannot rewind go back to an earlier position.
+
+A recurrent layer keeps one state for the whole sequence, and a sliding-window layer drops old keys.
+A checkpoint is a copy of those layers after some number of tokens, its position. The layers with
+full attention are not copied, so a checkpoint is valid only together with a KV cache that starts
+with the same tokens.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from sessions.engine.base import PROMPT_TAIL
+
+States = Mapping[int, memoryview]
+"""Checkpoints by position. The data is never changed, so slots and tiers share it."""
+
+MAX_IN_SLOT = 10
+MAX_SAVED = 6
+"""How many of a slot's checkpoints go with its KV cache to RAM and disk."""
+
+_MIN_POSITION = 12  # An earlier checkpoint would save less time than it takes.
+_SLACK = 4  # A checkpoint this close before a wanted position stands in for it.
+_MISS = 16  # Going back further than this shows that a checkpoint was missing.
+_PREFILL_INTERVAL = 512
+_DECODE_INTERVAL = 16
+_BYTES_PER_TOKEN = 500_000  # Large checkpoints are taken less often, to bound the time for copying.
+
+
+def latest(positions: Iterable[int], at_most: int) -> int:
+    """The last position up to `at_most`, or 0."""
+    return max((position for position in positions if position <= at_most), default=0)
+
+
+class Checkpoints:
+    """One slot's checkpoints, with the rules for where to take them and which to keep.
+
+    Planned checkpoints are where later prompts are expected to diverge, and a prefill chunk ends at
+    each. Periodic ones cover unexpected places, and are taken where a chunk happens to end.
+    """
+
+    def __init__(self) -> None:
+        self.states: dict[int, memoryview] = {}
+        self._planned: list[int] = []
+        """Most important first. Includes those that are already taken."""
+        self._prompt_length = 0
+        self._last_taken = 0
+        self._last_size = 0
+
+    @property
+    def size(self) -> int:
+        return sum(state.nbytes for state in self.states.values())
+
+    def plan(self, positions: Sequence[int], start: int, prompt_length: int) -> None:
+        """Start on a new prompt, of which the slot holds `start` tokens."""
+        self._planned = []
+        self._prompt_length = prompt_length
+        self._last_taken = latest(self.states, start)
+        for position in positions:
+            self._want(position, start)
+
+    def plan_prompt_end(self, start: int) -> None:
+        """Prepare for the same prompt again, or one that differs only in its last tokens."""
+        last = self._prompt_length - 1
+        self._want(max(self._prompt_length - PROMPT_TAIL, start), start, up_to=last)
+
+    def plan_divergence(self, shared: int, start: int) -> None:
+        """The prompt diverged from a cached one after `shared` tokens, so the next may do too."""
+        if shared - start > _MISS:
+            self._want(shared - _SLACK, start)
+        elif start in self.states:
+            self._want(start, start)
+
+    def chunk_end(self, start: int, end: int) -> int:
+        """Where a prefill chunk from `start` to at most `end` has to stop."""
+        for position in self._planned:
+            if start < position < end:
+                end = position
+        return end
+
+    def is_due(self, length: int) -> bool:
+        """Whether to take a checkpoint, now that the slot holds `length` tokens."""
+        if length in self.states:
+            return False
+        if length in self._planned:
+            return True
+        interval = _DECODE_INTERVAL if length > self._prompt_length else _PREFILL_INTERVAL
+        return length - self._last_taken >= max(interval, self._last_size // _BYTES_PER_TOKEN)
+
+    def add(self, position: int, state: memoryview | None) -> None:
+        """Record a checkpoint at the slot's end. None stands for a failed attempt."""
+        self._last_taken = position
+        if state is None:
+            return
+        self._last_size = state.nbytes
+        self.states[position] = state
+        # Only the end of a reply is needed again, as after a stop string. The newest checkpoint
+        # may be inside that string, so keep two.
+        in_reply = sorted(each for each in self.states if each > self._prompt_length)
+        for old in in_reply[:-2]:
+            del self.states[old]
+        if len(self.states) > MAX_IN_SLOT:
+            self.drop_least_important()
+
+    def drop_after(self, length: int) -> None:
+        self.states = {at: state for at, state in self.states.items() if at <= length}
+        self._last_taken = min(self._last_taken, length)
+
+    def drop_least_important(self) -> None:
+        del self.states[self._ranked()[-1]]
+
+    def to_save(self, max_bytes: int) -> States:
+        """The most important ones, in that order. The first is included whatever its size."""
+        chosen: dict[int, memoryview] = {}
+        for position in self._ranked()[:MAX_SAVED]:
+            max_bytes -= self.states[position].nbytes
+            if chosen and max_bytes < 0:
+                break
+            chosen[position] = self.states[position]
+        return chosen
+
+    def _want(self, position: int, start: int, up_to: int = 0) -> None:
+        """Plan a checkpoint, or keep one that is just before `position` or from there `up_to`."""
+        near = latest([*self.states, *self._planned], max(position, up_to))
+        if near and near >= position - _SLACK:
+            position = near
+        elif position < max(start, _MIN_POSITION):
+            return
+        if position not in self._planned:
+            self._planned.append(position)
+
+    def _ranked(self) -> list[int]:
+        """Most important first: the planned ones, then the rest so that gaps grow with age."""
+        planned = [position for position in self._planned if position in self.states]
+        kept = sorted(self.states)
+        dropped: list[int] = []
+        while spare := [position for position in kept if position not in planned]:
+            dropped.append(min(spare, key=lambda position: _relative_gap(kept, position)))
+            kept.remove(dropped[-1])
+        return planned + dropped[::-1]
+
+
+def _relative_gap(positions: list[int], position: int) -> float:
+    """The gap that dropping `position` leaves, as a share of that gap's distance from the end."""
+    edges = [0, *positions, positions[-1] + 1]
+    index = positions.index(position) + 1
+    before, after = edges[index - 1], edges[index + 1]
+    return (after - before) / (edges[-1] - before)
