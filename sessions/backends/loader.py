@@ -11,6 +11,7 @@ from pathlib import Path
 from sessions.backends import convert
 from sessions.backends.base import Backend
 from sessions.backends.checkpoint.files import UnsupportedModel, count, explain_errors, read_json
+from sessions.backends.file_headers import check_not_truncated
 from sessions.backends.model_source import find_model
 from sessions.backends.selection import EXLLAMA, LLAMA, Choice, choices
 from sessions.config.settings import DEFAULT_ADAPTER, ModelSettings
@@ -24,7 +25,11 @@ def load_backend(settings: ModelSettings) -> Backend:
     """Load the preferred back end, falling back to Transformers where that can help."""
     # Check the adapters first, so that a typo is reported before a long download.
     adapters = find_adapters(settings.lora)
+    for adapter in adapters.values():
+        check_not_truncated(adapter)
     path = find_model(settings.model)
+    if path.is_dir():  # LlamaTokenizer checks a GGUF model, but only once it fails to load.
+        check_not_truncated(path)
     first, *fallback = choices(path, settings)
     try:
         return _load(first, path, adapters, settings)
@@ -49,6 +54,10 @@ def load_tokenizer(settings: ModelSettings) -> Tokenizer:
             f"The tokenizer of {settings.model} is inside a GGUF file that is not downloaded. "
             "Give --model a copy of the file, or the hub id of the model that it was made from."
         )
+    return checkpoint_tokenizer(path)
+
+
+def checkpoint_tokenizer(path: Path) -> Tokenizer:
     from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
     from sessions.backends.checkpoint.tokenizer_files import TokenizerFiles
 

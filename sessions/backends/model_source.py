@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from sessions.backends import gguf_names
+from sessions.backends.file_headers import check_not_truncated
 from sessions.backends.hub.name import HubName
 from sessions.errors import StartError
 
@@ -36,17 +37,21 @@ def find_model(name: str, *, weights: bool = True) -> Path:
         raise StartError(f"Cannot read the model {path}: {error.strerror}.") from error
 
 
+def on_hub(name: str) -> HubName | None:
+    """The model on the hub that `name` stands for, or None if it is a local path."""
+    # Path.exists raises on a name that is too long.
+    return None if os.path.exists(name) else HubName.parse(name)  # noqa: PTH110
+
+
 def model_alias(name: str) -> str:
     """A short name for the model, which is the default `model` field of replies."""
-    path = os.path.expanduser(name)  # noqa: PTH111
-    hub_name = HubName.parse(name)
-    if hub_name and not os.path.exists(path):  # noqa: PTH110
+    if hub_name := on_hub(name):
         if hub_name.gguf and gguf_names.is_gguf(hub_name.gguf):
             return gguf_names.stem(hub_name.gguf)
         repo = hub_name.repo.split("/")[1]
         return f"{repo}:{hub_name.gguf}" if hub_name.gguf else repo
     # abspath gives "." a name and, unlike resolve, does not follow links.
-    last = Path(os.path.abspath(path)).name  # noqa: PTH100
+    last = Path(os.path.abspath(os.path.expanduser(name))).name  # noqa: PTH100, PTH111
     return gguf_names.stem(last) if gguf_names.is_gguf(last) else last
 
 
@@ -75,5 +80,7 @@ def _local_gguf(path: Path) -> Path:
             raise StartError(f"The model's file {part} is missing. Put it there.")
         with part.open("rb") as file:
             if file.read(4) != b"GGUF":
+                if gguf_names.is_gguf(part.name):
+                    check_not_truncated(part)
                 raise StartError(f"{part} is not a GGUF file. {_HINT}")
     return parts[0]

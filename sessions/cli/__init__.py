@@ -28,7 +28,7 @@ def serve(settings: Settings) -> None:
 
 @with_settings
 def doctor(settings: Settings) -> None:
-    """Show the installed packages, the devices, and the back end chosen for a model.
+    """Show the installed packages, the devices, and a model's back end, memory and template.
 
     Takes the same flags as serve, and downloads no weights.
     """

@@ -1,4 +1,4 @@
-"""The report of `sessions doctor`: packages, devices and the choice of back end."""
+"""The report of `sessions doctor`: packages, devices and the model."""
 
 import platform
 from collections.abc import Iterator
@@ -6,10 +6,9 @@ from importlib import metadata
 from importlib.util import find_spec
 
 from sessions.backends import hardware
-from sessions.backends.checkpoint.files import UnsupportedModel
-from sessions.backends.loader import load_tokenizer
 from sessions.backends.model_source import find_model
-from sessions.backends.selection import EXLLAMA, LLAMA, choices
+from sessions.backends.selection import LLAMA, choices
+from sessions.cli.doctor_model import exllama_problem, model_report
 from sessions.config.settings import ModelSettings, UpstreamSettings
 
 _PACKAGES = (
@@ -29,11 +28,7 @@ def report(settings: UpstreamSettings) -> Iterator[str]:
     yield "Devices"
     yield from (f"  {line}" for line in _devices())
     yield f"Model {settings.model}"
-    if settings.upstream:
-        yield f"  Only its tokenizer, of {len(load_tokenizer(settings))} tokens, and its template."
-        yield f"  Back end: the upstream at {settings.upstream}, which is checked at the start."
-    else:
-        yield from (f"  {line}" for line in _backend_choice(settings))
+    yield from (f"  {line}" for line in model_report(settings))
 
 
 def device_in_use(settings: ModelSettings) -> str:
@@ -61,30 +56,4 @@ def _devices() -> Iterator[str]:
         from sessions.backends.torch_support import cuda_problem, gpu_names
 
         yield f"torch: {cuda_problem() or ', '.join(gpu_names())}"
-        yield f"ExLlamaV2: {_exllama_problem() or 'can run'}"
-
-
-def _backend_choice(settings: ModelSettings) -> Iterator[str]:
-    path = find_model(settings.model, weights=False)
-    for backend, reason in choices(path, settings):
-        problem = _exllama_problem() if backend == EXLLAMA else None
-        if backend == LLAMA and path.is_dir():
-            from sessions.backends.convert.checkpoint import check_convertible
-
-            try:
-                check_convertible(path)
-            except UnsupportedModel as error:
-                problem = str(error).removesuffix(".")
-        if not problem:
-            yield f"Back end: {backend}, as {reason}."
-            return
-        yield f"Not {backend}: {problem}."
-    yield "No back end can serve it here."
-
-
-def _exllama_problem() -> str | None:
-    if not (find_spec("torch") and find_spec("exllamav2")):
-        return "it is not installed; install chat-sessions with the extra [exllamav2]"
-    from sessions.backends.exllama.library import problem
-
-    return problem()
+        yield f"ExLlamaV2: {exllama_problem() or 'can run'}"

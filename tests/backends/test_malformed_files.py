@@ -5,8 +5,9 @@ import json
 import pytest
 
 from sessions.backends.checkpoint import tokenizer_files
-from sessions.backends.checkpoint.files import InvalidFile
-from sessions.backends.convert.checkpoint import check_convertible
+from sessions.backends.checkpoint.files import InvalidFile, explain_errors, read_json
+from sessions.backends.convert.architecture import Architecture
+from sessions.backends.convert.tokenizer import SourceTokenizer
 from sessions.backends.convert.weights import checkpoint_tensors
 from sessions.backends.exllama.config import supported_config
 from sessions.backends.loader import load_tokenizer
@@ -53,6 +54,12 @@ def folder(tmp_path):
     for name, content in FILES.items():
         (tmp_path / name).write_text(json.dumps(content))
     return tmp_path
+
+
+def check_convertible(folder):
+    with explain_errors(folder):
+        config = read_json(folder / "config.json")
+        SourceTokenizer(folder, config, Architecture(config).vocabulary_size)
 
 
 def tokenizer_of(folder):

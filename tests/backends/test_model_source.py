@@ -1,15 +1,7 @@
-"""What `--model` takes. The hub is a mock, asked from a new process as the client keeps state."""
+"""What `--model` takes."""
 
-import hashlib
-import json
-import os
 import re
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import pytest
 
@@ -17,28 +9,11 @@ from sessions.backends.hub.files import model_files
 from sessions.backends.hub.name import HubName
 from sessions.backends.model_source import find_model, model_alias
 from sessions.errors import StartError
+from tests.support.hub import SHARDS, SMALL, Hub, content_of
 
-COMMIT = "a" * 40
 SPLIT = ["big-00001-of-00002.gguf", "big-00002-of-00002.gguf"]
-SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = "model.safetensors.index.json"
-SMALL = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "own.py"]
 UNWANTED = ["README.md", "onnx/model.onnx", "onnx/config.json", "training_args.bin", "a.gguf"]
-FIND = """
-import sys
-from sessions.backends.model_source import StartError, find_model
-try:
-    print(find_model(sys.argv[1], weights=sys.argv[2] == "True"))
-except StartError as error:
-    print(error)
-    sys.exit(3)
-"""
-FETCH = """
-import sys
-from huggingface_hub import hf_hub_download
-for name in sys.argv[1:]:
-    hf_hub_download("owner/repo", name)
-"""
 QUANTISED = [
     "README.md",
     "config.json",
@@ -57,100 +32,10 @@ QUANTISED = [
 ]
 
 
-def content_of(name):
-    if name.endswith(".index.json"):
-        return json.dumps({"weight_map": dict(enumerate(SHARDS))}).encode()
-    return b"GGUF" + name.encode()
-
-
-class HubHandler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        hub.requests.append((self.command, path))
-        name = path.partition("/resolve/")[2].partition("/")[2]
-        named = re.search(r"/(?:revision|resolve|tree)/([^/]+)", path)
-        commit, files = hub.at(named[1] if named else "main")
-        if hub.hangs_up:
-            return
-        if "/owner/repo" not in path:
-            self.reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
-        elif not commit:
-            self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
-        elif "/tree/" in path:
-            sizes = {file: len(content_of(file)) for file in files}
-            tree = [{"type": "file", "path": f, "size": n, "oid": COMMIT} for f, n in sizes.items()]
-            self.reply(json.dumps(tree).encode())
-        elif not name:
-            listed = [{"rfilename": file} for file in files]
-            self.reply(json.dumps({"id": "owner/repo", "sha": commit, "siblings": listed}).encode())
-        elif hub.gated:
-            self.reply(b"", 403, {"X-Error-Code": "GatedRepo"})
-        elif name in hub.failing:
-            self.reply(b"", 410)
-        else:
-            tag = hashlib.sha256(content_of(name)).hexdigest()
-            self.reply(content_of(name), 200, {"ETag": f'"{tag}"', "X-Repo-Commit": commit})
-
-    do_HEAD = do_GET
-
-    def reply(self, body, status=200, headers=None):
-        self.send_response(status)
-        for header in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(*header)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-class Hub(ThreadingHTTPServer):
-    """Holds one repository, owner/repo."""
-
-    def __init__(self, home):
-        super().__init__(("127.0.0.1", 0), HubHandler)
-        self.files, self.failing, self.requests = [*SMALL, "model.safetensors"], [], []
-        self.commit = COMMIT
-        self.branches = {}  # Besides main. Each name maps to a commit and its files.
-        self.gated = self.hangs_up = False
-        self.env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-        self.env |= {
-            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
-            "HF_HOME": str(home),
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "no_proxy": "127.0.0.1",
-        }
-
-    def at(self, revision):
-        for branch, (commit, files) in {"main": (self.commit, self.files), **self.branches}.items():
-            if revision in (branch, commit):
-                return commit, files
-        return None, []
-
-    def cache(self, *files):
-        """Download single files, as another program would."""
-        subprocess.run([sys.executable, "-c", FETCH, *files], env=self.env, check=True)
-
-    def find(self, name, status=0, weights=True):
-        self.requests.clear()
-        command = [sys.executable, "-c", FIND, name, str(weights)]
-        result = subprocess.run(command, env=self.env, capture_output=True, text=True)
-        assert result.returncode == status, result.stdout + result.stderr
-        [line] = result.stdout.splitlines()
-        return line
-
-    def downloads(self):
-        paths = (path for method, path in self.requests if method == "GET" and "/resolve/" in path)
-        return sorted(path.split("/", 5)[5] for path in paths)
-
-
 @pytest.fixture
 def hub(tmp_path):
     with Hub(tmp_path / "hub") as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

@@ -67,6 +67,19 @@ def read_json(path: Path, *, optional: bool = False) -> Json:
     return content
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that a runtime would load from a checkpoint or adapter folder."""
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    files = sorted(file for file in folder.glob("*.safetensors") if file.is_file())
+    # An EXL2 checkpoint often keeps the index of the model that it was made from.
+    if exl2_files := [file for file in files if file.name.startswith("output")]:
+        return exl2_files
+    index = read_json(folder / "model.safetensors.index.json", optional=True)
+    shards = set(index.get("weight_map", {}).values())
+    return [file for file in files if file.name in shards] or files
+
+
 def sync(path: Path) -> None:
     """Flush a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)

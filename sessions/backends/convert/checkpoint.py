@@ -7,6 +7,7 @@ from gguf import GGMLQuantizationType as GgmlType
 
 from sessions.backends.checkpoint.files import (
     InvalidFile,
+    Json,
     NumberFormat,
     UnsupportedFeature,
     explain_errors,
@@ -16,18 +17,11 @@ from sessions.backends.convert.architecture import Architecture
 from sessions.backends.convert.probes import check_tokenisation
 from sessions.backends.convert.tokenizer import SourceTokenizer
 from sessions.backends.convert.weights import StoredTensor, checkpoint_tensors
-from sessions.backends.convert.writer import Tensor, write_gguf
+from sessions.backends.convert.writer import Metadata, Tensor, write_gguf, write_sparse_gguf
 
 _FILE_TYPES = {"q8_0": gguf.LlamaFileType.MOSTLY_Q8_0, "f16": gguf.LlamaFileType.MOSTLY_F16}
 _Q8_0_BLOCK = gguf.GGML_QUANT_SIZES[GgmlType.Q8_0][0]
 _ALTERNATIVE = "Use --backend transformers, or give --model a GGUF file of this model."
-
-
-def check_convertible(folder: Path) -> None:
-    """Raise `UnsupportedModel` if the configuration or tokenizer rules out a conversion."""
-    with explain_errors(folder, "convert {} to GGUF", _ALTERNATIVE):
-        config = read_json(folder / "config.json")
-        SourceTokenizer(folder, config, Architecture(config).vocabulary_size)
 
 
 def write_checkpoint(folder: Path, target: Path, number_format: NumberFormat) -> None:
@@ -35,20 +29,53 @@ def write_checkpoint(folder: Path, target: Path, number_format: NumberFormat) ->
         config = read_json(folder / "config.json")
         architecture = Architecture(config)
         tensors = _tensors(architecture, checkpoint_tensors(folder), number_format)
-        tokenizer = SourceTokenizer(folder, config, architecture.vocabulary_size)
-        metadata = {
-            "general.type": "model",
-            "general.file_type": int(_FILE_TYPES[number_format]),
-            "general.quantization_version": gguf.GGML_QUANT_VERSION,
-            **architecture.metadata,
-            **tokenizer.metadata,
-        }
-        name = architecture.family.gguf_architecture
-        # Check the tokenizer on a file without weights, before the slow part.
-        write_gguf(target, name, metadata)
-        check_tokenisation(target, tokenizer.reference)
+        metadata = _checked_metadata(folder, config, architecture, number_format, scratch=target)
         title = f"Converting the model to {number_format.upper()}"
-        write_gguf(target, name, metadata, tensors, title)
+        write_gguf(target, architecture.family.gguf_architecture, metadata, tensors, title)
+
+
+def write_outline(
+    folder: Path, target: Path, number_format: NumberFormat, *, has_weights: bool
+) -> None:
+    """Check that a checkpoint can be converted, and write the result without the tensors' data."""
+    with explain_errors(folder, "convert {} to GGUF", _ALTERNATIVE):
+        config = read_json(folder / "config.json")
+        architecture = Architecture(config)
+        stored = (
+            checkpoint_tensors(folder) if has_weights else _implied_tensors(architecture, folder)
+        )
+        tensors = _tensors(architecture, stored, number_format)
+        metadata = _checked_metadata(folder, config, architecture, number_format, scratch=target)
+        write_sparse_gguf(target, architecture.family.gguf_architecture, metadata, tensors)
+
+
+def _checked_metadata(
+    folder: Path,
+    config: Json,
+    architecture: Architecture,
+    number_format: NumberFormat,
+    scratch: Path,
+) -> Metadata:
+    """The GGUF metadata, once its tokenizer has been tried on a file without weights."""
+    tokenizer = SourceTokenizer(folder, config, architecture.vocabulary_size)
+    metadata = {
+        "general.type": "model",
+        "general.file_type": int(_FILE_TYPES[number_format]),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        **architecture.metadata,
+        **tokenizer.metadata,
+    }
+    write_sparse_gguf(scratch, architecture.family.gguf_architecture, metadata)
+    check_tokenisation(scratch, tokenizer.reference)
+    return metadata
+
+
+def _implied_tensors(architecture: Architecture, folder: Path) -> dict[str, StoredTensor]:
+    """The tensors that config.json implies, for a checkpoint whose weights are not downloaded."""
+    weights = architecture.weights()
+    if architecture.tied:
+        del weights["lm_head.weight"]
+    return {name: StoredTensor(folder, name, weight.shape) for name, weight in weights.items()}
 
 
 def _tensors(

@@ -1,8 +1,9 @@
 """Writes GGUF files in blocks of rows, to keep memory use low."""
 
 import logging
+import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from math import prod
@@ -42,13 +43,35 @@ class Tensor:
 
 
 def write_gguf(
-    path: Path,
-    architecture: str,
-    metadata: Mapping[str, Any],
-    tensors: Sequence[Tensor] = (),
-    title: str = "",
+    path: Path, architecture: str, metadata: Metadata, tensors: Sequence[Tensor], title: str
 ) -> None:
     """Write a GGUF file. `title` labels the progress bar."""
+    _write_header(path, architecture, metadata, tensors)
+    # Append the data ourselves, because the library only writes whole tensors.
+    with path.open("ab") as file, _progress(title, sum(t.size for t in tensors)) as advance:
+        file.write(bytes(_padding(file.tell())))
+        for tensor in tensors:
+            for block in tensor.blocks:
+                advance(file.write(_encode(block, tensor)))
+            file.write(bytes(_padding(tensor.size)))
+
+
+def write_sparse_gguf(
+    path: Path, architecture: str, metadata: Metadata, tensors: Sequence[Tensor] = ()
+) -> None:
+    """Write a GGUF file of the full size in which the tensors' data is a hole."""
+    _write_header(path, architecture, metadata, tensors)
+    sizes = [path.stat().st_size, *(tensor.size for tensor in tensors)]
+    os.truncate(path, sum(size + _padding(size) for size in sizes))
+
+
+def _padding(size: int) -> int:
+    return -size % gguf.GGUF_DEFAULT_ALIGNMENT
+
+
+def _write_header(
+    path: Path, architecture: str, metadata: Metadata, tensors: Sequence[Tensor]
+) -> None:
     with closing(gguf.GGUFWriter(path, architecture)) as header:
         for key, value in metadata.items():
             kind = gguf.GGUFValueType.get_type(value)
@@ -62,15 +85,6 @@ def write_gguf(
         header.write_header_to_file()
         header.write_kv_data_to_file()
         header.write_ti_data_to_file()
-    if not tensors:
-        return
-    # Append the data ourselves, because the library only writes whole tensors.
-    with path.open("ab") as file, _progress(title, sum(t.size for t in tensors)) as advance:
-        header.write_padding(file, file.tell())
-        for tensor in tensors:
-            for block in tensor.blocks:
-                advance(file.write(_encode(block, tensor)))
-            header.write_padding(file, tensor.size)
 
 
 def _encode(block: Block, tensor: Tensor) -> bytes:

@@ -30,10 +30,10 @@ def complete_model(name: HubName, weights: bool) -> Path | None:
     snapshot = _snapshot(name)
     if not snapshot:
         return None
-    listing = _listing(name, snapshot)
-    if listing is None and name.gguf:
-        listing = _present(snapshot)
-    return _model_among(listing or [], name, snapshot, weights)
+    known: Collection[str] = listing(name, snapshot)
+    if not known and name.gguf:
+        known = _present(snapshot)
+    return _model_among(known, name, snapshot, weights)
 
 
 def usable_model(name: HubName, weights: bool) -> Path | None:
@@ -42,7 +42,7 @@ def usable_model(name: HubName, weights: bool) -> Path | None:
     if current := _snapshot(name):
         if not name.gguf and _has_usable_checkpoint(name, current, weights):
             return current
-        if not name.gguf and files.is_checkpoint(_listing(name, current) or []):
+        if not name.gguf and files.is_checkpoint(listing(name, current)):
             return None  # A GGUF file beside the checkpoint is not the model that was asked for.
         snapshots.append(current)
     if not name.revision:
@@ -54,20 +54,29 @@ def usable_model(name: HubName, weights: bool) -> Path | None:
     return None
 
 
+def listing(name: HubName, snapshot: Path) -> dict[str, int]:
+    """The size of each file of the snapshot's commit, downloaded or not. Empty if not cached."""
+    try:
+        tree = get_cached_repo_tree(name.repo, revision=snapshot.name)
+    except (OSError, ValueError, errors.CachedRepoTreeNotFoundError):
+        return {}
+    return {file.path: file.size for file in tree}
+
+
 def _has_usable_checkpoint(name: HubName, snapshot: Path, weights: bool) -> bool:
     present = _present(snapshot)
-    essential = ["config.json", *files.matching(_listing(name, snapshot) or [], _ESSENTIAL_FILES)]
+    essential = ["config.json", *files.matching(listing(name, snapshot), _ESSENTIAL_FILES)]
     if not set(essential) <= set(present) or not files.matching(present, files.TOKENIZER_FILES):
         return False
     return not weights or _model_among(present, name, snapshot, weights) == snapshot
 
 
 def _model_among(
-    listing: Collection[str], name: HubName, snapshot: Path, weights: bool
+    known: Collection[str], name: HubName, snapshot: Path, weights: bool
 ) -> Path | None:
-    """The model that `name` selects from `listing`, if the snapshot has its files."""
+    """The model that `name` selects from `known`, if the snapshot has its files."""
     try:
-        needed = files.model_files(name, listing, snapshot.joinpath)
+        needed = files.model_files(name, known, snapshot.joinpath)
     except StartError:
         return None
     model = files.model_path(snapshot, needed)
@@ -101,14 +110,6 @@ def _unnamed_snapshots(name: HubName) -> list[Path]:
     named = {ref.read_text().strip() for ref in folder.glob("refs/**/*") if ref.is_file()}
     snapshots = [snapshot for snapshot in folder.glob("snapshots/*") if snapshot.name not in named]
     return sorted(snapshots, key=lambda snapshot: snapshot.stat().st_mtime, reverse=True)
-
-
-def _listing(name: HubName, snapshot: Path) -> list[str] | None:
-    """All files of the snapshot's commit, downloaded or not."""
-    try:
-        return [file.path for file in get_cached_repo_tree(name.repo, revision=snapshot.name)]
-    except (OSError, ValueError, errors.CachedRepoTreeNotFoundError):
-        return None
 
 
 def _present(snapshot: Path) -> list[str]:

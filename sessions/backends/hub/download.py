@@ -14,7 +14,7 @@ from sessions.errors import RetryableStartError, StartError
 
 log = logging.getLogger(__name__)
 
-_HUB_TIMEOUT_SECONDS = 30
+HUB_TIMEOUT_SECONDS = 30
 
 
 def hub_model(name: HubName, weights: bool) -> Path:
@@ -22,8 +22,8 @@ def hub_model(name: HubName, weights: bool) -> Path:
     if model := cache.complete_model(name, weights):
         return model
     try:
-        with _explain_hub_errors(name.location):
-            info = model_info(name.repo, revision=name.revision, timeout=_HUB_TIMEOUT_SECONDS)
+        with explain_hub_errors(name.location):
+            info = model_info(name.repo, revision=name.revision, timeout=HUB_TIMEOUT_SECONDS)
     except StartError as error:
         if model := cache.usable_model(name, weights):
             log.warning("Using the cached %s. %s", model, error)
@@ -34,13 +34,13 @@ def hub_model(name: HubName, weights: bool) -> Path:
 
 def _download(name: HubName, listing: Collection[str], weights: bool) -> Path:
     def fetch(file: str) -> Path:
-        with _explain_hub_errors(name.location):
+        with explain_hub_errors(name.location):
             return Path(hf_hub_download(name.repo, file, revision=name.revision))
 
     model_files = files.model_files(name, listing, fetch)
     needed = model_files if weights else files.without_weights(model_files)
     patterns = [glob.escape(file) for file in needed]
-    with _explain_hub_errors(name.location):
+    with explain_hub_errors(name.location):
         snapshot = Path(
             snapshot_download(name.repo, revision=name.revision, allow_patterns=patterns)
         )
@@ -52,7 +52,7 @@ def _download(name: HubName, listing: Collection[str], weights: bool) -> Path:
 
 
 @contextmanager
-def _explain_hub_errors(repo: str) -> Iterator[None]:
+def explain_hub_errors(repo: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The hub's transports share no base class.

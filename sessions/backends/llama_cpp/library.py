@@ -4,6 +4,8 @@ import ctypes
 import logging
 import os
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,12 +21,15 @@ _ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
 
 # llama.cpp gives the reason for a failure only in its process-wide log.
 _errors: deque[str] = deque(maxlen=8)
+_captures: list[list[str]] = []
 
 
 def _on_log(level: int, text: bytes, _: object) -> None:
     line = text.decode(errors="replace").strip()
     if level == _ERROR_LEVEL:
         _errors.append(line)
+    for lines in _captures:
+        lines.append(line)
     log.debug("%s", line)
 
 
@@ -35,6 +40,16 @@ _log_callback = llama.llama_log_callback(_on_log)
 def initialise() -> None:
     llama.llama_log_set(_log_callback, ctypes.c_void_p(0))
     llama.llama_backend_init()
+
+
+@contextmanager
+def captured_log() -> Iterator[list[str]]:
+    """Yields a list that receives the lines that llama.cpp logs within the block."""
+    _captures.append([])
+    try:
+        yield _captures[-1]
+    finally:
+        _captures.pop()
 
 
 def gpu_support() -> bool:

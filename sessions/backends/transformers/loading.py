@@ -73,14 +73,18 @@ def load_model(
     except Exception as error:  # The library's errors share no base class.
         if isinstance(error, StartError) or is_out_of_memory(error):
             raise
-        if "trust_remote_code" in str(error):
-            raise StartError(f"{folder} brings its own code. If you trust it, add -r.") from None
-        raise StartError(f"Transformers cannot load {folder}: {one_line(error)}.") from error
+        raise load_error(folder, error) from error
     if missing := sorted(report["missing_keys"]):  # They would keep their random values.
         raise StartError(f"{folder} lacks the tensor {missing[0]}. Use a whole causal model.")
     if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()) and device == "cuda":
         raise torch.OutOfMemoryError
     return model.eval().requires_grad_(False)
+
+
+def load_error(folder: Path, error: Exception) -> StartError:
+    if "trust_remote_code" in str(error):
+        return StartError(f"{folder} brings its own code. If you trust it, add -r.")
+    return StartError(f"Transformers cannot load {folder}: {one_line(error)}.")
 
 
 def load_tokenizer(folder: Path, model: Any, settings: ModelSettings) -> CheckpointTokenizer:
@@ -96,9 +100,14 @@ def load_tokenizer(folder: Path, model: Any, settings: ModelSettings) -> Checkpo
                 raise StartError(f"Cannot load {folder}'s tokenizer: {one_line(error)}.") from error
         source = TokenizerFiles(folder, read_json(folder / "config.json"), files)
     config = model.config.get_text_config()
+    return CheckpointTokenizer(source, config.vocab_size, trained_context(config))
+
+
+def trained_context(config: Any) -> int:
+    """0 if the configuration does not state it."""
     names = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
-    trained = next(filter(None, (getattr(config, name, 0) for name in names)), 0)
-    return CheckpointTokenizer(source, config.vocab_size, max(trained, 0))
+    trained: int = next(filter(None, (getattr(config, name, 0) for name in names)), 0)
+    return max(trained, 0)
 
 
 def rope_tables(config: Any) -> list[dict[str, Any]]:

@@ -2,12 +2,12 @@
 
 import json
 
-import gguf
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer, Qwen2Tokenizer
+from transformers.integrations.gguf import read_gguf_metadata
 
 from sessions.backends.convert import UnsupportedModel, checkpoint_to_gguf
 from sessions.backends.convert.probes import PROBES
@@ -95,10 +95,13 @@ def test_a_token_that_normalising_could_forge_is_declined(tmp_path, convert):
 
 
 def test_qwens_real_vocabulary(llama_cpp_models, tmp_path, convert):
-    fields = gguf.GGUFReader(llama_cpp_models / "ggml-vocab-qwen2.gguf").fields
-    tokens = fields["tokenizer.ggml.tokens"].contents()
+    fields, _ = read_gguf_metadata(
+        str(llama_cpp_models / "ggml-vocab-qwen2.gguf"),
+        ("tokenizer.ggml.tokens", "tokenizer.ggml.merges"),
+    )
+    tokens = fields["tokenizer.ggml.tokens"]
     vocabulary = {text: i for i, text in enumerate(tokens[: tokens.index("<|endoftext|>")])}
-    merges = [tuple(merge.split(" ")) for merge in fields["tokenizer.ggml.merges"].contents()]
+    merges = [tuple(merge.split(" ")) for merge in fields["tokenizer.ggml.merges"]]
     original = Qwen2Tokenizer(
         vocabulary, merges, extra_special_tokens=["<|im_start|>", "<|im_end|>"]
     )
