@@ -75,7 +75,8 @@ class ChatReply:
             return False
         self._may_think = False
         if self._skips_thought:
-            return False
+            # Without an empty thought, such a model would start one instead of a call.
+            return bool(self._tools and self._answer_opening)
         if self._is_forced and not (self._params.think or self._answer_opening):
             return False
         return bool((yield from self._writer.peek([opening])))
@@ -132,7 +133,7 @@ class ChatReply:
         writer, tools = self._writer, self._tools
         if self._is_forced or self._answer_opening:
             # The text could not lead into a call, so the model chooses between them first.
-            if tools and (yield from tools.call_if_next()):
+            if tools and (yield from tools.call_if_next(self._answer_opening)):
                 return "tool_calls"
             writer.written += self._answer_opening
             tools = None

@@ -103,10 +103,17 @@ class StepWriter:
             raise CutShort(step.reason)
         return step.text
 
+    def generate_tokens(
+        self, after: Sequence[int], stops: Sequence[str], max_tokens: int | None
+    ) -> Steps[Finished]:
+        """Continue from the unwritten tokens `after`. Nothing is shown or written."""
+        changes = _HIDDEN_STEP | {"stop": stops}
+        return (yield from self._step(max_tokens, False, after=after, **changes))
+
     def peek(self, triggers: Collection[str]) -> Steps[str | None]:
         """The trigger string that the model would write next, if any. Its text is discarded."""
         longest = max(len(self.tokenizer.encode(trigger)) for trigger in triggers)
-        changes = _HIDDEN_STEP | {"stop": [*triggers]}
+        changes: dict[str, Any] = _HIDDEN_STEP | {"stop": [*triggers]}
         step = yield from self._step(longest + _WHITE_SPACE_TOKENS, True, **changes)
         return None if step.text.strip() else step.stop_text
 
@@ -151,14 +158,20 @@ class StepWriter:
             before += step.seconds
         return None
 
-    def _step(self, max_tokens: int | None, heal: bool, **changes: Any) -> Steps[Finished]:
+    def _step(
+        self, max_tokens: int | None, heal: bool, *, after: Sequence[int] = (), **changes: Any
+    ) -> Steps[Finished]:
         """One request to the engine, which continues the prompt and all that is written."""
         prompt = self._next_prompt()
+        if after:
+            prompt = replace(prompt, tokens=[*prompt.tokens, *after])
         left = min(self.tokens_left, self._model.context - prompt.size)
         if left <= 0 and self._steps:
             raise CutShort("length")
         if left <= 0:
             raise prompt.too_long(self._model.context, "Shorten it.")
+        if self._steps and self._steps[-1].ids[-1:] == prompt.tokens[-1:]:
+            heal = False  # The model chose that token, and removing it would rewind the KV cache.
         number = 1000 * self._index + len(self._steps)  # Each step gets its own random numbers.
         params = self.params.replace(
             n=1,

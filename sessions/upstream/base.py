@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from sessions.engine.base import FinishReason, Request, TokenLogprob, TopLogprob
+from sessions.engine.constraints.grammar import enforced_schema
 from sessions.engine.sampling.logprobs import IMPOSSIBLE
 from sessions.errors import Unsupported
 from sessions.hashing import digest
@@ -74,7 +75,7 @@ def seed_of(request: Request, index: int) -> int | None:
 def constraint_of(params: SamplingParams) -> Any:
     """The constraint's value, without the options, BOM and CRLF that only llguidance accepts."""
     if params.json_schema != "":
-        return {key: value for key, value in params.json_schema.items() if key != "x-guidance"}
+        return {key: value for key, value in enforced_schema(params).items() if key != "x-guidance"}
     if params.constraint == "grammar":
         return params.grammar.lstrip("\ufeff").replace("\r\n", "\n")
     return params.regex or list(params.choices)

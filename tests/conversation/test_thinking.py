@@ -155,8 +155,7 @@ def test_a_stored_thought_goes_back_to_the_template_in_a_tool_loop(chat_template
         for reply in (apart, inline)
     )
     assert first == second
-    if template._native_syntax:
-        assert "I need the menu." in first
+    assert "I need the menu." in first
 
 
 def test_the_table_agrees_with_how_each_template_writes_a_thought(chat_templates):

@@ -46,9 +46,10 @@ def replying(tokenizer, *scripts):
     Off all scripts, the model ends its reply.
     """
     encoded = [tokenizer.encode(script) for script in scripts]
+    query_end = tokenizer.encode("¶")[-1]
 
     def model(tokens, adapter):
-        start = max(at for at, token in enumerate(tokens) if token == "¶".encode()[-1]) + 1
+        start = max(at for at, token in enumerate(tokens) if token == query_end) + 1
         said = tokens[start:]
         following = (s[len(said)] for s in encoded if len(s) > len(said) and s[: len(said)] == said)
         return next(following, tokenizer.eos)

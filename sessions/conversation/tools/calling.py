@@ -1,11 +1,22 @@
 """Generating a reply's tool calls.
 
-The model generates only the tool's name and arguments, under constraints. The server inserts the
-markup around them, so a call is always valid.
+The model generates only the tool's name and arguments, which are held to the declared tools and
+their schemas. The server inserts the markup around them, so a call is always valid.
 """
 
+import json
+
 from sessions.conversation.steps import CutShort, Steps, StepWriter
-from sessions.conversation.tools.syntax import CallSyntax, ToolOptions, new_call, trigger_strings
+from sessions.conversation.tools.arguments import ParameterGenerator
+from sessions.conversation.tools.parameters import rest_of
+from sessions.conversation.tools.syntax import (
+    CallSyntax,
+    ToolOptions,
+    fill,
+    new_call,
+    new_call_id,
+    trigger_strings,
+)
 
 _MAX_CALLS = 16
 
@@ -18,7 +29,13 @@ class ToolCallRunner:
         self._syntax = syntax
         self._options = options
         self._schemas = options.schemas()
-        self._triggers = trigger_strings(syntax.opening, self._schemas)
+        # Some syntaxes have a call's id in the markup before the call.
+        self._ids = [new_call_id() for _ in range(_MAX_CALLS)]
+        self._triggers = {
+            trigger: (variant, name_start)
+            for variant in (syntax, *syntax.variants)
+            for trigger, name_start in variant.triggers(self._schemas).items()
+        }
         self.stops = {
             gap + trigger: (gap, trigger)
             for gap in ("", "\n", "\n\n")
@@ -26,52 +43,85 @@ class ToolCallRunner:
         }
         """The stop strings at which free text turns into a call."""
 
-    def call_if_next(self) -> Steps[bool]:
-        """Generate calls if they are required, or if the model would start one right here."""
+    def call_if_next(self, answer_opening: str = "") -> Steps[bool]:
+        """Generate calls if they are required, or if the model would start one right here.
+
+        `answer_opening` is the markup with which the model would start an answer instead.
+        """
         if self._options.must_call:
-            yield from self._call_tools("")
-        elif trigger := (yield from self._writer.peek(self._triggers)):
-            yield from self._call_tools(self._triggers[trigger])
+            yield from self._call_tools(self._syntax, "")
+            return True
+        trigger = yield from self._writer.peek([*self._triggers, *filter(None, [answer_opening])])
+        if trigger in self._triggers:
+            yield from self._call_tools(*self._triggers[trigger])
         return bool(self._writer.calls)
 
     def call_after_stop(self, stop: str) -> Steps[None]:
         """Generate calls, after free text has ended with one of `stops`."""
         gap, trigger = self.stops[stop]
-        self._writer.written += gap.removesuffix(_leading_space(self._syntax.opening))
-        yield from self._call_tools(self._triggers[trigger])
+        syntax, name_start = self._triggers[trigger]
+        self._writer.written += gap
+        yield from self._call_tools(syntax, name_start, has_gap=True)
 
-    def _call_tools(self, name_start: str) -> Steps[None]:
-        """The model has already generated `name_start`, the start of the first tool's name."""
-        writer, syntax = self._writer, self._syntax
-        after_call, next_call = syntax.after_call
-        writer.written += syntax.opening + name_start
-        while True:
-            name = yield from self._generate_name(name_start)
-            writer.written += syntax.middle
-            arguments = yield from writer.generate_constrained(json_schema=self._schemas[name])
-            writer.written += writer.tokenizer.escape(arguments) + after_call
-            yield from writer.add_call(new_call(name, arguments))
-            if not (yield from self._wants_another_call(next_call)):
+    def _call_tools(
+        self, syntax: CallSyntax, name_start: str, *, has_gap: bool = False
+    ) -> Steps[None]:
+        """The model has already generated `name_start`, the start of the first tool's name.
+
+        With `has_gap`, it has also chosen the white space before the call.
+        """
+        writer = self._writer
+        opening = fill(syntax.opening, self._ids, 0)
+        if has_gap or writer.written.endswith("\n"):
+            opening = opening.lstrip()
+        writer.written += opening + name_start
+        for index, id in enumerate(self._ids):
+            name = yield from self._generate_name(syntax, name_start)
+            arguments, said = yield from self._generate_arguments(syntax, name, index)
+            yield from writer.add_call(new_call(name, arguments, id))
+            after_call, next_call = (fill(m, self._ids, index, name) for m in syntax.after_call)
+            if not (yield from self._opens_another_call(after_call, next_call, said)):
                 return
-            writer.written += next_call
             name_start = ""
 
-    def _wants_another_call(self, next_call: str) -> Steps[bool]:
-        options = self._options
-        may_call = options.several and not options.only and len(self._writer.calls) < _MAX_CALLS
-        if not (may_call and next_call.strip()):
+    def _generate_arguments(
+        self, syntax: CallSyntax, name: str, index: int
+    ) -> Steps[tuple[str, str]]:
+        """Returns the arguments as JSON, and any markup after them that is written already."""
+        writer, schema = self._writer, self._schemas[name]
+        middle = fill(syntax.middle, self._ids, index, name)
+        if syntax.parameters:
+            closing = fill(syntax.after_parameters, self._ids, index, name)
+            generator = ParameterGenerator(writer, syntax.parameters, middle, closing, schema)
+            values, said = yield from generator.run()
+            return json.dumps(values, ensure_ascii=False), said
+        writer.written += middle
+        arguments = yield from writer.generate_constrained(json_schema=schema)
+        writer.written += writer.tokenizer.escape(arguments)
+        return arguments, ""
+
+    def _opens_another_call(self, after_call: str, next_call: str, said: str) -> Steps[bool]:
+        """Close the call, and open the next if the model wants one. It has written `said`."""
+        writer, options = self._writer, self._options
+        may_call = options.several and not options.only and len(writer.calls) < _MAX_CALLS
+        rest = rest_of(after_call + next_call, said)
+        if not (may_call and next_call.strip()) or rest is None:
             return False
+        writer.written += rest[: -len(next_call)]
+        rest = rest[-len(next_call) :]
         try:
-            return bool((yield from self._writer.peek(trigger_strings(next_call))))
+            if rest.strip() and not (yield from writer.peek(trigger_strings(rest))):
+                return False
         except CutShort:  # The calls so far are whole.
             return False
+        writer.written += rest
+        return True
 
-    def _generate_name(self, name: str) -> Steps[str]:
+    def _generate_name(self, syntax: CallSyntax, name: str) -> Steps[str]:
         """Extend `name` in steps, as one name may be a prefix of another."""
-        writer, names, middle = self._writer, self._schemas, self._syntax.middle
-        end = middle if middle[0] in "<[" else middle.strip()[0]
+        writer, names = self._writer, self._schemas
         while rests := [n.removeprefix(name) for n in names if n.startswith(name) and n != name]:
-            if name in names and (yield from writer.peek(trigger_strings(end))):
+            if name in names and (yield from writer.peek(_name_endings(syntax))):
                 break
             shortest = [r for r in rests if not any(r != o and r.startswith(o) for o in rests)]
             if len(shortest) > 1:
@@ -83,5 +133,12 @@ class ToolCallRunner:
         return name
 
 
-def _leading_space(text: str) -> str:
-    return text.removesuffix(text.lstrip())
+def _name_endings(syntax: CallSyntax) -> list[str]:
+    """The first tag or character of each markup that can follow a tool's name."""
+    following = [syntax.middle]
+    if syntax.parameters:
+        following = [syntax.middle + syntax.parameters.first_key, syntax.middle + syntax.closing]
+    endings: list[str] = []
+    for markup in map(str.strip, following):
+        endings += trigger_strings(markup) if markup[0] in "<[" else markup[0]
+    return endings

@@ -10,15 +10,16 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from sessions.conversation.records import Json, Message
+from sessions.conversation.tools.literals import PLAIN_QUOTES
+from sessions.conversation.tools.parameters import ParameterSyntax
 from sessions.engine.constraints.grammar import constraint_grammar
 from sessions.errors import InvalidRequest
 from sessions.sampling_params import DEFAULT_PARAMS
 from sessions.tokenizer import ESCAPE_MARK
+from sessions.validation import whole_characters
 
-_INSTRUCTION = (
-    "You can call these tools:\n{tools}\n\nTo call one, answer in this form:\n{example}\n"
-    "Its result then comes in <tool_response>."
-)
+# Placeholders in a `CallSyntax`. They are lone surrogates, which cannot occur in valid text.
+NAME, ID, NEXT_ID, INDEX, NEXT_INDEX = map(chr, range(0xD801, 0xD806))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +58,13 @@ class ToolOptions:
 
 
 def _schema(function: Json) -> Json:
-    schema = {"type": "object", **function.get("parameters", {"properties": {}})}
-    if "properties" in schema:  # Otherwise a small model invents properties without end.
-        schema.setdefault("additionalProperties", False)
+    schema = {**function.get("parameters", {"properties": {}}), "type": "object"}
+    properties, required = schema.get("properties"), schema.get("required")
+    if isinstance(properties, dict) and "additionalProperties" not in schema:
+        schema["additionalProperties"] = False  # Or a small model invents properties without end.
+        if isinstance(required, list):  # A required property may be undeclared.
+            undeclared = [key for key in map(str, required) if key not in properties]
+            schema["properties"] = properties | dict.fromkeys(undeclared, True)
     return schema if function.get("strict") else leniently(schema)
 
 
@@ -68,9 +73,13 @@ def leniently(schema: Json) -> Json:
     return {"x-guidance": {"lenient": True}, **schema}
 
 
+def new_call_id() -> str:
+    """Nine letters and digits, as Mistral's templates take no other kind of id."""
+    return "".join(random.choices(string.ascii_letters + string.digits, k=9))
+
+
 def new_call(name: str, arguments: str, id: str | None = None) -> Json:
-    # Mistral's templates take no other kind of id.
-    id = id or "".join(random.choices(string.ascii_letters + string.digits, k=9))
+    id = id or new_call_id()
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -79,29 +88,79 @@ class CallSyntax:
     """How a model writes a tool call: `opening` NAME `middle` ARGUMENTS `closing`.
 
     `between` stands between one call's arguments and the next name. It is None if the template
-    allows only one call in a message.
+    allows only one call in a message. The markup may hold placeholders, which `fill` replaces.
     """
 
     opening: str = '<tool_call>\n{"name": "'
     middle: str = '", "arguments": '
     between: str | None = '}\n</tool_call>\n<tool_call>\n{"name": "'
     closing: str = "}\n</tool_call>"
+    parameters: ParameterSyntax | None = None
+    """None if the arguments are a JSON object."""
+    trigger: str | None = None
+    """The text that starts a call, where the first tag of `opening` also starts other things."""
+    variants: tuple["CallSyntax", ...] = ()
+    """Other ways in which the model may write a call."""
 
-    def write(self, calls: Sequence[Json]) -> str:
-        written = (c["function"]["name"] + self.middle + c["function"]["arguments"] for c in calls)
+    @property
+    def name(self) -> str:
+        if not self.parameters:
+            return "JSON"
+        if quote := self.parameters.quote:
+            return "Python" if quote in PLAIN_QUOTES else "key:value"
+        return "tagged parameters"
+
+    def write(self, calls: Sequence[Json], escape: Callable[[str], str] = str) -> str:
+        """`escape` is applied to the calls' own text, and not to the markup."""
         between = self.between or f"{self.closing}\n{self.opening}"
-        return self.opening + between.join(written) + self.closing
+        ids = [escape(call["id"]) for call in calls]
+        text = fill(self.opening, ids, 0)
+        for index, call in enumerate(calls):
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            if self.parameters:
+                arguments = self.parameters.write(escaped(parse_json(arguments), escape))
+            else:
+                arguments = escape(arguments)
+            after = between if index + 1 < len(calls) else self.closing
+            text += name + fill(self.middle, ids, index, name) + arguments
+            text += fill(after, ids, index, name)
+        return text
 
     @property
     def after_call(self) -> tuple[str, str]:
         """The markup that follows every call, and the further markup that starts another call."""
         between = self.between or ""
-        shared = os.path.commonprefix([between, self.closing])  # noqa: RUF071
-        shared = re.sub(r"<[^>]*$|\[\w*$", "", shared)  # Do not end in the middle of a tag.
+        shared = shared_markup(between, self.closing)
         return shared, between[len(shared) :]
 
+    @property
+    def after_parameters(self) -> str:
+        """The markup that ends a call's parameters, up to the end of its first tag."""
+        markup = self.after_call[0] or self.closing
+        through_tag = re.match(r"[^<]*<[^>]+>", markup)
+        return (through_tag[0] if through_tag else markup).strip()
+
+    def triggers(self, names: Iterable[str]) -> dict[str, str]:
+        """See `trigger_strings`."""
+        return {self.trigger: ""} if self.trigger else trigger_strings(self.opening, names)
+
     def escaped(self, escape: Callable[[str], str]) -> "CallSyntax":
-        return CallSyntax(*map(escape, vars(self).values()))
+        """The same syntax as plain text, for a model that has no tokens for its markup."""
+        between = self.between and escape(self.between)
+        return CallSyntax(escape(self.opening), escape(self.middle), between, escape(self.closing))
+
+
+def fill(markup: str, ids: Sequence[str], index: int, name: str = "") -> str:
+    """Replace the placeholders in the markup of the call at `index`. `ids` are all calls' ids."""
+    values = {NAME: name, ID: ids[index], INDEX: str(index), NEXT_INDEX: str(index + 1)}
+    values[NEXT_ID] = ids[index + 1] if index + 1 < len(ids) else ""
+    return markup.translate(str.maketrans(values))
+
+
+def shared_markup(one: str, other: str) -> str:
+    """The common prefix of two texts, which does not end in the middle of a tag."""
+    shared = os.path.commonprefix([one, other])  # noqa: RUF071
+    return re.sub(r"<[^>]*$|\[\w*$", "", shared)
 
 
 def trigger_strings(opening: str, names: Iterable[str] = ("",)) -> dict[str, str]:
@@ -114,6 +173,14 @@ def trigger_strings(opening: str, names: Iterable[str] = ("",)) -> dict[str, str
     if tag := re.match(r"<[^>]+>|\[\w+\]", shown.strip()):
         return {tag[0]: ""}
     return {(shown + name).strip(): name for name in names}
+
+
+def parse_json(text: str) -> Any:
+    """The value of JSON text, or the text itself if it is not JSON."""
+    try:
+        return whole_characters(json.loads(text), text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def has_tools(messages: Sequence[Message]) -> bool:
@@ -133,17 +200,26 @@ def in_plain_words(
             message = Message(message.role, text)
         elif message.role == "tool":
             earlier = f"{plain.pop().content}\n" if before and before.role == "tool" else ""
-            message = Message(
-                "user", f"{earlier}<tool_response>\n{message.content}\n</tool_response>"
-            )
+            message = Message("user", earlier + result_in_plain_words(message))
         plain.append(message)
     if not tools:
         return plain
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    example = syntax.write([new_call("NAME", '{"PARAMETER": VALUE}')])
-    instruction = _INSTRUCTION.format(tools=listed, example=example) + "\n"
+    instruction = describe_tools(tools, syntax)
     persona = plain.pop(0).content if plain and plain[0].role == "system" else ""
     return [Message("system", f"{persona}\n\n{instruction}" if persona else instruction), *plain]
+
+
+def result_in_plain_words(result: Message) -> str:
+    return f"<tool_response>\n{result.content}\n</tool_response>"
+
+
+def describe_tools(tools: Sequence[Json], syntax: CallSyntax, *, tags_results: bool = True) -> str:
+    """System text that lists the tools and shows a call, for a template that does not."""
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    arguments = '{"PARAMETER": "VALUE"}' if syntax.parameters else '{"PARAMETER": VALUE}'
+    example = syntax.write([new_call("NAME", arguments, "a1b2c3d4e")])
+    text = f"You can call these tools:\n{listed}\n\nTo call one, answer in this form:\n{example}\n"
+    return text + "Its result then comes in <tool_response>.\n" if tags_results else text
 
 
 def escaped(value: Any, escape: Callable[[str], str]) -> Any:

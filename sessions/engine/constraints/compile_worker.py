@@ -1,7 +1,8 @@
 """The compile check: a program that compiles one constraint within limits on CPU time and stack.
 
 Some small grammars hang or crash llguidance, so each is compiled here before the service uses it.
-The program reads [field, value] as JSON from standard input, and prints [grammar, problem].
+The program reads [field, value, skip] as JSON from standard input, and prints [grammar, problem].
+`skip` says which of a JSON schema's keywords to leave out: see `_without_keywords`.
 """
 
 import json
@@ -9,7 +10,9 @@ import re
 import signal
 import sys
 import threading
-from typing import Any
+from functools import cache
+from typing import Any, Literal
+from urllib.parse import unquote
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from llguidance.gbnf_to_lark import is_lark_syntax
@@ -17,8 +20,23 @@ from llguidance.gbnf_to_lark import is_lark_syntax
 CPU_SECONDS = 1.0
 _STACK_BYTES = 2**21  # A quarter of what the service's threads have.
 
-# With flexible white space, a model can generate line breaks for ever.
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_STYLE: Any = {
+    "whitespace_flexible": False,  # Or a model can generate line breaks for ever.
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "json_allow_general_unicode_escapes": True,  # Some models were trained to write "\u00e9".
+}
+
+Skip = Literal["nothing", "unenforceable", "costly"]
+
+_ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
+_SCHEMA_LISTS = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_COSTLY_KEYWORDS = (
+    *("pattern", "patternProperties", "format", "minLength", "maxLength", "multipleOf"),
+    *("minItems", "maxItems", "minProperties", "maxProperties"),
+)
+_LIMITS = LLParserLimits(verbose_errors=False)
 
 
 def lark_string(text: str) -> str:
@@ -47,15 +65,65 @@ def _unescape(escape: re.Match[str]) -> str:
     return f"\\x{code:02x}" if code < 256 else chr(code)
 
 
-def _compile(field: str, value: Any) -> None:
-    limits = LLParserLimits(verbose_errors=False)
+def _checked_grammar(field: str, value: Any) -> tuple[str, str]:
     try:
         grammar = _grammar(field, value)
-        problem = LLMatcher.validate_grammar(grammar, limits=limits)
+        return grammar, LLMatcher.validate_grammar(grammar, limits=_LIMITS)
     except ValueError as error:
-        grammar, problem = "", str(error)
+        return "", str(error)
+
+
+def _without_keywords(schema: Any, root: dict[str, Any], skip: Skip) -> Any:
+    """A copy without the keywords that fail alone. "costly" also drops all that can be slow."""
+    if not isinstance(schema, dict):
+        return schema if isinstance(schema, bool) else {}
+    kept: dict[str, Any] = {}
+    for keyword, value in schema.items():
+        if skip == "costly" and keyword in _COSTLY_KEYWORDS:
+            continue
+        if keyword in _SCHEMA_MAPS and isinstance(value, dict):
+            if keyword != "patternProperties" or _compiles(keyword, dict.fromkeys(value, True)):
+                kept[keyword] = {k: _without_keywords(v, root, skip) for k, v in value.items()}
+        elif keyword in _SCHEMA_LISTS and isinstance(value, list) and value:
+            kept[keyword] = [_without_keywords(each, root, skip) for each in value]
+        elif keyword in _ONE_SCHEMA:
+            kept[keyword] = _without_keywords(value, root, skip)
+        elif _resolves(value, root) if keyword == "$ref" else _compiles(keyword, value):
+            kept[keyword] = value
+    if "patternProperties" in schema and "patternProperties" not in kept:
+        kept.pop("additionalProperties", None)  # It would now apply to the matching keys too.
+    return kept
+
+
+def _compiles(keyword: str, value: Any) -> bool:
+    return _schema_compiles(json.dumps({"x-guidance": {"lenient": True}, keyword: value}))
+
+
+@cache
+def _schema_compiles(schema: str) -> bool:
+    return not _checked_grammar("json_schema", json.loads(schema))[1]
+
+
+def _resolves(reference: Any, root: dict[str, Any]) -> bool:
+    """Whether `reference` is a JSON pointer to a part of `root`."""
+    if not (isinstance(reference, str) and re.fullmatch(r"#(/.*)?", reference)):
+        return False
+    target: Any = root
+    try:
+        for part in unquote(reference).split("/")[1:]:
+            key = part.replace("~1", "/").replace("~0", "~")
+            target = target[int(key) if isinstance(target, list) else key]
+    except (LookupError, TypeError, ValueError):
+        return False
+    return isinstance(target, dict | bool)
+
+
+def _compile(field: str, value: Any, skip: Skip) -> None:
+    if skip != "nothing":
+        value = _without_keywords(value, value, skip)
+    grammar, problem = _checked_grammar(field, value)
     if not problem:  # Only to spend the CPU time. Without the model's tokenizer, it may fail.
-        LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits).compute_bitmask()
+        LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=_LIMITS).compute_bitmask()
     print(json.dumps([grammar, problem]))
 
 

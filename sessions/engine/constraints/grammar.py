@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from functools import lru_cache
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -52,8 +53,29 @@ class MatcherGuard:
 
 def constraint_grammar(params: SamplingParams) -> str | None:
     """The grammar of the request's constraint, if any. A new one takes a child process."""
-    field = params.constraint
-    return _grammar(field, json.dumps(getattr(params, field))) if field else None
+    if not (field := params.constraint):
+        return None
+    value = json.dumps(getattr(params, field))
+    if not (field == "json_schema" and is_lenient(params.json_schema)):
+        return _grammar(field, value)
+    for skip in ("nothing", "unenforceable"):
+        grammar, problem = _compile(field, value, skip)
+        if not problem:
+            return grammar
+    return _grammar(field, value, "costly")
+
+
+def is_lenient(schema: Any) -> bool:
+    """Whether the schema asks that keywords which cannot be enforced are skipped, not refused."""
+    options = schema.get("x-guidance")
+    return isinstance(options, dict) and bool(options.get("lenient"))
+
+
+def enforced_schema(params: SamplingParams) -> Any:
+    """The request's JSON schema, without the keywords that failed to compile if it is lenient."""
+    if not is_lenient(params.json_schema):
+        return params.json_schema
+    return json.loads(constraint_grammar(params) or "")["grammars"][0]["json_schema"]
 
 
 def stop_grammars(params: SamplingParams) -> tuple[str, str] | None:
@@ -91,18 +113,18 @@ def _unusable(field: str, problem: str) -> InvalidRequest:
     return InvalidRequest.about(field, f"cannot be used: {problem.rstrip('.')}.")
 
 
-def _grammar(field: str, value: str) -> str:
-    grammar, problem = _compile(field, value)
+def _grammar(field: str, value: str, skip: compile_worker.Skip = "nothing") -> str:
+    grammar, problem = _compile(field, value, skip)
     if problem:
         raise _unusable(field, problem)
     return grammar
 
 
 @lru_cache(maxsize=256)
-def _compile(field: str, value: str) -> tuple[str, str]:
+def _compile(field: str, value: str, skip: compile_worker.Skip) -> tuple[str, str]:
     """Run the compile worker on a JSON value. Returns the grammar, and the problem or ""."""
     command = [sys.executable, "-P", compile_worker.__file__]
-    worker_input = f'["{field}", {value}]'.encode()
+    worker_input = f'["{field}", {value}, "{skip}"]'.encode()
     for _ in range(_COMPILE_ATTEMPTS):
         with _COMPILE_PROCESSES:
             result = subprocess.run(command, input=worker_input, capture_output=True)

@@ -45,7 +45,8 @@ def healable_text(tokenizer: Tokenizer, prompt: Sequence[int]) -> bytes:
     """The bytes of the prompt's last token, or none if token healing cannot remove that token."""
     piece = tokenizer.pieces[prompt[-1]]
     is_whole = piece.decode(errors="ignore").encode() == piece
-    is_text = prompt[-1] not in tokenizer.control | tokenizer.end_tokens
+    is_special = any(is_special for _, is_special in tokenizer.parts(piece.decode(errors="ignore")))
+    is_text = not is_special and prompt[-1] not in tokenizer.control | tokenizer.end_tokens
     return piece if is_whole and is_text and len(prompt) > 1 else b""
 
 

@@ -104,7 +104,7 @@ def test_calls_are_streamed_stored_and_replayed_as_they_were_said(saying, chat_t
 def test_a_template_with_tools_renders_as_in_transformers(saying):
     bot = saying(SPOKEN["a list"][1], LISTED)
     calls = bot.say("Go").finished.tool_calls
-    append(bot, Message("tool", "3", tool_call_id=calls[0]["id"]))
+    append(bot, *(Message("tool", "3", tool_call_id=call["id"]) for call in calls))
     parsed = [
         {"function": {"name": n, "arguments": a}}
         for n, a in [("add_all", {"b": "y"}), ("add", {"a": 12})]
@@ -112,7 +112,7 @@ def test_a_template_with_tools_renders_as_in_transformers(saying):
     messages = [
         {"role": "user", "content": "Go"},
         {"role": "assistant", "content": "Sure.", "tool_calls": parsed},
-        {"role": "tool", "content": "3"},
+        *[{"role": "tool", "content": "3"}] * 2,
     ]
     expected, _ = render_jinja_template(
         [messages], TOOLS, chat_template=LISTED, add_generation_prompt=True
@@ -192,7 +192,8 @@ def test_text_in_tools_calls_and_results_stays_text(saying, chat_template):
 
 def test_a_tool_that_cannot_be_called_is_refused_at_once(saying):
     with pytest.raises(InvalidRequest, match=r"parameters of f .*unclosed"):
-        saying("", tools=[tool("f", a={"type": "string", "pattern": "("})])
+        broken = tool("f", a={"type": "string", "pattern": "("})
+        saying("", tools=[broken | {"function": broken["function"] | {"strict": True}}])
     with pytest.raises(InvalidRequest, match="not declared"):
         saying("").say("Go", tool_options=ToolOptions(must_call=True, only="other"))
     saying("", tools=[tool("lenient", a={"type": "array", "uniqueItems": True})])

@@ -6,7 +6,7 @@ from tests.support.openai_client import ADD, user
 
 TEXT, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 BODIES = {TEXT: {"prompt": "a"}, CHAT: {"messages": user("a")}, RESPONSES: {"input": "a"}}
-SCHEMA = {"type": "json_schema", "schema": {"type": "string", "pattern": "^(a$"}}
+SCHEMA = {"type": "json_schema", "strict": True, "schema": {"type": "string", "pattern": "^(a$"}}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,69 @@
+"""What cannot be learned from a chat template about a model's tool calls."""
+
+from dataclasses import replace
+
+from sessions.conversation.tools.parameters import ParameterSyntax
+from sessions.conversation.tools.syntax import INDEX, CallSyntax
+
+_R1_CALL = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>"
+_KIMI_CALL = "<|tool_call_begin|>functions."
+
+_UNRENDERED = {
+    # SmolLM3
+    "named SmolLM, trained by Hugging Face. Your role": CallSyntax(),
+    # LFM2
+    "List of tools: ": CallSyntax(
+        "<|tool_call_start|>[",
+        "(",
+        "), ",
+        ")]<|tool_call_end|>",
+        ParameterSyntax(
+            first_key="",
+            next_key=", ",
+            before_string='="',
+            after_string='"',
+            before_other="=",
+            after_other="",
+        ),
+    ),
+    # DeepSeek R1
+    "<｜tool▁outputs▁begin｜>": CallSyntax(
+        f"<｜tool▁calls▁begin｜>{_R1_CALL}",
+        "\n```json\n",
+        f"\n```<｜tool▁call▁end｜>\n{_R1_CALL}",
+        "\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    # Granite 3
+    "respond only with <|tool_call|> followed by a JSON list": CallSyntax(
+        '<|tool_call|>[{"name": "', '", "arguments": ', '}, {"name": "', "}]"
+    ),
+    # Kimi K2
+    "<|tool_calls_section_begin|>": CallSyntax(
+        f"<|tool_calls_section_begin|>{_KIMI_CALL}",
+        f":{INDEX}<|tool_call_argument_begin|>",
+        f"<|tool_call_end|>{_KIMI_CALL}",
+        "<|tool_call_end|><|tool_calls_section_end|>",
+    ),
+}
+"""Families whose templates leave calls out or garble them, each by a text in the template."""
+
+_VARIANTS = {
+    # gpt-oss usually names the channel before the tool. Its template does the opposite.
+    "<|channel|>commentary": CallSyntax(
+        "<|channel|>commentary to=functions.",
+        " <|constrain|>json<|message|>",
+        None,
+        "",
+        trigger="<|channel|>commentary",
+    ),
+}
+"""Ways of calling that models use besides their template's, each by a text in the template."""
+
+
+def known_syntax(template_source: str) -> CallSyntax | None:
+    return next((row for text, row in _UNRENDERED.items() if text in template_source), None)
+
+
+def with_variants(syntax: CallSyntax, template_source: str) -> CallSyntax:
+    variants = (row for text, row in _VARIANTS.items() if text in template_source)
+    return replace(syntax, variants=tuple(variants))
