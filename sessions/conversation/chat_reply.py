@@ -48,7 +48,7 @@ class ChatReply:
         self._may_think = chat.start.thought == "possible"
         self._may_skip_blank = chat.model_thinks or chat.start.thought == "open"
         # Most tokens start with a space, so a prefix that ends in one needs token healing.
-        self._heals = chat.prefix.text.endswith(" ")
+        self._heals = params.token_healing or chat.prefix.text.endswith(" ")
 
     def run(self) -> CompletionEvents:
         try:
@@ -170,6 +170,6 @@ class ChatReply:
             yield from writer.show(stop)
 
     def _take_healing(self) -> bool:
-        """Only the first step after a prefix needs token healing."""
+        """Only the first step needs token healing."""
         heals, self._heals = self._heals, False
         return heals

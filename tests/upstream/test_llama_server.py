@@ -62,6 +62,14 @@ def test_sampling_is_passed_on_in_its_order(server, llama):
     )
 
 
+def test_a_thought_has_its_budget_and_a_reply_can_be_continued(server):
+    server.put(uuid="thinks", settings={"reasoning": "separate", "ignore_eos": True, **GREEDY})
+    reply = server.chat("thinks", "Hi", reply_prefix="<think>Well,", think_budget=3, max_length=6)
+    assert reply["reasoning"].startswith("Well,") and reply["text"] and reply["tokens"] == 6
+    more = server.http.post("/sessions/thinks/continue", json={"max_length": 3}).json()
+    assert more["text"] and more["content"] == reply["text"] + more["text"]
+
+
 def test_characters_of_several_tokens_arrive_whole(server, llama):
     text = "🦩 é鬱\u0e4d🙂!"
     grammar = f'root ::= "{text}"'
