@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -32,10 +33,9 @@ def check_not_truncated(path: Path) -> None:
     Any other damage is left for the runtime to report.
     """
     if path.is_dir():
-        with explain_errors(path):
-            files = weight_files(path)
-        for file in files:
-            _check_file(file, _safetensors_size)
+        with explain_errors(path), suppress(PermissionError):
+            for file in weight_files(path):
+                _check_file(file, _safetensors_size)
     else:
         for name in gguf_names.split_parts(path.name):
             _check_file(path.with_name(name), gguf_size)

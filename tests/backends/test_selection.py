@@ -14,7 +14,7 @@ from sessions.cli import main
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from tests.support import exllama_on_cpu
-from tests.support.tiny import build_adapter, build_model, edit_json
+from tests.support.tiny import QWEN2, QWEN3, SMOLLM3, build_adapter, build_model, edit_json
 
 KINDS = {"llama.cpp": "gguf", "exllamav2": "exllama", "transformers": "transformers"}
 
@@ -76,6 +76,25 @@ def test_what_does_not_load_goes_to_transformers(machine, tiny, cache_dir, tmp_p
     assert load_backend(dora).kind == "transformers"
     machine(card=True)
     assert load_backend(sliding).kind == "transformers"
+
+
+@pytest.mark.parametrize(
+    "options, adapter",
+    [
+        (QWEN2 | {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, None),
+        (QWEN2 | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, None),
+        (QWEN3 | {"attention_bias": True}, None),
+        (QWEN3, {"use_dora": True}),
+        (SMOLLM3 | {"no_rope_layer_interval": 2}, None),
+    ],
+)
+def test_a_variant_of_a_converted_family_stays_on_transformers(options, adapter, machine, tmp_path):
+    model = build_model(tmp_path / "model", **options)
+    lora = (str(build_adapter(model, tmp_path / "adapter", **adapter)),) if adapter else ()
+    machine(card=False)
+    settings = ModelSettings(model=str(model), lora=lora, cache_dir=tmp_path)
+    assert load_backend(settings).kind == "transformers"
+    assert "Back end: transformers" in doctor(model, *(f"--lora={path}" for path in lora))
 
 
 @pytest.mark.parametrize("method", ["exl2", "gptq"])

@@ -50,7 +50,7 @@ def converted(
     except OSError as error:
         raise StartError(
             f"Cannot write the conversion of {source} to {root}: {error.strerror or error}. "
-            "Make room there, or give --cache-dir a writable folder."
+            "Make room there, give --cache-dir a writable folder, or use --backend transformers."
         ) from error
     return result
 
