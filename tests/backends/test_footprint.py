@@ -107,9 +107,12 @@ def test_exllama(cache_type, tmp_path):
 
 
 def test_a_model_on_the_hub_is_described_without_its_weights(tiny, cache_dir, tmp_path):
-    def doctor(model, *flags):
-        command = [sys.executable, "-m", "sessions", "doctor", "-m", model, *flags]
-        report = subprocess.check_output(command, env=hub.env, text=True)
+    def run(model):
+        command = [sys.executable, "-m", "sessions", "doctor", "-m", model]
+        return subprocess.run(command, env=hub.env, capture_output=True, text=True)
+
+    def doctor(model):
+        report = run(model).stdout
         return report[report.index("  Cache: ") :]
 
     converted = checkpoint_to_gguf(tiny("llama"), cache_dir, "q8_0")
@@ -118,4 +121,6 @@ def test_a_model_on_the_hub_is_described_without_its_weights(tiny, cache_dir, tm
         hub.contents["q8/m-Q8_0.gguf"] = converted.read_bytes()
         hub.files = list(hub.contents)
         assert doctor("owner/repo:Q8_0") == doctor("owner/repo") == doctor(converted)
+        hub.contents["q8/m-Q8_0.gguf"] = converted.read_bytes()[:-40]
+        assert "m-Q8_0.gguf of owner/repo is truncated" in run("owner/repo:Q8_0").stderr
     assert not [file for file in tmp_path.rglob("*") if file.suffix in (".gguf", ".safetensors")]

@@ -194,6 +194,13 @@ def test_a_quantisation_is_fetched_once_and_does_not_become_the_default(hub):
         assert hub.requests == []
 
 
+def test_a_file_deleted_from_the_cache_is_fetched_again(hub):
+    """The error for a truncated file advises this."""
+    hub.files = QUANTISED
+    Path(hub.find("owner/repo")).resolve().unlink()
+    assert Path(hub.find("owner/repo")).read_bytes() == content_of("m-Q4_K_M.gguf")
+
+
 def test_a_revision(hub):
     commit = "b" * 40
     hub.files = ["README.md"]

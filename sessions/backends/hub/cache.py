@@ -54,6 +54,11 @@ def usable_model(name: HubName, weights: bool) -> Path | None:
     return None
 
 
+def snapshot_of(name: HubName, commit: str) -> Path:
+    """The folder for a commit's files, which may not exist yet."""
+    return _repo_folder(name) / "snapshots" / commit
+
+
 def listing(name: HubName, snapshot: Path) -> dict[str, int]:
     """The size of each file of the snapshot's commit, downloaded or not. Empty if not cached."""
     try:
@@ -91,12 +96,11 @@ def _repo_folder(name: HubName) -> Path:
 
 def _snapshot(name: HubName) -> Path | None:
     """The snapshot of the commit that the revision had at its last download."""
-    folder = _repo_folder(name)
     revision = name.revision or "main"
     if _COMMIT.fullmatch(revision):
-        return folder / "snapshots" / revision
+        return snapshot_of(name, revision)
     try:
-        return folder / "snapshots" / (folder / "refs" / revision).read_text().strip()
+        return snapshot_of(name, (_repo_folder(name) / "refs" / revision).read_text().strip())
     except (OSError, ValueError):
         return None
 

@@ -2,11 +2,18 @@
 
 import glob
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import constants, errors, hf_hub_download, model_info, snapshot_download
+from huggingface_hub import (
+    ModelInfo,
+    constants,
+    errors,
+    hf_hub_download,
+    model_info,
+    snapshot_download,
+)
 
 from sessions.backends.hub import cache, files
 from sessions.backends.hub.name import HubName
@@ -29,16 +36,19 @@ def hub_model(name: HubName, weights: bool) -> Path:
             log.warning("Using the cached %s. %s", model, error)
             return model
         raise
-    return _download(name, [file.rfilename for file in info.siblings or []], weights)
+    return _download(name, info, weights)
 
 
-def _download(name: HubName, listing: Collection[str], weights: bool) -> Path:
+def _download(name: HubName, info: ModelInfo, weights: bool) -> Path:
     def fetch(file: str) -> Path:
         with explain_hub_errors(name.location):
             return Path(hf_hub_download(name.repo, file, revision=name.revision))
 
+    listing = [file.rfilename for file in info.siblings or []]
     model_files = files.model_files(name, listing, fetch)
     needed = model_files if weights else files.without_weights(model_files)
+    if not needed:  # A GGUF model has no files besides its weights.
+        return files.model_path(cache.snapshot_of(name, str(info.sha)), model_files)
     patterns = [glob.escape(file) for file in needed]
     with explain_hub_errors(name.location):
         snapshot = Path(

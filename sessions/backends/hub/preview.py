@@ -43,7 +43,7 @@ def gguf_outline(name: HubName, model: Path, scratch: Path) -> Path:
 
 
 def _download_header(url: str) -> tuple[bytes, int]:
-    """A GGUF file's header, which is empty if it is damaged, and the size of the whole file."""
+    """A GGUF file's header, and the size of the whole file. Both are empty if it is damaged."""
     headers = build_hf_headers() | {"Accept-Encoding": "identity"}
     with get_session().stream("GET", url, headers=headers, timeout=HUB_TIMEOUT_SECONDS) as response:
         hf_raise_for_status(response)
@@ -52,7 +52,8 @@ def _download_header(url: str) -> tuple[bytes, int]:
             stated_size = gguf_size(body)
         except (DamagedHeader, EOFError):
             return b"", 0
-        return body.getvalue(), int(response.headers.get("Content-Length", stated_size))
+        size = int(response.headers.get("Content-Length", stated_size))
+        return (body.getvalue(), size) if size >= stated_size else (b"", 0)
 
 
 class _RecordedStream(io.BytesIO):
