@@ -8,6 +8,7 @@ import click
 from benchmarks import (
     archive,
     constrained,
+    hybrid,
     latency,
     overhead,
     record,
@@ -27,6 +28,7 @@ WORKLOADS = {
         latency.next_turn,
         latency.taking_turns,
         latency.longest_pause,
+        hybrid.hybrid,
         throughput.quoting,
         throughput.one_stream,
         throughput.eight_bots,

@@ -33,8 +33,11 @@ class Harness:
         self.texts = Texts(LlamaTokenizer(self.gguf))
 
     @contextmanager
-    def sides(self, *, context: int = 4096, slots: int = 4) -> Iterator[Sides]:
+    def sides(
+        self, *, context: int = 4096, slots: int = 4, model: Path | None = None
+    ) -> Iterator[Sides]:
         """Run the three servers for the duration of the block."""
+        model = model or self.gguf
         opted_in = [
             "--slot-save-path",
             self.folder(),
@@ -44,9 +47,9 @@ class Harness:
             "ngram-simple",
         ]
         with (
-            self.ours(context, slots) as ours,
-            PeerServer(llama_server(), self.gguf, context, slots) as peer,
-            PeerServer(llama_server(), self.gguf, context, slots, *opted_in) as tuned,
+            self.ours(context, slots, model=model) as ours,
+            PeerServer(llama_server(), model, context, slots) as peer,
+            PeerServer(llama_server(), model, context, slots, *opted_in) as tuned,
         ):
             yield ours, peer, tuned
 

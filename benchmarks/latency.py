@@ -12,7 +12,7 @@ from benchmarks.servers import OurBot, OurServer, PeerBot, PeerServer
 from benchmarks.throughput import STORYTELLER, story_query
 
 
-def _first_text_ms(
+def first_text_ms(
     harness: Harness, bot: OurBot | PeerBot, length: int = 8, words: int = 12
 ) -> float:
     return 1000 * bot.say(harness.texts.sentence(words), length, ignore_eos=True).arrivals[0]
@@ -29,22 +29,27 @@ def _warmed_up_bots(harness: Harness, sides: Sides, tokens: int) -> dict[object,
     return bots
 
 
+def after_restart_ms(
+    harness: Harness, server: OurServer | PeerServer, bot: OurBot | PeerBot, *, saves_slot: bool
+) -> float:
+    """`saves_slot` is for the opted-in llama-server, whose client saves and restores its slot."""
+    file = {"filename": "slot"}
+    if saves_slot:
+        server.call("POST", f"/slots/{bot.slot}?action=save", file)
+    server.stop()
+    server.start()
+    began = time.perf_counter()
+    if saves_slot:
+        server.call("POST", f"/slots/{bot.slot}?action=restore", file)
+    return 1000 * (time.perf_counter() - began) + first_text_ms(harness, bot)
+
+
 def restart(harness: Harness) -> Iterator[Result]:
     with harness.sides() as sides:
         bots = _warmed_up_bots(harness, sides, 2000)
 
         def measure(server: OurServer | PeerServer) -> float:
-            bot = bots[server]
-            saves_slot = server is sides[2]  # The opted-in llama-server.
-            file = {"filename": "slot"}
-            if saves_slot:
-                server.call("POST", f"/slots/{bot.slot}?action=save", file)
-            server.stop()
-            server.start()
-            began = time.perf_counter()
-            if saves_slot:
-                server.call("POST", f"/slots/{bot.slot}?action=restore", file)
-            return 1000 * (time.perf_counter() - began) + _first_text_ms(harness, bot)
+            return after_restart_ms(harness, server, bots[server], saves_slot=server is sides[2])
 
         name = "First turn after a restart, 2,000 tokens of history"
         yield harness.compare(name, "ms", sides, measure, long=True)
@@ -54,7 +59,7 @@ def persona(harness: Harness) -> Iterator[Result]:
     def measure(server: OurServer | PeerServer) -> float:
         bot = server.bot(harness.texts.persona(1000))
         time.sleep(5)
-        return _first_text_ms(harness, bot)
+        return first_text_ms(harness, bot)
 
     with harness.sides() as sides:
         name = "First turn, 5 s after a 1,000-token persona"
@@ -66,7 +71,7 @@ def overflow(harness: Harness) -> Iterator[Result]:
         bot = server.bot(harness.texts.history(700))
         waits = []
         for _ in range(8):
-            waits.append(_first_text_ms(harness, bot, length=48))
+            waits.append(first_text_ms(harness, bot, length=48))
             time.sleep(2)
         return max(waits[1:])
 
@@ -80,7 +85,7 @@ def next_turn(harness: Harness) -> Iterator[Result]:
         bots = _warmed_up_bots(harness, sides, 2000)
         name = "Ordinary next turn, 2,000 tokens of history"
         yield harness.compare(
-            name, "ms", sides, lambda server: _first_text_ms(harness, bots[server])
+            name, "ms", sides, lambda server: first_text_ms(harness, bots[server])
         )
 
 
@@ -89,7 +94,7 @@ def taking_turns(harness: Harness) -> Iterator[Result]:
         conversations = [_warmed_up_bots(harness, sides, 1000) for _ in range(40)]
 
         def measure(server: OurServer | PeerServer) -> float:
-            return statistics.mean(_first_text_ms(harness, bots[server]) for bots in conversations)
+            return statistics.mean(first_text_ms(harness, bots[server]) for bots in conversations)
 
         name = "40 conversations of 1,000 tokens on 4 slots"
         yield harness.compare(name, "ms", sides, measure, long=True)

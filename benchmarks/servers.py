@@ -5,10 +5,11 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from http.client import HTTPConnection
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, Self
 from uuid import uuid4
@@ -86,17 +87,17 @@ class Server:
         return dict(json.loads(b"".join(self._lines(method, path, body))))
 
     def stream(
-        self, path: str, body: Json, text_key: str, began: float
+        self, path: str, body: Json, text_of: Callable[[Json], str | None], began: float
     ) -> tuple[str, list[float], Json]:
         """Returns the streamed text, the arrival time of each piece, and the last event."""
         parts = []
         arrivals = []
         for line in self._lines("POST", path, body | {"stream": True}):
-            if line.startswith(b"data: "):
+            if line.startswith(b"data: {"):
                 event = json.loads(line[6:])
-                if event.get(text_key):
+                if text := text_of(event):
                     arrivals.append(time.perf_counter() - began)
-                    parts.append(event[text_key])
+                    parts.append(text)
         if "error" in event:
             raise RequestFailed(event)
         return "".join(parts), arrivals or [time.perf_counter() - began], event
@@ -151,7 +152,9 @@ class OurBot:
 
     def say(self, query: str, max_length: int, **fields: object) -> Turn:
         body = {"uuid": self.uuid, "query": query, "max_length": max_length, **fields}
-        text, arrivals, last = self._server.stream("/chat", body, "delta", time.perf_counter())
+        text, arrivals, last = self._server.stream(
+            "/chat", body, methodcaller("get", "delta"), time.perf_counter()
+        )
         return Turn(text, last["tokens"], arrivals)
 
 
@@ -178,7 +181,9 @@ class PeerBot:
             turns = (f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in self._messages)
             body["prompt"] = "".join(turns) + "<|im_start|>assistant\n"
             try:
-                text, arrivals, last = self._server.stream("/completion", body, "content", began)
+                text, arrivals, last = self._server.stream(
+                    "/completion", body, methodcaller("get", "content"), began
+                )
                 break
             except RequestFailed as refusal:
                 if "exceed_context_size" not in str(refusal) or len(self._messages) < 4:
