@@ -23,7 +23,7 @@ def needs_steps(chat: ChatPrompt, params: SamplingParams) -> bool:
     """Whether one plain request to the engine is not enough for the reply."""
     is_controlled = params.think is not None or params.think_budget not in (None, -1)
     may_think = chat.start.thought == "possible" and (chat.model_thinks or is_controlled)
-    return bool(chat.syntax or chat.start.text or may_think)
+    return bool(chat.syntax or chat.start.text or may_think or chat.start.syntax.answer_closing)
 
 
 class ChatReply:
@@ -32,7 +32,7 @@ class ChatReply:
     def __init__(self, writer: StepWriter, chat: ChatPrompt) -> None:
         self._writer = writer
         self._chat = chat
-        self._syntax = chat.think_syntax
+        self._syntax = chat.start.syntax
         self._params = params = writer.params
         self._tools = None
         if chat.syntax:
@@ -131,6 +131,9 @@ class ChatReply:
 
     def _answer(self) -> Steps[FinishReason]:
         writer, tools = self._writer, self._tools
+        if self._chat.syntax and self._chat.syntax.is_plain_text:  # A call is part of the answer.
+            writer.written += self._answer_opening
+            self._answer_opening = ""
         if self._is_forced or self._answer_opening:
             # The text could not lead into a call, so the model chooses between them first.
             if tools and (yield from tools.call_if_next(self._answer_opening)):
@@ -141,7 +144,7 @@ class ChatReply:
         if tools and said.stop_text in tools.stops:
             yield from tools.call_after_stop(said.stop_text)
             return "tool_calls"
-        return said.reason
+        return "eos" if said.stop_text == self._syntax.answer_closing else said.reason
 
     def _generate_answer(self, call_stops: Collection[str]) -> Steps[Finished]:
         """Generate text up to its end or a tool call. It may turn out to start with a thought."""
@@ -149,7 +152,11 @@ class ChatReply:
         text_before = len(writer.text)
         blank_stops = 0
         while True:
-            stops = [*self._params.stop, *call_stops, *([opening] if self._may_think else [])]
+            stops = [*self._params.stop, *call_stops]
+            if self._may_think:
+                stops.append(opening)
+            if self._syntax.answer_closing:
+                stops.append(self._syntax.answer_closing)
             said = yield from writer.generate_text(heal=self._take_healing(), stop=stops)
             stop = said.stop_text or ""
             is_blank = not (writer.text[text_before:].strip() or self._chat.start.thought == "over")

@@ -15,6 +15,7 @@ from tests.support.templates import TemplateTokenizer, replying
 
 QWEN35, SMOLLM3, GPT_OSS = "Qwen3.5-4B", "HuggingFaceTB-SmolLM3-3B", "openai-gpt-oss-120b"
 GEMMA, MISTRAL = "google-gemma-4-31B-it", "mistralai-Ministral-3-14B-Reasoning-2512"
+K2_HORIZON, KIMI_K3, INKLING = "IFM-K2-Horizon", "Kimi-K3", "thinkingmachines-Inkling"
 REPLIES = {
     QWEN35: ("", "\n</think>", "\n\n"),
     SMOLLM3: ("<think>\n", "\n</think>", "\n\n"),
@@ -27,6 +28,14 @@ REPLIES = {
     ),
     GEMMA: ("<|channel>thought\n", "\n<channel|>", ""),
     MISTRAL: ("[THINK]", "[/THINK]", ""),
+    K2_HORIZON: ("", "</ifm|think>", ""),
+    KIMI_K3: ("", "<|close|>think<|sep|>", "<|open|>response<|sep|>"),
+    INKLING: ("<|content_thinking|>", "<|end_message|>", "<|message_model|><|content_text|>"),
+    f"{INKLING}-2-Small": (
+        "<|message_model|><|content_thinking|>",
+        "<|end_message|>",
+        "<|message_model|><|content_text|>",
+    ),
 }
 """What each model writes before its thought, after it, and before its answer."""
 TOOLS = [
@@ -54,7 +63,7 @@ def thinker(make_bot, chat_templates):
         scripts = []
         for think in (True, None, False):
             start = bot.plan("¶", think=think).prompt.text.rpartition("¶")[2]
-            if not start.rstrip().endswith(syntax.closing):
+            if not start.rstrip().endswith(syntax.answer_opening or syntax.closing):
                 thinking = f"{start}{opening}{thought}"
                 for said in (thinking, f"{start}{opening.lstrip()}{thought}"):
                     scripts.append(f"{said}{closing}{to_answer}{answer}")
@@ -106,7 +115,8 @@ def test_at_the_budget_the_thought_is_closed_and_the_model_answers(thinker, name
     assert finished.text == "Soup." and finished.tokens == 50 + len("Soup.") + 1
     finished = bot.say("¶", think=True, think_budget=-1, max_length=100).finished
     assert (finished.reason, finished.tokens) == ("length", 100)
-    assert "xxx" not in bot.plan("More").prompt.text or name == MISTRAL
+    keeps_thoughts = name in (MISTRAL, K2_HORIZON, KIMI_K3) or name.startswith(INKLING)
+    assert ("xxx" in bot.plan("More").prompt.text) == keeps_thoughts
 
 
 @pytest.mark.parametrize("name", REPLIES)
@@ -179,14 +189,42 @@ def test_the_table_agrees_with_how_each_template_writes_a_thought(chat_templates
             assert between.endswith(syntax.answer_opening), name
         elif shown:
             unknown.append(name)
-    assert unknown == [
-        "IFM-K2-Horizon",
-        "Kimi-K3",
-        "Qwen3-ASR",
-        "tencent-Hy3",
-        "thinkingmachines-Inkling-2-Small",
-        "thinkingmachines-Inkling",
-    ]
+    assert unknown == ["Qwen3-ASR"]  # It transcribes speech, and writes a language there.
+
+
+@pytest.mark.parametrize(
+    "name, effort, said",
+    [
+        (K2_HORIZON, "low", "<ifm|think_faster>\nHm.</ifm|think_faster>Soup."),
+        ("tencent-Hy3", "high", "<think:opensource>Hm.</think:opensource>Soup."),
+    ],
+)
+def test_the_effort_can_decide_which_thought_is_opened(
+    make_bot, chat_templates, name, effort, said
+):
+    tokenizer = TemplateTokenizer(chat_templates[name])
+    bot = make_bot(ScriptedBackend(tokenizer=tokenizer, context=8192))
+    bot.put()
+    start = bot.plan("¶", think=effort).prompt.text.rpartition("¶")[2]
+    opening = said.partition("Hm.")[0]
+    assert start.endswith(opening)
+    bot.backend.model = replying(tokenizer, start + said.removeprefix(opening))
+    finished = bot.say("¶", think=effort, reasoning="separate").finished
+    assert (finished.reasoning, finished.text) == ("Hm.", "Soup.")
+
+
+@pytest.mark.parametrize("think", [True, False])
+def test_the_markup_that_ends_an_answer_is_not_shown(thinker, think):
+    bot = thinker(KIMI_K3, answer="Soup.<|close|>response<|sep|><|close|>message<|sep|>")
+    finished = bot.say("¶", think=think, reasoning="separate").finished
+    assert (finished.text, finished.reason, finished.stop_text) == ("Soup.", "eos", None)
+
+
+@pytest.mark.parametrize("name", [KIMI_K3, INKLING])
+def test_a_generic_call_comes_after_the_answers_header(thinker, name):
+    call = '<tool_call>\n{"name": "menu", "arguments": {}}\n</tool_call>'
+    finished = thinker(name, answer=call, tools=TOOLS).say("¶", reasoning="separate").finished
+    assert (finished.reasoning, finished.text, finished.reason) == ("Easy one.", "", "tool_calls")
 
 
 def test_a_constraint_holds_for_the_answer_and_leaves_no_thought_inline(thinker):

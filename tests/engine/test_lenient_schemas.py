@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sessions.conversation.tools.syntax import leniently
+from sessions.conversation.tools.syntax import ToolOptions, leniently
 from sessions.engine.constraints.grammar import constraint_grammar
 from sessions.engine.constraints.validation import conforms
 from sessions.errors import InvalidRequest
@@ -27,13 +27,20 @@ UNENFORCEABLE = {
     "unknown type": ({"type": "any"}, 1),
     "dangling reference": ({"$ref": "#/$defs/missing"}, 1),
     "other document": ({"$ref": "other.json"}, 1),
+    "enum of another type": ({"enum": ["a", "b"], "type": "array"}, ["a"]),
+    "empty range": ({"type": "integer", "minimum": 5, "maximum": 1}, 6),
+    "at least one key": ({"properties": {"a": STRING}, "minProperties": 1}, {"a": ""}),
+    "OpenAPI reference": ({"$ref": "#/components/schemas/email"}, "a@b.no"),
 }
 
 
 def test_only_the_keywords_that_cannot_be_enforced_are_skipped():
     properties = {key: schema for key, (schema, _) in UNENFORCEABLE.items()}
     properties["pattern"] = {"$ref": "#/$defs/code"}
-    schema = leniently({"properties": properties, "$defs": {"code": CODE}})
+    components = {"schemas": {"email": STRING | {"pattern": ZOD_EMAIL}}}
+    schema = leniently(
+        {"properties": properties, "$defs": {"code": CODE}, "components": components}
+    )
     value = {key: value for key, (_, value) in UNENFORCEABLE.items()}
     assert conforms(value | {"pattern": "OSL"}, schema)
     assert not conforms({"pattern": "Oslo"}, schema)
@@ -47,6 +54,12 @@ def test_only_the_keywords_that_cannot_be_enforced_are_skipped():
     )
 
 
+def test_min_properties_never_forces_a_key_to_be_invented():
+    schema, value = UNENFORCEABLE["at least one key"]
+    assert conforms(value, leniently(schema))
+    assert not conforms({}, leniently({"type": "object", "minProperties": 1}))
+
+
 def test_a_strict_schema_is_still_refused():
     with pytest.raises(InvalidRequest, match="look-around"):
         constraint_grammar(DEFAULT_PARAMS.replace(json_schema=UNENFORCEABLE["look-ahead"][0]))
@@ -56,6 +69,28 @@ def test_keywords_that_fail_only_together_are_skipped_too():
     both = {"allOf": [{"patternProperties": {key: STRING}} for key in "ab"]}
     schema = leniently({"properties": {"a": both, "n": {"type": "integer", "maximum": 3}}})
     assert conforms({"a": {"ab": ""}, "n": 3}, schema) and not conforms({"n": 4}, schema)
+
+
+NEEDS_A = {"properties": {"a": STRING}, "required": ["a"]}
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"anyOf": [NEEDS_A]},
+        {"allOf": [{"$ref": "#/$defs/a"}], "$defs": {"a": NEEDS_A}},
+        {"if": {"required": ["kind"]}, "then": NEEDS_A},
+        {"minProperties": 2, "required": ["kind"]},
+    ],
+    ids=lambda keywords: next(iter(keywords)),
+)
+def test_a_tool_takes_an_unlisted_argument_only_if_its_schema_asks_for_one(keywords):
+    def takes_it(parameters):
+        options = ToolOptions(tools=[{"function": {"name": "f", "parameters": parameters}}])
+        return conforms({"kind": "", "a": ""}, options.schemas()["f"])
+
+    listed = {"type": "object", "properties": {"kind": STRING}}
+    assert takes_it(listed | keywords) and not takes_it(listed)
 
 
 def test_a_long_string_is_checked():

@@ -28,6 +28,8 @@ def call_turn(calls, ids, text=""):
 
 
 def reference_prompt(source, turns, tools, add_generation_prompt=True):
+    if "missing a thinking field" in source:  # K2 Horizon's template refuses a reply without it.
+        turns = [{"reasoning_content": ""} | turn for turn in turns]
     (text,), _ = render_jinja_template(
         [turns],
         tools,

@@ -12,7 +12,7 @@ from sessions.conversation.prompt.context_window import ContextBudget, Prompt, w
 from sessions.conversation.prompt.divergence import Divergence, common_prefix
 from sessions.conversation.prompt.jinja_template import JinjaTemplate
 from sessions.conversation.prompt.reply_start import ReplyPrefix, ReplyStart, start_reply
-from sessions.conversation.prompt.think_syntax import THINK, ThinkSyntax, find_think_syntax
+from sessions.conversation.prompt.think_syntax import THINK, find_think_syntax
 from sessions.conversation.records import Affixes, Conversation, Format, Json, Message, Window
 from sessions.conversation.store.history import History, leading_system
 from sessions.conversation.tools.syntax import CallSyntax, ToolOptions
@@ -52,7 +52,6 @@ class ChatPrompt:
     tool_options: ToolOptions
     syntax: CallSyntax | None
     """How tool calls are written. None if there are no tools."""
-    think_syntax: ThinkSyntax
     model_thinks: bool
     """The model's template or vocabulary has markup for a thought."""
     prefix: ReplyPrefix
@@ -250,7 +249,6 @@ class PromptBuilder:
             dropped_messages=dropped,
             tool_options=tool_options,
             syntax=syntax,
-            think_syntax=self.think_syntax or THINK,
             model_thinks=self.think_syntax is not None,
             prefix=frame.prefix,
             start=prompt.reply_start,

@@ -51,8 +51,11 @@ class JinjaTemplate:
             self._template = compile_template(source)
             # transformers passes None for no tools, but some templates loop over it.
             self._no_tools: list[Json] | None = None
+            self._needs_reasoning_field = False
             if not self._renders_every_message([user]):
                 self._no_tools = []
+            # K2 Horizon's template refuses a reply that lacks the field.
+            self._needs_reasoning_field = not self._renders_every_message([user, reply, user])
             self._render_with_fallback([user, reply, user], _PROBE_VARIABLES)
         except Exception as error:
             raise ValueError(str(error)) from None
@@ -222,6 +225,8 @@ class JinjaTemplate:
             bos_token=self._tokenizer.text_of(self._tokenizer.bos),
             eos_token=self._tokenizer.text_of(self._tokenizer.eos),
         )
+        if self._needs_reasoning_field:
+            turns = [{"reasoning_content": ""} | turn for turn in turns]
         if any(turn.get("reasoning_content") for turn in turns):
             with suppress(Exception):  # gpt-oss refuses a call that has both text and a thought.
                 return render(messages=[*map(self._with_reasoning_fields, turns)])

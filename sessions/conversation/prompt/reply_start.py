@@ -6,6 +6,7 @@ supplies: a reply prefix, or a reply to be continued.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from sessions.conversation.prompt.think_syntax import THINK, ThinkSyntax
@@ -41,29 +42,34 @@ class ReplyStart:
     text: str
     """The reply so far, as a client would see it with the thought inline."""
     thought: ThoughtState
+    syntax: ThinkSyntax
 
 
 def start_reply(
     rendered: str, prefix: str, syntax: ThinkSyntax, escape: Callable[[str], str]
 ) -> ReplyStart:
     """Work out how the reply to the prompt `rendered` begins, with an optional `prefix`."""
+    syntax = syntax.for_prompt(rendered)
+    start = partial(ReplyStart, syntax=syntax)
     tail = rendered.rstrip()
     is_open = tail.endswith(syntax.opening)
-    is_closed = tail.endswith(syntax.closing)
+    is_over = tail.endswith(syntax.answer_opening or syntax.closing)
     if not prefix:
         if is_open:
-            return ReplyStart("", THINK.opening + rendered[len(tail) :], "open")
-        return ReplyStart("", "", "over" if is_closed else "possible")
+            return start("", THINK.opening + rendered[len(tail) :], "open")
+        return start("", "", "over" if is_over else "possible")
     if not prefix.lstrip().startswith(THINK.opening):  # The prefix begins the answer.
+        if is_over:
+            return start(escape(prefix), prefix, "over")
         markup = syntax.to_answer if is_open else syntax.answer_opening
-        return ReplyStart(markup + escape(prefix), prefix, "over")
+        return start(markup + escape(prefix), prefix, "over")
     thought, closing, answer = prefix.lstrip().removeprefix(THINK.opening).partition(THINK.closing)
     if is_open:
         markup = escape(thought.removeprefix(rendered[len(tail) :]))
     else:
         markup = syntax.opening + escape(thought)
     if not closing:
-        return ReplyStart(markup, prefix, "open")
+        return start(markup, prefix, "open")
     if syntax is THINK:
-        return ReplyStart(markup + closing + escape(answer), prefix, "over")
-    return ReplyStart(markup + syntax.to_answer + escape(answer.lstrip("\n")), prefix, "over")
+        return start(markup + closing + escape(answer), prefix, "over")
+    return start(markup + syntax.to_answer + escape(answer.lstrip("\n")), prefix, "over")

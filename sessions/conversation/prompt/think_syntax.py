@@ -16,10 +16,20 @@ class ThinkSyntax:
     """Markup that always follows the thought."""
     answer_opening: str = ""
     """A header that the answer has, with or without a thought before it."""
+    answer_closing: str = ""
+    """Markup that ends the answer, and that would otherwise show as text."""
     gap: str = ""
     """The white space that the model usually writes after the thought."""
     is_content_part: bool = False
     """The template takes an earlier thought as a part of `content`, not as a field beside it."""
+    template_text: str = ""
+    """Identifies the family's template, if its tags are assembled from pieces or are ambiguous."""
+    variants: tuple["ThinkSyntax", ...] = ()
+    """Other tags with which the template opens a thought, at other effort levels."""
+
+    def for_prompt(self, prompt: str) -> "ThinkSyntax":
+        """The variant whose thought `prompt` has opened, or else this syntax."""
+        return next((v for v in self.variants if prompt.rstrip().endswith(v.opening)), self)
 
     @property
     def to_answer(self) -> str:
@@ -53,6 +63,38 @@ _FAMILIES = {
     "Solar": ThinkSyntax(
         "<|think|>", "<|end|>", after_closing="<|begin|>assistant", answer_opening="<|content|>"
     ),
+    "Hunyuan 3": ThinkSyntax(
+        "<think:opensource>", "</think:opensource>", template_text="HYTK = ':opensource'"
+    ),
+    "K2 Horizon": ThinkSyntax(
+        "<ifm|think>",
+        "</ifm|think>",
+        template_text="<ifm|think>",
+        variants=(
+            ThinkSyntax("<ifm|think_fast>", "</ifm|think_fast>"),
+            ThinkSyntax("<ifm|think_faster>", "</ifm|think_faster>"),
+        ),
+    ),
+    "Kimi K3": ThinkSyntax(
+        "<|open|>think<|sep|>",
+        "<|close|>think<|sep|>",
+        answer_opening="<|open|>response<|sep|>",
+        answer_closing="<|close|>response<|sep|>",
+        template_text="open_tag('think')",
+    ),
+    "Inkling 1, whose prompt ends with the role": ThinkSyntax(
+        "<|content_thinking|>",
+        "<|end_message|>",
+        after_closing="<|message_model|>",
+        answer_opening="<|content_text|>",
+        template_text='{{- "<|message_model|>" -}}',
+    ),
+    "Inkling 2": ThinkSyntax(
+        "<|message_model|><|content_thinking|>",
+        "<|end_message|>",
+        answer_opening="<|message_model|><|content_text|>",
+        template_text="<|content_thinking|>",
+    ),
     "Qwen, DeepSeek, GLM, SmolLM3 and most others": THINK,
 }
 """The first row that matches a model is used."""
@@ -62,7 +104,8 @@ def find_think_syntax(tokenizer: Tokenizer) -> ThinkSyntax | None:
     """The syntax that the chat template mentions, or else that the vocabulary has tokens for."""
     template = tokenizer.chat_template or ""
     for syntax in _FAMILIES.values():
-        if syntax.opening in template and syntax.closing in template:
+        texts = [syntax.template_text] if syntax.template_text else [syntax.opening, syntax.closing]
+        if all(text in template for text in texts):
             return syntax
     for syntax in _FAMILIES.values():
         if tokenizer.is_added(syntax.opening) and tokenizer.is_added(syntax.closing):

@@ -44,8 +44,7 @@ def strictly_alternating(turns: list[Turn]) -> list[Turn]:
     """Reshape the turns for the strictest templates.
 
     The result has at most one system message. User and assistant then alternate, starting with the
-    user, and the assistant replies to tool results. Every assistant turn has some text or a call,
-    and a `reasoning_content` field.
+    user, and the assistant replies to tool results. Every assistant turn has some text or a call.
     """
     system, rest = split_leading_system([turn for turn in turns if not _is_empty_reply(turn)])
     rest = system_to_user(rest)
@@ -57,9 +56,6 @@ def strictly_alternating(turns: list[Turn]) -> list[Turn]:
         elif turn["role"] == "assistant" and before in ("system", "assistant"):
             reshaped.append(new_turn("user", ""))
         reshaped.append(turn)
-    for turn in reshaped:
-        if turn["role"] == "assistant":
-            turn.setdefault("reasoning_content", "")
     return reshaped
 
 

@@ -43,7 +43,7 @@ class ParameterGenerator:
         writer = self._writer
         before = writer.written
         text, reading = yield from self._attempt()
-        markup = self._middle + "".join(vars(self._syntax).values()) + self._closing
+        markup = self._middle + self._syntax.markup + self._closing
         writer.written += _escape_except(markup, text, writer.tokenizer)
         writer.keep_sampled_tokens()
         if reading.end is not None:

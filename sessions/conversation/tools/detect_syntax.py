@@ -90,6 +90,7 @@ class _Detector:
             after_string=shared_markup(string_to_key, string_to_end),
             before_other=before_other,
             after_other=after_other,
+            has_cdata="<![CDATA[" in self._call_text(_EVERY_KIND_OF_VALUE),
         )
         return CallSyntax(opening, middle, None, other_to_end.removeprefix(after_other), parameters)
 

@@ -14,6 +14,7 @@ from sessions.conversation.records import Json
 from sessions.conversation.tools.literals import read_literal, write_literal
 
 _UNDECLARED_KEY = r"""[^\s<>"'=:,(){}][^\n<>"'=:,(){}]{0,127}?"""
+_CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.S)
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,13 @@ class ParameterSyntax:
     before_other: str
     """This and `after_other` surround a value that is not a string."""
     after_other: str
+    has_cdata: bool = False
+    """A string may be wrapped in an XML CDATA section."""
+
+    @property
+    def markup(self) -> str:
+        """All of the markup, to look for special tokens in."""
+        return "".join(value for value in vars(self).values() if isinstance(value, str))
 
     @property
     def quote(self) -> str | None:
@@ -99,8 +107,11 @@ class ParameterSyntax:
         ending = re.compile(rf"(?:{padding})?{re.escape(after.strip())}(?={follows})")
         if not (found := ending.search(text, start)):
             raise ValueError("the value has no end")
+        value = text[start : found.start()]
+        if self.has_cdata and (section := _CDATA.fullmatch(value)):
+            return _meanings(section[1], is_string=True), found.end()
         is_string = bool(header["string"]) and self.before_string != self.before_other
-        return _meanings(text[start : found.start()], is_string=is_string), found.end()
+        return _meanings(value, is_string=is_string), found.end()
 
 
 def _meanings(text: str, *, is_string: bool) -> list[Any]:

@@ -21,6 +21,12 @@ from sessions.validation import whole_characters
 # Placeholders in a `CallSyntax`. They are lone surrogates, which cannot occur in valid text.
 NAME, ID, NEXT_ID, INDEX, NEXT_INDEX = map(chr, range(0xD801, 0xD806))
 
+_OTHER_PROPERTIES = {
+    *("additionalProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf"),
+    *("if", "dependentSchemas", "dependencies"),
+}
+"""Schema keywords that can allow or require properties which `properties` does not list."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class ToolOptions:
@@ -60,7 +66,7 @@ class ToolOptions:
 def _schema(function: Json) -> Json:
     schema = {**function.get("parameters", {"properties": {}}), "type": "object"}
     properties, required = schema.get("properties"), schema.get("required")
-    if isinstance(properties, dict) and "additionalProperties" not in schema:
+    if isinstance(properties, dict) and _OTHER_PROPERTIES.isdisjoint(schema):
         schema["additionalProperties"] = False  # Or a small model invents properties without end.
         if isinstance(required, list):  # A required property may be undeclared.
             undeclared = [key for key in map(str, required) if key not in properties]
@@ -101,6 +107,8 @@ class CallSyntax:
     """The text that starts a call, where the first tag of `opening` also starts other things."""
     variants: tuple["CallSyntax", ...] = ()
     """Other ways in which the model may write a call."""
+    is_plain_text: bool = False
+    """The model knows this syntax only from the prompt, and writes it as part of its answer."""
 
     @property
     def name(self) -> str:
@@ -147,7 +155,8 @@ class CallSyntax:
     def escaped(self, escape: Callable[[str], str]) -> "CallSyntax":
         """The same syntax as plain text, for a model that has no tokens for its markup."""
         between = self.between and escape(self.between)
-        return CallSyntax(escape(self.opening), escape(self.middle), between, escape(self.closing))
+        opening, middle, closing = map(escape, (self.opening, self.middle, self.closing))
+        return CallSyntax(opening, middle, between, closing, is_plain_text=True)
 
 
 def fill(markup: str, ids: Sequence[str], index: int, name: str = "") -> str:

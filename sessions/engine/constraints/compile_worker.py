@@ -29,9 +29,10 @@ _JSON_STYLE: Any = {
 
 Skip = Literal["nothing", "unenforceable", "costly"]
 
-_ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
+# OpenAPI keeps its definitions under `components.schemas`.
+_ONE_SCHEMA = ("items", "additionalItems", "additionalProperties", "components")
 _SCHEMA_LISTS = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "schemas")
 _COSTLY_KEYWORDS = (
     *("pattern", "patternProperties", "format", "minLength", "maxLength", "multipleOf"),
     *("minItems", "maxItems", "minProperties", "maxProperties"),
@@ -74,29 +75,39 @@ def _checked_grammar(field: str, value: Any) -> tuple[str, str]:
 
 
 def _without_keywords(schema: Any, root: dict[str, Any], skip: Skip) -> Any:
-    """A copy without the keywords that fail alone. "costly" also drops all that can be slow."""
+    """A copy without the keywords that fail to compile, or that contradict an earlier keyword.
+
+    "costly" also drops every keyword that can be slow to compile.
+    """
     if not isinstance(schema, dict):
         return schema if isinstance(schema, bool) else {}
     kept: dict[str, Any] = {}
-    for keyword, value in schema.items():
+    assertions: dict[str, Any] = {}  # The kept keywords that have no subschema.
+    for keyword in sorted(schema, key=lambda keyword: keyword != "type"):
+        value = schema[keyword]
         if skip == "costly" and keyword in _COSTLY_KEYWORDS:
             continue
         if keyword in _SCHEMA_MAPS and isinstance(value, dict):
-            if keyword != "patternProperties" or _compiles(keyword, dict.fromkeys(value, True)):
+            if keyword != "patternProperties" or _compiles({keyword: dict.fromkeys(value, True)}):
                 kept[keyword] = {k: _without_keywords(v, root, skip) for k, v in value.items()}
         elif keyword in _SCHEMA_LISTS and isinstance(value, list) and value:
             kept[keyword] = [_without_keywords(each, root, skip) for each in value]
         elif keyword in _ONE_SCHEMA:
             kept[keyword] = _without_keywords(value, root, skip)
-        elif _resolves(value, root) if keyword == "$ref" else _compiles(keyword, value):
-            kept[keyword] = value
+        elif keyword == "$ref":
+            if _resolves(value, root):
+                kept[keyword] = value
+        elif _compiles(assertions | {keyword: value}):
+            kept[keyword] = assertions[keyword] = value
     if "patternProperties" in schema and "patternProperties" not in kept:
         kept.pop("additionalProperties", None)  # It would now apply to the matching keys too.
+    if any(key not in assertions.get("required", ()) for key in kept.get("properties", ())):
+        kept.pop("minProperties", None)  # llguidance would not count the optional properties.
     return kept
 
 
-def _compiles(keyword: str, value: Any) -> bool:
-    return _schema_compiles(json.dumps({"x-guidance": {"lenient": True}, keyword: value}))
+def _compiles(schema: dict[str, Any]) -> bool:
+    return _schema_compiles(json.dumps({"x-guidance": {"lenient": True}, **schema}))
 
 
 @cache

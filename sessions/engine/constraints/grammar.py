@@ -17,18 +17,19 @@ from sessions.sampling_params import SamplingParams
 
 _COMPILE_PROCESSES = threading.Semaphore(2)
 _COMPILE_ATTEMPTS = 2
-# How the compile worker dies of its grammar: by its CPU timer, or by a stack overflow or crash.
-# Any other signal came from outside, and says nothing about the grammar.
+# These signals mean that the grammar is at fault: the CPU timer, a stack overflow or a crash.
+# Any other signal, such as the OOM killer's, came from outside, so the worker is run again.
 _GRAMMAR_SIGNALS = {signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL}
 _MAX_PROBLEM_LENGTH = 400
 
-# Both are CPU time of the calling thread.
+# A matcher may take _SECONDS_PER_USE of CPU time for each token, on average. Its request fails once
+# it is _MAX_OVERRUN_SECONDS behind that pace.
 _SECONDS_PER_USE = 0.05
 _MAX_OVERRUN_SECONDS = 0.5
 
 
 class MatcherGuard:
-    """A context manager around each use of matchers, which raises if they fail or are too slow.
+    """A context manager for calls to llguidance matchers. It raises if they fail or are too slow.
 
     Matchers run on the engine thread, so a slow one would stall every other stream.
     """
@@ -52,13 +53,19 @@ class MatcherGuard:
 
 
 def constraint_grammar(params: SamplingParams) -> str | None:
-    """The grammar of the request's constraint, if any. A new one takes a child process."""
+    """The grammar of the request's constraint, if any. It is compiled once, in a child process.
+
+    A lenient schema that fails to compile is tried again with fewer and fewer keywords.
+    """
     if not (field := params.constraint):
         return None
     value = json.dumps(getattr(params, field))
     if not (field == "json_schema" and is_lenient(params.json_schema)):
         return _grammar(field, value)
-    for skip in ("nothing", "unenforceable"):
+    attempts: list[compile_worker.Skip] = ["nothing", "unenforceable"]
+    if '"minProperties"' in value:  # It can compile and still be wrong: see `_without_keywords`.
+        attempts.remove("nothing")
+    for skip in attempts:
         grammar, problem = _compile(field, value, skip)
         if not problem:
             return grammar
@@ -122,7 +129,7 @@ def _grammar(field: str, value: str, skip: compile_worker.Skip = "nothing") -> s
 
 @lru_cache(maxsize=256)
 def _compile(field: str, value: str, skip: compile_worker.Skip) -> tuple[str, str]:
-    """Run the compile worker on a JSON value. Returns the grammar, and the problem or ""."""
+    """Compile the JSON text `value`. Returns the grammar, and an error message or ""."""
     command = [sys.executable, "-P", compile_worker.__file__]
     worker_input = f'["{field}", {value}, "{skip}"]'.encode()
     for _ in range(_COMPILE_ATTEMPTS):
@@ -135,5 +142,5 @@ def _compile(field: str, value: str, skip: compile_worker.Skip) -> tuple[str, st
             result.check_returncode()
             grammar, problem = json.loads(result.stdout)
             return grammar, problem
-    # Raising keeps this outcome out of the cache.
+    # Raise instead of returning an error message, which lru_cache would remember.
     raise Busy(f"The process that compiles {field} was killed. Send the request again.")

@@ -71,9 +71,8 @@ class _TokenizerAdapter:
         self._encode = tokenizer.encode_plain
         self.tokens = list(tokenizer.pieces)
         self.end_tokens = sorted(tokenizer.end_tokens)
-        if (
-            not self.end_tokens
-        ):  # llguidance needs an end token. Add one that the model cannot sample.
+        if not self.end_tokens:
+            # llguidance needs an end token. Add one that the model cannot sample.
             self.end_tokens.append(len(self.tokens))
             self.tokens.append(b"<no end>")
         self.special_token_ids = sorted({*tokenizer.control, *self.end_tokens})

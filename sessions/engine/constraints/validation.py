@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from sessions.engine.constraints.grammar import byte_tokenizer, constraint_grammar, new_matcher
@@ -13,10 +14,17 @@ def conforms(value: Any, schema: Mapping[str, Any]) -> bool:
     grammar = constraint_grammar(DEFAULT_PARAMS.replace(json_schema=schema))
     assert grammar
     try:
-        ordered = _in_declared_order(value, list(_declared_keys(schema)))
-        text = json.dumps(ordered, ensure_ascii=False).replace("\x7f", r"\u007f")
+        declarations = list(_declared_keys(schema))
+        # llguidance merges `properties` with those of an `anyOf` or `allOf`, in either order.
+        merged = ([[*chain(*declarations)]], [[*chain(*reversed(declarations))]])
+        orders = (_in_declared_order(value, each) for each in (declarations, *merged))
+        return any(_accepts(grammar, ordered) for ordered in orders)
     except RecursionError:
         return False
+
+
+def _accepts(grammar: str, value: Any) -> bool:
+    text = json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
     matcher = new_matcher(byte_tokenizer(), grammar, "json_schema")
     return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 

@@ -108,7 +108,7 @@ class Speaker:
         scripts = [start + text]
         self.has_thought = False
         syntax = find_think_syntax(self.tokenizer)
-        if syntax and not start.rstrip().endswith(syntax.closing):
+        if syntax and not start.rstrip().endswith(syntax.answer_opening or syntax.closing):
             self.has_thought = think is not False
             opening = "" if start.rstrip().endswith(syntax.opening) else syntax.opening
             closing = syntax.closing + syntax.after_closing + syntax.gap
@@ -164,7 +164,7 @@ def test_the_popular_families_have_their_own_syntax(names_by_syntax):
         "CohereForAI-c4ai-command-r-plus-tool_use",
     }
     assert tool_use | {GPT_OSS, SMOLLM3, R1, MISTRAL} < set(names_by_syntax["JSON"])
-    assert (len(names_by_syntax["generic"]), len(names_by_syntax["not a chat template"])) == (12, 6)
+    assert (len(names_by_syntax["generic"]), len(names_by_syntax["not a chat template"])) == (10, 6)
 
 
 @pytest.mark.parametrize("syntax", ["JSON", "tagged parameters", "key:value", "Python"])
