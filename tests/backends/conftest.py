@@ -35,7 +35,7 @@ class Runtime:
     settings: dict = field(default_factory=dict)
     card: dict | None = None
     """The stand-in card's features, or None for real hardware."""
-    declines: tuple = ()
+    unsupported: tuple = ()
     """Models that it refuses, as the runtime's own tests check."""
 
     def load(self, model, cache_dir, **settings):
@@ -53,12 +53,12 @@ ON_CPU = {
         "llama.cpp", {"convert_to": "f16", "flash_attention": "on"}, None, NOT_CONVERTED
     ),
     "transformers": Runtime("transformers", {"device": "cpu"}),
-    "exllamav2": Runtime("exllamav2", card={"paged": False}, declines=("sliding",)),
+    "exllamav2": Runtime("exllamav2", card={"paged": False}, unsupported=("sliding",)),
     "exllamav2-paged": Runtime("exllamav2", card={"paged": True}),
 }
 ON_GPU = {
     "transformers": Runtime("transformers", {"device": "cuda", "quantize": "none"}),
-    "exllamav2": Runtime("exllamav2", declines=() if find_spec("flash_attn") else ("sliding",)),
+    "exllamav2": Runtime("exllamav2", unsupported=() if find_spec("flash_attn") else ("sliding",)),
 }
 
 
@@ -71,7 +71,7 @@ def pytest_generate_tests(metafunc):
             f"{name}-{model}": (each, model)
             for name, each in runtimes.items()
             for model in MODELS
-            if model not in each.declines
+            if model not in each.unsupported
         },
     }
     for name in cases.keys() & metafunc.fixturenames:

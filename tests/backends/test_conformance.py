@@ -71,7 +71,7 @@ def test_a_checkpoint_restores_its_position(backend, expect):
     assert gap(run(backend, 0, TOKENS[30:35]), expect(TOKENS[:35])[30:]) < ROUNDING
 
 
-def test_saved_state_loads_into_any_slot(backend):
+def test_a_saved_kv_cache_loads_into_any_slot(backend):
     run(backend, 0, TOKENS[:33])
     run(backend, 2, TOKENS[50:100])
     state = bytes(backend.save(0))
@@ -83,7 +83,7 @@ def test_saved_state_loads_into_any_slot(backend):
     assert backend.rewind(2, 99) == 0
 
 
-def test_state_from_a_file_and_drafts_leave_the_engines_logits_alone(
+def test_a_kv_cache_from_a_file_and_drafts_leave_the_engines_logits_alone(
     served, tiny, oracle, cache_dir, tmp_path, monkeypatch
 ):
     runtime, folder = served[0], tiny(served[1])

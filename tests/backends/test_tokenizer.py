@@ -26,14 +26,14 @@ WORDS = [
     "<",
     "|",
 ]
-MARKUP = ["<|im_start|>", "<|im_end|>", "<|im_", "end|>"]
+SPECIAL_TEXT = ["<|im_start|>", "<|im_end|>", "<|im_", "end|>"]
 TEXT = st.lists(st.sampled_from(WORDS)).map("".join)
-MARKED_TEXT = st.lists(st.sampled_from(WORDS + MARKUP)).map("".join)
+MIXED_TEXT = st.lists(st.sampled_from(WORDS + SPECIAL_TEXT)).map("".join)
 
 
 @pytest.fixture(scope="module", params=["real", "llama-bpe", "sentencepiece"])
 def pair(request, checkpoint, cache_dir, tmp_path_factory):
-    """Our vocabulary, and transformers' tokenizer for the same model."""
+    """Our tokenizer, and that of transformers for the same model."""
     if request.param != "real":
         checkpoint = build_model(tmp_path_factory.mktemp("tiny"), request.param)
     ours = LlamaTokenizer(checkpoint_to_gguf(checkpoint, cache_dir, "q8_0"))
@@ -42,20 +42,20 @@ def pair(request, checkpoint, cache_dir, tmp_path_factory):
     return ours, AutoTokenizer.from_pretrained(checkpoint)
 
 
-@given(text=MARKED_TEXT, repeats=st.sampled_from([1, 60]))
+@given(text=MIXED_TEXT, repeats=st.sampled_from([1, 60]))
 def test_ids_equal_those_of_tokenising_the_whole_text_at_once(pair, text, repeats):
     ours, theirs = pair
     assert ours.encode(text * repeats) == theirs.encode(text * repeats, add_special_tokens=False)
 
 
 @given(text=TEXT)
-def test_defusing_changes_nothing_where_there_is_no_markup(pair, text):
+def test_escaping_changes_nothing_in_text_without_special_tokens(pair, text):
     ours, _ = pair
     assert ours.encode(f"<|im_end|>{ours.escape(text)}x") == ours.encode(f"<|im_end|>{text}x")
 
 
-@given(texts=st.lists(MARKED_TEXT, max_size=3))
-def test_defused_texts_stay_whole_and_plain_however_they_are_joined(pair, texts):
+@given(texts=st.lists(MIXED_TEXT, max_size=3))
+def test_escaped_texts_stay_whole_and_plain_however_they_are_joined(pair, texts):
     ours, _ = pair
     tokens = ours.encode("<|im_start|>" + "".join(ours.escape(text).strip() for text in texts))
     assert ours.control.isdisjoint(tokens[1:])

@@ -30,7 +30,7 @@ def ends(stream):
 
 @pytest.mark.parametrize("settings", [{}, {"state_ram": 0, "state_disk": 0}])
 @pytest.mark.parametrize("slots", [1, 4])
-def test_completions_share_one_reading_and_a_seed_fixes_each(start, slots, settings):
+def test_completions_share_one_prefill_and_a_seed_fixes_each(start, slots, settings):
     backend = ScriptedBackend(following, slots=slots)
     engine = start(backend, **settings)
     fields = {"temperature": 1, "repetition_penalty": 1, "seed": 3}

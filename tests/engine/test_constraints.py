@@ -54,8 +54,8 @@ def test_noise_in_one_batch_obeys_each_constraint(start, draft):
     engine = start(backend, draft=draft)
     for seed in range(8):
         fields = {"temperature": 1, "seed": seed, "max_length": 200}
-        jobs = [lambda f=fields | {k: v}: submit(engine, **f) for k, (v, _) in CASES.items()]
-        for stream, (_, is_valid) in zip(together(backend, *jobs), CASES.values(), strict=True):
+        requests = [lambda f=fields | {k: v}: submit(engine, **f) for k, (v, _) in CASES.items()]
+        for stream, (_, is_valid) in zip(together(backend, *requests), CASES.values(), strict=True):
             end = result(stream)
             assert end.reason == "eos" and is_valid(end.text), end.text
 
@@ -102,7 +102,7 @@ def test_a_lark_grammar_can_name_a_control_token(start):
         ),
     ],
 )
-def test_a_bad_one_is_refused_before_any_step(start, field, value, cause):
+def test_a_bad_constraint_is_refused_before_any_step(start, field, value, cause):
     backend = ScriptedBackend()
     engine = start(backend)
     with pytest.raises(InvalidRequest, match=re.escape(cause)) as refused:
@@ -132,7 +132,7 @@ runpy.run_path({compile_worker.__file__!r}, run_name="__main__")
 
 
 @pytest.mark.parametrize("fields", [{"regex": "[a-z]+"}, {"stop_regex": ["!"]}])
-def test_one_that_is_a_little_slow_at_every_token_fails_alone(start, monkeypatch, fields):
+def test_a_constraint_that_is_a_little_slow_at_every_token_fails_alone(start, monkeypatch, fields):
     clock = SimpleNamespace(thread_time=itertools.count(step=0.1).__next__)
     monkeypatch.setattr("sessions.engine.constraints.grammar.time", clock)
     engine = start(ScriptedBackend())
@@ -153,7 +153,7 @@ def test_healing_chooses_the_last_token_again(start, fields, text):
 
 
 @pytest.mark.parametrize("prompt", [[ord("a")], [ord("a"), IM_END], list("a猫".encode())])
-def test_healing_leaves_a_lone_token_markup_and_part_of_a_character(start, prompt):
+def test_healing_leaves_a_lone_token_a_special_token_and_part_of_a_character(start, prompt):
     engine = start(ScriptedBackend())
     healed, plain = (result(submit(engine, prompt, token_healing=on)) for on in (True, False))
     assert healed.text == plain.text
@@ -228,6 +228,6 @@ def test_healing_leaves_an_end_token_that_is_plain_text(start):
     assert result(submit(engine, b"a!", token_healing=True)).text == cold(b"a!")
 
 
-def test_a_schema_as_text_is_read_as_a_body_is():
+def test_a_schema_given_as_text_is_parsed_like_a_request_body():
     given = SamplingFields.parse({"json_schema": '\ufeff{"const": "\\ud800"}'}, Settings()).given()
     assert given == {"json_schema": {"const": "\ufffd"}}

@@ -61,12 +61,12 @@ def test_drafts_that_miss_back_off(start):
     assert 500 < backend.computed < 500 * 1.12
 
 
-@pytest.mark.parametrize("jobs, drafts", [(2, True), (4, False)])
-def test_a_full_batch_drafts_nothing(start, jobs, drafts):
+@pytest.mark.parametrize("requests, drafts", [(2, True), (4, False)])
+def test_a_full_batch_drafts_nothing(start, requests, drafts):
     engine = start(backend := ScriptedBackend(quoting, slots=4), draft=True)
-    streams = together(backend, *[lambda: submit(engine, PROMPT, max_length=60)] * jobs)
+    streams = together(backend, *[lambda: submit(engine, PROMPT, max_length=60)] * requests)
     assert len({result(stream).text for stream in streams}) == 1
-    together_steps = [chunks for chunks, _ in backend.steps if len(chunks) == jobs]
+    together_steps = [chunks for chunks, _ in backend.steps if len(chunks) == requests]
     assert any(chunk.outputs > 1 for chunks in together_steps for chunk in chunks) == drafts
 
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from sessions.engine.stops import Detokenizer, StopGate
 from tests.support.scripted import IM_END, IM_START, ByteTokenizer
 
-VOCABULARY = ByteTokenizer()
+TOKENIZER = ByteTokenizer()
 FEW_LETTERS = "ab\n猫"
 
 
@@ -35,7 +35,7 @@ def test_any_split_into_pieces_stops_where_the_whole_text_would(pieces, stops):
 def test_decoding_gives_whole_characters_wherever_it_is_cut_off(text, data):
     encoded = text.encode()
     cut = data.draw(st.integers(0, len(encoded)))
-    detokenizer = Detokenizer(VOCABULARY, [])
+    detokenizer = Detokenizer(TOKENIZER, [])
     decoded = "".join(detokenizer.feed(byte) for byte in encoded[:cut])
     assert text.startswith(decoded)
     assert len(text[: len(decoded) + 1].encode()) > cut or decoded == text
@@ -43,10 +43,10 @@ def test_decoding_gives_whole_characters_wherever_it_is_cut_off(text, data):
 
 @given(st.binary())
 def test_bytes_that_form_no_character_never_show(data):
-    detokenizer = Detokenizer(VOCABULARY, [])
+    detokenizer = Detokenizer(TOKENIZER, [])
     assert "".join(map(detokenizer.feed, data)) == data.decode(errors="ignore")
 
 
 def test_a_control_token_has_text_only_for_a_stop_string_that_holds_it():
-    detokenizer = Detokenizer(VOCABULARY, ["<|im_start|>user"])
+    detokenizer = Detokenizer(TOKENIZER, ["<|im_start|>user"])
     assert [detokenizer.feed(token) for token in (IM_END, IM_START)] == ["", "<|im_start|>"]

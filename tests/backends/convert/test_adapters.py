@@ -107,26 +107,26 @@ def test_the_real_model(checkpoint, cache_dir, reference_tokenizer, tmp_path, lo
         ("a_future_variant", True),
     ],
 )
-def test_other_variants_are_declined(option, value, adapter, convert_adapter):
+def test_other_variants_are_unsupported(option, value, adapter, convert_adapter):
     edit_json(adapter / "adapter_config.json", **{option: value})
     with pytest.raises(UnsupportedModel, match=f"it sets {option} to"):
         convert_adapter(adapter)
 
 
 @pytest.mark.parametrize("module", ["lm_head", "embed_tokens"])
-def test_other_modules_are_declined(module, pristine, tmp_path, convert_adapter):
+def test_other_modules_are_unsupported(module, pristine, tmp_path, convert_adapter):
     folder = build_adapter(pristine, tmp_path / "adapter", target_modules=["q_proj", module])
     with pytest.raises(UnsupportedModel, match=rf"{module}\.lora"):
         convert_adapter(folder)
 
 
-def test_a_pickle_is_declined(adapter, convert_adapter):
+def test_a_pickle_is_unsupported(adapter, convert_adapter):
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
     with pytest.raises(UnsupportedModel, match="are a pickle"):
         convert_adapter(adapter)
 
 
-def test_another_architecture_is_declined(adapter, pristine, convert, tmp_path):
+def test_another_architecture_is_unsupported(adapter, pristine, convert, tmp_path):
     base = tmp_path / "gemma.gguf"
     writer = gguf.GGUFWriter(base, "gemma")
     for key, field in gguf.GGUFReader(convert(pristine)).fields.items():

@@ -1,4 +1,4 @@
-"""What is not on the list is declined, and broken files are an error, each in one line."""
+"""Unsupported checkpoints and broken files are each reported in one line."""
 
 import json
 
@@ -65,7 +65,7 @@ def lose_a_shard(folder):
 
 
 STRIPPING = {"480": {"content": "<|im_start|>", "special": True, "rstrip": True}}
-DECLINED = {
+UNSUPPORTED = {
     "Qwen3MoeForCausalLM": family("Qwen3Moe"),
     "has a sliding window": family("Qwen2", use_sliding_window=True, sliding_window=16),
     "do not add up": family("Qwen2", head_dim=32),
@@ -123,18 +123,18 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize("reason", DECLINED | BROKEN)
+@pytest.mark.parametrize("reason", UNSUPPORTED | BROKEN)
 def test_a_refusal_gives_its_reason_and_leaves_nothing(reason, model, convert, tmp_path):
-    (DECLINED | BROKEN)[reason](model)
+    (UNSUPPORTED | BROKEN)[reason](model)
     with pytest.raises(StartError) as raised:
         convert(model)
     assert reason in str(raised.value).replace(str(model), "")
     assert "\n" not in str(raised.value)
-    assert isinstance(raised.value, UnsupportedModel) == (reason in DECLINED)
+    assert isinstance(raised.value, UnsupportedModel) == (reason in UNSUPPORTED)
     assert {file.name for file in (tmp_path / "cache").glob("*/*/*")} <= {"lock"}
 
 
-def test_a_configuration_is_declined_before_the_weights_are_opened(model, convert):
+def test_an_unsupported_configuration_is_refused_before_the_weights_are_opened(model, convert):
     cut_short(model)
     config(hidden_act="gelu")(model)
     with pytest.raises(UnsupportedModel, match="activation"):

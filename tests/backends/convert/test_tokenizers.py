@@ -85,7 +85,7 @@ def test_tokens_added_outside_tokenizer_json(file, tmp_path, convert):
     assert_same_ids(convert(folder), folder, ["a <tool> b<tool>"])
 
 
-def test_a_token_that_normalising_could_forge_is_declined(tmp_path, convert):
+def test_a_token_that_normalising_could_forge_is_unsupported(tmp_path, convert):
     folder = build_model(tmp_path / "model", **QWEN2, padding=1)
     free = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
     token = {"content": "[THINK]", "special": False, "normalized": False}
@@ -146,7 +146,7 @@ def test_the_chat_template(in_settings, in_file, expected, model, convert):
 
 
 @pytest.fixture(scope="module")
-def real_vocabulary(checkpoint, cache_dir):
+def real_tokenizer(checkpoint, cache_dir):
     return LlamaTokenizer(checkpoint_to_gguf(checkpoint, cache_dir, "q8_0"))
 
 
@@ -158,11 +158,11 @@ def as_trained(checkpoint):
 @given(
     st.lists(st.sampled_from([*" \n\t'.,-1²éß你🙂", "the", "'s", "<|im_end|>", "42"])).map("".join)
 )
-def test_the_real_model_tokenises_as_it_was_trained(real_vocabulary, as_trained, text):
-    assert real_vocabulary.encode(text) == as_trained.encode(text).ids
+def test_the_real_model_tokenises_as_it_was_trained(real_tokenizer, as_trained, text):
+    assert real_tokenizer.encode(text) == as_trained.encode(text).ids
 
 
-def test_the_real_models_special_tokens(real_vocabulary, reference_tokenizer):
-    assert not real_vocabulary.wants_bos
-    assert real_vocabulary.eos == reference_tokenizer.eos_token_id
-    assert real_vocabulary.chat_template == reference_tokenizer.chat_template
+def test_the_real_models_special_tokens(real_tokenizer, reference_tokenizer):
+    assert not real_tokenizer.wants_bos
+    assert real_tokenizer.eos == reference_tokenizer.eos_token_id
+    assert real_tokenizer.chat_template == reference_tokenizer.chat_template

@@ -56,7 +56,7 @@ def test_more_conversations_than_slots_are_not_reread(start, files, tiers, expec
     assert len(files()) == (0 if tiers.get("state_disk") == 0 else 5)
 
 
-def test_a_persona_and_a_fork_share_state_but_owners_do_not(start):
+def test_a_persona_and_a_fork_share_a_kv_cache_but_owners_do_not(start):
     engine = start(ScriptedBackend(slots=1))
     persona = text("persona")
     computed(engine, persona + text("a"), "a")
@@ -182,7 +182,7 @@ def test_a_damaged_file_costs_time_and_nothing_else(start, files, damage, while_
     assert harmless or computed(start(ScriptedBackend()), text("a"), "a") == 1
 
 
-def test_state_of_another_model_or_adapter_is_not_used(start):
+def test_the_kv_cache_of_another_model_or_adapter_is_not_used(start):
     engine = start(ScriptedBackend(adapters=["x"]))
     computed(engine, text("a"), "a")
     engine.close()
@@ -207,7 +207,7 @@ def test_a_full_disk_costs_time_and_one_warning(start, files, monkeypatch, caplo
 
 
 @pytest.mark.parametrize("operation", ["save", "load"])
-def test_a_back_end_that_fails_to_copy_state_still_answers(start, operation):
+def test_a_back_end_that_fails_to_copy_a_kv_cache_still_answers(start, operation):
     engine = start(backend := ScriptedBackend(slots=1))
     setattr(backend, operation, lambda *_: 1 // 0)
     assert all(computed(engine, text(name), name) > 290 for name in "aba")
@@ -230,7 +230,7 @@ def test_forgetting_deletes_what_only_that_conversation_used(start, files, resta
     assert [computed(engine, prompts[name], name) for name in "bac"] == [1, 300, 300]
 
 
-def test_state_that_a_fork_used_whole_outlives_the_original_and_no_longer(start, files):
+def test_a_kv_cache_that_a_fork_used_whole_outlives_the_original_and_no_longer(start, files):
     engine = start(ScriptedBackend())
     computed(engine, text("a"), "a")
     settle(engine)

@@ -13,7 +13,7 @@ from sessions.errors import InvalidRequest
 from sessions.sampling_params import SamplingParams
 from tests.support.scripted import EOS, IM_END, ByteTokenizer
 
-VOCABULARY = ByteTokenizer()
+TOKENIZER = ByteTokenizer()
 PLAIN = {"temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
 
 
@@ -23,11 +23,11 @@ class Picker(Sampler):
 
 
 def sampler(prompt=(0,), **fields):
-    return Picker(SamplingParams(**PLAIN | fields), VOCABULARY, prompt)
+    return Picker(SamplingParams(**PLAIN | fields), TOKENIZER, prompt)
 
 
 def logits(scores):
-    row = np.full(len(VOCABULARY), -1000, np.float32)
+    row = np.full(len(TOKENIZER), -1000, np.float32)
     row[list(scores)] = list(scores.values())
     return row
 
@@ -145,4 +145,4 @@ def test_bias_and_bans(fields, expected):
 
 def test_banning_every_token_is_an_error():
     with pytest.raises(InvalidRequest, match="every token"):
-        sampler(logit_bias=dict.fromkeys(range(len(VOCABULARY)), False)).pick(logits({1: 0}))
+        sampler(logit_bias=dict.fromkeys(range(len(TOKENIZER)), False)).pick(logits({1: 0}))
