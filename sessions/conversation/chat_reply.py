@@ -100,6 +100,7 @@ class ChatReply:
             yield from writer.show(THINK.closing)
             gap = syntax.gap if self._is_forced else ""
         else:
+            writer.keep_sampled_tokens()
             writer.written += f"\n{syntax.closing}"
             yield from writer.show(f"\n{THINK.closing}")
             gap = syntax.gap

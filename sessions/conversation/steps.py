@@ -123,10 +123,21 @@ class StepWriter:
         Tokenizing a long text again can give other tokens, and all from there on would then be
         prefilled a second time.
         """
-        encoded = self._prompts.continued(self._prompt, self.written).tokens
-        sampled = [*self._last_prompt, *self._steps[-1].ids]
-        if self.tokenizer.decode(sampled) == self.tokenizer.decode(encoded):
-            self._sampled_as = (encoded, sampled)
+        if not self._steps:
+            return
+        step = self._steps[-1]
+        ids = step.ids[:-1] if step.reason == "eos" else step.ids
+        if step.stop_text and not self.tokenizer.decode(ids).endswith(step.stop_text):
+            return
+        encoded = list(self._prompts.continued(self._prompt, self.written).tokens)
+        for prompt in (self._last_prompt, self._last_prompt[:-1]):  # Healing removes a token.
+            sampled = [*prompt, *ids]
+            if self._plain_text(sampled) == self._plain_text(encoded):
+                # Leave out a common ending, whose last token may merge with the text that follows.
+                while sampled and encoded and sampled[-1] == encoded[-1]:
+                    del sampled[-1], encoded[-1]
+                self._sampled_as = (encoded, sampled)
+                return
 
     def finished(self, reason: FinishReason) -> Finished:
         """The completion as a whole."""
@@ -149,6 +160,11 @@ class StepWriter:
             logprobs=[logprob for step in steps for logprob in step.logprobs],
             tool_calls=self.calls,
         )
+
+    def _plain_text(self, tokens: Sequence[int]) -> str:
+        """Without control tokens and broken characters, which a step's text leaves out."""
+        pieces, control = self.tokenizer.pieces, self.tokenizer.control
+        return b"".join(pieces[t] for t in tokens if t not in control).decode(errors="ignore")
 
     def _first_text_seconds(self) -> float | None:
         before = 0.0

@@ -194,22 +194,19 @@ def qwen(make_bot, meter, chat_templates):
     return bot
 
 
+@pytest.mark.parametrize("undoes", [False, True])
 def test_a_history_that_was_only_prefetched_can_be_regenerated_or_undone(
-    make_bot, meter, chat_templates
+    make_bot, chat_templates, undoes
 ):
-    for action in ("regenerate", "undo"):
-        bot = make_bot(hybrid(chat_templates[QWEN35]), read_ahead=True, state_disk=0)
-        bot.conversation_id = ConversationId(action)
-        bot.put(("system", f"{action}. {PERSONA[1]}"), *HISTORY)
-        settle(bot.service.engine)
-        if action == "undo":
-            edit(bot, lambda editor: editor.undo())
-            reply = bot.say("?", max_length=4)
-            new_tokens = len("user\n?assistant\n") + 6
-        else:
-            reply = bot.say(None, action="regenerate", max_length=4)
-            new_tokens = 2
-        assert reply.prompt_tokens - reply.finished.cached_tokens <= new_tokens + 4
+    bot = make_bot(hybrid(chat_templates[QWEN35]), read_ahead=True)
+    bot.put(PERSONA, *HISTORY)
+    settle(bot.service.engine)
+    if undoes:
+        edit(bot, lambda editor: editor.undo() + editor.undo())
+        reply = bot.say("?", max_length=4)
+    else:
+        reply = bot.say(None, action="regenerate", max_length=4)
+    assert reply.prompt_tokens - reply.finished.cached_tokens <= 2 * ALLOWANCE
 
 
 def test_several_turns_can_be_undone(qwen, meter):
@@ -247,6 +244,20 @@ def test_no_step_of_a_reply_prefills_the_thought_again(qwen, meter, name):
     assert meter.waste(qwen.say, "Well?¶", **fields) <= ALLOWANCE
     assert len(meter.seen) > 1
     assert meter.waste(qwen.say, "And then?¶", **fields) <= ALLOWANCE
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_thought_that_would_tokenize_differently_is_not_prefilled_again(
+    make_bot, meter, tmp_path, seed
+):
+    """A random model samples broken characters, and is cut off by the budget."""
+    path = write_gguf(tmp_path / "model.gguf", "qwen35")
+    bot = make_bot(load_backend(ModelSettings(model=str(path), flash_attention="on", threads=1)))
+    bot.put(PERSONA)
+    bot.say("Well?", max_length=120, think_budget=100, seed=seed, temperature=1, top_k=0, top_p=1)
+    thought, answer = meter.seen
+    assert answer.sequence.cached_tokens >= len(thought.sequence.tokens) - 1 - ALLOWANCE
+    assert thought.sequence.sampled > 2 * ALLOWANCE
 
 
 @pytest.mark.parametrize("max_length", [60, 400])
