@@ -20,9 +20,12 @@ MAX_SAVED = 6
 _MIN_POSITION = 12  # An earlier checkpoint would save less time than it takes.
 _SLACK = 4  # A checkpoint this close before a wanted position stands in for it.
 _MISS = 16  # Going back further than this shows that a checkpoint was missing.
-_PREFILL_INTERVAL = 512
+
+# The tokens between periodic checkpoints. Large ones are taken less often, as copying takes time.
 _DECODE_INTERVAL = 16
-_BYTES_PER_TOKEN = 500_000  # Large checkpoints are taken less often, to bound the time for copying.
+_DECODE_BYTES_PER_TOKEN = 500_000
+_PREFILL_INTERVAL = 512
+_PREFILL_BYTES_PER_TOKEN = 25_000
 
 
 def latest(positions: Iterable[int], at_most: int) -> int:
@@ -82,8 +85,11 @@ class Checkpoints:
             return False
         if length in self._planned:
             return True
-        interval = _DECODE_INTERVAL if length > self._prompt_length else _PREFILL_INTERVAL
-        return length - self._last_taken >= max(interval, self._last_size // _BYTES_PER_TOKEN)
+        if length <= self._prompt_length:
+            interval = max(_PREFILL_INTERVAL, self._last_size // _PREFILL_BYTES_PER_TOKEN)
+        else:
+            interval = max(_DECODE_INTERVAL, self._last_size // _DECODE_BYTES_PER_TOKEN)
+        return length - self._last_taken >= interval
 
     def add(self, position: int, state: memoryview | None) -> None:
         """Record a checkpoint at the slot's end. None stands for a failed attempt."""
