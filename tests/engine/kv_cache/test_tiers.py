@@ -1,7 +1,6 @@
 """KV caches moving between slots, RAM and disk. The scripted one takes 1 kB for each token."""
 
 import errno
-import math
 import random
 import shutil
 import stat
@@ -11,14 +10,14 @@ import zlib
 
 import pytest
 
+from sessions.backends.base import Chunk
 from sessions.engine.base import CacheOwner
 from sessions.engine.cancellation import Cancellation
-from sessions.engine.kv_cache import disk
+from sessions.engine.kv_cache import disk, file_format
 from sessions.engine.kv_cache.tiers import MIN_TOKENS_TO_WRITE
 from sessions.hashing import digest
 from tests.support.engine import computed, result, settle, submit, text
 from tests.support.scripted import ScriptedBackend
-from tests.support.server import eventually
 
 pytestmark = pytest.mark.usefixtures("quick_idle")
 
@@ -30,9 +29,27 @@ def files(tmp_path):
 
 @pytest.fixture
 def writes(monkeypatch):
-    sizes, write = [], disk._write_file
-    monkeypatch.setattr(disk, "_write_file", lambda path, e: (sizes.append(e.size), write(path, e)))
+    """The size of each file that is written."""
+    sizes = []
+    write = file_format.write
+
+    def write_and_record(path, key, snapshot):
+        write(path, key, snapshot)
+        sizes.append(path.stat().st_size)
+
+    monkeypatch.setattr(file_format, "write", write_and_record)
     return sizes
+
+
+@pytest.fixture
+def skip_time(monkeypatch):
+    """Moves the clock forward by some seconds."""
+
+    def skip(seconds):
+        monotonic = time.monotonic
+        monkeypatch.setattr(time, "monotonic", lambda: monotonic() + seconds)
+
+    return skip
 
 
 @pytest.mark.parametrize(
@@ -45,7 +62,9 @@ def writes(monkeypatch):
     ],
 )
 @pytest.mark.parametrize("can_rewind", [True, False])
-def test_more_conversations_than_slots_are_not_reread(start, files, tiers, expected, can_rewind):
+def test_more_conversations_than_slots_are_not_prefilled_again(
+    start, files, tiers, expected, can_rewind
+):
     engine = start(ScriptedBackend(slots=2, can_rewind=can_rewind), **tiers)
     for name in "abcde":
         computed(engine, text(name), name)
@@ -81,7 +100,7 @@ def test_after_a_restart_only_the_new_turn_is_computed(start, files, length):
 @pytest.mark.parametrize("can_rewind", [True, False])
 def test_a_file_in_the_released_format_is_used(start, tmp_path, can_rewind):
     backend = ScriptedBackend()
-    backend._cells[0] = list(text("a"))
+    backend.forward([Chunk(0, list(text("a")))])
     data = bytes(backend.save(0))
     key = (digest("", backend.fingerprint()) + text("a").decode()).encode("utf-32-le")
     header = struct.pack(
@@ -110,27 +129,32 @@ def test_an_idle_conversation_is_saved_while_another_generates(start, files):
     assert end.reason == "cancelled"
 
 
-def test_writes_keep_to_the_hourly_allowance_and_catch_up_later(start, files, writes, monkeypatch):
-    monkeypatch.setattr(disk, "_HOUR", 3600)
+def test_writes_keep_to_the_hourly_budget_and_catch_up_later(start, files, writes, skip_time):
     engine = start(ScriptedBackend(slots=1), state_writes=1)
     for name in "abcde":
         computed(engine, text(name), name)
     settle(engine)
     assert len(writes) == 3 and sum(writes) <= 10**6
-    monkeypatch.setattr(disk, "_HOUR", 0)
-    engine._tiers.retry_at = 0
+    skip_time(3600)
     settle(engine)
     assert len(files()) == 5
 
 
-def test_fifty_conversations_of_a_megabyte_stay_under_the_caps_and_all_answer(start, files):
+def test_ram_holds_the_most_recent_conversations_that_fit(start):
+    engine = start(ScriptedBackend(slots=1), state_ram=3.5, state_disk=0)
+    for name in "abcde":
+        computed(engine, text(name, 1000), name)
+    assert computed(engine, text("c", 1000), "c") == 1
+    assert computed(engine, text("a", 1000), "a") > 990
+
+
+def test_fifty_conversations_of_a_megabyte_stay_under_the_disk_limit(start, files):
     engine = start(ScriptedBackend(slots=2), state_disk=10, state_ram=3)
     for n in range(50):
         computed(engine, text(n, 1000), str(n))
         computed(engine, text("hot", 1000), "hot")
         settle(engine)
         assert sum(path.stat().st_size for path in files()) <= 10**7
-        assert engine._tiers._ram.size <= 3 * 10**6
     engine.close()
     engine = start(ScriptedBackend(), state_disk=5)
     assert sum(path.stat().st_size for path in files()) <= 5 * 10**6
@@ -138,12 +162,16 @@ def test_fifty_conversations_of_a_megabyte_stay_under_the_caps_and_all_answer(st
     assert computed(engine, text(0, 1000), "0") > 990
 
 
-def test_a_small_disk_ends_up_with_the_hottest_and_is_then_left_alone(start, writes, monkeypatch):
-    monkeypatch.setattr(disk, "_MAX_QUEUED_BYTES", 0)
+def test_a_small_disk_ends_up_with_the_most_recent_and_is_then_left_alone(
+    start, writes, monkeypatch, skip_time
+):
+    monkeypatch.setattr(disk, "_MAX_QUEUED_BYTES", 0)  # A write is retried 1 s after a busy writer.
     engine = start(ScriptedBackend(), state_disk=1.35)
     for n in range(12):
         computed(engine, text(n, 300 if n % 2 else 200), str(n))
-    eventually(lambda: settle(engine) or engine._tiers.retry_at == math.inf)
+    for _ in range(12):
+        settle(engine)
+        skip_time(1)
     engine.close()
     assert len(writes) <= 12
     engine = start(ScriptedBackend(), state_disk=1.35)
@@ -193,12 +221,12 @@ def test_the_kv_cache_of_another_model_or_adapter_is_not_used(start):
 
 
 def test_a_full_disk_costs_time_and_one_warning(start, files, monkeypatch, caplog):
-    def write_a_part(path, entry):
+    def write_a_part(path, key, snapshot):
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(b"the start")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(disk, "_write_file", write_a_part)
+    monkeypatch.setattr(file_format, "write", write_a_part)
     engine = start(ScriptedBackend(slots=1), state_ram=0)
     for name in "aba":
         assert computed(engine, text(name), name) > 290
