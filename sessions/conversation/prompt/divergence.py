@@ -39,14 +39,13 @@ class Divergence:
         # A position is one token early, as the text that follows may merge with that token.
         next_turn = offset + common_prefix(short, self._try([*exchange, _REPLY, _QUERY])) - 1
         positions = [next_turn, *self._before_queries(tokens, short, offset)]
-        if (
-            next_turn < len(tokens) - PROMPT_TAIL
-        ):  # As in a tool loop, whose next round comes first.
+        if next_turn < len(tokens) - PROMPT_TAIL:
+            # The next turn rewrites a tool loop, but the loop's next round extends this prompt.
             positions.insert(0, len(tokens) - PROMPT_TAIL)
         return positions
 
     def in_prefix(self, tokens: Sequence[int], messages: list[Message]) -> list[int]:
-        """For the tokens before the next query: there, and as in the last reply's own prompt."""
+        """For a prefetch: before the next query, and where `in_prompt` had the last turn's."""
         positions = [self._message_start(tokens, len(tokens))]
         exchange = _last_exchange(messages)
         short = self._try([*exchange, _QUERY])
@@ -59,14 +58,17 @@ class Divergence:
     def _before_queries(
         self, tokens: Sequence[int], short: Sequence[int], offset: int
     ) -> list[int]:
-        """Before the last and the first query. `short` has only the last, `offset` tokens early."""
+        """The positions before the last user message and before the first.
+
+        `short` is the prompt without earlier exchanges, which has `offset` fewer tokens.
+        """
         other_query = self._try([_QUERY])
         last = offset + common_prefix(short, other_query)
         first = common_prefix(tokens, other_query)
         return [self._message_start(tokens, last), self._message_start(tokens, first)]
 
     def _message_start(self, tokens: Sequence[int], text_start: int) -> int:
-        """The special token that opens a message's header, as another role may follow instead."""
+        """Where the header before a message's text starts. The next prompt's role may differ."""
         text_start = min(text_start, len(tokens))
         for position in reversed(range(max(text_start - _LONGEST_HEADER, 0), text_start)):
             if tokens[position] in self._control_tokens:

@@ -17,9 +17,9 @@ MAX_IN_SLOT = 10
 MAX_SAVED = 6
 """How many of a slot's checkpoints go with its KV cache to RAM and disk."""
 
-_MIN_POSITION = 12  # An earlier checkpoint would save less time than it takes.
-_SLACK = 4  # A checkpoint this close before a wanted position stands in for it.
-_MISS = 16  # Going back further than this shows that a checkpoint was missing.
+_MIN_POSITION = 12  # Prefilling fewer tokens is quicker than copying a checkpoint.
+_SLACK = 4  # A checkpoint up to this many tokens before a wanted position is close enough.
+_MISS = 16  # If more shared tokens than this were computed again, a checkpoint was missing.
 
 # The tokens between periodic checkpoints. Large ones are taken less often, as copying takes time.
 _DECODE_INTERVAL = 16
@@ -53,7 +53,7 @@ class Checkpoints:
         return sum(state.nbytes for state in self.states.values())
 
     def plan(self, positions: Sequence[int], start: int, prompt_length: int) -> None:
-        """Start on a new prompt, of which the slot holds `start` tokens."""
+        """Replace the plan, for a new prompt of which the slot already holds `start` tokens."""
         self._planned = []
         self._prompt_length = prompt_length
         self._last_taken = latest(self.states, start)
@@ -66,7 +66,10 @@ class Checkpoints:
         self._want(max(self._prompt_length - PROMPT_TAIL, start), start, up_to=last)
 
     def plan_divergence(self, shared: int, start: int) -> None:
-        """The prompt diverged from a cached one after `shared` tokens, so the next may do too."""
+        """Plan a checkpoint where this prompt left a cached one, as the next may do the same.
+
+        The two have `shared` tokens in common, of which `start` could be reused.
+        """
         if shared - start > _MISS:
             self._want(shared - _SLACK, start)
         elif start in self.states:
@@ -114,7 +117,7 @@ class Checkpoints:
         del self.states[self._ranked()[-1]]
 
     def to_save(self, max_bytes: int) -> States:
-        """The most important ones, in that order. The first is included whatever its size."""
+        """Those that fit in `max_bytes`, most important first, and always at least one."""
         chosen: dict[int, memoryview] = {}
         for position in self._ranked()[:MAX_SAVED]:
             max_bytes -= self.states[position].nbytes
@@ -124,7 +127,10 @@ class Checkpoints:
         return chosen
 
     def _want(self, position: int, start: int, up_to: int = 0) -> None:
-        """Plan a checkpoint, or keep one that is just before `position` or from there `up_to`."""
+        """Plan a checkpoint at `position`, unless the slot, at `start`, is already past it.
+
+        An existing one is used instead if it is just before `position`, or between it and `up_to`.
+        """
         near = latest([*self.states, *self._planned], max(position, up_to))
         if near and near >= position - _SLACK:
             position = near
@@ -134,7 +140,11 @@ class Checkpoints:
             self._planned.append(position)
 
     def _ranked(self) -> list[int]:
-        """Most important first: the planned ones, then the rest so that gaps grow with age."""
+        """The positions, most important first. Planned ones lead.
+
+        The rest are ordered so that dropping from the end leaves them dense near the last token
+        and sparse near the first, as edits are mostly recent.
+        """
         planned = [position for position in self._planned if position in self.states]
         kept = sorted(self.states)
         dropped: list[int] = []

@@ -21,13 +21,13 @@ log = logging.getLogger(__name__)
 IDLE_SECONDS = 1.0
 """How long a slot must be idle before its KV cache is saved."""
 
-# How many tokens of KV cache can be moved in about the time that one token takes to prefill.
+# Rough speeds, relative to prefill: loading 512 tokens from RAM takes as long as prefilling one.
 _SLOT_COPY_SPEED = 64
 _DISK_LOAD_SPEED = 128
 _RAM_LOAD_SPEED = 512
 
-_MIN_TOKENS_TO_KEEP = 8
-_PREFETCHED_AGE_SECONDS = 600  # For eviction, a prefetched KV cache counts as this old.
+_MIN_TOKENS_TO_KEEP = 8  # Prefilling this many again is cheaper than any copy.
+_PREFETCHED_AGE_SECONDS = 600  # Backdates a prefetched KV cache, so that it is evicted first.
 _SHUTDOWN_SECONDS = 5
 
 
@@ -45,7 +45,7 @@ class Slots:
         """The slots with no running sequence: empty ones first, then least recently used first."""
 
     def claim(self, prompt: Prefix, max_reused: int, cache_owner: CacheOwner) -> Slot:
-        """Take a free slot, filled with as much of the prompt as is cached anywhere."""
+        """Take a free slot, and fill it with the prompt's cached prefix, up to `max_reused`."""
         conversation = cache_owner.user
         key = self._key(prompt.tokens[:max_reused], prompt.adapter, cache_owner)
         self._tiers.mark_used(key, conversation, by_request=True)
@@ -66,7 +66,10 @@ class Slots:
         self.schedule_save(slot)
 
     def slot_for_prefetch(self, prefix: Prefix, cache_owner: CacheOwner) -> Slot | None:
-        """A slot to prefill `prefix` in, which stays free. None if cached or if none is spare."""
+        """Choose and fill a slot in which to prefill `prefix`. A request may still claim it.
+
+        Returns None if a slot or RAM already has the prefix, or if no slot can be spared.
+        """
         conversation = cache_owner.user
         keep_current = prefix.later  # The conversation's next turn needs its current KV cache.
         key = self._key(prefix.tokens, prefix.adapter, cache_owner)
@@ -137,7 +140,7 @@ class Slots:
         return any(slot.save_at < math.inf for slot in self.free)
 
     def save_next(self) -> None:
-        """Do the one save that `next_save_at` stood for."""
+        """Retry the postponed disk writes if they are due, or else save one idle slot."""
         now = time.monotonic()
         if self._tiers.retry_at <= now:
             self._tiers.retry_postponed_writes()
@@ -168,19 +171,26 @@ class Slots:
         return {slot: reachable(slot, slot.key.common_prefix(key)) for slot in self._all}
 
     def _reusable_from_copy(self, slot: Slot, key: CacheKey) -> int:
-        """A copy may supply fewer tokens than the slot, as it has none before a sliding window."""
+        """How many of the key's tokens a copy of the slot can supply.
+
+        That may be fewer than the slot can, because a copy drops the keys outside a sliding window.
+        """
         copy = CacheEntry(slot.key, 0, checkpoints=list(slot.checkpoints.states))
         return self._tiers.reusable(copy, key)
 
     def _longest_shared(self, key: CacheKey) -> int:
-        """How many of the key's tokens are cached anywhere, whether or not they can be reused."""
+        """The longest prefix that the key shares with any KV cache, even with no checkpoint."""
         holders: list[Slot | CacheEntry] = [*self._all, *self._tiers.nearest(key)]
         return max(holder.key.common_prefix(key) for holder in holders)
 
     def _slot_to_extend(
         self, reusable: dict[Slot, int], conversation: str, *, may_truncate: bool
     ) -> Slot | None:
-        """The free slot whose tokens the prompt continues. A shared system prompt is not enough."""
+        """The free slot that the prompt can continue in place, if any.
+
+        All of the slot's tokens must be reused. With `may_truncate`, half are enough if the slot
+        is this conversation's. So a shared system prompt does not evict another conversation.
+        """
 
         def is_continued(slot: Slot) -> bool:
             kept = reusable[slot]
@@ -194,7 +204,7 @@ class Slots:
         return max(filter(is_continued, self.free), key=reusable.__getitem__, default=None)
 
     def _spare_slot(self, keep_current: bool) -> Slot | None:
-        """The least recently used slot that prefetch can take without losing a used KV cache."""
+        """A slot that prefetch may overwrite: empty, only prefetched, or backed up in a tier."""
         if empty := next((slot for slot in self.free if not slot.tokens), None):
             return empty
         candidates = self.free
@@ -206,7 +216,7 @@ class Slots:
         return None
 
     def _back_up(self, slot: Slot) -> bool:
-        """Copy the slot to the tiers if needed. Returns whether overwriting it now loses little."""
+        """Copy the slot to the tiers if they lack it. Returns whether it may be overwritten."""
         if not self._tiers.has_ram:
             return False
         if self._is_worth_offloading(slot, 0):
@@ -237,7 +247,7 @@ class Slots:
 
     def _fill(self, slot: Slot, key: CacheKey, reusable: dict[Slot, int]) -> None:
         """Put into `slot` the cached prefix of `key` that saves the most time."""
-        # A source's gain is the tokens that it spares from prefill, less the cost of the copy.
+        # Each source's gain, in tokens of prefill: those that it supplies, minus the time to copy.
         gain: dict[Slot | CacheEntry, float] = {slot: reusable[slot]}
         for entry in self._tiers.nearest(key):
             speed = _RAM_LOAD_SPEED if self._tiers.in_ram(entry) else _DISK_LOAD_SPEED
@@ -249,7 +259,7 @@ class Slots:
         if self._is_worth_offloading(slot, reusable[slot]):
             self._offload(slot)
         slot.filled_from = "slot"
-        # A source may turn out to be damaged. Then try the next.
+        # Best first. The next source is tried if a file turns out to be damaged.
         for source in sorted(gain, key=gain.__getitem__, reverse=True):
             if source is not slot and gain[source] > 0:
                 self._load(slot, source)
@@ -260,7 +270,10 @@ class Slots:
         self._rewinder.keep_to_limit()
 
     def _is_worth_offloading(self, slot: Slot, kept: int) -> bool:
-        """Whether copying the slot costs less than prefilling again all but `kept` tokens."""
+        """Whether to copy the slot to the tiers before it is truncated to `kept` tokens.
+
+        It is worth it if prefilling the lost tokens again would take longer than the copy.
+        """
         if not (self._tiers.has_ram or self._tiers.has_disk):
             return False
         length = len(slot.tokens)

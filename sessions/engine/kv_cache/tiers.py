@@ -24,7 +24,7 @@ _MAX_DEFAULT_RAM = 8000 * _MB
 
 
 def ram_bytes(megabytes: float) -> int:
-    """The value of a setting for RAM, where -1 stands for a share of this machine's memory."""
+    """A RAM setting in bytes. -1 means an eighth of the machine's memory, up to 8,000 MB."""
     if megabytes < 0:
         return min(hardware.usable_memory() // 8, _MAX_DEFAULT_RAM)
     return int(megabytes * _MB)
@@ -36,7 +36,10 @@ class CacheTiers:
     def __init__(
         self, settings: EngineSettings, folder: Path | None, rewindable_length: float = math.inf
     ) -> None:
-        """A saved KV cache longer than `rewindable_length` can go back only to a checkpoint."""
+        """A KV cache of up to `rewindable_length` tokens can be truncated to any length.
+
+        A longer one can be truncated only at a checkpoint.
+        """
         self._rewindable_length = rewindable_length
         disk_bytes = int(settings.state_disk * _MB)
         bytes_per_hour = int(settings.state_writes * _MB)
@@ -64,7 +67,10 @@ class CacheTiers:
         return latest(entry.checkpoints, shared)
 
     def room_for_checkpoints(self, state_bytes: int) -> int:
-        """Checkpoints may bring an entry to half of the smaller tier, so that others fit too."""
+        """How many bytes of checkpoints may be saved with a KV cache of `state_bytes`.
+
+        Together they may fill half of the smallest tier that the KV cache fits in.
+        """
         smallest = min((size for size in self._capacities if size > state_bytes), default=0)
         return smallest // 2 - state_bytes
 
@@ -82,9 +88,11 @@ class CacheTiers:
         return entry.data
 
     def mark_used(self, prompt: CacheKey, conversation: str, *, by_request: bool) -> None:
-        """Update the entries that `prompt` starts with, whichever tier ends up serving it.
+        """Record that a conversation uses `prompt`, in both tiers, even if a slot serves it.
 
-        Only a request refreshes an entry's place in the eviction order. A prefetch does not.
+        An entry that the prompt contains in full is then kept until this conversation is deleted
+        too. A request, unlike a prefetch, also marks as recently used the conversation's own
+        entries, and any entry that the prompt contains more than half of.
         """
         for entry in self.nearest(prompt):
             shared = entry.key.common_prefix(prompt)
@@ -106,7 +114,7 @@ class CacheTiers:
     def add(self, entry: CacheEntry) -> None:
         """Keep an entry in RAM if it fits, and write it to disk if that is due."""
         victims = self._ram.victims_for(entry)
-        if victims is None:  # It will get no later chance, so write even a few new tokens.
+        if victims is None:  # RAM has no room, so whatever is not written now is lost.
             self._write_if_due(entry, min_tokens=1)
             return
         for victim in {*victims, *self._ram.superseded_by(entry)}:
@@ -159,4 +167,5 @@ class CacheTiers:
                 self._disk.write(entry)
 
     def _tokens_beyond(self, key: CacheKey, entries: list[CacheEntry]) -> int:
+        """How many of the key's tokens remain after the best of `entries` is reused."""
         return key.length - max((self.reusable(entry, key) for entry in entries), default=0)
