@@ -1,6 +1,7 @@
 """What cannot be learned from a chat template about a model's tool calls."""
 
 from dataclasses import replace
+from typing import Any
 
 from sessions.conversation.tools.parameters import ParameterSyntax
 from sessions.conversation.tools.syntax import INDEX, CallSyntax
@@ -47,17 +48,21 @@ _UNRENDERED = {
 }
 """Families whose templates leave calls out or garble them, each by a text in the template."""
 
-_VARIANTS = {
-    # gpt-oss usually names the channel before the tool. Its template does the opposite.
-    "<|channel|>commentary": CallSyntax(
-        "<|channel|>commentary to=functions.",
-        " <|constrain|>json<|message|>",
-        None,
-        "",
-        trigger="<|channel|>commentary",
-    ),
+_CHANNEL_FIRST = {
+    "opening": "<|channel|>commentary to=functions.",
+    "middle": " <|constrain|>json<|message|>",
 }
-"""Ways of calling that models use besides their template's, each by a text in the template."""
+
+_VARIANTS: list[tuple[str, dict[str, Any]]] = [
+    # gpt-oss usually names the channel before the tool, and sometimes the wrong channel.
+    ("<|channel|>commentary", _CHANNEL_FIRST | {"trigger": "<|channel|>commentary"}),
+    ("<|channel|>commentary", _CHANNEL_FIRST | {"trigger": "<|channel|>analysis to="}),
+    # Qwen3-Coder sometimes leaves out <tool_call>.
+    (r"<tool_call>\n<function=example_function_name>", {"trigger": "<function="}),
+    # Llama 3 sometimes copies the type from the tool's definition.
+    ('{"name": function name, "parameters"', {"opening": '{"type": "function", "name": "'}),
+]
+"""How models deviate from their template: a text in the template, and the fields that differ."""
 
 
 def known_syntax(template_source: str) -> CallSyntax | None:
@@ -65,5 +70,5 @@ def known_syntax(template_source: str) -> CallSyntax | None:
 
 
 def with_variants(syntax: CallSyntax, template_source: str) -> CallSyntax:
-    variants = (row for text, row in _VARIANTS.items() if text in template_source)
+    variants = (replace(syntax, **fields) for text, fields in _VARIANTS if text in template_source)
     return replace(syntax, variants=tuple(variants))

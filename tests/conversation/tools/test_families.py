@@ -278,6 +278,22 @@ def test_gpt_oss_may_name_the_channel_first(speaker, think):
     assert (finished.text, finished.tool_calls) == ("Soup.", [])
 
 
+@pytest.mark.parametrize(
+    "name, said",
+    [
+        (GPT_OSS, "<|channel|>analysis to=functions.menu <|constrain|>json<|message|>{}<|call|>"),
+        ("Qwen3-Coder", "<function=menu>\n</function>\n</tool_call>"),
+        (
+            "meta-llama-Llama-3.2-3B-Instruct",
+            '{"type": "function", "name": "menu", "parameters": {}}',
+        ),
+    ],
+)
+def test_a_call_with_a_familys_usual_slip_is_still_made(speaker, name, said):
+    finished = speaker(name).say(said, tools=TOOLS[1:])
+    assert (called(finished), finished.text) == (CALLS[1:], "")
+
+
 def with_template(tokenizer, source, tags):
     """Give a vocabulary file its model's chat template, and unused ids for the `tags` it lacks."""
     pieces, added = list(tokenizer.pieces), list(tokenizer._added.values())
@@ -314,3 +330,26 @@ def test_with_a_real_vocabulary_no_step_changes_the_tokens(
     required = ToolOptions(must_call=True)
     assert called(model.say(model.call_text(), think=True, tool_options=required)) == CALLS
     assert not lost
+
+
+@pytest.mark.parametrize(
+    "name, vocabulary, tags",
+    [(GEMMA, "gemma-4", []), (QWEN35, "qwen35", [*THINK_TAGS, "<tool_call>", "</tool_call>"])],
+)
+def test_with_a_real_vocabulary_noise_is_held_to_the_schema(
+    speaker, chat_templates, llama_cpp_models, name, vocabulary, tags
+):
+    tokenizer = LlamaTokenizer(llama_cpp_models / f"ggml-vocab-{vocabulary}.gguf")
+    model = speaker(name, with_template(tokenizer, chat_templates[name], tags))
+    rng = random.Random(0)
+    model.backend.model = lambda *_: dict.fromkeys(rng.sample(range(len(tokenizer)), 2000), 0)
+    tools = [tool("set", note={"type": "string", "maxLength": 9}, size={"enum": ["né", "🍲"]})]
+    schema = tools[0]["function"]["parameters"] | {"additionalProperties": False}
+    required = ToolOptions(tools=tools, must_call=True, several=False)
+    model.bot.put()
+    for stream in (False, True):
+        fields = {"think": False, "stream": stream, "max_length": 100, "seed": int(stream)}
+        ((_, made),) = called(model.bot.say("Set", tool_options=required, **fields).finished)
+        jsonschema_rs.validate(schema, made)
+        text = model.bot.say("Say", json_schema=schema, **fields).finished.text
+        jsonschema_rs.validate(schema, json.loads(text))

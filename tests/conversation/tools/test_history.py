@@ -118,13 +118,25 @@ def with_replies_to_results(turns):
     return replied
 
 
-def reference(source, turns):
+def with_calls_as_text(turns, syntax):
+    """For a template that leaves `tool_calls` out, or garbles them."""
+    written = []
+    for turn in turns:
+        calls = [
+            new_call(each["function"]["name"], json.dumps(each["function"]["arguments"]))
+            for each in turn.get("tool_calls", ())
+        ]
+        written.append({"role": "assistant", "content": syntax.write(calls)} if calls else turn)
+    return written
+
+
+def reference(source, turns, tools):
     """What transformers renders for the least changed turns of which it loses nothing."""
     marks = set(MARK.findall(json.dumps(turns)))
     calls = sum(len(turn.get("tool_calls", ())) for turn in turns)
     for shaped in (turns, one_call_at_a_time(turns), with_replies_to_results(turns)):
         try:
-            text = reference_prompt(source, shaped, TOOLS)
+            text = reference_prompt(source, shaped, tools)
         except Exception:
             continue
         if set(MARK.findall(text)) == marks and text.partition("#0#")[2].count("find") >= calls:
@@ -135,19 +147,34 @@ def reference(source, turns):
 def test_a_damaged_history_renders_as_transformers_renders_the_flawless_one(templates):
     compared = 0
     for name, source, template in templates:
-        support = template._tool_support
-        if not (support and support.renders_calls):
+        if not (support := template._tool_support):
             continue
         for seed in range(compared, compared + CASES):
             turns, messages = history(seed)
             if not template.syntax.between:
                 turns = one_call_at_a_time(turns)
-            ours, theirs = render(template, messages), reference(source, turns)
+            if not support.renders_calls:
+                turns = with_calls_as_text(turns, support.syntax)
+            ours = render(template, messages)
+            theirs = reference(source, turns, TOOLS if support.renders_tools else None)
             if not support.renders_tools:  # We have put them into the system text.
                 ours, theirs = ours.partition("#0#")[2], theirs.partition("#0#")[2]
             assert ID.sub("ID", ours) == ID.sub("ID", theirs), (name, seed)
         compared += CASES
-    assert compared >= 50 * CASES
+    assert compared >= 66 * CASES
+
+
+def test_a_history_without_tools_renders_as_in_transformers(templates):
+    turns = [
+        {"role": role, "content": f"#{n}#"} for n, role in enumerate(["user", "assistant"] * 3)
+    ]
+    for name, source, template in templates:
+        ours = render(template, [Message(**turn) for turn in turns[:-1]], ())
+        try:
+            theirs = reference_prompt(source, turns[:-1], None)
+        except TypeError:  # The Hermes and Command R+ templates loop over None.
+            theirs = reference_prompt(source, turns[:-1], [])
+        assert ours == theirs, name
 
 
 def jumble(seed, text):
