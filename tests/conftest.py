@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import MODEL, speed
+from tests.support.kernels import share_kernels
 
 SLOW_CHECKS = Path(__file__).with_name("slow")
 SLOW_CHECK_SECONDS = 3600  # An install may compile llama.cpp. pyproject.toml has the usual limit.
@@ -75,7 +76,23 @@ def checkpoint():
 @pytest.fixture(scope="session")
 def cache_dir(tmp_path_factory) -> Path:
     """A cache folder for the whole run, so that the real model is converted only once."""
-    return tmp_path_factory.mktemp("cache")
+    return share_kernels(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def cpu_kernels(cache_dir):
+    """Our CPU kernels, loaded into this process."""
+    from sessions.backends.llama_cpp.kernels import build, loading
+    from sessions.config.settings import ModelSettings
+
+    try:
+        build.instruction_set()
+        build.find_compiler()
+    except build.Unavailable as reason:
+        pytest.skip(f"No CPU kernels, as {reason}.")
+    kernels = loading.choose(ModelSettings(cache_dir=cache_dir))
+    assert kernels.plugin, kernels.description
+    return kernels
 
 
 @pytest.fixture(scope="session")

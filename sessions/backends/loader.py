@@ -124,7 +124,6 @@ def _warn_of_unused(backend: str, settings: ModelSettings) -> None:
 
 
 def _load_llama(path: Path, adapters: dict[str, Path], settings: ModelSettings) -> Backend:
-    from sessions.backends.llama_cpp.attention import with_attention_mode
     from sessions.backends.llama_cpp.backend import LlamaBackend
 
     cache = settings.cache_folder
@@ -134,4 +133,4 @@ def _load_llama(path: Path, adapters: dict[str, Path], settings: ModelSettings) 
         name: convert.adapter_to_gguf(source, path, cache) if source.is_dir() else source
         for name, source in adapters.items()
     }
-    return LlamaBackend(path, files, with_attention_mode(path, settings))
+    return LlamaBackend(path, files, settings)

@@ -26,7 +26,7 @@ def report(settings: UpstreamSettings) -> Iterator[str]:
         except metadata.PackageNotFoundError:
             yield f"  {package}: not installed"
     yield "Devices"
-    yield from (f"  {line}" for line in _devices())
+    yield from (f"  {line}" for line in _devices(settings))
     yield f"Model {settings.model}"
     yield from (f"  {line}" for line in model_report(settings))
 
@@ -46,12 +46,14 @@ def device_in_use(settings: ModelSettings) -> str:
     return "cpu" if cuda_problem() else "cuda"
 
 
-def _devices() -> Iterator[str]:
+def _devices(settings: ModelSettings) -> Iterator[str]:
+    from sessions.backends.llama_cpp.kernels import loading
     from sessions.backends.llama_cpp.library import gpu_support
 
     yield f"CPU: {hardware.usable_cores()} usable cores"
     yield f"NVIDIA driver: {'shows a card' if hardware.has_nvidia_gpu() else 'shows no card'}"
     yield f"llama.cpp: {'can use a GPU' if gpu_support() else 'CPU only'}"
+    yield f"CPU kernels: {loading.choose(settings).description}"
     if find_spec("torch"):
         from sessions.backends.torch_support import cuda_problem, gpu_names
 

@@ -75,7 +75,7 @@ class ModelSettings:
     )
     cache_dir: Path | None = setting(
         None,
-        "Folder for converted models, saved KV caches and tuning results. "
+        "Folder for converted models, saved KV caches, compiled kernels and tuning results. "
         "Default: the user's cache folder.",
     )
     threads: int = setting(
@@ -121,7 +121,12 @@ class ModelSettings:
     )
     flash_attention: Literal["auto", "on", "off"] = setting(
         "auto",
-        "Use flash attention. On a CPU, auto times both modes at the first start.",
+        "Use flash attention. auto: wherever the device supports it, as every CPU does.",
+        backend="llama.cpp",
+    )
+    cpu_kernels: bool = setting(
+        True,
+        "Use this package's faster CPU kernels, which are compiled at the first start.",
         backend="llama.cpp",
     )
     mmap: bool = setting(

@@ -3,10 +3,6 @@
 import pytest
 
 from sessions.backends import autotune
-from sessions.backends.convert import checkpoint_to_gguf
-from sessions.backends.llama_cpp import attention
-from sessions.backends.loader import load_backend
-from sessions.config.settings import ModelSettings
 from tests.support.scripted import ScriptedBackend
 
 CLIFF = {1: 31, 16: 168, 32: 313, 64: 312, 128: 540, 256: 1000}
@@ -40,23 +36,3 @@ def test_a_damaged_record_is_measured_again_and_none_is_where_it_cannot_be_kept(
     [record] = (tmp_path / "measured").iterdir()
     record.write_bytes(b"\xff7")
     assert [choose(tmp_path, 3), choose(record, 3)] == [3, 1]
-
-
-@pytest.mark.parametrize("plain_seconds, mode", [(0.5, "off"), (0.95, "auto"), (2, "auto")])
-def test_the_attention_mode_is_measured_once_and_holds(
-    tiny, tmp_path, monkeypatch, plain_seconds, mode
-):
-    path = checkpoint_to_gguf(tiny("llama"), tmp_path, "f16")
-    settings, made = ModelSettings(model=str(path), cache_dir=tmp_path, device="cpu"), {}
-
-    def make(path, adapters, settings, real=attention.LlamaBackend):
-        backend = real(path, adapters, settings)
-        made[backend] = plain_seconds if settings.flash_attention == "off" else 1
-        return backend
-
-    with monkeypatch.context() as patches:
-        patches.setattr(attention, "LlamaBackend", make)
-        patches.setattr(autotune, "timed", lambda backend, sizes: made[backend])
-        first = load_backend(settings).fingerprint()
-    assert attention.with_attention_mode(path, settings).flash_attention == mode
-    assert load_backend(settings).fingerprint() == first

@@ -43,6 +43,7 @@ def test_a_clean_install_serves_the_default_model(tmp_path, monkeypatch, source,
         assert len(server.get("/templates")["templates"]) == len(list(ROOT.glob("templates/*")))
         for path in ("/", "/page/app.js", "/page/base.css", "/page/icon.svg", "/metrics"):
             assert server.http.get(path).is_success, path
+        assert "CPU kernels: ours" in server.log
         server.put(uuid="a")
         question = "What is the capital of France?"
         assert "Paris" in server.chat("a", question, temperature=0, max_length=16)["text"]

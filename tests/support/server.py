@@ -13,6 +13,8 @@ from pathlib import Path
 
 import httpx
 
+from tests.support.kernels import share_kernels
+
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 SERVE = [BIN / "sessions", "serve"]
@@ -53,6 +55,8 @@ class Server:
             "SESSIONS_DATA_DIR": folder,
             "SESSIONS_CACHE_DIR": self.folder / "cache",
         }
+        if command is SERVE:
+            share_kernels(self.folder / "cache")
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*map(str, command), *map(str, flags)],

@@ -9,7 +9,7 @@ import re
 
 from hypothesis import is_hypothesis_test
 
-SLOW_FIXTURES = {"browser", "checkpoint", "llama_cpp_models", "pristine", "tiny"}
+SLOW_FIXTURES = {"browser", "checkpoint", "cpu_kernels", "llama_cpp_models", "pristine", "tiny"}
 SLOW_NAMES = {"MODEL", "build_model", "Server", "LlamaServer", "subprocess", "which"}
 _SLOW_IMPORT = re.compile(r"^(from|import) (llm|peft|playwright|torch|transformers)\b", re.M)
 

@@ -1,6 +1,7 @@
 """The llama.cpp back end."""
 
 import ctypes
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,10 +19,13 @@ from sessions.backends.base import (
     fingerprints,
 )
 from sessions.backends.llama_cpp import library, parameters
+from sessions.backends.llama_cpp.kernels import loading
 from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from sessions.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _WHOLE_STATE = 0  # No llama_state_seq_flags.
 
@@ -66,11 +70,13 @@ class LlamaBackend:
         self._lengths = [0] * self.slots
         self._adapter = BASE_MODEL
         self.sliding_window: int = llama.llama_model_n_swa(model)
+        self.kernels = loading.choose(settings)
+        log.info("CPU kernels: %s.", self.kernels.description)
 
         layout = (params.flash_attn_type, params.kv_unified, settings.cache_type, self.slots)
         rope = (params.rope_freq_base, params.rope_freq_scale, self.context)
         facts = (llama.__version__, file_stamps([path]), model_params.n_gpu_layers, layout, rope)
-        self._fingerprints = fingerprints(facts, adapters)
+        self._fingerprints = fingerprints((facts, self.kernels.name), adapters)
 
     def forward(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
         if sum(len(chunk.tokens) for chunk in chunks) > self.batch_size:
@@ -98,7 +104,9 @@ class LlamaBackend:
             first_row[chunk.slot] = rows
             rows += chunk.outputs
         batch.n_tokens = size
-        if status := llama.llama_decode(self._context, batch):
+        with self.kernels.in_use():
+            status = llama.llama_decode(self._context, batch)
+        if status:
             raise RuntimeError(f"llama.cpp failed with status {status}: {library.failure_reason()}")
         logits = self._logits_view(rows)
         return [logits[first_row[c.slot] : first_row[c.slot] + c.outputs] for c in chunks]

@@ -163,7 +163,6 @@ def _start_worker(worker: Any, build: Build, notifier: Notifier) -> None:
         except BaseException:
             log.exception("Loading failed.")
             _exit_with(RetryableStartError("The service could not start; the cause is above."))
-        gc.collect()  # Frees the copies of the model that autotuning has loaded.
         gc.freeze()  # Otherwise every full collection pauses a turn to walk the loaded objects.
         app.serve(service)
         _announce(service, worker.sockets, worker.websocket)

@@ -1,0 +1,134 @@
+// The arithmetic of attention: a few query rows against one tile of the KV cache, with an online
+// softmax. Scores are in units of log2, as a power of 2 is the cheapest exponential.
+#pragma once
+
+#include <math.h>
+
+#include "support.h"
+
+namespace attention {
+
+constexpr int TILE = 64;  // Cells.
+constexpr int STRIP_VECTORS = 4;
+constexpr int STRIP = STRIP_VECTORS * LANES;  // Columns of a matrix product that fit in registers,
+constexpr int STRIP_ROWS = REGISTERS * 3 / 16;  // for so many rows.
+constexpr float LOG2_E = 1.44269504f;
+constexpr float NO_SCORE = -1e30f;  // Not -infinity, which cannot be subtracted from itself.
+
+// The softmax of one query head of one token, over the cells so far.
+struct Softmax {
+    Floats total;  // Its lanes add up to the sum of 2^(score - top).
+    float top;     // The highest score.
+};
+
+// Consecutive rows. A row is one query head of one token.
+struct Rows {
+    float* queries;  // Scaled.
+    float* outputs;  // The sum of 2^(score - top) * value.
+    Softmax* softmax;
+};
+
+// Adds the product of ROWS rows of `a` and STRIP columns of `b` to `c`, or sets `c` to it.
+template <int ROWS, bool ADD>
+INLINE void multiply_strip(const float* a, int depth, const Half* b, int width, float* c) {
+    Floats sums[ROWS][STRIP_VECTORS];
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+            sums[r][v] = ADD ? load_floats(c + r * width + v * LANES) : Floats{};
+        }
+    }
+    _Pragma("GCC unroll 2") for (int i = 0; i < depth; i++) {
+        Floats factors[ROWS];
+        UNROLL for (int r = 0; r < ROWS; r++) factors[r] = broadcast(a[r * depth + i]);
+        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+            Floats column = load_floats(b + i * width + v * LANES);
+            UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] += factors[r] * column;
+        }
+    }
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) store(c + r * width + v * LANES, sums[r][v]);
+    }
+}
+
+// One KV head's keys and values for TILE cells, copied so that they are close together.
+struct Tile {
+    int key_size, value_size;
+    int value_width;  // Rounded up to whole strips. What the further columns hold is never used.
+    float softcap;    // 0 for none.
+    Half* keys;       // By dimension and cell.
+    Half* values;     // By cell and dimension.
+
+    // The offsets lead from a cell's address to this head.
+    void fill(const char* const* key_cells, size_t key_offset, const char* const* value_cells,
+              size_t value_offset) const {
+        for (int first = 0; first < TILE; first += 2 * LANES) {
+            for (int d = 0; d < key_size; d += 8) {
+                size_t offset = key_offset + d * sizeof(Half);
+                Register columns[8];
+                transpose([&](int cell) { return key_cells[first + cell] + offset; }, columns);
+                UNROLL for (int i = 0; i < 8; i++) store(keys + (d + i) * TILE + first, columns[i]);
+            }
+        }
+        for (int cell = 0; cell < TILE; cell++) {
+            const Half* from = (const Half*)(value_cells[cell] + value_offset);
+            for (int d = 0; d < value_size; d += 16) {
+                store(values + cell * value_width + d, load<__m256i>(from + d));
+            }
+        }
+    }
+
+    // `masks` has each row's mask for this tile.
+    template <int ROWS>
+    void attend(Rows rows, const Half* const* masks) const {
+        alignas(CACHE_LINE) float scores[ROWS * TILE];
+        for (int cell = 0; cell < TILE; cell += STRIP) {
+            multiply_strip<ROWS, false>(rows.queries, key_size, keys + cell, TILE, scores + cell);
+        }
+        if (softcap) cap(scores, ROWS * TILE);
+        for (int r = 0; r < ROWS; r++) {
+            to_weights(scores + r * TILE, masks[r], rows.softmax[r], rows.outputs + r * value_width);
+        }
+        for (int d = 0; d < value_width; d += STRIP) {
+            multiply_strip<ROWS, true>(scores, TILE, values + d, value_width, rows.outputs + d);
+        }
+    }
+
+  private:
+    // Replaces each score with limit * tanh(score / limit).
+    void cap(float* scores, int count) const {
+        float limit = softcap * LOG2_E;
+        for (int i = 0; i < count; i += LANES) {
+            Floats score = load_floats(scores + i);
+            Floats decay = power_of_2(max(score, -score) * (-2 / softcap));
+            Floats size = limit * (1 - decay) / (1 + decay);
+            store(scores + i, score < 0 ? -size : size);
+        }
+    }
+
+    // Replaces one row's scores with 2^(score + mask - top). A new top rescales the row's sums.
+    INLINE void to_weights(float* scores, const Half* mask, Softmax& softmax, float* output) const {
+        Floats masked[TILE / LANES];
+        Floats top = broadcast(softmax.top);
+        UNROLL for (int v = 0; v < TILE / LANES; v++) {
+            masked[v] = load_floats(scores + v * LANES) + load_floats(mask + v * LANES) * LOG2_E;
+            top = max(top, masked[v]);
+        }
+        if (any_greater(top, broadcast(softmax.top))) {
+            top = broadcast(max_of_lanes(top));
+            Floats shrink = power_of_2(softmax.top - top);
+            for (int d = 0; d < value_width; d += LANES) {
+                store(output + d, load_floats(output + d) * shrink);
+            }
+            softmax = {softmax.total * shrink, top[0]};
+        }
+        Floats total = softmax.total;
+        UNROLL for (int v = 0; v < TILE / LANES; v++) {
+            Floats weight = power_of_2(masked[v] - top);
+            store(scores + v * LANES, weight);
+            total += weight;
+        }
+        softmax.total = total;
+    }
+};
+
+}  // namespace attention
