@@ -286,7 +286,7 @@ TOOLS = [
 ]
 
 
-@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B"])
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", QWEN35])
 def test_a_tool_loop_and_the_turn_after_it(make_bot, meter, chat_templates, name):
     bot = make_bot(hybrid(chat_templates[name]))
     bot.put()
