@@ -258,6 +258,7 @@ def test_a_half_finished_download_is_resumed(lost, hub):
     "name, state, env, reason",
     [
         ("owner/typo", {}, {}, "no such model on the hub"),
+        ("owner/blocked", {}, {}, "status 403. Check the name"),
         ("owner/repo", {"gated": True}, {}, "it is gated"),
         ("owner/repo", {"hangs_up": True}, {}, "Check the network"),
         ("owner/repo", {}, {"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE is set"),

@@ -3,10 +3,13 @@
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from sessions.backends.base import Chunk
 from sessions.backends.loader import load_backend
+from sessions.backends.transformers.footprint import estimate
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from tests.support.logits import ROUNDING, TOKENS, gap, run
@@ -15,6 +18,25 @@ from tests.support.tiny import build_adapter, build_model, edit_json
 WINDOW = {"sliding_window": 16, "head_dim": 16}
 FALCON_H1 = {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 16}
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
+ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GEMMA4 = WINDOW | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 1024,
+}
+DEEPSEEK = ROUTED | {
+    **{"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "num_key_value_heads": 4},
+    **{"kv_lora_rank": 16, "q_lora_rank": 16},
+    **{"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16},
+}
+NEMOTRON = {
+    "layers_block_type": ["mamba", "attention"],
+    **{"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 1},
+    **{"head_dim": 16, "chunk_size": 16},
+}
 
 
 @pytest.fixture
@@ -41,6 +63,11 @@ def load(request, cache_dir):
         ),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, False, True),
         ("gpt_oss", WINDOW | EXPERTS, False, False),
+        ("gemma4_text", GEMMA4, True, True),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2}, True, True),
+        ("glm4_moe", ROUTED, True, True),
+        ("deepseek_v3", DEEPSEEK, True, True),
+        ("nemotron_h", NEMOTRON, False, False),
         ("bloom", {}, False, True),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False, False),
         ("falcon_h1", FALCON_H1, False, False),  # Each layer has both attention and a state.
@@ -70,6 +97,30 @@ def test_any_architecture_is_right_whether_or_not_it_can_batch(
     for _ in range(2):  # Going on from a checkpoint must not change it.
         backend.restore(2, 25, checkpoint)
         assert gap(run(backend, 2, TOKENS[25:40]), expected[25:40]) < ROUNDING
+
+
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+
+
+@pytest.mark.parametrize(
+    "model_type, text, vision",
+    [
+        ("mistral3", {"model_type": "ministral3"}, {"num_attention_heads": 2}),
+        ("gemma4", {"model_type": "gemma4_text", **GEMMA4}, {"position_embedding_size": 16}),
+    ],
+)
+def test_a_checkpoint_that_also_takes_images_serves_text(load, tmp_path, model_type, text, vision):
+    text_config = AutoConfig.from_pretrained(build_model(tmp_path, **text)).to_dict()
+    config = AutoConfig.for_model(
+        model_type, text_config=text_config, vision_config=VISION | vision
+    )
+    model = AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
+    model.save_pretrained(tmp_path)
+    expected = model(input_ids=torch.tensor([TOKENS[:50]])).logits[0].numpy()
+    backend = load(tmp_path)
+    run(backend, 0, TOKENS[:30])
+    assert gap(run(backend, 0, TOKENS[30:50]), expected[30:]) < ROUNDING
+    assert estimate(tmp_path, ModelSettings(), None).kv_cache
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,9 @@ class HubHandler(BaseHTTPRequestHandler):
         commit, files = hub.at(named[1] if named else "main")
         if hub.hangs_up:
             return
-        if "/owner/repo" not in path:
+        if "/owner/blocked" in path:  # As a mirror refuses, without the hub's error code.
+            self.reply(b"", 403)
+        elif "/owner/repo" not in path:
             self.reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
         elif not commit:
             self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})

@@ -95,7 +95,10 @@ def _describe_hub_error(error: Exception) -> str:
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE is set. Unset it, or give --model a folder or a file."
     if isinstance(error, errors.HfHubHTTPError):
-        return f"the hub answered with status {error.response.status_code}. Try again later."
+        status = error.response.status_code
+        is_refusal = status in (401, 403, 404)  # A mirror or a proxy does not say which is wrong.
+        advice = "Check the name, and your access to it." if is_refusal else "Try again later."
+        return f"the hub answered with status {status}. {advice}"
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
         return (
             f"cannot write to {constants.HF_HUB_CACHE} ({error.strerror}). "

@@ -68,11 +68,12 @@ def estimate(folder: Path, settings: ModelSettings, stored_bytes: int | None) ->
 
 def _model_without_weights(folder: Path, settings: ModelSettings) -> Any:
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    loader: Any = transformers.AutoModelForCausalLM
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=settings.remote)
         with torch.device("meta"):
-            return loader.from_config(config, trust_remote_code=settings.remote)
+            return loading.model_class(config).from_config(
+                config, trust_remote_code=settings.remote
+            )
     except Exception as error:  # The library's errors share no base class.
         raise loading.load_error(folder, error) from error
 

@@ -62,8 +62,7 @@ def load_model(
         if config.is_encoder_decoder:
             raise StartError(f"{folder} is not a causal language model, so it cannot be served.")
         _scale_rope(config.get_text_config(), settings)
-        loader: Any = transformers.AutoModelForCausalLM
-        model, report = loader.from_pretrained(
+        model, report = model_class(config).from_pretrained(
             folder,
             config=config,
             output_loading_info=True,
@@ -79,6 +78,14 @@ def load_model(
     if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()) and device == "cuda":
         raise torch.OutOfMemoryError
     return model.eval().requires_grad_(False)
+
+
+def model_class(config: Any) -> Any:
+    """Some models that also take images, such as Mistral Small 3.2, have no text-only class."""
+    takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if takes_images and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def load_error(folder: Path, error: Exception) -> StartError:
