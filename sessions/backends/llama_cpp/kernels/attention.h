@@ -9,23 +9,8 @@
 
 namespace attention {
 
-constexpr int BLOCK_TOKENS = 32;
 constexpr int LARGEST_HEAD = 512;
-constexpr Half MASKED = 0xFC00;  // -infinity
-
-// The cells of one tile. Those that no token of the block sees point to one that some token does,
-// since an unused cell may hold anything, NaN included.
-struct Cells {
-    int64_t column;  // In the mask.
-    const char* keys[TILE];
-    const char* values[TILE];
-    Half masks[BLOCK_TOKENS][TILE];
-};
-
-struct Block {
-    int64_t sequence, first_token;
-    int tokens;
-};
+constexpr int TASKS_PER_THREAD = 4;  // Then it matters little if some take longer than others.
 
 class Attention {
   public:
@@ -42,37 +27,28 @@ class Attention {
     }
 
     Attention(const ggml_tensor* op, int threads, Scratch& scratch)
-        : op(op), q(op->src[0]), k(op->src[1]), v(op->src[2]), mask(op->src[3]), sinks(op->src[4]),
-          cell_lists(op->src[5]), columns(cell_lists ? cell_lists->ne[0] : k->ne[1]),
-          heads(q->ne[2]), group(heads / k->ne[2]) {
-        blocks_per_sequence = ceil_div(q->ne[1], BLOCK_TOKENS);
-        block_tokens = ceil_div(q->ne[1], blocks_per_sequence);
-        blocks = blocks_per_sequence * q->ne[3];
-        // With four tasks for each thread, it matters little if some take longer than others.
-        splits = blocks == 1 || threads == 1 ? threads : lesser(threads, ceil_div(4 * threads, blocks));
-        splits = lesser(splits, ceil_div(columns, TILE));
-
-        tile.key_size = k->ne[0];
-        tile.value_size = v->ne[0];
+        : op(op), q(op->src[0]), sinks(op->src[4]),
+          cache{op->src[1], op->src[2], op->src[3], op->src[5]}, heads(q->ne[2]),
+          kv_heads(cache.keys->ne[2]), group(heads / kv_heads) {
+        divide_work(threads);
+        tile.key_size = cache.keys->ne[0];
+        tile.value_size = cache.values->ne[0];
         tile.value_width = round_up(tile.value_size, STRIP);
         tile.softcap = load<float>(&op->op_params[2]);
-        tile.keys = scratch.take<Half>(threads * TILE * tile.key_size);
-        tile.values = scratch.take<Half>(threads * TILE * tile.value_width);
+        tile.keys = scratch.own<Half>(TILE * tile.key_size);
+        tile.values = scratch.own<Half>(TILE * tile.value_width);
         // Sums are kept for each task if they will be merged, and otherwise for each thread.
-        int64_t rows = block_tokens * heads, kept = splits > 1 ? blocks * splits : threads;
-        queries = scratch.take<float>(threads * rows * tile.key_size);
-        outputs = scratch.take<float>(kept * rows * tile.value_width);
-        softmax = scratch.take<Softmax>(kept * rows);
+        int rows = block_tokens * heads, kept = splits > 1 ? blocks * splits : threads;
+        queries = scratch.own<float>(rows * tile.key_size);
+        softmax = scratch.arrays<Softmax>(kept, rows);
+        outputs = scratch.arrays<float>(kept, rows * tile.value_width);
     }
 
-    void run(const ggml_compute_params& thread) {
-        tile.keys += thread.ith * TILE * tile.key_size;
-        tile.values += thread.ith * TILE * tile.value_width;
-        queries += thread.ith * block_tokens * heads * tile.key_size;
-        memset(tile.values, 0, TILE * tile.value_width * sizeof(Half));
+    void run(const ggml_compute_params& thread) const {
         share_tasks(thread, blocks * splits, [&](int task) {
             Block block = block_at(task / splits);
             int sums = splits > 1 ? task : thread.ith;
+            start(block, sums);
             attend(block, task % splits, sums);
             if (splits == 1) finish(block, sums, 0, 1);
         });
@@ -82,13 +58,24 @@ class Attention {
     }
 
   private:
-    const ggml_tensor *op, *q, *k, *v, *mask, *sinks, *cell_lists;
-    int64_t columns;
-    int heads, group;  // `group` query heads share a KV head.
-    int blocks_per_sequence, block_tokens, blocks, splits;
+    const ggml_tensor *op, *q, *sinks;
+    Cache cache;
+    int heads, kv_heads, group;  // `group` query heads share a KV head.
+    int block_tokens, blocks_per_sequence, blocks, splits;
     Tile tile;
-    float *queries, *outputs;
-    Softmax* softmax;
+    float* queries;
+    Arrays<Softmax> softmax;
+    Arrays<float> outputs;
+
+    void divide_work(int threads) {
+        int64_t tokens = q->ne[1], sequences = q->ne[3], tiles = ceil_div(cache.columns(), TILE);
+        // A short context has too few tiles to split among many threads, so it gets smaller blocks.
+        int64_t fewest = ceil_div(2 * threads, sequences * tiles);
+        block_tokens = ceil_div(tokens, greater(fewest, ceil_div(tokens, BLOCK_TOKENS)));
+        blocks_per_sequence = ceil_div(tokens, block_tokens);
+        blocks = blocks_per_sequence * sequences;
+        splits = lesser(lesser(threads, tiles), ceil_div(TASKS_PER_THREAD * threads, blocks));
+    }
 
     // Later tokens see more cells, so their blocks go first.
     Block block_at(int index) const {
@@ -102,8 +89,8 @@ class Attention {
     }
 
     Rows rows_from(int sums, int row) const {
-        int64_t index = (int64_t)sums * block_tokens * heads + row;
-        return {queries + row * tile.key_size, outputs + index * tile.value_width, softmax + index};
+        float* output = outputs[sums] + row * tile.value_width;
+        return {queries + row * tile.key_size, output, softmax[sums] + row};
     }
 
     void start(const Block& block, int sums) const {
@@ -121,87 +108,60 @@ class Attention {
         }
     }
 
-    // Finds this split's first tile, from `column` on, of which the block sees anything.
-    bool find_cells(const Block& block, int64_t column, Cells& cells) const {
-        for (; column < columns; column += splits * TILE) {
-            int count = lesser(TILE, columns - column);
-            Half seen[TILE] = {};
-            for (int token = 0; token < block.tokens; token++) {
-                Half* to = cells.masks[token];
-                auto from = row_of<Half>(mask, block.first_token + token, 0, block.sequence % mask->ne[3]);
-                memcpy(to, from + column, count * sizeof(Half));
-                for (int i = count; i < TILE; i++) to[i] = MASKED;
-                for (int i = 0; i < TILE; i++) seen[i] |= to[i] ^ MASKED;
-            }
-            int first_seen = 0;
-            while (first_seen < TILE && !seen[first_seen]) first_seen++;
-            if (first_seen == TILE) continue;
-
-            int64_t stream = cell_lists ? 0 : block.sequence;
-            const int32_t* list = cell_lists ? row_of<int32_t>(cell_lists, block.sequence) : nullptr;
-            for (int i = 0; i < TILE; i++) {
-                int64_t at = column + (seen[i] ? i : first_seen), cell = list ? list[at] : at;
-                cells.keys[i] = row_of<char>(k, cell, 0, stream);
-                cells.values[i] = row_of<char>(v, cell, 0, stream);
-            }
-            cells.column = column;
-            return true;
-        }
-        return false;
-    }
-
     void attend(const Block& block, int split, int sums) const {
-        start(block, sums);
+        int rows = block.tokens * group;  // For each KV head.
+        int cell_bytes = kv_heads * greater(tile.key_size, tile.value_size) * sizeof(Half);
+        int steps = kv_heads * tile.prefetch_steps(ceil_div(rows, STRIP_ROWS));
         Cells pair[2];
-        bool has_next = find_cells(block, split * TILE, pair[0]);
+        bool has_next = cache.find_cells(block, split * TILE, splits, pair[0]);
         for (int turn = 0; has_next; turn ^= 1) {
             Cells &cells = pair[turn], &next = pair[turn ^ 1];
-            has_next = find_cells(block, cells.column + splits * TILE, next);
-            for (int kv_head = 0; kv_head < k->ne[2]; kv_head++) {
-                if (has_next) {
-                    for (int i = 0; i < TILE; i++) {
-                        prefetch(next.keys[i] + kv_head * k->nb[2], tile.key_size * sizeof(Half));
-                        prefetch(next.values[i] + kv_head * v->nb[2], tile.value_size * sizeof(Half));
-                    }
-                }
-                tile.fill(cells.keys, kv_head * k->nb[2], cells.values, kv_head * v->nb[2]);
-                int rows = block.tokens * group;
+            has_next = cache.find_cells(block, cells.column + splits * TILE, splits, next);
+            Prefetcher ahead(has_next ? &next : nullptr, cell_bytes, steps);
+            for (int head = 0; head < kv_heads; head++) {
+                tile.fill(cells, head * cache.keys->nb[2], head * cache.values->nb[2], ahead);
                 for (int row = 0; row < rows; row += STRIP_ROWS) {
-                    int count = lesser(STRIP_ROWS, rows - row);
-                    const Half* masks[STRIP_ROWS];
-                    for (int r = 0; r < count; r++) masks[r] = cells.masks[(row + r) / group];
-                    Rows strip = rows_from(sums, kv_head * rows + row);
-                    with_constant<STRIP_ROWS>(count, [&](auto n) { tile.attend<n>(strip, masks); });
+                    with_constant<STRIP_ROWS>(lesser(STRIP_ROWS, rows - row), [&](auto count) {
+                        const Half* masks[STRIP_ROWS];
+                        for (int r = 0; r < count; r++) masks[r] = cells.masks[(row + r) / group];
+                        tile.attend<count>(rows_from(sums, head * rows + row), masks, ahead);
+                    });
                 }
             }
         }
     }
 
-    // Merges the splits' sums and writes the result, for one of `parts` parts of the block's rows.
+    // Writes the result for one of `parts` parts of the block's rows.
     void finish(const Block& block, int first_sums, int part, int parts) const {
         int rows = block.tokens * heads;
         for (int i = rows * part / parts; i < rows * (part + 1) / parts; i++) {
-            int token = i / heads, head = i % heads, row = row_index(block, token, head);
-            // A sink is one more score, with no value.
+            int token = i / heads, head = i % heads;
             float sink = sinks ? row_of<float>(sinks, 0)[head] * LOG2_E : -INFINITY;
-            float top = sink;
-            for (int split = 0; split < splits; split++) {
-                top = fmaxf(top, rows_from(first_sums + split, row).softmax->top);
-            }
-            float total = sinks ? exp2f(sink - top) : 0;
-            Floats merged[LARGEST_HEAD / LANES];
-            int vectors = tile.value_size / LANES;
-            for (int split = 0; split < splits; split++) {
-                Rows sums = rows_from(first_sums + split, row);
-                float weight = exp2f(sums.softmax->top - top);
-                total += weight * sum_of_lanes(sums.softmax->total);
-                for (int d = 0; d < vectors; d++) {
-                    merged[d] = (split ? merged[d] : Floats{}) + weight * load_floats(sums.outputs + d * LANES);
-                }
-            }
             float* result = row_of<float>(op, head, block.first_token + token, block.sequence);
-            float inverse = total == 0 ? 0 : 1 / total;
-            for (int d = 0; d < vectors; d++) store(result + d * LANES, merged[d] * inverse);
+            merge(first_sums, row_index(block, token, head), sink, result);
+        }
+    }
+
+    // Merges one row's sums from all splits. A sink is one more score, which has no value.
+    void merge(int first_sums, int row, float sink, float* result) const {
+        float top = sink;
+        for (int split = 0; split < splits; split++) {
+            top = fmaxf(top, softmax[first_sums + split][row].top);
+        }
+        float total = exp2f(sink - top), weights[GGML_MAX_N_THREADS];
+        for (int split = 0; split < splits; split++) {
+            const Softmax& sums = softmax[first_sums + split][row];
+            weights[split] = exp2f(sums.top - top);
+            total += weights[split] * sum_of_lanes(sums.total);
+        }
+        float inverse = total == 0 ? 0 : 1 / total;  // 0 if every cell is masked.
+        for (int d = 0; d < tile.value_size; d += LANES) {
+            Floats merged = {};
+            for (int split = 0; split < splits; split++) {
+                const float* output = rows_from(first_sums + split, row).outputs;
+                merged += weights[split] * load_floats(output + d);
+            }
+            store(result + d, merged * inverse);
         }
     }
 };

@@ -4,14 +4,15 @@
 
 #include <math.h>
 
-#include "support.h"
+#include "attention_cells.h"
 
 namespace attention {
 
-constexpr int TILE = 64;  // Cells.
+// A strip is the part of a matrix product whose sums fit in registers.
 constexpr int STRIP_VECTORS = 4;
-constexpr int STRIP = STRIP_VECTORS * LANES;  // Columns of a matrix product that fit in registers,
-constexpr int STRIP_ROWS = REGISTERS * 3 / 16;  // for so many rows.
+constexpr int STRIP = STRIP_VECTORS * LANES;
+constexpr int STRIP_ROWS = REGISTERS * 3 / 4 / STRIP_VECTORS;
+constexpr int STEP = 8;  // Turns of a loop between two steps of the prefetcher.
 constexpr float LOG2_E = 1.44269504f;
 constexpr float NO_SCORE = -1e30f;  // Not -infinity, which cannot be subtracted from itself.
 
@@ -30,19 +31,22 @@ struct Rows {
 
 // Adds the product of ROWS rows of `a` and STRIP columns of `b` to `c`, or sets `c` to it.
 template <int ROWS, bool ADD>
-INLINE void multiply_strip(const float* a, int depth, const Half* b, int width, float* c) {
+INLINE void multiply_strip(const float* a, int depth, const Half* b, int width, float* c,
+                           Prefetcher& next) {
     Floats sums[ROWS][STRIP_VECTORS];
     UNROLL for (int r = 0; r < ROWS; r++) {
         UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
             sums[r][v] = ADD ? load_floats(c + r * width + v * LANES) : Floats{};
         }
     }
-    _Pragma("GCC unroll 2") for (int i = 0; i < depth; i++) {
-        Floats factors[ROWS];
-        UNROLL for (int r = 0; r < ROWS; r++) factors[r] = broadcast(a[r * depth + i]);
-        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
-            Floats column = load_floats(b + i * width + v * LANES);
-            UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] += factors[r] * column;
+    for (int i = 0; i < depth; next.step()) {
+        DO_NOT_UNROLL for (int j = 0; j < STEP; j++, i++, b += width) {
+            Floats factors[ROWS];
+            UNROLL for (int r = 0; r < ROWS; r++) factors[r] = broadcast(a[r * depth + i]);
+            UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+                Floats column = load_floats(b + v * LANES);
+                UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] += factors[r] * column;
+            }
         }
     }
     UNROLL for (int r = 0; r < ROWS; r++) {
@@ -58,39 +62,51 @@ struct Tile {
     Half* keys;       // By dimension and cell.
     Half* values;     // By cell and dimension.
 
+    // How often `fill` and so many calls of `attend` step the prefetcher.
+    int prefetch_steps(int strips) const {
+        int turns = TILE * (key_size + value_width) / STRIP;
+        return TILE / (2 * LANES) * key_size / 8 + strips * turns / STEP;
+    }
+
     // The offsets lead from a cell's address to this head.
-    void fill(const char* const* key_cells, size_t key_offset, const char* const* value_cells,
-              size_t value_offset) const {
+    void fill(const Cells& cells, size_t key_offset, size_t value_offset, Prefetcher& next) const {
         for (int first = 0; first < TILE; first += 2 * LANES) {
             for (int d = 0; d < key_size; d += 8) {
                 size_t offset = key_offset + d * sizeof(Half);
                 Register columns[8];
-                transpose([&](int cell) { return key_cells[first + cell] + offset; }, columns);
-                UNROLL for (int i = 0; i < 8; i++) store(keys + (d + i) * TILE + first, columns[i]);
+                transpose([&](int cell) { return cells.keys[first + cell] + offset; }, columns);
+                Half* to = keys + d * TILE + first;
+                UNROLL for (int i = 0; i < 8; i++) store(to + i * TILE, columns[i]);
+                next.step();
             }
         }
         for (int cell = 0; cell < TILE; cell++) {
-            const Half* from = (const Half*)(value_cells[cell] + value_offset);
-            for (int d = 0; d < value_size; d += 16) {
-                store(values + cell * value_width + d, load<__m256i>(from + d));
+            const Half* from = (const Half*)(cells.values[cell] + value_offset);
+            Half* to = values + cell * value_width;
+            for (int d = 0, size = value_size; d < size; d += 16) {
+                store(to + d, load<__m256i>(from + d));
             }
         }
     }
 
     // `masks` has each row's mask for this tile.
     template <int ROWS>
-    void attend(Rows rows, const Half* const* masks) const {
+    void attend(Rows rows, const Half* const* masks, Prefetcher& prefetcher) const {
+        Prefetcher next = prefetcher;  // A copy can stay in registers.
         alignas(CACHE_LINE) float scores[ROWS * TILE];
-        for (int cell = 0; cell < TILE; cell += STRIP) {
-            multiply_strip<ROWS, false>(rows.queries, key_size, keys + cell, TILE, scores + cell);
+        for (int i = 0; i < TILE; i += STRIP) {
+            multiply_strip<ROWS, false>(rows.queries, key_size, keys + i, TILE, scores + i, next);
         }
         if (softcap) cap(scores, ROWS * TILE);
         for (int r = 0; r < ROWS; r++) {
-            to_weights(scores + r * TILE, masks[r], rows.softmax[r], rows.outputs + r * value_width);
+            float* output = rows.outputs + r * value_width;
+            to_weights(scores + r * TILE, masks[r], rows.softmax[r], output);
         }
         for (int d = 0; d < value_width; d += STRIP) {
-            multiply_strip<ROWS, true>(scores, TILE, values + d, value_width, rows.outputs + d);
+            float* outputs = rows.outputs + d;
+            multiply_strip<ROWS, true>(scores, TILE, values + d, value_width, outputs, next);
         }
+        prefetcher = next;
     }
 
   private:

@@ -40,7 +40,8 @@ class InstructionSet:
     @property
     def flags(self) -> list[str]:
         enabled = [f"-m{feature.replace('_', '')}" for feature in self.features]
-        return [f"-DVECTOR_BITS={self.vector_bits}", *enabled]
+        # A CPU without PREFETCHW but with AVX2 ignores that instruction.
+        return [f"-DVECTOR_BITS={self.vector_bits}", *enabled, "-mprfchw"]
 
 
 AVX2 = InstructionSet("AVX2", 256, ("avx2", "fma", "f16c"))

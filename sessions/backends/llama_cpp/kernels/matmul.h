@@ -14,11 +14,15 @@ constexpr int BLOCK = 32;  // Weights that share a scale.
 constexpr int PAIRS = BLOCK / 2;
 constexpr int BLOCK_BYTES = sizeof(Half) + BLOCK;
 
-constexpr int STREAMED_TOKENS = 8;  // Up to here, weights go straight from memory to registers.
-constexpr int PANEL_VECTORS = 2;    // With more tokens, a panel of rows is first unpacked,
-constexpr int PANEL_TOKENS = REGISTERS / 4;  // and then multiplied by so many tokens at a time.
+// With up to so many tokens, weights go straight from memory to registers.
+constexpr int STREAMED_TOKENS = 8;
+// With more, a panel of rows is unpacked once, and then multiplied by a group of tokens at a time.
+constexpr int PANEL_VECTORS = 2;
 constexpr int PANEL_ROWS = PANEL_VECTORS * LANES;
-constexpr int TASKS_PER_THREAD = 8;
+constexpr int PANEL_TOKENS = REGISTERS / 4;
+// Several tasks for each thread even out slow cores, but each task starts with cache misses.
+constexpr int MOST_TASKS_PER_THREAD = 8;
+constexpr int64_t TASK_MULTIPLIES = 1 << 24;
 
 // One block of one token. Each group of four is in the order 0 2 1 3, as `unpack` pairs weights.
 struct InputBlock {
@@ -82,24 +86,28 @@ class Product {
           row_bytes(weights->nb[1]), blocks(weights->ne[0] / BLOCK), tokens(ggml_nrows(input)),
           is_streamed(tokens <= STREAMED_TOKENS), group(is_streamed ? tokens : PANEL_TOKENS) {
         // Each thread quantises a few tokens for itself, which is quicker than a barrier.
-        int copies = is_streamed ? threads : 1;
-        rounded = scratch.take<InputBlock>(copies * round_up(tokens, group) * blocks);
-        scales = scratch.take<float>(is_streamed ? threads * CACHE_LINE : tokens);
-        panel = scratch.take<PanelBlock>(is_streamed ? 0 : threads * blocks);
+        int64_t length = round_up(tokens, group) * blocks;
+        if (is_streamed) {
+            rounded = scratch.own<InputBlock>(length);
+            scales = scratch.own<float>(tokens);
+        } else {
+            rounded = scratch.shared<InputBlock>(length);
+            scales = scratch.shared<float>(tokens);
+            panel = scratch.own<PanelBlock>(blocks);
+        }
     }
 
-    void run(const ggml_compute_params& thread) {
+    void run(const ggml_compute_params& thread) const {
+        int threads = thread.nth;
         if (is_streamed) {
-            rounded += thread.ith * tokens * blocks;
-            scales += thread.ith * CACHE_LINE;
             quantise_tokens(0, tokens);
         } else {
-            panel += thread.ith * blocks;
-            quantise_tokens(tokens * thread.ith / thread.nth, tokens * (thread.ith + 1) / thread.nth);
+            quantise_tokens(tokens * thread.ith / threads, tokens * (thread.ith + 1) / threads);
             ggml_barrier(thread.threadpool);
         }
         int64_t panels = rows / PANEL_ROWS;
-        int tasks = lesser(panels, thread.nth * (is_streamed ? 1 : TASKS_PER_THREAD));
+        int64_t each = ceil_div(rows * blocks * BLOCK * tokens, threads * TASK_MULTIPLIES);
+        int tasks = lesser(panels, threads * lesser(each, MOST_TASKS_PER_THREAD));
         share_tasks(thread, tasks, [&](int task) {
             int64_t end = task + 1 == tasks ? rows : panels * (task + 1) / tasks * PANEL_ROWS;
             multiply_rows(panels * task / tasks * PANEL_ROWS, end);
@@ -114,13 +122,12 @@ class Product {
     int group;            // Tokens that are multiplied together.
     InputBlock* rounded;  // By group, block and token.
     float* scales;        // By token.
-    PanelBlock* panel;
+    PanelBlock* panel = nullptr;
 
-    void quantise_tokens(int64_t first, int64_t end) {
-        const int64_t* shape = input->ne;
+    void quantise_tokens(int64_t first, int64_t end) const {
         for (int64_t token = first; token < end; token++) {
-            int64_t matrix = token / shape[1];
-            auto values = row_of<float>(input, token % shape[1], matrix % shape[2], matrix / shape[2]);
+            int64_t i1 = token % input->ne[1], matrix = token / input->ne[1];
+            auto values = row_of<float>(input, i1, matrix % input->ne[2], matrix / input->ne[2]);
             InputBlock* to = rounded + token / group * group * blocks + token % group;
             scales[token] = quantise(values, blocks, to, group);
         }
@@ -143,10 +150,19 @@ class Product {
         }
     }
 
+    // Another core has often read this memory last, and a store would wait for it.
+    void prefetch_output(int64_t row, int64_t first_token, int count) const {
+        if (row + 2 * PANEL_ROWS > rows) return;
+        for (int64_t token = first_token; token < first_token + count; token++) {
+            __builtin_prefetch(output + token * rows + row + PANEL_ROWS, /* for writing */ 1);
+        }
+    }
+
     template <int TOKENS>
     void multiply_streamed(int64_t row) const {
         const char* first = row_of<char>(weights, row);
         const char* ahead = first + LANES * row_bytes;
+        prefetch_output(row, 0, TOKENS);
         Floats sums[TOKENS] = {};
         for (int block = 0; block < blocks; block++) {
             prefetch(ahead + block * LANES * BLOCK_BYTES, LANES * BLOCK_BYTES);
@@ -175,10 +191,14 @@ class Product {
 
     template <int TOKENS>
     void multiply_panel(int64_t row, int64_t token) const {
+        // Each group of tokens prefetches its share of the next panel.
+        int share = ceil_div(PANEL_ROWS * BLOCK_BYTES * PANEL_TOKENS, tokens);
         const char* ahead = row_of<char>(weights, row + PANEL_ROWS);
+        ahead += token / PANEL_TOKENS * blocks * share;
+        prefetch_output(row, token, TOKENS);
         Floats sums[TOKENS][PANEL_VECTORS] = {};
         for (int block = 0; block < blocks; block++) {
-            if (token == 0) prefetch(ahead + block * PANEL_ROWS * BLOCK_BYTES, PANEL_ROWS * BLOCK_BYTES);
+            prefetch(ahead + block * share, share);
             const PanelBlock& w = panel[block];
             const InputBlock* x = rounded + token * blocks + block * PANEL_TOKENS;
             Ints dots[TOKENS][PANEL_VECTORS] = {};

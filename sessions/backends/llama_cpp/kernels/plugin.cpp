@@ -12,27 +12,28 @@ thread_local int64_t accepted_ops = 0;
 
 template <class Kernel>
 class Traits : public ggml::cpu::tensor_traits {
-    // ggml plans each run of a graph on the thread that starts it. The decision goes into the
-    // result's `extra`, which the CPU back end uses only for weights, for the other threads to see.
+    // ggml plans each run of a graph on the thread that starts it. The other threads learn the plan
+    // from the result's `extra`, which the CPU back end uses only for weights. It is null for a
+    // declined op, and otherwise points into this array, at the planned number of threads.
+    char plans[GGML_MAX_N_THREADS + 1];
+
     bool work_size(int threads, const ggml_tensor* op, size_t& size) override {
         bool accepts = is_enabled && !ggml_is_empty(op) && Kernel::supports(op);
-        const_cast<ggml_tensor*>(op)->extra = accepts ? this : nullptr;
+        const_cast<ggml_tensor*>(op)->extra = accepts ? &plans[threads] : nullptr;
         if (!accepts) return false;
         accepted_ops++;
-        // The graph may get fewer threads than planned, which can take more memory.
-        size = 0;
-        for (int count = 1; count <= threads; count++) {
-            Scratch scratch;
-            Kernel(op, count, scratch);
-            if (scratch.needed() > size) size = scratch.needed();
-        }
+        Scratch scratch(nullptr, 0, threads);
+        Kernel(op, threads, scratch);
+        size = scratch.needed();
         return true;
     }
 
+    // OpenMP may supply fewer threads than planned.
     bool compute_forward(ggml_compute_params* thread, ggml_tensor* op) override {
-        if (op->extra != this) return false;
-        Scratch scratch(thread->wdata);
-        Kernel(op, thread->nth, scratch).run(*thread);
+        uintptr_t planned = (uintptr_t)op->extra - (uintptr_t)plans;
+        if (planned >= sizeof plans) return false;
+        Scratch scratch(thread->wdata, thread->ith, planned);
+        Kernel(op, planned, scratch).run(*thread);
         return true;
     }
 };

@@ -9,6 +9,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#define DO_NOT_UNROLL _Pragma("GCC unroll 1")
 
 constexpr int LANES = VECTOR_BITS / 32;
 constexpr int CACHE_LINE = 64;
@@ -125,9 +126,13 @@ INLINE void transpose(Address row, Register (&columns)[N]) {
         Register mixed[N];
         UNROLL for (int i = 0; i < N / 2; i++) {
             Register a = columns[i], b = columns[i + N / 2];
-            mixed[2 * i] = N == 8 ? INTRINSIC(unpacklo_epi16)(a, b) : INTRINSIC(unpacklo_epi32)(a, b);
-            mixed[2 * i + 1] =
-                N == 8 ? INTRINSIC(unpackhi_epi16)(a, b) : INTRINSIC(unpackhi_epi32)(a, b);
+            if constexpr (N == 8) {
+                mixed[2 * i] = INTRINSIC(unpacklo_epi16)(a, b);
+                mixed[2 * i + 1] = INTRINSIC(unpackhi_epi16)(a, b);
+            } else {
+                mixed[2 * i] = INTRINSIC(unpacklo_epi32)(a, b);
+                mixed[2 * i + 1] = INTRINSIC(unpackhi_epi32)(a, b);
+            }
         }
         UNROLL for (int i = 0; i < N; i++) columns[i] = mixed[i];
     }

@@ -7,6 +7,7 @@
 #include "simd.h"
 
 constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
@@ -28,22 +29,39 @@ INLINE void with_constant(int count, Run run) {
     else if constexpr (MOST > 1) with_constant<MOST - 1>(count, run);
 }
 
-// Hands out parts of ggml's work buffer. With no buffer, it only adds up their sizes.
+// Arrays for several threads or tasks.
+template <class T>
+struct Arrays {
+    intptr_t first, stride;
+    T* operator[](int index) const { return (T*)(first + index * stride); }
+};
+
+// Hands out parts of ggml's work buffer to one thread. With no buffer, it only adds up their sizes.
 class Scratch {
   public:
-    explicit Scratch(void* buffer = nullptr) : next(round_up((intptr_t)buffer, CACHE_LINE)) {}
+    Scratch(void* buffer, int thread, int threads)
+        : next(round_up((intptr_t)buffer, CACHE_LINE)), thread(thread), threads(threads) {}
 
     template <class T>
-    T* take(int64_t count) {
-        T* part = (T*)next;
-        next += round_up(count * sizeof(T), CACHE_LINE);
-        return part;
+    Arrays<T> arrays(int count, int64_t length) {
+        Arrays<T> taken{next, round_up(length * sizeof(T), CACHE_LINE) + GAP};
+        next += count * taken.stride;
+        return taken;
     }
 
-    size_t needed() const { return next + CACHE_LINE; }
+    template <class T>
+    T* shared(int64_t length) { return arrays<T>(1, length)[0]; }
+
+    template <class T>
+    T* own(int64_t length) { return arrays<T>(threads, length)[thread]; }
+
+    size_t needed() const { return next - GAP + CACHE_LINE; }
 
   private:
+    // A core prefetches past the end of its array, and would take lines that another is writing.
+    static constexpr int GAP = 4096 + 256;
     intptr_t next;
+    int thread, threads;
 };
 
 // Runs tasks 0 to count - 1, each on whichever thread is free. All threads must call it, and a
