@@ -1,10 +1,11 @@
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tests.support import MODEL, speed
-from tests.support.kernels import share_kernels
+from tests.support.kernels import SHARED_BUILD, share_kernels
 
 SLOW_CHECKS = Path(__file__).with_name("slow")
 SLOW_CHECK_SECONDS = 3600  # An install may compile llama.cpp. pyproject.toml has the usual limit.
@@ -79,8 +80,18 @@ def cache_dir(tmp_path_factory) -> Path:
     return share_kernels(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _shared_kernels():
+    """This process uses the shared build of the CPU kernels, whatever a test's cache folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        if find_spec("llama_cpp"):  # The GPU tests run without it.
+            target = "sessions.backends.llama_cpp.kernels.loading.build_folder"
+            patch.setattr(target, lambda settings: SHARED_BUILD)
+        yield
+
+
 @pytest.fixture(scope="session")
-def cpu_kernels(cache_dir):
+def cpu_kernels():
     """Our CPU kernels, loaded into this process."""
     from sessions.backends.llama_cpp.kernels import build, loading
     from sessions.config.settings import ModelSettings
@@ -90,7 +101,7 @@ def cpu_kernels(cache_dir):
         build.find_compiler()
     except build.Unavailable as reason:
         pytest.skip(f"No CPU kernels, as {reason}.")
-    kernels = loading.choose(ModelSettings(cache_dir=cache_dir))
+    kernels = loading.choose(ModelSettings())
     assert kernels.plugin, kernels.description
     return kernels
 

@@ -26,11 +26,11 @@ class Attention {
                mask && has_rows_of(mask, GGML_TYPE_F16) && mask->ne[2] == 1;
     }
 
-    Attention(const ggml_tensor* op, int threads, Scratch& scratch)
+    Attention(const ggml_tensor* op, Scratch& scratch)
         : op(op), q(op->src[0]), sinks(op->src[4]),
           cache{op->src[1], op->src[2], op->src[3], op->src[5]}, heads(q->ne[2]),
           kv_heads(cache.keys->ne[2]), group(heads / kv_heads) {
-        divide_work(threads);
+        divide_work(scratch.threads);
         tile.key_size = cache.keys->ne[0];
         tile.value_size = cache.values->ne[0];
         tile.value_width = round_up(tile.value_size, STRIP);
@@ -38,7 +38,7 @@ class Attention {
         tile.keys = scratch.own<Half>(TILE * tile.key_size);
         tile.values = scratch.own<Half>(TILE * tile.value_width);
         // Sums are kept for each task if they will be merged, and otherwise for each thread.
-        int rows = block_tokens * heads, kept = splits > 1 ? blocks * splits : threads;
+        int rows = block_tokens * heads, kept = splits > 1 ? blocks * splits : scratch.threads;
         queries = scratch.own<float>(rows * tile.key_size);
         softmax = scratch.arrays<Softmax>(kept, rows);
         outputs = scratch.arrays<float>(kept, rows * tile.value_width);

@@ -21,6 +21,7 @@ RELEASE = "0.3.38"
 COMMIT = "f5e6915"
 
 SOURCES = Path(__file__).parent
+_SUFFIXES = (".cpp", ".h", ".py")
 _HEADERS = Path(llama.__file__).parents[1] / "include"
 _FLAGS = "-std=c++17 -O2 -ffp-contract=fast -fno-strict-aliasing -fvisibility=hidden -fPIC -shared"
 _COMPILE_SECONDS = 300
@@ -80,7 +81,7 @@ def ggml_library(part: str) -> Path:
 
 def build_key(target: InstructionSet) -> str:
     """A digest of all that the compiled library and the result of its self-check depend on."""
-    sources = [file.read_bytes() for file in sorted(SOURCES.glob("*.*"))]
+    sources = [file.read_bytes() for file in sorted(SOURCES.iterdir()) if file.suffix in _SUFFIXES]
     ggml = file_stamps([ggml_library("base"), ggml_library("cpu")])
     return digest(sources, ggml, target.flags, _cpu_info("model name"))
 

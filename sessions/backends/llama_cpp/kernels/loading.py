@@ -63,13 +63,17 @@ def choose(settings: ModelSettings) -> Kernels:
         if not _loaded:
             target = build.instruction_set()
             build.check_llama_cpp()
-            plugin = Plugin(checked_library(settings.cache_folder / "kernels", target))
+            plugin = Plugin(checked_library(build_folder(settings), target))
             _loaded.append(Kernels(target.name, f"ours, for {target.name}", plugin))
         return _loaded[0]
     except Unavailable as reason:
         return Kernels("stock", f"llama.cpp's own, as {reason}")
     except OSError as error:
         return Kernels("stock", f"llama.cpp's own, as ours cannot be built or loaded ({error})")
+
+
+def build_folder(settings: ModelSettings) -> Path:
+    return settings.cache_folder / "kernels"
 
 
 def checked_library(folder: Path, target: InstructionSet) -> Path:

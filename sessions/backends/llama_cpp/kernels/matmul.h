@@ -81,7 +81,7 @@ class Product {
                weights->ne[1] >= PANEL_ROWS && !is_repacked && !has_hint;
     }
 
-    Product(const ggml_tensor* op, int threads, Scratch& scratch)
+    Product(const ggml_tensor* op, Scratch& scratch)
         : weights(op->src[0]), input(op->src[1]), output((float*)op->data), rows(weights->ne[1]),
           row_bytes(weights->nb[1]), blocks(weights->ne[0] / BLOCK), tokens(ggml_nrows(input)),
           is_streamed(tokens <= STREAMED_TOKENS), group(is_streamed ? tokens : PANEL_TOKENS) {

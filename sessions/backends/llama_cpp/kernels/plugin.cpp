@@ -23,7 +23,7 @@ class Traits : public ggml::cpu::tensor_traits {
         if (!accepts) return false;
         accepted_ops++;
         Scratch scratch(nullptr, 0, threads);
-        Kernel(op, threads, scratch);
+        Kernel(op, scratch);
         size = scratch.needed();
         return true;
     }
@@ -33,7 +33,7 @@ class Traits : public ggml::cpu::tensor_traits {
         uintptr_t planned = (uintptr_t)op->extra - (uintptr_t)plans;
         if (planned >= sizeof plans) return false;
         Scratch scratch(thread->wdata, thread->ith, planned);
-        Kernel(op, planned, scratch).run(*thread);
+        Kernel(op, scratch).run(*thread);
         return true;
     }
 };

@@ -17,6 +17,7 @@ constexpr int CACHE_LINE = 64;
 using Half = uint16_t;  // The bits of an F16 number.
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 using Shorts = int16_t __attribute__((vector_size(4 * LANES)));
 using Halves = Half __attribute__((vector_size(2 * LANES)));
 
@@ -112,7 +113,7 @@ INLINE Floats power_of_2(Floats x) {
     Floats rounded = x + ROUNDER;
     Floats f = x - (rounded - ROUNDER);
     Floats power = (((0.00957010f * f + 0.05591786f) * f + 0.24024745f) * f + 0.69312181f) * f;
-    power = (Floats)((Ints)(power + 0.99999926f) + ((Ints)rounded << 23));
+    power = (Floats)((Bits)(power + 0.99999926f) + ((Bits)rounded << 23));
     return x < -64 ? Floats{} : power;
 }
 

@@ -39,8 +39,10 @@ struct Arrays {
 // Hands out parts of ggml's work buffer to one thread. With no buffer, it only adds up their sizes.
 class Scratch {
   public:
+    const int threads;
+
     Scratch(void* buffer, int thread, int threads)
-        : next(round_up((intptr_t)buffer, CACHE_LINE)), thread(thread), threads(threads) {}
+        : threads(threads), thread(thread), next(round_up((intptr_t)buffer, CACHE_LINE)) {}
 
     template <class T>
     Arrays<T> arrays(int count, int64_t length) {
@@ -60,8 +62,8 @@ class Scratch {
   private:
     // A core prefetches past the end of its array, and would take lines that another is writing.
     static constexpr int GAP = 4096 + 256;
+    int thread;
     intptr_t next;
-    int thread, threads;
 };
 
 // Runs tasks 0 to count - 1, each on whichever thread is free. All threads must call it, and a
