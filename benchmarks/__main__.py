@@ -10,6 +10,7 @@ from benchmarks import (
     constrained,
     hybrid,
     latency,
+    other_models,
     overhead,
     record,
     throughput,
@@ -19,6 +20,8 @@ from benchmarks import (
 from benchmarks.harness import Harness
 from benchmarks.results import HEADER
 
+# These download larger models and take long, so they run only when they are named.
+ON_DEMAND = (other_models.larger_model, other_models.four_bits)
 WORKLOADS = {
     workload.__name__.replace("_", "-"): workload
     for workload in (
@@ -26,6 +29,7 @@ WORKLOADS = {
         latency.persona,
         latency.overflow,
         latency.next_turn,
+        latency.prefill,
         latency.taking_turns,
         latency.longest_pause,
         hybrid.hybrid,
@@ -39,6 +43,7 @@ WORKLOADS = {
         transformers_backend.transformers,
         upstream.upstream,
         upstream.instant_upstream,
+        *ON_DEMAND,
     )
 }
 
@@ -48,11 +53,13 @@ WORKLOADS = {
 @click.option("--rounds", default=9, show_default=True, help="Slow workloads run a third as many.")
 @click.option("--record", "recording", is_flag=True, help="Update the docs' table and chart.")
 def main(names: tuple[str, ...], rounds: int, recording: bool) -> None:
+    usual = [workload for workload in WORKLOADS.values() if workload not in ON_DEMAND]
+    workloads = [WORKLOADS[name] for name in names] or usual
     with tempfile.TemporaryDirectory() as scratch:
         harness = Harness(Path(scratch), rounds)
         print(HEADER)
-        for name in names or WORKLOADS:
-            for result in WORKLOADS[name](harness):
+        for workload in workloads:
+            for result in workload(harness):
                 print(result.row(), flush=True)
                 if recording:
                     record.update(result)

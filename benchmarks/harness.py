@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -11,14 +11,17 @@ from benchmarks.peer import llama_server
 from benchmarks.results import Result, paired
 from benchmarks.servers import OurServer, PeerServer
 from benchmarks.texts import Texts
+from sessions.backends.checkpoint.files import NumberFormat
 from sessions.backends.convert import checkpoint_to_gguf
 from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.backends.model_source import find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_OPT_IN_FLAGS = ("--cache-reuse", 32, "--spec-type", "ngram-simple")
 
-Sides = tuple[OurServer, PeerServer, PeerServer]
+Sides = tuple[OurServer, *tuple[PeerServer, ...]]
 """The servers to compare: this service, default llama-server, and opted-in llama-server."""
+Measure = Callable[[OurServer | PeerServer], float]
 
 
 class Harness:
@@ -29,29 +32,29 @@ class Harness:
         self.rounds = rounds
         self.long_rounds = math.ceil(rounds / 3)
         """For workloads in which one measurement takes many seconds."""
-        self.gguf = checkpoint_to_gguf(find_model(MODEL), scratch / "cache", "q8_0")
+        self.gguf = self.convert(MODEL, "q8_0")
         self.texts = Texts(LlamaTokenizer(self.gguf))
+
+    def convert(self, hub_id: str, number_format: NumberFormat) -> Path:
+        return checkpoint_to_gguf(find_model(hub_id), self.scratch / "cache", number_format)
 
     @contextmanager
     def sides(
-        self, *, context: int = 4096, slots: int = 4, model: Path | None = None
+        self,
+        *,
+        context: int = 4096,
+        slots: int = 4,
+        model: Path | None = None,
+        opted_in: bool = True,
     ) -> Iterator[Sides]:
-        """Run the three servers for the duration of the block."""
+        """Run the servers for the duration of the block."""
         model = model or self.gguf
-        opted_in = [
-            "--slot-save-path",
-            self.folder(),
-            "--cache-reuse",
-            32,
-            "--spec-type",
-            "ngram-simple",
-        ]
-        with (
-            self.ours(context, slots, model=model) as ours,
-            PeerServer(llama_server(), model, context, slots) as peer,
-            PeerServer(llama_server(), model, context, slots, *opted_in) as tuned,
-        ):
-            yield ours, peer, tuned
+        peer = partial(PeerServer, llama_server(), model, context, slots)
+        servers = [self.ours(context, slots, model=model), peer()]
+        if opted_in:
+            servers.append(peer(*_OPT_IN_FLAGS, "--slot-save-path", self.folder()))
+        with ExitStack() as running:
+            yield tuple(map(running.enter_context, servers))
 
     def ours(self, context: int, slots: int, *flags: object, model: object = None) -> OurServer:
         return OurServer(
@@ -66,7 +69,7 @@ class Harness:
         workload: str,
         unit: str,
         sides: Sides,
-        measure: Callable[[OurServer | PeerServer], float],
+        measure: Measure,
         *,
         long: bool = False,
     ) -> Result:

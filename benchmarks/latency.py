@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
-from benchmarks.harness import Harness, Sides
+from benchmarks.harness import Harness, Measure, Sides
 from benchmarks.results import Result
-from benchmarks.servers import OurBot, OurServer, PeerBot, PeerServer
+from benchmarks.servers import Json, OurBot, OurServer, PeerBot, PeerServer
 from benchmarks.throughput import STORYTELLER, story_query
 
 
@@ -18,15 +18,22 @@ def first_text_ms(
     return 1000 * bot.say(harness.texts.sentence(words), length, ignore_eos=True).arrivals[0]
 
 
-def _warmed_up_bots(harness: Harness, sides: Sides, tokens: int) -> dict[object, OurBot | PeerBot]:
+def _warmed_up_bots(
+    harness: Harness, sides: Sides, history: list[Json]
+) -> dict[object, OurBot | PeerBot]:
     """A bot for each server, with the same history and one turn run to fill the KV cache."""
-    history = harness.texts.history(tokens)
     query = harness.texts.sentence()
     bots: dict[object, OurBot | PeerBot] = {}
     for side in sides:
         bots[side] = side.bot(history)
         bots[side].say(query, 8, ignore_eos=True)
     return bots
+
+
+def next_turn_ms(harness: Harness, sides: Sides) -> Measure:
+    [history] = harness.texts.histories(1, 2000)
+    bots = _warmed_up_bots(harness, sides, history)
+    return lambda server: first_text_ms(harness, bots[server])
 
 
 def after_restart_ms(
@@ -46,7 +53,7 @@ def after_restart_ms(
 
 def restart(harness: Harness) -> Iterator[Result]:
     with harness.sides() as sides:
-        bots = _warmed_up_bots(harness, sides, 2000)
+        bots = _warmed_up_bots(harness, sides, harness.texts.history(2000))
 
         def measure(server: OurServer | PeerServer) -> float:
             return after_restart_ms(harness, server, bots[server], saves_slot=server is sides[2])
@@ -82,16 +89,26 @@ def overflow(harness: Harness) -> Iterator[Result]:
 
 def next_turn(harness: Harness) -> Iterator[Result]:
     with harness.sides() as sides:
-        bots = _warmed_up_bots(harness, sides, 2000)
         name = "Ordinary next turn, 2,000 tokens of history"
-        yield harness.compare(
-            name, "ms", sides, lambda server: first_text_ms(harness, bots[server])
-        )
+        yield harness.compare(name, "ms", sides, next_turn_ms(harness, sides))
+
+
+def prefill(harness: Harness) -> Iterator[Result]:
+    """The new text is the query, so that this service cannot prefetch any of it."""
+
+    def measure(server: OurServer | PeerServer) -> float:
+        bot = server.bot(STORYTELLER)
+        server.wait_until_idle()
+        return 1000 * bot.say(harness.texts.paragraph(2000), 1, ignore_eos=True).arrivals[0]
+
+    with harness.sides() as sides:
+        yield harness.compare("Prefill of 2,000 new tokens", "ms", sides, measure, long=True)
 
 
 def taking_turns(harness: Harness) -> Iterator[Result]:
     with harness.sides() as sides:
-        conversations = [_warmed_up_bots(harness, sides, 1000) for _ in range(40)]
+        histories = harness.texts.histories(40, 1000)
+        conversations = [_warmed_up_bots(harness, sides, history) for history in histories]
 
         def measure(server: OurServer | PeerServer) -> float:
             return statistics.mean(first_text_ms(harness, bots[server]) for bots in conversations)

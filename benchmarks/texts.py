@@ -34,11 +34,19 @@ class Texts:
     def sentence(self, words: int = 12) -> str:
         return " ".join(self._random.choices(_WORDS, k=words)).capitalize() + "."
 
-    def persona(self, tokens: int) -> list[dict[str, str]]:
+    def paragraph(self, tokens: int) -> str:
         text = ""
         while len(self._tokenizer.encode(text)) < tokens:
             text += self.sentence() + " "
-        return [{"role": "system", "content": text}]
+        return text
+
+    def persona(self, tokens: int) -> list[dict[str, str]]:
+        return [{"role": "system", "content": self.paragraph(tokens)}]
+
+    def histories(self, count: int, tokens: int) -> list[list[dict[str, str]]]:
+        """The same for each call, so that two workloads on one server need only one prefill."""
+        self.reseed(f"histories of {tokens}")
+        return [self.history(tokens) for _ in range(count)]
 
     def history(self, tokens: int) -> list[dict[str, str]]:
         """A short system prompt and turns of about 50 tokens. ChatML adds 5 tokens per message."""

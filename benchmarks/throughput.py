@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from difflib import SequenceMatcher
 from functools import partial
 
-from benchmarks.harness import MODEL, Harness
+from benchmarks import bandwidth
+from benchmarks.harness import MODEL, Harness, Measure, Sides
 from benchmarks.peer import llama_server
 from benchmarks.results import Result
-from benchmarks.servers import OurServer, PeerServer
+from benchmarks.servers import Json, OurServer, PeerServer
 from benchmarks.texts import PASSAGE
 
 STORYTELLER = [{"role": "system", "content": "You are a storyteller."}]
@@ -23,9 +24,25 @@ def story_query(harness: Harness) -> str:
 def tokens_per_second(
     server: OurServer | PeerServer, harness: Harness, bots: int, length: int
 ) -> float:
-    queries = {server.bot(STORYTELLER): story_query(harness) for _ in range(bots)}
+    return _speed(server, harness, [STORYTELLER] * bots, length)
+
+
+def speed_with_history(
+    harness: Harness, sides: Sides, bots: int, history_tokens: int, length: int
+) -> Measure:
+    """Every round starts from the same histories, which each server has in its KV cache."""
+    histories = harness.texts.histories(bots, history_tokens)
+    for server in sides:
+        _speed(server, harness, histories, 1)
+    return lambda server: _speed(server, harness, histories, length)
+
+
+def _speed(
+    server: OurServer | PeerServer, harness: Harness, histories: list[list[Json]], length: int
+) -> float:
+    queries = {server.bot(history): story_query(harness) for history in histories}
     server.wait_until_idle()
-    with ThreadPoolExecutor(bots) as pool:
+    with ThreadPoolExecutor(len(queries)) as pool:
         began = time.perf_counter()
         turns = list(pool.map(lambda bot: bot.say(queries[bot], length, ignore_eos=True), queries))
         return sum(turn.tokens for turn in turns) / (time.perf_counter() - began)
@@ -34,14 +51,27 @@ def tokens_per_second(
 def one_stream(harness: Harness) -> Iterator[Result]:
     with harness.sides() as sides:
         measure = partial(tokens_per_second, harness=harness, bots=1, length=128)
-        yield harness.compare("One sampled stream", "tokens/s", sides, measure)
+        short = harness.compare("One stream, no history", "tokens/s", sides, measure)
+        yield short
         yield Result("Resident memory after one stream", "MB", [side.megabytes() for side in sides])
+        measure = speed_with_history(harness, sides, 1, 2000, 128)
+        long = harness.compare("One stream, 2,000 tokens of history", "tokens/s", sides, measure)
+        yield long
+    limit = bandwidth.bytes_per_second()
+    yield Result("Memory bandwidth of this machine", "GB/s", [limit / 1e9])
+    for label, result, context in (("no", short, 100), ("2,000 tokens of", long, 2100)):
+        share = bandwidth.bytes_per_token(harness.gguf, context) / limit
+        name = f"… the share that one stream uses, with {label} history"
+        yield Result(name, "%", [100 * share * speed for speed in result.values])
 
 
 def eight_bots(harness: Harness) -> Iterator[Result]:
     with harness.sides(slots=8) as sides:
         measure = partial(tokens_per_second, harness=harness, bots=8, length=96)
-        yield harness.compare("8 bots at once, in total", "tokens/s", sides, measure)
+        yield harness.compare("8 bots, short conversations", "tokens/s", sides, measure)
+        measure = speed_with_history(harness, sides, 8, 1000, 96)
+        name = "8 bots, 1,000 tokens of history each"
+        yield harness.compare(name, "tokens/s", sides, measure, long=True)
 
 
 def quoting(harness: Harness) -> Iterator[Result]:

@@ -1,0 +1,45 @@
+"""The workloads with history, on a larger model and on a 4-bit file."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import llama_cpp as llama
+
+from benchmarks.harness import Harness
+from benchmarks.latency import next_turn_ms
+from benchmarks.results import Result
+from benchmarks.throughput import speed_with_history
+from sessions.backends.llama_cpp import library
+
+_REPLY_TOKENS = 48
+
+
+def larger_model(harness: Harness) -> Iterator[Result]:
+    model = harness.convert("HuggingFaceTB/SmolLM2-1.7B-Instruct", "q8_0")
+    yield from _with_history(harness, "SmolLM2-1.7B", model)
+
+
+def four_bits(harness: Harness) -> Iterator[Result]:
+    source = harness.convert("HuggingFaceTB/SmolLM2-360M-Instruct", "f16")
+    model = harness.folder() / "q4_0.gguf"
+    # K-quants need a width that is a multiple of 256, which the small SmolLM2 models lack.
+    params = llama.llama_model_quantize_default_params()
+    params.ftype = llama.LLAMA_FTYPE_MOSTLY_Q4_0
+    if llama.llama_model_quantize(os.fsencode(source), os.fsencode(model), params):
+        raise RuntimeError(f"Cannot quantise {source}: {library.failure_reason()}")
+    yield from _with_history(harness, "SmolLM2-360M at Q4_0", model)
+
+
+def _with_history(harness: Harness, label: str, model: Path) -> Iterator[Result]:
+    """The contexts are short and there is one peer, so that the KV caches fit into memory."""
+    with harness.sides(model=model, context=2560, slots=2, opted_in=False) as sides:
+        measure = speed_with_history(harness, sides, 1, 2000, _REPLY_TOKENS)
+        name = f"{label}: one stream, 2,000 tokens of history"
+        yield harness.compare(name, "tokens/s", sides, measure, long=True)
+        name = f"{label}: next turn, 2,000 tokens of history"
+        yield harness.compare(name, "ms", sides, next_turn_ms(harness, sides), long=True)
+    with harness.sides(model=model, context=1280, slots=8, opted_in=False) as sides:
+        measure = speed_with_history(harness, sides, 8, 1000, _REPLY_TOKENS)
+        name = f"{label}: 8 bots, 1,000 tokens of history each"
+        yield harness.compare(name, "tokens/s", sides, measure, long=True)
