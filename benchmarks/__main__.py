@@ -19,6 +19,8 @@ from benchmarks import (
 )
 from benchmarks.harness import Harness
 from benchmarks.results import HEADER
+from sessions.backends.llama_cpp.kernels import loading
+from sessions.config.settings import ModelSettings
 
 # These download larger models and take long, so they run only when they are named.
 ON_DEMAND = (other_models.larger_model, other_models.four_bits)
@@ -57,7 +59,8 @@ def main(names: tuple[str, ...], rounds: int, recording: bool) -> None:
     workloads = [WORKLOADS[name] for name in names] or usual
     with tempfile.TemporaryDirectory() as scratch:
         harness = Harness(Path(scratch), rounds)
-        print(HEADER)
+        kernels = loading.choose(ModelSettings(cache_dir=harness.scratch / "cache"))
+        print(f"CPU kernels: {kernels.description}.\n\n{HEADER}")
         for workload in workloads:
             for result in workload(harness):
                 print(result.row(), flush=True)

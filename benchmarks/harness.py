@@ -20,7 +20,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _OPT_IN_FLAGS = ("--cache-reuse", 32, "--spec-type", "ngram-simple")
 
 Sides = tuple[OurServer, *tuple[PeerServer, ...]]
-"""The servers to compare: this service, default llama-server, and opted-in llama-server."""
+"""The servers to compare: this service, llama-server on its defaults, and any tuned ones."""
 Measure = Callable[[OurServer | PeerServer], float]
 
 
@@ -45,14 +45,16 @@ class Harness:
         context: int = 4096,
         slots: int = 4,
         model: Path | None = None,
-        opted_in: bool = True,
+        tuned: bool = True,
     ) -> Iterator[Sides]:
         """Run the servers for the duration of the block."""
         model = model or self.gguf
         peer = partial(PeerServer, llama_server(), model, context, slots)
         servers = [self.ours(context, slots, model=model), peer()]
-        if opted_in:
-            servers.append(peer(*_OPT_IN_FLAGS, "--slot-save-path", self.folder()))
+        # On a CPU, flash attention is faster for some workloads and slower for others.
+        for attention in ("on", "off") if tuned else ():
+            flags = ("--flash-attn", attention, "--slot-save-path", self.folder())
+            servers.append(peer(*_OPT_IN_FLAGS, *flags))
         with ExitStack() as running:
             yield tuple(map(running.enter_context, servers))
 
@@ -81,4 +83,5 @@ class Harness:
             return measure(server)
 
         rounds = self.long_rounds if long else self.rounds
-        return paired(workload, unit, rounds, *(partial(side, server) for server in sides))
+        result = paired(workload, unit, rounds, *(partial(side, server) for server in sides))
+        return result.with_best_peer()

@@ -72,7 +72,7 @@ def hybrid(harness: Harness) -> Iterator[Result]:
             return first_text_ms(harness, bots[server])
 
         def restart(server: OurServer | PeerServer) -> float:
-            return after_restart_ms(harness, server, bots[server], saves_slot=server is sides[2])
+            return after_restart_ms(harness, server, bots[server])
 
         name = "Hybrid model: next turn, 2,000 tokens of history"
         yield harness.compare(name, "ms", sides, next_turn)

@@ -37,9 +37,10 @@ def next_turn_ms(harness: Harness, sides: Sides) -> Measure:
 
 
 def after_restart_ms(
-    harness: Harness, server: OurServer | PeerServer, bot: OurBot | PeerBot, *, saves_slot: bool
+    harness: Harness, server: OurServer | PeerServer, bot: OurBot | PeerBot
 ) -> float:
-    """`saves_slot` is for the opted-in llama-server, whose client saves and restores its slot."""
+    """The client of a tuned llama-server saves and restores its slot."""
+    saves_slot = isinstance(server, PeerServer) and server.saves_slots
     file = {"filename": "slot"}
     if saves_slot:
         server.call("POST", f"/slots/{bot.slot}?action=save", file)
@@ -56,7 +57,7 @@ def restart(harness: Harness) -> Iterator[Result]:
         bots = _warmed_up_bots(harness, sides, harness.texts.history(2000))
 
         def measure(server: OurServer | PeerServer) -> float:
-            return after_restart_ms(harness, server, bots[server], saves_slot=server is sides[2])
+            return after_restart_ms(harness, server, bots[server])
 
         name = "First turn after a restart, 2,000 tokens of history"
         yield harness.compare(name, "ms", sides, measure, long=True)

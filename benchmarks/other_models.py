@@ -33,13 +33,13 @@ def four_bits(harness: Harness) -> Iterator[Result]:
 
 def _with_history(harness: Harness, label: str, model: Path) -> Iterator[Result]:
     """The contexts are short and there is one peer, so that the KV caches fit into memory."""
-    with harness.sides(model=model, context=2560, slots=2, opted_in=False) as sides:
+    with harness.sides(model=model, context=2560, slots=2, tuned=False) as sides:
         measure = speed_with_history(harness, sides, 1, 2000, _REPLY_TOKENS)
         name = f"{label}: one stream, 2,000 tokens of history"
         yield harness.compare(name, "tokens/s", sides, measure, long=True)
         name = f"{label}: next turn, 2,000 tokens of history"
         yield harness.compare(name, "ms", sides, next_turn_ms(harness, sides), long=True)
-    with harness.sides(model=model, context=1280, slots=8, opted_in=False) as sides:
+    with harness.sides(model=model, context=1280, slots=8, tuned=False) as sides:
         measure = speed_with_history(harness, sides, 8, 1000, _REPLY_TOKENS)
         name = f"{label}: 8 bots, 1,000 tokens of history each"
         yield harness.compare(name, "tokens/s", sides, measure, long=True)

@@ -33,8 +33,8 @@ def _draw(rows: list[tuple[str, str, str]]) -> None:
     figure = Figure(figsize=(8, 0.42 * len(names) + 1), layout="constrained")
     axes = figure.subplots()
     series = [
-        ("llama-server as it comes", "#1f6feb", -0.2),
-        ("llama-server opted in", "#9db8dd", 0.2),
+        ("llama-server on its defaults", "#1f6feb", -0.2),
+        ("llama-server on its best settings", "#9db8dd", 0.2),
     ]
     for ratios, (label, colour, shift) in zip(columns, series, strict=True):
         places = [n + shift for n in range(len(names))]

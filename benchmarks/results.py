@@ -1,12 +1,12 @@
 """Paired measurements, which cancel out a machine's drifting speed, and their table rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from statistics import median
 
 HEADER = (
-    "| Workload | chat-sessions | Peer | Ratio (range) | Peer, opted in | Ratio (range) |\n"
+    "| Workload | chat-sessions | Peer | Ratio (range) | Peer, best settings | Ratio (range) |\n"
     "| --- | --- | --- | --- | --- | --- |"
 )
 
@@ -21,6 +21,15 @@ class Result:
     """This service's value, then each peer's."""
     ratios: Sequence[Sequence[float]] = ()
     """For each peer, the ratio in each round. Above 1 means that this service is faster."""
+
+    def with_best_peer(self) -> "Result":
+        """Reduce several peers to two: the first, and whichever leaves the lowest ratio."""
+        if len(self.ratios) < 2:
+            return self
+        best = min(range(len(self.ratios)), key=lambda peer: median(self.ratios[peer]))
+        ours, *peers = self.values
+        ratios = [self.ratios[0], self.ratios[best]]
+        return replace(self, values=[ours, peers[0], peers[best]], ratios=ratios)
 
     def row(self) -> str:
         ours, *peers = (f"{_format_number(value)} {self.unit}" for value in self.values)

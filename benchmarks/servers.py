@@ -137,6 +137,7 @@ class PeerServer(Server):
 
     def __init__(self, program: Path, model: Path, context: int, slots: int, *flags: object):
         super().__init__(program, "-m", model, "-c", context * slots, "-np", slots, *flags)
+        self.saves_slots = "--slot-save-path" in flags
 
     def bot(self, messages: list[Json]) -> "PeerBot":
         return PeerBot(self, messages)

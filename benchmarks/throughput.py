@@ -53,7 +53,8 @@ def one_stream(harness: Harness) -> Iterator[Result]:
         measure = partial(tokens_per_second, harness=harness, bots=1, length=128)
         short = harness.compare("One stream, no history", "tokens/s", sides, measure)
         yield short
-        yield Result("Resident memory after one stream", "MB", [side.megabytes() for side in sides])
+        megabytes = [side.megabytes() for side in sides[:2]]
+        yield Result("Resident memory after one stream", "MB", megabytes)
         measure = speed_with_history(harness, sides, 1, 2000, 128)
         long = harness.compare("One stream, 2,000 tokens of history", "tokens/s", sides, measure)
         yield long
