@@ -36,7 +36,7 @@ class Attention {
         tile.value_width = round_up(tile.value_size, STRIP);
         tile.softcap = load<float>(&op->op_params[2]);
         tile.keys = scratch.own<Half>(TILE * tile.key_size);
-        tile.values = scratch.own<Half>(TILE * tile.value_width);
+        tile.values = scratch.own<Half>(TILE * greater(tile.value_width, tile.key_size));
         // Sums are kept for each task if they will be merged, and otherwise for each thread.
         int rows = block_tokens * heads, kept = splits > 1 ? blocks * splits : scratch.threads;
         queries = scratch.own<float>(rows * tile.key_size);

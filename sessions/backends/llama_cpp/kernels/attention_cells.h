@@ -74,8 +74,8 @@ class Prefetcher {
     INLINE void step() {
         credit += TILE * cell_bytes;
         for (; credit > 0 && cell < TILE; credit -= steps * CACHE_LINE) {
-            __builtin_prefetch(cells->keys[cell] + offset);
-            __builtin_prefetch(cells->values[cell] + offset);
+            __builtin_prefetch(cells->keys[cell] + offset, 0, /* into the second level */ 2);
+            __builtin_prefetch(cells->values[cell] + offset, 0, 2);
             offset += CACHE_LINE;
             if (offset >= cell_bytes) {
                 offset = 0;

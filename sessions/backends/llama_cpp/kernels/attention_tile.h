@@ -60,33 +60,29 @@ struct Tile {
     int value_width;  // Rounded up to whole strips. What the further columns hold is never used.
     float softcap;    // 0 for none.
     Half* keys;       // By dimension and cell.
-    Half* values;     // By cell and dimension.
+    Half* values;     // By cell and dimension. It also has room for the keys.
 
     // How often `fill` and so many calls of `attend` step the prefetcher.
     int prefetch_steps(int strips) const {
         int turns = TILE * (key_size + value_width) / STRIP;
-        return TILE / (2 * LANES) * key_size / 8 + strips * turns / STEP;
+        return (2 * TILE + strips * turns) / STEP;
     }
 
     // The offsets lead from a cell's address to this head.
     void fill(const Cells& cells, size_t key_offset, size_t value_offset, Prefetcher& next) const {
+        // Cells are often a multiple of 4 KiB apart, and then evict each other from the CPU's
+        // first-level cache. So each is read only once, to the place where the values will go.
+        copy(cells.keys, key_offset, key_size, key_size, next);
         for (int first = 0; first < TILE; first += 2 * LANES) {
             for (int d = 0; d < key_size; d += 8) {
-                size_t offset = key_offset + d * sizeof(Half);
-                Register columns[8];
-                transpose([&](int cell) { return cells.keys[first + cell] + offset; }, columns);
+                const Half* from = values + first * key_size + d;
                 Half* to = keys + d * TILE + first;
+                Register columns[8];
+                transpose([&](int cell) { return from + cell * key_size; }, columns);
                 UNROLL for (int i = 0; i < 8; i++) store(to + i * TILE, columns[i]);
-                next.step();
             }
         }
-        for (int cell = 0; cell < TILE; cell++) {
-            const Half* from = (const Half*)(cells.values[cell] + value_offset);
-            Half* to = values + cell * value_width;
-            for (int d = 0, size = value_size; d < size; d += 16) {
-                store(to + d, load<__m256i>(from + d));
-            }
-        }
+        copy(cells.values, value_offset, value_size, value_width, next);
     }
 
     // `masks` has each row's mask for this tile.
@@ -110,6 +106,17 @@ struct Tile {
     }
 
   private:
+    // Copies `size` elements from each cell into `values`, `width` apart.
+    void copy(const char* const* cells, size_t offset, int size, int width,
+              Prefetcher& next) const {
+        Half* to = values;
+        for (int cell = 0; cell < TILE; cell++, to += width) {
+            const Half* from = (const Half*)(cells[cell] + offset);
+            for (int d = 0; d < size; d += 16) store(to + d, load<__m256i>(from + d));
+            if (cell % STEP == 0) next.step();
+        }
+    }
+
     // Replaces each score with limit * tanh(score / limit).
     void cap(float* scores, int count) const {
         float limit = softcap * LOG2_E;
