@@ -85,9 +85,8 @@ class Product {
         : weights(op->src[0]), input(op->src[1]), output((float*)op->data), rows(weights->ne[1]),
           row_bytes(weights->nb[1]), blocks(weights->ne[0] / BLOCK), tokens(ggml_nrows(input)),
           is_streamed(tokens <= STREAMED_TOKENS), group(is_streamed ? tokens : PANEL_TOKENS) {
-        // Each thread quantises a few tokens for itself, which is quicker than a barrier.
         int64_t length = round_up(tokens, group) * blocks;
-        if (is_streamed) {
+        if (is_streamed) {  // Each thread quantises for itself, which is quicker than a barrier.
             rounded = scratch.own<InputBlock>(length);
             scales = scratch.own<float>(tokens);
         } else {
