@@ -4,13 +4,13 @@ A file with checkpoints has another magic. Its data is a table of the checkpoint
 cache, and then each checkpoint.
 """
 
+import mmap
 import struct
 import zlib
 from collections.abc import Iterable
+from functools import partial
 from io import BufferedReader
 from pathlib import Path
-
-import numpy as np
 
 from sessions.engine.kv_cache.key import CacheKey
 from sessions.engine.kv_cache.prefix_index import Snapshot
@@ -24,6 +24,7 @@ _HEADER = struct.Struct("<16sQQI")  # The magic, the key's size, the data's size
 _COUNT = struct.Struct("<B")
 _ROW = struct.Struct("<QQ")  # A checkpoint's position and size.
 _NAMESPACE_LENGTH = 32
+_BLOCK_BYTES = 2**18  # Small enough to stay in the CPU's cache between reading and checksumming.
 
 
 def file_size(key: CacheKey, snapshot: Snapshot) -> int:
@@ -55,17 +56,29 @@ def read_key(path: Path) -> tuple[CacheKey, list[int]]:
 
 
 def read_data(path: Path, key: CacheKey, size: int) -> Snapshot:
-    """The data of a file that should have this `key` and `size`. Verifies the checksum."""
+    """The data of a file that should have this `key` and `size`. Verifies the checksum.
+
+    The KV cache is a view of the mapped file, which spares a copy. Use it at once, then drop it.
+    """
+    encoded_key = _encode(key)
     with path.open("rb") as file:
         magic, *_, checksum = _HEADER.unpack(file.read(_HEADER.size))
-        file.seek(_HEADER.size + len(_encode(key)))
+        # Read before mapping: a disk error is an exception here, but SIGBUS in a mapping.
+        blocks = iter(partial(file.read, _BLOCK_BYTES), b"")
+        if _checksum(blocks) != checksum or file.tell() != size:
+            raise ValueError("the file has changed")
+        file.seek(_HEADER.size)
+        if file.read(len(encoded_key)) != encoded_key:
+            raise ValueError("the file is for another prompt")
         sizes = _read_table(file, magic)
-        # Each part gets its own buffer, so that a checkpoint does not keep the rest in memory.
-        state = _read_exactly(file, size - file.tell() - sum(sizes.values()))
-        snapshot = Snapshot(state, {at: _read_exactly(file, each) for at, each in sizes.items()})
-    if _checksum(_parts(key, snapshot)) != checksum:
-        raise ValueError("the file has changed")
-    return snapshot
+        start = file.tell()
+        end = size - sum(sizes.values())
+        if end < start:
+            raise ValueError("the table of checkpoints is damaged")
+        file.seek(end)
+        checkpoints = {position: memoryview(file.read(each)) for position, each in sizes.items()}
+        mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+    return Snapshot(memoryview(mapping)[start:end], checkpoints)
 
 
 def _read_table(file: BufferedReader, magic: bytes) -> dict[int, int]:
@@ -76,15 +89,6 @@ def _read_table(file: BufferedReader, magic: bytes) -> dict[int, int]:
         raise ValueError("not a KV cache file")
     [count] = _COUNT.unpack(file.read(_COUNT.size))
     return dict(_ROW.iter_unpack(file.read(count * _ROW.size)))
-
-
-def _read_exactly(file: BufferedReader, size: int) -> memoryview:
-    if size < 0:
-        raise ValueError("the table of checkpoints is damaged")
-    data = np.empty(size, np.uint8).data  # Unlike a bytearray, this is not zeroed first.
-    if file.readinto(data) != size:
-        raise ValueError("the file is truncated")
-    return data
 
 
 def _parts(key: CacheKey, snapshot: Snapshot) -> list[bytes | memoryview]:
