@@ -16,7 +16,7 @@ Batch = dict[Sequence, Chunk]
 BATCHES_PER_ADAPTER = 16
 """Switching the adapter takes time, so adapters take turns of this many batches."""
 
-MAX_SPECULATIVE_BATCH = 16
+MAX_SPECULATIVE_BATCH = 24
 """In a larger batch, one more draft token costs about as much time as it can save."""
 
 _MAX_SCORED_CHUNK = 32  # Each scored token produces a row of logits as long as the vocabulary.

@@ -1,8 +1,10 @@
+import random
 from itertools import cycle, islice
 
 import pytest
 
 from sessions.engine.scheduler import MAX_SPECULATIVE_BATCH
+from sessions.engine.speculative import PromptLookup
 from tests.support.engine import result, submit, together
 from tests.support.scripted import ScriptedBackend, hashing
 
@@ -16,6 +18,21 @@ def quoting(tokens, adapter):
 
 def mostly_quoting(tokens, adapter):
     return {PASSAGE[0] + n: 0 for n in range(4)} | {quoting(tokens, adapter): 3.5}
+
+
+def test_a_draft_continues_the_latest_of_the_longest_matches():
+    rng = random.Random(0)
+    for _ in range(500):
+        tokens = rng.choices([0, 1, 70_000], k=rng.randrange(1, 60))
+        limit = rng.randrange(6)
+        matches = [
+            (size, end)
+            for size in range(2, limit + 2)
+            for end in range(size, len(tokens))
+            if tokens[end - size : end] == tokens[-size:]
+        ]
+        size, end = max(matches, default=(1, 0))
+        assert PromptLookup().propose(tokens, limit) == tokens[end : end + size - 1]
 
 
 def test_a_quotation_takes_few_steps_and_ends_exactly(start):
