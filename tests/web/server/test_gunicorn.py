@@ -27,11 +27,8 @@ def failure(folder, *flags, status=4, **options):
     """The one line that a failed start ends in. systemd retries on status 3, and not on 4."""
     with Server(folder, *flags, wait=False, **options) as server:
         assert server.process.wait(120) == status
-    [line] = [
-        line
-        for line in server.log.splitlines()
-        if not line.startswith(("Converting", "Context", "Back end", "Measuring"))
-    ]
+    progress = ("Converting", "Compiling", "CPU kernels", "Context", "Back end", "Measuring")
+    [line] = [line for line in server.log.splitlines() if not line.startswith(progress)]
     assert line.startswith("Error: ")
     return line
 
