@@ -108,7 +108,7 @@ def test_exllama(cache_type, tmp_path):
 
 def test_a_model_on_the_hub_is_described_without_its_weights(tiny, cache_dir, tmp_path):
     def run(model):
-        command = [sys.executable, "-m", "sessions", "doctor", "-m", model]
+        command = [sys.executable, "-m", "sessions", "doctor", "--no-cpu-kernels", "-m", model]
         return subprocess.run(command, env=hub.env, capture_output=True, text=True)
 
     def doctor(model):

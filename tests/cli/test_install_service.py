@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from sessions.cli import main
 from sessions.config.loading import load_settings
+from tests.support.kernels import share_kernels
 from tests.support.server import ROOT, Server
 from tests.support.tiny import build_adapter, build_model
 
@@ -79,6 +80,7 @@ def test_an_installed_unit_verifies_and_its_command_serves(tmp_path, monkeypatch
         assert f"BindPaths={tmp_path}/data" in text
     command = shlex.split(re.search(r"^ExecStart=(.*)", text, re.M)[1].replace("%%", "%"))
     assert re.search("--device=(cpu|cuda)", " ".join(command))
+    share_kernels(tmp_path / "run/cache")
     with Server(tmp_path / "run", command=command, cwd="/") as server:
         assert server.complete("a", lora="a", ignore_eos=True)["tokens"] == 2
 
