@@ -54,11 +54,16 @@ WORKLOADS = {
 @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
 @click.option("--rounds", default=9, show_default=True, help="Slow workloads run a third as many.")
 @click.option("--record", "recording", is_flag=True, help="Update the docs' table and chart.")
-def main(names: tuple[str, ...], rounds: int, recording: bool) -> None:
+@click.option(
+    "--peer",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+    help="A llama-server to use instead of building one from the same source.",
+)
+def main(names: tuple[str, ...], rounds: int, recording: bool, peer: Path | None) -> None:
     usual = [workload for workload in WORKLOADS.values() if workload not in ON_DEMAND]
     workloads = [WORKLOADS[name] for name in names] or usual
     with tempfile.TemporaryDirectory() as scratch:
-        harness = Harness(Path(scratch), rounds)
+        harness = Harness(Path(scratch), rounds, peer)
         kernels = loading.choose(ModelSettings(cache_dir=harness.scratch / "cache"))
         print(f"CPU kernels: {kernels.description}.\n\n{HEADER}")
         for workload in workloads:

@@ -27,13 +27,19 @@ Measure = Callable[[OurServer | PeerServer], float]
 class Harness:
     """Provides the model and test texts, starts the servers, and runs paired comparisons."""
 
-    def __init__(self, scratch: Path, rounds: int) -> None:
+    def __init__(self, scratch: Path, rounds: int, peer: Path | None = None) -> None:
         self.scratch = scratch
+        self._peer = peer
         self.rounds = rounds
         self.long_rounds = math.ceil(rounds / 3)
         """For workloads in which one measurement takes many seconds."""
         self.gguf = self.convert(MODEL, "q8_0")
         self.texts = Texts(LlamaTokenizer(self.gguf))
+
+    @property
+    def peer(self) -> Path:
+        """The llama-server program."""
+        return self._peer or llama_server()
 
     def convert(self, hub_id: str, number_format: NumberFormat) -> Path:
         return checkpoint_to_gguf(find_model(hub_id), self.scratch / "cache", number_format)
@@ -49,7 +55,7 @@ class Harness:
     ) -> Iterator[Sides]:
         """Run the servers for the duration of the block."""
         model = model or self.gguf
-        peer = partial(PeerServer, llama_server(), model, context, slots)
+        peer = partial(PeerServer, self.peer, model, context, slots)
         servers = [self.ours(context, slots, model=model), peer()]
         # On a CPU, flash attention is faster for some workloads and slower for others.
         for attention in ("on", "off") if tuned else ():

@@ -9,7 +9,6 @@ from functools import partial
 
 from benchmarks import bandwidth
 from benchmarks.harness import MODEL, Harness, Measure, Sides
-from benchmarks.peer import llama_server
 from benchmarks.results import Result
 from benchmarks.servers import Json, OurServer, PeerServer
 from benchmarks.texts import PASSAGE
@@ -93,7 +92,7 @@ def second_start(harness: Harness) -> Iterator[Result]:
     seconds = []
     for server in (
         harness.ours(4096, 4, model=MODEL),
-        PeerServer(llama_server(), harness.gguf, 4096, 4),
+        PeerServer(harness.peer, harness.gguf, 4096, 4),
     ):
         starts = []
         for _ in range(harness.long_rounds + 1):

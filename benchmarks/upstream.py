@@ -11,7 +11,6 @@ from statistics import median
 from sys import executable
 
 from benchmarks.harness import Harness
-from benchmarks.peer import llama_server
 from benchmarks.results import Result, paired
 from benchmarks.servers import OurBot, OurServer, PeerServer, Server
 from benchmarks.throughput import STORYTELLER, tokens_per_second
@@ -28,7 +27,7 @@ def _in_front_of(upstream: Server, harness: Harness, *flags: object) -> OurServe
 def upstream(harness: Harness) -> Iterator[Result]:
     """Prefetch is off, so that the upstream does the same work with and without this service."""
     with (
-        PeerServer(llama_server(), harness.gguf, 4096, 4) as peer,
+        PeerServer(harness.peer, harness.gguf, 4096, 4) as peer,
         _in_front_of(peer, harness, "--no-read-ahead") as ours,
     ):
         for name, bots, length in (("one stream", 1, 128), ("4 streams in total", 4, 96)):
