@@ -42,14 +42,12 @@ def _draw(rows: list[tuple[str, str, str]]) -> None:
         axes.barh(places, lengths, 0.38, left=1, color=colour, label=f"beside {label}")
         for place, ratio in zip(places, ratios, strict=True):
             axes.text(max(float(ratio), 1) * 1.04, place, f"{ratio}×", va="center", fontsize=8)
-    axes.set(
-        xscale="log", xlim=(0.5, 100), xlabel="chat-sessions is so many times sooner or faster"
-    )
+    axes.set(xscale="log", xlim=(0.5, 100), xlabel="How many times as fast chat-sessions is")
     axes.set_xticks([1, 2, 5, 10, 20, 50], [f"{n}×" for n in (1, 2, 5, 10, 20, 50)])
     axes.set_yticks(range(len(names)), names)
     axes.minorticks_off()
     axes.invert_yaxis()
     axes.axvline(1, color="#444", linewidth=0.8)
     axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(_DOCS / "speed.svg", metadata={"Date": None})
