@@ -32,7 +32,12 @@ def archive(harness: Harness) -> Iterator[Result]:
         samples = []
         for _ in range(harness.rounds):
             began = time.perf_counter()
-            assert len(server.call("GET", path)["sessions"]) == expected
+            page = server.call("GET", path)
+            found = len(page["sessions"])
+            while found < expected:  # The search has reached its time limit.
+                page = server.call("GET", f"{path}&cursor={page['next']}")
+                found += len(page["sessions"])
+            assert found == expected
             samples.append(1000 * (time.perf_counter() - began))
         return [statistics.median(samples)]
 

@@ -152,6 +152,12 @@ class UpstreamFailed(SessionsError):
     code = "upstream_failed"
 
 
+class DatabaseDamaged(SessionsError):
+    """The request met corruption in the database file."""
+
+    code = "database_damaged"
+
+
 class DiskFull(SessionsError):
     """The database could not be written, and nothing was stored."""
 

@@ -17,7 +17,7 @@ from sessions.conversation.runner import ReplyRunner
 from sessions.conversation.store.store import Store
 from sessions.engine.base import Engine
 from sessions.engine.engine import LocalEngine
-from sessions.errors import InvalidRequest, StartError
+from sessions.errors import DatabaseDamaged, InvalidRequest, StartError
 from sessions.hashing import digest
 from sessions.upstream.engine import UpstreamEngine
 
@@ -59,6 +59,8 @@ def build_service(
             conversations = Conversations(store, templates, runner, engine, settings)
         except InvalidRequest as error:
             raise StartError(f"In the settings: {error}") from None
+        except DatabaseDamaged as error:
+            raise StartError(str(error)) from None
         if settings.expiry:
             undo.callback(Expiry(store, conversations, settings.expiry).close)
         responses = Responses(store, runner, engine, conversations.format)

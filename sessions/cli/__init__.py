@@ -11,7 +11,7 @@ from sessions.cli import model_tools
 from sessions.cli.options import CONTEXT, given_flags, with_settings
 from sessions.cli.terminal import commands as terminal
 from sessions.config.settings import Settings
-from sessions.errors import StartError
+from sessions.errors import SessionsError, StartError
 
 
 @with_settings
@@ -39,12 +39,27 @@ def doctor(settings: Settings) -> None:
 
 
 def backup(settings: Settings, file: Path, force: bool) -> None:
-    """Copy the conversation database to FILE. This is safe while the service runs."""
+    """Copy the conversation database to FILE, and check the copy. The service may be running."""
     from sessions.conversation.store.backup import back_up
 
     click.echo(
         f"Wrote {_count_phrase(back_up(settings.data_folder, file, force=force))} to {file}."
     )
+
+
+def check(settings: Settings, file: Path | None) -> None:
+    """Look for damage in the conversation database, or in the backup FILE.
+
+    This changes nothing, and is safe while the service runs.
+    """
+    from sessions.conversation.store import faults
+    from sessions.conversation.store.database import FILE_NAME
+
+    path = file or settings.data_folder / FILE_NAME
+    if damage := faults.find_damage_at(path):
+        advice = "Use another backup." if file else faults.ADVICE
+        raise StartError(f"{path} is damaged: {damage}. {advice}")
+    click.echo(f"Found no damage in {path}.")
 
 
 def export_(settings: Settings, file: Path | None, owner: str | None, force: bool) -> None:
@@ -76,7 +91,7 @@ def import_(
     try:
         records = import_file.read_conversations(file, settings, owner)
         stored, skipped = import_all(settings.data_folder, records, if_taken)
-    except (StartError, OSError, UnicodeError) as error:
+    except (StartError, SessionsError, OSError, UnicodeError) as error:
         raise StartError(f"{str(error).rstrip('.')}. Nothing was imported.") from None
     if as_json:
         click.echo(json.dumps({"imported": stored, "skipped": skipped}))
@@ -134,11 +149,17 @@ _IMPORT = with_settings(
     click.Option(["as_json", "--json"], is_flag=True, help="Print the counts as JSON."),
     only={"data_dir", "template", "template_dir"},
 )
+_CHECK = with_settings(
+    check,
+    click.Argument(["file"], type=click.Path(exists=True, path_type=Path), required=False),
+    only={"data_dir"},
+)
 _COMMANDS = [
     serve,
     doctor,
     *terminal.COMMANDS,
     with_settings(backup, click.Argument(["file"], type=_PATH), _FORCE, only={"data_dir"}),
+    _CHECK,
     _EXPORT,
     _IMPORT,
     *model_tools.COMMANDS,

@@ -96,13 +96,14 @@ class Conversations:
                 tools=old.tools if setup.tools is None else setup.tools,
             )
 
-        def write() -> PutResult:
+        def write(arrived: float) -> PutResult:
             return self._store.put(
                 conversation_id,
                 describe,
                 setup.messages,
                 resume=setup.resume,
                 idempotency_key=idempotency_key,
+                arrived=arrived,
             )
 
         return PutResult(*self._write(conversation_id, write, is_disconnected, idempotency_key))
@@ -116,8 +117,25 @@ class Conversations:
     ) -> Json:
         """Edit the history, after the turns that arrived earlier."""
 
-        def write() -> Json:
-            return self._store.change(conversation_id, apply, idempotency_key)
+        def write(arrived: float) -> Json:
+            return self._store.change(conversation_id, apply, idempotency_key, arrived)
+
+        return dict(self._write(conversation_id, write, is_disconnected, idempotency_key))
+
+    def fork(
+        self,
+        conversation_id: ConversationId,
+        to: ConversationId,
+        at: int | None,
+        is_disconnected: DisconnectCheck,
+        idempotency_key: IdempotencyKey | None = None,
+    ) -> Json:
+        """Copy the conversation, whole or up to the message with the id `at`."""
+
+        def write(arrived: float) -> Json:
+            result = self._store.fork(conversation_id, to, at, idempotency_key, arrived)
+            self.prefetch(to)
+            return result
 
         return dict(self._write(conversation_id, write, is_disconnected, idempotency_key))
 
@@ -230,7 +248,7 @@ class Conversations:
     def _write(
         self,
         conversation_id: ConversationId,
-        write: Callable[[], Any],
+        write: Callable[[float], Any],
         is_disconnected: DisconnectCheck,
         idempotency_key: IdempotencyKey | None,
     ) -> Any:
@@ -242,7 +260,7 @@ class Conversations:
             ) as lock:
                 for _heartbeat in lock.wait():
                     pass
-                result = write()
+                result = write(lock.arrived)
                 self.prefetch(conversation_id)
                 return result
         except AlreadyDone as done:
@@ -280,7 +298,9 @@ class Conversations:
             return editor.replace_reply(old, reply, chat.window)
 
         def commit(reply: Reply) -> Reply:
-            stored = self._store.change(conversation_id, lambda e: store_reply(e, reply), key)
+            stored = self._store.change(
+                conversation_id, lambda e: store_reply(e, reply), key, lock.arrived
+            )
             self.prefetch(conversation_id, params)
             return stored
 

@@ -5,6 +5,7 @@ limit on requests in progress.
 """
 
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Self
 
@@ -32,6 +33,7 @@ class LockRequest:
         self.cancellation = cancellation
         self.idempotency_key = idempotency_key
         self.generates = generates
+        self.arrived = time.monotonic()
         self.acquired = threading.Event()
         self.released = threading.Event()
 

@@ -51,7 +51,9 @@ class Responses:
             conversation_id = ConversationId(request.id, request.owner)
         # Clients may branch any number of responses from one at the same time.
         lock = self._runner.locks.enqueue(conversation_id.key, is_disconnected, limits_queue=False)
-        yield from self._runner.run(lock, lambda: self._plan(request, conversation_id))
+        yield from self._runner.run(
+            lock, lambda: self._plan(request, conversation_id, lock.arrived)
+        )
 
     def get(self, owner: str, id: str) -> Json:
         with self._store.up_to_response(owner, id) as (_, last):
@@ -70,7 +72,9 @@ class Responses:
         with self._store.up_to_response(owner, id) as (history, _):
             return ConversationId(history.conversation.uuid, owner)
 
-    def _plan(self, request: ResponseRequest, conversation_id: ConversationId) -> ReplyPlan:
+    def _plan(
+        self, request: ResponseRequest, conversation_id: ConversationId, arrived: float
+    ) -> ReplyPlan:
         earlier, position, window_start = self._earlier_messages(request)
         new = [message._replace(position=n) for n, message in enumerate(request.input, position)]
         instructions = [Message("system", request.instructions)] if request.instructions else []
@@ -90,7 +94,9 @@ class Responses:
                 mark = {"id": request.id, "window_start": window_start, "body": body}
                 last = reply.message(position + len(new))._replace(response=mark)
                 own_id = ConversationId(request.id, request.owner)
-                self._store.add_response(own_id, request.previous, self._format, [*new, last])
+                self._store.add_response(
+                    own_id, request.previous, self._format, [*new, last], arrived
+                )
             return reply
 
         is_stateless = not (request.store or request.previous)

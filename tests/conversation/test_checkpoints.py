@@ -88,7 +88,7 @@ def everyday_use(restart, meter, pause=False, **fields):
     edit(bot, lambda editor: editor.undo())
     say("undo after a restart", "Hello again.")
     fork = ConversationId("fork")
-    edit(bot, lambda editor: editor.fork(fork, None))
+    bot.conversations.fork(bot.conversation_id, fork, None, bool)
     bot.conversation_id = fork
     say("fork", "Take the other road.")
     bot.conversation_id = ConversationId("visitor")

@@ -122,7 +122,8 @@ def test_a_failed_turn_stores_nothing(make_bot):
 def test_a_full_disk_stores_no_half_turn(make_bot):
     bot = make_bot(ScriptedBackend(lambda *_: ord("x"), context=16384))
     bot.put()
-    with bot.service.store._file.writing() as db:
+    with bot.service.store._file._connection() as db:
+        db.vacuum()  # The migrations leave free pages.
         db.execute("PRAGMA max_page_count = 1")
     with pytest.raises(DiskFull):
         bot.say("small enough to fit", max_length=4500)

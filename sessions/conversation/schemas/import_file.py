@@ -238,6 +238,9 @@ def _imported(
         window=record.window.stored() if record.window else None,
     )
     conversation_id = ConversationId(uuid, owner or record.owner or DEFAULT_OWNER)
+    # The store hides conversations under owners that start with an equals sign.
+    if conversation_id.owner.startswith("=") or "\0" in conversation_id.owner:
+        raise InvalidRequest("its owner should be the name of an API key.")
     return Imported(location, conversation_id, conversation, messages)
 
 

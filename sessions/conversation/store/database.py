@@ -1,24 +1,43 @@
 """Opening the SQLite file, with its connection pool and transactions."""
 
-import errno
+import logging
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 from sqlite_utils import Database
 
-from sessions.conversation.store.migrations import migrations
-from sessions.errors import Busy, DiskFull, RetryableStartError, StartError
+from sessions.conversation.store import faults
+from sessions.conversation.store.fair_lock import FairLock
+from sessions.conversation.store.migrations import is_from_newer_release, migrate, migrations
+from sessions.conversation.store.wal import WriteAheadLog
+from sessions.errors import (
+    Busy,
+    DatabaseDamaged,
+    DiskFull,
+    RetryableStartError,
+    SessionsError,
+    StartError,
+)
+
+log = logging.getLogger(__name__)
 
 FILE_NAME = "sessions.db"
+_WAIT_SECONDS: float = 10  # For a lock, all its queues included.
+_POLL_SECONDS = 0.002
+_PAUSE_SECONDS = 0.01  # After a batch: long enough for a writer that polls to get the lock.
+_READER_SECONDS = 0.1  # How long a checkpoint may hold up writers while it waits for readers.
 _MAX_READERS = 8
-# SQLite reports an exhausted quota or a file size limit as a failed write.
-_DISK_FULL_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
+_MAX_WAITING_SCANS = 32  # For each owner. Each holds a request thread.
+_MAX_LOG_BYTES = 4 * 2**20
 _LOCK_SECONDS = 2  # A server that was just killed may still hold the folder's lock.
+_LOCKED = "Another program has locked the database. Try again."
+_NO_OWNER = ""  # Takes its turns at the locks as if it were an API key.
 
 
 class DatabaseFile:
@@ -31,24 +50,29 @@ class DatabaseFile:
         migration, so that a command can run beside a server.
         """
         self.path = folder / FILE_NAME
+        self.damage: str | None = None
+        """Once a transaction has met corruption: what to tell the operator."""
         self._folder_lock: BaseFileLock | None = None
+        self._log: WriteAheadLog | None = None
         self._idle: list[Database] = []
         self._readers = threading.Semaphore(_MAX_READERS)
-        # Writers queue here, because SQLite's busy handler polls and is not fair.
-        self._writer = threading.Lock()
+        # Writers queue here, because polling for SQLite's lock is not fair.
+        self._writer = FairLock(_LOCKED)
+        self._batch_writer = FairLock(_LOCKED)
+        self._scanner = FairLock(
+            "Too many searches are waiting. Try again shortly.", _MAX_WAITING_SCANS
+        )
+        self._gave_up_at: float | None = None  # Set while another program keeps the write lock.
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if serving:
                 self._folder_lock = _lock_folder(folder)
-            if not self.path.exists():
-                self.path.touch(mode=0o600)
-            if not (os.access(self.path, os.W_OK) and os.access(folder, os.W_OK)):
-                raise PermissionError(0, "it is not writable")
-            with self._connection() as db:
-                self._migrate(db)
+            self._open()
         except (OSError, sqlite3.Error) as error:
+            if damage := faults.damage_in(error):
+                raise StartError(f"{self.path} is damaged: {damage}. {faults.ADVICE}") from None
             reason = error.strerror if isinstance(error, OSError) else error
-            kind = RetryableStartError if _is_temporary(error) else StartError
+            kind = RetryableStartError if faults.is_temporary(error) else StartError
             raise kind(
                 f"Cannot keep conversations in {self.path}: {reason}. "
                 "Fix that, or give another folder with --data-dir."
@@ -56,67 +80,190 @@ class DatabaseFile:
 
     @contextmanager
     def reading(self) -> Iterator[Database]:
-        """A read transaction, which sees one consistent snapshot."""
-        with self._readers, self._transaction("BEGIN") as db:
+        """A short read transaction, which sees one consistent snapshot."""
+        with self._readers, self._transaction() as db:
+            db.execute("BEGIN")
             yield db
 
     @contextmanager
-    def writing(self) -> Iterator[Database]:
-        """A write transaction, durable once the block ends. Never hold it while generating."""
-        with self._writer, self._transaction("BEGIN IMMEDIATE") as db:
+    def scanning(self, owner: str) -> Iterator[Database]:
+        """A read transaction that may take seconds. One runs at a time, and owners take turns."""
+        with self._scanner.held(owner, time.monotonic() + _WAIT_SECONDS), self._transaction() as db:
+            db.execute("BEGIN")
             yield db
 
+    @contextmanager
+    def writing(self, owner: str = _NO_OWNER, arrived: float | None = None) -> Iterator[Database]:
+        """A write transaction, durable once the block ends. Never hold it while generating.
+
+        `arrived` is the monotonic time at which the request arrived. If it has since been queued
+        behind a write that gave up, that wait counts as its own.
+        """
+        deadline = time.monotonic() + _WAIT_SECONDS
+        gave_up_at = self._gave_up_at
+        if arrived and gave_up_at and arrived < gave_up_at:
+            deadline = arrived + _WAIT_SECONDS
+        with self._writer.held(owner, deadline):
+            with self._transaction() as db:
+                has_lock = _take_write_lock(db, deadline)
+                self._gave_up_at = None if has_lock else time.monotonic()
+                if not has_lock:
+                    raise Busy(_LOCKED)
+                yield db
+            if self._log and self._log.size > _MAX_LOG_BYTES:
+                self._try_checkpoint(0)
+
+    @contextmanager
+    def writing_batch(self) -> Iterator[Database]:
+        """One of the many transactions of a large change. Other writers go first after it."""
+        arrived = time.monotonic()
+        with self._batch_writer.held(_NO_OWNER, arrived + _WAIT_SECONDS):
+            with self.writing(arrived=arrived) as db:
+                yield db
+            time.sleep(_PAUSE_SECONDS)
+
+    def checkpoint(self) -> bool:
+        """Empty the write-ahead log. Returns False if a long transaction or a fault prevents it."""
+        if not (self._log and self._log.size):
+            return True
+        with (
+            suppress(Busy),
+            self._scanner.held(_NO_OWNER, time.monotonic() + _WAIT_SECONDS),
+            # Searches wait meanwhile, so do not queue for long behind another program's lock.
+            self._writer.held(_NO_OWNER, time.monotonic() + 1),
+        ):
+            return self._try_checkpoint(_READER_SECONDS)
+        return False
+
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        self.checkpoint()
+        with suppress(Busy), self._writer.held(_NO_OWNER, time.monotonic() + _WAIT_SECONDS):
+            while self._idle:
+                self._idle.pop().close()
+            if self._log:
+                self._log.close()
+                self._log = None
         if self._folder_lock:
             self._folder_lock.release()
 
+    def _try_checkpoint(self, seconds: float) -> bool:
+        """The caller holds `_writer`. This never raises, because its commit has succeeded."""
+        deadline = time.monotonic() + seconds
+        if self._log:
+            with suppress(SessionsError, OSError, sqlite3.Error), self._transaction() as db:
+                if _take_write_lock(db, deadline) and self._log.copy_back(deadline):
+                    with self._transaction() as reader:
+                        # Another process may write before the truncation. This snapshot then
+                        # makes that fail, instead of copying pages back without a scrub.
+                        reader.execute("BEGIN")
+                        reader.execute("PRAGMA schema_version").fetchall()
+                        db.conn.rollback()
+                        return self._log.truncate(time.monotonic() + seconds)
+        return False
+
     @contextmanager
-    def _transaction(self, begin: str) -> Iterator[Database]:
+    def _transaction(self) -> Iterator[Database]:
+        """Commits the transaction that the block begins, and translates SQLite's errors."""
         try:
             with self._connection() as db, db.conn:
-                db.execute(begin)
                 yield db
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode in _DISK_FULL_CODES:
+        except sqlite3.DatabaseError as error:
+            if faults.is_disk_full(error):
                 raise DiskFull("The disk is full, so nothing was stored. Free some room.") from None
-            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
-                raise Busy("Another program has locked the database. Try again.") from None
+            if faults.is_locked(error):
+                raise Busy(_LOCKED) from None
+            if damage := faults.damage_in(error):
+                raise DatabaseDamaged(self._note_damage(damage)) from None
             raise
+
+    def _note_damage(self, damage: str) -> str:
+        if self.damage is None:
+            self.damage = f"The database is damaged. {faults.ADVICE}"
+            log.error("%s is damaged: %s. %s", self.path, damage, faults.ADVICE)
+        return self.damage
 
     @contextmanager
     def _connection(self) -> Iterator[Database]:
         try:
             db = self._idle.pop()
         except IndexError:
-            connection = sqlite3.connect(self.path, timeout=10, check_same_thread=False)
-            db = Database(connection, execute_plugins=False)
-            db.execute("PRAGMA foreign_keys = ON")
-            db.execute("PRAGMA synchronous = FULL")  # NORMAL can lose commits in a power cut.
-            db.execute("PRAGMA fullfsync = ON")  # On macOS, fsync alone does not reach the disk.
+            db = _connect(self.path)
         try:
             yield db
         finally:
             self._idle.append(db)
 
-    def _migrate(self, db: Database) -> None:
-        known = {step.name for step in migrations.pending(Database(memory=True))}
-        if any(step.name not in known for step in migrations.applied(db)):
-            raise StartError(f"{self.path} is from a newer release. Upgrade chat-sessions.")
-        with ExitStack() as held:
-            if self._folder_lock is None and migrations.pending(db):
-                held.callback(_lock_folder(self.path.parent).release)
+    def _open(self) -> None:
+        if not self.path.exists():
+            with self._alone():
+                _create(self.path)
+        faults.require_database(self.path)
+        if not (os.access(self.path, os.W_OK) and os.access(self.path.parent, os.W_OK)):
+            raise PermissionError(0, "it is not writable")
+        with self._connection() as db:
+            if is_from_newer_release(db):
+                raise StartError(f"{self.path} is from a newer release. Upgrade chat-sessions.")
             db.enable_wal()
-            migrations.apply(db)
+            if migrations.pending(db):
+                with self._alone():
+                    migrate(db)
+        self._log = WriteAheadLog(self.path, _connect(self.path).conn)
+        if self._log.size > _MAX_LOG_BYTES:  # After a migration. Otherwise a turn would wait.
+            self.checkpoint()
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Keep any other server out of the folder."""
+        with ExitStack() as held:
+            if self._folder_lock is None:
+                held.callback(_lock_folder(self.path.parent).release)
+            yield
 
 
-def _is_temporary(error: OSError | sqlite3.Error) -> bool:
-    """Whether a later start may succeed: the disk is full, or the database is locked."""
-    if isinstance(error, OSError):
-        return error.errno in (errno.ENOSPC, errno.EDQUOT)
-    codes = (*_DISK_FULL_CODES, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR_SHMOPEN)
-    return getattr(error, "sqlite_errorcode", None) in codes
+def _connect(path: Path) -> Database:
+    connection = sqlite3.connect(path, timeout=_WAIT_SECONDS, check_same_thread=False)
+    db = Database(connection, execute_plugins=False)
+    db.execute("PRAGMA foreign_keys = ON")
+    db.execute("PRAGMA synchronous = FULL")  # NORMAL can lose commits in a power cut.
+    db.execute("PRAGMA fullfsync = ON")  # On macOS, fsync alone does not reach the disk.
+    db.execute("PRAGMA secure_delete = ON")
+    db.execute("PRAGMA wal_autocheckpoint = 0")  # It would skip the scrub in wal.py.
+    return db
+
+
+def _create(path: Path) -> None:
+    """Create the file under another name, so that a crash cannot leave it with 0 bytes."""
+    if path.exists():
+        return
+    log_path = Path(f"{path}-wal")
+    if log_path.exists() and log_path.stat().st_size:
+        raise StartError(
+            f"{path} is missing, but {log_path.name} is there. Delete that file, and then "
+            "restore the last backup or start without conversations."
+        )
+    new = Path(f"{path}.new")
+    new.touch(mode=0o600)
+    with closing(_connect(new)) as db:
+        db.enable_wal()
+    new.replace(path)
+
+
+def _take_write_lock(db: Database, deadline: float) -> bool:
+    """Begin a write transaction. SQLite's own waiting polls too rarely to get between batches."""
+    db.execute("PRAGMA busy_timeout = 0")
+    try:
+        while True:
+            try:
+                db.execute("BEGIN IMMEDIATE")
+                return True
+            except sqlite3.OperationalError as error:
+                if not faults.is_locked(error):
+                    raise
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+    finally:
+        db.execute(f"PRAGMA busy_timeout = {1000 * _WAIT_SECONDS:.0f}")
 
 
 def _lock_folder(folder: Path) -> BaseFileLock:
@@ -132,11 +279,3 @@ def _lock_folder(folder: Path) -> BaseFileLock:
         problem = f"Another server uses {folder}. Stop it, or give another --data-dir."
         raise StartError(problem) from None
     return lock
-
-
-def require_database(folder: Path) -> Path:
-    """The path of the database in `folder`, which must exist."""
-    # Path.exists raises for a folder that this user may not read.
-    if not os.path.exists(folder / FILE_NAME):  # noqa: PTH110
-        raise StartError(f"{folder} holds no conversations. Give the service's --data-dir.")
-    return folder / FILE_NAME

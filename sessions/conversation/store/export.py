@@ -14,11 +14,11 @@ from typing import IO, Literal
 
 from sqlite_utils import Database
 
-from sessions.conversation.records import Conversation, Message, Window
+from sessions.conversation.records import Conversation, ConversationId, Message, Window
 from sessions.conversation.schemas.import_file import VERSION, Imported
-from sessions.conversation.store import idempotency, rows
-from sessions.conversation.store.database import DatabaseFile, require_database
-from sessions.conversation.store.history import History, insert_copy
+from sessions.conversation.store import bulk, erasure, faults, idempotency, rows
+from sessions.conversation.store.database import FILE_NAME, DatabaseFile
+from sessions.conversation.store.history import History
 from sessions.errors import StartError
 
 IfTaken = Literal["fail", "skip", "replace"]
@@ -27,8 +27,11 @@ IfTaken = Literal["fail", "skip", "replace"]
 
 def export(folder: Path, out: IO[bytes], owner: str | None = None) -> int:
     """Write a consistent snapshot as JSON Lines, and return the number of conversations."""
-    require_database(folder)
-    sql = "SELECT * FROM conversations WHERE coalesce(?, owner) = owner ORDER BY id"
+    faults.require_database(folder / FILE_NAME)
+    sql = (
+        "SELECT * FROM conversations"
+        f" WHERE coalesce(?, owner) = owner AND {bulk.VISIBLE} ORDER BY id"
+    )
     count = 0
     with closing(DatabaseFile(folder, serving=False)) as file, file.reading() as db:
         try:
@@ -103,47 +106,81 @@ def _encode(value: object) -> bytes:
 
 
 def import_all(folder: Path, records: Iterable[Imported], if_taken: IfTaken) -> tuple[int, int]:
-    """Import in one transaction. Returns how many conversations were stored, and skipped."""
+    """Import all conversations or none. Returns how many were stored, and skipped."""
     file = DatabaseFile(folder, serving=False)
     with closing(file), tempfile.TemporaryFile(dir=folder) as validated:
-        # Validate the whole input first, to keep short the transaction that blocks a server.
-        count = 0
-        for record in records:
-            pickle.dump(record, validated)
-            count += 1
+        count, id_ranges = _validate(file, records, if_taken, validated)
         validated.seek(0)
-        with file.writing() as db:
-            stored = _store(db, (pickle.load(validated) for _ in range(count)), if_taken)
+        try:
+            stored = _store(file, validated, id_ranges, if_taken)
+        finally:
+            erasure.erase_now(file)  # What the import has replaced, or has staged in vain.
     return stored, count - stored
 
 
-def _store(db: Database, records: Iterable[Imported], if_taken: IfTaken) -> int:
-    """Insert `records`, and return how many were not skipped."""
-    highest_conversation_id = rows.highest_id(db, "conversations")
-    highest_message_id = rows.highest_id(db, "messages")
-    stored = 0
-    for location, conversation_id, conversation, messages in records:
-        if old := rows.find_conversation(db, conversation_id):
-            if old.id > highest_conversation_id:  # This import has inserted it.
-                raise StartError(f"{location} repeats the uuid {old.uuid!r}. Give each its own.")
-            if if_taken == "fail":
-                raise StartError(
-                    f"{location} has the uuid {old.uuid!r}, which is taken. "
-                    "Add --if-taken skip or --if-taken replace."
-                )
-            if if_taken == "skip":
-                continue
-            rows.delete_conversation(db, old.id)
-            idempotency.drop_for(db, conversation_id)
-        keep_ids = _ids_are_unused(db, [message.id for message in messages], highest_message_id)
-        insert_copy(db, conversation_id.owner, conversation, messages, keep_ids=keep_ids)
-        stored += 1
-    return stored
+def _validate(
+    file: DatabaseFile, records: Iterable[Imported], if_taken: IfTaken, out: IO[bytes]
+) -> tuple[int, list[range]]:
+    """Pickle the records that are not skipped. Returns the number read, and each one's id range."""
+    count = 0
+    seen: set[ConversationId] = set()
+    id_ranges = []
+    for record in records:
+        count += 1
+        uuid = record.conversation.uuid
+        if record.conversation_id in seen:
+            raise StartError(f"{record.location} repeats the uuid {uuid!r}. Give each its own.")
+        with file.reading() as db:
+            is_taken = rows.find_conversation(db, record.conversation_id) is not None
+        if is_taken and if_taken == "fail":
+            raise _taken(record.location, uuid)
+        if not (is_taken and if_taken == "skip"):
+            seen.add(record.conversation_id)
+            id_ranges.append(_id_range(record.messages))
+            pickle.dump(record, out)
+    return count, id_ranges
 
 
-def _ids_are_unused(db: Database, ids: list[int], highest_before_import: int) -> bool:
-    """Whether message `ids` are distinct, and this database can never have assigned any."""
-    if min(ids, default=0) <= highest_before_import or len(set(ids)) < len(ids):
-        return False
-    sql = "SELECT 1 FROM messages WHERE id IN (SELECT value FROM json_each(?))"
-    return not db.execute(sql, (json.dumps(ids),)).fetchone()
+def _store(
+    file: DatabaseFile, validated: IO[bytes], id_ranges: list[range], if_taken: IfTaken
+) -> int:
+    """Stage the pickled records and publish them. Returns how many were not skipped."""
+    with file.writing() as db:
+        # Messages keep only ids that were never assigned. A server must not assign them meanwhile.
+        highest = rows.highest_id(db, "messages")
+        wanted = (ids[-1] for ids in id_ranges if ids.start > highest)
+        rows.reserve_message_ids(db, max(wanted, default=0))
+    with bulk.staging(file) as staging:
+        for ids in id_ranges:
+            _, conversation_id, conversation, messages = pickle.load(validated)
+            own_ids = [message.id for message in messages] if ids.start > highest else []
+            staging.add(conversation_id.owner, conversation, messages, own_ids)
+        with file.writing() as db:
+            staging.finish(db)
+            _resolve_taken(db, staging.taken(db), if_taken)
+            return staging.publish(db)
+
+
+def _resolve_taken(db: Database, taken: list[bulk.Taken], if_taken: IfTaken) -> None:
+    """A server may also have taken a uuid since the validation."""
+    if taken and if_taken == "fail":
+        raise _taken("The file", str(taken[0].conversation_id.uuid))
+    if if_taken == "skip":
+        bulk.hide(db, (each.staged_row_id for each in taken))
+        return
+    bulk.hide(db, (each.visible_row_id for each in taken))
+    for each in taken:
+        idempotency.forget(db, each.conversation_id)
+
+
+def _taken(location: str, uuid: str) -> StartError:
+    return StartError(
+        f"{location} has the uuid {uuid!r}, which is taken. "
+        "Add --if-taken skip or --if-taken replace."
+    )
+
+
+def _id_range(messages: list[Message]) -> range:
+    """The range of the messages' ids. It starts at 0 if an id is missing or repeated."""
+    ids = {message.id for message in messages}
+    return range(min(ids), max(ids) + 1) if ids and len(ids) == len(messages) else range(0)

@@ -8,44 +8,33 @@ from typing import Any
 
 from sqlite_utils import Database
 
-from sessions.conversation.records import Conversation, ConversationId, Message, Reply, Window
-from sessions.conversation.store import rows
+from sessions.conversation.records import Conversation, Message, Reply, Window, timestamp
+from sessions.conversation.store import idempotency, rows
+from sessions.conversation.store.rows import MAX_POSITION, MIN_POSITION
 from sessions.errors import Conflict, NotFound
 
-_MIN_POSITION = -(2**63)
-_MAX_POSITION = 2**63 - 1
 _MESSAGE_OVERHEAD = 8  # Characters counted for each message's markup, even if it is empty.
 
 
 class History:
     """A read-only view of one conversation, valid until its transaction ends."""
 
-    def __init__(self, db: Database, conversation: Conversation, end: int = _MAX_POSITION) -> None:
+    def __init__(self, db: Database, conversation: Conversation, end: int = MAX_POSITION) -> None:
         """The view hides the messages from position `end` on."""
         self._db = db
-        self._end = end
+        self.end = end
         self.conversation = conversation
         with closing(self.read()) as messages:
             self.system = leading_system(messages)
-        self._after_system = self.system[-1].position + 1 if self.system else _MIN_POSITION
+        self._after_system = self.system[-1].position + 1 if self.system else MIN_POSITION
 
     def read(
         self, start: int | None = None, order: str = "ASC", count: int = -1, *, whole: bool = True
     ) -> Generator[Message, None, None]:
-        """Yield up to `count` messages (-1: all) whose position is at least `start`.
-
-        With `whole=False`, only the fields that a prompt needs are read.
-        """
-        columns = rows.MESSAGE_COLUMNS if whole else rows.PROMPT_COLUMNS
-        to_message = rows.to_message if whole else rows.to_prompt_message
-        found = self._db.execute(
-            f"SELECT {columns} FROM messages"
-            " WHERE conversation_id = ? AND position >= ? AND position < ?"
-            f" ORDER BY position {order} LIMIT ?",
-            (self.conversation.id, _MIN_POSITION if start is None else start, self._end, count),
-        )
-        with closing(found):
-            yield from map(to_message, found)
+        """`rows.read_messages`, from position `start` or from the first message."""
+        start = MIN_POSITION if start is None else start
+        row_id = self.conversation.id
+        return rows.read_messages(self._db, row_id, start, self.end, order, count, whole=whole)
 
     def newest(self, start: int | None, characters: int) -> tuple[list[Message], bool]:
         """Read backwards until `characters` are exceeded and a user message is reached.
@@ -121,14 +110,14 @@ class Editor(History):
         """Store `messages` at the end, or from position `start` on. Returns them with their ids."""
         numbered = enumerate(messages, self.next_position() if start is None else start)
         self._update()
-        return [self._insert(message._replace(position=at)) for at, message in numbered]
+        return self._insert(*(message._replace(position=at) for at, message in numbered))
 
     def add_turn(self, query: Message | None, reply: Reply, window: Window) -> Reply:
         """Store a query and its reply. Returns the reply with both message ids."""
         position = self.next_position()
         query_id = None
         if query:
-            query_id = self._insert(query._replace(position=position)).id
+            query_id = self._insert(query._replace(position=position))[0].id
             position += 1
         return self._add_reply(replace(reply, query_id=query_id), position, window)
 
@@ -139,25 +128,29 @@ class Editor(History):
     def extend_reply(self, old: Message, reply: Reply, window: Window) -> Reply:
         """Append a continuation to a stored reply, which keeps its id and its metadata."""
         added = reply.message(old.position)
-        reply = replace(
-            reply, query_id=old.query_id, reply_id=old.id, content=old.content + added.content
-        )
-        reasoning = (old.reasoning or "") + (added.reasoning or "")
-        calls, stats = rows.to_json(added.tool_calls), rows.to_json(added.stats)
-        self._db.execute(
-            "UPDATE messages SET (content, reasoning, tool_calls, stats) = (?, ?, ?, ?)"
-            " WHERE id = ?",
-            (reply.content, reasoning or None, calls, stats, old.id),
+        content = old.content + added.content
+        rows.update_message(
+            self._db,
+            old.id,
+            content,
+            reasoning=(old.reasoning or "") + (added.reasoning or "") or None,
+            tool_calls=rows.to_json(added.tool_calls),
+            stats=rows.to_json(added.stats),
         )
         self._update(**rows.window_columns(window))
-        return reply
+        return replace(reply, query_id=old.query_id, reply_id=old.id, content=content)
 
     def edit(self, message_id: int, changes: dict[str, Any]) -> Message:
         """Change a message's `content` or `metadata`."""
         old = self.message(message_id)
         new = old._replace(**changes)
-        sql = "UPDATE messages SET content = ?, metadata = ? WHERE id = ?"
-        self._db.execute(sql, (new.content, rows.to_json(new.metadata), new.id))
+        if old.response and new.content != old.content:  # Its output repeats the old content.
+            body = {**old.response["body"], "output": []}
+            new = new._replace(response={**old.response, "body": body})
+        metadata, response = rows.to_json(new.metadata), rows.to_json(new.response)
+        rows.update_message(self._db, new.id, new.content, metadata=metadata, response=response)
+        if new.content != old.content or old.metadata not in (None, new.metadata):
+            idempotency.erase_quotes(self._db, self.conversation.id, [old.id])
         self._note_change([old] if new.content != old.content else [])
         return new
 
@@ -193,32 +186,21 @@ class Editor(History):
             self._update(window_key=None)
 
     def drop_response(self, last: Message) -> bool:
-        """Delete the stored response that ends at `last`. Returns whether no message is left.
+        """Delete the stored response that ends at `last`, unless that would leave no message.
 
-        The response's messages are deleted too, unless later messages build on them.
+        Returns whether it did. The response's messages go too, unless later ones build on them.
         """
         if last.position + 1 < self.next_position():
             self._db.execute("UPDATE messages SET response = NULL WHERE id = ?", (last.id,))
-            return False
-        with closing(self.read(None, "DESC")) as messages:
-            own = list(takewhile(lambda m: m.id == last.id or not m.response, messages))
-        self.remove(own)
-        return len(own) == self.conversation.message_count
-
-    def fork(self, to: ConversationId, at: int | None) -> None:
-        """Copy the conversation, up to and including the message with the id `at` if given.
-
-        The copy keeps the context window, so its prompts reuse the original's KV cache.
-        """
-        if rows.find_conversation(self._db, to):
-            raise Conflict("That uuid is taken. Choose another, or leave it out.", field="uuid")
-        source = self if at is None else self.before(self.message(at).position + 1)
-        copy = replace(source.conversation, uuid=str(to.uuid), created="", updated="")
-        insert_copy(self._db, to.owner, copy, (m._replace(response=None) for m in source.read()))
+            return True
+        previous = self._find("response IS NOT NULL AND id != ? ORDER BY position DESC", last.id)
+        if previous:
+            self.remove(self.page(previous.position + 1, -1))
+        return previous is not None
 
     def _add_reply(self, reply: Reply, position: int, window: Window) -> Reply:
         self._update(**rows.window_columns(window))
-        return replace(reply, reply_id=self._insert(reply.message(position)).id)
+        return replace(reply, reply_id=self._insert(reply.message(position))[0].id)
 
     def _note_change(self, messages: Sequence[Message]) -> None:
         """Mark the conversation as updated, after `messages` were edited or removed.
@@ -232,11 +214,18 @@ class Editor(History):
         else:
             self._update()
 
-    def _insert(self, message: Message) -> Message:
-        return rows.insert_message(self._db, self.conversation.id, message)
+    def _insert(self, *messages: Message) -> list[Message]:
+        now = timestamp()
+        numbered = enumerate(messages, rows.highest_id(self._db, "messages") + 1)
+        stored = [message._replace(id=new_id, created=now) for new_id, message in numbered]
+        rows.insert_messages(self._db, self.conversation.id, stored)
+        return stored
 
     def _delete(self, messages: Sequence[Message]) -> None:
-        self._db.conn.executemany("DELETE FROM messages WHERE id = ?", [(m.id,) for m in messages])
+        ids = [message.id for message in messages]
+        sql = "DELETE FROM messages WHERE id IN (SELECT value FROM json_each(?))"
+        self._db.execute(sql, (rows.to_json(ids),))
+        idempotency.erase_quotes(self._db, self.conversation.id, ids)
 
     def _update(self, **columns: object) -> None:
         rows.update_conversation(self._db, self.conversation.id, **columns)
@@ -247,28 +236,36 @@ def leading_system(messages: Iterable[Message]) -> list[Message]:
     return list(takewhile(lambda message: message.role == "system", messages))
 
 
-def insert_copy(
-    db: Database,
-    owner: str,
-    conversation: Conversation,
-    messages: Iterable[Message],
-    *,
-    keep_ids: bool = False,
-) -> None:
-    """Insert a conversation with its messages, which get new ids unless `keep_ids` is set.
+class Copy:
+    """Inserts a conversation with its messages, in one transaction or over several.
 
-    Each reply's `query_id` follows its query to the new id.
+    The messages get new ids, and each reply's `query_id` follows its query. If `own_ids` lists the
+    ids of all the messages, and none of them is in use, the messages keep them.
     """
 
-    def renumbered() -> Generator[Message, None, None]:
-        new_ids: dict[int | None, int] = {}
-        for next_id, message in enumerate(messages, rows.highest_id(db, "messages") + 1):
-            query_id = new_ids.get(message.query_id) if message.query_id else None
-            new_ids[message.id] = message.id if keep_ids else next_id
-            yield message._replace(id=new_ids[message.id], query_id=query_id)
+    def __init__(self, owner: str, conversation: Conversation, own_ids: Sequence[int] = ()) -> None:
+        self._owner = owner
+        self._conversation = conversation
+        self._own_ids = own_ids
+        self._row_id: int | None = None
+        self._new_ids: dict[int, int] = {}
 
-    rows.insert_messages(db, rows.insert_conversation(db, owner, conversation), renumbered())
+    def write(self, db: Database, messages: Iterable[Message]) -> None:
+        """Insert the next messages. The first call also inserts the conversation."""
+        if self._row_id is None:
+            self._row_id = rows.insert_conversation(db, self._owner, self._conversation)
+            sql = "SELECT 1 FROM messages WHERE id IN (SELECT value FROM json_each(?))"
+            if self._own_ids and db.execute(sql, (rows.to_json(self._own_ids),)).fetchone():
+                self._own_ids = ()
+        rows.insert_messages(db, self._row_id, self._renumbered(db, messages))
+
+    def _renumbered(self, db: Database, messages: Iterable[Message]) -> Iterable[Message]:
+        now = timestamp()
+        for next_id, message in enumerate(messages, rows.highest_id(db, "messages") + 1):
+            query_id = self._new_ids.get(message.query_id) if message.query_id else None
+            new_id = self._new_ids[message.id] = message.id if self._own_ids else next_id
+            yield message._replace(id=new_id, query_id=query_id, created=message.created or now)
 
 
 def _window_start(window: Window | None) -> int:
-    return _MIN_POSITION if window is None or window.start is None else window.start
+    return MIN_POSITION if window is None or window.start is None else window.start

@@ -2,6 +2,8 @@
 
 from sqlite_utils import Database, Migrations
 
+from sessions.conversation.store.words import words_of
+
 migrations = Migrations("sessions")
 
 
@@ -109,3 +111,44 @@ def m004_responses(db: Database) -> None:
         WHERE response IS NOT NULL;
         """
     )
+
+
+@migrations()
+def m005_erasure(db: Database) -> None:
+    # FTS5 keeps the words of deleted messages until it rewrites the whole index. Its option
+    # `secure-delete` needs SQLite 3.42, and Debian 12 and Ubuntu 22.04 have older versions.
+    db.conn.create_function("words_of", 1, words_of)
+    db.executescript(
+        f"""
+        DROP TRIGGER index_added_message;
+        DROP TRIGGER index_removed_message;
+        DROP TRIGGER index_edited_message;
+        DROP TABLE search;
+
+        CREATE TABLE words (message_id INTEGER PRIMARY KEY, words TEXT NOT NULL);
+        INSERT INTO words SELECT id, words_of(content) FROM messages;
+        CREATE TRIGGER drop_removed_words AFTER DELETE ON messages BEGIN
+            DELETE FROM words WHERE message_id = old.id;
+        END;
+
+        ALTER TABLE receipts ADD COLUMN first_id INTEGER;
+        ALTER TABLE receipts ADD COLUMN last_id INTEGER;
+        UPDATE receipts SET first_id = 0, last_id = {2**63 - 1}
+        WHERE answer GLOB '{{"finished":*' OR answer GLOB '{{"messages":*'
+            OR answer GLOB '{{"role":*';
+        DROP INDEX receipts_by_conversation;
+        CREATE INDEX receipts_by_message ON receipts (owner, uuid, last_id, first_id);
+        CREATE INDEX receipts_from_format_4 ON receipts (first_id) WHERE first_id = 0;
+        """
+    )
+
+
+def is_from_newer_release(db: Database) -> bool:
+    known = {step.name for step in migrations.pending(Database(memory=True))}
+    return any(step.name not in known for step in migrations.applied(db))
+
+
+def migrate(db: Database) -> None:
+    if 0 < len(migrations.applied(db)) < 5:
+        db.vacuum()  # Drops the text that releases before format 5 left in free space.
+    migrations.apply(db)

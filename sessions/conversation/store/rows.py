@@ -5,7 +5,8 @@ field of a record must not change them.
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from itertools import islice
 from typing import Any
 
@@ -20,12 +21,16 @@ from sessions.conversation.records import (
     Window,
     timestamp,
 )
+from sessions.conversation.store.words import words_of
 
 PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id, reasoning"
 """The columns that rendering a prompt needs, in the order that `to_prompt_message` reads."""
 
 MESSAGE_COLUMNS = f"{PROMPT_COLUMNS}, id, created, metadata, query_id, stats, response"
 """All columns of a message, in the order that `to_message` reads."""
+
+MIN_POSITION = -(2**63)
+MAX_POSITION = 2**63 - 1
 
 _ROWS_PER_INSERT = 200
 
@@ -66,9 +71,33 @@ def to_message(row: Sequence[Any]) -> Message:
     )
 
 
-def _message_row(conversation_row_id: int, message: Message, now: str) -> dict[str, Any]:
+def read_messages(
+    db: Database,
+    conversation_row_id: int,
+    start: int,
+    end: int,
+    order: str = "ASC",
+    count: int = -1,
+    *,
+    whole: bool = True,
+) -> Generator[Message, None, None]:
+    """Yield up to `count` messages (-1: all) from position `start` to before `end`.
+
+    With `whole=False`, only the fields that a prompt needs are read.
+    """
+    found = db.execute(
+        f"SELECT {MESSAGE_COLUMNS if whole else PROMPT_COLUMNS} FROM messages"
+        " WHERE conversation_id = ? AND position >= ? AND position < ?"
+        f" ORDER BY position {order} LIMIT ?",
+        (conversation_row_id, start, end, count),
+    )
+    with closing(found):
+        yield from map(to_message if whole else to_prompt_message, found)
+
+
+def _message_row(conversation_row_id: int, message: Message) -> dict[str, Any]:
     return {
-        "id": message.id or None,  # SQLite assigns an id in place of NULL.
+        "id": message.id,
         "conversation_id": conversation_row_id,
         "position": message.position,
         "role": message.role,
@@ -81,7 +110,7 @@ def _message_row(conversation_row_id: int, message: Message, now: str) -> dict[s
         "query_id": message.query_id,
         "stats": to_json(message.stats),
         "response": to_json(message.response),
-        "created": message.created or now,
+        "created": message.created,
     }
 
 
@@ -178,29 +207,32 @@ def update_conversation(db: Database, row_id: int, **columns: object) -> None:
     db.execute(f"UPDATE conversations SET {assignments} WHERE id = ?", (*columns.values(), row_id))
 
 
-def delete_conversation(db: Database, row_id: int) -> None:
-    """Delete a conversation and, by cascade, its messages."""
-    db.execute("DELETE FROM conversations WHERE id = ?", (row_id,))
-
-
 def highest_id(db: Database, table: str) -> int:
     """The highest id that `table` has ever assigned, including those of deleted rows."""
     sql = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = ?"
     return int(db.execute(sql, (table,)).fetchone()[0])
 
 
-def insert_message(db: Database, conversation_row_id: int, message: Message) -> Message:
-    """Return the message as stored: with a new id and the present time, unless it had its own."""
-    row = _message_row(conversation_row_id, message, timestamp())
-    return message._replace(id=_insert(db, "messages", [row]), created=row["created"])
+def reserve_message_ids(db: Database, highest: int) -> None:
+    """Make sure that no id up to `highest` is assigned to a new message."""
+    highest = max(highest, highest_id(db, "messages"))
+    db.execute("DELETE FROM sqlite_sequence WHERE name = 'messages'")
+    db.execute("INSERT INTO sqlite_sequence (name, seq) VALUES ('messages', ?)", (highest,))
 
 
 def insert_messages(db: Database, conversation_row_id: int, messages: Iterable[Message]) -> None:
-    """Insert in batches, because FTS5 flushes the search index after every statement."""
-    now = timestamp()
-    rows = (_message_row(conversation_row_id, message, now) for message in messages)
-    while batch := list(islice(rows, _ROWS_PER_INSERT)):
-        _insert(db, "messages", batch)
+    """Insert messages that have their `id` and `created`, and their words for the search."""
+    remaining = iter(messages)
+    while batch := list(islice(remaining, _ROWS_PER_INSERT)):
+        _insert(db, "messages", [_message_row(conversation_row_id, each) for each in batch])
+        _insert(db, "words", [{"message_id": m.id, "words": words_of(m.content)} for m in batch])
+
+
+def update_message(db: Database, message_id: int, content: str, **columns: object) -> None:
+    assignments = ", ".join(f"{name} = ?" for name in ("content", *columns))
+    values = (content, *columns.values(), message_id)
+    db.execute(f"UPDATE messages SET {assignments} WHERE id = ?", values)
+    db.execute("UPDATE words SET words = ? WHERE message_id = ?", (words_of(content), message_id))
 
 
 def _insert(db: Database, table: str, rows: Sequence[Mapping[str, object]]) -> int:

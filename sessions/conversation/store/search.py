@@ -1,20 +1,30 @@
-"""Listing conversations by last use, and full-text search of their messages."""
+"""Listing conversations by last use, and searching their messages."""
 
 import re
+import sqlite3
+import threading
+import time
 import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from sqlite_utils import Database
 
 from sessions.conversation.records import Conversation
 from sessions.conversation.store.rows import to_conversation
+from sessions.conversation.store.words import words_of
+from sessions.errors import InvalidRequest
 
 Cursor = tuple[str, int]
 """The `updated` and `id` at which the previous page ended."""
 
+_SECONDS_PER_PAGE: float = 2
+_MAX_STEP = 1024  # The most conversations that one statement scans.
+_START_OF_TIME = ("", 0)
 _EXCERPT_LENGTH = 160
 _CHARACTERS_BEFORE_MATCH = 40
-# Thai, Lao, Myanmar, Khmer, kana and Han have no spaces, so FTS5 indexes a sentence as one word.
+# Thai, Lao, Myanmar, Khmer, kana and Han have no spaces, so a whole sentence counts as one word.
 _UNSPACED_SCRIPT = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]"
 )
@@ -30,6 +40,13 @@ class Listed(NamedTuple):
     message_id: int | None = None
 
 
+class Page(NamedTuple):
+    """Part of a listing. `resume` is set if the time limit cut it short."""
+
+    found: list[Listed]
+    resume: Cursor | None = None
+
+
 def recent(db: Database, owner: str, count: int, before: Cursor) -> list[Listed]:
     """A page of conversations, last used first, each with the start of its last message."""
     last = (
@@ -41,38 +58,93 @@ def recent(db: Database, owner: str, count: int, before: Cursor) -> list[Listed]
     return [Listed(to_conversation(row), row["excerpt"] or "") for row in found]
 
 
-def search(db: Database, owner: str, count: int, before: Cursor, words: list[str]) -> list[Listed]:
-    """A page of the conversations in which one message has all `words`, with the newest match.
+def search(db: Database, owner: str, count: int, before: Cursor, words: Sequence[str]) -> Page:
+    """A page of the conversations in which one message has all `words`, with the last match.
 
-    Words that the FTS5 index cannot find, such as emoji or Chinese, are found by a substring scan.
+    It scans the owner's conversations in page order, until the page is full or the time is up.
     """
-    indexed = [w for w in words if any(map(str.isalnum, w)) and not _UNSPACED_SCRIPT.search(w)]
-    scanned = [word for word in words if word not in indexed]
-    conditions = ["instr(lower(m.content), lower(?))"] * len(scanned)
-    values = scanned
-    if indexed:
-        tables = (
-            "search CROSS JOIN messages m ON m.id = search.rowid"
-            " CROSS JOIN conversations c ON c.id = conversation_id"
+    found: list[Listed] = []
+    reached = before
+    with _time_limit(db) as deadline:
+        for reached, listed in _scan(db, owner, count, before, words):
+            if listed:
+                found.append(listed)
+            if len(found) == count or reached == _START_OF_TIME:
+                return Page(found)
+            if time.monotonic() > deadline:
+                break
+    if reached == before:
+        raise InvalidRequest(
+            f"Searching a single conversation took over {_SECONDS_PER_PAGE} s. "
+            "Search for fewer words, or put the rarest first.",
+            field="q",
         )
-        phrases = " ".join('"{}"'.format(word.replace('"', '""')) for word in indexed)
-        conditions = ["search MATCH ?", *conditions]
-        values = [phrases, *scanned]
-    else:  # Scan conversations in page order, so that the scan stops once the page is full.
-        tables = "conversations c CROSS JOIN messages m ON c.id = conversation_id"
-    found = db.query(
-        f"SELECT c.*, max(m.id) AS message_id FROM {tables}"
-        f" WHERE {' AND '.join(conditions)} AND {_IN_PAGE} GROUP BY updated, c.id {_ORDER}",
-        (*values, owner, *before, count),
+    return Page(found, reached)
+
+
+def _scan(
+    db: Database, owner: str, count: int, before: Cursor, words: Sequence[str]
+) -> Iterator[tuple[Cursor, Listed | None]]:
+    """Yield each match with its cursor, and after each step the cursor that the scan reached."""
+    last_match, needles = _last_match(words)
+    step = 1  # Small at first, so that even a slow scan gets somewhere.
+    while before != _START_OF_TIME:
+        sql = f"SELECT updated, c.id FROM conversations c WHERE {_IN_PAGE} {_ORDER} OFFSET ?"
+        end = db.execute(sql, (owner, *before, 1, step - 1)).fetchone() or _START_OF_TIME
+        matches = db.execute(
+            f"SELECT *, ({last_match}) AS message_id FROM conversations c"
+            f" WHERE {_IN_PAGE} AND (updated, c.id) >= (?, ?) AND message_id {_ORDER}",
+            (*needles, owner, *before, *end, count),
+        )
+        names = [column[0] for column in matches.description]
+        for values in matches.fetchall():
+            row = dict(zip(names, values, strict=True))
+            excerpt = _excerpt_around(db, row["message_id"], words[0])
+            listed = Listed(to_conversation(row), excerpt, row["message_id"])
+            yield (row["updated"], row["id"]), listed
+        yield end, None
+        before = end
+        step = min(2 * step, _MAX_STEP)
+
+
+def _last_match(words: Sequence[str]) -> tuple[str, list[str]]:
+    """The SQL for the id of the last message of conversation `c` with all `words`, and its values.
+
+    Emoji, punctuation and unspaced scripts form no whole words, so they match anywhere in the text.
+    """
+    whole = [w for w in words if words_of(w).strip() and not _UNSPACED_SCRIPT.search(w)]
+    partial = [word for word in words if word not in whole]
+    conditions = ["instr(words, ?)"] * len(whole)
+    conditions += ["instr(lower(content), lower(?))"] * len(partial)
+    tables = "messages m CROSS JOIN words w ON w.message_id = m.id" if whole else "messages m"
+    sql = (
+        f"SELECT m.id FROM {tables} WHERE conversation_id = c.id AND {' AND '.join(conditions)}"
+        " ORDER BY position DESC LIMIT 1"
     )
-    return [
-        Listed(
-            to_conversation(row),
-            _excerpt_around(db, row["message_id"], words[0]),
-            row["message_id"],
-        )
-        for row in list(found)
-    ]
+    return sql, [*map(words_of, whole), *partial]
+
+
+@contextmanager
+def _time_limit(db: Database) -> Iterator[float]:
+    """Yield the deadline. A statement that runs past it is interrupted, which ends the block."""
+    ended = threading.Event()
+
+    def interrupt() -> None:
+        while not ended.is_set():  # An interrupt between two statements has no effect.
+            db.conn.interrupt()
+            ended.wait(0.01)
+
+    timer = threading.Timer(_SECONDS_PER_PAGE, interrupt)
+    timer.start()
+    try:
+        yield time.monotonic() + _SECONDS_PER_PAGE
+    except sqlite3.OperationalError as error:
+        if getattr(error, "sqlite_errorcode", None) != sqlite3.SQLITE_INTERRUPT:
+            raise
+    finally:
+        ended.set()
+        timer.cancel()
+        timer.join()
 
 
 def _excerpt_around(db: Database, message_id: int, word: str) -> str:

@@ -2,17 +2,26 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from sqlite_utils import Database
 
-from sessions.conversation.records import Conversation, ConversationId, Format, Message, PutResult
-from sessions.conversation.store import idempotency, rows, search
+from sessions.conversation.records import (
+    Conversation,
+    ConversationId,
+    Format,
+    Json,
+    Message,
+    PutResult,
+)
+from sessions.conversation.store import bulk, idempotency, rows, search
 from sessions.conversation.store.database import DatabaseFile
-from sessions.conversation.store.history import Editor, History, insert_copy, leading_system
+from sessions.conversation.store.erasure import Eraser
+from sessions.conversation.store.history import Copy, Editor, History, leading_system
 from sessions.conversation.store.idempotency import IdempotencyKey
-from sessions.errors import NotFound, UnknownConversation
+from sessions.errors import Busy, Conflict, NotFound, UnknownConversation
 
 T = TypeVar("T")
 
@@ -20,13 +29,23 @@ _END_OF_TIME = "~"  # Sorts after every timestamp.
 
 
 class Store:
-    """The conversations in one data folder. Each method is one transaction."""
+    """The conversations in one data folder. Each method takes effect in one transaction.
+
+    `DatabaseFile.writing` explains the parameter `arrived`.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._file = DatabaseFile(folder)
+        self._eraser = Eraser(self._file)
         self.path = self._file.path
 
+    @property
+    def damage(self) -> str | None:
+        """Once corruption has been met: what to do about it."""
+        return self._file.damage
+
     def close(self) -> None:
+        self._eraser.close()
         self._file.close()
 
     @contextmanager
@@ -36,21 +55,27 @@ class Store:
             yield History(db, _require_conversation(db, conversation_id))
 
     def recent(
-        self, owner: str, count: int, before: search.Cursor | None = None, words: str = ""
+        self, owner: str, count: int, before: search.Cursor | None = None
     ) -> list[search.Listed]:
-        """A page of conversations, last used first. `words` must all be in one message."""
-        cursor = before or (_END_OF_TIME, 0)
-        distinct_words = list(dict.fromkeys(words.replace("\0", " ").split()))
+        """A page of conversations, last used first."""
         with self._file.reading() as db:
-            if distinct_words:
-                return search.search(db, owner, count, cursor, distinct_words)
-            return search.recent(db, owner, count, cursor)
+            return search.recent(db, owner, count, before or (_END_OF_TIME, 0))
+
+    def matching(
+        self, owner: str, count: int, before: search.Cursor | None, words: str
+    ) -> search.Page:
+        """Like `recent`, but only the conversations in which one message has all `words`."""
+        distinct_words = list(dict.fromkeys(words.replace("\0", " ").split()))
+        if not distinct_words:
+            return search.Page(self.recent(owner, count, before))
+        with self._file.scanning(owner) as db:
+            return search.search(db, owner, count, before or (_END_OF_TIME, 0), distinct_words)
 
     def unchanged_since(self, cutoff: str) -> list[ConversationId]:
         """The conversations of all owners that were last updated before the time `cutoff`."""
         with self._file.reading() as db:
-            found = db.execute("SELECT uuid, owner FROM conversations WHERE updated < ?", (cutoff,))
-            return [ConversationId(*row) for row in found]
+            sql = f"SELECT uuid, owner FROM conversations WHERE updated < ? AND {bulk.VISIBLE}"
+            return [ConversationId(*row) for row in db.execute(sql, (cutoff,))]
 
     def check_idempotency_key(self, owner: str, idempotency_key: IdempotencyKey | None) -> None:
         """Detect a retry before any work is done. Each write checks again in its transaction."""
@@ -66,12 +91,13 @@ class Store:
         *,
         resume: bool,
         idempotency_key: IdempotencyKey | None,
+        arrived: float | None = None,
     ) -> PutResult:
         """Create, replace or resume a conversation.
 
         `describe` receives the resumed conversation, or None, and returns the record to store.
         """
-        with self._file.writing() as db:
+        with self._file.writing(conversation_id.owner, arrived) as db:
             old = rows.find_conversation(db, conversation_id)
             result = PutResult(conversation_id.uuid, created=old is None)
             idempotency.keep(db, conversation_id, idempotency_key, result)
@@ -79,14 +105,11 @@ class Store:
                 Editor(db, old).describe(describe(old), leading_system(messages))
                 return result
             if old:
-                rows.delete_conversation(db, old.id)
+                bulk.delete(db, old.id)
+                idempotency.erase_all_quotes(db, conversation_id)
             numbered = enumerate(messages or [Message("system", "")])
-            insert_copy(
-                db,
-                conversation_id.owner,
-                describe(None),
-                (m._replace(position=n) for n, m in numbered),
-            )
+            copy = Copy(conversation_id.owner, describe(None))
+            copy.write(db, (m._replace(position=n) for n, m in numbered))
             return result
 
     def change(
@@ -94,13 +117,37 @@ class Store:
         conversation_id: ConversationId,
         apply: Callable[[Editor], T],
         idempotency_key: IdempotencyKey | None,
+        arrived: float | None = None,
     ) -> T:
         """Run `apply` on a conversation. Under an idempotency key, its result is stored too."""
-        with self._file.writing() as db:
+        with self._file.writing(conversation_id.owner, arrived) as db:
             idempotency.check(db, conversation_id.owner, idempotency_key)
             result = apply(Editor(db, _require_conversation(db, conversation_id)))
             idempotency.keep(db, conversation_id, idempotency_key, result)
             return result
+
+    def fork(
+        self,
+        conversation_id: ConversationId,
+        to: ConversationId,
+        at: int | None,
+        idempotency_key: IdempotencyKey | None,
+        arrived: float | None = None,
+    ) -> Json:
+        """Copy a conversation, up to and including the message with the id `at` if given.
+
+        The caller holds the conversation's lock.
+        """
+        with self._file.reading() as db:
+            idempotency.check(db, conversation_id.owner, idempotency_key)
+            source = History(db, _require_conversation(db, conversation_id))
+            _require_free(db, to)
+            if at is not None:
+                source = source.before(source.message(at).position + 1)
+        result = {"uuid": to.uuid}
+        with self._forking(source, to, arrived) as db:
+            idempotency.keep(db, conversation_id, idempotency_key, result)
+        return result
 
     def delete(
         self,
@@ -110,12 +157,13 @@ class Store:
         before: str = _END_OF_TIME,
     ) -> None:
         """Delete a conversation, but only if it was last updated before the time `before`."""
-        with self._file.writing() as db:
+        with self._file.writing(conversation_id.owner) as db:
             idempotency.check(db, conversation_id.owner, idempotency_key)
-            sql = "DELETE FROM conversations WHERE owner = ? AND uuid = ? AND updated < ?"
-            if not db.execute(sql, (*conversation_id.key, before)).rowcount:
+            conversation = _require_conversation(db, conversation_id)
+            if conversation.updated >= before:
                 raise UnknownConversation(conversation_id.uuid)
-            idempotency.drop_for(db, conversation_id)
+            bulk.delete(db, conversation.id)
+            idempotency.forget(db, conversation_id)
             idempotency.keep(db, conversation_id, idempotency_key, None)
 
     @contextmanager
@@ -126,32 +174,65 @@ class Store:
             yield editor.before(last.position + 1), last
 
     def add_response(
-        self, own: ConversationId, previous: str | None, format: Format, messages: Sequence[Message]
+        self,
+        own: ConversationId,
+        previous: str | None,
+        format: Format,
+        messages: Sequence[Message],
+        arrived: float | None = None,
     ) -> None:
         """Store the messages of an OpenAI response that continues the response `previous`.
 
         They are appended to the conversation of `previous` if that still ends there. Otherwise they
         go into a new conversation `own`, which starts as a fork if there is a `previous`.
         """
-        with self._file.writing() as db:
+        with self._file.writing(own.owner, arrived) as db:
             if previous is None:
                 new = Conversation(uuid=str(own.uuid), format=format, settings={})
-                insert_copy(db, own.owner, new, messages)
+                Copy(own.owner, new).write(db, messages)
                 return
             editor, last = _find_response(db, own.owner, previous)
-            if last.position + 1 < editor.next_position():
-                editor.fork(own, last.id)
-                editor = Editor(db, _require_conversation(db, own))
-            editor.append(messages)
+            if last.position + 1 == editor.next_position():
+                editor.append(messages)
+                return
+            source = editor.before(last.position + 1)
+        with self._forking(source, own, arrived) as db:
+            Editor(db, _require_conversation(db, own)).append(messages)
 
     def delete_response(self, owner: str, id: str) -> ConversationId | None:
         """Delete a stored response. Returns its conversation's id if that was deleted too."""
-        with self._file.writing() as db:
+        with self._file.writing(owner) as db:
             editor, last = _find_response(db, owner, id)
-            if not editor.drop_response(last):
+            if editor.drop_response(last):
                 return None
-            rows.delete_conversation(db, editor.conversation.id)
-            return ConversationId(editor.conversation.uuid, owner)
+            conversation_id = ConversationId(editor.conversation.uuid, owner)
+            bulk.delete(db, editor.conversation.id)
+            idempotency.erase_all_quotes(db, conversation_id)
+            return conversation_id
+
+    @contextmanager
+    def _forking(
+        self, source: History, to: ConversationId, arrived: float | None
+    ) -> Iterator[Database]:
+        """Copy `source` in batches, and yield the transaction that makes the copy visible.
+
+        The copy keeps the context window, so its prompts reuse the original's KV cache.
+        """
+        original = source.conversation
+        copy = replace(original, uuid=str(to.uuid), created="", updated="")
+        messages = bulk.read_in_batches(self._file, original.id, source.end)
+        with bulk.staging(self._file) as staging:
+            staging.add(to.owner, copy, (m._replace(response=None) for m in messages))
+            with self._file.writing(to.owner, arrived) as db:
+                _require_free(db, to)
+                staging.finish(db)
+                staging.publish(db)
+                # Deletions and imports do not wait for the conversation's lock.
+                now = _require_conversation(db, ConversationId(original.uuid, to.owner))
+                copied = _require_conversation(db, to).message_count
+                if now.id != original.id or copied != original.message_count:
+                    raise Busy("The conversation changed while it was being copied. Try again.")
+                yield db
 
 
 def _find_response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:
@@ -166,6 +247,11 @@ def _find_response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:
         raise NotFound("There is no stored response with that id.")
     editor = Editor(db, _require_conversation(db, ConversationId(found[0], owner)))
     return editor, editor.message(found[1])
+
+
+def _require_free(db: Database, conversation_id: ConversationId) -> None:
+    if rows.find_conversation(db, conversation_id):
+        raise Conflict("That uuid is taken. Choose another, or leave it out.", field="uuid")
 
 
 def _require_conversation(db: Database, conversation_id: ConversationId) -> Conversation:

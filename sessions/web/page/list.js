@@ -41,10 +41,12 @@ async function load(limit, cursor = "") {
   request = new AbortController();
   const q = search.value.trim();
   try {
-    const page = await api.get(
-      `sessions?${new URLSearchParams({ limit, cursor, q })}`,
-      request.signal,
-    );
+    // A search that reaches its time limit can return an empty page with a cursor.
+    let page = { sessions: [], next: cursor };
+    while (!page.sessions.length && page.next !== null) {
+      const query = new URLSearchParams({ limit, cursor: page.next, q });
+      page = await api.get(`sessions?${query}`, request.signal);
+    }
     const before = drawn;
     drawn = new Map(cursor ? before : []);
     for (const session of page.sessions) {

@@ -6,20 +6,15 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
-from sessions.cli import main
 from sessions.conversation.store import export
 from sessions.errors import StartError
+from tests.support.database import run
 from tests.support.server import ROOT, SCRIPTED, Server
 
 TURN = [{"role": "user", "content": "Hi é"}, {"role": "assistant", "content": "Yo"}]
 SHARED = [{"from": "human", "value": "Hi é"}, {"from": "GPT", "value": "Yo"}]
 LINE = json.dumps({"messages": TURN}, ensure_ascii=False)
-
-
-def run(folder, *words, input=None):
-    return CliRunner().invoke(main, [*map(str, words), "--data-dir", str(folder)], input=input)
 
 
 def exported(folder):

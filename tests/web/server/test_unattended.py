@@ -75,9 +75,7 @@ def test_a_full_disk_is_a_507_and_service_resumes_with_room(tmp_path):
         server.put(uuid="a")
         server.chat("a", "before")
         worker, unlimited = psutil.Process(server.worker_pid), psutil.RLIM_INFINITY
-        worker.rlimit(
-            psutil.RLIMIT_FSIZE, ((tmp_path / "sessions.db-wal").stat().st_size, unlimited)
-        )
+        worker.rlimit(psutil.RLIMIT_FSIZE, (4096, unlimited))  # Too small for one page of the WAL.
         with forever(server, "a", max_length=100) as running:
             assert server.http.delete("/sessions/a").status_code == 507
             assert response_on(running).status == 507

@@ -56,12 +56,12 @@ class HistoryRoutes:
         """List or search conversations, most recently used first."""
         cursor = _parse_cursor(body, r"([\dT:.Z-]+)_(\d{1,18})")
         before = (cursor[1], int(cursor[2])) if cursor else None
-        found = self._store.recent(current_request().owner, body.limit + 1, before, body.q)
+        owner = current_request().owner
+        found, resume = self._store.matching(owner, body.limit + 1, before, body.q)
         page = found[: body.limit]
-        next_cursor = None
         if len(found) > body.limit:
-            last = page[-1].conversation
-            next_cursor = f"{last.updated}_{last.id}"
+            resume = page[-1].conversation.updated, page[-1].conversation.id
+        next_cursor = "{}_{}".format(*resume) if resume else None
         return reply_to(
             body, {"sessions": [_list_entry(each) for each in page], "next": next_cursor}
         )
@@ -152,14 +152,10 @@ class HistoryRoutes:
     def fork(self, uuid: str, body: ForkBody, idempotency_key: IdempotencyKey | None) -> bytes:
         """Copy a conversation, whole or up to a message."""
         copy = conversation_id(str(uuid4()) if body.uuid is None else body.uuid)
-
-        def apply(editor: Editor) -> Json:
-            editor.fork(copy, body.at)
-            return {"uuid": copy.uuid}
-
-        reply = self._change(uuid, apply, body, idempotency_key)
-        self._conversations.prefetch(copy)
-        return reply
+        forked = self._conversations.fork(
+            conversation_id(uuid), copy, body.at, disconnect_check(), idempotency_key
+        )
+        return reply_to(body, forked)
 
     def cancel(self, uuid: str, body: CancelBody, idempotency_key: IdempotencyKey | None) -> bytes:
         """Stop the running turn and store its partial reply."""

@@ -35,7 +35,7 @@ class StatusRoutes:
         ]
 
     def health(self) -> bytes:
-        """Check health: 200 if the model can generate, otherwise 503. No API key is needed."""
+        """Check health: 200 if model and database work, otherwise 503. No API key is needed."""
         engine = self._service.engine
         if not engine.accepting:
             raise Busy("The service is stopping.")
@@ -43,6 +43,8 @@ class StatusRoutes:
             raise Busy("The model hangs. Restart the service.")
         if engine.outage:
             raise Busy(engine.outage)
+        if damage := self._service.store.damage:
+            raise Busy(damage)
         return json_reply({"status": "ok", **self._model_summary})
 
     def model(self) -> bytes:

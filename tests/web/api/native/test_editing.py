@@ -237,4 +237,5 @@ def test_random_changes_agree_with_a_plain_list_in_history_prompt_and_search(lib
     library.http.delete("/sessions/r")
     assert found(library, "ok") == []
     with closing(sqlite3.connect(library.folder / "sessions.db")) as db:
-        db.execute("INSERT INTO search (search, rank) VALUES ('integrity-check', 1)")
+        indexed = db.execute("SELECT message_id FROM words ORDER BY 1").fetchall()
+        assert indexed == db.execute("SELECT id FROM messages ORDER BY 1").fetchall()

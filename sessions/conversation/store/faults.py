@@ -1,0 +1,84 @@
+"""Telling apart the failures of SQLite and of the file system, and checking a database."""
+
+import errno
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from sessions.errors import StartError
+
+ADVICE = "Stop the service, keep a copy of its data folder, and restore the last backup."
+
+# SQLite reports an exhausted quota or a file size limit as a failed write.
+_DISK_FULL_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
+
+
+def _code(error: Exception) -> int:
+    """SQLite's extended result code, whose low byte is the primary code. 0 if there is none."""
+    return getattr(error, "sqlite_errorcode", 0)
+
+
+def is_disk_full(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return _code(error) in _DISK_FULL_CODES
+
+
+def is_locked(error: Exception) -> bool:
+    return _code(error) & 0xFF == sqlite3.SQLITE_BUSY
+
+
+def is_temporary(error: Exception) -> bool:
+    """Whether a later start may succeed: the disk is full, or the database is locked."""
+    return is_disk_full(error) or is_locked(error) or _code(error) == sqlite3.SQLITE_IOERR_SHMOPEN
+
+
+def damage_in(error: Exception) -> str | None:
+    """The damage that `error` shows, in words that quote nothing stored. None for other errors."""
+    if _code(error) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        return str(error)
+    if isinstance(error, sqlite3.OperationalError) and str(error).startswith("Could not decode"):
+        return "it holds text that is not UTF-8"
+    return None
+
+
+def require_database(path: Path) -> Path:
+    """Return `path` if there is a file that is not empty, which SQLite would take as new."""
+    # Path.exists raises for a folder that this user may not read.
+    if not os.path.exists(path):  # noqa: PTH110
+        raise StartError(f"{path.parent} holds no conversations. Give the service's --data-dir.")
+    if path.stat().st_size == 0:
+        raise StartError(
+            f"{path} has 0 bytes, so the conversations in it are lost. Restore the last backup, "
+            "or delete the file to start without conversations."
+        )
+    return path
+
+
+def find_damage(connection: sqlite3.Connection) -> str | None:
+    """Read the whole database, and return its first fault, if it has one."""
+    try:
+        [(report,)] = connection.execute("PRAGMA integrity_check(1)").fetchall()
+        if report != "ok":
+            return str(report).splitlines()[-1]
+        if connection.execute("PRAGMA foreign_key_check").fetchone():
+            return "it has messages without a conversation"
+        for table in ("conversations", "messages"):
+            for _row in connection.execute(f"SELECT * FROM {table}"):
+                pass  # Only reading a row checks that its text is UTF-8.
+    except sqlite3.DatabaseError as error:
+        if damage := damage_in(error):
+            return damage
+        raise
+    return None
+
+
+def find_damage_at(path: Path) -> str | None:
+    """`find_damage` for a file, which is opened read-only."""
+    uri = f"{require_database(path).resolve().as_uri()}?mode=ro"
+    try:
+        with closing(sqlite3.connect(uri, uri=True)) as connection:
+            return find_damage(connection)
+    except sqlite3.Error as error:
+        raise StartError(f"Cannot check {path}: {error}.") from None
