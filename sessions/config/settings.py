@@ -193,6 +193,12 @@ class EngineSettings(ModelSettings):
         "--prefill-chunk",
         ge=0,
     )
+    time_slice: float = setting(
+        1.0,
+        "Seconds after which a reply may be paused, to give its slot to a waiting request. "
+        "0: never pause.",
+        ge=0,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -277,7 +283,12 @@ class Settings(UpstreamSettings):
     max_waiting_per_conversation: int = setting(
         16, "Maximum queued requests for one conversation.", ge=0
     )
-    max_waiting: int = setting(256, "Maximum queued requests in total.", ge=0, le=10_000)
+    max_waiting: int = setting(
+        256,
+        "Maximum queued requests in total. A few more may come from keys below their share.",
+        ge=0,
+        le=10_000,
+    )
     generation: dict[str, Any] = field(  # `setting` cannot take a mutable default.
         default_factory=dict,
         metadata={

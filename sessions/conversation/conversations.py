@@ -150,7 +150,9 @@ class Conversations:
         """Take a turn. A retry of a stored turn replays the stored reply."""
         try:
             self._store.check_idempotency_key(conversation_id.owner, idempotency_key)
-            lock = self._locks.enqueue(conversation_id.key, is_disconnected, idempotency_key)
+            lock = self._locks.enqueue(
+                conversation_id.key, conversation_id.lane, is_disconnected, idempotency_key
+            )
             yield from self._runner.run(
                 lock, lambda: self._plan_turn(conversation_id, query, params, lock)
             )
@@ -256,7 +258,11 @@ class Conversations:
         try:
             self._store.check_idempotency_key(conversation_id.owner, idempotency_key)
             with self._locks.enqueue(
-                conversation_id.key, is_disconnected, idempotency_key, generates=False
+                conversation_id.key,
+                conversation_id.lane,
+                is_disconnected,
+                idempotency_key,
+                generates=False,
             ) as lock:
                 for _heartbeat in lock.wait():
                     pass

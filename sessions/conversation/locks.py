@@ -6,13 +6,18 @@ limit on requests in progress.
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Self
 
 from sessions.conversation.store.idempotency import IdempotencyKey
-from sessions.engine.base import HEARTBEAT_SECONDS, Waiting
+from sessions.engine.base import HEARTBEAT_SECONDS, Lane, Waiting
 from sessions.engine.cancellation import Cancellation, CancelReason, DisconnectCheck
 from sessions.errors import Busy, ConversationBusy, ConversationDeleted
+
+RESERVED_REQUESTS = 32
+"""Places beyond the limit on requests, for the lanes that have less than their share of it."""
 
 
 class ClientDisconnected(Exception):
@@ -28,8 +33,10 @@ class LockRequest:
         cancellation: Cancellation,
         idempotency_key: IdempotencyKey | None,
         generates: bool,
+        lane: Lane | None,
     ) -> None:
         self._release = release
+        self.lane = lane
         self.cancellation = cancellation
         self.idempotency_key = idempotency_key
         self.generates = generates
@@ -71,11 +78,19 @@ class ConversationLocks:
         self._max_requests = max_requests
         self._mutex = threading.Lock()
         self._queues: dict[Hashable, list[LockRequest]] = {}
+        self._lane_counts: Counter[Lane] = Counter()
         self.request_count = 0
+
+    @property
+    def waiting(self) -> int:
+        """The number of requests that wait for their lock."""
+        with self._mutex:
+            return sum(not each.acquired.is_set() for q in self._queues.values() for each in q)
 
     def enqueue(
         self,
         name: Hashable,
+        lane: Lane,
         is_disconnected: DisconnectCheck,
         idempotency_key: IdempotencyKey | None = None,
         *,
@@ -98,16 +113,16 @@ class ConversationLocks:
                     "Wait for their replies."
                 )
             # An edit that need not wait is quick, so it is let in even at the limit.
-            if self.request_count >= self._max_requests and (generates or queue):
+            if (generates or queue) and not self._has_room(lane):
                 raise Busy("Too many requests are waiting. Try again shortly.")
             is_retry = any(each.idempotency_key == idempotency_key for each in queue)
             outlives_client = idempotency_key is not None and not is_retry
             cancellation = Cancellation() if outlives_client else Cancellation(is_disconnected)
-            return self._insert(name, len(queue), cancellation, idempotency_key, generates)
+            return self._insert(name, len(queue), cancellation, idempotency_key, generates, lane)
 
-    def enqueue_private(self, is_disconnected: DisconnectCheck) -> LockRequest:
+    def enqueue_private(self, lane: Lane, is_disconnected: DisconnectCheck) -> LockRequest:
         """For a reply outside any conversation, which only counts against the limit."""
-        return self.enqueue(object(), is_disconnected)
+        return self.enqueue(object(), lane, is_disconnected)
 
     def preempt(self, name: Hashable) -> LockRequest:
         """Acquire the lock at once, beside its holder. No waiting request starts meanwhile."""
@@ -130,6 +145,18 @@ class ConversationLocks:
             if request.acquired.is_set():
                 request.cancellation.cancel(reason)
 
+    def _has_room(self, lane: Lane) -> bool:
+        """At the limit, a lane below its share still gets in, so the others shrink to theirs."""
+        if self.request_count < self._max_requests:
+            return True
+        lanes = {lane, *+self._lane_counts}
+        lanes_per_key = Counter(each.owner for each in lanes)
+        share = self._max_requests // len(lanes_per_key) // lanes_per_key[lane.owner]
+        count = self._lane_counts[lane]
+        # Busy lanes can fill only half of the reserve. The rest is for those with few requests.
+        reserve = RESERVED_REQUESTS - min(count, RESERVED_REQUESTS // 2)
+        return count < share and self.request_count < self._max_requests + reserve
+
     def _insert(
         self,
         name: Hashable,
@@ -137,14 +164,16 @@ class ConversationLocks:
         cancellation: Cancellation,
         idempotency_key: IdempotencyKey | None = None,
         generates: bool = False,
+        lane: Lane | None = None,
     ) -> LockRequest:
-        request = LockRequest(
-            lambda leaving: self._remove(name, leaving), cancellation, idempotency_key, generates
-        )
+        release = partial(self._remove, name)
+        request = LockRequest(release, cancellation, idempotency_key, generates, lane)
         queue = self._queues.setdefault(name, [])
         queue.insert(position, request)
         queue[0].acquired.set()
         self.request_count += 1
+        if lane:
+            self._lane_counts[lane] += 1
         return request
 
     def _remove(self, name: Hashable, request: LockRequest) -> None:
@@ -152,6 +181,8 @@ class ConversationLocks:
             queue = self._queues[name]
             queue.remove(request)
             self.request_count -= 1
+            if request.lane:
+                self._lane_counts[request.lane] -= 1
             if queue:
                 queue[0].acquired.set()
             else:

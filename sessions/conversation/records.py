@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple
 
 from sessions.config.api_keys import DEFAULT_OWNER
-from sessions.engine.base import Finished
+from sessions.engine.base import Finished, Lane
 
 Json = Mapping[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
@@ -36,6 +36,10 @@ class ConversationId:
     @property
     def key(self) -> tuple[str, str]:
         return self.owner, str(self.uuid)
+
+    @property
+    def lane(self) -> Lane:
+        return Lane(self.owner, in_conversation=True)
 
 
 class Message(NamedTuple):

@@ -50,7 +50,9 @@ class Responses:
         else:
             conversation_id = ConversationId(request.id, request.owner)
         # Clients may branch any number of responses from one at the same time.
-        lock = self._runner.locks.enqueue(conversation_id.key, is_disconnected, limits_queue=False)
+        lock = self._runner.locks.enqueue(
+            conversation_id.key, conversation_id.lane, is_disconnected, limits_queue=False
+        )
         yield from self._runner.run(
             lock, lambda: self._plan(request, conversation_id, lock.arrived)
         )

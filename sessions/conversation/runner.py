@@ -85,7 +85,8 @@ class ReplyRunner:
 
     def run_stateless(self, plan: ReplyPlan, is_disconnected: DisconnectCheck) -> ReplyEvents:
         """Run a reply that belongs to no conversation."""
-        yield from self.run(self.locks.enqueue_private(is_disconnected), lambda: plan)
+        lock = self.locks.enqueue_private(plan.cache_owner.lane, is_disconnected)
+        yield from self.run(lock, lambda: plan)
 
     def _completions(self, plan: ReplyPlan, lock: LockRequest) -> CompletionEvents:
         generate = partial(self._generate, lock)

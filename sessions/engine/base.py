@@ -20,6 +20,16 @@ PROMPT_TAIL = 6
 FinishReason = Literal["eos", "stop", "length", "tool_calls", "cancelled"]
 
 
+class Lane(NamedTuple):
+    """Requests that share the slots and the queue as one party, within their API key's share.
+
+    A key has two lanes, so that its batch job of completions does not hold up its chats.
+    """
+
+    owner: str
+    in_conversation: bool
+
+
 class CacheOwner(NamedTuple):
     """The API key name and conversation of a prompt. KV caches are never shared between owners."""
 
@@ -30,6 +40,10 @@ class CacheOwner(NamedTuple):
     def user(self) -> str:
         """An opaque, stable id for the conversation, or "" for a request outside any."""
         return "" if self.conversation is None else digest(*self)
+
+    @property
+    def lane(self) -> Lane:
+        return Lane(self.owner, self.conversation is not None)
 
 
 class Prefix(NamedTuple):
@@ -66,7 +80,8 @@ class Request:
     is_continuation: bool = False
     """A later step of a reply that has already started, such as a tool call's arguments.
 
-    A continuation is admitted before new requests, and also during the grace period of `stop`.
+    A continuation is admitted during the grace period of `stop`. Until its reply has used a time
+    slice, it also goes before all other requests.
     """
     checkpoints: Sequence[int] = ()
     """The lengths at which later prompts are likely to diverge from this one, most important first.
@@ -191,6 +206,10 @@ class Engine(Protocol):
     @property
     def generating(self) -> int:
         """The number of completions that are running."""
+
+    @property
+    def waiting(self) -> int:
+        """The number of completions that wait for a slot, paused ones included."""
 
     def is_stuck(self, seconds: float) -> bool:
         """Whether the current piece of work has taken longer than this. Idle time is not work."""

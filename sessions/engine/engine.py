@@ -54,6 +54,8 @@ class LocalEngine:
         self._inbox: SimpleQueue[messages.Message] = SimpleQueue()
         self._inbox_lock = threading.Lock()
         self._has_ended = False
+        self._sequences_sent = 0
+        self._sequences_read = 0
         self._stop_at = math.inf
         self._prefetch_at = 0.0
         self._busy_since = math.inf
@@ -72,6 +74,10 @@ class LocalEngine:
     @property
     def generating(self) -> int:
         return len(self._scheduler.running)
+
+    @property
+    def waiting(self) -> int:
+        return self._sequences_sent - self._sequences_read + len(self._scheduler.waiting)
 
     def is_stuck(self, seconds: float) -> bool:
         return time.monotonic() - self._busy_since > seconds
@@ -124,9 +130,12 @@ class LocalEngine:
     def _send(self, message: messages.Message) -> bool:
         """Returns False if the engine thread will never read the message."""
         with self._inbox_lock:
-            if not self._has_ended:
-                self._inbox.put(message)
-            return not self._has_ended
+            if self._has_ended:
+                return False
+            if isinstance(message, messages.Submit):
+                self._sequences_sent += len(message.sequences)
+            self._inbox.put(message)
+            return True
 
     def _wake(self) -> None:
         self._inbox.put(messages.Wake())
@@ -167,6 +176,8 @@ class LocalEngine:
             backend.batch_size,
             chunk,
             speculative_decoding=settings.draft and rewindable_length > 0,
+            time_slice=settings.time_slice,
+            paused_bytes=ram_bytes(settings.state_ram),
         )
         return ModelInfo(
             kind=backend.kind,
@@ -290,6 +301,7 @@ class LocalEngine:
                 self._prefetcher.drop(sequences[0].request.cache_owner)
                 for sequence in sequences:
                     self._scheduler.add(sequence)
+                self._sequences_read += len(sequences)
             case messages.Forget(cache_owner, done):
                 try:
                     self._prefetcher.drop(cache_owner)

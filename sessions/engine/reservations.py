@@ -24,9 +24,9 @@ class Reservations:
             self._deadlines[finished.reply_ended] = time.monotonic() + RESERVED_SECONDS
         self._drop_lapsed()
 
-    def remove(self, admitted: Request) -> None:
-        if admitted.reply_ended:
-            self._deadlines.pop(admitted.reply_ended, None)
+    def remove(self, next_step: Request) -> None:
+        if next_step.reply_ended:
+            self._deadlines.pop(next_step.reply_ended, None)
 
     def count(self) -> int:
         self._drop_lapsed()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from sessions.backends.base import BASE_MODEL, Chunk
 from sessions.engine.base import CacheOwner, Prefix, stopping
 from sessions.engine.batch_limits import BatchLimits
+from sessions.engine.fair_share import FairShare
 from sessions.engine.kv_cache.slot import Slot
 from sessions.engine.kv_cache.slots import Slots
 from sessions.engine.reservations import Reservations
@@ -26,11 +27,21 @@ class Scheduler:
     """Owns the waiting queue and the running sequences. It never runs the model."""
 
     def __init__(
-        self, slots: Slots, batch_size: int, prefill_chunk: int, *, speculative_decoding: bool
+        self,
+        slots: Slots,
+        batch_size: int,
+        prefill_chunk: int,
+        *,
+        speculative_decoding: bool,
+        time_slice: float,
+        paused_bytes: int,
     ) -> None:
-        """`prefill_chunk` caps a batch's prompt tokens while other sequences are decoding."""
+        """`prefill_chunk` caps a batch's prompt tokens while other sequences are decoding.
+
+        `paused_bytes` is the memory for the KV caches of paused sequences.
+        """
         self.waiting: list[Sequence] = []
-        """In order of arrival."""
+        """In order of arrival. A paused sequence goes to the end."""
         self.running: dict[Sequence, Slot] = {}
         self.limits = BatchLimits(slots.count, batch_size)
         self._speculative_decoding = speculative_decoding
@@ -38,6 +49,8 @@ class Scheduler:
         self._prefill_chunk = prefill_chunk
         self._adapter = BASE_MODEL
         self._reservations = Reservations()
+        self._fair_share = FairShare(time_slice)
+        self._paused_bytes = paused_bytes
         self._adapter_batches_left = 0
 
     @property
@@ -49,26 +62,34 @@ class Scheduler:
         return min(self._prefill_chunk, self.limits.tokens)
 
     def add(self, sequence: Sequence) -> None:
+        self._reservations.remove(sequence.request)
         self.waiting.append(sequence)
 
     def schedule(self) -> Batch:
         """Drop cancelled sequences, fill the free slots, and return the next batch, if any."""
         self._drop_cancelled()
-        if self.waiting and self._slots.free:
+        if self.waiting:
             self._admit()
+        if self.waiting and not self._slots.free:
+            self._pause_for_waiting()
         self.limits.restore_if_due()
         return self._next_batch() if self.running else {}
 
     def release_finished(self) -> None:
         """Free the slots of finished sequences. Their KV cache stays in the slot for reuse."""
+        self._fair_share.charge(self.running)
         for sequence in [sequence for sequence in self.running if sequence.done]:
             self._slots.release(self.running.pop(sequence))
             self._reservations.add(sequence.request)
 
     def cancel_running(self, cache_owner: CacheOwner) -> None:
-        for sequence in self.running:
-            if sequence.request.cache_owner == cache_owner:
-                sequence.finish("cancelled")
+        """Cancel the conversation's running and paused sequences."""
+
+        def matches(sequence: Sequence) -> bool:
+            return sequence.has_started and sequence.request.cache_owner == cache_owner
+
+        for sequence in [*filter(matches, self.running), *self._take_waiting(matches)]:
+            sequence.finish("cancelled")
         self.release_finished()
 
     def refuse_new(self) -> None:
@@ -100,30 +121,50 @@ class Scheduler:
             sequence.finish("cancelled")
 
     def _admit(self) -> None:
-        """Give free slots to continuations first, then to new requests, each in arrival order."""
-        for sequence in sorted(self.waiting, key=lambda sequence: not sequence.is_continuation):
-            if not self._slots.free:
-                break
-            if not sequence.is_continuation and len(self._slots.free) <= self._reservations.count():
-                break
-            self._reservations.remove(sequence.request)
-            if sequence.waits_for_leader:
-                continue
+        while self._slots.free and (candidates := self._candidates()):
+            sequence = self._fair_share.first(candidates, self.running)
             if sequence.request.cancellation.poll():
                 sequence.finish("cancelled")
             else:
                 self._start(sequence)
             self.waiting.remove(sequence)
 
+    def _candidates(self) -> list[Sequence]:
+        """The waiting sequences that may take a slot now."""
+        candidates = [sequence for sequence in self.waiting if not sequence.waits_for_leader]
+        if 0 < len(self._slots.free) <= self._reservations.count():
+            candidates = [sequence for sequence in candidates if sequence.is_continuation]
+        paused = {sequence: sequence.kept.size for sequence in candidates if sequence.kept}
+        if sum(paused.values()) > self._paused_bytes:
+            # The memory is used up, so a lane must resume its replies before it starts more.
+            lanes = {sequence.request.cache_owner.lane for sequence in paused}
+            return [s for s in candidates if s.kept or s.request.cache_owner.lane not in lanes]
+        return candidates
+
+    def _pause_for_waiting(self) -> None:
+        """Give one running sequence's slot to a waiting one, if that is fair."""
+        candidates = self._candidates()
+        if not (victim := self._fair_share.to_pause(candidates, self.running)):
+            return
+        self._fair_share.record_turn(victim)
+        if kv_cache := self._slots.release_and_keep(self.running[victim]):
+            del self.running[victim]
+            victim.pause(kv_cache)
+            successor = self._fair_share.first(candidates, self.running)
+            self._start(successor)
+            self.waiting.remove(successor)
+            self.waiting.append(victim)
+
     def _start(self, sequence: Sequence) -> None:
+        is_resumed, kept = sequence.has_started, sequence.kept
         sequence.start()
-        # Scoring needs the logits of every prompt token, so it cannot reuse a cached prefix.
-        max_reused = 0 if sequence.is_scoring else len(sequence.tokens) - 1
         prompt = Prefix(sequence.tokens, sequence.adapter, checkpoints=sequence.request.checkpoints)
-        slot = self._slots.claim(prompt, max_reused, sequence.request.cache_owner)
-        sequence.cached_tokens = len(slot.tokens)
-        sequence.tier = slot.filled_from
+        slot = self._slots.claim(prompt, sequence.max_reused, sequence.request.cache_owner, kept)
+        if not is_resumed:
+            sequence.cached_tokens = len(slot.tokens)
+            sequence.tier = slot.filled_from
         self.running[sequence] = slot
+        self._fair_share.record_turn(sequence)
 
     def _next_batch(self) -> Batch:
         """One token for each decoding sequence, plus prefill chunks or else draft tokens."""

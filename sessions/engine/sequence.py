@@ -7,6 +7,7 @@ from sessions.backends.base import Logits
 from sessions.engine.base import EventStream, FinishReason, ModelInfo, Request
 from sessions.engine.constraints import matcher
 from sessions.engine.constraints.grammar import constraint_grammar
+from sessions.engine.kv_cache.prefix_index import CacheEntry
 from sessions.engine.output import Output
 from sessions.engine.sampling import logprobs
 from sessions.engine.sampling.filters import Candidates
@@ -39,6 +40,9 @@ class Sequence:
         self.tier = "slot"
         self.has_started = False
         self.done = False
+        self.kept: CacheEntry | None = None
+        """While it is paused: its KV cache, which so outlives an eviction from the RAM tier."""
+        self._paused_at = 0.0
         self._stream = stream
         self._leader = leader
         self._tokenizer = tokenizer
@@ -77,7 +81,7 @@ class Sequence:
     @property
     def is_continuation(self) -> bool:
         """Whether it belongs to a reply that has already started."""
-        if self._leader and self._leader.has_started:
+        if (self._leader or self).has_started:
             return True
         return self.request.is_continuation
 
@@ -86,12 +90,25 @@ class Sequence:
         """Whether it is a follower whose leader has not yet prefilled the prompt."""
         return self._leader is not None and not (self._leader.sampled or self._leader.done)
 
+    @property
+    def max_reused(self) -> int:
+        """How many of its tokens may come from a cached prefix. The others' logits are needed."""
+        return (len(self._output.logprobs) if self.is_scoring else len(self.tokens)) - 1
+
     def start(self) -> None:
-        """Called on admission, when the sequence gets a slot."""
+        """Called on admission, when the sequence gets a slot, also after a pause."""
+        if self.has_started:
+            self.kept = None
+            self._output.started_at += time.perf_counter() - self._paused_at
+            return
         self.has_started = True
         self._output.started_at = time.perf_counter()
         if self._leader and self._scores_prompt:
             self._output.logprobs = self._leader._output.logprobs[: self._prompt_length]
+
+    def pause(self, kv_cache: CacheEntry) -> None:
+        self.kept = kv_cache
+        self._paused_at = time.perf_counter()
 
     def draft(self, max_tokens: int) -> abc.Sequence[int]:
         """Tokens for speculative decoding: those that the constraint forces, or a prompt lookup."""

@@ -77,6 +77,10 @@ class UpstreamEngine:
     def generating(self) -> int:
         return len(self._completions)
 
+    @property
+    def waiting(self) -> int:
+        return 0
+
     def is_stuck(self, seconds: float) -> bool:
         """Covers only the monitor thread. Restarting this service would not fix a hung upstream."""
         return time.monotonic() - self._ticked_at > seconds

@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote, urlsplit
 from bottle import Bottle, HTTPError, HTTPResponse, request
 
 from sessions.config.settings import Settings
+from sessions.conversation.locks import RESERVED_REQUESTS
 from sessions.errors import Busy, InvalidRequest, MethodNotAllowed, NotFound, SessionsError
 from sessions.service import Service
 from sessions.web import page
@@ -35,7 +36,7 @@ SOCKET_TIMEOUT_SECONDS = 30
 
 def request_threads(settings: Settings) -> int:
     """Each generating or waiting request holds a thread, and quick requests need a few more."""
-    return settings.slots + settings.max_waiting + 32
+    return settings.slots + settings.max_waiting + RESERVED_REQUESTS + 32
 
 
 class Application(Bottle):  # type: ignore[misc]

@@ -49,17 +49,19 @@ class Metrics:
 
     def watch(self, service: Service) -> None:
         def waiting() -> int:
-            return max(service.runner.locks.request_count - service.engine.generating, 0)
+            return service.runner.locks.waiting + service.engine.waiting
 
         def gauge(name: str, meaning: str, read: Callable[[], int]) -> None:
             Gauge(f"sessions_{name}", meaning, registry=self._registry).set_function(read)
 
         gauge(
             "generating",
-            "Requests that hold a slot or run on the upstream.",
+            "Completions that hold a slot or run on the upstream.",
             lambda: service.engine.generating,
         )
-        gauge("waiting", "Requests that wait for a slot or for their conversation's lock.", waiting)
+        gauge(
+            "waiting", "Completions that wait for a slot or for their conversation's lock.", waiting
+        )
 
     def count_request(self, method: str, route: str, status: int) -> None:
         self._requests.labels(method, route, status).inc()

@@ -5,13 +5,14 @@ import threading
 
 import pytest
 
-from sessions.conversation.locks import ClientDisconnected, ConversationLocks
+from sessions.conversation.locks import RESERVED_REQUESTS, ClientDisconnected, ConversationLocks
 from sessions.conversation.store.idempotency import IdempotencyKey
-from sessions.engine.base import Waiting
+from sessions.engine.base import Lane, Waiting
 from sessions.engine.cancellation import Cancellation, CancelReason
 from sessions.errors import Busy, ConversationBusy, ConversationDeleted
 
 KEY = IdempotencyKey("key", "request")
+LANE = Lane("alice", in_conversation=True)
 
 
 def connected():
@@ -33,8 +34,8 @@ def holding(*requests):
 
 
 def test_a_lock_passes_on_in_order_of_arrival_and_skips_who_left(locks):
-    first, second, third = (locks.enqueue("a", connected) for _ in range(3))
-    assert holding(first, second, third, locks.enqueue("b", connected)) == [1, 0, 0, 1]
+    first, second, third = (locks.enqueue("a", LANE, connected) for _ in range(3))
+    assert holding(first, second, third, locks.enqueue("b", LANE, connected)) == [1, 0, 0, 1]
     assert next(third.wait()) == Waiting()
     second.release()
     assert holding(third) == [0]
@@ -44,31 +45,55 @@ def test_a_lock_passes_on_in_order_of_arrival_and_skips_who_left(locks):
 
 def test_the_limit_on_a_queue_counts_only_connected_clients(locks):
     for check in (connected, disconnected, connected, connected):
-        locks.enqueue("a", check)
+        locks.enqueue("a", LANE, check)
     with pytest.raises(ConversationBusy, match="2 requests already wait for this socket"):
-        locks.enqueue("a", connected, noun="socket")
-    assert holding(locks.enqueue("a", connected, limits_queue=False)) == [0]
+        locks.enqueue("a", LANE, connected, noun="socket")
+    assert holding(locks.enqueue("a", LANE, connected, limits_queue=False)) == [0]
 
 
 def test_at_the_overall_limit_only_an_edit_that_need_not_wait_gets_in(locks):
     for name in "abcde":
-        locks.enqueue(name, connected)
+        locks.enqueue(name, LANE, connected)
     with pytest.raises(Busy):
-        locks.enqueue_private(connected)
+        locks.enqueue_private(LANE, connected)
     with pytest.raises(Busy):
-        locks.enqueue("a", connected, generates=False)
-    assert holding(locks.enqueue("f", connected, generates=False)) == [1]
+        locks.enqueue("a", LANE, connected, generates=False)
+    assert holding(locks.enqueue("f", LANE, connected, generates=False)) == [1]
+
+
+def fill(locks, lane):
+    """Enqueue until the lane is refused."""
+    admitted = []
+    with pytest.raises(Busy):
+        while True:
+            admitted.append(locks.enqueue_private(lane, connected))
+    return admitted
+
+
+def test_a_full_queue_admits_other_keys_and_lanes_until_they_have_their_shares():
+    locks = ConversationLocks(max_waiting_per_lock=2, max_requests=240)
+    lanes = [Lane("hog", False), Lane("hog", True), Lane("other", False), Lane("third", True)]
+    queues = {lane: fill(locks, lane) for lane in lanes[:3]}
+    assert [len(queue) for queue in queues.values()] == [240, 16, 8]
+    queues[lanes[3]] = fill(locks, lanes[3])
+    assert len(queues[lanes[3]]) == 4
+    for _ in range(300):  # Each lane replaces its oldest request, as often as it is allowed to.
+        for lane, queue in queues.items():
+            queue.pop(0).release()
+            queue += fill(locks, lane)
+            assert queue and locks.request_count <= 240 + RESERVED_REQUESTS
+    assert [len(queue) for queue in queues.values()] == [40, 40, 80, 80]
 
 
 def test_a_keyed_request_outlives_its_client_but_its_retry_does_not(locks):
-    first, retry = (locks.enqueue("a", disconnected, KEY) for _ in range(2))
+    first, retry = (locks.enqueue("a", LANE, disconnected, KEY) for _ in range(2))
     first.raise_if_dropped()
     with pytest.raises(ClientDisconnected):
         list(retry.wait())
 
 
 def test_a_deletion_cancels_the_holder_and_keeps_the_queue_waiting(locks):
-    holder, waiting = (locks.enqueue("a", connected) for _ in range(2))
+    holder, waiting = (locks.enqueue("a", LANE, connected) for _ in range(2))
     with locks.preempt("a"):
         locks.cancel_holders("a", CancelReason.DELETED)
         with pytest.raises(ConversationDeleted), holder:
@@ -97,7 +122,7 @@ def test_many_threads_never_hold_one_lock_together():
 
     def work(seed):
         for name in random.Random(seed).choices("ab", k=100):
-            with locks.enqueue(name, connected) as request:
+            with locks.enqueue(name, LANE, connected) as request:
                 list(request.wait())
                 log[name].append(seed)
                 threading.Event().wait(0.0001)

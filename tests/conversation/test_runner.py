@@ -151,7 +151,7 @@ def test_closing_the_events_frees_the_lock_and_stores_nothing(bot):
 
 def test_a_waiting_request_does_not_come_between_the_steps_of_a_reply(make_bot, monkeypatch):
     monkeypatch.setattr("sessions.engine.reservations.RESERVED_SECONDS", 600)
-    bot = make_bot(ScriptedBackend(reciting(CALL), slots=1))
+    bot = make_bot(ScriptedBackend(reciting(CALL), slots=1), time_slice=0)
     bot.put(tools=TOOLS)
     query = Query(Message("user", "Go"))
     events = until_text(bot.conversations.chat(bot.conversation_id, query, STREAM, bool))

@@ -13,7 +13,8 @@ def start(tmp_path):
     engines = []
 
     def start(backend, **settings):
-        given = EngineSettings(**{"cache_dir": tmp_path, "chunk": 64, "draft": False} | settings)
+        defaults = {"cache_dir": tmp_path, "chunk": 64, "draft": False, "time_slice": 0}
+        given = EngineSettings(**defaults | settings)
         engines.append(LocalEngine(lambda: backend, given, tmp_path / "state"))
         backend.steps.clear()
         return engines[-1]

@@ -2,70 +2,13 @@
 
 import threading
 
-import numpy as np
 import pytest
 
-from sessions.config.settings import EngineSettings
 from sessions.engine import batch_limits, reservations
-from sessions.engine.base import EventStream, ModelInfo, Request
 from sessions.engine.cancellation import Cancellation, CancelReason
-from sessions.engine.kv_cache.slots import Slots
-from sessions.engine.kv_cache.tiers import CacheTiers
-from sessions.engine.scheduler import BATCHES_PER_ADAPTER, Scheduler
-from sessions.engine.sequence import Sequence
+from sessions.engine.scheduler import BATCHES_PER_ADAPTER
 from sessions.errors import Busy
-from sessions.sampling_params import SamplingParams
-from tests.support.scripted import ByteTokenizer, ScriptedBackend
-
-MODEL = ModelInfo(kind="none", tokenizer=ByteTokenizer(), context=4096, adapters=frozenset("ab"))
-
-
-class Harness:
-    """Plays the engine's part. Sequences have one-letter names, and always sample "x"."""
-
-    def __init__(self, slots=2, batch_size=512, chunk=64, speculative_decoding=False):
-        tiers = CacheTiers(EngineSettings(state_ram=0), None)
-        pool = Slots(ScriptedBackend(model=None, slots=slots), tiers)
-        self.scheduler = Scheduler(
-            pool, batch_size, chunk, speculative_decoding=speculative_decoding
-        )
-        self.names, self.streams = {}, {}
-
-    def add(self, name, length=1, continuation=False, cancellation=None, ended=None, **fields):
-        """The followers of "a" are named "a1", "a2" and so on."""
-        params = SamplingParams(**{"temperature": 0, "max_length": 1000} | fields)
-        request = Request(
-            [ord(name)] * length,
-            params,
-            cancellation=cancellation or Cancellation(),
-            is_continuation=continuation,
-            reply_ended=ended,
-        )
-        self.streams[name] = stream = EventStream(params.n)
-        leader = None
-        for index in range(params.n):
-            sequence = Sequence(request, MODEL, stream, leader, index)
-            leader = leader or sequence
-            self.names[sequence] = f"{name}{index or ''}"
-            self.scheduler.add(sequence)
-
-    def step(self):
-        """The next batch, as the number of tokens for each name."""
-        batch = self.scheduler.schedule()
-        for sequence, chunk in batch.items():
-            slot = self.scheduler.running[sequence]
-            slot.tokens += chunk.tokens
-            if chunk.outputs:
-                logits = np.zeros((1, len(MODEL.tokenizer)), np.float32)
-                logits[0, ord("x")] = 100
-                sequence.advance(logits, draft=())
-                del slot.tokens[len(sequence.tokens) - 1 :]
-        self.scheduler.release_finished()
-        return {self.names[sequence]: len(chunk.tokens) for sequence, chunk in batch.items()}
-
-    def order(self):
-        """The names in each batch, until no work is left."""
-        return [" ".join(batch) for batch in iter(self.step, {})]
+from tests.support.scheduling import Harness
 
 
 def test_requests_are_admitted_in_order_of_arrival_as_slots_become_free():

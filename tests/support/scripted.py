@@ -80,6 +80,7 @@ class ScriptedBackend:
         self.slots, self.context, self.batch_size = slots, context, batch_size
         self.adapters = frozenset(adapters)
         self.steps = []
+        self.loads = 0
         self.wrong_checkpoints = 0
         """A real back end could not notice these, and would compute wrong logits."""
         self.threads = set()
@@ -133,6 +134,7 @@ class ScriptedBackend:
         return memoryview(np.array([-1, *self._cells[slot]], np.int32).repeat(250).tobytes())
 
     def load(self, slot, state):
+        self.loads += 1
         self._cells[slot] = []
         marker, *cells = np.frombuffer(state, np.int32)[::250].tolist()
         if marker != -1:

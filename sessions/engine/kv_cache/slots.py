@@ -44,13 +44,23 @@ class Slots:
         self.free = list(self._all)
         """The slots with no running sequence: empty ones first, then least recently used first."""
 
-    def claim(self, prompt: Prefix, max_reused: int, cache_owner: CacheOwner) -> Slot:
-        """Take a free slot, and fill it with the prompt's cached prefix, up to `max_reused`."""
+    def claim(
+        self, prompt: Prefix, max_reused: int, cache_owner: CacheOwner, kept: CacheEntry | None
+    ) -> Slot:
+        """Take a free slot, and fill it with the prompt's cached prefix, up to `max_reused`.
+
+        `kept` is the result of `release_and_keep`, for a sequence that resumes.
+        """
         conversation = cache_owner.user
         key = self._key(prompt.tokens[:max_reused], prompt.adapter, cache_owner)
         self._tiers.mark_used(key, conversation, by_request=True)
         reusable = self._reusable(key)
         slot = self._slot_to_extend(reusable, conversation, may_truncate=True) or self.free[0]
+        if kept and reusable[slot] < kept.key.length:
+            if self._is_worth_offloading(slot, reusable[slot]):
+                self._offload(slot)
+            self._load(slot, kept)
+            reusable = self._reusable(key)
         self._fill_and_plan(slot, key, reusable, prompt, is_whole_prompt=True)
         slot.conversations = {conversation}
         slot.prefetched = False
@@ -64,6 +74,14 @@ class Slots:
             self.free.insert(0, slot)
         slot.last_used = time.time()
         self.schedule_save(slot)
+
+    def release_and_keep(self, slot: Slot) -> CacheEntry | None:
+        """Free a paused sequence's slot, and return its KV cache. If that fails, change nothing."""
+        slot.last_used = time.time()
+        entry = self._offload(slot) if slot.tokens else CacheEntry(slot.key, 0)
+        if entry:
+            self.release(slot)
+        return entry
 
     def slot_for_prefetch(self, prefix: Prefix, cache_owner: CacheOwner) -> Slot | None:
         """Choose and fill a slot in which to prefill `prefix`. A request may still claim it.

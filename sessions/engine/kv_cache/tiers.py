@@ -83,9 +83,7 @@ class CacheTiers:
         return self._tokens_beyond(key, self._nearest_on_disk(key))
 
     def read(self, entry: CacheEntry) -> Snapshot | None:
-        if self._disk and not self.in_ram(entry):
-            return self._disk.read(entry)
-        return entry.data
+        return entry.data or (self._disk.read(entry) if self._disk else None)
 
     def mark_used(self, prompt: CacheKey, conversation: str, *, by_request: bool) -> None:
         """Record that a conversation uses `prompt`, in both tiers, even if a slot serves it.

@@ -26,7 +26,8 @@ def metrics(server):
 
 
 def test_a_reader_that_stalls_holds_neither_the_engine_nor_health(tmp_path):
-    with Server(tmp_path, "--slots", 1, command=SCRIPTED) as server, socket.socket() as stalled:
+    flags = ["--slots", 1, "--time-slice", 0]
+    with Server(tmp_path, *flags, command=SCRIPTED) as server, socket.socket() as stalled:
         body = {"query": "a", "stream": True, "max_length": 16000, "logit_bias": {"1": 500}}
         data = json.dumps(body | {"repetition_penalty": 1}).encode()
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)

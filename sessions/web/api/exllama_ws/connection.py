@@ -142,7 +142,8 @@ class Connection:
         prompt = self._trimmer.prompt(infer.custom_bos, infer.text, infer.max_new_tokens)
         plan = ReplyPlan([prompt], params, CacheOwner(self.owner))
         # Enqueue on this thread, so that the connection's infers keep their order.
-        lock = self._runner.locks.enqueue(self, self._is_disconnected, noun="connection")
+        lane = plan.cache_owner.lane
+        lock = self._runner.locks.enqueue(self, lane, self._is_disconnected, noun="connection")
         self._running.add(lock, self)
         exchange.echoed["util_text"] = prompt.text
         exchange.stream_full = infer.stream_full

@@ -120,19 +120,20 @@ def test_twenty_clients_write_and_read_while_one_streams(scripted, uuid):
 
 def test_full_queues_refuse_at_once_and_health_still_answers(tmp_path):
     limits = ["--slots", 1, "--max-waiting", 3, "--max-waiting-per-conversation", 2]
-    with Server(tmp_path, *limits, command=SCRIPTED) as server:
+    with Server(tmp_path, *limits, "--time-slice", 0, command=SCRIPTED) as server:
         server.put(uuid="a")
         body = {"uuid": "a", "query": "Hi"}
         with forever(server, "a"):
             waiting = [queued(server, "/chat", body) for _ in range(2)]
             one_full = server.http.post("/chat", json=body)
-            waiting.append(queued(server, "/complete", body))
+            # The second exceeds the limit, but completions have a right to half of the places.
+            waiting += [queued(server, "/complete", body) for _ in range(2)]
             all_full = server.http.post("/complete", json=body)
             assert server.get("/health") and server.put(uuid="b")
         for response, status in ((one_full, 429), (all_full, 503)):
             assert (response.status_code, response.json()["error"]) == (status, "busy")
             assert response.headers["retry-after"] == "1"
-        assert [response_on(connection).status for connection in waiting] == [200] * 3
+        assert [response_on(connection).status for connection in waiting] == [200] * 4
 
 
 def test_sigterm_mid_stream_finishes_the_turn_and_frees_the_port(tmp_path):

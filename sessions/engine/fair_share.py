@@ -1,0 +1,106 @@
+"""Sharing the slots fairly: which sequence gets a free slot, and which one gives its slot up.
+
+Each sequence belongs to four nested groups: its API key, its lane within that key, the short or the
+long replies of that lane, and its own reply. At each level, the group that holds fewer slots goes
+first. So no key, batch job, long reply or request with a large `n` can shut the others out.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable
+from weakref import WeakKeyDictionary
+
+from sessions.engine.cancellation import Cancellation
+from sessions.engine.sequence import Sequence
+
+Group = tuple[Hashable, ...]
+
+LONG_TURN_SLICES = 5
+"""Long replies take turns of this many time slices, as each pause copies a KV cache."""
+
+
+class FairShare:
+    """Orders the sequences that compete for slots. It changes nothing itself."""
+
+    def __init__(self, time_slice: float) -> None:
+        """A reply is long once it has held slots for `time_slice` seconds. 0 means never."""
+        self._time_slice = time_slice or math.inf
+        # All steps and completions of a reply share one `Cancellation`, which so identifies it.
+        self._slot_seconds: WeakKeyDictionary[Cancellation, float] = WeakKeyDictionary()
+        self._held_since: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
+        self._last_turn: dict[Group, float] = {}
+        self._charged_at = time.monotonic()
+
+    def charge(self, running: Iterable[Sequence]) -> None:
+        """Add the time since the last call to the replies of the running sequences."""
+        now = time.monotonic()
+        for sequence in running:
+            reply = sequence.request.cancellation
+            self._slot_seconds[reply] = self._slot_seconds.get(reply, 0) + now - self._charged_at
+        self._charged_at = now
+
+    def record_turn(self, sequence: Sequence) -> None:
+        """Note that the sequence gets or gives up a slot now. Its groups then lose the next tie."""
+        self._held_since[sequence] = now = time.monotonic()
+        for group in self._groups(sequence)[:-1]:
+            self._last_turn[group] = now
+
+    def first(self, waiting: Iterable[Sequence], running: Collection[Sequence]) -> Sequence:
+        """The sequence that should get the next slot. Equal ones keep their order in `waiting`."""
+        held = self._slots_held(running)
+
+        def rank(sequence: Sequence) -> tuple[object, ...]:
+            groups = self._groups(sequence)
+            shares = [(held[group], self._last_turn.get(group, -math.inf)) for group in groups]
+            # Nothing comes between the steps of a reply until its first time slice is over.
+            goes_first = sequence.is_continuation and not self._is_long(sequence)
+            return not goes_first, shares
+
+        return min(waiting, key=rank)
+
+    def to_pause(
+        self, waiting: Iterable[Sequence], running: Collection[Sequence]
+    ) -> Sequence | None:
+        """The running sequence that owes its slot to a waiting one, if any."""
+        now = time.monotonic()
+        slices = {each: (now - self._held_since[each]) / self._time_slice for each in running}
+        if max(slices.values(), default=0) < 1:
+            return None
+        held = self._slots_held(running)
+        rivals = {self._groups(sequence): self._is_long(sequence) for sequence in waiting}
+
+        def owes_slot(sequence: Sequence) -> bool:
+            ours = self._groups(sequence)
+            for theirs, is_long in rivals.items():
+                lead = _lead(held, ours, theirs)
+                # A pause only reverses a lead of one, so that is rarely done for a long reply.
+                needed = LONG_TURN_SLICES if lead == 1 and is_long else 1
+                if lead > 0 and slices[sequence] >= needed:
+                    return True
+            return False
+
+        def share(sequence: Sequence) -> tuple[list[int], float]:
+            return [held[group] for group in self._groups(sequence)], slices[sequence]
+
+        return max(filter(owes_slot, running), key=share, default=None)
+
+    def _is_long(self, sequence: Sequence) -> bool:
+        return self._slot_seconds.get(sequence.request.cancellation, 0) >= self._time_slice
+
+    def _groups(self, sequence: Sequence) -> tuple[Group, ...]:
+        """From the widest to the narrowest."""
+        lane = sequence.request.cache_owner.lane
+        is_long = self._is_long(sequence)
+        return (lane.owner,), lane, (*lane, is_long), (sequence.request.cancellation,)
+
+    def _slots_held(self, running: Iterable[Sequence]) -> Counter[Group]:
+        return Counter(group for sequence in running for group in self._groups(sequence))
+
+
+def _lead(held: Counter[Group], ours: Iterable[Group], theirs: Iterable[Group]) -> int:
+    """How many more slots our group holds than theirs, at the widest level where they differ."""
+    for our_group, their_group in zip(ours, theirs, strict=True):
+        if our_group != their_group:
+            return held[our_group] - held[their_group]
+    return 0
