@@ -17,6 +17,8 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="leave out the slow tests")
     parser.addoption("--short", action="store_true", help="the short form of the soak test")
+    parser.addoption("--kills", type=int, help="how often the soak test kills the server")
+    parser.addoption("--seed", type=int, default=0, help="seeds the soak test's random choices")
     parser.addoption("--gpu", action="store_true", help="run the back ends on a real GPU")
     parser.addoption("--no-skips", action="store_true", help="fail on skips, except GPU tests")
 

@@ -1,120 +1,107 @@
-"""Bots against the real server on a tiny model: nothing lost, nothing doubled, nothing leaked."""
+"""Mixed operations against the real server: nothing lost, doubled, leaked or left behind.
 
-import json
-import os
+tests/support/soak/ has the parts. A seed fixes the random choices, but not the threads' timing.
+"""
+
 import random
-import signal
-import sqlite3
-import threading
+import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
-import httpx
-import psutil
 import pytest
 
-from tests.support.server import Server, free_port
-from tests.support.tiny import build_model
+from tests.support.soak.files import check_database, check_erasure
+from tests.support.soak.server import RestartedServer
+from tests.support.soak.workload import Crowd
 
-BOTS = 32
-LONGEST_SECONDS = 900
+KILLS_BETWEEN_CHECKS = 50  # Eviction would hide a KV cache file that outlived its text long ago.
+MEAN_LIFE_SECONDS = 0.5
+KILLS_DURING_START = 0.05
+LONGEST_WAIT_SECONDS = 5
 
 
 @pytest.fixture
-def start(tmp_path):
-    model, port = build_model(tmp_path / "model"), free_port()
-    flags = ["-m", model, "-c", 512, "--port", port, "--state-ram", 4, "--state-disk", 8]
-    return lambda: Server(tmp_path / "data", *flags)
+def server(request, tmp_path):
+    model = request.param
+    if model == "llama_cpp":
+        from tests.support.tiny import build_model  # It imports torch, which takes seconds.
+
+        model = build_model(tmp_path / "model", max_position_embeddings=1024)
+    with RestartedServer(tmp_path, model) as server:
+        yield server
 
 
-class Bot:
-    """Sends each request until it is acknowledged, and often hangs up on the way."""
-
-    def __init__(self, server, number):
-        self.uuid, self.turns, self.retries = f"bot {number}", [], 0
-        self._server, self._chance = server, random.Random(number)
-        self._deadline = time.monotonic() + LONGEST_SECONDS
-
-    def run(self, goes_on):
-        with httpx.Client(base_url=self._server.http.base_url, timeout=60, trust_env=False) as http:
-            self._insist(http, "PUT", "/prompt", "set-up", {"uuid": self.uuid})
-            while goes_on(self):
-                query = f"Turn {len(self.turns)} of {self.uuid}"
-                body = {
-                    "uuid": self.uuid,
-                    "query": query,
-                    "max_length": self._chance.randint(1, 30),
-                }
-                body["stream"] = self._chance.random() < 0.5
-                reply = self._insist(http, "POST", "/chat", query, body)
-                self.turns += [(reply["query_id"], query), (reply["reply_id"], reply["text"])]
-        return self
-
-    def _insist(self, http, method, path, key, body):
-        headers = {"Idempotency-Key": f"{self.uuid} {key}"}
-        while time.monotonic() < self._deadline:
-            with suppress(OSError, httpx.TransportError):
-                if self._chance.random() < 0.15:
-                    with self._server.send(path, body, method, headers):
-                        time.sleep(self._chance.random() / 20)
-                response = http.request(method, path, json=body, headers=headers)
-                assert response.status_code in (200, 503), response.text
-                reply = json.loads(response.text.strip().split("\n")[-1].removeprefix("data: "))
-                if "error" not in reply:
-                    return reply
-            self.retries += 1
-            time.sleep(0.1 + self._chance.random() / 4)
-        raise TimeoutError(f"{self.uuid} was never answered")
+@pytest.fixture
+def crowd(server, pytestconfig):
+    return Crowd(server, pytestconfig.getoption("--seed"))
 
 
-def assert_stored_exactly(folder, bots):
-    db = sqlite3.connect(folder / "sessions.db")
-    assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
-    assert db.execute("PRAGMA foreign_key_check").fetchall() == []
-    for bot in bots:
-        rows = db.execute(
-            "SELECT m.id, content FROM messages m JOIN conversations c ON c.id = conversation_id"
-            " WHERE uuid = ? AND role != 'system' ORDER BY position",
-            (bot.uuid,),
-        )
-        assert rows.fetchall() == bot.turns != []
-    print(f"\n{sum(len(b.turns) for b in bots) // 2} turns, {sum(b.retries for b in bots)} retries")
+def kill_once(server, crowd, chance):
+    server.start()
+    if chance.random() < KILLS_DURING_START:
+        time.sleep(chance.random() / 10)
+        server.kill("all")
+        return
+    server.wait_until_ready()
+    crowd.watch(chance.expovariate(1 / MEAN_LIFE_SECONDS))
+    server.kill(chance.choice(["arbiter", "worker", "all"]))
 
 
-def test_every_acknowledged_turn_is_there_once_after_many_kills(start, request):
-    chance, done, server = random.Random(0), threading.Event(), start()
-    with ThreadPoolExecutor(BOTS) as pool:
-        bots = [
-            pool.submit(Bot(server, n).run, lambda bot: not (done.is_set() and bot.turns))
-            for n in range(BOTS)
-        ]
-        try:
-            for _ in range(8 if request.config.getoption("--short") else 50):
-                time.sleep(chance.random() * 1.5)
-                os.kill(chance.choice([server.process.pid, server.worker_pid]), signal.SIGKILL)
-                server.process.wait()
-                server = start()
-        finally:
-            done.set()
-        with server:
-            finished = [bot.result() for bot in bots]
-    assert_stored_exactly(server.folder, finished)
+def stop_and_check(server, crowd):
+    """Returns the number of removed words, none of which is in a file."""
+    crowd.stop()
+    server.stop()
+    removed = check_erasure(server, crowd.everyone)  # First, as opening the database changes it.
+    check_database(server, crowd.everyone)
+    return removed
 
 
-def test_memory_threads_and_file_handles_stay_flat(start, request):
-    each = 8 if request.config.getoption("--short") else 32
-    with start() as server, ThreadPoolExecutor(BOTS) as pool:
-        worker, usage, bots = psutil.Process(server.worker_pid), [], []
-        for part in range(6):  # The first fills the caches and the pool of threads.
-            new = [Bot(server, part * BOTS + n) for n in range(BOTS)]
-            bots += pool.map(lambda bot: bot.run(lambda _: len(bot.turns) < 2 * each), new)
-            time.sleep(2)
-            usage.append(
-                (worker.memory_info().rss // 10**6, worker.num_threads(), worker.num_fds())
-            )
+def report(crowd, removed):
+    print(", ".join(f"{count:,} {name}" for name, count in crowd.counts.most_common()))
+    print(f"{removed:,} removed words, none of them in a file")
+    waits = crowd.bystander.client.waits
+    median, worst = statistics.median(waits), max(waits)
+    print(f"The bystander's {len(waits):,} waits: median {median:.3f} s, worst {worst:.3f} s")
+    assert worst < LONGEST_WAIT_SECONDS
+
+
+@pytest.mark.parametrize("server", ["scripted", "llama_cpp"], indirect=True)
+def test_exactly_what_was_acknowledged_survives_kills(server, crowd, pytestconfig):
+    kills = pytestconfig.getoption("--kills") or (8 if pytestconfig.getoption("--short") else 50)
+    chance = random.Random(pytestconfig.getoption("--seed"))
+    began, cpu_before = time.monotonic(), time.process_time()
+    print()
+    for done in range(0, kills, KILLS_BETWEEN_CHECKS):
+        goal = min(done + KILLS_BETWEEN_CHECKS, kills)
+        crowd.start()
+        for _ in range(done, goal):
+            kill_once(server, crowd, chance)
+        server.start()
+        server.wait_until_ready()
+        removed = stop_and_check(server, crowd)
+        print(f"Checked after {goal:,} kills and {time.monotonic() - began:.0f} s", flush=True)
+    hits = len(set().union(*(bot.client.interrupted_lives for bot in crowd.bots)))
+    print(f"{hits:,} of {kills:,} kills interrupted a change")
+    servers, bots = server.cpu_seconds / kills, (time.process_time() - cpu_before) / kills
+    print(f"CPU time for each kill: {servers:.2f} s in the server, {bots:.2f} s in the test")
+    report(crowd, removed)
+    assert hits >= kills // 2
+
+
+@pytest.mark.parametrize("server", ["llama_cpp"], indirect=True)
+def test_memory_threads_and_file_handles_stay_flat(server, crowd, pytestconfig):
+    each = 200 if pytestconfig.getoption("--short") else 1000
+    server.start()
+    server.wait_until_ready()
+    worker, usage = server.worker, []
+    for part in range(1, 7):  # The first fills the caches and the pool of threads.
+        crowd.start()
+        while crowd.counts["operations"] < part * each:
+            crowd.watch(0.1)
+        crowd.stop()
+        time.sleep(1)
+        usage.append((worker.memory_info().rss // 10**6, worker.num_threads(), worker.num_fds()))
     print(f"\nMB, threads and file handles after each sixth: {usage}")
     # The pools of threads and of database connections may still grow to their bounds.
     for before, after, slack in zip(usage[0], usage[-1], (25, 24, 20), strict=True):
         assert after <= before + slack
-    assert_stored_exactly(server.folder, bots)
+    report(crowd, stop_and_check(server, crowd))

@@ -1,0 +1,121 @@
+"""A server that is killed and started again, many times, on the same folders."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from tests.support.kernels import share_kernels
+from tests.support.server import ROOT, environment, eventually
+
+API_KEYS = {name: f"{name}-0123456789" for name in ("ann", "bob", "bystander")}
+
+
+@dataclass(eq=False)
+class Life:
+    """The time from a server's being ready to its end."""
+
+    port: int
+    is_over: bool = False
+
+
+class RestartedServer:
+    def __init__(self, folder, model):
+        self.data, self.cache = folder / "data", share_kernels(folder / "cache")
+        self.cpu_seconds = 0.0
+        """What the ended servers and their child processes have used."""
+        self._log = folder / "log"
+        self._arbiter = self._life = None
+        self._is_closed = False
+        self._changed = threading.Condition()
+        flags = ["-m", model, "-c", 1024, "--port", 0, "--chunk", 64]
+        flags += ["--data-dir", self.data, "--cache-dir", self.cache]
+        flags += ["--state-ram", 4, "--state-disk", 64]  # Small, so that both tiers evict.
+        flags += [f"--api-key={name}={key}" for name, key in API_KEYS.items()]
+        with self._log.open("a") as log:
+            self._launcher = subprocess.Popen(
+                [sys.executable, "-m", "tests.support.soak.launcher", *map(str, flags)],
+                env=environment(),
+                cwd=ROOT,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                bufsize=0,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+        if self._arbiter:
+            with suppress(ProcessLookupError):
+                os.killpg(self._arbiter.pid, signal.SIGKILL)
+        self._launcher.communicate()
+
+    @property
+    def worker(self):
+        [worker] = self._arbiter.children()
+        return worker
+
+    def life(self):
+        """Wait until a server is ready."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._life or self._is_closed)
+            assert not self._is_closed, "the soak test has ended"
+            return self._life
+
+    def start(self):
+        os.truncate(self._log, 0)
+        self._launcher.stdin.write(b"\n")
+        self._arbiter = psutil.Process(self._next_number())
+
+    def wait_until_ready(self):
+        def address():
+            assert self._arbiter.is_running(), self._log.read_text()
+            return re.search(r"Ready: .* at http://\S+:(\d+)\n", self._log.read_text())
+
+        port = int(eventually(address, 300)[1])
+        with self._changed:
+            self._life = Life(port)
+            self._changed.notify_all()
+
+    def kill(self, victim):
+        """Send SIGKILL to the "arbiter", the "worker" or "all" of the server's processes."""
+        self._count_cpu()
+        pid = self.worker.pid if victim == "worker" else self._arbiter.pid
+        self._end(-pid if victim == "all" else pid, signal.SIGKILL)
+
+    def stop(self):
+        self._count_cpu()
+        assert self._end(self._arbiter.pid, signal.SIGTERM) == 0, self._log.read_text()
+
+    def _end(self, pid, number):
+        with self._changed:
+            if self._life:
+                self._life.is_over = True
+            self._life = None
+        os.kill(pid, number)
+        status = self._next_number()
+        self._arbiter = None
+        log = self._log.read_text()
+        assert "Traceback" not in log, log[log.index("Traceback") :][:4000]
+        return status
+
+    def _count_cpu(self):
+        for process in (self._arbiter, *self._arbiter.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                self.cpu_seconds += sum(process.cpu_times()[:4])
+
+    def _next_number(self):
+        line = self._launcher.stdout.readline()
+        assert line, self._log.read_text()
+        return int(line)
