@@ -20,6 +20,9 @@ from sessions.shipped import shipped
 # The system unit's ProtectHome and PrivateTmp hide these from the service.
 _HIDDEN_FOLDERS = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 _SECRET_SETTINGS = ("api_key", "upstream_key")
+# The system unit copies the key file, which only root may be able to read, for the service.
+_SHIPPED_KEY_FILE = "/etc/sessions/api-key"
+_KEY_FILE_COPY = Path("/run/sessions-api-key")
 
 
 def install(
@@ -73,21 +76,25 @@ def _next_commands(settings: Settings, *, user: bool) -> Iterator[str]:
 
 def _unit(settings: Settings, given: set[str], config: Path | None, *, user: bool) -> str:
     """The shipped unit, with this installation's command, credentials and bind mounts."""
-    arguments = _arguments(_flag_values(settings, given, config))
-    command = [sys.executable, "-P", "-m", "sessions", "serve", *arguments]
-    lines = ["ExecStart=" + " ".join(_quote(word).replace("$", "$$") for word in command)]
-    for name in _SECRET_SETTINGS:
-        if file := getattr(settings, f"{name}_file"):
-            source = str(file.absolute()).replace("%", "%%")
-            lines.append(f"LoadCredential={name.replace('_', '-')}:{source}")
+    values = _flag_values(settings, given, config)
+    if settings.api_key_file:
+        values["api_key_file"] = settings.api_key_file if user else _KEY_FILE_COPY
+    command = [sys.executable, "-P", "-m", "sessions", "serve", *_arguments(values)]
+    lines = ["ExecStart=" + " ".join(map(_command_word, command))]
+    if settings.upstream_key_file:
+        source = str(settings.upstream_key_file.absolute()).replace("%", "%%")
+        lines.append(f"LoadCredential=upstream-key:{source}")
     template = "sessions-user.service" if user else "sessions.service"
     text = (shipped("systemd") / template).read_text()
     if not user and (mounts := _bind_mounts(settings, config)):
         lines += mounts
         # ProtectHome=yes makes the folders inaccessible, and nothing can be mounted below those.
         text = text.replace("ProtectHome=yes", "ProtectHome=tmpfs")
-    # Drop the shipped unit's opening comment and its example credential.
-    text = re.sub(r"^(#.*install.*|LoadCredential=.*)\n", "", text, flags=re.M)
+    text = text.partition("\n")[2]  # Drop the shipped unit's opening comment.
+    if settings.api_key_file:
+        text = text.replace(_SHIPPED_KEY_FILE, _command_word(str(settings.api_key_file.absolute())))
+    else:
+        text = re.sub(r"^(# Root copies|Exec\w+=\+).*\n", "", text, flags=re.M)
     return re.sub(r"^ExecStart=.*", lambda _: "\n".join(lines), text, flags=re.M)
 
 
@@ -95,7 +102,7 @@ def _flag_values(settings: Settings, given: set[str], config: Path | None) -> di
     """The settings that the unit passes as flags."""
     values: dict[str, object] = {name: getattr(settings, name) for name in sorted(given)}
     for name in _SECRET_SETTINGS:
-        values.pop(f"{name}_file", None)  # A key file is passed as a systemd credential.
+        values.pop(f"{name}_file", None)  # `_unit` decides how a key file is passed.
     # Pin the device, so that a start before the GPU is ready is retried and does not use the CPU.
     in_file = names_in_file(config) if config else set()
     if not settings.upstream and ("device" in given or "device" not in in_file):
@@ -157,6 +164,10 @@ def _arguments(values: Mapping[str, object]) -> Iterator[str]:
         for item in value if isinstance(value, tuple) else [value]:
             item = item.absolute() if isinstance(item, Path) else item
             yield f"--{flag}={json.dumps(item) if isinstance(item, dict) else item}"
+
+
+def _command_word(text: str) -> str:
+    return _quote(text).replace("$", "$$")
 
 
 def _quote(text: str) -> str:

@@ -13,6 +13,10 @@ DEFAULT_OWNER = "default"
 _NAMED_KEY = re.compile(r"([\w.-]+)=([^=].*)")
 
 
+class KeyFromFile(str):
+    """Marks an entry of `Settings.api_key` that rereading the key file replaces."""
+
+
 class ApiKeys:
     """The accepted API keys and their owners. It is false when no key is configured."""
 

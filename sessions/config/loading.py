@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter, ValidationError
 
-from sessions.config.api_keys import ApiKeys
+from sessions.config.api_keys import ApiKeys, KeyFromFile
 from sessions.config.settings import EngineSettings, Settings, flag_of
 from sessions.errors import InvalidRequest, StartError
 from sessions.sampling_params import ChatFields
@@ -61,7 +61,8 @@ def load_settings(
 
     settings = _validate(given)
     _check_sampling_defaults(settings)
-    settings = _with_keys_from_files(settings, environ)
+    key_file = _credential("api-key", environ) or settings.api_key_file
+    settings = with_keys_from_file(replace(settings, api_key_file=key_file))
     settings = _with_upstream(settings, environ)
     # Someone who mixes up the two variables would otherwise run an open service without knowing.
     if f"{_PREFIX}KEY" in environ and not settings.api_key:
@@ -149,13 +150,15 @@ def _read_text(path: Path) -> str:
         raise StartError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _with_keys_from_files(settings: Settings, environ: Mapping[str, str]) -> Settings:
-    file = _credential("api-key", environ) or settings.api_key_file
+def with_keys_from_file(settings: Settings) -> Settings:
+    """Add the keys that the key file holds now, in place of any that it held before."""
+    file = settings.api_key_file
     lines = [line.strip() for line in _read_text(file).splitlines()] if file else []
     keys = [re.sub(r"\s+=\s+", "=", line) for line in lines if line and not line.startswith("#")]
     if file and not keys:
         raise StartError(f"{file} holds no API key. Put one on each line.")
-    settings = replace(settings, api_key=(*settings.api_key, *keys))
+    given = [key for key in settings.api_key if not isinstance(key, KeyFromFile)]
+    settings = replace(settings, api_key=(*given, *map(KeyFromFile, keys)))
     ApiKeys(settings.api_key)  # Raises if a key is malformed.
     return settings
 

@@ -6,11 +6,11 @@ limit on requests in progress.
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Self
 
+from sessions.conversation.fair_limit import FairLimit
 from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.engine.base import HEARTBEAT_SECONDS, Lane, Waiting
 from sessions.engine.cancellation import Cancellation, CancelReason, DisconnectCheck
@@ -75,11 +75,13 @@ class ConversationLocks:
     def __init__(self, *, max_waiting_per_lock: int, max_requests: int) -> None:
         """`max_requests` counts the holders of all locks as well as those who wait."""
         self._max_waiting_per_lock = max_waiting_per_lock
-        self._max_requests = max_requests
+        self._limit = FairLimit(max_requests, RESERVED_REQUESTS)
         self._mutex = threading.Lock()
         self._queues: dict[Hashable, list[LockRequest]] = {}
-        self._lane_counts: Counter[Lane] = Counter()
-        self.request_count = 0
+
+    @property
+    def request_count(self) -> int:
+        return self._limit.total
 
     @property
     def waiting(self) -> int:
@@ -113,7 +115,7 @@ class ConversationLocks:
                     "Wait for their replies."
                 )
             # An edit that need not wait is quick, so it is let in even at the limit.
-            if (generates or queue) and not self._has_room(lane):
+            if (generates or queue) and not self._limit.has_room(lane):
                 raise Busy("Too many requests are waiting. Try again shortly.")
             is_retry = any(each.idempotency_key == idempotency_key for each in queue)
             outlives_client = idempotency_key is not None and not is_retry
@@ -145,18 +147,6 @@ class ConversationLocks:
             if request.acquired.is_set():
                 request.cancellation.cancel(reason)
 
-    def _has_room(self, lane: Lane) -> bool:
-        """At the limit, a lane below its share still gets in, so the others shrink to theirs."""
-        if self.request_count < self._max_requests:
-            return True
-        lanes = {lane, *+self._lane_counts}
-        lanes_per_key = Counter(each.owner for each in lanes)
-        share = self._max_requests // len(lanes_per_key) // lanes_per_key[lane.owner]
-        count = self._lane_counts[lane]
-        # Busy lanes can fill only half of the reserve. The rest is for those with few requests.
-        reserve = RESERVED_REQUESTS - min(count, RESERVED_REQUESTS // 2)
-        return count < share and self.request_count < self._max_requests + reserve
-
     def _insert(
         self,
         name: Hashable,
@@ -171,18 +161,14 @@ class ConversationLocks:
         queue = self._queues.setdefault(name, [])
         queue.insert(position, request)
         queue[0].acquired.set()
-        self.request_count += 1
-        if lane:
-            self._lane_counts[lane] += 1
+        self._limit.add(lane)
         return request
 
     def _remove(self, name: Hashable, request: LockRequest) -> None:
         with self._mutex:
             queue = self._queues[name]
             queue.remove(request)
-            self.request_count -= 1
-            if request.lane:
-                self._lane_counts[request.lane] -= 1
+            self._limit.remove(request.lane)
             if queue:
                 queue[0].acquired.set()
             else:

@@ -27,7 +27,7 @@ class Lane(NamedTuple):
     """
 
     owner: str
-    in_conversation: bool
+    in_conversation: bool = False
 
 
 class CacheOwner(NamedTuple):

@@ -1,7 +1,6 @@
 """The WSGI application: routing, access checks, CORS and the request log."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,7 +9,6 @@ from urllib.parse import quote, unquote, urlsplit
 from bottle import Bottle, HTTPError, HTTPResponse, request
 
 from sessions.config.settings import Settings
-from sessions.conversation.locks import RESERVED_REQUESTS
 from sessions.errors import Busy, InvalidRequest, MethodNotAllowed, NotFound, SessionsError
 from sessions.service import Service
 from sessions.web import page
@@ -27,16 +25,11 @@ from sessions.web.http.json_body import has_body
 from sessions.web.http.routing import Route
 from sessions.web.http.streaming import error_reply
 from sessions.web.metrics import Metrics
+from sessions.web.server.capacity import capacity_for
+from sessions.web.server.client_socket import ClientSocket
+from sessions.web.server.connections import ClientLimit
 
 log = logging.getLogger(__name__)
-
-SOCKET_TIMEOUT_SECONDS = 30
-"""How long a client that has stopped sending or reading may hold a thread."""
-
-
-def request_threads(settings: Settings) -> int:
-    """Each generating or waiting request holds a thread, and quick requests need a few more."""
-    return settings.slots + settings.max_waiting + RESERVED_REQUESTS + 32
 
 
 class Application(Bottle):  # type: ignore[misc]
@@ -47,7 +40,10 @@ class Application(Bottle):  # type: ignore[misc]
         self.settings = settings
         self.access = AccessControl(settings)
         self._metrics = Metrics()
-        self._threads = threading.Semaphore(request_threads(settings))
+        self.capacity = capacity_for(settings)
+        self._requests = ClientLimit(
+            self.capacity.requests, "open requests", reserve=self.capacity.reserved_requests
+        )
         self._services: list[Service] = []  # Bottle refuses to set an attribute twice.
         self.router.add_filter("text", lambda _: (r"[^/]+", _decoded, quote))
         self.router.add_filter("rest", lambda _: (r".+", _decoded, quote))
@@ -74,7 +70,7 @@ class Application(Bottle):  # type: ignore[misc]
         """Release and log a request, once its last byte has been sent."""
         context: RequestContext = environ[ENVIRON_KEY]
         if context.counted:
-            self._threads.release()
+            self._requests.release(environ["gunicorn.socket"])
         route = environ.get("bottle.route")
         method, path = (route.method, route.name) if route else self._unrouted(environ)
         self.record(method, path, status, context)
@@ -95,8 +91,7 @@ class Application(Bottle):  # type: ignore[misc]
         if target := environ.get("RAW_URI"):
             path = target.partition("?")[0] if target.startswith("/") else urlsplit(target).path
             environ["PATH_INFO"] = quote(path.encode("latin-1"), safe="/%").rstrip("/") or "/"
-        if connection := environ.get("gunicorn.socket"):
-            connection.settimeout(SOCKET_TIMEOUT_SECONDS)
+        connection = environ.get("gunicorn.socket")
 
         def start(status: str, headers: list[tuple[str, str]], failure: object = None) -> Any:
             if connection and has_body(environ) and not environ[ENVIRON_KEY].counted:
@@ -146,16 +141,17 @@ class Application(Bottle):  # type: ignore[misc]
             self.access.check(
                 environ.get("HTTP_HOST"), environ.get("HTTP_ORIGIN"), on_loopback=on_loopback
             )
-            if not environ.get("wsgi.multithread"):
+            if not isinstance(connection, ClientSocket):
                 raise SessionsError("Start gunicorn with -c python:sessions.web.gunicorn_config.")
             if request.method == "OPTIONS":
                 raise _preflight(environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", ""))
             if request.path in page.FILES:  # The page holds no data, and asks for the key itself.
                 return
             if request.path != "/health":
-                current_request().owner = self.access.owner(environ.get("HTTP_AUTHORIZATION", ""))
-                current_request().counted = self._threads.acquire(blocking=False)
-                if not current_request().counted:
+                context = current_request()
+                context.owner = self.access.owner(environ.get("HTTP_AUTHORIZATION", ""))
+                context.counted = self._requests.admit(connection, context.owner)
+                if not context.counted:
                     raise Busy("Too many requests are open. Try again shortly.")
             if self.service is None:
                 raise Busy("The model is still loading. Try again shortly.")

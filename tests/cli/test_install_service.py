@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from sessions.cli import main
 from sessions.config.loading import load_settings
 from tests.support.kernels import share_kernels
-from tests.support.server import ROOT, Server
+from tests.support.server import ROOT, Server, environment, eventually
 from tests.support.tiny import build_adapter, build_model
 
 
@@ -26,6 +26,16 @@ def analyze(*arguments):
     run = subprocess.run(["systemd-analyze", *map(str, arguments)], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     return run.stdout + run.stderr
+
+
+def commands(unit_text, setting):
+    lines = re.findall(rf"^{setting}=\+?(.*)", unit_text, re.M)
+    return [shlex.split(line.replace("%%", "%")) for line in lines]
+
+
+def run_commands(unit_text, setting, **variables):
+    for command in commands(unit_text, setting):
+        subprocess.run(command, env=environment(**variables), check=True)
 
 
 def assert_hardened(unit):
@@ -74,21 +84,31 @@ def test_an_installed_unit_verifies_and_its_command_serves(tmp_path, monkeypatch
     unit = tmp_path / "sessions.service"
     text = unit.read_text()
     assert analyze("verify", unit) == ""
-    assert f"LoadCredential=api-key:{tmp_path}/keys" in text and "secret" not in text
+    assert "secret" not in text
     if not user:
         assert_hardened(unit)
         assert f"BindPaths={tmp_path}/data" in text
-    command = shlex.split(re.search(r"^ExecStart=(.*)", text, re.M)[1].replace("%%", "%"))
+    # Run the unit's commands as systemd would, but as this user and with a folder for /run.
+    text = text.replace("/run/sessions-", f"{tmp_path}/copy-").replace(" -o sessions", "")
+    [command] = commands(text, "ExecStart")
     assert re.search("--device=(cpu|cuda)", " ".join(command))
     share_kernels(tmp_path / "run/cache")
+    run_commands(text, "ExecStartPre")
     with Server(tmp_path / "run", command=command, cwd="/") as server:
+        server.http.headers["Authorization"] = "Bearer secret-and-long"
         assert server.complete("a", lora="a", ignore_eos=True)["tokens"] == 2
+        (tmp_path / "keys").write_text("another-secret\n")
+        run_commands(text, "ExecReload", MAINPID=server.process.pid)
+        eventually(lambda: server.http.get("/sessions").status_code == 401)
+    run_commands(text, "ExecStopPost")
+    assert not (tmp_path / "copy-api-key").exists()
 
 
 def test_it_never_overwrites_silently_or_writes_a_key(tmp_path):
     assert [install(tmp_path, "--device", "cpu").exit_code for _ in range(2)] == [0, 0]
     assert "--force" in install(tmp_path, "--device", "cuda").output
-    assert "--device=cpu" in (tmp_path / "sessions.service").read_text()
+    text = (tmp_path / "sessions.service").read_text()
+    assert "--device=cpu" in text and "key" not in text
     assert install(tmp_path, "--device", "cuda", "--force").exit_code == 0
     assert "--api-key-file" in install(tmp_path, "--api-key", "secret-and-long", "--force").output
 

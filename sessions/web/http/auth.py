@@ -17,7 +17,8 @@ class AccessControl:
 
     def __init__(self, settings: Settings) -> None:
         self._origins = {_normalize_origin(origin) for origin in settings.allow_origin}
-        self._keys = ApiKeys(settings.api_key)
+        self.keys = ApiKeys(settings.api_key)
+        """Replaced when the key file is reread."""
         machine = socket.gethostname().lower()
         self._hosts = {"localhost", machine, machine.split(".")[0]}
         self._hosts |= {_host_name(host) for host in settings.allow_host} - {""}
@@ -25,7 +26,7 @@ class AccessControl:
     def check(self, host: str | None, origin: str | None, *, on_loopback: bool) -> None:
         """Raise Forbidden if the request comes from a web page that is not allowed to call."""
         # With DNS rebinding, another site's request looks same-origin. Only its Host reveals it.
-        must_check_host = on_loopback and not self._keys
+        must_check_host = on_loopback and not self.keys
         if must_check_host and host is not None and not self._is_local(_host_name(host)):
             raise Forbidden("This service does not answer to that Host. Add it with --allow-host.")
         if origin is None or self.allows_origin(origin):
@@ -36,10 +37,10 @@ class AccessControl:
 
     def owner(self, authorization: str) -> str:
         """The name of the API key in an Authorization header. Raises Unauthorized."""
-        if not self._keys:
+        if not self.keys:
             return DEFAULT_OWNER
         scheme, _, key = authorization.strip().partition(" ")
-        if scheme.lower() == "bearer" and (owner := self._keys.owner_of(key.strip())):
+        if scheme.lower() == "bearer" and (owner := self.keys.owner_of(key.strip())):
             return owner
         problem = "is not a valid API key" if authorization else "is missing"
         raise Unauthorized(f"The Authorization header {problem}. Send `Bearer KEY` in it.")

@@ -1,9 +1,6 @@
 """Reading a request's JSON body. Bottle's own reader refuses chunked bodies and `curl -d`."""
 
 import json
-import time
-from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 from bottle import request
@@ -13,24 +10,9 @@ from sessions.config.settings import Settings
 from sessions.errors import InvalidRequest, TooLarge
 from sessions.validation import whole_characters
 
-_CHUNK_BYTES = 1024  # The size of gunicorn's own reads.
-_BODY_TIMEOUT_SECONDS = 60
-
 
 def has_body(environ: dict[str, Any]) -> bool:
     return environ.get("CONTENT_LENGTH", "0") != "0" or "HTTP_TRANSFER_ENCODING" in environ
-
-
-def body_chunks(environ: dict[str, Any], seconds: float) -> Iterator[bytes]:
-    """Yield the body in chunks, and raise TimeoutError once `seconds` have passed.
-
-    The deadline is checked after each chunk. Small chunks limit how far a slow client overruns it.
-    """
-    deadline = time.monotonic() + seconds
-    while chunk := environ["wsgi.input"].read(_CHUNK_BYTES):
-        yield chunk
-        if time.monotonic() > deadline:
-            raise TimeoutError
 
 
 def read_json(limits: Settings) -> dict[str, Any]:
@@ -41,9 +23,8 @@ def read_json(limits: Settings) -> dict[str, Any]:
     incomplete = InvalidRequest("The body did not arrive whole. Send the request again.")
     if content_length > limit:
         raise too_large
-    max_chunks = limit // _CHUNK_BYTES + 1  # Enough to see that a chunked body is over the limit.
     try:
-        raw = b"".join(islice(body_chunks(request.environ, _BODY_TIMEOUT_SECONDS), max_chunks))
+        raw = request.environ["wsgi.input"].read(limit + 1)  # The socket has the deadline.
     except (OSError, ParseException):
         raise incomplete from None
     if len(raw) > limit:

@@ -1,64 +1,123 @@
-"""Gunicorn hooks for a client's socket: unread request bodies and malformed requests."""
+"""Accepting connections up to a limit, at which the slowest client gives way to a new one."""
 
 import logging
+import select
 import socket
-from contextlib import suppress
-from typing import Any
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
 
-from gunicorn import util
-from gunicorn.http.errors import ParseException
-
-from sessions.errors import InvalidRequest, SessionsError, TooLarge
-from sessions.web.http.context import ENVIRON_KEY
-from sessions.web.http.json_body import body_chunks, has_body
-from sessions.web.http.streaming import encode
+from sessions.conversation.fair_limit import FairLimit
+from sessions.engine.base import Lane
+from sessions.web.server.client_socket import ClientSocket
 
 log = logging.getLogger(__name__)
 
-_DISCARD_SECONDS = 2
+TOLERATED_LAG_SECONDS = 0.25
+"""A client that lags by less is not dropped to make room."""
+
+_ADMISSION_SECONDS = 2 * TOLERATED_LAG_SECONDS
+_RETRY_SECONDS = 0.02
+_WARNING_INTERVAL_SECONDS = 60
 
 
-def post_request(worker: Any, request: Any, environ: dict[str, Any], response: Any) -> None:
-    """After a response: drain an unread body or close the connection, then log the request."""
-    context = environ.get(ENVIRON_KEY)
-    if not context:
-        return
-    # Gunicorn would wait for the rest of an unread body, on a thread that /health may need.
-    # So only a request that counts against the thread limit may drain its body.
-    body_consumed = not has_body(environ) or (context.counted and _discard_body(environ))
-    if response.should_close() or not body_consumed:
-        request.force_close()  # Otherwise a late body would be parsed as the next request.
-        _stop_reading(environ["gunicorn.socket"])
-    worker.wsgi.finish(environ, getattr(response, "status_code", None) or 500)
+class ClientLimit:
+    """A fixed number of places. When all are taken, a slow client loses its place to a new one."""
 
+    def __init__(self, places: int, noun: str, *, reserve: int = 0) -> None:
+        self._description = f"{places} {noun}"
+        self._limit = FairLimit(places, reserve)
+        self._lanes: dict[ClientSocket, Lane] = {}
+        self._released = threading.Condition()
+        self._queues: dict[Lane, threading.Lock] = {}
+        self._next_warning = 0.0
 
-def _discard_body(environ: dict[str, Any]) -> bool:
-    """Read and drop the rest of the body. Returns whether its end was reached.
+    @property
+    def clients(self) -> list[ClientSocket]:
+        with self._released:
+            return list(self._lanes)
 
-    Some clients read an error response only after they have sent their whole request.
-    """
-    with suppress(OSError, ParseException):
-        environ["gunicorn.socket"].settimeout(_DISCARD_SECONDS)
-        for _ in body_chunks(environ, _DISCARD_SECONDS):
-            pass
+    def admit(self, client: ClientSocket, owner: str = "") -> bool:
+        """Give the client a place. Returns False if none is free and no client can be dropped."""
+        lane = Lane(owner)
+        deadline = time.monotonic() + _ADMISSION_SECONDS
+        # Only the first newcomer of each API key looks for a client to drop.
+        with self._queues.setdefault(lane, threading.Lock()), self._released:
+            while not self._limit.has_room(lane):
+                if not self.drop_slowest(owner) and time.monotonic() >= deadline:
+                    return False
+                self._released.wait(_RETRY_SECONDS)
+            self._limit.add(lane)
+            self._lanes[client] = lane
         return True
-    return False
+
+    def release(self, client: ClientSocket) -> None:
+        with self._released:
+            self._limit.remove(self._lanes.pop(client))
+            self._released.notify_all()
+
+    def drop_slowest(self, owner: str = "") -> bool:
+        """Drop a slow client, but none of an API key that holds fewer places than `owner`."""
+        with self._released:
+            held = self._limit.held
+            own_places = held[Lane(owner)]
+            candidates = [each for each, lane in self._lanes.items() if held[lane] >= own_places]
+        candidates.sort(key=lambda client: client.lag, reverse=True)
+        dropped = any(client.drop(TOLERATED_LAG_SECONDS) for client in candidates)
+        if dropped and time.monotonic() > self._next_warning:
+            self._next_warning = time.monotonic() + _WARNING_INTERVAL_SECONDS
+            log.warning("Dropping slow and idle clients, to stay within %s.", self._description)
+        return dropped
 
 
-def _stop_reading(connection: socket.socket) -> None:
-    """Keep gunicorn's accept loop from blocking for up to two seconds until this client closes."""
-    with suppress(OSError):
-        connection.shutdown(socket.SHUT_RD)
+class Acceptor:
+    """Accepts connections in the background, and serves each on a thread of its own."""
 
+    def __init__(
+        self, listener: socket.socket, limit: ClientLimit, serve: Callable[[ClientSocket], None]
+    ) -> None:
+        self._listener = listener
+        self._limit = limit
+        self._serve = serve
+        self._is_stopped = False
+        listener.setblocking(False)
+        threading.Thread(target=self._run, name="accept", daemon=True).start()
 
-def write_error(connection: socket.socket, status: int, reason: str, detail: str) -> None:
-    """Send a JSON error, in place of gunicorn's HTML page, for a request that gunicorn rejects."""
-    error_class = {414: TooLarge, 431: TooLarge, 500: SessionsError}.get(status, InvalidRequest)
-    body = encode(error_class(f"{detail or reason}.").as_json())
-    head = (
-        f"HTTP/1.1 {status} {reason}\r\nConnection: close\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
-    )
-    log.info("- - %d %s", status, error_class.code)
-    util.write_nonblock(connection, head.encode() + body)
-    _stop_reading(connection)
+    def stop(self) -> None:
+        """Accept no more connections. Those that are open go on."""
+        self._is_stopped = True
+
+    def _run(self) -> None:
+        poller = select.poll()
+        poller.register(self._listener, select.POLLIN)
+        with closing(self._listener):
+            while not self._is_stopped:
+                if poller.poll(1000) and not self._is_stopped:
+                    try:
+                        self._accept()
+                    except (BlockingIOError, ConnectionError):  # The client has already left.
+                        pass
+                    except (OSError, RuntimeError):  # The system is out of files or threads.
+                        self._limit.drop_slowest()
+                        time.sleep(_RETRY_SECONDS)
+
+    def _accept(self) -> None:
+        client = ClientSocket(*self._listener.accept())
+        while not self._limit.admit(client):  # Later connections wait in the kernel's backlog.
+            pass
+        try:
+            threading.Thread(target=self._serve_and_close, args=(client,), daemon=True).start()
+        except RuntimeError:
+            self._close(client)
+            raise
+
+    def _serve_and_close(self, client: ClientSocket) -> None:
+        try:
+            self._serve(client)
+        finally:
+            self._close(client)
+
+    def _close(self, client: ClientSocket) -> None:
+        client.close()
+        self._limit.release(client)

@@ -27,17 +27,15 @@ from sessions.errors import (
 )
 from sessions.service import Service, build_service
 from sessions.web.api.exllama_ws.server import WebsocketServer
-from sessions.web.app import Application, request_threads
+from sessions.web.app import Application
 from sessions.web.http.auth import is_loopback
-from sessions.web.server import connections
+from sessions.web.server.capacity import raise_file_limit
+from sessions.web.server.reload import block_sighup, forward_sighup, reload_on_sighup
 from sessions.web.server.systemd import JournalFormatter, Notifier, logs_to_journal
+from sessions.web.server.worker import DRAIN_SECONDS, Worker, post_request
 
 log = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 10
-"""How long running turns get to finish after SIGTERM."""
-
-_SPARE_THREADS = 32  # For /health and for refusals, while all other threads are busy.
 _ENGINE_FAILED = 3  # gunicorn starts no other worker on this status, and systemd restarts.
 _PR_SET_PDEATHSIG = 1
 
@@ -70,24 +68,24 @@ def gunicorn_settings(settings: Settings, build: Build = build_service) -> dict[
     return {
         "bind": f"[{ip}]:{settings.port}" if ":" in ip else f"{ip}:{settings.port}",
         "workers": 1,
-        "worker_class": "gthread",
-        "threads": (threads := request_threads(settings) + _SPARE_THREADS),
-        "worker_connections": threads + 700,
         "keepalive": 75,  # Longer than clients keep an idle connection, so that they close first.
         "timeout": 0,  # A long model load or forward pass must not get the worker killed.
         "graceful_timeout": DRAIN_SECONDS + 10,
         "limit_request_line": 8190,
         "control_socket_disable": True,
         "loglevel": "warning",
-        "on_starting": lambda server: _on_starting(server, notifier),
+        "on_starting": lambda server: _on_starting(server, settings, notifier),
         "pre_fork": _pre_fork,
+        "post_fork": lambda server, worker: block_sighup(),
         "post_worker_init": lambda worker: _start_worker(worker, build, notifier),
-        "post_request": connections.post_request,
+        "post_request": post_request,
         "worker_exit": _worker_exit,
     }
 
 
-def _on_starting(server: Any, notifier: Notifier) -> None:
+def _on_starting(server: Any, settings: Settings, notifier: Notifier) -> None:
+    server.worker_class = Worker  # Whichever class gunicorn's command line names.
+    forward_sighup(server)
     notifier.mute_gunicorn()
     handler = logging.StreamHandler()
     handler.setFormatter(JournalFormatter() if logs_to_journal() else logging.Formatter())
@@ -109,6 +107,7 @@ def _on_starting(server: Any, notifier: Notifier) -> None:
     for address in server.cfg.address:
         if isinstance(address, tuple):
             _bind(*address, flag="--port").close()  # Fail in one line. Gunicorn would retry.
+    raise_file_limit(settings)
 
 
 def _bind(host: str, port: int, *, flag: str) -> socket.socket:
@@ -116,7 +115,7 @@ def _bind(host: str, port: int, *, flag: str) -> socket.socket:
         bound = socket.socket(socket.AF_INET6 if util.is_ipv6(host) else socket.AF_INET)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind((host, port))
-        bound.listen()
+        bound.listen(socket.SOMAXCONN)
     except OSError as error:
         advice = f"Choose another --ip or {flag}."
         if error.errno == errno.EADDRINUSE:
@@ -137,16 +136,16 @@ def _open_websocket(app: Application) -> WebsocketServer | None:
 
 def _pre_fork(server: Any, worker: Any) -> None:
     if worker.age > 1:
-        log.error("Error: The process that held the model has ended or was asked to reload.")
+        log.error("Error: The process that held the model has ended.")
         raise HaltServer("the model's process is not replaced in place", 1)
 
 
 def _start_worker(worker: Any, build: Build, notifier: Notifier) -> None:
     app: Application = worker.wsgi
-    util.write_error = connections.write_error
     if sys.platform == "linux":  # After kill -9 of the arbiter, nothing may keep the port.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     worker.websocket = _open_websocket(app)
+    reload_on_sighup(app, worker.websocket)
 
     def stop(number: int, frame: object) -> None:
         if app.service is None:

@@ -15,8 +15,8 @@ from sessions.conversation.params import ParamResolver
 from sessions.engine.base import ModelInfo
 from sessions.sampling_params import SamplingParams
 from sessions.web.api.exllama_ws.messages import InferMessage
-from sessions.web.api.exllama_ws.server import MAX_CONNECTIONS
 from sessions.web.api.profiles import EXLLAMA_WEBSOCKET
+from sessions.web.server.capacity import MAX_WEBSOCKETS
 from tests.support import MODEL
 from tests.support.scripted import ByteTokenizer
 from tests.support.server import SCRIPTED, Server, eventually, free_port
@@ -283,7 +283,7 @@ def test_connections_are_bounded(server):
             return stack.enter_context(dial(server))
 
     with ExitStack() as stack:
-        for _ in range(MAX_CONNECTIONS):
+        for _ in range(MAX_WEBSOCKETS):
             last = eventually(lambda: opens(stack))
         assert refusal(lambda: dial(server)) == (503, "busy")
         assert server.complete("Hi")["text"] == "ok"

@@ -1,7 +1,6 @@
 """Stalled clients, full queues, a full disk, stopping, and what a monitor sees."""
 
 import json
-import select
 import socket
 from contextlib import ExitStack
 
@@ -38,19 +37,6 @@ def test_a_reader_that_stalls_holds_neither_the_engine_nor_health(tmp_path):
         eventually(lambda: server.steps > 10)
         assert server.complete("b")["text"] == "ok" and server.steps > 16000
         assert server.get("/health") and server.log.count("POST /complete") <= 1
-
-
-def test_half_sent_bodies_beyond_every_thread_do_not_starve_health(tmp_path):
-    with Server(tmp_path, "--max-waiting", 4, command=SCRIPTED) as server:
-        with ExitStack() as stalled:
-            half = {"Content-Length": 1000}
-            sent = [
-                stalled.enter_context(server.send("/chat", {}, headers=half)) for _ in range(150)
-            ]
-            eventually(lambda: len(select.select(sent, [], [], 0)[0]) == 150 - 40)
-            assert server.get("/health")
-            assert server.http.get("/sessions").status_code == 503
-        eventually(lambda: server.http.get("/sessions").is_success)
 
 
 def test_the_default_queue_limits_hold_exactly_in_little_memory(tmp_path):

@@ -1,11 +1,14 @@
 """The websocket server for ExLlamaV2's protocol: handshake checks, limits and shutdown."""
 
+import math
+import select
 import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import cast
 from weakref import WeakSet
 
 from websockets.http11 import Request, Response
@@ -13,16 +16,14 @@ from websockets.sync.server import ServerConnection, serve
 
 from sessions.errors import Busy, SessionsError, Unauthorized
 from sessions.web.api.exllama_ws.connection import Connection, RunningInfers
-from sessions.web.app import SOCKET_TIMEOUT_SECONDS, Application
+from sessions.web.app import Application
 from sessions.web.http.auth import is_loopback
 from sessions.web.http.context import RequestContext
 from sessions.web.http.errors import status_of
 from sessions.web.http.streaming import encode
+from sessions.web.server.client_socket import HEADER_SECONDS, ClientSocket
+from sessions.web.server.connections import Acceptor, ClientLimit
 
-MAX_CONNECTIONS = 128
-"""Each connection takes three threads and four file descriptors."""
-
-_MAX_PENDING_REJECTIONS = 32  # Beyond this many, connections are closed without a response.
 _CLOSE_SECONDS = 2
 
 
@@ -35,21 +36,24 @@ class WebsocketServer:
         self._record = partial(app.record, "WS")
         self._running = RunningInfers()
         self._connections: WeakSet[Connection] = WeakSet()
+        self._accepted: dict[ClientSocket, ServerConnection] = {}
         self._lock = threading.Lock()
         self.address = listener.getsockname()
         self._server = serve(
             self._serve,
             sock=listener,
-            create_connection=self._connect,  # type: ignore[arg-type]
             process_request=self._check_handshake,
             compression=None,
             server_header=None,
             max_size=app.settings.max_body_bytes,
             max_queue=1,
+            open_timeout=HEADER_SECONDS,
             ping_timeout=60,
             close_timeout=_CLOSE_SECONDS,
         )
-        _in_background(self._server.serve_forever)  # Its handler threads are daemons too.
+        # Not the library's `serve_forever`, which has no limit and ends when `accept` fails.
+        limit = ClientLimit(app.capacity.websocket_connections, "websocket connections")
+        self._acceptor = Acceptor(listener, limit, self._connect)
 
     @property
     def url(self) -> str:
@@ -58,33 +62,49 @@ class WebsocketServer:
 
     def close(self) -> None:
         """Call once no reply is in progress. It does not wait for stalled clients."""
-        _in_background(partial(self._server.shutdown, close_connections=False))
+        self._acceptor.stop()
         with self._lock:
             threads = [_in_background(handler.close) for handler in self._connections]
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in threads:
             thread.join(deadline - time.monotonic())
 
-    def _connect(self, sock: socket.socket, *args: Any, **options: Any) -> ServerConnection:
-        if len(self._server.handler_threads) > MAX_CONNECTIONS + _MAX_PENDING_REJECTIONS:
-            raise ConnectionRefusedError
-        # This limits only sending, because the library polls before it reads.
-        sock.settimeout(SOCKET_TIMEOUT_SECONDS)
-        return ServerConnection(sock, *args, **options)
+    def close_unauthorized(self) -> None:
+        """Close each websocket whose API key has been removed, or given to another name."""
+        with self._lock:
+            connections = list(self._accepted.values())
+        for connection in connections:
+            with suppress(Unauthorized):
+                owner = self._app.access.owner(_header(connection, "Authorization"))
+                if owner == connection.username:
+                    continue
+            _in_background(partial(connection.close, 1008, "The API key is no longer valid."))
+
+    def _connect(self, client: ClientSocket) -> None:
+        # The library reads only once data has arrived, and times the handshake itself.
+        client.expect(math.inf)
+        client.waiting_for = select.POLLIN
+        try:
+            self._server.handler(cast(socket.socket, client), client.address)
+        finally:
+            with self._lock:
+                self._accepted.pop(client, None)
 
     def _check_handshake(self, connection: ServerConnection, request: Request) -> Response | None:
-        host, origin, authorization = (
-            ",".join(request.headers.get_all(name)) for name in ("Host", "Origin", "Authorization")
-        )
+        client = cast(ClientSocket, connection.socket)
+        host, origin = _header(connection, "Host"), _header(connection, "Origin")
         context = RequestContext()
         access = self._app.access
         service = self._app.service
         try:
             on_loopback = is_loopback(connection.local_address[0])
             access.check(host or None, origin or None, on_loopback=on_loopback)
-            connection.username = context.owner = access.owner(authorization)
-            if len(self._server.handler_threads) > MAX_CONNECTIONS:
-                raise Busy(f"{MAX_CONNECTIONS} websockets are open already. Try again shortly.")
+            with self._lock:  # So that `close_unauthorized` cannot miss this connection.
+                context.owner = access.owner(_header(connection, "Authorization"))
+                connection.username = context.owner
+                if len(self._accepted) >= (limit := self._app.capacity.websockets):
+                    raise Busy(f"{limit} websockets are open already. Try again shortly.")
+                self._accepted[client] = connection
             if service is None:
                 raise Busy("The model is still loading. Try again shortly.")
             if not service.engine.accepting:
@@ -93,6 +113,7 @@ class WebsocketServer:
             context.error = error.code
             self._record("handshake", status_of(error), context)
             return _rejection(connection, error)
+        client.waiting_for = 0  # An open websocket may be idle for as long as it likes.
         return None
 
     def _serve(self, connection: ServerConnection) -> None:
@@ -102,6 +123,11 @@ class WebsocketServer:
         with self._lock:
             self._connections.add(handler)
         handler.serve()
+
+
+def _header(connection: ServerConnection, name: str) -> str:
+    assert connection.request
+    return ",".join(connection.request.headers.get_all(name))
 
 
 def _rejection(connection: ServerConnection, error: SessionsError) -> Response:
