@@ -4,7 +4,6 @@ A parameter can be set by the server's settings, by a conversation and by a requ
 layers remembers which parameters it set, and `SamplingParams.overridden_by` merges them.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -14,13 +13,13 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    TypeAdapter,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from sessions.errors import InvalidRequest
+from sessions.param_types import BOUNDED, LogitBias, Regex, Schema, Texts, token_ids
 from sessions.template_params import TemplateVariables, Think
 from sessions.validation import (
     Fields,
@@ -28,9 +27,9 @@ from sessions.validation import (
     Number,
     aliases,
     as_list,
+    check_count,
     fold_case,
     limits,
-    whole_characters,
 )
 
 SAMPLERS = (
@@ -46,58 +45,29 @@ LLAMA_SAMPLERS = (
 NO_CONSTRAINT: Mapping[str, Any] = {"json_schema": "", "regex": "", "grammar": "", "choices": ()}
 """The parameters that hold a constraint, each with the value that turns it off."""
 MAX_LOGPROBS = 128
+MAX_SAMPLER_NAMES = 256
 
 _SAMPLER_ALIASES = {
     **{"temp": "temperature", "nucleus": "top_p", "tfs": "tfs_z"},
     **dict.fromkeys(("typical", "typical_p", "typ"), "typ_p"),
 }
 
-
-def _listed(value: object) -> object:
-    """Accept a single string as a list, and drop empty strings."""
-    return [text for text in as_list(value) if text not in ("", None)]
-
-
-def _schema(value: Any) -> Any:
-    schema = value
-    try:
-        if isinstance(value, str) and value:
-            schema = whole_characters(json.loads(value.removeprefix("\ufeff")), value)
-    except (ValueError, RecursionError):
-        schema = None
-    if schema != "" and not isinstance(schema, dict):
-        raise ValueError("should be a JSON Schema object")
-    return schema
-
-
-def _bounded(value: Any, info: ValidationInfo) -> Any:
-    try:
-        size = len(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
-    except ValueError:
-        raise ValueError("should hold finite numbers only") from None
-    if size > (limit := limits(info).max_constraint_bytes):
-        raise ValueError(f"has {size} bytes, and the limit is {limit}")
-    return value
-
-
-_BOUNDED = AfterValidator(_bounded)
-
-Schema = Annotated[
-    dict[str, Any] | Literal[""],
-    BeforeValidator(_schema, json_schema_input_type=dict[str, Any] | str),
-    _BOUNDED,
-]
-Regex = Annotated[str, _BOUNDED]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 Count = Annotated[Integer, Field(ge=-1, lt=2**63)]
 Penalty = Annotated[Number, Field(ge=-100, le=100)]
 RepetitionPenalty = Annotated[Number, Field(ge=0.01, le=100)]
 Amount = Annotated[Number, Field(ge=0, le=1e6)]
 TopCount = Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)]
-Texts = Annotated[Sequence[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
 
-_TOKEN_ID: TypeAdapter[int] = TypeAdapter(Annotated[Integer, Field(ge=0)])
-_BIAS: TypeAdapter[float] = TypeAdapter(Annotated[Number, Field(ge=-1e20, le=1e20)])
+
+def _check_lengths(values: Sequence[Any], info: ValidationInfo) -> Sequence[Any]:
+    limit = limits(info).max_stop_length
+    if any(isinstance(value, str) and len(value) > limit for value in values):
+        raise ValueError(f"takes strings of at most {limit} characters")
+    return values
+
+
+_Breakers = Annotated[Texts, Field(max_length=64), AfterValidator(_check_lengths)]
 
 
 def _without_defaults(schema: dict[str, Any]) -> None:
@@ -127,7 +97,7 @@ class SamplingFields(Fields):
     frequency_penalty: Penalty = 0.0
     seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] = -1
     stop: Sequence[str | int] = aliases((), "stop", "stop_conditions")
-    logit_bias: Mapping[int, Literal[False] | float] = Field(default_factory=dict)
+    logit_bias: LogitBias = Field(default_factory=dict)
     ignore_eos: bool = False
     lora: str = ""
     stream: bool = False
@@ -142,7 +112,7 @@ class SamplingFields(Fields):
     dry_base: Annotated[Number, Field(ge=1, le=100)] = 1.75
     dry_allowed_length: Annotated[Integer, Field(ge=0, le=1000)] = 2
     dry_penalty_last_n: Count = -1
-    dry_sequence_breakers: Annotated[Texts, Field(max_length=64)] = ("\n", ":", '"', "*")
+    dry_sequence_breakers: _Breakers = ("\n", ":", '"', "*")
     xtc_probability: Fraction = 0.0
     xtc_threshold: Fraction = 0.1
     mirostat: Annotated[Integer, Field(ge=0, le=2)] = 0
@@ -152,9 +122,9 @@ class SamplingFields(Fields):
 
     json_schema: Schema = ""
     regex: Regex = ""
-    grammar: Annotated[str, _BOUNDED] = ""
-    choices: Annotated[Texts, _BOUNDED] = ()
-    stop_regex: Annotated[Texts, _BOUNDED] = ()
+    grammar: Annotated[str, BOUNDED] = ""
+    choices: Annotated[Texts, BOUNDED] = ()
+    stop_regex: Annotated[Texts, BOUNDED] = ()
     token_healing: bool = False
     logprobs: TopCount | None = None
 
@@ -188,8 +158,10 @@ class SamplingFields(Fields):
     @classmethod
     def _sampler_names(cls, value: Any) -> list[str]:
         is_list = isinstance(value, list | tuple)
-        names = value if is_list else str(value).replace(",", ";").split(";")
-        order = dict.fromkeys(filter(None, map(sampler_name, names)))
+        names = value if is_list else split_sampler_names(str(value))
+        order = dict.fromkeys(
+            filter(None, map(sampler_name, check_count(names, MAX_SAMPLER_NAMES)))
+        )
         if any(name not in SAMPLERS for name in order):
             raise ValueError(f"should be a list of these: {', '.join(SAMPLERS)}")
         return list(order)
@@ -197,31 +169,13 @@ class SamplingFields(Fields):
     @field_validator("stop", mode="plain", json_schema_input_type=str | list[str | int])
     @classmethod
     def _stop_list(cls, value: Any, info: ValidationInfo) -> list[str | int]:
-        stops, settings = as_list(value), limits(info)
-        if len(stops) > settings.max_stops:
-            raise ValueError(f"has {len(stops)} entries, and the limit is {settings.max_stops}")
-        if any(isinstance(stop, str) and len(stop) > settings.max_stop_length for stop in stops):
-            raise ValueError(f"takes strings of at most {settings.max_stop_length} characters")
+        stops = check_count(as_list(value), limits(info).max_stops)
+        _check_lengths(stops, info)
         try:
             present = (stop for stop in stops if stop not in ("", None))
-            return [s if isinstance(s, str) else _TOKEN_ID.validate_python(s) for s in present]
+            return [stop if isinstance(stop, str) else token_ids([stop])[0] for stop in present]
         except ValueError:
             raise ValueError("should be a string, or a list of strings and token ids") from None
-
-    @field_validator(
-        "logit_bias",
-        mode="plain",
-        json_schema_input_type=dict[str, float | bool] | list[tuple[int, float | bool]],
-    )
-    @classmethod
-    def _bias_table(cls, value: Any) -> dict[int, float | Literal[False]]:
-        try:
-            pairs = value.items() if isinstance(value, dict) else value
-            if not all(isinstance(pair, list | tuple) for pair in pairs):
-                raise ValueError
-            return {_TOKEN_ID.validate_python(token): _bias(bias) for token, bias in pairs}
-        except (TypeError, ValueError):
-            raise ValueError('should be {"id": bias} or [[id, bias or false]]') from None
 
 
 class ThinkingFields(SamplingFields):
@@ -231,7 +185,7 @@ class ThinkingFields(SamplingFields):
     """On, off, or on with an effort level. None leaves the template's default."""
     think_budget: Count | None = None
     """The most tokens of thought, or -1 for no limit. None keeps enough tokens for an answer."""
-    template_vars: Annotated[TemplateVariables, _BOUNDED] = Field(
+    template_vars: Annotated[TemplateVariables, BOUNDED] = Field(
         default_factory=dict, validation_alias=AliasChoices("template_vars", "chat_template_kwargs")
     )
 
@@ -316,6 +270,11 @@ DEFAULT_PARAMS = SamplingParams()
 """The lowest layer, which sets nothing."""
 
 
+def split_sampler_names(text: str) -> list[str]:
+    """Stops after one name more than is allowed."""
+    return text.replace(",", ";").split(";", MAX_SAMPLER_NAMES)
+
+
 def sampler_name(typed: object) -> str:
     """Our name for a sampler, from any of its common spellings."""
     name = str(typed).strip().lower().replace("-", "_")
@@ -330,7 +289,3 @@ def _not_too_many(count: int, info: ValidationInfo) -> int:
 
 CompletionCount = Annotated[Integer, Field(ge=1), AfterValidator(_not_too_many)]
 """The type of `n`, the number of completions of one prompt."""
-
-
-def _bias(value: object) -> float | Literal[False]:
-    return False if str(value).lower() == "false" else _BIAS.validate_python(value)

@@ -79,10 +79,10 @@ class Tokenizer(ABC):
         self._special_ids = frozenset(token.id for token in special)
         special_prefixes = {text[:n] for text in special_texts for n in range(1, len(text) + 1)}
         # Added tokens that cannot grow into a special token need no escaping.
-        harmless = _any_of({*self._added, *THINK_TAGS} - special_prefixes)
-        opener = _any_of({text[0] for text in special_texts})
-        self._has_opener = re.compile(opener).search
-        self._at_opener = re.compile(f"(?!{harmless})({opener})")
+        harmless = {*self._added, *THINK_TAGS} - special_prefixes
+        self._openers = {text[0] for text in special_texts}
+        self._has_opener = re.compile(_any_of(self._openers)).search
+        self._needless_mark = _first_mark_of(map(self._mark_openers, harmless))
         self._at_special = re.compile(f"(?={_any_of(special_texts)})(.)", re.S)
         self._at_added = re.compile(f"({_any_of(self._added)})")
         self._any_token_strips = any(t.strips_left or t.strips_right for t in self._added.values())
@@ -111,9 +111,16 @@ class Tokenizer(ABC):
         """A lower bound on the token count, to refuse a huge text without tokenising it."""
         return characters // self._longest_piece
 
+    def most_characters(self, tokens: int) -> int:
+        """An upper bound on the length of a text that has this many tokens."""
+        return tokens * self._longest_piece
+
     def escape(self, text: str) -> str:
         """Keep `encode` from finding special tokens in `text`, even after a template edits it."""
-        return self._at_opener.sub(rf"\1{ESCAPE_MARK}", text) if self._has_opener(text) else text
+        if not self._has_opener(text):
+            return text
+        # Mark all, then unmark a few: one regex would build a new string for every match.
+        return self._needless_mark.sub("", self._mark_openers(text))
 
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
         """Tokenise a prompt, matching the special tokens that are not escaped.
@@ -142,6 +149,11 @@ class Tokenizer(ABC):
                 is_special = index % 2 == 1 and self._added[part].id in self._special_ids
                 parts.append((part.replace(ESCAPE_MARK, ""), is_special))
         return parts
+
+    def _mark_openers(self, text: str) -> str:
+        for opener in self._openers:
+            text = text.replace(opener, opener + ESCAPE_MARK)
+        return text
 
     def _strip_around_added_tokens(self, parts: list[str]) -> None:
         for index in range(1, len(parts), 2):
@@ -198,6 +210,12 @@ class Tokenizer(ABC):
             return True
         is_tag = bool(_TAG.fullmatch(token.text)) and token.text not in THINK_TAGS
         return is_tag and token.text in (self.chat_template or "")
+
+
+def _first_mark_of(marked_texts: Iterable[str]) -> re.Pattern[str]:
+    """A regex for the mark that follows the first character of any of these texts."""
+    texts = [text for text in marked_texts if text[1:2] == ESCAPE_MARK]
+    return re.compile(f"{ESCAPE_MARK}(?<=(?={_any_of(texts)})..)", re.S)
 
 
 def _any_of(texts: Iterable[str]) -> str:

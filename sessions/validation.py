@@ -1,9 +1,10 @@
 """Lenient validation of values from outside, with errors that name the field and the problem."""
 
-import json
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Self
+from functools import cache
+from itertools import islice
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -19,16 +20,39 @@ from pydantic import (
 from sessions.config.settings import Settings
 from sessions.errors import InvalidBody
 
+T = TypeVar("T")
+
+MAX_FIELDS = 1000
+MAX_IGNORED = 100
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_HIGH = "[dD][89abAB][0-9a-fA-F]{2}"
+_LOW = "[dD][c-fC-F][0-9a-fA-F]{2}"
+_UNPAIRED_ESCAPE = re.compile(rf"\\u(?:{_HIGH}(?!\\u{_LOW})|(?<!\\u{_HIGH}\\u){_LOW})")
 
 
-def whole_characters(value: Any, source: str) -> Any:
-    """Replace lone surrogates in `value`, which was parsed from the JSON `source`, by U+FFFD."""
-    if _ESCAPED_SURROGATE.search(source) or _SURROGATE.search(source):
-        whole = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
-        return json.loads(whole.decode("utf-16", "replace"))
+def whole_characters(json_text: str) -> str:
+    """Replace the lone surrogates in JSON text, raw or escaped, by U+FFFD."""
+    text = json_text
+    if not text.isascii() and _SURROGATE.search(text):
+        text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    if not _ESCAPED_SURROGATE.search(text):
+        return text
+    # An escaped backslash starts no escape. Hide each behind a surrogate, as none is left now.
+    hidden = text.replace("\\\\", "\ud800")
+    return _UNPAIRED_ESCAPE.sub(r"\\ufffd", hidden).replace("\ud800", "\\\\")
+
+
+def check_count(value: T, limit: int) -> T:
+    """Refuse a long list or object before time goes into its entries."""
+    if isinstance(value, list | dict) and len(value) > limit:
+        raise ValueError(f"has {len(value)} entries, and the limit is {limit}")
     return value
+
+
+def at_most(limit: int) -> BeforeValidator:
+    return BeforeValidator(lambda value: check_count(value, limit))
 
 
 def refuse_bool(value: object) -> object:
@@ -72,18 +96,20 @@ class Fields(BaseModel):
         if not isinstance(body, dict):
             raise ValueError("should be an object")
         tidy = {}
-        for key, value in body.items():
+        for key, value in check_count(body, MAX_FIELDS).items():
             if value is not None:
                 lower = key.lower()
-                is_respelled = lower not in body and cls._is_field(lower)
+                is_respelled = lower not in body and lower in cls._names()
                 tidy[lower if is_respelled else key] = value
         return tidy
 
     @classmethod
-    def _is_field(cls, name: str) -> bool:
+    @cache
+    def _names(cls) -> set[object]:
+        """The fields' names and aliases."""
         declared = [field.validation_alias for field in cls.model_fields.values()]
         choices = [each.choices for each in declared if isinstance(each, AliasChoices)]
-        return name in cls.model_fields or any(name in names for names in choices)
+        return {*cls.model_fields, *(name for names in choices for name in names)}
 
     @classmethod
     def parse(cls, body: object, settings: Settings) -> Self:
@@ -94,8 +120,8 @@ class Fields(BaseModel):
             raise InvalidBody.about(field, f"{problem}.", subject="The body") from None
 
     def ignored(self) -> list[str]:
-        """The unknown fields, nested ones as `outer.inner`."""
-        return list(dict.fromkeys(self._unknown()))
+        """The first unknown fields, nested ones as `outer.inner`."""
+        return list(islice(dict.fromkeys(self._unknown()), MAX_IGNORED))
 
     def _unknown(self) -> Iterator[str]:
         yield from self.model_extra or ()

@@ -278,6 +278,7 @@ class Settings(UpstreamSettings):
         2**16, "Maximum size of a JSON schema, regex or grammar.", ge=1
     )
     max_completions: int = setting(16, "Maximum completions of one prompt (n).", ge=1)
+    max_reply_logprobs: int = setting(10**6, "Maximum logprobs in the reply to one request.", ge=1)
     max_uuid_length: int = setting(256, "Maximum characters in a conversation's uuid.", ge=36)
     max_metadata_bytes: int = setting(16 * 2**10, "Maximum size of a message's metadata.", ge=0)
     max_waiting_per_conversation: int = setting(

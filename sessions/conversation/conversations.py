@@ -31,6 +31,7 @@ from sessions.conversation.store.stored_reply import reply_from_json
 from sessions.conversation.tools.syntax import ToolOptions
 from sessions.engine.base import CacheOwner, Delta, Engine, Finished, Prefix
 from sessions.engine.cancellation import CancelReason, DisconnectCheck
+from sessions.engine.constraints.compile_queues import compiling_for
 from sessions.errors import Conflict, ConversationDeleted, SessionsError, UnknownConversation
 from sessions.hashing import digest
 from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
@@ -81,8 +82,9 @@ class Conversations:
         idempotency_key: IdempotencyKey | None = None,
     ) -> PutResult:
         """Create, replace or resume a conversation."""
-        compile_constraints(self._runner.params.resolve(setup.settings or DEFAULT_PARAMS))
-        ToolOptions(tools=setup.tools).compile()
+        with compiling_for(conversation_id.lane):
+            compile_constraints(self._runner.params.resolve(setup.settings or DEFAULT_PARAMS))
+            ToolOptions(tools=setup.tools).compile()
 
         def describe(old: Conversation | None) -> Conversation:
             if old is None:
@@ -173,7 +175,7 @@ class Conversations:
             params = self._resolve(history, params)
             chat = self._runner.prompts.for_turn(history, query, params)
             first = history.first_in(chat.window)
-        ReplyPlan(chat, params, CacheOwner()).compile()
+        ReplyPlan(chat, params, CacheOwner(*conversation_id.key)).compile()
         return chat, first
 
     def cancel(

@@ -1,5 +1,7 @@
 """Working out a reply's sampling parameters from the layers that can set them."""
 
+from collections.abc import Sequence
+
 from sessions.backends.base import BASE_MODEL
 from sessions.config.settings import DEFAULT_ADAPTER
 from sessions.engine.base import ModelInfo
@@ -51,6 +53,33 @@ class ParamResolver:
             if any(isinstance(token, int) and token >= size for token in tokens):
                 problem = f"has a token id beyond this model's last, {size - 1}."
                 raise InvalidRequest.about(field, problem)
+
+
+def within_logprob_limit(
+    params: SamplingParams, prompt_sizes: Sequence[int], context: int, limit: int
+) -> SamplingParams:
+    """Raise if the reply could have more than `limit` logprobs.
+
+    A request without a length limit gets the highest one that fits instead, as most replies end
+    long before the context is full.
+    """
+    if params.logprobs is None:
+        return params
+    per_position = (1 + params.logprobs) * params.n
+    echoed = sum(prompt_sizes) if params.echo else 0
+
+    def count(params: SamplingParams) -> int:
+        generated = sum(params.limit(context - size) for size in prompt_sizes)
+        return per_position * (echoed + generated)
+
+    if params.max_length <= 0 and count(params) > limit:
+        longest = (limit // per_position - echoed) // len(prompt_sizes)
+        params = params.replace(max_length=max(longest, 1))
+    if count(params) > limit:
+        problem = f"could give {count(params)} logprobs, and the limit is {limit}."
+        advice = "Ask for fewer top logprobs, tokens or completions."
+        raise InvalidRequest.about("logprobs", f"{problem} {advice}")
+    return params
 
 
 def compile_constraints(params: SamplingParams) -> None:

@@ -16,7 +16,7 @@ from sessions.conversation.events import (
     Started,
 )
 from sessions.conversation.locks import ConversationLocks, LockRequest
-from sessions.conversation.params import ParamResolver, compile_constraints
+from sessions.conversation.params import ParamResolver, compile_constraints, within_logprob_limit
 from sessions.conversation.prompt.builder import ChatPrompt, PromptBuilder
 from sessions.conversation.prompt.context_window import Prompt
 from sessions.conversation.reasoning import separate_reasoning
@@ -24,6 +24,7 @@ from sessions.conversation.records import Reply
 from sessions.conversation.steps import StepWriter
 from sessions.engine.base import CacheOwner, Delta, Engine, Finished, Request, Waiting
 from sessions.engine.cancellation import CancelReason, DisconnectCheck
+from sessions.engine.constraints.compile_queues import compiling_for
 from sessions.sampling_params import ChatFields, SamplingParams
 
 
@@ -42,9 +43,10 @@ class ReplyPlan:
 
     def compile(self) -> None:
         """Compile the grammars, or raise. This can take seconds, so hold no transaction."""
-        compile_constraints(self.params)
-        if isinstance(self.prompt, ChatPrompt):
-            self.prompt.tool_options.compile()
+        with compiling_for(self.cache_owner.lane):
+            compile_constraints(self.params)
+            if isinstance(self.prompt, ChatPrompt):
+                self.prompt.tool_options.compile()
 
 
 class ReplyRunner:
@@ -52,6 +54,7 @@ class ReplyRunner:
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self._engine = engine
+        self._max_logprobs = settings.max_reply_logprobs
         self.model = engine.model
         self.model_name = settings.model_name or model_alias(settings.model)
         self.prompts = PromptBuilder(engine.model)
@@ -68,7 +71,7 @@ class ReplyRunner:
         with lock:
             try:
                 yield from lock.wait()
-                plan = prepare()
+                plan = self._within_logprob_limit(prepare())
                 plan.compile()
                 yield Started(plan.params.stream)
                 completions = []
@@ -87,6 +90,12 @@ class ReplyRunner:
         """Run a reply that belongs to no conversation."""
         lock = self.locks.enqueue_private(plan.cache_owner.lane, is_disconnected)
         yield from self.run(lock, lambda: plan)
+
+    def _within_logprob_limit(self, plan: ReplyPlan) -> ReplyPlan:
+        prompts = [plan.prompt.prompt] if isinstance(plan.prompt, ChatPrompt) else plan.prompt
+        sizes = [prompt.size for prompt in prompts]
+        params = within_logprob_limit(plan.params, sizes, self.model.context, self._max_logprobs)
+        return replace(plan, params=params)
 
     def _completions(self, plan: ReplyPlan, lock: LockRequest) -> CompletionEvents:
         generate = partial(self._generate, lock)

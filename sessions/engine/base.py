@@ -1,10 +1,12 @@
 """The `Engine` interface, with the requests that it takes and the events that it returns."""
 
+import struct
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from queue import Empty, SimpleQueue
-from typing import Any, Literal, NamedTuple, Protocol, TypedDict
+from typing import Any, Literal, NamedTuple, Protocol
 
 from sessions.engine.cancellation import Cancellation
 from sessions.errors import Busy, SessionsError
@@ -18,6 +20,8 @@ PROMPT_TAIL = 6
 """How many of a prompt's last tokens the next prompt may well lack, such as an empty thought."""
 
 FinishReason = Literal["eos", "stop", "length", "tool_calls", "cancelled"]
+
+_TOP_ENTRY = struct.Struct("<id")  # An id and a logprob. Idempotency records store this layout.
 
 
 class Lane(NamedTuple):
@@ -95,21 +99,25 @@ class Waiting:
     """A heartbeat event: there has been no other event for `HEARTBEAT_SECONDS`."""
 
 
-class TopLogprob(TypedDict):
-    """One of the most likely tokens at a position."""
-
-    id: int
-    token: str
-    logprob: float
-
-
-class TokenLogprob(TypedDict):
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
     """A token's logprob and the top logprobs at its position. A prompt's first token has none."""
 
     id: int
-    token: str
     logprob: float | None
-    top: list[TopLogprob]
+    packed_top: bytes
+    """From `pack_top`. A reply can have a million top logprobs, so they are not objects."""
+    text_of: Callable[[int], str] = field(repr=False, compare=False)
+    """Gives the text of this token and of the top tokens."""
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        """The ids and logprobs of the most likely tokens, most likely first."""
+        return list(_TOP_ENTRY.iter_unpack(self.packed_top))
+
+
+def pack_top(top: Iterable[tuple[int, float]]) -> bytes:
+    return b"".join(starmap(_TOP_ENTRY.pack, top))
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,7 @@ from sessions.engine.sampling import logprobs
 from sessions.engine.sampling.filters import Candidates
 from sessions.engine.sampling.sampler import Mask, Sampler
 from sessions.engine.speculative import PromptLookup
-from sessions.errors import InvalidRequest, SessionsError
-
-_MAX_ECHOED_LOGPROBS = 1_000_000  # Each is an object in memory, and then in the reply.
+from sessions.errors import SessionsError
 
 
 class Sequence:
@@ -65,7 +63,6 @@ class Sequence:
         self._output = Output(stream, params, tokenizer, index, skip_bytes=len(healed))
         self._scores_prompt = params.echo and params.logprobs is not None
         if self._scores_prompt:
-            _check_echo_size(request)
             self._output.logprobs.append(logprobs.unscored(self.tokens[0], tokenizer))
 
     @property
@@ -170,14 +167,3 @@ class Sequence:
             self.finish(*ending)
         elif self.sampled >= self._max_sampled:
             self.finish("length")
-
-
-def _check_echo_size(request: Request) -> None:
-    params = request.params
-    count = len(request.prompt) * (1 + (params.logprobs or 0)) * params.n
-    if count > _MAX_ECHOED_LOGPROBS:
-        raise InvalidRequest(
-            f"echo would give {count} logprobs, and the limit is {_MAX_ECHOED_LOGPROBS}. "
-            "Lower logprobs or n.",
-            field="logprobs",
-        )

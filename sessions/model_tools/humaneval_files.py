@@ -75,7 +75,7 @@ def _records(data: bytes, file: Path, text_key: str) -> list[dict[str, Any]]:
             text = line.decode("utf-8-sig").strip()
             if not text:
                 continue
-            record = whole_characters(json.loads(text), text)
+            record = json.loads(whole_characters(text))
         except (ValueError, RecursionError):
             record = None
         if not (

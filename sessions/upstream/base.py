@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from sessions.engine.base import FinishReason, Request, TokenLogprob, TopLogprob
+from sessions.engine.base import FinishReason, Request, TokenLogprob, pack_top
 from sessions.engine.constraints.grammar import enforced_schema
 from sessions.engine.sampling.logprobs import IMPOSSIBLE
 from sessions.errors import Unsupported
@@ -90,10 +90,5 @@ def token_logprob(
 ) -> TokenLogprob:
     """Build our form from the upstream's (id, logprob) pairs, keeping `params.logprobs` of them."""
     best = sorted(top_logprobs, key=lambda pair: pair[1], reverse=True)[: params.logprobs]
-    top = [
-        TopLogprob(id=id, token=tokenizer.text_of(id), logprob=max(value, IMPOSSIBLE))
-        for id, value in best
-    ]
-    return TokenLogprob(
-        id=token, token=tokenizer.text_of(token), logprob=max(logprob, IMPOSSIBLE), top=top
-    )
+    top = pack_top((id, max(value, IMPOSSIBLE)) for id, value in best)
+    return TokenLogprob(token, max(logprob, IMPOSSIBLE), top, tokenizer.text_of)

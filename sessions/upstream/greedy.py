@@ -7,8 +7,9 @@ logprobs, and the bias is added to those here.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
-from sessions.engine.base import TokenLogprob, TopLogprob
+from sessions.engine.base import TokenLogprob, pack_top
 from sessions.engine.sampling.logprobs import IMPOSSIBLE
 from sessions.sampling_params import SamplingParams
 
@@ -39,29 +40,25 @@ def apply_bias(scores: Sequence[TokenLogprob], params: SamplingParams) -> list[T
     converted = list(scores)
     if converted and params.logit_bias:
         converted[-1] = _biased(converted[-1], params)
-    for score in converted:
-        del score["top"][params.logprobs :]
-    return converted
+    return [replace(each, packed_top=pack_top(each.top[: params.logprobs])) for each in converted]
 
 
 def _biased(score: TokenLogprob, params: SamplingParams) -> TokenLogprob:
     """Exact if the upstream reported every biased token. Any other counts as unbiased."""
-    assert score["logprob"] is not None
-    sampled = TopLogprob(id=score["id"], token=score["token"], logprob=score["logprob"])
-    known = {each["id"]: each for each in [*score["top"], sampled]}
+    assert score.logprob is not None
+    known = dict(score.top) | {score.id: score.logprob}
     logits = {}
-    for token, each in known.items():
+    for token, logprob in known.items():
         bias = params.logit_bias.get(token, 0)
-        logits[token] = -math.inf if bias is False else each["logprob"] + bias
+        logits[token] = -math.inf if bias is False else logprob + bias
 
     terms = list(logits.values())
-    unreported_mass = 1 - sum(math.exp(each["logprob"]) for each in known.values())
+    unreported_mass = 1 - sum(map(math.exp, known.values()))
     if unreported_mass > 0:
         terms.append(math.log(unreported_mass))
     highest = max(terms)
     log_total = highest + math.log(sum(math.exp(term - highest) for term in terms))
 
-    for token, each in known.items():
-        each["logprob"] = max(logits[token] - log_total, IMPOSSIBLE)
-    top = sorted(known.values(), key=lambda each: each["logprob"], reverse=True)
-    return TokenLogprob(id=score["id"], token=score["token"], logprob=sampled["logprob"], top=top)
+    biased = {token: max(logit - log_total, IMPOSSIBLE) for token, logit in logits.items()}
+    top = sorted(biased.items(), key=lambda pair: pair[1], reverse=True)
+    return replace(score, logprob=biased[score.id], packed_top=pack_top(top))

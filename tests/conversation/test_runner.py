@@ -13,6 +13,7 @@ from sessions.conversation.runner import ReplyPlan
 from sessions.conversation.tools import syntax
 from sessions.conversation.tools.syntax import ToolOptions
 from sessions.engine.base import CacheOwner, Delta
+from sessions.engine.constraints.compile_lanes import Compiled
 from sessions.errors import Busy, ConversationDeleted, NotFound
 from sessions.sampling_params import SamplingParams
 from tests.support.scripted import ScriptedBackend, reciting
@@ -86,9 +87,10 @@ def test_a_list_of_prompts_goes_on_during_the_grace_period(bot):
 def test_compiling_tools_holds_no_database_connection(bot, monkeypatch, previews):
     compiling, may_finish = [], threading.Event()
 
-    def slow_compile(params):
-        compiling.append(params)
+    def slow_compile(field, schema):
+        compiling.append(schema)
         may_finish.wait(60)
+        return Compiled("", "", 0)
 
     def turn(uuid):
         query = Query(Message("user", "Go"), tool_options=ToolOptions(tools=TOOLS))
@@ -99,7 +101,7 @@ def test_compiling_tools_holds_no_database_connection(bot, monkeypatch, previews
     for uuid in range(17):
         bot.conversation_id = ConversationId(uuid)
         bot.put()
-    monkeypatch.setattr(syntax, "constraint_grammar", slow_compile)
+    monkeypatch.setattr(syntax, "compiled", slow_compile)
     with ThreadPoolExecutor(16) as pool:
         turns = pool.map(turn, range(16))
         try:

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from sessions.engine.base import Delta, Finished
-from sessions.errors import Busy, InvalidRequest
+from sessions.errors import Busy
 from tests.support.engine import result, submit
 from tests.support.scripted import ScriptedBackend
 
@@ -45,13 +45,13 @@ def test_logprobs_are_the_models_own_whatever_the_samplers_do(start):
     engine = start(ScriptedBackend(following))
     fields = {"logprobs": 2, "logit_bias": {33: 50}, "max_length": 1}
     (scored,) = result(submit(engine, b"a", **fields)).logprobs
-    assert (scored["token"], scored["logprob"]) == ("!", pytest.approx(math.log(1 / 4)))
-    assert [(top["token"], math.exp(top["logprob"])) for top in scored["top"]] == [
+    assert (scored.id, scored.logprob) == (ord("!"), pytest.approx(math.log(1 / 4)))
+    assert [(scored.text_of(id), math.exp(logprob)) for id, logprob in scored.top] == [
         ("b", pytest.approx(3 / 4)),
         ("!", pytest.approx(1 / 4)),
     ]
     (left,) = result(submit(engine, b"a", post_sampling_probs=True, **fields)).logprobs
-    assert left["top"] == [{"id": 33, "token": "!", "logprob": 0}]
+    assert left.top == [(33, 0)]
 
 
 def test_echo_scores_a_prompt_that_is_cached_and_once_for_all_completions(start):
@@ -60,17 +60,10 @@ def test_echo_scores_a_prompt_that_is_cached_and_once_for_all_completions(start)
     result(submit(engine, prompt := PROMPT[2:90], max_length=1))
     backend.steps.clear()
     for end in ends(submit(engine, prompt, n=3, echo=True, logprobs=0, max_length=2)):
-        assert [each["id"] for each in end.logprobs] == [*prompt, *end.ids]
-        first, *rest = (each["logprob"] for each in end.logprobs[: len(prompt)])
+        assert [each.id for each in end.logprobs] == [*prompt, *end.ids]
+        first, *rest = (each.logprob for each in end.logprobs[: len(prompt)])
         assert first is None and rest == pytest.approx([math.log(3 / 4)] * len(rest))
     assert backend.computed == len(prompt) - 1 + 3 * 2
-
-
-def test_too_many_logprobs_of_a_prompt_are_refused_before_any_step(start):
-    engine = start(backend := ScriptedBackend())
-    with pytest.raises(InvalidRequest, match="echo would give 1176480 logprobs"):
-        submit(engine, PROMPT * 2, echo=True, logprobs=128, n=16)
-    assert not backend.steps
 
 
 @pytest.mark.parametrize("at", [1, 14])

@@ -1,7 +1,6 @@
 import itertools
 import json
 import re
-import signal
 import unicodedata
 from types import SimpleNamespace
 
@@ -12,10 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sessions.config.settings import Settings
-from sessions.engine.constraints import compile_worker
-from sessions.engine.constraints.grammar import constraint_grammar, stop_grammars
+from sessions.engine.constraints.grammar import stop_grammars
 from sessions.engine.stops import StopGate, StopPattern
-from sessions.errors import Busy, InvalidRequest
+from sessions.errors import InvalidRequest
 from sessions.hashing import digest
 from sessions.sampling_params import SamplingFields, SamplingParams
 from tests.support.engine import cold, result, submit, together
@@ -108,27 +106,6 @@ def test_a_bad_constraint_is_refused_before_any_step(start, field, value, cause)
     with pytest.raises(InvalidRequest, match=re.escape(cause)) as refused:
         submit(engine, **{field: value})
     assert refused.value.details == {"field": field} and not backend.steps
-
-
-@pytest.mark.parametrize("number, kills", [(signal.SIGKILL, 1), (signal.SIGTERM, 2)])
-def test_a_compile_process_killed_from_outside_is_tried_again(tmp_path, monkeypatch, number, kills):
-    (runs := tmp_path / "runs").touch()
-    (worker := tmp_path / "worker.py").write_text(
-        f"""
-import os, runpy
-with open({str(runs)!r}, "ab", buffering=0) as runs:
-    runs.write(b".")
-    if runs.tell() <= {kills}:
-        os.kill(os.getpid(), {int(number)})
-runpy.run_path({compile_worker.__file__!r}, run_name="__main__")
-"""
-    )
-    monkeypatch.setattr(compile_worker, "__file__", str(worker))
-    params = SamplingParams(json_schema={"const": f"killed {kills} times"})
-    if kills > 1:
-        with pytest.raises(Busy, match="was killed"):
-            constraint_grammar(params)
-    assert "killed" in constraint_grammar(params)
 
 
 @pytest.mark.parametrize("fields", [{"regex": "[a-z]+"}, {"stop_regex": ["!"]}])

@@ -121,6 +121,12 @@ def test_its_own_refusal_reaches_the_caller(server, vllm):
     assert response.status_code == 400 and "logprobs" in response.json()["message"]
 
 
+def test_too_many_logprobs_are_refused_before_the_upstream_is_asked(server, vllm):
+    body = {"query": "Hi", "logprobs": 128, "n": 16, "max_length": 1000}
+    response = server.http.post("/complete", json=body)
+    assert "the limit is 1000000" in response.json()["message"] and not vllm.seen
+
+
 def test_llama_servers_api_works_with_its_defaults(server, vllm):
     assert server.http.post("/completion", json={"prompt": "Hi"}).json()["content"] == REPLY
 

@@ -1,7 +1,10 @@
 """Prompt formats made of fixed strings (affixes), and the named formats in TOML files."""
 
+import sys
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
+from itertools import accumulate
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -30,7 +33,9 @@ def prompt_text(message: Message) -> str:
 class AffixTemplate:
     """Renders a conversation by wrapping each message in the affixes of its role."""
 
-    def __init__(self, affixes: Affixes, tokenizer: Tokenizer) -> None:
+    def __init__(self, affixes: Affixes, tokenizer: Tokenizer, context: int = sys.maxsize) -> None:
+        """A text that cannot fit in `context` tokens is rendered only until that is certain."""
+        self._enough_characters = tokenizer.most_characters(context + 1)
         self._affixes = affixes
         self._escape = tokenizer.escape
         self.stops = (*affixes.stop, affixes.prefix.rstrip(), "<|im_end|>")
@@ -70,7 +75,10 @@ class AffixTemplate:
                 parts += [affixes.system_prefix, text, affixes.system_suffix]
         if pending_system:
             parts += [affixes.prefix, pending_system, affixes.infix]
-        return "".join([*parts, affixes.suffix])
+        parts.append(affixes.suffix)
+        # A long affix, repeated for many messages, could take gigabytes.
+        last = bisect_left(list(accumulate(map(len, parts))), self._enough_characters)
+        return "".join(parts[: last + 1])
 
 
 class Templates:

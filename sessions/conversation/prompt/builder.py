@@ -258,7 +258,7 @@ class PromptBuilder:
         self, frame: _Frame, date: str, query: list[Message], context: str, window: list[Message]
     ) -> Prompt:
         messages = [*frame.system, *_with_context(window + query, context)]
-        if too_long := self._far_too_long(sum([len(message.content) for message in messages])):
+        if too_long := self._far_too_long(_characters(messages)):
             return too_long
         text = self._template(frame.format).render(messages, date, frame.tools, frame.params)
         syntax = self.think_syntax or THINK
@@ -269,7 +269,7 @@ class PromptBuilder:
     def _template(self, format: Format) -> AffixTemplate | JinjaTemplate:
         if format.affixes is None and self.chat_template:
             return self.chat_template
-        return AffixTemplate(format.affixes or Affixes(), self._tokenizer)
+        return AffixTemplate(format.affixes or Affixes(), self._tokenizer, self._context)
 
     def _far_too_long(self, characters: int) -> Prompt | None:
         """A prompt without tokens, if so many characters cannot fit however they are tokenized."""
@@ -284,6 +284,13 @@ class PromptBuilder:
 
 def _now() -> str:
     return datetime.now().isoformat(timespec="seconds")
+
+
+def _characters(messages: Sequence[Message]) -> int:
+    """The length of the text that every template renders."""
+    calls = [call for message in messages if message.tool_calls for call in message.tool_calls]
+    arguments = sum(len(call["function"]["arguments"]) for call in calls)
+    return arguments + sum([len(message.content) for message in messages])
 
 
 def _with_context(messages: list[Message], context: str) -> list[Message]:

@@ -199,7 +199,7 @@ def read_conversations(file: BinaryIO, settings: Settings, owner: str | None) ->
     for location, value in _records(file):
         try:
             # Done for each record, because it can copy its whole value several times.
-            value = whole_characters(value, json.dumps(value, ensure_ascii=False))
+            value = json.loads(whole_characters(json.dumps(value, ensure_ascii=False)))
             body = {"messages": value} if isinstance(value, list) else value
             is_export = isinstance(body, dict) and "version" in body
             record = _Record.parse(body, unlimited if is_export else settings)

@@ -15,7 +15,7 @@ from pydantic import (
 from sessions.conversation.records import Message, Role
 from sessions.conversation.schemas.tools import CallBody
 from sessions.errors import Unsupported
-from sessions.validation import Fields, fold_case, limits
+from sessions.validation import Fields, check_count, fold_case, limits
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
 
@@ -93,9 +93,18 @@ class MessageBody(Fields):
 
 
 def _check_message_count(value: object, info: ValidationInfo) -> object:
-    if isinstance(value, list) and len(value) > (limit := limits(info).max_messages):
-        raise ValueError(f"has {len(value)} entries, and the limit is {limit}")
+    """Tool calls cost as much as messages, so a request may have as many of each."""
+    if not isinstance(value, list):
+        return value
+    check_count(value, limit := limits(info).max_messages)
+    if (calls := sum(map(_call_count, value))) > limit:
+        raise ValueError(f"has {calls} tool calls, and the limit is {limit}")
     return value
+
+
+def _call_count(message: object) -> int:
+    fields = message.items() if isinstance(message, dict) else ()
+    return sum(len(v) for key, v in fields if isinstance(v, list) and key.lower() == "tool_calls")
 
 
 MESSAGE_COUNT_LIMIT = BeforeValidator(_check_message_count)

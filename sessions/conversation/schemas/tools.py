@@ -4,15 +4,16 @@ import json
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from sessions.conversation.records import Json
 from sessions.conversation.tools.syntax import ToolOptions, new_call
 from sessions.errors import Unsupported
-from sessions.sampling_params import Schema
-from sessions.validation import Fields, fold_case
+from sessions.param_types import Schema, check_size
+from sessions.validation import Fields, fold_case, limits
 
 _MAX_TOOLS = 128
+_CONSTRAINTS_PER_LIST = 16  # All tools together may be as large as this many constraints.
 
 
 def _check_name(name: str) -> str:
@@ -74,14 +75,16 @@ class CallBody(_Function):
         return new_call(self.name, self.arguments, self.id)
 
 
-def _check_unique_names(tools: list[_Tool]) -> list[_Tool]:
+def _check_tools(tools: list[_Tool], info: ValidationInfo) -> list[_Tool]:
     if len({tool.name for tool in tools}) < len(tools):
         raise ValueError("should each have a name of their own")
+    limit = _CONSTRAINTS_PER_LIST * limits(info).max_constraint_bytes
+    check_size([tool.declared() for tool in tools], limit)
     return tools
 
 
 Tools = Annotated[
-    list[_Tool], Field(max_length=_MAX_TOOLS, fail_fast=True), AfterValidator(_check_unique_names)
+    list[_Tool], Field(max_length=_MAX_TOOLS, fail_fast=True), AfterValidator(_check_tools)
 ]
 
 

@@ -7,7 +7,6 @@ call's arguments as an object, and its result straight after it.
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from sessions.conversation.records import Json, Message
 from sessions.conversation.tools.syntax import new_call, parse_json, result_in_plain_words
@@ -16,17 +15,25 @@ from sessions.hashing import digest
 MISSING_RESULT = "No result."
 
 
-@dataclass
 class _Entry:
     """A message that is not a result, with the results of its calls by the calls' index."""
 
-    message: Message
-    results: dict[int, str] = field(default_factory=dict)
+    def __init__(self, message: Message) -> None:
+        self.message = message
+        self.results: dict[int, str] = {}
+        calls = message.tool_calls or ()
+        # `take` consumes these, so that many results do not each search all the calls.
+        self._indexes = iter(range(len(calls)))
+        by_id: dict[str | None, list[int]] = {}
+        for index, call in enumerate(calls):
+            by_id.setdefault(call["id"], []).append(index)
+        self._indexes_by_id = {id: iter(indexes) for id, indexes in by_id.items()}
 
     def take(self, result: Message, *, by_id: bool) -> bool:
         """Give `result` to the first call that lacks one, if there is such a call."""
-        for index, call in enumerate(self.message.tool_calls or ()):
-            if index not in self.results and (call["id"] == result.tool_call_id or not by_id):
+        indexes = self._indexes_by_id[result.tool_call_id] if by_id else self._indexes
+        for index in indexes:
+            if index not in self.results:
                 self.results[index] = result.content
                 return True
         return False

@@ -7,14 +7,14 @@ import re
 import string
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Self
 
 from sessions.conversation.records import Json, Message
 from sessions.conversation.tools.literals import PLAIN_QUOTES
 from sessions.conversation.tools.parameters import ParameterSyntax
-from sessions.engine.constraints.grammar import constraint_grammar
+from sessions.engine.constraints.grammar import MAX_COMPILE_SECONDS, compiled
 from sessions.errors import InvalidRequest
-from sessions.sampling_params import DEFAULT_PARAMS
 from sessions.tokenizer import ESCAPE_MARK
 from sessions.validation import whole_characters
 
@@ -50,12 +50,16 @@ class ToolOptions:
 
     def compile(self) -> None:
         """Compile and cache the grammar of each tool's arguments, or raise `InvalidRequest`."""
+        seconds = 0.0
         for name, schema in self.schemas().items():
             try:
-                constraint_grammar(DEFAULT_PARAMS.replace(json_schema=schema))
+                seconds += compiled("json_schema", schema).seconds
             except InvalidRequest as error:
                 message = f"The parameters of {name} {error.problem}"
                 raise InvalidRequest(message, field="tools") from None
+            if seconds > MAX_COMPILE_SECONDS:
+                problem = f"take over {MAX_COMPILE_SECONDS} s to compile. Simplify their schemas."
+                raise InvalidRequest.about("tools", problem)
 
     def schemas(self) -> dict[str, Json]:
         """The JSON Schema of the arguments of each tool that may be called."""
@@ -187,7 +191,7 @@ def trigger_strings(opening: str, names: Iterable[str] = ("",)) -> dict[str, str
 def parse_json(text: str) -> Any:
     """The value of JSON text, or the text itself if it is not JSON."""
     try:
-        return whole_characters(json.loads(text), text)
+        return json.loads(whole_characters(text))
     except (ValueError, RecursionError):
         return text
 
@@ -203,19 +207,23 @@ def in_plain_words(
     if not (tools or has_tools(messages)):
         return messages
     plain: list[Message] = []
-    for before, message in zip([None, *messages], messages, strict=False):
-        if message.tool_calls:
-            text = "\n".join(filter(None, [message.content, syntax.write(message.tool_calls)]))
-            message = Message(message.role, text)
-        elif message.role == "tool":
-            earlier = f"{plain.pop().content}\n" if before and before.role == "tool" else ""
-            message = Message("user", earlier + result_in_plain_words(message))
-        plain.append(message)
+    for is_result, run in groupby(messages, lambda m: m.role == "tool" and not m.tool_calls):
+        if is_result:
+            plain.append(Message("user", "\n".join(map(result_in_plain_words, run))))
+        else:
+            plain += (_with_calls_as_text(message, syntax) for message in run)
     if not tools:
         return plain
     instruction = describe_tools(tools, syntax)
     persona = plain.pop(0).content if plain and plain[0].role == "system" else ""
     return [Message("system", f"{persona}\n\n{instruction}" if persona else instruction), *plain]
+
+
+def _with_calls_as_text(message: Message, syntax: CallSyntax) -> Message:
+    if not message.tool_calls:
+        return message
+    texts = [message.content, syntax.write(message.tool_calls)]
+    return Message(message.role, "\n".join(filter(None, texts)))
 
 
 def result_in_plain_words(result: Message) -> str:

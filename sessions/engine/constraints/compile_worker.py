@@ -1,15 +1,23 @@
-"""The compile check: a program that compiles one constraint within limits on CPU time and stack.
+"""The compile check: a program that compiles constraints within limits on CPU time and stack.
 
 Some small grammars hang or crash llguidance, so each is compiled here before the service uses it.
-The program reads [field, value, skip] as JSON from standard input, and prints [grammar, problem].
+A forked child does the work. When a grammar kills it, the parent reports that and forks another,
+which is far quicker than starting Python again.
+
+Each line of standard input is a job, [number, field, value, skip, CPU seconds], and gets one line
+of output: {"job", "grammar", "problem", "seconds"}, or {"job", "signal"} if the child died of it.
 `skip` says which of a JSON schema's keywords to leave out: see `_without_keywords`.
 """
 
 import json
+import mmap
+import os
 import re
+import resource
 import signal
 import sys
 import threading
+import time
 from functools import cache
 from typing import Any, Literal
 from urllib.parse import unquote
@@ -17,8 +25,11 @@ from urllib.parse import unquote
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from llguidance.gbnf_to_lark import is_lark_syntax
 
-CPU_SECONDS = 1.0
 _STACK_BYTES = 2**21  # A quarter of what the service's threads have.
+# These signals mean that the grammar is at fault: the CPU timer, a stack overflow or a crash.
+_GRAMMAR_SIGNALS = {signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL}
+_LONG_JOB_SECONDS = 0.1  # After such a job the child is replaced, which returns its memory.
+_REPLACE_ME = 3  # An exit status.
 
 _JSON_STYLE: Any = {
     "whitespace_flexible": False,  # Or a model can generate line breaks for ever.
@@ -129,16 +140,56 @@ def _resolves(reference: Any, root: dict[str, Any]) -> bool:
     return isinstance(target, dict | bool)
 
 
-def _compile(field: str, value: Any, skip: Skip) -> None:
+def _compile(field: str, value: Any, skip: Skip, tokenizer: LLTokenizer) -> tuple[str, str]:
     if skip != "nothing":
         value = _without_keywords(value, value, skip)
+        _schema_compiles.cache_clear()
     grammar, problem = _checked_grammar(field, value)
     if not problem:  # Only to spend the CPU time. Without the model's tokenizer, it may fail.
-        LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=_LIMITS).compute_bitmask()
-    print(json.dumps([grammar, problem]))
+        LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS).compute_bitmask()
+    return grammar, problem
+
+
+def _answer(**fields: object) -> None:
+    print(json.dumps(fields), flush=True)
+
+
+def _serve(tokenizer: LLTokenizer, current_job: memoryview) -> None:
+    """The child's loop. The service sends one job at a time, so no other is lost with the child."""
+    try:
+        for line in sys.stdin:
+            number, field, value, skip, cpu_seconds = json.loads(line)
+            current_job[0] = number
+            started = time.thread_time()
+            signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # Not wall time: it may be busy here.
+            grammar, problem = _compile(field, json.loads(value), skip, tokenizer)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            seconds = time.thread_time() - started
+            _answer(job=number, grammar=grammar, problem=problem, seconds=seconds)
+            if seconds > _LONG_JOB_SECONDS:
+                os._exit(_REPLACE_ME)
+    except BaseException:  # A panic in llguidance, or too deep a recursion.
+        os.abort()
+    os._exit(0)
+
+
+def _supervise() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.stack_size(_STACK_BYTES)
+    tokenizer = LLTokenizer("byte")
+    _compile("json_schema", {"type": "object"}, "nothing", tokenizer)  # Children start warm.
+    current_job = memoryview(mmap.mmap(-1, 8)).cast("q")  # Shared with the children.
+    while True:
+        if (child := os.fork()) == 0:
+            thread = threading.Thread(target=_serve, args=[tokenizer, current_job])
+            thread.start()
+            thread.join()
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if -status in _GRAMMAR_SIGNALS:
+            _answer(job=current_job[0], signal=-status)
+        elif status != _REPLACE_ME:  # The input has closed, or something else killed the child.
+            return
 
 
 if __name__ == "__main__":
-    threading.stack_size(_STACK_BYTES)
-    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # Not wall time: the machine may be busy.
-    threading.Thread(target=_compile, args=json.load(sys.stdin)).start()
+    _supervise()

@@ -1,25 +1,20 @@
 """Compiling a request's constraint or stop pattern into a grammar that is safe to run."""
 
 import json
-import signal
-import subprocess
-import sys
-import threading
 import time
 from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from sessions.engine.constraints import compile_worker
-from sessions.errors import Busy, InvalidRequest
+from sessions.engine.constraints.compile_queues import TOO_COSTLY, Compiled, compile_in_worker
+from sessions.engine.constraints.compile_worker import Skip
+from sessions.errors import InvalidRequest
 from sessions.sampling_params import SamplingParams
 
-_COMPILE_PROCESSES = threading.Semaphore(2)
-_COMPILE_ATTEMPTS = 2
-# These signals mean that the grammar is at fault: the CPU timer, a stack overflow or a crash.
-# Any other signal, such as the OOM killer's, came from outside, so the worker is run again.
-_GRAMMAR_SIGNALS = {signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL}
+MAX_COMPILE_SECONDS = 3
+"""The CPU time for all tools of a request, or for the copies of a grammar in its completions."""
+
 _MAX_PROBLEM_LENGTH = 400
 
 # A matcher may take _SECONDS_PER_USE of CPU time for each token, on average. Its request fails once
@@ -53,23 +48,21 @@ class MatcherGuard:
 
 
 def constraint_grammar(params: SamplingParams) -> str | None:
-    """The grammar of the request's constraint, if any. It is compiled once, in a child process.
-
-    A lenient schema that fails to compile is tried again with fewer and fewer keywords.
-    """
+    """The grammar of the request's constraint, if any. It is compiled once, in a worker process."""
     if not (field := params.constraint):
         return None
-    value = json.dumps(getattr(params, field))
-    if not (field == "json_schema" and is_lenient(params.json_schema)):
-        return _grammar(field, value)
-    attempts: list[compile_worker.Skip] = ["nothing", "unenforceable"]
-    if '"minProperties"' in value:  # It can compile and still be wrong: see `_without_keywords`.
-        attempts.remove("nothing")
-    for skip in attempts:
-        grammar, problem = _compile(field, value, skip)
-        if not problem:
-            return grammar
-    return _grammar(field, value, "costly")
+    return compiled(field, getattr(params, field), params.n).grammar
+
+
+def compiled(field: str, value: Any, completions: int = 1) -> Compiled:
+    """The result of the compile check for a request's field, or `InvalidRequest`."""
+    result = _compile(field, json.dumps(value), field == "json_schema" and is_lenient(value))
+    if result.problem:
+        raise _unusable(field, result.problem)
+    if result.seconds * completions > MAX_COMPILE_SECONDS:  # Each builds its own matcher.
+        problem = f"compiling it for {completions} completions takes over {MAX_COMPILE_SECONDS} s"
+        raise _unusable(field, f"{problem}. Simplify it, or lower n")
+    return result
 
 
 def is_lenient(schema: Any) -> bool:
@@ -90,8 +83,8 @@ def stop_grammars(params: SamplingParams) -> tuple[str, str] | None:
     if not params.stop_regex:
         return None
     pattern = "|".join(f"(?:{each})" for each in params.stop_regex)
-    match = _grammar("stop_regex", json.dumps(pattern))
-    ending = _grammar("stop_regex", json.dumps(f"(?s:.*)(?:{pattern})"))
+    match = compiled("stop_regex", pattern, params.n).grammar
+    ending = compiled("stop_regex", f"(?s:.*)(?:{pattern})", params.n).grammar
     if new_matcher(byte_tokenizer(), match, "stop_regex").is_accepting():
         raise _unusable("stop_regex", "it matches the empty text")
     return match, ending
@@ -103,6 +96,7 @@ def byte_tokenizer() -> LLTokenizer:
 
 
 def new_matcher(tokenizer: LLTokenizer, grammar: str, field: str) -> LLMatcher:
+    # Not a cached matcher's `deep_copy`: copies share a lexer, whose states only ever add up.
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
     _check(matcher, field)
@@ -120,27 +114,15 @@ def _unusable(field: str, problem: str) -> InvalidRequest:
     return InvalidRequest.about(field, f"cannot be used: {problem.rstrip('.')}.")
 
 
-def _grammar(field: str, value: str, skip: compile_worker.Skip = "nothing") -> str:
-    grammar, problem = _compile(field, value, skip)
-    if problem:
-        raise _unusable(field, problem)
-    return grammar
-
-
-@lru_cache(maxsize=256)
-def _compile(field: str, value: str, skip: compile_worker.Skip) -> tuple[str, str]:
-    """Compile the JSON text `value`. Returns the grammar, and an error message or ""."""
-    command = [sys.executable, "-P", compile_worker.__file__]
-    worker_input = f'["{field}", {value}, "{skip}"]'.encode()
-    for _ in range(_COMPILE_ATTEMPTS):
-        with _COMPILE_PROCESSES:
-            result = subprocess.run(command, input=worker_input, capture_output=True)
-        has_panicked = result.returncode == 0 and not result.stdout
-        if has_panicked or -result.returncode in _GRAMMAR_SIGNALS:
-            return "", "it is too large or too deeply nested to compile quickly. Simplify it"
-        if result.returncode >= 0:
-            result.check_returncode()
-            grammar, problem = json.loads(result.stdout)
-            return grammar, problem
-    # Raise instead of returning an error message, which lru_cache would remember.
-    raise Busy(f"The process that compiles {field} was killed. Send the request again.")
+@lru_cache(maxsize=512)
+def _compile(field: str, value: str, lenient: bool) -> Compiled:
+    """A lenient schema that fails to compile is tried again with fewer and fewer keywords."""
+    attempts: list[Skip] = ["nothing", "unenforceable", "costly"] if lenient else ["nothing"]
+    if lenient and '"minProperties"' in value:  # It can compile and still be wrong.
+        attempts.remove("nothing")
+    result = compile_in_worker(field, value, attempts[0])
+    for skip in attempts[1:]:
+        # Finding the unenforceable keywords compiles each one, so it cannot be any quicker.
+        if result.problem and (skip, result.problem) != ("unenforceable", TOO_COSTLY):
+            result = compile_in_worker(field, value, skip, spent=result.seconds)
+    return result

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sessions.backends.base import Logits
-from sessions.engine.base import TokenLogprob, TopLogprob
+from sessions.engine.base import TokenLogprob, pack_top
 from sessions.engine.sampling.filters import Candidates, top_indexes
 from sessions.tokenizer import Tokenizer
 
@@ -13,19 +13,14 @@ IMPOSSIBLE = -9999.0
 
 def score(token: int, candidates: Candidates, count: int, tokenizer: Tokenizer) -> TokenLogprob:
     """The logprob of `token` within the candidates, with the `count` most likely of them."""
-    logits, ids = candidates.logits, candidates.ids
+    logits = candidates.logits
     highest = logits.max()
     log_total = float(highest + np.log(np.exp(logits - highest).sum(dtype=np.float64)))
-
-    def entry(id: int) -> TopLogprob:
-        logprob = min(max(IMPOSSIBLE, candidates.row.item(id) - log_total), 0.0)
-        return {"id": id, "token": tokenizer.text_of(id), "logprob": logprob}
-
-    top = ids[top_indexes(logits, count)].tolist() if count else []
-    chosen = entry(token)
-    return TokenLogprob(
-        id=token, token=chosen["token"], logprob=chosen["logprob"], top=[*map(entry, top)]
-    )
+    top_ids = candidates.ids[top_indexes(logits, count)].tolist() if count else []
+    chosen = candidates.row[[token, *top_ids]].astype(np.float64)
+    logprob, *top_logprobs = (chosen - log_total).clip(IMPOSSIBLE, 0).tolist()
+    top = pack_top(zip(top_ids, top_logprobs, strict=True))
+    return TokenLogprob(token, logprob, top, tokenizer.text_of)
 
 
 def score_prompt(
@@ -38,4 +33,4 @@ def score_prompt(
 
 def unscored(token: int, tokenizer: Tokenizer) -> TokenLogprob:
     """The entry for a prompt's first token, which has no logits before it."""
-    return TokenLogprob(id=token, token=tokenizer.text_of(token), logprob=None, top=[])
+    return TokenLogprob(token, None, b"", tokenizer.text_of)

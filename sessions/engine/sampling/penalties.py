@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Collection, Sequence
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -76,15 +76,18 @@ class Dry:
 
     def __init__(self, params: SamplingParams, tokenizer: Tokenizer, prompt: Sequence[int]):
         self._params = params
-        self._tails = _breakers(tokenizer, tuple(params.dry_sequence_breakers))
+        texts = tuple(text.encode()[:_MAX_BREAKER_BYTES] for text in params.dry_sequence_breakers)
+        self._breakers = _breakers(tokenizer, texts)
         self._exempt = tokenizer.control | tokenizer.end_tokens
-        self._tokens = list(prompt[:-_MAX_REPEAT])
-        self._array = np.array(self._tokens, np.intp)
-        self._ends = self._lengths = np.empty(0, np.intp)
+        self._tokens = list(prompt)
+        self._array = np.array(prompt, np.intp)
+        lengths = np.array(_suffix_matches(prompt), np.intp)
+        self._ends = lengths.nonzero()[0]
+        self._lengths = lengths[self._ends]
         """For each earlier occurrence of the context's suffix: where it ends, and its length."""
-        self._since_breaker = len(self._tokens)
-        for token in prompt[-_MAX_REPEAT:]:
-            self.add(token)
+        recent = range(min(len(prompt), _MAX_REPEAT))
+        breaks = (back for back in recent if self._breakers.end_at(prompt, len(prompt) - back))
+        self._since_breaker = next(breaks, len(prompt))
 
     def add(self, token: int) -> None:
         runs = np.ones(self._array.size + 1, np.intp)
@@ -93,10 +96,7 @@ class Dry:
         self._lengths = runs[self._ends]
         self._array = np.append(self._array, token)
         self._tokens.append(token)
-        recent = self._tokens[-_MAX_BREAKER_TAIL_TOKENS - 1 :]
-        is_break = any(
-            tuple(recent[at + 1 :]) in self._tails.get(head, ()) for at, head in enumerate(recent)
-        )
+        is_break = self._breakers.end_at(self._tokens, len(self._tokens))
         self._since_breaker = 0 if is_break else self._since_breaker + 1
 
     def apply(self, logits: Logits) -> None:
@@ -111,27 +111,65 @@ class Dry:
         following = self._array[self._ends[long] + 1]
         repeat_lengths = dict(zip(following.tolist(), lengths[long].tolist(), strict=True))
         for token, length in repeat_lengths.items():
-            is_breaker = () in self._tails.get(token, ())
+            is_breaker = () in self._breakers.tails(token)
             if token not in self._exempt and not is_breaker:
                 exponent = (length - params.dry_allowed_length) * math.log(params.dry_base)
                 exponent = min(exponent, math.log(_MAX_PENALTY))
                 logits[token] -= params.dry_multiplier * math.exp(exponent)
 
 
-@lru_cache(maxsize=8)
-def _breakers(tokenizer: Tokenizer, texts: tuple[str, ...]) -> dict[int, set[tuple[int, ...]]]:
-    """For each token that can start a sequence breaker, the token tails that complete it."""
-    tails: dict[int, set[tuple[int, ...]]] = {}
-    for text in (text.encode()[:_MAX_BREAKER_BYTES] for text in texts):
-        starts = tuple(text[:n] for n in range(1, len(text)))
-        rests = [tokenizer.encode_plain(text[len(s) :].decode(errors="ignore")) for s in starts]
-        for token, piece in enumerate(tokenizer.pieces):
-            if text in piece:
-                tails.setdefault(token, set()).add(())
-            elif piece.endswith(starts):
-                pairs = zip(starts, rests, strict=True)
-                found = {
-                    tuple(rest[:_MAX_BREAKER_TAIL_TOKENS]) for s, rest in pairs if piece.endswith(s)
-                }
-                tails.setdefault(token, set()).update(found)
-    return tails
+def _suffix_matches(tokens: Sequence[int]) -> list[int]:
+    """For each position but the last, the length of the longest suffix that also ends there.
+
+    This is the Z algorithm on the reversed tokens, so it takes linear time.
+    """
+    backwards = tokens[::-1]
+    count = len(backwards)
+    lengths = [0] * count
+    left = right = 0  # The match that reaches furthest so far.
+    for at in range(1, count):
+        length = min(right - at, lengths[at - left]) if at < right else 0
+        while at + length < count and backwards[length] == backwards[at + length]:
+            length += 1
+        lengths[at] = length
+        if at + length > right:
+            left, right = at, at + length
+    return lengths[:0:-1]
+
+
+class _Breakers:
+    """Finds DRY's sequence breakers in tokens.
+
+    It looks only at the tokens that occur. A scan of the vocabulary would take seconds.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, texts: tuple[bytes, ...]) -> None:
+        self._pieces = tokenizer.pieces
+        self._texts = texts
+        self._rests: dict[bytes, list[tuple[bytes, tuple[int, ...]]]] = {}
+        """For each proper prefix of a breaker: that breaker, and the tokens of its rest."""
+        for text in texts:
+            for cut in range(1, len(text)):
+                rest = tokenizer.encode_plain(text[cut:].decode(errors="ignore"))
+                tail = tuple(rest[:_MAX_BREAKER_TAIL_TOKENS])
+                self._rests.setdefault(text[:cut], []).append((text, tail))
+        self.tails = cache(self._find_tails)
+
+    def end_at(self, tokens: Sequence[int], end: int) -> bool:
+        """Whether `tokens[:end]` ends with a breaker."""
+        recent = tokens[max(end - _MAX_BREAKER_TAIL_TOKENS - 1, 0) : end]
+        heads = enumerate(map(self.tails, recent), 1)
+        return any(tuple(recent[after:]) in tails for after, tails in heads if tails)
+
+    def _find_tails(self, token: int) -> Collection[tuple[int, ...]]:
+        """The token sequences that complete a breaker which starts in `token`."""
+        piece = self._pieces[token]
+        inside = {text for text in self._texts if text in piece}
+        tails: set[tuple[int, ...]] = {()} if inside else set()
+        for length in range(1, min(len(piece), _MAX_BREAKER_BYTES) + 1):
+            started = self._rests.get(piece[-length:], ())
+            tails.update(tail for text, tail in started if text not in inside)
+        return tails or ()
+
+
+_breakers = lru_cache(maxsize=8)(_Breakers)

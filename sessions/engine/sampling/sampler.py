@@ -44,14 +44,12 @@ class Sampler:
         }
         self._max_surprise = 2 * params.mirostat_tau
         self._steps = self._steps_for(order)
-        bias = {
-            token: -np.inf if value is False else value
-            for token, value in params.logit_bias.items()
-        }
+        bias = params.logit_bias
         if params.ignore_eos:
-            bias |= dict.fromkeys(tokenizer.end_tokens, -np.inf)
+            bias = {**bias, **dict.fromkeys(tokenizer.end_tokens, False)}
         self._biased = np.fromiter(bias, np.intp)
-        self._bias = np.fromiter(bias.values(), np.float32)
+        values = [-math.inf if value is False else value for value in bias.values()]
+        self._bias = np.array(values, np.float32)
 
     def candidates(self, logits: Logits, allowed: Mask | None = None) -> Candidates:
         """The distribution that the next token is drawn from. Overwrites `logits`."""

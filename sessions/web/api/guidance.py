@@ -7,13 +7,15 @@ from pydantic import Field
 
 from sessions.conversation.records import Reply
 from sessions.conversation.runner import ReplyPlan
-from sessions.engine.base import CacheOwner, Finished
-from sessions.sampling_params import Amount, CompletionCount, Regex, SamplingFields, SamplingParams
+from sessions.engine.base import CacheOwner, Finished, TokenLogprob
+from sessions.param_types import Regex
+from sessions.sampling_params import Amount, CompletionCount, SamplingFields, SamplingParams
 from sessions.service import Service
 from sessions.validation import Fields, Integer, aliases
 from sessions.web.api.profiles import GUIDANCE
 from sessions.web.api.tokenize import BoundedTokenizer, TokenIds
 from sessions.web.http.context import current_request
+from sessions.web.http.json_writer import LazyList
 from sessions.web.http.routing import Route
 from sessions.web.http.streaming import Formatter, disconnect_check, json_reply, send_reply
 
@@ -121,16 +123,17 @@ class _GuidanceFormatter(Formatter):
 
 
 def _choice(finished: Finished) -> dict[str, object]:
-    top_logprobs = []
-    for token in finished.logprobs:
-        by_text: dict[str, float] = {}
-        for candidate in token["top"]:
-            # Tokens for parts of a character can have the same text. Keep the most likely one.
-            by_text.setdefault(candidate["token"], candidate["logprob"])
-        top_logprobs.append(by_text)
     return {
         "text": finished.text,
         "finish_reason": _FINISH_REASONS[finished.reason],
         "stop_text": finished.stop_text,
-        "logprobs": {"top_logprobs": top_logprobs},
+        "logprobs": {"top_logprobs": LazyList(finished.logprobs, _top_by_text)},
     }
+
+
+def _top_by_text(token: TokenLogprob) -> dict[str, float]:
+    by_text: dict[str, float] = {}
+    for id, logprob in token.top:
+        # Tokens for parts of a character can have the same text. Keep the most likely one.
+        by_text.setdefault(token.text_of(id), logprob)
+    return by_text

@@ -1,6 +1,7 @@
 """Tokenizing and detokenizing for clients, with a limit on the work per request."""
 
 from collections.abc import Sequence
+from operator import countOf
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
@@ -10,6 +11,7 @@ from sessions.errors import InvalidRequest, TooLarge
 from sessions.validation import Integer, as_list
 
 _MAX_TOKEN_IDS = 2**21
+_MAX_TEXT_PARTS = 10_000  # Each is a call to the tokenizer.
 
 
 def _check_parts(value: Any) -> list[str | int]:
@@ -17,6 +19,8 @@ def _check_parts(value: Any) -> list[str | int]:
         return [str(value)]
     if not isinstance(value, list) or not {*map(type, value)} <= {str, int}:
         raise ValueError("should be a text, or a list of token ids and texts")
+    if (count := countOf(map(type, value), str)) > _MAX_TEXT_PARTS:
+        raise ValueError(f"has {count} texts, and the limit is {_MAX_TEXT_PARTS}")
     return value
 
 

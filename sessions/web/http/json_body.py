@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+import numpy as np
 from bottle import request
 from gunicorn.http.errors import ParseException
 
@@ -10,13 +11,18 @@ from sessions.config.settings import Settings
 from sessions.errors import InvalidRequest, TooLarge
 from sessions.validation import whole_characters
 
+# The limits on the number of values grow with --max-body-bytes.
+_BYTES_PER_ITEM = 16  # A string, an array or an object.
+_BYTES_PER_ENTRY = 5  # An entry of an array or an object, such as a token id.
+_OTHER_BYTES = bytes(set(range(256)) - set(b'",[{'))
+
 
 def has_body(environ: dict[str, Any]) -> bool:
     return environ.get("CONTENT_LENGTH", "0") != "0" or "HTTP_TRANSFER_ENCODING" in environ
 
 
 def read_json(limits: Settings) -> dict[str, Any]:
-    """Read the current request's body as a JSON object, within the size and nesting limits."""
+    """Read the current request's body as a JSON object, within the limits."""
     limit = limits.max_body_bytes
     content_length = request.content_length
     too_large = TooLarge(f"The body is over the limit of {limit} bytes. Send less at once.")
@@ -31,16 +37,18 @@ def read_json(limits: Settings) -> dict[str, Any]:
         raise too_large
     if len(raw) < content_length:
         raise incomplete
-    return parse_json(raw, limits.max_nesting)
+    return parse_json(raw, limits)
 
 
-def parse_json(raw: bytes, max_nesting: int) -> dict[str, Any]:
+def parse_json(raw: bytes, limits: Settings) -> dict[str, Any]:
     """Parse a JSON object. An empty body counts as `{}`."""
+    max_nesting = limits.max_nesting
     too_deep = InvalidRequest(f"The body is nested deeper than the limit of {max_nesting} levels.")
     try:
         # Also accept UTF-16, which Windows PowerShell writes, and raw line breaks inside strings.
         text = raw.decode(json.detect_encoding(raw), errors="surrogatepass")
-        body = json.loads(text, strict=False) if text.strip() else {}
+        _check_value_count(text, limits)
+        body = json.loads(whole_characters(text), strict=False) if text.strip() else {}
     except UnicodeDecodeError as error:
         raise InvalidRequest(f"The body is not UTF-8 (see byte {error.start}).") from None
     except RecursionError:
@@ -53,7 +61,31 @@ def parse_json(raw: bytes, max_nesting: int) -> dict[str, Any]:
         raise InvalidRequest('The body should be a JSON object, such as {"query": "Hi"}.')
     if _deeper_than(body, max_nesting):
         raise too_deep
-    return dict(whole_characters(body, text))
+    return body
+
+
+def _check_value_count(text: str, limits: Settings) -> None:
+    """Count without parsing, because a value of 3 bytes can take 90 bytes as a Python object."""
+    size = max(limits.max_body_bytes, Settings.max_body_bytes)
+    max_items, max_entries = size // _BYTES_PER_ITEM, size // _BYTES_PER_ENTRY
+    if len(text) <= max_items:
+        return
+    marks = _marks_outside_strings(text)
+    commas = marks.count(b",")
+    if len(marks) - commas > max_items:
+        problem = f"The body has more than {max_items} strings, arrays and objects."
+        raise TooLarge(f"{problem} Send less at once.")
+    if commas > max_entries:
+        problem = f"The body's arrays and objects have more than {max_entries} entries."
+        raise TooLarge(f"{problem} Send less at once.")
+
+
+def _marks_outside_strings(text: str) -> bytes:
+    """The commas, opening brackets and closing quotes of JSON text."""
+    unescaped = text.encode("ascii", "ignore").replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _OTHER_BYTES), np.uint8)
+    is_in_string = np.logical_xor.accumulate(marks == ord('"'))
+    return marks[~is_in_string].tobytes()
 
 
 def _deeper_than(body: dict[str, Any], limit: int) -> bool:

@@ -1,11 +1,12 @@
 """Writing results, errors and a reply's events as HTTP responses."""
 
-import json
 import select
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
+from itertools import chain, islice
+from typing import NamedTuple
 
 from bottle import request, response
 
@@ -18,12 +19,21 @@ from sessions.engine.cancellation import DisconnectCheck
 from sessions.web.api.profiles import profile_of
 from sessions.web.http.context import current_request
 from sessions.web.http.errors import public_error, status_of
+from sessions.web.http.json_writer import in_chunks, json_pieces
 
 PING_SECONDS = 5
 """The longest silence in a stream. Until the first ping, an error still gets its HTTP status."""
 
-Event = Mapping[str, object] | bytes
-"""An object for a `data:` line, or a complete server-sent event."""
+
+class NamedEvent(NamedTuple):
+    """A server-sent event with an `event:` line."""
+
+    name: str
+    data: Mapping[str, object]
+
+
+Event = Mapping[str, object] | NamedEvent | bytes
+"""An object for a `data:` line, with or without a name, or a complete server-sent event."""
 JsonBody = Mapping[str, object] | list[Mapping[str, object]]
 
 
@@ -54,12 +64,22 @@ def present(**fields: object) -> dict[str, object]:
 
 
 def encode(body: JsonBody) -> bytes:
-    return json.dumps(body, ensure_ascii=False).encode(errors="replace")
+    return b"".join(json_pieces(body))
 
 
 def json_reply(body: JsonBody) -> bytes:
     response.content_type = "application/json"
     return encode(body) + b"\n"
+
+
+def json_chunks(body: JsonBody) -> Iterator[bytes]:
+    """For a body that may hold many logprobs. A large one is encoded while it is sent."""
+    response.content_type = "application/json"
+    chunks = in_chunks(json_pieces(body, after="\n"))
+    first_two = list(islice(chunks, 2))
+    if len(first_two) == 1:
+        response.content_length = len(first_two[0])
+    return chain(first_two, chunks)
 
 
 def error_reply(error: Exception) -> bytes:
@@ -106,22 +126,20 @@ def send_reply(
     with closing(events):
         try:
             for event in events:
-                data = b""
+                to_send: Iterable[Event] = ()
                 if isinstance(event, Delta):
-                    data = _encode_events(formatter.delta(event))
+                    to_send = formatter.delta(event)
                 elif isinstance(event, Started):
                     stream = event.stream
                 elif isinstance(event, Reply):
                     current_request().reply = event
                     if not stream:
-                        body = json_reply(formatter.whole(event))
-                        response.content_length = len(body)
-                        yield body
+                        yield from json_chunks(formatter.whole(event))
                         return
-                    data = _encode_events(formatter.last(event))
+                    to_send = formatter.last(event)
                 elif stream and time.monotonic() - last_sent >= PING_SECONDS:
-                    data = b": ping\n\n"
-                if data:
+                    to_send = [b": ping\n\n"]
+                for data in _encode_events(to_send):
                     if not is_open:
                         _set_stream_headers()
                         is_open = True
@@ -133,14 +151,9 @@ def send_reply(
             raise
         except Exception as error:
             if is_open:
-                yield _encode_events(formatter.failure(_recorded(error)))
+                yield from _encode_events(formatter.failure(_recorded(error)))
             else:
                 yield on_error(error)
-
-
-def server_event(body: Mapping[str, object]) -> bytes:
-    # ASCII, because some clients also split lines at U+2028 and the like.
-    return b"data: %s\n\n" % json.dumps(body).encode()
 
 
 def _set_stream_headers() -> None:
@@ -156,8 +169,17 @@ def _run_to_end(events: ReplyEvents) -> None:
                 current_request().reply = event
 
 
-def _encode_events(events: Iterable[Event]) -> bytes:
-    return b"".join(each if isinstance(each, bytes) else server_event(each) for each in events)
+def _encode_events(events: Iterable[Event]) -> Iterator[bytes]:
+    return in_chunks(chain.from_iterable(map(_event_pieces, events)))
+
+
+def _event_pieces(event: Event) -> Iterable[bytes]:
+    if isinstance(event, bytes):
+        return [event]
+    name_line = f"event: {event.name}\n" if isinstance(event, NamedEvent) else ""
+    data = event.data if isinstance(event, NamedEvent) else event
+    # ASCII, because some clients also split lines at U+2028 and the like.
+    return json_pieces(data, before=f"{name_line}data: ", after="\n\n", ensure_ascii=True)
 
 
 def _recorded(error: Exception) -> errors.SessionsError:

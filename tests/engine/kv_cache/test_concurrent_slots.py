@@ -65,6 +65,6 @@ def test_concurrent_edits_and_forks_get_a_cold_runs_logprobs(tmp_path, architect
                 ends.append(end := result(stream))
                 histories[name] = [*prompt, *end.ids]
                 expected = cold_logprob(cold, histories[name])
-                assert end.logprobs[-1]["logprob"] == pytest.approx(expected, abs=0.005)
+                assert end.logprobs[-1].logprob == pytest.approx(expected, abs=0.005)
     assert all(end.cached_tokens for end in ends[3:])
     assert any(end.accepted < end.drafted for end in ends) == (architecture == "gemma3")

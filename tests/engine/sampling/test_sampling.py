@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sessions.engine.sampling.filters import top_indexes
+from sessions.engine.sampling.penalties import Dry
 from sessions.engine.sampling.sampler import Sampler
 from sessions.errors import InvalidRequest
 from sessions.sampling_params import SamplingParams
@@ -146,3 +147,16 @@ def test_bias_and_bans(fields, expected):
 def test_banning_every_token_is_an_error():
     with pytest.raises(InvalidRequest, match="every token"):
         sampler(logit_bias=dict.fromkeys(range(len(TOKENIZER)), False)).pick(logits({1: 0}))
+
+
+@given(st.lists(st.sampled_from(b"ab\n"), min_size=1, max_size=40), st.data())
+def test_dry_is_the_same_whether_tokens_come_in_the_prompt_or_one_by_one(tokens, data):
+    params = SamplingParams(dry_multiplier=1, dry_allowed_length=1, dry_sequence_breakers=["b\n"])
+    rows = []
+    for cut in (0, data.draw(st.integers(1, len(tokens)))):
+        dry = Dry(params, TOKENIZER, tokens[:cut])
+        for token in tokens[cut:]:
+            dry.add(token)
+        rows.append(np.zeros(len(TOKENIZER), np.float32))
+        dry.apply(rows[-1])
+    np.testing.assert_array_equal(*rows)

@@ -117,6 +117,7 @@ def test_unknown_fields_are_listed(scripted, uuid):
     put = scripted.put(uuid=uuid, prefx="", messages=[message] * 2, settings={"temprature": 1})
     assert put["ignored"] == ["prefx", "messages.mood", "settings.temprature"]
     assert scripted.chat(uuid, topk=1)["ignored"] == ["topk"]
+    assert len(scripted.put(uuid=uuid, **{f"x{n}": 1 for n in range(200)})["ignored"]) == 100
     with scripted.http.stream("POST", "/complete", json={"query": "a", "stream": 1, "x": 1}) as r:
         assert list(events(r))[-1]["ignored"] == ["x"]
 
@@ -161,8 +162,29 @@ def test_a_bad_message_is_named_by_its_place(scripted):
             2**14,
             400,
         ),
+        (lambda n: '{"x": [%s"]\\\\", "[,\\"{"]}' % ("[]," * (n - 5)), 655_360, 413),
+        (lambda n: '{"x": [%s","]}' % ("0," * n), 2**21, 413),
+        (lambda n: json.dumps(dict.fromkeys(range(n), 1)), 1000, 400),
+        (lambda n: json.dumps({"settings": {"logit_bias": [[1, 1]] * n}}), 300_000, 400),
+        (lambda n: json.dumps({"settings": {"samplers": ["top_k"] * n}}), 256, 400),
+        (lambda n: json.dumps({"settings": {"dry_sequence_breakers": "é" * n}}), 1024, 400),
+        (
+            lambda n: json.dumps(
+                {"messages": [{"role": "user", "Tool_Calls": [{"name": "f"}] * n}]}
+            ),
+            10_000,
+            400,
+        ),
+        (
+            lambda n: json.dumps({"tools": [{"name": "f", "description": "a" * (n - 68)}]}),
+            2**20,
+            400,
+        ),
     ],
-    ids=["body", "nesting", "messages", "stops", "stop-length", "uuid", "metadata"],
+    ids=[
+        *("body", "nesting", "messages", "stops", "stop-length", "uuid", "metadata", "items"),
+        *("entries", "fields", "logit-bias", "samplers", "breaker-length", "calls", "tools"),
+    ],
 )
 def test_each_limit_holds_just_above_and_not_at_it(capped, body, limit, status):
     assert capped.http.put("/prompt", content=body(limit)).status_code == 200
@@ -170,10 +192,13 @@ def test_each_limit_holds_just_above_and_not_at_it(capped, body, limit, status):
     assert over.status_code == status and str(limit) in over.json()["message"]
 
 
-@pytest.mark.parametrize("unit", ["[],", '"a",', "0,"])
-def test_the_costliest_body_within_the_limit_fits_the_memory_cap(capped, unit):
-    content = '{"x": [%s0]}' % (unit * (10 * 2**20 // len(unit) - 5))
-    assert capped.http.put("/prompt", content=content).status_code == 200
+def test_brackets_and_commas_in_a_text_are_not_counted(capped):
+    assert capped.http.put("/prompt", json={"x": '[{"\\,' * 700_000}).status_code == 200
+
+
+def test_a_long_affix_for_each_of_many_messages_fits_the_memory_cap(capped):
+    capped.put(uuid="affix", prefix="a" * 10**6, messages=[{"role": "user"}] * 10_000)
+    refusal(capped.http.post("/chat", json={"uuid": "affix"}), 400, "context_exceeded")
 
 
 def test_a_client_that_sends_everything_before_it_reads_sees_the_413(scripted):

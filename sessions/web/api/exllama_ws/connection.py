@@ -112,7 +112,7 @@ class Connection:
         settings = self._settings
         result: Json | Exception = {}
         try:
-            body = parse_json(raw, settings.max_nesting)
+            body = parse_json(raw, settings)
             exchange.echoed |= messages.echoed(body, settings)
             exchange.action = Envelope.parse(body, settings).action
             match exchange.action:

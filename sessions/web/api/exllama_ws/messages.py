@@ -4,11 +4,12 @@ import json
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
 
 from sessions.config.settings import Settings
 from sessions.engine.base import Finished
 from sessions.errors import SessionsError, TooLarge
+from sessions.param_types import MAX_BIASED_TOKENS, token_ids
 from sessions.sampling_params import (
     Amount,
     Count,
@@ -17,7 +18,7 @@ from sessions.sampling_params import (
     SamplingFields,
     SamplingParams,
 )
-from sessions.validation import Fields, Integer, Number, as_list, fold_case
+from sessions.validation import Fields, Integer, Number, as_list, at_most, fold_case
 from sessions.web.api.profiles import EXLLAMA_WEBSOCKET
 
 Json = dict[str, Any]
@@ -28,7 +29,9 @@ _STOP_REASONS = {"eos": "eos", "stop": "eos", "length": "num_tokens", "cancelled
 _TruncateFloat = BeforeValidator(
     lambda n: int(n) if isinstance(n, float) and math.isfinite(n) else n
 )
-_TokenIds = Annotated[list[Annotated[Integer, Field(ge=0)]], BeforeValidator(as_list)]
+_TokenIds = Annotated[
+    list[int], PlainValidator(token_ids), at_most(MAX_BIASED_TOKENS), BeforeValidator(as_list)
+]
 
 
 class Envelope(Fields):

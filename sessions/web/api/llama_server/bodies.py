@@ -1,12 +1,12 @@
 """llama-server's request bodies, and their translation to our sampling parameters."""
 
-import re
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from sessions.sampling_params import (
     MAX_LOGPROBS,
+    MAX_SAMPLER_NAMES,
     SAMPLERS,
     CompletionCount,
     Count,
@@ -14,8 +14,9 @@ from sessions.sampling_params import (
     SamplingFields,
     SamplingParams,
     sampler_name,
+    split_sampler_names,
 )
-from sessions.validation import Fields, Integer, Number, aliases
+from sessions.validation import Fields, Integer, Number, aliases, check_count
 from sessions.web.api.profiles import LLAMA_RANDOM_SEED, LLAMA_SERVER
 from sessions.web.api.tokenize import PromptParts, TokenIds
 
@@ -89,11 +90,12 @@ class CompletionBody(SamplingFields):
         """Accept a list of names, a delimited string, or one letter each. Skip unknown ones."""
         if isinstance(value, str):
             if set(value) <= {*_SAMPLER_LETTERS, "a", "i"}:  # We lack adaptive_p and infill.
-                value = [_SAMPLER_LETTERS.get(letter) for letter in value]
+                value = [_SAMPLER_LETTERS.get(letter) for letter in value[: MAX_SAMPLER_NAMES + 1]]
             else:
-                value = re.split("[;,]", value)
+                value = split_sampler_names(value)
         if not isinstance(value, list):
             raise ValueError("should be a list of names")
+        check_count(value, MAX_SAMPLER_NAMES)
         names = dict.fromkeys(_SAMPLER_SPELLINGS.get(sampler_name(name)) for name in value)
         return [name for name in names if name]
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from sessions.conversation.records import Reply
 from sessions.engine.base import Delta, Finished, ModelInfo, TokenLogprob
 from sessions.web.api.llama_server.bodies import CompletionBody
+from sessions.web.http.json_writer import LazyList
 from sessions.web.http.streaming import Event, Formatter, JsonBody
 
 _STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit", "cancelled": "none"}
@@ -79,18 +80,13 @@ class CompletionFormatter(Formatter):
         }
 
     def _probabilities(self, logprobs: Sequence[TokenLogprob]) -> dict[str, object]:
-        top = "top_probs" if self._body.post_sampling_probs else "top_logprobs"
-        entries = [
-            self._token_entry(each["id"], each["logprob"] or 0.0)
-            | {
-                top: [
-                    self._token_entry(candidate["id"], candidate["logprob"])
-                    for candidate in each["top"]
-                ]
-            }
-            for each in logprobs
-        ]
+        entries = LazyList(logprobs, self._position_entry)
         return {"completion_probabilities": entries} if entries else {}
+
+    def _position_entry(self, token: TokenLogprob) -> dict[str, object]:
+        name = "top_probs" if self._body.post_sampling_probs else "top_logprobs"
+        top = [self._token_entry(*each) for each in token.top]
+        return self._token_entry(token.id, token.logprob or 0.0) | {name: top}
 
     def _token_entry(self, id: int, logprob: float) -> dict[str, object]:
         piece = b"" if id in self._tokenizer.control else self._tokenizer.pieces[id]

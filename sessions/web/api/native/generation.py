@@ -9,7 +9,7 @@ from bottle import response
 from sessions.conversation.records import Reply
 from sessions.conversation.runner import ReplyPlan
 from sessions.conversation.store.idempotency import IdempotencyKey
-from sessions.engine.base import CacheOwner, Delta, Finished
+from sessions.engine.base import CacheOwner, Delta, Finished, TokenLogprob
 from sessions.errors import SessionsError, UnknownConversation
 from sessions.sampling_params import SamplingFields
 from sessions.service import Service
@@ -21,6 +21,7 @@ from sessions.web.api.native.bodies import (
     RegenerateBody,
 )
 from sessions.web.http.context import current_request
+from sessions.web.http.json_writer import LazyList
 from sessions.web.http.routing import Route, conversation_id, reply_to, with_ignored
 from sessions.web.http.streaming import (
     Event,
@@ -142,9 +143,8 @@ class _NativeFormatter(Formatter):
 
     def delta(self, delta: Delta) -> Iterable[Event]:
         index = {"index": delta.index} if self.shows_index else {}
-        more = present(
-            logprobs=delta.logprobs, reasoning=delta.reasoning, tool_call=delta.tool_call
-        )
+        logprobs = LazyList(delta.logprobs, _logprob_entry)
+        more = present(logprobs=logprobs, reasoning=delta.reasoning, tool_call=delta.tool_call)
         return [{"delta": delta.text, **index, **more}]
 
     def last(self, reply: Reply) -> Iterable[Event]:
@@ -161,6 +161,15 @@ def _completion(finished: Finished) -> dict[str, object]:
         "finish_reason": finished.reason,
         "stop_text": finished.stop_text,
         **present(
-            logprobs=finished.logprobs, reasoning=finished.reasoning, tool_calls=finished.tool_calls
+            logprobs=LazyList(finished.logprobs, _logprob_entry),
+            reasoning=finished.reasoning,
+            tool_calls=finished.tool_calls,
         ),
     }
+
+
+def _logprob_entry(token: TokenLogprob) -> dict[str, object]:
+    def entry(id: int, logprob: float | None) -> dict[str, object]:
+        return {"id": id, "token": token.text_of(id), "logprob": logprob}
+
+    return entry(token.id, token.logprob) | {"top": [entry(*each) for each in token.top]}

@@ -16,12 +16,12 @@ from sessions.conversation.schemas.messages import Messages
 from sessions.conversation.schemas.tools import ToolFields
 from sessions.conversation.tools.syntax import leniently
 from sessions.errors import InvalidRequest, Unsupported
+from sessions.param_types import Schema
 from sessions.sampling_params import (
     CompletionCount,
     Count,
     SamplingFields,
     SamplingParams,
-    Schema,
     TopCount,
 )
 from sessions.validation import Fields, Integer, aliases, fold_case, limits

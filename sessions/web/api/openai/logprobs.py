@@ -1,13 +1,17 @@
 """Logprobs in OpenAI's two formats: parallel lists for text, and one list for messages."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 from sessions.conversation.prompt.context_window import Prompt
 from sessions.conversation.records import Json
-from sessions.engine.base import Finished, TokenLogprob, TopLogprob
+from sessions.conversation.store.stored_reply import logprobs_from_json, logprobs_to_json
+from sessions.engine.base import Finished, TokenLogprob
 from sessions.tokenizer import Tokenizer
+from sessions.web.http.json_writer import LazyList
 
 
 class TextLogprobs:
@@ -29,37 +33,59 @@ class TextLogprobs:
         offsets = []
         for each in logprobs:
             offsets.append(max(self._offset, 0))
-            self._offset += len(self._decoder.decode(self._pieces[each["id"]]))
+            self._offset += len(self._decoder.decode(self._pieces[each.id]))
         return {
-            "tokens": [_token_text(self._pieces[each["id"]]) for each in logprobs],
-            "token_logprobs": [each["logprob"] for each in logprobs],
-            "top_logprobs": [*map(self._top, logprobs)],
+            "tokens": LazyList(logprobs, lambda each: _token_text(self._pieces[each.id])),
+            "token_logprobs": LazyList(logprobs, lambda each: each.logprob),
+            "top_logprobs": LazyList(logprobs, self._top),
             "text_offset": offsets,
         }
 
     def _top(self, token: TokenLogprob) -> Json | None:
-        if token["logprob"] is None:
+        if token.logprob is None:
             return None
-        top: dict[str, float | None] = {}
-        for each in (*token["top"], token):  # If two tokens have the same text, keep the likelier.
-            top.setdefault(_token_text(self._pieces[each["id"]]), each["logprob"])
+        top: dict[str, float] = {}
+        for id, logprob in (*token.top, (token.id, token.logprob)):
+            # If two tokens have the same text, keep the likelier.
+            top.setdefault(_token_text(self._pieces[id]), logprob)
         return top
 
 
-def message_logprobs(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[Json]:
+def message_logprobs(
+    logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer
+) -> LazyList[TokenLogprob]:
     """The format of chat completions and responses."""
+    return LazyList(logprobs, partial(_message_entry, tokenizer.pieces.__getitem__))
 
-    def entry(each: TokenLogprob | TopLogprob) -> dict[str, object]:
-        piece = tokenizer.pieces[each["id"]]
-        return {"token": _token_text(piece), "bytes": list(piece), "logprob": each["logprob"]}
 
-    return [entry(each) | {"top_logprobs": [*map(entry, each["top"])]} for each in logprobs]
+def pack_message_logprobs(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer) -> Json:
+    """The form for storage. This API gives a token's bytes, so those are kept, as Latin-1."""
+
+    def text_of(id: int) -> str:
+        return tokenizer.pieces[id].decode("latin-1")
+
+    return logprobs_to_json([replace(each, text_of=text_of) for each in logprobs])
+
+
+def unpack_message_logprobs(packed: Json) -> LazyList[TokenLogprob]:
+    def entry(token: TokenLogprob) -> Json:
+        return _message_entry(lambda id: token.text_of(id).encode("latin-1"), token)
+
+    return LazyList(logprobs_from_json(packed), entry)
+
+
+def _message_entry(piece_of: Callable[[int], bytes], token: TokenLogprob) -> Json:
+    def entry(id: int, logprob: float | None) -> dict[str, object]:
+        piece = piece_of(id)
+        return {"token": _token_text(piece), "bytes": list(piece), "logprob": logprob}
+
+    return entry(token.id, token.logprob) | {"top_logprobs": [entry(*each) for each in token.top]}
 
 
 def content_logprobs(finished: Finished, tokenizer: Tokenizer) -> Sequence[TokenLogprob]:
     """The reply's logprobs, without end tokens and tokens that start within the stop string."""
-    logprobs = [each for each in finished.logprobs if each["id"] not in tokenizer.end_tokens]
-    pieces = [tokenizer.pieces[each["id"]] for each in logprobs]
+    logprobs = [each for each in finished.logprobs if each.id not in tokenizer.end_tokens]
+    pieces = [tokenizer.pieces[each.id] for each in logprobs]
     stop_offset = b"".join(pieces).rfind((finished.stop_text or "").encode())
     if stop_offset < 0:
         return logprobs

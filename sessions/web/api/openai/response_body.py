@@ -9,8 +9,9 @@ from sessions.conversation.schemas.messages import MESSAGE_COUNT_LIMIT, MessageB
 from sessions.conversation.schemas.tools import Arguments, ToolFields, ToolName
 from sessions.conversation.tools.syntax import new_call
 from sessions.errors import InvalidRequest, Unsupported
-from sessions.sampling_params import SamplingParams, Texts, TopCount
-from sessions.validation import Fields, fold_case
+from sessions.param_types import Texts
+from sessions.sampling_params import SamplingParams, TopCount
+from sessions.validation import Fields, at_most, fold_case
 from sessions.web.api.openai.completion_bodies import (
     OpenAIBody,
     TextFormat,
@@ -94,7 +95,7 @@ class ResponseBody(OpenAIBody, ToolFields, OpenAIThinking):
     store: bool = True
     truncation: Annotated[Literal["auto", "disabled"], BeforeValidator(fold_case)] = "disabled"
     text: _TextOptions = _TextOptions()
-    metadata: _Metadata = Field({}, max_length=16)
+    metadata: Annotated[_Metadata, at_most(16)] = Field({}, max_length=16)
     include: Texts = []  # noqa: RUF012
     top_logprobs: TopCount = 0
     background: Annotated[bool, unsupported("Stream the response instead.", False)] = False
@@ -115,13 +116,16 @@ class ResponseBody(OpenAIBody, ToolFields, OpenAIThinking):
     def messages(self) -> list[Message]:
         """The input as messages. A reply's thought, text and calls become one message."""
         messages: list[Message] = []
+        calls: list[Json] = []
         thought = ""
         for message in self.input:
             if message.reasoning is not None and not (message.content or message.tool_calls):
                 thought += message.reasoning
                 continue
             if message.tool_calls and not message.content and _ends_in_reply(messages):
-                calls = [*(messages[-1].tool_calls or ()), *message.tool_calls]
+                if messages[-1].tool_calls is not calls:  # Copy once, not for every call.
+                    calls = list(messages[-1].tool_calls or ())
+                calls += message.tool_calls
                 message = messages.pop()._replace(tool_calls=calls)
             if thought and message.role == "assistant":
                 message = message._replace(reasoning=(message.reasoning or "") + thought)

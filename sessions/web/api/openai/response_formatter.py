@@ -2,17 +2,23 @@
 
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
+from typing import Any
 
 from sessions.conversation.records import Json, Reply
 from sessions.engine.base import Delta, TokenLogprob
 from sessions.errors import SessionsError
 from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
-from sessions.web.api.openai.logprobs import content_logprobs, message_logprobs
+from sessions.web.api.openai.logprobs import (
+    content_logprobs,
+    message_logprobs,
+    pack_message_logprobs,
+    unpack_message_logprobs,
+)
 from sessions.web.api.openai.response_body import ResponseBody
-from sessions.web.http.streaming import Event, Formatter, server_event
+from sessions.web.http.streaming import Event, Formatter, NamedEvent
 
 _TEXT_EVENTS = {"reasoning": "response.reasoning_text", "message": "response.output_text"}
 
@@ -53,6 +59,12 @@ class ResponseFormatter(Formatter):
         if self._final is None:
             self._final = self._final_response(reply)
         return self._final
+
+    def stored(self, reply: Reply) -> Json:
+        """The final response with its logprobs packed. `from_stored` is the inverse."""
+        return _convert_logprobs(
+            self.whole(reply), lambda lazy: pack_message_logprobs(lazy.items, self._tokenizer) or []
+        )
 
     def delta(self, delta: Delta) -> Iterator[Event]:
         self._logprobs += delta.logprobs
@@ -181,15 +193,36 @@ class ResponseFormatter(Formatter):
             yield self._event("response.created", response=self._in_progress)
             yield self._event("response.in_progress", response=self._in_progress)
 
-    def _content_event(self, type: str, item: Json, /, **fields: object) -> bytes:
+    def _content_event(self, type: str, item: Json, /, **fields: object) -> Event:
         return self._item_event(type, item_id=item["id"], content_index=0, **fields)
 
-    def _item_event(self, type: str, /, **fields: object) -> bytes:
+    def _item_event(self, type: str, /, **fields: object) -> Event:
         return self._event(type, output_index=self._output_index, **fields)
 
-    def _event(self, type: str, /, **fields: object) -> bytes:
+    def _event(self, type: str, /, **fields: object) -> Event:
         event = {"type": type, "sequence_number": next(self._sequence_numbers), **fields}
-        return b"event: %s\n%s" % (type.encode(), server_event(event))
+        return NamedEvent(type, event)
+
+
+def from_stored(response: Json) -> Json:
+    """Earlier releases stored the logprobs as the list that is sent."""
+    return _convert_logprobs(
+        response, lambda kept: unpack_message_logprobs(kept) if isinstance(kept, dict) else kept
+    )
+
+
+def _convert_logprobs(response: Json, convert: Callable[[Any], object]) -> Json:
+    """A copy with the message's logprobs converted. An imported response can have any shape."""
+
+    def converted(item: Any) -> Any:
+        match item:
+            case {"content": [{"logprobs": logprobs} as part]}:
+                return item | {"content": [{**part, "logprobs": convert(logprobs)}]}
+        return item
+
+    if not isinstance(output := response.get("output"), list):
+        return response
+    return {**response, "output": [*map(converted, output)]}
 
 
 def _call_item(call: Json) -> Json:

@@ -18,11 +18,11 @@ from sessions.web.api.openai.completion_bodies import (
 )
 from sessions.web.api.openai.completion_formatters import ChatFormatter, TextFormatter
 from sessions.web.api.openai.response_body import ResponseBody, RetrieveQuery
-from sessions.web.api.openai.response_formatter import ResponseFormatter
+from sessions.web.api.openai.response_formatter import ResponseFormatter, from_stored
 from sessions.web.api.profiles import OPENAI
 from sessions.web.http.context import current_request
 from sessions.web.http.routing import Route
-from sessions.web.http.streaming import disconnect_check, json_reply, send_reply
+from sessions.web.http.streaming import disconnect_check, json_chunks, json_reply, send_reply
 
 
 class OpenAIRoutes:
@@ -85,14 +85,14 @@ class OpenAIRoutes:
             tool_options=body.tool_options(),
             truncate=body.truncation == "auto",
             store=body.store,
-            describe=formatter.whole,
+            describe=formatter.stored,
         )
         events = self._responses.respond(request, disconnect_check())
         return send_reply(events, formatter, stream=params.stream)
 
-    def retrieve(self, id: str, body: RetrieveQuery) -> bytes:
+    def retrieve(self, id: str, body: RetrieveQuery) -> Iterator[bytes]:
         """OpenAI: get a stored response."""
-        return json_reply(self._responses.get(current_request().owner, id))
+        return json_chunks(from_stored(self._responses.get(current_request().owner, id)))
 
     def delete(self, id: str) -> bytes:
         """OpenAI: delete a stored response."""
