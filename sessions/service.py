@@ -1,14 +1,15 @@
 """Building the service's parts from the settings."""
 
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from sessions.backends.base import Backend
 from sessions.backends.loader import load_backend, load_tokenizer
 from sessions.config.settings import Settings
+from sessions.conversation.cache_sweeper import CacheSweeper
 from sessions.conversation.conversations import Conversations
 from sessions.conversation.expiry import Expiry
 from sessions.conversation.prompt.affix_template import Templates
@@ -17,8 +18,8 @@ from sessions.conversation.runner import ReplyRunner
 from sessions.conversation.store.store import Store
 from sessions.engine.base import Engine
 from sessions.engine.engine import LocalEngine
+from sessions.engine.kv_cache import disk_space
 from sessions.errors import DatabaseDamaged, InvalidRequest, StartError
-from sessions.hashing import digest
 from sessions.upstream.engine import UpstreamEngine
 
 
@@ -33,6 +34,7 @@ class Service:
     runner: ReplyRunner
     conversations: Conversations
     responses: Responses
+    sweeper: CacheSweeper
     _parts: ExitStack
 
     def close(self) -> None:
@@ -47,28 +49,46 @@ def build_service(
         try:
             templates = Templates(settings.template_dir)
             templates.get(settings.template)
-            store = Store(settings.data_folder)
+            store = _open_store(settings)
             undo.callback(store.close)
-            engine: Engine = (
-                UpstreamEngine(load_tokenizer(settings), settings)
-                if settings.upstream
-                else LocalEngine(partial(load, settings), settings, _kv_cache_folder(settings))
-            )
+            engine = _start_engine(settings, load)
             undo.callback(engine.close)
             runner = ReplyRunner(engine, settings)
-            conversations = Conversations(store, templates, runner, engine, settings)
+            sweeper = CacheSweeper(store, runner, engine)
+            undo.callback(sweeper.close)
+            conversations = Conversations(store, templates, runner, engine, sweeper, settings)
         except InvalidRequest as error:
             raise StartError(f"In the settings: {error}") from None
         except DatabaseDamaged as error:
             raise StartError(str(error)) from None
         if settings.expiry:
             undo.callback(Expiry(store, conversations, settings.expiry).close)
-        responses = Responses(store, runner, engine, conversations.format)
+        responses = Responses(store, runner, engine, sweeper, conversations.format)
         return Service(
-            settings, templates, store, engine, runner, conversations, responses, undo.pop_all()
+            settings,
+            templates,
+            store,
+            engine,
+            runner,
+            conversations,
+            responses,
+            sweeper,
+            undo.pop_all(),
         )
 
 
-def _kv_cache_folder(settings: Settings) -> Path:
-    """The disk tier of the KV cache. Services that share a cache folder each get their own."""
-    return settings.cache_folder / "state" / digest(str(settings.data_folder.resolve()))[:12]
+def _open_store(settings: Settings) -> Store:
+    """The database takes disk space from the KV caches of any service with this cache folder."""
+    kv_caches = settings.kv_cache_folder.parent
+    disk_space.restore_reserve(kv_caches)
+    return Store(
+        settings.data_folder, partial(disk_space.give_way, kv_caches, settings.data_folder)
+    )
+
+
+def _start_engine(settings: Settings, load: Callable[[Settings], Backend]) -> Engine:
+    if not settings.upstream:
+        return LocalEngine(partial(load, settings), settings, settings.kv_cache_folder)
+    # No deletion would reach the files of an earlier run with a local model.
+    shutil.rmtree(settings.kv_cache_folder, ignore_errors=True)
+    return UpstreamEngine(load_tokenizer(settings), settings)

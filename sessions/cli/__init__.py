@@ -40,11 +40,12 @@ def doctor(settings: Settings) -> None:
 
 def backup(settings: Settings, file: Path, force: bool) -> None:
     """Copy the conversation database to FILE, and check the copy. The service may be running."""
+    from sessions.conversation.outdated_files import erase_outdated_files
     from sessions.conversation.store.backup import back_up
 
-    click.echo(
-        f"Wrote {_count_phrase(back_up(settings.data_folder, file, force=force))} to {file}."
-    )
+    count = back_up(settings.data_folder, file, force=force)
+    erase_outdated_files(settings.kv_cache_folder, settings.data_folder)
+    click.echo(f"Wrote {_count_phrase(count)} to {file}.")
 
 
 def check(settings: Settings, file: Path | None) -> None:
@@ -149,6 +150,9 @@ _IMPORT = with_settings(
     click.Option(["as_json", "--json"], is_flag=True, help="Print the counts as JSON."),
     only={"data_dir", "template", "template_dir"},
 )
+_BACKUP = with_settings(
+    backup, click.Argument(["file"], type=_PATH), _FORCE, only={"data_dir", "cache_dir"}
+)
 _CHECK = with_settings(
     check,
     click.Argument(["file"], type=click.Path(exists=True, path_type=Path), required=False),
@@ -158,7 +162,7 @@ _COMMANDS = [
     serve,
     doctor,
     *terminal.COMMANDS,
-    with_settings(backup, click.Argument(["file"], type=_PATH), _FORCE, only={"data_dir"}),
+    _BACKUP,
     _CHECK,
     _EXPORT,
     _IMPORT,

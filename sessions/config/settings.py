@@ -7,6 +7,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from sessions.hashing import digest
+
 T = TypeVar("T")
 
 _TIME_UNITS = ("seconds", "minutes", "hours", "days", "weeks")
@@ -304,6 +306,11 @@ class Settings(UpstreamSettings):
         from platformdirs import user_data_path
 
         return self.data_dir or _from_systemd("STATE_DIRECTORY") or user_data_path("sessions")
+
+    @property
+    def kv_cache_folder(self) -> Path:
+        """The disk tier of the KV cache. Services that share a cache folder each get their own."""
+        return self.cache_folder / "state" / digest(str(self.data_folder.resolve()))[:12]
 
     @property
     def expiry(self) -> timedelta | None:

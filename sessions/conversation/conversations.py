@@ -7,6 +7,7 @@ from typing import Any
 
 from sessions.config.api_keys import ApiKeys
 from sessions.config.settings import Settings
+from sessions.conversation.cache_sweeper import CacheSweeper
 from sessions.conversation.events import ReplyEvents, Started
 from sessions.conversation.locks import LockRequest
 from sessions.conversation.params import compile_constraints
@@ -22,6 +23,7 @@ from sessions.conversation.records import (
     Overflow,
     PutResult,
     Reply,
+    new_revision,
 )
 from sessions.conversation.runner import ReplyPlan, ReplyRunner
 from sessions.conversation.store.history import Editor, History
@@ -61,6 +63,7 @@ class Conversations:
         templates: Templates,
         runner: ReplyRunner,
         engine: Engine,
+        sweeper: CacheSweeper,
         settings: Settings,
     ) -> None:
         self._store = store
@@ -68,6 +71,7 @@ class Conversations:
         self._runner = runner
         self._locks = runner.locks
         self._engine = engine
+        self._sweeper = sweeper
         self.format = templates.get(settings.template)
         """The prompt format of a conversation that names none."""
         if self.format.template == MODEL and (settings.legacy or not runner.prompts.chat_template):
@@ -230,9 +234,11 @@ class Conversations:
             try:
                 with self._store.history(conversation_id) as history:
                     resolved = self._resolve(history, params)
-                    return self._runner.prompts.next_prefixes(history, resolved)
+                    prefixes = self._runner.prompts.next_prefixes(history, resolved)
             except SessionsError:  # The next request will get the same error.
                 return []
+            self._sweeper.watch(conversation_id)
+            return [each._replace(revision=history.conversation.revision) for each in prefixes]
 
         self._engine.prefetch(CacheOwner(*conversation_id.key), hint)
 
@@ -291,6 +297,11 @@ class Conversations:
                 query, resolved = _continuing(old, query, resolved)
             visible = history.before(old.position) if old else history
             chat = self._runner.prompts.for_turn(visible, query, resolved)
+        # A regenerate removes text, but none that is in its own KV cache.
+        revision = new_revision() if query.action == "regenerate" else history.conversation.revision
+        self._sweeper.watch_turn(
+            conversation_id, revision, lock.released, params, query.tool_options
+        )
 
         def store_reply(editor: Editor, reply: Reply) -> Reply:
             # An import can replace the conversation without taking its lock.
@@ -303,7 +314,10 @@ class Conversations:
                 return editor.extend_reply(old, reply, chat.window)
             if reply.finished.reason == "cancelled":
                 return reply  # A partial reply must not replace a whole one.
-            return editor.replace_reply(old, reply, chat.window)
+            reply = editor.replace_reply(old, reply, chat.window)
+            if editor.conversation.revision == history.conversation.revision:  # Nothing else went.
+                editor.set_revision(revision)
+            return reply
 
         def commit(reply: Reply) -> Reply:
             stored = self._store.change(
@@ -313,7 +327,9 @@ class Conversations:
             return stored
 
         entropy = digest(conversation_id.key, key.key, key.request) if key else None
-        return ReplyPlan(chat, resolved, CacheOwner(*conversation_id.key), entropy, commit)
+        return ReplyPlan(
+            chat, resolved, CacheOwner(*conversation_id.key), entropy, commit, revision
+        )
 
 
 def _continuing(old: Message, query: Query, params: SamplingParams) -> tuple[Query, SamplingParams]:

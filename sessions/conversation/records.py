@@ -1,8 +1,9 @@
 """The records that the conversation layer passes around: conversations, messages and replies."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from secrets import token_hex
 from typing import Any, Literal, NamedTuple
 
 from sessions.config.api_keys import DEFAULT_OWNER
@@ -21,6 +22,10 @@ def time_text(utc: datetime) -> str:
 def timestamp(offset: timedelta = timedelta()) -> str:
     """The present time plus `offset`, as the database stores it."""
     return time_text(datetime.now(UTC) + offset)
+
+
+def new_revision() -> str:
+    return token_hex(8)
 
 
 @dataclass(frozen=True)
@@ -133,6 +138,8 @@ class Conversation:
     updated: str = ""
     message_count: int = 0
     window: Window | None = None
+    revision: str = field(default_factory=new_revision, compare=False)
+    """A random id, which the database replaces whenever the conversation loses text."""
 
     def summary(self) -> dict[str, Any]:
         """The conversation as the native API lists it."""

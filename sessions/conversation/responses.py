@@ -5,9 +5,12 @@ A chain of responses is one conversation, and each response is a mark on its las
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from sessions.conversation.cache_sweeper import CacheSweeper
 from sessions.conversation.events import ReplyEvents
-from sessions.conversation.records import ConversationId, Format, Json, Message, Reply
+from sessions.conversation.locks import LockRequest
+from sessions.conversation.records import ConversationId, Format, Json, Message, Reply, new_revision
 from sessions.conversation.runner import ReplyPlan, ReplyRunner
 from sessions.conversation.store.store import Store
 from sessions.conversation.tools.syntax import ToolOptions
@@ -34,13 +37,32 @@ class ResponseRequest:
     """Returns the response's body, which is stored for later retrieval."""
 
 
+class _Chain(NamedTuple):
+    """What comes before a response."""
+
+    messages: Sequence[Message] = ()
+    next_position: int = 0
+    window_start: int | None = None
+    revision: str = ""
+    is_at_end: bool = False
+    """Whether no later message follows, so that the response can join the same conversation."""
+
+
 class Responses:
     """Creates, retrieves and deletes responses."""
 
-    def __init__(self, store: Store, runner: ReplyRunner, engine: Engine, format: Format) -> None:
+    def __init__(
+        self,
+        store: Store,
+        runner: ReplyRunner,
+        engine: Engine,
+        sweeper: CacheSweeper,
+        format: Format,
+    ) -> None:
         self._store = store
         self._runner = runner
         self._engine = engine
+        self._sweeper = sweeper
         self._format = format
 
     def respond(self, request: ResponseRequest, is_disconnected: DisconnectCheck) -> ReplyEvents:
@@ -53,9 +75,7 @@ class Responses:
         lock = self._runner.locks.enqueue(
             conversation_id.key, conversation_id.lane, is_disconnected, limits_queue=False
         )
-        yield from self._runner.run(
-            lock, lambda: self._plan(request, conversation_id, lock.arrived)
-        )
+        yield from self._runner.run(lock, lambda: self._plan(request, conversation_id, lock))
 
     def get(self, owner: str, id: str) -> Json:
         with self._store.up_to_response(owner, id) as (_, last):
@@ -75,9 +95,13 @@ class Responses:
             return ConversationId(history.conversation.uuid, owner)
 
     def _plan(
-        self, request: ResponseRequest, conversation_id: ConversationId, arrived: float
+        self, request: ResponseRequest, conversation_id: ConversationId, lock: LockRequest
     ) -> ReplyPlan:
-        earlier, position, window_start = self._earlier_messages(request)
+        earlier, position, window_start, revision, is_at_end = self._chain(request)
+        own_id = ConversationId(request.id, request.owner)
+        if request.store and not is_at_end:  # The KV cache belongs where the text will be stored.
+            conversation_id = own_id
+            revision = new_revision()
         new = [message._replace(position=n) for n, message in enumerate(request.input, position)]
         instructions = [Message("system", request.instructions)] if request.instructions else []
         chat = self._runner.prompts.for_messages(
@@ -95,21 +119,24 @@ class Responses:
                 body = request.describe(reply)
                 mark = {"id": request.id, "window_start": window_start, "body": body}
                 last = reply.message(position + len(new))._replace(response=mark)
-                own_id = ConversationId(request.id, request.owner)
                 self._store.add_response(
-                    own_id, request.previous, self._format, [*new, last], arrived
+                    own_id, request.previous, self._format, [*new, last], revision, lock.arrived
                 )
             return reply
 
-        is_stateless = not (request.store or request.previous)
-        cache_owner = CacheOwner(request.owner, None if is_stateless else str(conversation_id.uuid))
-        return ReplyPlan(chat, request.params, cache_owner, commit=commit)
+        if not (request.store or request.previous):
+            return ReplyPlan(chat, request.params, CacheOwner(request.owner))
+        self._sweeper.watch_turn(
+            conversation_id, revision, lock.released, request.params, ToolOptions()
+        )
+        cache_owner = CacheOwner(*conversation_id.key)
+        return ReplyPlan(chat, request.params, cache_owner, commit=commit, revision=revision)
 
-    def _earlier_messages(self, request: ResponseRequest) -> tuple[list[Message], int, int | None]:
-        """The chain so far, the position that follows it, and the start of its context window."""
+    def _chain(self, request: ResponseRequest) -> _Chain:
         if not request.previous:
-            return [], 0, None
+            return _Chain()
         with self._store.up_to_response(request.owner, request.previous) as (history, last):
             start = last.response["window_start"] if request.truncate and last.response else None
             messages = history.page(None, -1) if start is None else history.since(start)
-        return messages, last.position + 1, start
+            is_at_end = last.position + 1 == history.next_position()
+        return _Chain(messages, last.position + 1, start, history.conversation.revision, is_at_end)

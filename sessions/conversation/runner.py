@@ -40,6 +40,8 @@ class ReplyPlan:
     """See `Request.entropy`."""
     commit: Callable[[Reply], Reply] = lambda reply: reply
     """Stores the reply. It runs under the lock, and before the client hears of the end."""
+    revision: str = ""
+    """See `Request.revision`."""
 
     def compile(self) -> None:
         """Compile the grammars, or raise. This can take seconds, so hold no transaction."""
@@ -107,6 +109,7 @@ class ReplyRunner:
             cancellation=lock.cancellation,
             reply_ended=reply_ended,
             entropy=plan.entropy,
+            revision=plan.revision,
         )
         try:
             if isinstance(plan.prompt, ChatPrompt):

@@ -2,7 +2,7 @@
 
 import struct
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import starmap
 from queue import Empty, SimpleQueue
@@ -59,6 +59,8 @@ class Prefix(NamedTuple):
     """Whether it is for the turn after next, so that the preceding prefix must stay cached."""
     checkpoints: Sequence[int] = ()
     """See `Request.checkpoints`."""
+    revision: str = ""
+    """See `Request.revision`."""
 
 
 PrefixHint = Callable[[], Sequence[Prefix]]
@@ -92,6 +94,21 @@ class Request:
 
     This is a hint for a model that `needs_checkpoints`.
     """
+    revision: str = ""
+    """The conversation's revision that has the prompt's text. The KV cache records it."""
+
+
+@dataclass(frozen=True)
+class Erasure:
+    """Says that a conversation has lost text since its `outdated` revisions."""
+
+    user: str
+    """The conversation's `CacheOwner.user`. If it no longer exists, the other fields are empty."""
+    outdated: Collection[str]
+    cache_owner: CacheOwner = field(default_factory=CacheOwner)
+    revision: str = ""
+    prompts: Sequence[Prefix] = ()
+    """Prompts of the current `revision`. A KV cache may keep what it shares with one of them."""
 
 
 @dataclass(frozen=True)
@@ -230,6 +247,12 @@ class Engine(Protocol):
 
     def forget(self, cache_owner: CacheOwner) -> None:
         """Cancel the conversation's running request, and delete the KV caches that only it used."""
+
+    def cached_revisions(self) -> set[tuple[str, str]]:
+        """The `CacheOwner.user` and revision of each KV cache that is on disk, or may get there."""
+
+    def erase(self, erasure: Erasure) -> None:
+        """Take removed text out of the KV cache files. This also works after `close`."""
 
     def stop(self, grace_seconds: float = 0) -> None:
         """Refuse new requests, and end after `grace_seconds`, failing whatever is unfinished.

@@ -1,6 +1,5 @@
 """The local engine's main loop: schedule a batch, run the forward pass, post-process."""
 
-import logging
 import math
 import threading
 import time
@@ -14,16 +13,23 @@ from sessions.backends import autotune, hardware
 from sessions.backends.base import Backend, Chunk, Logits
 from sessions.config.settings import EngineSettings
 from sessions.engine import messages
-from sessions.engine.base import CacheOwner, EventStream, ModelInfo, PrefixHint, Request, stopping
+from sessions.engine.base import (
+    CacheOwner,
+    Erasure,
+    EventStream,
+    ModelInfo,
+    PrefixHint,
+    Request,
+    stopping,
+)
+from sessions.engine.kv_cache.eraser import Eraser
 from sessions.engine.kv_cache.prefetch import Prefetcher
 from sessions.engine.kv_cache.slots import Slots
 from sessions.engine.kv_cache.tiers import CacheTiers, ram_bytes
-from sessions.engine.scheduler import Batch, Scheduler
+from sessions.engine.recovery import fail, recover
+from sessions.engine.scheduler import Scheduler
 from sessions.engine.sequence import Sequence
 from sessions.engine.warm_up import warm_up
-from sessions.errors import SessionsError
-
-log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 0.03  # The delay before prefetch, as a bot's next request often follows at once.
 _RESERVATION_POLL_SECONDS = 0.001
@@ -106,6 +112,17 @@ class LocalEngine:
         if self._send(message):
             message.done.wait()
 
+    def cached_revisions(self) -> set[tuple[str, str]]:
+        return self._eraser.revisions()
+
+    def erase(self, erasure: Erasure) -> None:
+        message = messages.Erase(erasure)
+        if self._send(message):
+            message.done.wait()
+        else:
+            self.wait()
+            self._eraser.erase_files(erasure)
+
     def wait_until_idle(self, seconds: float | None = None) -> bool:
         """Wait until no request, prefetch or KV cache write is pending. False on a timeout.
 
@@ -170,6 +187,7 @@ class LocalEngine:
         self._backend = backend
         self._tiers = CacheTiers(settings, self._kv_cache_folder, rewindable_length)
         self._slots = Slots(backend, self._tiers, checkpoint_bytes)
+        self._eraser = Eraser(backend, self._slots, self._tiers)
         self._prefetcher = Prefetcher(backend, self._slots, self._wake)
         self._scheduler = Scheduler(
             self._slots,
@@ -196,7 +214,7 @@ class LocalEngine:
         try:
             outputs = self._backend.forward(list(batch.values()), next(iter(batch)).adapter)
         except Exception as error:
-            self._recover(batch, error)
+            recover(self._backend, self._slots, self._scheduler, batch, error)
         else:
             for (sequence, chunk), logits in zip(batch.items(), outputs, strict=True):
                 self._post_process(sequence, chunk, logits)
@@ -219,34 +237,7 @@ class LocalEngine:
             self._slots.checkpoint_if_due(slot)
         except Exception as error:
             self._slots.truncate(slot, 0)
-            _fail([sequence], error)
-
-    def _recover(self, batch: Batch, error: Exception) -> None:
-        """After a failed forward pass, retry in smaller batches or fail the request at fault."""
-        slots = [self._scheduler.running[sequence] for sequence in batch]
-        for slot in slots:
-            self._slots.truncate(slot, 0)
-        try:
-            self._backend.forward([Chunk(slots[0].index, [0])])
-        except Exception:  # Not even one token works, as after a CUDA fault. The process must end.
-            _fail(list(batch), error)
-            raise
-        self._slots.truncate(slots[0], 0)
-        limits = self._scheduler.limits
-        tokens = sum(len(chunk.tokens) for chunk in batch.values())
-        if limits.lower(len(batch), tokens):
-            log.warning(
-                "A batch failed (sequences: %d, tokens: %d): %s. "
-                "Retrying with smaller batches (sequences: %d, tokens: %d).",
-                len(batch),
-                tokens,
-                error,
-                limits.sequences,
-                limits.tokens,
-            )
-        else:
-            _fail(list(batch), error)
-            limits.restore()  # The request was at fault, not the batch size.
+            fail([sequence], error)
 
     @property
     def _wants_prefetch(self) -> bool:
@@ -254,6 +245,7 @@ class LocalEngine:
 
     def _maintain_cache(self) -> None:
         """Save a KV cache that a crash would lose, or else prefetch one chunk."""
+        self._eraser.truncate_pending()
         now = time.monotonic()
         if self._slots.next_save_at <= now:
             self._slots.save_next()
@@ -306,7 +298,15 @@ class LocalEngine:
                 try:
                     self._prefetcher.drop(cache_owner)
                     self._scheduler.cancel_running(cache_owner)
-                    self._slots.forget(cache_owner.user)
+                    self._eraser.forget(cache_owner.user)
+                finally:
+                    done.set()
+            case messages.Erase(erasure, done):
+                try:
+                    if self.failure:
+                        self._eraser.erase_files(erasure)
+                    else:
+                        self._eraser.erase(erasure)
                 finally:
                     done.set()
             case messages.HintAdded():
@@ -321,14 +321,7 @@ class LocalEngine:
         self._read_inbox(0)
         self._scheduler.abort_all()
         if not self.failure:
+            self._eraser.truncate_pending()
             self._slots.close()
         self._backend.close()
         self._release_idle_waiters()
-
-
-def _fail(sequences: list[Sequence], error: Exception) -> None:
-    if not isinstance(error, SessionsError):
-        log.error("Generation failed.", exc_info=error)
-        error = SessionsError(f"Generation failed: {error}. Nothing was stored.")
-    for sequence in sequences:
-        sequence.fail(error)

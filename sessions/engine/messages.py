@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass, field
 
-from sessions.engine.base import CacheOwner
+from sessions.engine.base import CacheOwner, Erasure
 from sessions.engine.sequence import Sequence
 
 
@@ -23,6 +23,14 @@ class Forget:
 
 
 @dataclass
+class Erase:
+    """Take removed text out of the KV cache files, then set `done`."""
+
+    erasure: Erasure
+    done: threading.Event = field(default_factory=threading.Event)
+
+
+@dataclass
 class NotifyWhenIdle:
     """Set `idle` once no work is pending."""
 
@@ -37,4 +45,4 @@ class Wake:
     """Look for work, if asleep."""
 
 
-Message = Submit | Forget | NotifyWhenIdle | HintAdded | Wake
+Message = Submit | Forget | Erase | NotifyWhenIdle | HintAdded | Wake

@@ -159,6 +159,7 @@ class Scheduler:
         is_resumed, kept = sequence.has_started, sequence.kept
         sequence.start()
         prompt = Prefix(sequence.tokens, sequence.adapter, checkpoints=sequence.request.checkpoints)
+        prompt = prompt._replace(revision=sequence.request.revision)
         slot = self._slots.claim(prompt, sequence.max_reused, sequence.request.cache_owner, kept)
         if not is_resumed:
             sequence.cached_tokens = len(slot.tokens)

@@ -7,7 +7,15 @@ import time
 from contextlib import ExitStack
 
 from sessions.config.settings import UpstreamSettings
-from sessions.engine.base import CacheOwner, EventStream, ModelInfo, PrefixHint, Request, stopping
+from sessions.engine.base import (
+    CacheOwner,
+    Erasure,
+    EventStream,
+    ModelInfo,
+    PrefixHint,
+    Request,
+    stopping,
+)
 from sessions.errors import RetryableStartError, SessionsError, StartError, UpstreamFailed
 from sessions.tokenizer import Tokenizer
 from sessions.upstream.handshake import Handshake
@@ -110,6 +118,12 @@ class UpstreamEngine:
         for completion in self._running():
             if completion.request.cache_owner == cache_owner:
                 completion.abort()
+
+    def cached_revisions(self) -> set[tuple[str, str]]:
+        return set()
+
+    def erase(self, erasure: Erasure) -> None:
+        """This engine writes no KV cache files."""
 
     def stop(self, grace_seconds: float = 0) -> None:
         self._stop_at = min(self._stop_at, time.monotonic() + grace_seconds)

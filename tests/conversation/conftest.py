@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -12,6 +13,7 @@ from sessions.conversation.tools.syntax import ToolOptions
 from sessions.engine.base import CacheOwner
 from sessions.sampling_params import DEFAULT_PARAMS
 from sessions.service import build_service
+from tests.support import erasure, scripted
 from tests.support.scripted import ScriptedBackend, reciting
 
 PLAIN = ToolOptions()
@@ -85,3 +87,10 @@ def make_bot(tmp_path):
 @pytest.fixture
 def bot(make_bot):
     return make_bot()
+
+
+@pytest.fixture
+def on_disk(tmp_path, monkeypatch):
+    """Whether a bot's cache folder has a text's tokens."""
+    monkeypatch.setattr(scripted, "_checkpoint_of", erasure.telling_checkpoint)
+    return partial(erasure.has_tokens, tmp_path)

@@ -17,7 +17,7 @@ from sessions.errors import Busy, RetryableStartError, StartError
 from sessions.service import build_service
 from sessions.upstream.engine import UpstreamEngine
 from tests.support.engine import result, submit
-from tests.support.server import Server, events, eventually, free_port, response_on
+from tests.support.server import SCRIPTED, Server, events, eventually, free_port, response_on
 from tests.support.tiny import build_tokenizer
 from tests.support.vllm import Vllm
 
@@ -355,3 +355,12 @@ def test_a_unit_holds_the_key_only_as_a_credential(tmp_path):
     assert f"LoadCredential=upstream-key:{file}" in unit and "--upstream-key" not in unit
     environ = {"CREDENTIALS_DIRECTORY": str(tmp_path), "SESSIONS_UPSTREAM": "127.0.0.1:8000"}
     assert load_settings(environ=environ).upstream_key == KEY
+
+
+def test_kv_cache_files_of_a_local_run_are_deleted(tmp_path, tokenizer_only, vllm):
+    with Server(tmp_path, command=SCRIPTED) as local:
+        local.put(uuid="a")
+        local.chat("a", "Hi")
+    assert list(tmp_path.glob("cache/state/*/*"))
+    with Server(tmp_path, "-m", tokenizer_only, "--upstream", vllm.url, "--upstream-key", KEY):
+        assert not list(tmp_path.glob("cache/state/*/*"))

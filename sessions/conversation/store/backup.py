@@ -41,6 +41,15 @@ def back_up(folder: Path, target: Path, *, force: bool) -> int:
         return int(copy.execute("SELECT count(*) FROM conversations").fetchone()[0])
 
 
+def stored_revisions(folder: Path) -> set[str] | None:
+    """The revisions of all conversations. None if the database has another format than today's."""
+    with closing(Database(sqlite3.connect(folder / FILE_NAME), execute_plugins=False)) as db:
+        if migrations.pending(db) or is_from_newer_release(db):
+            return None
+        found = db.execute(f"SELECT revision FROM conversations WHERE {bulk.VISIBLE}")
+        return {revision for (revision,) in found}
+
+
 def _copy(live: sqlite3.Connection, copy: sqlite3.Connection) -> str | None:
     """Copy every page, and return the damage that the copy has, if any."""
     try:

@@ -5,7 +5,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
@@ -40,15 +40,23 @@ _LOCKED = "Another program has locked the database. Try again."
 _NO_OWNER = ""  # Takes its turns at the locks as if it were an API key.
 
 
+class RoomWasMade(DiskFull):
+    """The disk was full, and files have been deleted since. The transaction may succeed now."""
+
+
 class DatabaseFile:
     """The database file with a small connection pool, shared by hundreds of request threads."""
 
-    def __init__(self, folder: Path, *, serving: bool = True) -> None:
+    def __init__(
+        self, folder: Path, *, serving: bool = True, make_room: Callable[[], bool] = lambda: False
+    ) -> None:
         """Create or open the database, and migrate it.
 
         With `serving`, the folder stays locked until `close`. Without, it is locked only during a
-        migration, so that a command can run beside a server.
+        migration, so that a command can run beside a server. `make_room` is called whenever the
+        disk is full, and returns whether it has freed some space.
         """
+        self._make_room = make_room
         self.path = folder / FILE_NAME
         self.damage: str | None = None
         """Once a transaction has met corruption: what to tell the operator."""
@@ -67,7 +75,7 @@ class DatabaseFile:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if serving:
                 self._folder_lock = _lock_folder(folder)
-            self._open()
+            self._open_with_room()
         except (OSError, sqlite3.Error) as error:
             if damage := faults.damage_in(error):
                 raise StartError(f"{self.path} is damaged: {damage}. {faults.ADVICE}") from None
@@ -169,7 +177,8 @@ class DatabaseFile:
                 yield db
         except sqlite3.DatabaseError as error:
             if faults.is_disk_full(error):
-                raise DiskFull("The disk is full, so nothing was stored. Free some room.") from None
+                kind = RoomWasMade if self._make_room() else DiskFull
+                raise kind("The disk is full, so nothing was stored. Free some room.") from None
             if faults.is_locked(error):
                 raise Busy(_LOCKED) from None
             if damage := faults.damage_in(error):
@@ -192,6 +201,15 @@ class DatabaseFile:
             yield db
         finally:
             self._idle.append(db)
+
+    def _open_with_room(self) -> None:
+        """A migration can need several times the size of the database."""
+        while True:
+            try:
+                return self._open()
+            except (OSError, sqlite3.Error) as error:
+                if not (faults.is_disk_full(error) and self._make_room()):
+                    raise
 
     def _open(self) -> None:
         if not self.path.exists():

@@ -198,6 +198,10 @@ class Editor(History):
             self.remove(self.page(previous.position + 1, -1))
         return previous is not None
 
+    def set_revision(self, revision: str) -> None:
+        """Take the new revision under which a reply was generated, so that its KV cache is kept."""
+        self._update(revision=revision)
+
     def _add_reply(self, reply: Reply, position: int, window: Window) -> Reply:
         self._update(**rows.window_columns(window))
         return replace(reply, reply_id=self._insert(reply.message(position))[0].id)

@@ -139,6 +139,32 @@ def m005_erasure(db: Database) -> None:
         DROP INDEX receipts_by_conversation;
         CREATE INDEX receipts_by_message ON receipts (owner, uuid, last_id, first_id);
         CREATE INDEX receipts_from_format_4 ON receipts (first_id) WHERE first_id = 0;
+
+        ALTER TABLE conversations ADD COLUMN revision TEXT NOT NULL DEFAULT '';
+        UPDATE conversations SET revision = hex(randomblob(8));
+        DROP TRIGGER count_removed_message;
+        CREATE TRIGGER count_and_revise_for_removed_message AFTER DELETE ON messages BEGIN
+            UPDATE conversations
+            SET message_count = message_count - 1, revision = hex(randomblob(8))
+            WHERE id = old.conversation_id;
+        END;
+        CREATE TRIGGER revise_for_edited_message AFTER UPDATE ON messages
+        WHEN instr(new.content, old.content) = 0
+            OR instr(coalesce(new.reasoning, ''), old.reasoning) = 0
+            OR instr(coalesce(new.name, ''), old.name) = 0
+            OR instr(coalesce(new.tool_calls, ''), old.tool_calls) = 0
+            OR instr(coalesce(new.response, ''), old.response) = 0
+        BEGIN
+            UPDATE conversations SET revision = hex(randomblob(8)) WHERE id = old.conversation_id;
+        END;
+        CREATE TRIGGER revise_for_new_settings AFTER UPDATE OF tools, affixes, settings
+        ON conversations
+        WHEN new.tools IS NOT old.tools OR new.affixes IS NOT old.affixes
+            OR json_extract(new.settings, '$.template_vars')
+                IS NOT json_extract(old.settings, '$.template_vars')
+        BEGIN
+            UPDATE conversations SET revision = hex(randomblob(8)) WHERE id = old.id;
+        END;
         """
     )
 

@@ -160,6 +160,7 @@ def to_conversation(row: Mapping[str, Any]) -> Conversation:
         updated=row["updated"],
         message_count=row["message_count"],
         window=window,
+        revision=row["revision"],
     )
 
 
@@ -194,6 +195,7 @@ def insert_conversation(db: Database, owner: str, conversation: Conversation) ->
         "owner": owner,
         "created": conversation.created or now,
         "updated": conversation.updated or now,
+        "revision": conversation.revision,
         **settings_columns(conversation),
         **window_columns(conversation.window),
     }

@@ -1,10 +1,11 @@
 """The store, which is the rest of the service's entry point to the database."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import wraps
 from pathlib import Path
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from sqlite_utils import Database
 
@@ -15,17 +16,31 @@ from sessions.conversation.records import (
     Json,
     Message,
     PutResult,
+    new_revision,
 )
 from sessions.conversation.store import bulk, idempotency, rows, search
-from sessions.conversation.store.database import DatabaseFile
+from sessions.conversation.store.database import DatabaseFile, RoomWasMade
 from sessions.conversation.store.erasure import Eraser
 from sessions.conversation.store.history import Copy, Editor, History, leading_system
 from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.errors import Busy, Conflict, NotFound, UnknownConversation
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 _END_OF_TIME = "~"  # Sorts after every timestamp.
+
+
+def _repeated_with_room(write: Callable[P, T]) -> Callable[P, T]:
+    """Repeat a write that finds the disk full, for as long as room is made."""
+
+    @wraps(write)
+    def repeating(*args: P.args, **kwargs: P.kwargs) -> T:
+        while True:
+            with suppress(RoomWasMade):
+                return write(*args, **kwargs)
+
+    return repeating
 
 
 class Store:
@@ -34,8 +49,8 @@ class Store:
     `DatabaseFile.writing` explains the parameter `arrived`.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._file = DatabaseFile(folder)
+    def __init__(self, folder: Path, make_room: Callable[[], bool] = lambda: False) -> None:
+        self._file = DatabaseFile(folder, make_room=make_room)
         self._eraser = Eraser(self._file)
         self.path = self._file.path
 
@@ -71,11 +86,18 @@ class Store:
         with self._file.scanning(owner) as db:
             return search.search(db, owner, count, before or (_END_OF_TIME, 0), distinct_words)
 
-    def unchanged_since(self, cutoff: str) -> list[ConversationId]:
+    def unchanged_since(self, cutoff: str = _END_OF_TIME) -> list[ConversationId]:
         """The conversations of all owners that were last updated before the time `cutoff`."""
         with self._file.reading() as db:
             sql = f"SELECT uuid, owner FROM conversations WHERE updated < ? AND {bulk.VISIBLE}"
             return [ConversationId(*row) for row in db.execute(sql, (cutoff,))]
+
+    def revisions(self, conversation_ids: Sequence[ConversationId]) -> list[str | None]:
+        """The revision of each conversation, or None for one that does not exist."""
+        sql = "SELECT revision FROM conversations WHERE owner = ? AND uuid = ?"
+        with self._file.reading() as db:
+            found = (db.conn.execute(sql, each.key).fetchone() for each in conversation_ids)
+            return [row[0] if row else None for row in found]
 
     def check_idempotency_key(self, owner: str, idempotency_key: IdempotencyKey | None) -> None:
         """Detect a retry before any work is done. Each write checks again in its transaction."""
@@ -83,6 +105,7 @@ class Store:
             with self._file.reading() as db:
                 idempotency.check(db, owner, idempotency_key)
 
+    @_repeated_with_room
     def put(
         self,
         conversation_id: ConversationId,
@@ -112,6 +135,7 @@ class Store:
             copy.write(db, (m._replace(position=n) for n, m in numbered))
             return result
 
+    @_repeated_with_room
     def change(
         self,
         conversation_id: ConversationId,
@@ -126,6 +150,7 @@ class Store:
             idempotency.keep(db, conversation_id, idempotency_key, result)
             return result
 
+    @_repeated_with_room
     def fork(
         self,
         conversation_id: ConversationId,
@@ -145,10 +170,11 @@ class Store:
             if at is not None:
                 source = source.before(source.message(at).position + 1)
         result = {"uuid": to.uuid}
-        with self._forking(source, to, arrived) as db:
+        with self._forking(source, to, new_revision(), arrived) as db:
             idempotency.keep(db, conversation_id, idempotency_key, result)
         return result
 
+    @_repeated_with_room
     def delete(
         self,
         conversation_id: ConversationId,
@@ -173,22 +199,26 @@ class Store:
             editor, last = _find_response(db, owner, id)
             yield editor.before(last.position + 1), last
 
+    @_repeated_with_room
     def add_response(
         self,
         own: ConversationId,
         previous: str | None,
         format: Format,
         messages: Sequence[Message],
+        revision: str,
         arrived: float | None = None,
     ) -> None:
         """Store the messages of an OpenAI response that continues the response `previous`.
 
         They are appended to the conversation of `previous` if that still ends there. Otherwise they
-        go into a new conversation `own`, which starts as a fork if there is a `previous`.
+        go into a new conversation `own` with this `revision`, a fork if there is a `previous`.
         """
         with self._file.writing(own.owner, arrived) as db:
             if previous is None:
-                new = Conversation(uuid=str(own.uuid), format=format, settings={})
+                new = Conversation(
+                    uuid=str(own.uuid), format=format, settings={}, revision=revision
+                )
                 Copy(own.owner, new).write(db, messages)
                 return
             editor, last = _find_response(db, own.owner, previous)
@@ -196,9 +226,10 @@ class Store:
                 editor.append(messages)
                 return
             source = editor.before(last.position + 1)
-        with self._forking(source, own, arrived) as db:
+        with self._forking(source, own, revision, arrived) as db:
             Editor(db, _require_conversation(db, own)).append(messages)
 
+    @_repeated_with_room
     def delete_response(self, owner: str, id: str) -> ConversationId | None:
         """Delete a stored response. Returns its conversation's id if that was deleted too."""
         with self._file.writing(owner) as db:
@@ -212,14 +243,14 @@ class Store:
 
     @contextmanager
     def _forking(
-        self, source: History, to: ConversationId, arrived: float | None
+        self, source: History, to: ConversationId, revision: str, arrived: float | None
     ) -> Iterator[Database]:
         """Copy `source` in batches, and yield the transaction that makes the copy visible.
 
         The copy keeps the context window, so its prompts reuse the original's KV cache.
         """
         original = source.conversation
-        copy = replace(original, uuid=str(to.uuid), created="", updated="")
+        copy = replace(original, uuid=str(to.uuid), created="", updated="", revision=revision)
         messages = bulk.read_in_batches(self._file, original.id, source.end)
         with bulk.staging(self._file) as staging:
             staging.add(to.owner, copy, (m._replace(response=None) for m in messages))

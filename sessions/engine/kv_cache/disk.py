@@ -1,9 +1,11 @@
 """The disk tier of the KV cache. Any failure here costs a prefill and nothing else.
 
-A file is named after its cache key and one conversation that used it, and its modification time
-is its last use. The engine thread looks up and reads files. A writer thread writes them.
+A file is named after its cache key, the first conversation that still holds its text, and that
+conversation's revision. Its modification time is its last use. The engine thread looks up and
+reads files. A writer thread writes them.
 """
 
+import errno
 import logging
 import math
 import os
@@ -15,9 +17,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from sessions.engine.kv_cache import file_format
+from sessions.engine.kv_cache import disk_space, file_format
 from sessions.engine.kv_cache.key import CacheKey
-from sessions.engine.kv_cache.prefix_index import CacheEntry, PrefixIndex, Snapshot
+from sessions.engine.kv_cache.prefix_index import (
+    CacheEntry,
+    PrefixIndex,
+    Revisions,
+    Snapshot,
+    is_held,
+)
 from sessions.hashing import digest
 
 log = logging.getLogger(__name__)
@@ -50,6 +58,10 @@ class DiskTier:
                 self._remove(missing[0])
             return self._index.nearest(key) + self._queued
 
+    def entries(self) -> list[CacheEntry]:
+        with self._lock:
+            return list(dict.fromkeys([*self._index, *self._queued]))
+
     def read(self, entry: CacheEntry) -> Snapshot | None:
         """The entry's data. If its file is damaged, drops the entry and returns None."""
         with self._lock:
@@ -71,18 +83,14 @@ class DiskTier:
         with self._lock:
             self._remove(entry)
 
-    def forget(self, conversation: str) -> None:
-        """Delete the files that only this conversation used, and take its name off the others."""
-        with self._lock:
-            for entry in [*self._index, *self._queued]:
-                if conversation not in entry.conversations:
-                    continue
-                entry.conversations.remove(conversation)
-                if not entry.conversations:
-                    self._remove(entry)
-                elif entry in self._paths:
-                    with suppress(OSError):
-                        self._paths[entry] = self._paths[entry].replace(self._path_for(entry))
+    def set_conversations(self, entry: CacheEntry, conversations: Revisions) -> None:
+        """Rename the file to match. The caller discards an entry that nobody holds."""
+        with self._lock, suppress(OSError):
+            entry.conversations = conversations
+            if entry in self._paths and is_held(entry.conversations):
+                old, new = self._paths[entry], self._path_for(entry)
+                if new != old:
+                    self._paths[entry] = old.replace(new)
 
     def seconds_until_writable(self, entry: CacheEntry) -> float:
         """0 for now, and infinity for never. A prefetched entry may use half of the budget."""
@@ -120,34 +128,56 @@ class DiskTier:
 
     def _write(self, entry: CacheEntry) -> None:
         partial = self._folder / f"{os.getpid()}.partial"
-        try:
-            if not self._make_room(entry):
-                return
-            _write_file(partial, entry)
-            with self._lock:
-                if entry in self._queued:  # Otherwise its conversation was deleted meanwhile.
-                    path = partial.replace(self._path_for(entry))
-                    for old in self._index.superseded_by(entry):
-                        self._remove(old, keep_file=path)
-                    self._index.add(entry)
-                    self._paths[entry] = path
-        except OSError as error:
-            if not self._has_warned:
-                log.warning("Cannot save the KV cache in %s: %s.", self._folder, error.strerror)
-            self._has_warned = True
-        finally:
-            with suppress(OSError):
-                partial.unlink()
-            with self._lock, suppress(ValueError):
-                entry.data = None
-                self._queued.remove(entry)
+        with disk_space.writing:
+            try:
+                if self._write_partial(partial, entry):
+                    self._publish(partial, entry)
+            except OSError as error:
+                if not self._has_warned:
+                    log.warning("Cannot save the KV cache in %s: %s.", self._folder, error.strerror)
+                self._has_warned = True
+            finally:
+                with suppress(OSError):
+                    partial.unlink()
+                with self._lock, suppress(ValueError):
+                    entry.data = None
+                    self._queued.remove(entry)
 
-    def _make_room(self, entry: CacheEntry) -> bool:
-        """Evict until the entry fits. Files that it supersedes stay if there is room."""
+    def _write_partial(self, partial: Path, entry: CacheEntry) -> bool:
+        """Make room and write. Returns False if the entry is no longer wanted."""
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not self._make_room(entry, disk_space.shortfall(self._folder, entry.size)):
+            return False
+        try:
+            _write_file(partial, entry)
+        except OSError as error:  # A quota, or another program, can refuse space that was free.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            if not self._make_room(entry, entry.size):
+                return False
+            _write_file(partial, entry)
+        return True
+
+    def _publish(self, partial: Path, entry: CacheEntry) -> None:
+        with self._lock:
+            if entry in self._queued and is_held(entry.conversations):  # Not erased meanwhile.
+                path = partial.replace(self._path_for(entry))
+                for old in self._index.superseded_by(entry):
+                    self._remove(old, keep_file=path)
+                self._index.add(entry)
+                self._paths[entry] = path
+
+    def _make_room(self, entry: CacheEntry, min_bytes: int) -> bool:
+        """Evict until the entry fits, and at least `min_bytes`. Superseded files go first."""
         with self._lock:
             if entry not in self._queued:
                 return False
-            victims = self._index.victims_for(entry)
+            if min_bytes:  # Evicting a file that is already gone would free nothing.
+                for missing in [each for each in self._index if not self._exists(each)]:
+                    self._remove(missing)
+            victims = self._index.victims_for(entry, min_bytes)
+            if victims is None and min_bytes:
+                raise OSError(errno.ENOSPC, "No space left beyond the reserve")
             for victim in victims or ():
                 self._remove(victim)
             return victims is not None
@@ -158,15 +188,15 @@ class DiskTier:
         if entry in self._index:
             self._index.remove(entry)
             if (path := self._paths.pop(entry)) != keep_file:
-                with suppress(OSError):
-                    path.unlink()
+                delete_file(path)
 
     def _exists(self, entry: CacheEntry) -> bool:
         return os.access(self._paths[entry], os.R_OK)
 
     def _path_for(self, entry: CacheEntry) -> Path:
         key_digest = digest(entry.key.namespace + entry.key.packed)
-        return self._folder / f"{key_digest}-{max(entry.conversations)}.state"
+        user, revision = next(pair for pair in entry.conversations.items() if pair[1] is not None)
+        return self._folder / f"{key_digest}-{user}-{revision}.state"
 
     def _scan(self) -> None:
         """Index the files of earlier runs. Delete damaged ones, and any beyond the capacity."""
@@ -174,8 +204,7 @@ class DiskTier:
             try:
                 entry = _read_entry(path)
             except file_format.READ_ERRORS:
-                with suppress(OSError):
-                    path.unlink()
+                delete_file(path)
             else:
                 self._index.add(entry)
                 self._paths[entry] = path
@@ -184,11 +213,23 @@ class DiskTier:
                 self._remove(entry)
 
 
+def named_holder(path: Path) -> tuple[str, str]:
+    """The conversation and the revision in a file's name. Earlier releases wrote no revision."""
+    user, _, revision = path.stem.partition("-")[2].partition("-")
+    return user, revision
+
+
 def _disk_entry(entry: CacheEntry) -> CacheEntry:
     """The disk tier's own copy of an entry, with the size of its file."""
     assert entry.data is not None
-    size = file_format.file_size(entry.key, entry.data)
-    return replace(entry, size=size, conversations=set(entry.conversations))
+    return replace(entry, size=file_format.file_size(entry.key, entry.data))
+
+
+def delete_file(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        log.warning("Cannot delete %s, which may have deleted text: %s.", path, error.strerror)
 
 
 def _write_file(path: Path, entry: CacheEntry) -> None:
@@ -201,7 +242,7 @@ def _read_entry(path: Path) -> CacheEntry:
     stat = path.stat()
     if path.suffix != ".state" or not path.is_file():
         raise ValueError("not a finished KV cache file")
-    conversation = path.stem.partition("-")[2]
+    user, revision = named_holder(path)
     last_used = min(stat.st_mtime, time.time())
     key, checkpoints = file_format.read_key(path)
-    return CacheEntry(key, stat.st_size, {conversation}, last_used, checkpoints=checkpoints)
+    return CacheEntry(key, stat.st_size, {user: revision}, last_used, checkpoints=checkpoints)

@@ -38,7 +38,6 @@ def write(path: Path, key: CacheKey, snapshot: Snapshot) -> None:
     data_bytes = len(_table(snapshot)) + snapshot.size
     parts = _parts(key, snapshot)
     header = _HEADER.pack(magic, len(encoded_key), data_bytes, _checksum(parts))
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.touch(mode=0o600)
     with path.open("wb") as file:
         file.writelines([header, *parts])

@@ -1,7 +1,7 @@
 """An index of saved KV caches, for longest-prefix lookup and LRU eviction."""
 
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
@@ -14,11 +14,28 @@ _DISPENSABLE_TAIL = 32
 _MAX_CONVERSATIONS = 16
 _KEY = attrgetter("key")
 
+Revisions = Mapping[str, str | None]
+"""The conversations that used all tokens of a KV cache, by `CacheOwner.user`.
 
-def add_conversation(conversations: set[str], conversation: str) -> None:
+The value is the conversation's revision at that time, or None if it has since lost part of them.
+The mapping is replaced, never changed, so that tiers and threads can share it.
+"""
+
+
+def with_revision(conversations: Revisions, conversation: str, revision: str | None) -> Revisions:
     """Track at most 16 for each KV cache. An untracked one may lose it early, costing a prefill."""
-    if len(conversations) < _MAX_CONVERSATIONS:
-        conversations.add(conversation)
+    if conversation in conversations or len(conversations) < _MAX_CONVERSATIONS:
+        return {**conversations, conversation: revision}
+    return conversations
+
+
+def without(conversations: Revisions, conversation: str) -> Revisions:
+    return {each: revision for each, revision in conversations.items() if each != conversation}
+
+
+def is_held(conversations: Revisions) -> bool:
+    """Whether some conversation still holds all the text, so that the KV cache may be on disk."""
+    return any(revision is not None for revision in conversations.values())
 
 
 class Snapshot(NamedTuple):
@@ -40,8 +57,7 @@ class CacheEntry:
     key: CacheKey
     size: int
     """In bytes."""
-    conversations: set[str] = field(default_factory=set)
-    """The `CacheOwner.user` of each conversation that used the whole entry."""
+    conversations: Revisions = field(default_factory=dict)
     last_used: float = 0.0
     prefetched: bool = False
     """Whether it came from prefetch, and no request has used it yet."""
@@ -113,7 +129,8 @@ class PrefixIndex:
         """The entries from earlier turns of the same conversations, which `new` extends."""
 
         def is_superseded(old: CacheEntry) -> bool:
-            if not old.conversations <= new.conversations:
+            holders = {user for user, revision in old.conversations.items() if revision is not None}
+            if any(new.conversations.get(user) is None for user in holders):
                 return False
             if new.prefetched and not old.prefetched:
                 return False
@@ -122,9 +139,9 @@ class PrefixIndex:
 
         return [old for old in self._sorted if is_superseded(old)]
 
-    def victims_for(self, new: CacheEntry) -> list[CacheEntry] | None:
+    def victims_for(self, new: CacheEntry, min_bytes: int = 0) -> list[CacheEntry] | None:
         """The entries to evict so that `new` fits, or None if that takes a more recent one."""
-        excess = self.size + new.size - self.capacity
+        excess = max(self.size + new.size - self.capacity, min_bytes)
         if excess <= 0:
             return []
         older = [entry for entry in self if entry.last_used < new.last_used]

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from sessions.backends.base import Backend
 from sessions.engine.kv_cache.checkpoints import Checkpoints, latest
 from sessions.engine.kv_cache.key import CacheKey
+from sessions.engine.kv_cache.prefix_index import Revisions
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class Slot:
     tokens: list[int] = field(default_factory=list)
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     namespace: str = ""
-    conversations: set[str] = field(default_factory=set)
+    conversations: Revisions = field(default_factory=dict)
     last_used: float = 0.0
     prefetched: bool = False
     save_at: float = math.inf

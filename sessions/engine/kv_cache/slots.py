@@ -6,12 +6,12 @@ Reuse only saves time. A correct result never depends on it.
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from sessions.backends.base import Backend
 from sessions.engine.base import CacheOwner, Prefix
 from sessions.engine.kv_cache.key import CacheKey
-from sessions.engine.kv_cache.prefix_index import CacheEntry, Snapshot, add_conversation
+from sessions.engine.kv_cache.prefix_index import CacheEntry, Snapshot, with_revision
 from sessions.engine.kv_cache.slot import Rewinder, Slot
 from sessions.engine.kv_cache.tiers import MIN_TOKENS_TO_WRITE, CacheTiers
 from sessions.hashing import digest
@@ -44,6 +44,9 @@ class Slots:
         self.free = list(self._all)
         """The slots with no running sequence: empty ones first, then least recently used first."""
 
+    def __iter__(self) -> Iterator[Slot]:
+        return iter(self._all)
+
     def claim(
         self, prompt: Prefix, max_reused: int, cache_owner: CacheOwner, kept: CacheEntry | None
     ) -> Slot:
@@ -52,17 +55,21 @@ class Slots:
         `kept` is the result of `release_and_keep`, for a sequence that resumes.
         """
         conversation = cache_owner.user
-        key = self._key(prompt.tokens[:max_reused], prompt.adapter, cache_owner)
-        self._tiers.mark_used(key, conversation, by_request=True)
-        reusable = self._reusable(key)
+        key = self.key(prompt.tokens[:max_reused], prompt.adapter, cache_owner)
+        self._tiers.mark_used(key, conversation, prompt.revision, by_request=True)
+        reusable = self.reusable(key)
         slot = self._slot_to_extend(reusable, conversation, may_truncate=True) or self.free[0]
+        # Another conversation needs a copy of its own, which outlives the deletion of this one.
+        is_takeover = conversation and slot.conversations.keys() - {conversation, ""}
+        if is_takeover and not slot.prefetched and self._is_worth_offloading(slot, 0):
+            self._offload(slot)
         if kept and reusable[slot] < kept.key.length:
             if self._is_worth_offloading(slot, reusable[slot]):
                 self._offload(slot)
             self._load(slot, kept)
-            reusable = self._reusable(key)
+            reusable = self.reusable(key)
         self._fill_and_plan(slot, key, reusable, prompt, is_whole_prompt=True)
-        slot.conversations = {conversation}
+        slot.conversations = {conversation: prompt.revision}
         slot.prefetched = False
         self.free.remove(slot)
         return slot
@@ -90,12 +97,14 @@ class Slots:
         """
         conversation = cache_owner.user
         keep_current = prefix.later  # The conversation's next turn needs its current KV cache.
-        key = self._key(prefix.tokens, prefix.adapter, cache_owner)
-        self._tiers.mark_used(key, conversation, by_request=False)
-        reusable = self._reusable(key)
+        key = self.key(prefix.tokens, prefix.adapter, cache_owner)
+        self._tiers.mark_used(key, conversation, prefix.revision, by_request=False)
+        reusable = self.reusable(key)
         if holder := next((slot for slot in self._all if reusable[slot] == key.length), None):
             if len(holder.tokens) == key.length:
-                add_conversation(holder.conversations, conversation)
+                holder.conversations = with_revision(
+                    holder.conversations, conversation, prefix.revision
+                )
             return None
         in_ram = filter(self._tiers.in_ram, self._tiers.nearest(key))
         if any(self._tiers.reusable(entry, key) == key.length for entry in in_ram):
@@ -114,7 +123,7 @@ class Slots:
             slot.last_used = time.time() - _PREFETCHED_AGE_SECONDS
             self.free.remove(slot)
             self.free.append(slot)
-        slot.conversations = {conversation}
+        slot.conversations = {conversation: prefix.revision}
         self.schedule_save(slot)
         return slot
 
@@ -128,16 +137,6 @@ class Slots:
 
     def checkpoint_if_due(self, slot: Slot) -> None:
         self._rewinder.checkpoint_if_due(slot)
-
-    def forget(self, conversation: str) -> None:
-        """Delete the KV caches that only this conversation used."""
-        for slot in list(self.free):
-            if slot.conversations == {conversation}:
-                self.truncate(slot, 0)
-                self.free.remove(slot)
-                self.release(slot)
-            slot.conversations.discard(conversation)
-        self._tiers.forget(conversation)
 
     def schedule_save(self, slot: Slot) -> None:
         """Restart the slot's idle timer, after its tokens have changed."""
@@ -165,9 +164,13 @@ class Slots:
             for slot in self.free:
                 self.schedule_save(slot)
         elif due := next((slot for slot in self.free if slot.save_at <= now), None):
-            due.save_at = math.inf
-            if self._tiers.unsaved_tokens(due.key) >= MIN_TOKENS_TO_WRITE:
-                self._offload(due)
+            self.save(due)
+
+    def save(self, slot: Slot) -> None:
+        """Copy the slot to the tiers, if enough of it should be on disk and is not."""
+        slot.save_at = math.inf
+        if self._tiers.unsaved_tokens(slot) >= MIN_TOKENS_TO_WRITE:
+            self._offload(slot)
 
     def close(self) -> None:
         """Save the slots and then the RAM tier to disk, most recently used first, for up to 5 s."""
@@ -176,14 +179,14 @@ class Slots:
             for slot in reversed(self.free):
                 if time.monotonic() >= deadline:
                     break
-                if self._tiers.unsaved_tokens(slot.key) and (entry := self._copy_out(slot)):
+                if self._tiers.unsaved_tokens(slot) and (entry := self._copy_out(slot)):
                     self._tiers.write_at_shutdown(entry)
         self._tiers.close(deadline)
 
-    def _key(self, tokens: Sequence[int], adapter: str, cache_owner: CacheOwner) -> CacheKey:
+    def key(self, tokens: Sequence[int], adapter: str, cache_owner: CacheOwner) -> CacheKey:
         return CacheKey.of(digest(cache_owner.owner, self._backend.fingerprint(adapter)), tokens)
 
-    def _reusable(self, key: CacheKey) -> dict[Slot, int]:
+    def reusable(self, key: CacheKey) -> dict[Slot, int]:
         """How many of the key's tokens each slot can supply."""
         reachable = self._rewinder.reachable
         return {slot: reachable(slot, slot.key.common_prefix(key)) for slot in self._all}
@@ -217,7 +220,7 @@ class Slots:
                 return False
             if lost == 0:
                 return True
-            return may_truncate and slot.conversations == {conversation} and lost <= kept
+            return may_truncate and slot.conversations.keys() == {conversation} and lost <= kept
 
         return max(filter(is_continued, self.free), key=reusable.__getitem__, default=None)
 
@@ -296,7 +299,7 @@ class Slots:
             return False
         length = len(slot.tokens)
         cost = max(length / _SLOT_COPY_SPEED, _MIN_TOKENS_TO_KEEP)
-        return length - kept > cost and self._tiers.uncached_tokens(slot.key) > cost
+        return length - kept > cost and self._tiers.uncached_tokens(slot) > cost
 
     def _load(self, slot: Slot, source: Slot | CacheEntry) -> None:
         entry = source if isinstance(source, CacheEntry) else self._offload(source)
@@ -335,7 +338,7 @@ class Slots:
         return CacheEntry(
             key=slot.key,
             size=data.size,
-            conversations=set(slot.conversations),
+            conversations=slot.conversations,
             last_used=slot.last_used,
             prefetched=slot.prefetched,
             data=data,

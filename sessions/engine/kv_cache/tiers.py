@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from sessions.backends import hardware
@@ -12,9 +13,12 @@ from sessions.engine.kv_cache.key import CacheKey
 from sessions.engine.kv_cache.prefix_index import (
     CacheEntry,
     PrefixIndex,
+    Revisions,
     Snapshot,
-    add_conversation,
+    is_held,
+    with_revision,
 )
+from sessions.engine.kv_cache.slot import Slot
 
 MIN_TOKENS_TO_WRITE = 256
 """A KV cache is written once it has this many unsaved tokens, so several turns share one write."""
@@ -56,6 +60,10 @@ class CacheTiers:
         """The candidates for reuse from both tiers. See `PrefixIndex.nearest`."""
         return self._ram.nearest(key) + self._nearest_on_disk(key)
 
+    def entries(self) -> list[CacheEntry]:
+        """All entries of both tiers. Any thread may call this."""
+        return [*self._ram, *(self._disk.entries() if self._disk else ())]
+
     def in_ram(self, entry: CacheEntry) -> bool:
         return entry in self._ram
 
@@ -74,18 +82,27 @@ class CacheTiers:
         smallest = min((size for size in self._capacities if size > state_bytes), default=0)
         return smallest // 2 - state_bytes
 
-    def uncached_tokens(self, key: CacheKey) -> int:
-        """How many of the key's tokens neither tier holds."""
-        return self._tokens_beyond(key, self.nearest(key))
+    def uncached_tokens(self, slot: Slot) -> int:
+        """How many of the slot's tokens neither tier has."""
+        key = slot.key
+        entries = self.nearest(key)
+        if is_held(slot.conversations):  # Then an entry that is never written is no substitute.
+            entries = [entry for entry in entries if is_held(entry.conversations)]
+        return self._tokens_beyond(key, entries)
 
-    def unsaved_tokens(self, key: CacheKey) -> int:
-        """How many of the key's tokens are not on disk."""
+    def unsaved_tokens(self, source: Slot | CacheEntry) -> int:
+        """How many of its tokens are to be written. None are, if it has removed text."""
+        if not is_held(source.conversations):
+            return 0
+        key = source.key
         return self._tokens_beyond(key, self._nearest_on_disk(key))
 
     def read(self, entry: CacheEntry) -> Snapshot | None:
         return entry.data or (self._disk.read(entry) if self._disk else None)
 
-    def mark_used(self, prompt: CacheKey, conversation: str, *, by_request: bool) -> None:
+    def mark_used(
+        self, prompt: CacheKey, conversation: str, revision: str, *, by_request: bool
+    ) -> None:
         """Record that a conversation uses `prompt`, in both tiers, even if a slot serves it.
 
         An entry that the prompt contains in full is then kept until this conversation is deleted
@@ -95,13 +112,28 @@ class CacheTiers:
         for entry in self.nearest(prompt):
             shared = entry.key.common_prefix(prompt)
             if shared == entry.key.length:
-                add_conversation(entry.conversations, conversation)
+                holders = with_revision(entry.conversations, conversation, revision)
+                self.set_conversations(entry, holders)
             is_relevant = conversation in entry.conversations or 2 * shared > entry.key.length
             if by_request and shared and is_relevant:
                 entry.last_used = time.time()
                 entry.prefetched = False
                 if self._disk:
                     self._disk.record_use(entry)
+
+    def set_conversations(self, entry: CacheEntry, conversations: Revisions) -> None:
+        if self.in_ram(entry):
+            entry.conversations = conversations
+        elif self._disk:
+            self._disk.set_conversations(entry, conversations)
+
+    def copy_to_ram(self, entry: CacheEntry) -> None:
+        """Keep a file's data in RAM, if RAM lacks it and has room."""
+        if not self._tokens_beyond(entry.key, self._ram.nearest(entry.key)):
+            return
+        if self._ram.victims_for(entry) is not None and (mapped := self.read(entry)):
+            data = mapped._replace(state=memoryview(bytes(mapped.state)))
+            self.add(replace(entry, data=data))
 
     def discard(self, entry: CacheEntry) -> None:
         if self.in_ram(entry):
@@ -125,15 +157,6 @@ class CacheTiers:
         for entry in reversed(list(self._ram)):
             self._write_if_due(entry, MIN_TOKENS_TO_WRITE)
 
-    def forget(self, conversation: str) -> None:
-        """Delete the entries that only this conversation used."""
-        for entry in self._ram:
-            entry.conversations.discard(conversation)
-            if not entry.conversations:
-                self._ram.remove(entry)
-        if self._disk:
-            self._disk.forget(conversation)
-
     def flush(self) -> None:
         """Wait for the queued disk writes."""
         if self._disk:
@@ -141,7 +164,7 @@ class CacheTiers:
 
     def write_at_shutdown(self, entry: CacheEntry) -> None:
         """Write synchronously, ignoring the hourly write budget."""
-        if self._disk and self.has_disk and self.unsaved_tokens(entry.key):
+        if self._disk and self.has_disk and self.unsaved_tokens(entry):
             self._disk.write(entry)
             self._disk.flush()
 
@@ -157,7 +180,9 @@ class CacheTiers:
         return self._disk.nearest(key) if self._disk else []
 
     def _write_if_due(self, entry: CacheEntry, min_tokens: int) -> None:
-        if self._disk and self.unsaved_tokens(entry.key) >= min_tokens:
+        if entry.key.length < min_tokens:  # Spares the lookup, as a retry visits all of RAM.
+            return
+        if self._disk and self.unsaved_tokens(entry) >= min_tokens:
             delay = self._disk.seconds_until_writable(entry)
             if delay:
                 self.retry_at = min(self.retry_at, time.monotonic() + delay)
