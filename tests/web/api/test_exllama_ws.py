@@ -291,6 +291,15 @@ def test_connections_are_bounded(server):
         assert ask(eventually(lambda: opens(stack)), INFER)["response"] == "ok"
 
 
+def test_the_websockets_of_one_key_leave_room_for_another_key(tmp_path):
+    flags = [part for name, key in KEYS.items() for part in ("--api-key", f"{name}={key}")]
+    with serving(tmp_path, *flags) as server, ExitStack() as stack:
+        for _ in range(MAX_WEBSOCKETS):
+            stack.enter_context(dial(server, KEYS["ann"]))
+        assert refusal(lambda: dial(server, KEYS["ann"])) == (503, "busy")
+        assert ask(stack.enter_context(dial(server, KEYS["bob"])), INFER)["response"] == "ok"
+
+
 def test_requests_are_logged_and_counted_without_their_text(server, ws):
     def counted():
         lines = server.http.get("/metrics").text.splitlines()

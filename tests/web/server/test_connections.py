@@ -16,7 +16,7 @@ from tests.support.server import SCRIPTED, Server, eventually, forever, response
 from tests.support.slow_clients import HEALTH, SLOW_CLIENTS, closed_count, crowd, with_file_limit
 
 FILES = 400  # Enough for under 150 connections, and about 30 on --ws-port.
-REQUESTS = capacity_for(Settings(max_waiting=0)).requests_per_key
+REQUESTS = capacity_for(Settings(max_waiting=0)).requests
 
 
 @pytest.fixture(scope="module")
@@ -112,4 +112,4 @@ def test_headers_have_a_total_limit(server, count, status):
 def test_the_soft_limit_on_files_is_raised(tmp_path):
     with Server(tmp_path, command=with_file_limit("-S -n 256")) as server:
         soft, hard = psutil.Process(server.worker_pid).rlimit(psutil.RLIMIT_NOFILE)
-        assert soft >= min(hard, 992 + 136)
+        assert soft >= min(hard, 1024 + 136)

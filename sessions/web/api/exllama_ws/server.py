@@ -14,6 +14,8 @@ from weakref import WeakSet
 from websockets.http11 import Request, Response
 from websockets.sync.server import ServerConnection, serve
 
+from sessions.conversation.fair_limit import FairLimit
+from sessions.engine.base import Lane
 from sessions.errors import Busy, SessionsError, Unauthorized
 from sessions.web.api.exllama_ws.connection import Connection, RunningInfers
 from sessions.web.app import Application
@@ -37,6 +39,7 @@ class WebsocketServer:
         self._running = RunningInfers()
         self._connections: WeakSet[Connection] = WeakSet()
         self._accepted: dict[ClientSocket, ServerConnection] = {}
+        self._open = FairLimit(app.capacity.websockets, app.capacity.reserved_websockets)
         self._lock = threading.Lock()
         self.address = listener.getsockname()
         self._server = serve(
@@ -88,7 +91,8 @@ class WebsocketServer:
             self._server.handler(cast(socket.socket, client), client.address)
         finally:
             with self._lock:
-                self._accepted.pop(client, None)
+                if connection := self._accepted.pop(client, None):
+                    self._open.remove(Lane(connection.username))
 
     def _check_handshake(self, connection: ServerConnection, request: Request) -> Response | None:
         client = cast(ClientSocket, connection.socket)
@@ -102,8 +106,10 @@ class WebsocketServer:
             with self._lock:  # So that `close_unauthorized` cannot miss this connection.
                 context.owner = access.owner(_header(connection, "Authorization"))
                 connection.username = context.owner
-                if len(self._accepted) >= (limit := self._app.capacity.websockets):
-                    raise Busy(f"{limit} websockets are open already. Try again shortly.")
+                if not self._open.has_room(Lane(context.owner)):
+                    count = self._open.total
+                    raise Busy(f"{count} websockets are open already. Try again shortly.")
+                self._open.add(Lane(context.owner))
                 self._accepted[client] = connection
             if service is None:
                 raise Busy("The model is still loading. Try again shortly.")
