@@ -36,8 +36,10 @@ class FairShare:
         """Add the time since the last call to the replies of the running sequences."""
         now = time.monotonic()
         for sequence in running:
-            reply = sequence.request.cancellation
+            reply, was_long = sequence.request.cancellation, self._is_long(sequence)
             self._slot_seconds[reply] = self._slot_seconds.get(reply, 0) + now - self._charged_at
+            if self._is_long(sequence) and not was_long:  # It has just had its turn.
+                self._last_turn[self._length_group(sequence)] = now
         self._charged_at = now
 
     def record_turn(self, sequence: Sequence) -> None:
@@ -91,8 +93,11 @@ class FairShare:
     def _groups(self, sequence: Sequence) -> tuple[Group, ...]:
         """From the widest to the narrowest."""
         lane = sequence.request.cache_owner.lane
-        is_long = self._is_long(sequence)
-        return (lane.owner,), lane, (*lane, is_long), (sequence.request.cancellation,)
+        return (lane.owner,), lane, self._length_group(sequence), (sequence.request.cancellation,)
+
+    def _length_group(self, sequence: Sequence) -> Group:
+        """The short or the long replies of the sequence's lane."""
+        return (*sequence.request.cache_owner.lane, self._is_long(sequence))
 
     def _slots_held(self, running: Iterable[Sequence]) -> Counter[Group]:
         return Counter(group for sequence in running for group in self._groups(sequence))

@@ -13,7 +13,7 @@ from sessions.conversation.runner import ReplyPlan
 from sessions.conversation.tools import syntax
 from sessions.conversation.tools.syntax import ToolOptions
 from sessions.engine.base import CacheOwner, Delta
-from sessions.engine.constraints.compile_lanes import Compiled
+from sessions.engine.constraints.compile_queues import Compiled
 from sessions.errors import Busy, ConversationDeleted, NotFound
 from sessions.sampling_params import SamplingParams
 from tests.support.scripted import ScriptedBackend, reciting

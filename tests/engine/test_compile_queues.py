@@ -12,7 +12,12 @@ from sessions.conversation.params import compile_constraints
 from sessions.conversation.tools import syntax
 from sessions.engine.base import Lane
 from sessions.engine.constraints import compile_queues, compile_worker, grammar
-from sessions.engine.constraints.compile_queues import TOO_COSTLY, CompileQueue, compile_in_worker, compiling_for
+from sessions.engine.constraints.compile_queues import (
+    TOO_COSTLY,
+    CompileQueue,
+    compile_in_worker,
+    compiling_for,
+)
 from sessions.errors import Busy, InvalidRequest
 from sessions.sampling_params import SamplingParams
 from tests.support.server import SCRIPTED, Server, eventually

@@ -1,6 +1,7 @@
 """GGUF models with random weights, which run llama.cpp's real cache code for an architecture.
 
 `qwen35` is a hybrid, whose recurrent layers cannot be rewound. `gemma3` has a sliding window.
+`llama` has neither.
 """
 
 from dataclasses import dataclass
@@ -94,7 +95,7 @@ def _add_hyperparameters(writer, architecture, shape):
             "full_attention_interval": shape.full_attention_interval,
         }
         writer.add_array("qwen35.rope.dimension_sections", [6, 5, 5, 0])
-    else:
+    elif architecture == "gemma3":
         numbers["attention.sliding_window"] = shape.sliding_window
     for key, value in numbers.items():
         writer.add_uint32(f"{architecture}.{key}", value)
@@ -105,7 +106,7 @@ def _layer_tensors(architecture, shape, layer):
     width = shape.width
     tensors = {
         "attn_norm": [width],
-        "post_attention_norm": [width],
+        "ffn_norm" if architecture == "llama" else "post_attention_norm": [width],
         "ffn_gate": [shape.feed_forward, width],
         "ffn_up": [shape.feed_forward, width],
         "ffn_down": [width, shape.feed_forward],
@@ -131,9 +132,9 @@ def _layer_tensors(architecture, shape, layer):
         "attn_k": [keys, width],
         "attn_v": [keys, width],
         "attn_output": [width, queries],
-        "attn_q_norm": [shape.head_size],
-        "attn_k_norm": [shape.head_size],
     }
+    if architecture != "llama":
+        tensors |= {"attn_q_norm": [shape.head_size], "attn_k_norm": [shape.head_size]}
     if architecture == "gemma3":
         tensors |= {"ffn_norm": [width], "post_ffw_norm": [width]}
     return tensors

@@ -109,7 +109,7 @@ def test_a_fork_that_is_overtaken_leaves_nothing(between, store, meanwhile, erro
 def test_a_branch_of_a_long_chain_is_copied_and_deleted_in_batches(between, store):
     def add(id, previous, messages):
         last = Message("assistant", id, position=len(messages), response={"id": id, "body": {}})
-        store.add_response(ConversationId(id), previous, Format("model"), [*messages, last])
+        store.add_response(ConversationId(id), previous, Format("model"), [*messages, last], id)
 
     add("root", None, [m._replace(position=n) for n, m in enumerate(TURNS)])
     add("trunk", "root", [])

@@ -91,7 +91,7 @@ def test_the_slowest_client_gives_way_and_one_being_served_never_does(
         threads.submit(hold_place, client)
     eventually(lambda: slow.lag and slowest.lag)
     monkeypatch.setattr(connections, "_RETRY_SECONDS", 0.3)
-    assert limit.admit(first) and limit.clients == {served, slow, first}
+    assert limit.admit(first) and set(limit.clients) == {served, slow, first}
     assert limit.admit(second)
     monkeypatch.setattr(connections, "_ADMISSION_SECONDS", 0.01)
-    assert not limit.admit(third) and limit.clients == {served, first, second}
+    assert not limit.admit(third) and set(limit.clients) == {served, first, second}
