@@ -11,7 +11,7 @@ import pytest
 from sessions.conversation.records import ConversationId
 from sessions.conversation.store import database
 from sessions.conversation.store.database import DatabaseFile
-from sessions.engine.kv_cache import file_format
+from sessions.engine.kv_cache import disk_space, file_format
 from sessions.errors import DiskFull
 from tests.support.engine import settle
 
@@ -119,11 +119,21 @@ WRITES = {
 @pytest.mark.parametrize(
     "name, count", [("turn", 5), ("put", 1), ("undo", 1), ("fork", 6), ("delete", 0)]
 )
-def test_the_oldest_file_gives_way_to_a_write_which_happens_once(disk, bot, name, count):
+def test_the_oldest_file_gives_way_to_a_write_which_happens_once(
+    disk, bot, monkeypatch, name, count
+):
+    left, delete_oldest = [], disk_space._delete_oldest
+
+    def delete_and_look(*arguments):  # Later, "a" may be saved again in the room that "c" leaves.
+        has_deleted = delete_oldest(*arguments)
+        left.append(disk.cached)
+        return has_deleted
+
     talk(bot, "abc")
+    monkeypatch.setattr(disk_space, "_delete_oldest", delete_and_look)
     disk.fill()
     WRITES[name](bot)
-    assert "a" not in disk.cached and "b" in disk.cached
+    assert left == ["bc"]
     found = bot.service.store.recent("default", 9)
     assert sum(e.conversation.message_count for e in found if e.conversation.uuid in "cf") == count
 

@@ -12,10 +12,12 @@ from tests.support.server import BIN, environment
 
 CHAT = [BIN / "sessions", "chat"]
 # A new session with the pty as its controlling terminal, so that Ctrl-C is a real signal.
+# A shell's background job inherits an ignored SIGINT, so the default is restored.
 LOGIN = [
     sys.executable,
     "-Sc",
-    "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])",
+    "import os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); "
+    "os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])",
 ]
 
 

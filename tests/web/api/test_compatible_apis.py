@@ -75,7 +75,7 @@ def test_the_limits_on_a_body_hold(server, path):
         ("/completion", {"prompt": "a", "grammar": "a" * MIB}, 400, "limit"),
         ("/completion", {"prompt": "a", "lora": [{"id": 0, "scale": 1}]}, 400, "adapter's name"),
         ("/tokenize", {"content": "é" * (MIB // 2 + 1)}, 413, f"limit of {MIB} bytes"),
-        ("/tokenize", {"content": [""] * (MIB + 1)}, 413, "limit"),
+        ("/tokenize", {"content": [""] * (MIB + 1)}, 413, "more than 655360"),
         ("/tokenize", {"content": [260], "with_pieces": True}, 400, "from 0 to 259"),
         ("/detokenize", {"tokens": [BOS] * (MIB // 2)}, 413, "limit"),
         ("/detokenize", {"tokens": [-1]}, 400, "from 0 to 259"),
