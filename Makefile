@@ -25,8 +25,12 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Kills, floods and a full disk. These tests have bounds on time, so run them on idle cores.
+SOAK_TESTS = $(wildcard tests/slow/test_bystander_*.py) \
+	$(addprefix tests/slow/test_,costly_requests.py full_disk.py soak.py)
+
 soak: .venv/dev-installed
-	$(BIN)/pytest tests/slow/test_soak.py --capture=no $(ARGS)
+	$(BIN)/pytest $(SOAK_TESTS) --capture=no $(ARGS)
 
 # A real model that thinks and calls tools. It downloads 6 GB, so CI does not run this.
 test-smollm3: .venv/dev-installed

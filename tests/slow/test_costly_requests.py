@@ -130,7 +130,8 @@ def test_a_million_logprobs_take_little_memory_and_stall_nothing(server, path, b
     with measured(server, path) as cost, server.http.stream("POST", path, json=body) as response:
         size = sum(map(len, response.iter_bytes()))
     assert response.status_code == 200 and size > 40 * MIB
-    assert cost.megabytes < 60 and cost.health < 1
+    is_stored = path == "/v1/responses"
+    assert cost.megabytes < (200 if is_stored else 60) and cost.health < 1
 
 
 def test_slow_grammars_do_not_delay_a_quick_one(server):

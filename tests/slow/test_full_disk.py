@@ -44,7 +44,7 @@ def test_kv_caches_leave_a_reserve_and_give_way_to_every_write(tmp_path):
             assert shutil.disk_usage(disk).free >= MEGABYTES * 2**20 // 10 - 200_000
         assert 10 < len(cached()) < MEGABYTES
 
-        long_text = {"messages": [{"role": "user", "content": "word " * 10**6}]}
+        long_text = {"messages": [{"role": "user", "content": "-" * 3 * 10**6}]}
         writes = [
             ("POST", "/sessions/2/messages", long_text),  # Larger than the reserve.
             ("POST", "/chat", {"uuid": 0, "query": "Still there?"}),

@@ -20,7 +20,7 @@ _SCRIPT = re.compile("«(.*?)»|<tool_response>\n(.*?)\n</".encode(), re.S)
 
 def recite(tokens, adapter):
     turn = bytes(token for token in tokens[-600:] if token < 256).rpartition(b"USER: ")[2]
-    if b"DICE" in turn:
+    if b"DICE" in turn or (len(turn) == 600 and set(turn[-500:]) <= DICE.keys()):
         return DICE
     if not (found := _SCRIPT.search(turn)):
         return scripted_server.obey(tokens, adapter)

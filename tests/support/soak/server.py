@@ -15,6 +15,8 @@ from tests.support.kernels import share_kernels
 from tests.support.server import ROOT, environment, eventually
 
 API_KEYS = {name: f"{name}-0123456789" for name in ("ann", "bob", "bystander")}
+# By default glibc keeps freed memory in an arena for each thread, which would hide a leak.
+LEAN_MALLOC = {"MALLOC_ARENA_MAX": 1, "MALLOC_MMAP_THRESHOLD_": 65536}
 
 
 @dataclass(eq=False)
@@ -41,7 +43,7 @@ class RestartedServer:
         with self._log.open("a") as log:
             self._launcher = subprocess.Popen(
                 [sys.executable, "-m", "tests.support.soak.launcher", *map(str, flags)],
-                env=environment(),
+                env=environment(**LEAN_MALLOC),
                 cwd=ROOT,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
