@@ -20,9 +20,7 @@ def pytest_addoption(parser):
     parser.addoption("--kills", type=int, help="how often the soak test kills the server")
     parser.addoption("--seed", type=int, default=0, help="seeds the soak test's random choices")
     parser.addoption("--gpu", action="store_true", help="run the back ends on a real GPU")
-    parser.addoption(
-        "--no-skips", action="store_true", help="fail on skips, except for a GPU or tmpfs"
-    )
+    parser.addoption("--no-skips", action="store_true", help="fail on skips, except for a GPU")
 
 
 def pytest_configure(config):
@@ -58,7 +56,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    is_excused = report.skipped and any(each in str(report.longrepr) for each in ("GPU", "tmpfs"))
+    is_excused = report.skipped and "GPU" in str(report.longrepr)
     if report.skipped and item.config.getoption("--no-skips") and not is_excused:
         report.outcome = "failed"
     return report
