@@ -8,7 +8,7 @@ import json
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO, Literal
 
@@ -19,7 +19,7 @@ from sessions.conversation.schemas.import_file import VERSION, Imported
 from sessions.conversation.store import bulk, erasure, faults, idempotency, rows
 from sessions.conversation.store.database import FILE_NAME, DatabaseFile
 from sessions.conversation.store.history import History
-from sessions.errors import StartError
+from sessions.errors import SessionsError, StartError
 
 IfTaken = Literal["fail", "skip", "replace"]
 """What an import does with a conversation whose uuid already exists."""
@@ -111,10 +111,15 @@ def import_all(folder: Path, records: Iterable[Imported], if_taken: IfTaken) -> 
     with closing(file), tempfile.TemporaryFile(dir=folder) as validated:
         count, id_ranges = _validate(file, records, if_taken, validated)
         validated.seek(0)
+        reserved = _reserve_ids(file, id_ranges)
         try:
-            stored = _store(file, validated, id_ranges, if_taken)
-        finally:
-            erasure.erase_now(file)  # What the import has replaced, or has staged in vain.
+            stored = _store(file, validated, id_ranges, reserved, if_taken)
+        except BaseException:
+            erasure.erase_now(file)  # What the import has staged in vain.
+            with suppress(SessionsError), file.writing() as db:
+                rows.release_message_ids(db, reserved)  # So that a second try keeps the ids too.
+            raise
+        erasure.erase_now(file)  # What the import has replaced.
     return stored, count - stored
 
 
@@ -141,19 +146,27 @@ def _validate(
     return count, id_ranges
 
 
+def _reserve_ids(file: DatabaseFile, id_ranges: list[range]) -> range:
+    """Messages keep only ids that were never assigned. A server must not assign them meanwhile."""
+    with file.writing() as db:
+        first = rows.highest_id(db, "messages") + 1
+        last = max((ids[-1] for ids in id_ranges if ids.start >= first), default=0)
+        rows.reserve_message_ids(db, last)
+    return range(first, last + 1)
+
+
 def _store(
-    file: DatabaseFile, validated: IO[bytes], id_ranges: list[range], if_taken: IfTaken
+    file: DatabaseFile,
+    validated: IO[bytes],
+    id_ranges: list[range],
+    reserved: range,
+    if_taken: IfTaken,
 ) -> int:
     """Stage the pickled records and publish them. Returns how many were not skipped."""
-    with file.writing() as db:
-        # Messages keep only ids that were never assigned. A server must not assign them meanwhile.
-        highest = rows.highest_id(db, "messages")
-        wanted = (ids[-1] for ids in id_ranges if ids.start > highest)
-        rows.reserve_message_ids(db, max(wanted, default=0))
     with bulk.staging(file) as staging:
         for ids in id_ranges:
             _, conversation_id, conversation, messages = pickle.load(validated)
-            own_ids = [message.id for message in messages] if ids.start > highest else []
+            own_ids = [message.id for message in messages] if ids.start in reserved else []
             staging.add(conversation_id.owner, conversation, messages, own_ids)
         with file.writing() as db:
             staging.finish(db)

@@ -12,6 +12,13 @@ ADVICE = "Stop the service, keep a copy of its data folder, and restore the last
 
 # SQLite reports an exhausted quota or a file size limit as a failed write.
 _DISK_FULL_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
+_MIN_PAGE_BYTES = 512
+# Every other text is written by the service, and has no NUL character.
+_FREE_TEXT_COLUMNS = ("uuid", "content", "name", "reasoning", "tool_call_id", "template")
+
+
+class UnreadableRow(sqlite3.DatabaseError):
+    """SQLite has returned a value that the service cannot have stored."""
 
 
 def _code(error: Exception) -> int:
@@ -36,7 +43,8 @@ def is_temporary(error: Exception) -> bool:
 
 def damage_in(error: Exception) -> str | None:
     """The damage that `error` shows, in words that quote nothing stored. None for other errors."""
-    if _code(error) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+    is_corrupt = _code(error) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+    if is_corrupt or isinstance(error, UnreadableRow):
         return str(error)
     if isinstance(error, sqlite3.OperationalError) and str(error).startswith("Could not decode"):
         return "it holds text that is not UTF-8"
@@ -44,14 +52,14 @@ def damage_in(error: Exception) -> str | None:
 
 
 def require_database(path: Path) -> Path:
-    """Return `path` if there is a file that is not empty, which SQLite would take as new."""
+    """Return `path` if there is a file. SQLite would take one of 0 or 1 bytes as new."""
     # Path.exists raises for a folder that this user may not read.
     if not os.path.exists(path):  # noqa: PTH110
         raise StartError(f"{path.parent} holds no conversations. Give the service's --data-dir.")
-    if path.stat().st_size == 0:
+    if (size := path.stat().st_size) < _MIN_PAGE_BYTES:
         raise StartError(
-            f"{path} has 0 bytes, so the conversations in it are lost. Restore the last backup, "
-            "or delete the file to start without conversations."
+            f"{path} has {size} bytes, so the conversations in it are lost. Restore the last "
+            "backup, or delete the file to start without conversations."
         )
     return path
 
@@ -65,13 +73,20 @@ def find_damage(connection: sqlite3.Connection) -> str | None:
         if connection.execute("PRAGMA foreign_key_check").fetchone():
             return "it has messages without a conversation"
         for table in ("conversations", "messages"):
-            for _row in connection.execute(f"SELECT * FROM {table}"):
-                pass  # Only reading a row checks that its text is UTF-8.
+            if _has_zeroed_text(connection, table):
+                return f"part of a row in {table} has been overwritten with zeros"
     except sqlite3.DatabaseError as error:
         if damage := damage_in(error):
             return damage
         raise
     return None
+
+
+def _has_zeroed_text(connection: sqlite3.Connection, table: str) -> bool:
+    """SQLite's own check misses a zeroed page at a long row's end, and text that is not UTF-8."""
+    found = connection.execute(f"SELECT * FROM {table}")
+    checked = [n for n, (name, *_) in enumerate(found.description) if name not in _FREE_TEXT_COLUMNS]
+    return any(isinstance(row[n], str) and "\0" in row[n] for row in found for n in checked)
 
 
 def find_damage_at(path: Path) -> str | None:

@@ -109,6 +109,12 @@ def forget(db: Database, conversation_id: ConversationId) -> None:
     db.execute(sql, conversation_id.key)
 
 
+def free_erased(db: Database, conversation_id: ConversationId) -> None:
+    """For a new conversation: free the keys that a deleted one with its uuid has left."""
+    sql = "DELETE FROM receipts WHERE owner = ? AND uuid = ? AND answer = ''"
+    db.execute(sql, conversation_id.key)
+
+
 def has_expired(db: Database) -> bool:
     return bool(db.execute(_EXPIRED, (timestamp(-KEPT_FOR),)).fetchone())
 

@@ -21,6 +21,7 @@ from sessions.conversation.records import (
     Window,
     timestamp,
 )
+from sessions.conversation.store.faults import UnreadableRow
 from sessions.conversation.store.words import words_of
 
 PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id, reasoning"
@@ -40,7 +41,10 @@ def to_json(value: object) -> str | None:
 
 
 def _from_json(text: str | None) -> Any:
-    return json.loads(text) if text else None
+    try:
+        return json.loads(text) if text else None
+    except ValueError:
+        raise UnreadableRow("a row holds malformed JSON") from None
 
 
 def to_prompt_message(row: Sequence[Any]) -> Message:
@@ -153,7 +157,7 @@ def to_conversation(row: Mapping[str, Any]) -> Conversation:
         id=row["id"],
         uuid=row["uuid"],
         format=Format(row["template"], _to_affixes(_from_json(row["affixes"]))),
-        settings=json.loads(row["settings"]),
+        settings=_from_json(row["settings"]),
         overflow=row["overflow"],
         tools=_from_json(row["tools"]) or [],
         created=row["created"],
@@ -217,7 +221,17 @@ def highest_id(db: Database, table: str) -> int:
 
 def reserve_message_ids(db: Database, highest: int) -> None:
     """Make sure that no id up to `highest` is assigned to a new message."""
-    highest = max(highest, highest_id(db, "messages"))
+    _set_highest_message_id(db, max(highest, highest_id(db, "messages")))
+
+
+def release_message_ids(db: Database, reserved: range) -> None:
+    """Undo a reservation, unless one of its ids is in use or a later id has been assigned."""
+    is_used = db.execute("SELECT 1 FROM messages WHERE id >= ?", (reserved.start,)).fetchone()
+    if reserved and not is_used and highest_id(db, "messages") == reserved[-1]:
+        _set_highest_message_id(db, reserved.start - 1)
+
+
+def _set_highest_message_id(db: Database, highest: int) -> None:
     db.execute("DELETE FROM sqlite_sequence WHERE name = 'messages'")
     db.execute("INSERT INTO sqlite_sequence (name, seq) VALUES ('messages', ?)", (highest,))
 

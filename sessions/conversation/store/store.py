@@ -130,6 +130,8 @@ class Store:
             if old:
                 bulk.delete(db, old.id)
                 idempotency.erase_all_quotes(db, conversation_id)
+            else:
+                idempotency.free_erased(db, conversation_id)
             numbered = enumerate(messages or [Message("system", "")])
             copy = Copy(conversation_id.owner, describe(None))
             copy.write(db, (m._replace(position=n) for n, m in numbered))
@@ -258,6 +260,7 @@ class Store:
                 _require_free(db, to)
                 staging.finish(db)
                 staging.publish(db)
+                idempotency.free_erased(db, to)
                 # Deletions and imports do not wait for the conversation's lock.
                 now = _require_conversation(db, ConversationId(original.uuid, to.owner))
                 copied = _require_conversation(db, to).message_count

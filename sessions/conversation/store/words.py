@@ -9,7 +9,8 @@ from functools import lru_cache
 
 def words_of(text: str) -> str:
     """The words of `text` without case or accents, with one space around each: ` don t panic `."""
-    words = f" {text} ".translate({ord(c): _fold(c) for c in set(text)})
+    # Most code points are unassigned, and `isprintable` rules those out quickly.
+    words = f" {text} ".translate({ord(c): _fold(c) if c.isprintable() else " " for c in set(text)})
     while "  " in words:  # Splitting a long text would take many times its memory.
         words = words.replace("  ", " ")
     return words
