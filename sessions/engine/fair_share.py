@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from weakref import WeakKeyDictionary
 
+from sessions.engine.base import Lane
 from sessions.engine.cancellation import Cancellation
 from sessions.engine.sequence import Sequence
 
@@ -21,7 +22,7 @@ LONG_TURN_SLICES = 5
 
 
 class FairShare:
-    """Orders the sequences that compete for slots. It changes nothing itself."""
+    """Orders the sequences that compete for slots. The scheduler acts on that order."""
 
     def __init__(self, time_slice: float) -> None:
         """A reply is long once it has held slots for `time_slice` seconds. 0 means never."""
@@ -29,6 +30,9 @@ class FairShare:
         # All steps and completions of a reply share one `Cancellation`, which so identifies it.
         self._slot_seconds: WeakKeyDictionary[Cancellation, float] = WeakKeyDictionary()
         self._held_since: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
+        self._turn_began: WeakKeyDictionary[Cancellation, float] = WeakKeyDictionary()
+        self._arrived: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
+        self._just_overtaken: set[Lane] = set()
         self._last_turn: dict[Group, float] = {}
         self._charged_at = time.monotonic()
 
@@ -42,14 +46,21 @@ class FairShare:
                 self._last_turn[self._length_group(sequence)] = now
         self._charged_at = now
 
+    def record_arrival(self, sequence: Sequence) -> None:
+        self._arrived[sequence] = time.monotonic()
+
     def record_turn(self, sequence: Sequence) -> None:
         """Note that the sequence gets or gives up a slot now. Its groups then lose the next tie."""
-        self._held_since[sequence] = now = time.monotonic()
+        now = time.monotonic()
+        reply = sequence.request.cancellation
+        if not sequence.has_reservation:  # Otherwise it continues the turn of its previous step.
+            self._turn_began[reply] = now
+        self._held_since[sequence] = self._turn_began.get(reply, now)
         for group in self._groups(sequence)[:-1]:
             self._last_turn[group] = now
 
-    def first(self, waiting: Iterable[Sequence], running: Collection[Sequence]) -> Sequence:
-        """The sequence that should get the next slot. Equal ones keep their order in `waiting`."""
+    def choose(self, waiting: list[Sequence], running: Collection[Sequence]) -> Sequence:
+        """The sequence that gets the next slot. `waiting` is in order of arrival."""
         held = self._slots_held(running)
 
         def rank(sequence: Sequence) -> tuple[object, ...]:
@@ -57,9 +68,10 @@ class FairShare:
             shares = [(held[group], self._last_turn.get(group, -math.inf)) for group in groups]
             # Nothing comes between the steps of a reply until its first time slice is over.
             goes_first = sequence.is_continuation and not self._is_long(sequence)
-            return not goes_first, shares
+            return not sequence.has_reservation, not goes_first, shares
 
-        return min(waiting, key=rank)
+        first = min(waiting, key=rank)
+        return first if first.is_continuation else self._oldest_or_latecomer(first, waiting)
 
     def to_pause(
         self, waiting: Iterable[Sequence], running: Collection[Sequence]
@@ -86,6 +98,24 @@ class FairShare:
             return [held[group] for group in self._groups(sequence)], slices[sequence]
 
         return max(filter(owes_slot, running), key=share, default=None)
+
+    def _oldest_or_latecomer(self, oldest: Sequence, waiting: list[Sequence]) -> Sequence:
+        """In a lane with a backlog, every other slot goes to the newest request.
+
+        So a chat that shares its lane with a batch job does not wait for the whole job.
+        """
+        lane = oldest.request.cache_owner.lane
+        newest = next(
+            each
+            for each in reversed(waiting)
+            if each.request.cache_owner.lane == lane and not each.is_continuation
+        )
+        is_latecomer = self._arrived[newest] - self._arrived[oldest] >= self._time_slice
+        if is_latecomer and lane not in self._just_overtaken:
+            self._just_overtaken.add(lane)
+            return newest
+        self._just_overtaken.discard(lane)
+        return oldest
 
     def _is_long(self, sequence: Sequence) -> bool:
         return self._slot_seconds.get(sequence.request.cancellation, 0) >= self._time_slice

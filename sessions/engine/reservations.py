@@ -24,9 +24,11 @@ class Reservations:
             self._deadlines[finished.reply_ended] = time.monotonic() + RESERVED_SECONDS
         self._drop_lapsed()
 
-    def remove(self, next_step: Request) -> None:
-        if next_step.reply_ended:
-            self._deadlines.pop(next_step.reply_ended, None)
+    def remove(self, next_step: Request) -> bool:
+        """Returns whether the step's reply still had a reservation."""
+        if not next_step.reply_ended:
+            return False
+        return self._deadlines.pop(next_step.reply_ended, 0) >= time.monotonic()
 
     def count(self) -> int:
         self._drop_lapsed()

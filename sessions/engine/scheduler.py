@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from sessions.backends.base import BASE_MODEL, Chunk
-from sessions.engine.base import CacheOwner, Prefix, stopping
+from sessions.engine.base import PROMPT_TAIL, CacheOwner, Prefix, stopping
 from sessions.engine.batch_limits import BatchLimits
 from sessions.engine.fair_share import FairShare
 from sessions.engine.kv_cache.slot import Slot
@@ -62,7 +62,8 @@ class Scheduler:
         return min(self._prefill_chunk, self.limits.tokens)
 
     def add(self, sequence: Sequence) -> None:
-        self._reservations.remove(sequence.request)
+        sequence.has_reservation = self._reservations.remove(sequence.request)
+        self._fair_share.record_arrival(sequence)
         self.waiting.append(sequence)
 
     def schedule(self) -> Batch:
@@ -122,7 +123,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         while self._slots.free and (candidates := self._candidates()):
-            sequence = self._fair_share.first(candidates, self.running)
+            sequence = self._fair_share.choose(candidates, self.running)
             if sequence.request.cancellation.poll():
                 sequence.finish("cancelled")
             else:
@@ -133,7 +134,7 @@ class Scheduler:
         """The waiting sequences that may take a slot now."""
         candidates = [sequence for sequence in self.waiting if not sequence.waits_for_leader]
         if 0 < len(self._slots.free) <= self._reservations.count():
-            candidates = [sequence for sequence in candidates if sequence.is_continuation]
+            candidates = [s for s in candidates if s.is_continuation and not s.kept]
         paused = {sequence: sequence.kept.size for sequence in candidates if sequence.kept}
         if sum(paused.values()) > self._paused_bytes:
             # The memory is used up, so a lane must resume its replies before it starts more.
@@ -150,7 +151,7 @@ class Scheduler:
         if kv_cache := self._slots.release_and_keep(self.running[victim]):
             del self.running[victim]
             victim.pause(kv_cache)
-            successor = self._fair_share.first(candidates, self.running)
+            successor = self._fair_share.choose(candidates, self.running)
             self._start(successor)
             self.waiting.remove(successor)
             self.waiting.append(victim)
@@ -158,14 +159,20 @@ class Scheduler:
     def _start(self, sequence: Sequence) -> None:
         is_resumed, kept = sequence.has_started, sequence.kept
         sequence.start()
-        prompt = Prefix(sequence.tokens, sequence.adapter, checkpoints=sequence.request.checkpoints)
-        prompt = prompt._replace(revision=sequence.request.revision)
-        slot = self._slots.claim(prompt, sequence.max_reused, sequence.request.cache_owner, kept)
+        request = sequence.request
+        checkpoints = request.checkpoints
+        if is_resumed:  # Its tokens now include the reply, so name the end of the real prompt.
+            checkpoints = sorted({*checkpoints, max(len(request.prompt) - PROMPT_TAIL, 0)})
+        prompt = Prefix(
+            sequence.tokens, sequence.adapter, checkpoints=checkpoints, revision=request.revision
+        )
+        slot = self._slots.claim(prompt, sequence.max_reused, request.cache_owner, kept)
         if not is_resumed:
             sequence.cached_tokens = len(slot.tokens)
             sequence.tier = slot.filled_from
         self.running[sequence] = slot
         self._fair_share.record_turn(sequence)
+        sequence.has_reservation = False
 
     def _next_batch(self) -> Batch:
         """One token for each decoding sequence, plus prefill chunks or else draft tokens."""

@@ -38,6 +38,8 @@ class Sequence:
         self.tier = "slot"
         self.has_started = False
         self.done = False
+        self.has_reservation = False
+        """Whether a slot is being kept free for it, as the next step of a reply."""
         self.kept: CacheEntry | None = None
         """While it is paused: its KV cache, which so outlives an eviction from the RAM tier."""
         self._paused_at = 0.0

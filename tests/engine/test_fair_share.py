@@ -1,12 +1,13 @@
 """Who gets a slot, and pausing. The scheduler's tests run on a clock that ticks once per batch."""
 
 import random
+import threading
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 
-from sessions.engine import fair_share
+from sessions.engine import fair_share, reservations
 from sessions.engine.base import CacheOwner, Finished
 from sessions.engine.cancellation import Cancellation, CancelReason
 from tests.support.engine import cold, result, submit, text, together
@@ -52,14 +53,47 @@ def test_a_short_turn_waits_one_slice_for_many_endless_completions(make, slots, 
 
 
 @pytest.mark.parametrize("length", [3, 1000])
-@pytest.mark.parametrize("owner", [BOB, ALICES_CHAT])
+@pytest.mark.parametrize("owner", [BOB, ALICES_CHAT, ALICE])
 def test_a_short_turn_does_not_wait_for_a_batch_job(make, length, owner):
     harness = make(slots=4)
     for number in range(100):
         harness.add(f"a{number}", owner=ALICE, max_length=length)
-    for _ in range(5):
-        run(harness, 7)
+    for _ in range(4):
+        run(harness, SLICE + 3)
         assert wait_of(harness, owner) <= SLICE
+
+
+def test_latecomers_take_only_every_other_slot_from_a_backlog(make):
+    harness = make(slots=1)
+    for number in range(SLICE + 3):
+        harness.add(f"a{number}", max_length=1)
+    run(harness, SLICE)
+    for name in "bcd":
+        harness.add(name, max_length=1)
+    assert harness.order() == ["d", "a10", "c", "a11", "b", "a12"]
+
+
+def steps_of_one_reply(harness, length, batches):
+    """The first letters of the batches, while the reply "a" takes one step after another."""
+    reply = {"max_length": length, "cancellation": Cancellation(), "ended": threading.Event()}
+    harness.add("a", **reply)
+    harness.add("b")
+    order = ""
+    for _ in range(batches):
+        order += "".join(harness.step())
+        unfinished = [*harness.scheduler.running, *harness.scheduler.waiting]
+        if "a" not in map(harness.names.get, unfinished):
+            order += "".join(harness.step())  # The next step arrives a moment later.
+            harness.add("a", continuation=True, **reply)
+    return order
+
+
+@pytest.mark.parametrize("length", [1, 4])
+def test_a_reply_in_steps_takes_turns_like_any_other(make, monkeypatch, length):
+    monkeypatch.setattr(reservations, "RESERVED_SECONDS", 600)
+    order = steps_of_one_reply(make(slots=1), length, 300)
+    longest_wait = max(map(len, order.split("b")))
+    assert order.count("a") >= 75 and longest_wait <= fair_share.LONG_TURN_SLICES * SLICE
 
 
 def test_a_reply_of_many_quick_steps_gives_way_after_its_slice(make):
@@ -168,3 +202,13 @@ def test_a_prompt_that_is_being_scored_resumes_where_it_was_paused(start):
 
     *paused, was_paused = scores(1e-9)
     assert was_paused and (*paused, False) == scores(0)
+
+
+def test_many_pauses_keep_a_hybrid_models_checkpoint_at_the_end_of_the_prompt(start):
+    backend = ScriptedBackend(slots=1, can_rewind=False)
+    engine = start(backend, time_slice=1e-9, state_disk=0)
+    streams = together(
+        backend, *(lambda n=n: submit(engine, text(n, 400), max_length=300) for n in range(2))
+    )
+    assert all(map(result, streams)) and backend.loads > 20
+    assert result(submit(engine, text(0, 400), max_length=1)).cached_tokens > 380

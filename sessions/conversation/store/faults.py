@@ -85,7 +85,9 @@ def find_damage(connection: sqlite3.Connection) -> str | None:
 def _has_zeroed_text(connection: sqlite3.Connection, table: str) -> bool:
     """SQLite's own check misses a zeroed page at a long row's end, and text that is not UTF-8."""
     found = connection.execute(f"SELECT * FROM {table}")
-    checked = [n for n, (name, *_) in enumerate(found.description) if name not in _FREE_TEXT_COLUMNS]
+    checked = [
+        n for n, (name, *_) in enumerate(found.description) if name not in _FREE_TEXT_COLUMNS
+    ]
     return any(isinstance(row[n], str) and "\0" in row[n] for row in found for n in checked)
 
 

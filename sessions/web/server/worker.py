@@ -80,11 +80,14 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         return bool(first_bytes)
 
     def _wait_for_requests(self, limit: ClientLimit) -> None:
-        """Let requests in progress end, without waiting for slow or idle clients."""
+        """Let requests in progress end, without waiting for idle clients or slow senders."""
         began = time.monotonic()
         while limit.clients and (waited := time.monotonic() - began) < self.cfg.graceful_timeout:
             for client in limit.clients:
-                client.drop(TOLERATED_LAG_SECONDS if waited < DRAIN_SECONDS else 0)
+                if waited >= DRAIN_SECONDS:
+                    client.drop(0)
+                elif client.waiting_for != select.POLLOUT:  # Even a fast reader can seem to lag.
+                    client.drop(TOLERATED_LAG_SECONDS)
             time.sleep(0.02)
 
 

@@ -129,6 +129,16 @@ def test_a_long_conversation_is_gone_at_once_and_purged_later(between, store, tm
     assert rows_after_purge(store) == [1, 1, 1]
 
 
+def test_an_interrupted_import_keeps_its_ids_the_second_time(between, store):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    between.append(interrupt)
+    assert run(store.path.parent, "import", "-", input=record("a", 1)).exit_code
+    assert not run(store.path.parent, "import", "-", input=record("a", 1)).exit_code
+    assert [m.id for m in store.messages(ConversationId("a"))] == list(range(1, 21))
+
+
 def test_an_import_keeps_its_ids_while_a_server_assigns_others(between, store):
     other = store.fill("other", [])
 

@@ -72,8 +72,10 @@ def test_a_removed_reply_is_erased_and_its_retry_repeats_nothing(
 
     if route == "DELETE /sessions/{uuid}":
         assert send(server, "POST /chat", uuid, **turn).status_code == 404
-        server.put(uuid=uuid)
-    elif route != "PUT /prompt":
+        server.put(uuid=uuid)  # A new conversation may use the old one's keys.
+        assert send(server, "POST /chat", uuid, **turn).status_code == 200
+        return
+    if route != "PUT /prompt":
         assert (
             send(server, "POST /chat", f"{uuid} earlier", uuid=uuid, query="Hi").json() == earlier
         )

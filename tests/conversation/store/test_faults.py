@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from sessions.conversation.records import Message
 from sessions.conversation.store import database
 from sessions.conversation.store.store import Store
 from sessions.errors import Busy, StartError
@@ -18,6 +19,7 @@ PAGE = 4096
 def folder(store):
     store.fill("long", [f"line{n:03} " * 20 for n in range(200)])
     store.fill("short", ["Hi"])
+    store.fill("wide", [Message("user", "-" * 7500 + "THE END", metadata={"a": 1})])
     store.close()
     return store.path.parent
 
@@ -32,6 +34,11 @@ def rewrite(folder, change):
 def overwrite_a_page(data):
     start = data.index(b"userline100") // PAGE * PAGE
     data[start : start + PAGE] = b"\xaa" * PAGE
+
+
+def zero_the_end_of_a_long_row(data):
+    start = data.index(b"THE END") // PAGE * PAGE
+    data[start : start + PAGE] = bytes(PAGE)
 
 
 def break_utf8(data):
@@ -51,7 +58,15 @@ def cut_short(data):
 
 
 @pytest.mark.parametrize(
-    "damage", [overwrite_a_page, break_utf8, break_an_index, overwrite_the_header, cut_short]
+    "damage",
+    [
+        overwrite_a_page,
+        zero_the_end_of_a_long_row,
+        break_utf8,
+        break_an_index,
+        overwrite_the_header,
+        cut_short,
+    ],
 )
 def test_damage_fails_check_and_backup_and_the_good_backup_stays(folder, tmp_path, damage):
     (backups := tmp_path / "backups").mkdir()
@@ -68,11 +83,14 @@ def test_damage_fails_check_and_backup_and_the_good_backup_stays(folder, tmp_pat
     assert list(backups.iterdir()) == [good] and good.read_bytes() == before
 
 
-def test_a_server_that_meets_damage_says_so_and_serves_the_rest(folder):
-    rewrite(folder, overwrite_a_page)
+@pytest.mark.parametrize(
+    "damage, uuid", [(overwrite_a_page, "long"), (zero_the_end_of_a_long_row, "wide")]
+)
+def test_a_server_that_meets_damage_says_so_and_serves_the_rest(folder, damage, uuid):
+    rewrite(folder, damage)
     with Server(folder, "--no-read-ahead", command=SCRIPTED) as server:
         for _ in range(2):
-            response = server.http.get("/sessions/long")
+            response = server.http.get(f"/sessions/{uuid}")
             assert (response.status_code, response.json()["error"]) == (500, "database_damaged")
         health = server.http.get("/health")
         assert health.status_code == 503 and "restore the last backup" in health.text
@@ -81,14 +99,15 @@ def test_a_server_that_meets_damage_says_so_and_serves_the_rest(folder):
         assert server.chat("short", "Again")["text"] == "ok"
 
 
-def test_an_empty_file_is_reported_and_left_alone(tmp_path):
-    (path := tmp_path / "sessions.db").touch()
-    with pytest.raises(StartError, match="has 0 bytes"):
+@pytest.mark.parametrize("content", [b"", b"\n"])
+def test_an_empty_file_is_reported_and_left_alone(tmp_path, content):
+    (path := tmp_path / "sessions.db").write_bytes(content)
+    with pytest.raises(StartError, match=f"has {len(content)} bytes"):
         Store(tmp_path)
     for command in (["check"], ["backup", tmp_path / "copy"], ["export"], ["import", "-"]):
         result = run(tmp_path, *command, input="")
-        assert result.exit_code == 4 and "has 0 bytes" in result.stderr
-    assert path.read_bytes() == b"" and not (tmp_path / "copy").exists()
+        assert result.exit_code == 4 and f"has {len(content)} bytes" in result.stderr
+    assert path.read_bytes() == content and not (tmp_path / "copy").exists()
 
 
 def test_a_log_without_its_database_is_reported(tmp_path):

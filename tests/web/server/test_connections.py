@@ -3,6 +3,7 @@
 import re
 import socket
 import sqlite3
+import time
 from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
@@ -107,6 +108,16 @@ def test_pipelined_requests_follow_a_body_that_was_not_read(server):
 def test_headers_have_a_total_limit(server, count, status):
     headers = {f"X-{number}": "a" * 8000 for number in range(count)}
     assert server.http.get("/health", headers=headers).status_code == status
+
+
+def test_a_stop_lets_a_client_finish_reading_a_large_response(tmp_path):
+    with Server(tmp_path, "--no-read-ahead", command=SCRIPTED) as server:
+        server.put(uuid="long", messages=[{"role": "user", "content": "-" * 9 * 10**6}])
+        with server.http.stream("GET", "/sessions/long") as response:
+            server.process.terminate()
+            time.sleep(1)
+            assert len(response.read()) > 9 * 10**6
+        assert server.process.wait(60) == 0
 
 
 def test_the_soft_limit_on_files_is_raised(tmp_path):
