@@ -32,7 +32,7 @@ from tests.support.erasure import (
 )
 from tests.support.tiny_gguf import write_gguf
 
-pytestmark = pytest.mark.usefixtures("quick_idle")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_idle")]
 
 
 @pytest.mark.parametrize("read_ahead", [False, True])

@@ -137,6 +137,7 @@ def test_it_ends_for_a_model_that_stops_rewinding_past_its_window(eager):
     assert bot.backend.computed < 1000
 
 
+@pytest.mark.slow
 def test_ten_thousand_new_conversations_leave_a_bounded_amount_to_do(eager):
     bot = eager(state_disk=0)
     held = threading.Event()

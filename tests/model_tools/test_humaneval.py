@@ -69,6 +69,7 @@ def test_it_batches_and_resumes_after_a_torn_line(run, output, solver):
     assert list(output.parent.iterdir()) == [output], "nothing is run without --score"
 
 
+@pytest.mark.slow
 def test_right_solutions_score_and_wrong_or_endless_ones_do_not(run, output, capfd):
     bodies = [FIRST[0]["canonical_solution"], "    return []\n", "    while True: pass\n"]
     write_jsonl(

@@ -104,6 +104,7 @@ def test_the_export_imports_whole(release, tmp_path):
     assert_holds(lines(export(tmp_path)), lines((release / "export.jsonl").read_text()), "export")
 
 
+@pytest.mark.slow
 def test_stored_windows_and_response_chains_go_on(release, tmp_path):
     recorded = lines((release / "export.jsonl").read_text())
     shutil.copy(release / "sessions.db", tmp_path)

@@ -2,6 +2,7 @@
 
 A test is slow if it downloads or builds a model, runs another program, starts a server of its own
 or is a Hypothesis test. The scripted servers that conftest.py files share do not count.
+A few others take seconds, and are marked `slow` by hand.
 """
 
 import inspect

@@ -189,6 +189,7 @@ def test_a_write_that_slips_into_a_checkpoint_stays_in_the_log_for_the_next(stor
     assert store._file.checkpoint() and b"latecomer" in store.path.read_bytes()
 
 
+@pytest.mark.slow
 def test_no_copy_stays_where_sqlite_has_moved_rows_between_pages(store):
     """`secure_delete` alone fails this."""
     rng, numbers = random.Random(0), iter(range(10**6))

@@ -40,6 +40,7 @@ def test_with_no_retry_at_all_it_is_still_stored(scripted, uuid):
     assert eventually(lambda: scripted.said(uuid)) == ["FOREVER", "x" * 50]
 
 
+@pytest.mark.slow
 def test_retries_that_give_up_do_not_fill_the_queue(scripted, uuid):
     scripted.put(uuid=uuid)
     body, key = {"uuid": uuid, "query": "FOREVER", "max_length": 300}, {"Idempotency-Key": uuid}

@@ -89,6 +89,7 @@ def test_changes_to_one_conversation_run_in_arrival_order(scripted, uuid):
     assert scripted.said(uuid) == ["0", "ok", "1", "ok", "2", "ok"]
 
 
+@pytest.mark.slow
 def test_a_waiting_stream_is_kept_alive(scripted, uuid):
     scripted.put(uuid=uuid)
     with forever(scripted, uuid):
