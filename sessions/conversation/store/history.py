@@ -132,7 +132,7 @@ class Editor(History):
         rows.update_message(
             self._db,
             old.id,
-            content,
+            content=content,
             reasoning=(old.reasoning or "") + (added.reasoning or "") or None,
             tool_calls=rows.to_json(added.tool_calls),
             stats=rows.to_json(added.stats),
@@ -144,14 +144,17 @@ class Editor(History):
         """Change a message's `content` or `metadata`."""
         old = self.message(message_id)
         new = old._replace(**changes)
-        if old.response and new.content != old.content:  # Its output repeats the old content.
+        is_rewritten = new.content != old.content
+        if old.response and is_rewritten:  # The response's output repeats the old content.
             body = {**old.response["body"], "output": []}
             new = new._replace(response={**old.response, "body": body})
-        metadata, response = rows.to_json(new.metadata), rows.to_json(new.response)
-        rows.update_message(self._db, new.id, new.content, metadata=metadata, response=response)
-        if new.content != old.content or old.metadata not in (None, new.metadata):
+        columns = {"metadata": rows.to_json(new.metadata), "response": rows.to_json(new.response)}
+        if is_rewritten:
+            columns["content"] = new.content
+        rows.update_message(self._db, new.id, **columns)
+        if is_rewritten or old.metadata not in (None, new.metadata):
             idempotency.erase_quotes(self._db, self.conversation.id, [old.id])
-        self._note_change([old] if new.content != old.content else [])
+        self._note_change([old] if is_rewritten else [])
         return new
 
     def remove(self, messages: Sequence[Message]) -> list[int]:
@@ -191,7 +194,7 @@ class Editor(History):
         Returns whether it did. The response's messages go too, unless later ones build on them.
         """
         if last.position + 1 < self.next_position():
-            self._db.execute("UPDATE messages SET response = NULL WHERE id = ?", (last.id,))
+            rows.update_message(self._db, last.id, response=None)
             return True
         previous = self._find("response IS NOT NULL AND id != ? ORDER BY position DESC", last.id)
         if previous:

@@ -244,11 +244,13 @@ def insert_messages(db: Database, conversation_row_id: int, messages: Iterable[M
         _insert(db, "words", [{"message_id": m.id, "words": words_of(m.content)} for m in batch])
 
 
-def update_message(db: Database, message_id: int, content: str, **columns: object) -> None:
-    assignments = ", ".join(f"{name} = ?" for name in ("content", *columns))
-    values = (content, *columns.values(), message_id)
-    db.execute(f"UPDATE messages SET {assignments} WHERE id = ?", values)
-    db.execute("UPDATE words SET words = ? WHERE message_id = ?", (words_of(content), message_id))
+def update_message(db: Database, message_id: int, **columns: Any) -> None:
+    """Set `columns`. New `content` also replaces the message's words for the search."""
+    assignments = ", ".join(f"{name} = ?" for name in columns)
+    db.execute(f"UPDATE messages SET {assignments} WHERE id = ?", (*columns.values(), message_id))
+    if "content" in columns:
+        words = words_of(columns["content"])
+        db.execute("UPDATE words SET words = ? WHERE message_id = ?", (words, message_id))
 
 
 def _insert(db: Database, table: str, rows: Sequence[Mapping[str, object]]) -> int:
