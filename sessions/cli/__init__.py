@@ -51,7 +51,7 @@ def backup(settings: Settings, file: Path, force: bool) -> None:
 def check(settings: Settings, file: Path | None) -> None:
     """Look for damage in the conversation database, or in the backup FILE.
 
-    This changes nothing, and is safe while the service runs.
+    The database is only read, so this is safe while the service runs.
     """
     from sessions.conversation.store import faults
     from sessions.conversation.store.database import FILE_NAME

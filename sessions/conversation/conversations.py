@@ -315,7 +315,7 @@ class Conversations:
             if reply.finished.reason == "cancelled":
                 return reply  # A partial reply must not replace a whole one.
             reply = editor.replace_reply(old, reply, chat.window)
-            if editor.conversation.revision == history.conversation.revision:  # Nothing else went.
+            if editor.conversation.revision == history.conversation.revision:  # No other edit.
                 editor.set_revision(revision)
             return reply
 

@@ -11,7 +11,7 @@ _POLL_SECONDS = 0.05
 
 
 def erase_outdated_files(kv_cache_folder: Path, data_folder: Path) -> None:
-    """Give a running service the time to truncate them, and delete those that remain."""
+    """Wait for a running service to truncate the outdated files, and delete any that remain."""
     deadline = time.monotonic() + 2 * cache_sweeper.SWEEP_SECONDS
     outdated = _outdated(list(kv_cache_folder.glob("*.state")), data_folder)
     while any(path.exists() for path in outdated) and time.monotonic() < deadline:

@@ -95,7 +95,7 @@ class Request:
     This is a hint for a model that `needs_checkpoints`.
     """
     revision: str = ""
-    """The conversation's revision that has the prompt's text. The KV cache records it."""
+    """The revision of the conversation from which the prompt was built. The KV cache records it."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 Each sequence belongs to four nested groups: its API key, its lane within that key, the short or the
 long replies of that lane, and its own reply. At each level, the group that holds fewer slots goes
 first. So no key, batch job, long reply or request with a large `n` can shut the others out.
+
+Here a turn is a period of holding a slot, not a turn of a conversation.
 """
 
 import math
@@ -27,7 +29,7 @@ class FairShare:
     def __init__(self, time_slice: float) -> None:
         """A reply is long once it has held slots for `time_slice` seconds. 0 means never."""
         self._time_slice = time_slice or math.inf
-        # All steps and completions of a reply share one `Cancellation`, which so identifies it.
+        # A reply is identified by the `Cancellation` that all its steps and completions share.
         self._slot_seconds: WeakKeyDictionary[Cancellation, float] = WeakKeyDictionary()
         self._held_since: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
         self._turn_began: WeakKeyDictionary[Cancellation, float] = WeakKeyDictionary()
@@ -42,7 +44,8 @@ class FairShare:
         for sequence in running:
             reply, was_long = sequence.request.cancellation, self._is_long(sequence)
             self._slot_seconds[reply] = self._slot_seconds.get(reply, 0) + now - self._charged_at
-            if self._is_long(sequence) and not was_long:  # It has just had its turn.
+            if self._is_long(sequence) and not was_long:
+                # The reply has just had a turn, so its new group must lose the next tie.
                 self._last_turn[self._length_group(sequence)] = now
         self._charged_at = now
 
@@ -66,7 +69,7 @@ class FairShare:
         def rank(sequence: Sequence) -> tuple[object, ...]:
             groups = self._groups(sequence)
             shares = [(held[group], self._last_turn.get(group, -math.inf)) for group in groups]
-            # Nothing comes between the steps of a reply until its first time slice is over.
+            # A reply's later steps and completions go first during its first time slice.
             goes_first = sequence.is_continuation and not self._is_long(sequence)
             return not sequence.has_reservation, not goes_first, shares
 
@@ -88,7 +91,7 @@ class FairShare:
             ours = self._groups(sequence)
             for theirs, is_long in rivals.items():
                 lead = _lead(held, ours, theirs)
-                # A pause only reverses a lead of one, so that is rarely done for a long reply.
+                # With a lead of one, a pause only swaps the lead. Long replies swap seldom.
                 needed = LONG_TURN_SLICES if lead == 1 and is_long else 1
                 if lead > 0 and slices[sequence] >= needed:
                     return True

@@ -13,7 +13,7 @@ ADVICE = "Stop the service, keep a copy of its data folder, and restore the last
 # SQLite reports an exhausted quota or a file size limit as a failed write.
 _DISK_FULL_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
 _MIN_PAGE_BYTES = 512
-# Every other text is written by the service, and has no NUL character.
+# Only these columns can hold a NUL character. The others hold JSON, timestamps or digests.
 _FREE_TEXT_COLUMNS = ("uuid", "content", "name", "reasoning", "tool_call_id", "template")
 
 
@@ -52,7 +52,7 @@ def damage_in(error: Exception) -> str | None:
 
 
 def require_database(path: Path) -> Path:
-    """Return `path` if there is a file. SQLite would take one of 0 or 1 bytes as new."""
+    """Return `path`, or raise if the file is missing or empty. SQLite would start it anew."""
     # Path.exists raises for a folder that this user may not read.
     if not os.path.exists(path):  # noqa: PTH110
         raise StartError(f"{path.parent} holds no conversations. Give the service's --data-dir.")
@@ -83,7 +83,10 @@ def find_damage(connection: sqlite3.Connection) -> str | None:
 
 
 def _has_zeroed_text(connection: sqlite3.Connection, table: str) -> bool:
-    """SQLite's own check misses a zeroed page at a long row's end, and text that is not UTF-8."""
+    """Look for a zeroed page at the end of a long row, which `integrity_check` misses.
+
+    Reading every row also makes sqlite3 raise for text that is not UTF-8.
+    """
     found = connection.execute(f"SELECT * FROM {table}")
     checked = [
         n for n, (name, *_) in enumerate(found.description) if name not in _FREE_TEXT_COLUMNS
