@@ -169,6 +169,23 @@ def m005_erasure(db: Database) -> None:
     )
 
 
+@migrations()
+def m006_memory(db: Database) -> None:
+    db.executescript(
+        """
+        ALTER TABLE messages ADD COLUMN pinned INTEGER NOT NULL DEFAULT 0;
+        ALTER TABLE messages ADD COLUMN provenance TEXT;
+        CREATE INDEX pinned_messages ON messages (conversation_id, position) WHERE pinned;
+        CREATE INDEX messages_by_speaker ON messages (conversation_id, name, position)
+        WHERE name IS NOT NULL;
+
+        ALTER TABLE conversations ADD COLUMN memory TEXT;
+        ALTER TABLE conversations ADD COLUMN summary TEXT;
+        ALTER TABLE conversations ADD COLUMN next_summary TEXT;
+        """
+    )
+
+
 def is_from_newer_release(db: Database) -> bool:
     known = {step.name for step in migrations.pending(Database(memory=True))}
     return any(step.name not in known for step in migrations.applied(db))
