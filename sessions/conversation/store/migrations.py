@@ -184,6 +184,43 @@ def m006_memory(db: Database) -> None:
         ALTER TABLE conversations ADD COLUMN next_summary TEXT;
         """
     )
+    # The blocks of a conversation never overlap, so only the first that ends after a position
+    # can cover it.
+    drop_block = """
+        DELETE FROM recall_blocks WHERE start_position <= {row}.position AND id = (
+            SELECT id FROM recall_blocks
+            WHERE conversation_id = {row}.conversation_id AND end_position > {row}.position
+            ORDER BY end_position LIMIT 1
+        );
+    """
+    db.executescript(
+        f"""
+        CREATE TABLE recall_blocks (
+            id INTEGER PRIMARY KEY,
+            conversation_id INTEGER NOT NULL REFERENCES conversations (id) ON DELETE CASCADE,
+            start_position INTEGER NOT NULL,
+            end_position INTEGER NOT NULL,
+            analyser INTEGER NOT NULL,
+            messages BLOB NOT NULL,
+            hashes BLOB NOT NULL,
+            postings BLOB NOT NULL
+        );
+        CREATE INDEX recall_blocks_by_position
+        ON recall_blocks (conversation_id, end_position, start_position, analyser);
+
+        CREATE TRIGGER drop_block_of_added_message AFTER INSERT ON messages BEGIN
+            {drop_block.format(row="new")}
+        END;
+        CREATE TRIGGER drop_block_of_removed_message AFTER DELETE ON messages BEGIN
+            {drop_block.format(row="old")}
+        END;
+        CREATE TRIGGER drop_block_of_edited_message
+        AFTER UPDATE OF content, name, created, position ON messages BEGIN
+            {drop_block.format(row="old")}
+            {drop_block.format(row="new")}
+        END;
+        """
+    )
 
 
 def is_from_newer_release(db: Database) -> bool:

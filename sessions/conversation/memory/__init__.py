@@ -1,0 +1,1 @@
+"""Memory beyond the context window: recall and the rolling summary."""

@@ -1,0 +1,155 @@
+"""Packing recalled messages into a token budget, as the text that goes before a query."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import date
+from itertools import islice
+from typing import NamedTuple
+
+from sessions.conversation.records import Message
+from sessions.conversation.store.recall_blocks import MAX_MESSAGE_BYTES
+from sessions.conversation.store.terms import clipped_query, terms_of
+
+_HEADING = "Earlier in this conversation:"
+# Not `strftime`, which follows the locale.
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+
+_MAX_MESSAGES = 500
+_MAX_MISSES = 12  # Messages that do not fit, before the search for one that does ends.
+_MAX_EXCERPTS = 4
+_MIN_LINE_TOKENS = 6
+_MAX_TOKEN_CHARACTERS = 12  # On average. A longer text is taken not to fit, without counting.
+_MAX_NAME_CHARACTERS = 64
+_PIECE = re.compile(r"\S{1,24} ?")  # A word, or a part of a text that has no spaces.
+
+
+class Recalled(NamedTuple):
+    """The text to show before a query, and the ids of its messages in the same order."""
+
+    text: str = ""
+    ids: Sequence[int] = ()
+
+
+class _Line(NamedTuple):
+    position: int
+    id: int
+    day: str
+    text: str
+
+
+def recall(
+    ranked: Iterable[Message], query: str, budget: int, count_tokens: Callable[[str], int]
+) -> Recalled:
+    """As many of the best messages as fit in `budget` tokens, in the conversation's order."""
+    whole_room = room = budget - count_tokens(_HEADING)
+    lines: list[_Line] = []
+    days: set[str] = set()
+    misses = excerpts = 0
+
+    def tokens(line: str) -> int:
+        if len(line) > _MAX_TOKEN_CHARACTERS * budget:
+            return budget + 1
+        return count_tokens(f"\n{line}")
+
+    for message in islice(ranked, _MAX_MESSAGES):
+        content = _one_line(message.content[:MAX_MESSAGE_BYTES])
+        if not content:
+            continue
+        day = _date_line(message.created)
+        day_tokens = 0 if day in days else tokens(day)
+        label = f"{_speaker(message)}: "
+        text = label + content
+        cost = day_tokens + tokens(text)
+        is_too_long = cost > whole_room or len(message.content) > MAX_MESSAGE_BYTES
+        if is_too_long and excerpts < _MAX_EXCERPTS:
+            excerpts += 1
+            # Half of the budget is left for other messages, unless it is tiny.
+            share = min(room, max(whole_room // 2, 64)) - day_tokens
+            text = _excerpt(label, content, query, share, tokens)
+            cost = day_tokens + tokens(text)
+            is_too_long = not text
+        if is_too_long or cost > room:
+            misses += 1
+        else:
+            lines.append(_Line(message.position, message.id, day, text))
+            days.add(day)
+            room -= cost
+        if misses == _MAX_MISSES or room < _MIN_LINE_TOKENS:
+            break
+    # Tokens can merge across lines, and a date can come twice, so the sum was an estimate.
+    while lines:
+        in_order = sorted(lines)
+        text = "\n".join(_with_dates(in_order))
+        if count_tokens(text) <= budget:
+            return Recalled(text, [line.id for line in in_order])
+        lines.pop()
+    return Recalled()
+
+
+def _with_dates(lines: Iterable[_Line]) -> Iterator[str]:
+    yield _HEADING
+    day = None
+    for line in lines:
+        if line.day != day:
+            day = line.day
+            yield day
+        yield line.text
+
+
+def _one_line(text: str) -> str:
+    """Every kind of line break counts as white space for `split`."""
+    return " ".join(text.split())
+
+
+def _date_line(created: str) -> str:
+    day = date.fromisoformat(created[:10])
+    return f"{day.day} {_MONTHS[day.month - 1]} {day.year}"
+
+
+def _speaker(message: Message) -> str:
+    # With a colon, a name could pass for another speaker and the start of their message.
+    name = _one_line((message.name or "")[:_MAX_NAME_CHARACTERS].replace(":", " "))
+    return name or message.role.capitalize()
+
+
+def _excerpt(label: str, content: str, query: str, room: int, tokens: Callable[[str], int]) -> str:
+    """A line of up to `room` tokens with the part of `content` that best matches, or ""."""
+    if room < _MIN_LINE_TOKENS:
+        return ""
+    pieces = _PIECE.findall(content)
+    wanted = set(terms_of(clipped_query(query)))
+    terms = {piece: wanted.intersection(terms_of(piece)) for piece in set(pieces)}
+    hits = [(at, terms[piece]) for at, piece in enumerate(pieces) if terms[piece]]
+    width = min(room, len(pieces))
+    while width:
+        first = max(0, min(_best_centre(hits, width) - width // 2, len(pieces) - width))
+        before = "… " if first else ""
+        after = " …" if first + width < len(pieces) else ""
+        line = label + before + "".join(pieces[first : first + width]).strip() + after
+        if (cost := tokens(line)) <= room:
+            return line
+        width = min(width * room // cost, width * 9 // 10)
+    return ""
+
+
+def _best_centre(hits: Sequence[tuple[int, set[str]]], width: int) -> int:
+    """The middle of the hits that fit in `width` pieces and have the most, and rarest, terms."""
+    places: dict[str, list[int]] = {}
+    for at, terms in hits:
+        for term in terms:
+            places.setdefault(term, []).append(at)
+    # Windows overlap by half, so any hits within half a window of each other share one.
+    step = max(width // 2, 1)
+    windows: dict[int, dict[str, int]] = {}
+    for term, found in places.items():
+        for at in found:
+            for window in (at // step - 1, at // step):
+                windows.setdefault(window, {}).setdefault(term, at)
+
+    def weight(term: str) -> float:
+        return 1 / len(places[term])
+
+    if not windows:
+        return 0
+    best = max(windows.values(), key=lambda window: sum(map(weight, sorted(window))))
+    return (min(best.values()) + max(best.values())) // 2
