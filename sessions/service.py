@@ -12,10 +12,12 @@ from sessions.config.settings import Settings
 from sessions.conversation.cache_sweeper import CacheSweeper
 from sessions.conversation.conversations import Conversations
 from sessions.conversation.expiry import Expiry
+from sessions.conversation.idle_work import IdleWork
 from sessions.conversation.prompt.affix_template import Templates
 from sessions.conversation.responses import Responses
 from sessions.conversation.runner import ReplyRunner
 from sessions.conversation.store.store import Store
+from sessions.conversation.turns import Turns
 from sessions.engine.base import Engine
 from sessions.engine.engine import LocalEngine
 from sessions.engine.kv_cache import disk_space
@@ -33,8 +35,10 @@ class Service:
     engine: Engine
     runner: ReplyRunner
     conversations: Conversations
+    turns: Turns
     responses: Responses
     sweeper: CacheSweeper
+    idle_work: IdleWork
     _parts: ExitStack
 
     def close(self) -> None:
@@ -56,7 +60,9 @@ def build_service(
             runner = ReplyRunner(engine, settings)
             sweeper = CacheSweeper(store, runner, engine)
             undo.callback(sweeper.close)
-            conversations = Conversations(store, templates, runner, engine, sweeper, settings)
+            idle_work = IdleWork(store, runner, engine, sweeper, settings)
+            undo.callback(idle_work.close)
+            conversations = Conversations(store, templates, runner, engine, idle_work, settings)
         except InvalidRequest as error:
             raise StartError(f"In the settings: {error}") from None
         except DatabaseDamaged as error:
@@ -71,8 +77,10 @@ def build_service(
             engine,
             runner,
             conversations,
+            Turns(store, runner, sweeper, idle_work),
             responses,
             sweeper,
+            idle_work,
             undo.pop_all(),
         )
 

@@ -19,8 +19,9 @@ from pydantic import TypeAdapter, ValidationError
 from sessions.config.api_keys import ApiKeys, KeyFromFile
 from sessions.config.settings import EngineSettings, Settings, flag_of
 from sessions.errors import InvalidRequest, StartError
+from sessions.memory_params import MemoryFields
 from sessions.sampling_params import ChatFields
-from sessions.validation import first_problem, fold_case
+from sessions.validation import Fields, first_problem, fold_case
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ _NOT_NUMBERS = ("true", "false", "inf", "infinity", "nan")  # pydantic would acc
 _MIN_CONTEXT = 16
 _SECRET_SETTINGS = ("api_key", "upstream_key", "upstream_command")
 _USED_WITH_UPSTREAM = ("model", "length", "slots", "cache_dir", "read_ahead")
+_TABLES: dict[str, type[Fields]] = {"generation": ChatFields, "memory": MemoryFields}
 _TYPES: dict[str, Any] = {field.name: field.type for field in fields(Settings)}
 _ALIASES = {
     alias.removeprefix("--").replace("-", "_"): field.name
@@ -60,7 +62,7 @@ def load_settings(
     given |= {name: _Given(value, flag_of(name)) for name, value in (flags or {}).items()}
 
     settings = _validate(given)
-    _check_sampling_defaults(settings)
+    _check_tables(settings)
     key_file = _credential("api-key", environ) or settings.api_key_file
     settings = with_keys_from_file(replace(settings, api_key_file=key_file))
     settings = _with_upstream(settings, environ)
@@ -247,7 +249,8 @@ def _coerce(name: str, value: object, source: str) -> object:
         try:
             return json.loads(value)
         except ValueError:
-            raise StartError(f'{source} should be JSON, such as {{"temperature": 0.7}}.') from None
+            example = '{"recall": 512}' if name == "memory" else '{"temperature": 0.7}'
+            raise StartError(f"{source} should be JSON, such as {example}.") from None
     if Path in get_args(kind) and isinstance(value, str):
         return _expand_home(value) if value else None
     if kind in (int, float, int | None) and str(value).lower() in _NOT_NUMBERS:
@@ -276,10 +279,11 @@ def _split_at_commas(item: object) -> list[object]:
     return [part.strip() for part in item.split(",") if part.strip()]
 
 
-def _check_sampling_defaults(settings: Settings) -> None:
-    try:
-        unknown = ChatFields.parse(settings.generation, settings).ignored()
-    except InvalidRequest as error:
-        raise StartError(f"In the generation settings, {error}") from None
-    if unknown:
-        raise StartError(f"The generation settings have the unknown field {unknown[0]!r}.")
+def _check_tables(settings: Settings) -> None:
+    for name, table in _TABLES.items():
+        try:
+            unknown = table.parse(getattr(settings, name), settings).ignored()
+        except InvalidRequest as error:
+            raise StartError(f"In the {name} settings, {error}") from None
+        if unknown:
+            raise StartError(f"The {name} settings have the unknown field {unknown[0]!r}.")

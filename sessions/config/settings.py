@@ -30,6 +30,12 @@ def setting(
     return field(default=default, metadata=metadata)
 
 
+def table_setting(description: str) -> dict[str, Any]:
+    """Declare a setting that is a table in the file, and JSON in a flag or variable."""
+    metadata = {"description": description, "aliases": (), "backend": None}
+    return field(default_factory=dict, metadata=metadata)
+
+
 def flag_of(name: str) -> str:
     """The command-line flag of the setting `name`."""
     return "--" + name.replace("_", "-")
@@ -292,13 +298,12 @@ class Settings(UpstreamSettings):
         ge=0,
         le=10_000,
     )
-    generation: dict[str, Any] = field(  # `setting` cannot take a mutable default.
-        default_factory=dict,
-        metadata={
-            "description": 'Default sampling parameters, as JSON such as {"temperature": 0.7}.',
-            "aliases": (),
-            "backend": None,
-        },
+    generation: dict[str, Any] = table_setting(
+        'Default sampling parameters, as JSON such as {"temperature": 0.7}.'
+    )
+    memory: dict[str, Any] = table_setting(
+        'Default memory of conversations, as JSON such as {"recall": 512, "summary": 256}. '
+        "Default: off."
     )
 
     @property

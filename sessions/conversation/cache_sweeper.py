@@ -134,8 +134,7 @@ class CacheSweeper:
     def _with_remaining_prompts(self, erasure: Erasure, watched: _Watched) -> Erasure:
         try:
             with self._store.history(watched.conversation_id) as history:
-                stored = SamplingParams.from_stored(history.conversation.settings)
-                params = self._runner.params.resolve(stored, watched.params)
+                params = self._runner.params.for_conversation(history.conversation, watched.params)
                 chats = remaining_prompts(
                     self._runner.prompts, history, params, watched.tool_options
                 )

@@ -1,19 +1,15 @@
-"""The operations on a stored conversation: create, take a turn, edit, cancel and delete."""
+"""The operations on a stored conversation: create, edit, fork and delete."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sessions.config.api_keys import ApiKeys
 from sessions.config.settings import Settings
-from sessions.conversation.cache_sweeper import CacheSweeper
-from sessions.conversation.events import ReplyEvents, Started
-from sessions.conversation.locks import LockRequest
+from sessions.conversation.idle_work import IdleWork
 from sessions.conversation.params import compile_constraints
 from sessions.conversation.prompt.affix_template import DEFAULT, MODEL, Templates
-from sessions.conversation.prompt.builder import ChatPrompt, Query
-from sessions.conversation.prompt.reply_start import ReplyPrefix
+from sessions.conversation.prompt.layout import Layout
 from sessions.conversation.records import (
     Conversation,
     ConversationId,
@@ -22,23 +18,18 @@ from sessions.conversation.records import (
     Message,
     Overflow,
     PutResult,
-    Reply,
-    new_revision,
 )
-from sessions.conversation.runner import ReplyPlan, ReplyRunner
-from sessions.conversation.store.history import Editor, History
+from sessions.conversation.runner import ReplyRunner
+from sessions.conversation.store.editor import Editor
+from sessions.conversation.store.history import History
 from sessions.conversation.store.idempotency import AlreadyDone, IdempotencyKey
 from sessions.conversation.store.store import Store
-from sessions.conversation.store.stored_reply import reply_from_json
 from sessions.conversation.tools.syntax import ToolOptions
-from sessions.engine.base import CacheOwner, Delta, Engine, Finished, Prefix
+from sessions.engine.base import CacheOwner, Engine
 from sessions.engine.cancellation import CancelReason, DisconnectCheck
 from sessions.engine.constraints.compile_queues import compiling_for
-from sessions.errors import Conflict, ConversationDeleted, SessionsError, UnknownConversation
-from sessions.hashing import digest
+from sessions.errors import UnknownConversation
 from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
-
-_COMMIT_SECONDS = 10  # A cancelled turn is stored at once, unless its reader stalls.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,11 +42,12 @@ class Setup:
     settings: SamplingParams | None = None
     overflow: Overflow | None = None
     tools: Sequence[Json] | None = None
+    memory: Json = field(default_factory=dict)
     resume: bool = False
 
 
 class Conversations:
-    """Every change goes through here, so that it takes the lock and leaves a prefix hint."""
+    """Every change but a turn goes through here, to take the lock and prepare the next turn."""
 
     def __init__(
         self,
@@ -63,7 +55,7 @@ class Conversations:
         templates: Templates,
         runner: ReplyRunner,
         engine: Engine,
-        sweeper: CacheSweeper,
+        idle_work: IdleWork,
         settings: Settings,
     ) -> None:
         self._store = store
@@ -71,12 +63,11 @@ class Conversations:
         self._runner = runner
         self._locks = runner.locks
         self._engine = engine
-        self._sweeper = sweeper
+        self._idle_work = idle_work
         self.format = templates.get(settings.template)
         """The prompt format of a conversation that names none."""
         if self.format.template == MODEL and (settings.legacy or not runner.prompts.chat_template):
             self.format = templates.get(DEFAULT)
-        self._prefetch_most_recent(ApiKeys(settings.api_key), settings.slots)
 
     def put(
         self,
@@ -100,6 +91,7 @@ class Conversations:
                 settings=old.settings if setup.settings is None else setup.settings.given(),
                 overflow=setup.overflow or old.overflow,
                 tools=old.tools if setup.tools is None else setup.tools,
+                memory={**old.memory, **setup.memory},
             )
 
         def write(arrived: float) -> PutResult:
@@ -110,6 +102,7 @@ class Conversations:
                 resume=setup.resume,
                 idempotency_key=idempotency_key,
                 arrived=arrived,
+                check=self._check_pins,
             )
 
         return PutResult(*self._write(conversation_id, write, is_disconnected, idempotency_key))
@@ -123,10 +116,56 @@ class Conversations:
     ) -> Json:
         """Edit the history, after the turns that arrived earlier."""
 
+        def apply_and_check(editor: Editor) -> Json:
+            result = apply(editor)
+            if editor.has_pinned_text:
+                self._check_pins(editor.reread())
+            return result
+
         def write(arrived: float) -> Json:
-            return self._store.change(conversation_id, apply, idempotency_key, arrived)
+            return self._store.change(conversation_id, apply_and_check, idempotency_key, arrived)
 
         return dict(self._write(conversation_id, write, is_disconnected, idempotency_key))
+
+    def set_summary(
+        self,
+        conversation_id: ConversationId,
+        text: str,
+        is_disconnected: DisconnectCheck,
+        idempotency_key: IdempotencyKey | None = None,
+    ) -> Json:
+        """Replace the summary from the next turn on. An empty text clears it."""
+
+        def apply(editor: Editor) -> Json:
+            if text:
+                self._layout(editor).require_room_for_summary(text)
+            editor.set_summary(text)
+            return {"uuid": conversation_id.uuid}  # A stored result would outlive the text.
+
+        return self.change(conversation_id, apply, is_disconnected, idempotency_key)
+
+    def erase_speaker(
+        self,
+        owner: str,
+        name: str,
+        is_disconnected: DisconnectCheck,
+        idempotency_key: IdempotencyKey | None = None,
+    ) -> Json:
+        """Remove a speaker's messages and the replies to them, one conversation after another."""
+        try:
+            self._store.check_idempotency_key(owner, idempotency_key)
+            # A turn that is running may be about to store the speaker's first message.
+            in_use = [ConversationId(uuid, owner) for uuid in self._locks.uuids_in_use(owner)]
+            counts = [
+                self._erase_speaker_in(conversation_id, name, is_disconnected)
+                for conversation_id in dict.fromkeys(self._store.with_speaker(owner, name) + in_use)
+            ]
+            result = {"messages_removed": sum(counts), "conversations": sum(map(bool, counts))}
+            if idempotency_key:
+                self._store.keep_result(owner, idempotency_key, result)
+            return result
+        except AlreadyDone as done:
+            return dict(done.answer)
 
     def fork(
         self,
@@ -140,69 +179,10 @@ class Conversations:
 
         def write(arrived: float) -> Json:
             result = self._store.fork(conversation_id, to, at, idempotency_key, arrived)
-            self.prefetch(to)
+            self._idle_work.prepare(to)
             return result
 
         return dict(self._write(conversation_id, write, is_disconnected, idempotency_key))
-
-    def chat(
-        self,
-        conversation_id: ConversationId,
-        query: Query,
-        params: SamplingParams,
-        is_disconnected: DisconnectCheck,
-        idempotency_key: IdempotencyKey | None = None,
-    ) -> ReplyEvents:
-        """Take a turn. A retry of a stored turn replays the stored reply."""
-        try:
-            self._store.check_idempotency_key(conversation_id.owner, idempotency_key)
-            lock = self._locks.enqueue(
-                conversation_id.key, conversation_id.lane, is_disconnected, idempotency_key
-            )
-            yield from self._runner.run(
-                lock, lambda: self._plan_turn(conversation_id, query, params, lock)
-            )
-        except ConversationDeleted:
-            raise UnknownConversation(conversation_id.uuid) from None
-        except AlreadyDone as done:
-            reply = reply_from_json(done.answer)
-            yield Started(reply.stream)
-            if reply.stream:
-                yield from _as_deltas(reply.finished)
-            yield reply
-
-    def preview(
-        self, conversation_id: ConversationId, query: Query, params: SamplingParams
-    ) -> tuple[ChatPrompt, Message | None]:
-        """The prompt that `chat` would send, and the first message of its context window."""
-        with self._store.history(conversation_id) as history:
-            params = self._resolve(history, params)
-            chat = self._runner.prompts.for_turn(history, query, params)
-            first = history.first_in(chat.window)
-        ReplyPlan(chat, params, CacheOwner(*conversation_id.key)).compile()
-        return chat, first
-
-    def cancel(
-        self,
-        conversation_id: ConversationId,
-        turn_key: str | None,
-        idempotency_key: IdempotencyKey | None = None,
-    ) -> bool:
-        """End the running turn, or the one with that idempotency key, and wait for its commit."""
-        turns = self._locks.generating(conversation_id.key)
-        if turn_key:
-            turns = [t for t in turns if t.idempotency_key and t.idempotency_key.key == turn_key]
-        else:
-            turns = turns[:1]
-        try:  # Record the key first, so that a retry cannot cancel a newer turn.
-            self._store.change(conversation_id, lambda _: bool(turns), idempotency_key)
-        except AlreadyDone as done:
-            return bool(done.answer)
-        for turn in turns:
-            turn.cancellation.cancel(CancelReason.REQUESTED)
-        if turns and turns[0].acquired.is_set():
-            turns[0].released.wait(_COMMIT_SECONDS)
-        return bool(turns)
 
     def delete(
         self, conversation_id: ConversationId, idempotency_key: IdempotencyKey | None = None
@@ -225,35 +205,21 @@ class Conversations:
             self._engine.forget(CacheOwner(*conversation_id.key))
         return True
 
-    def prefetch(
-        self, conversation_id: ConversationId, params: SamplingParams = DEFAULT_PARAMS
-    ) -> None:
-        """Give the engine a prefix hint, which assumes that the next turn has the same `params`."""
+    def _erase_speaker_in(
+        self, conversation_id: ConversationId, name: str, is_disconnected: DisconnectCheck
+    ) -> int:
+        def write(arrived: float) -> int:
+            return sum(iter(lambda: self._store.remove_speaker(conversation_id, name), 0))
 
-        def hint() -> list[Prefix]:
-            try:
-                with self._store.history(conversation_id) as history:
-                    resolved = self._resolve(history, params)
-                    prefixes = self._runner.prompts.next_prefixes(history, resolved)
-            except SessionsError:  # The next request will get the same error.
-                return []
-            self._sweeper.watch(conversation_id)
-            return [each._replace(revision=history.conversation.revision) for each in prefixes]
+        return int(self._write(conversation_id, write, is_disconnected, None))
 
-        self._engine.prefetch(CacheOwner(*conversation_id.key), hint)
+    def _layout(self, history: History) -> Layout:
+        params = self._runner.params.for_conversation(history.conversation)
+        return self._runner.prompts.layout(history, params)
 
-    def _prefetch_most_recent(self, keys: ApiKeys, count: int) -> None:
-        recent = [
-            (conversation.updated, owner, conversation.uuid)
-            for owner in keys.owners
-            for conversation, *_ in self._store.recent(owner, count)
-        ]
-        for _, owner, uuid in sorted(recent)[-count:]:
-            self.prefetch(ConversationId(uuid, owner))
-
-    def _resolve(self, history: History, params: SamplingParams) -> SamplingParams:
-        stored = SamplingParams.from_stored(history.conversation.settings)
-        return self._runner.params.resolve(stored, params)
+    def _check_pins(self, history: History) -> None:
+        if history.pinned():
+            self._layout(history).require_room_beside_pins()
 
     def _write(
         self,
@@ -275,76 +241,7 @@ class Conversations:
                 for _heartbeat in lock.wait():
                     pass
                 result = write(lock.arrived)
-                self.prefetch(conversation_id)
+                self._idle_work.prepare(conversation_id)
                 return result
         except AlreadyDone as done:
             return done.answer
-
-    def _plan_turn(
-        self,
-        conversation_id: ConversationId,
-        query: Query,
-        params: SamplingParams,
-        lock: LockRequest,
-    ) -> ReplyPlan:
-        key = lock.idempotency_key
-        # Check again: the first try may have been ahead of this retry in the queue.
-        self._store.check_idempotency_key(conversation_id.owner, key)
-        with self._store.history(conversation_id) as history:
-            resolved = self._resolve(history, params)
-            old = None if query.action == "add" else history.last_reply()
-            if old and query.action == "continue":
-                query, resolved = _continuing(old, query, resolved)
-            visible = history.before(old.position) if old else history
-            chat = self._runner.prompts.for_turn(visible, query, resolved)
-        # A regenerate removes text, but none that is in its own KV cache.
-        revision = new_revision() if query.action == "regenerate" else history.conversation.revision
-        self._sweeper.watch_turn(
-            conversation_id, revision, lock.released, params, query.tool_options
-        )
-
-        def store_reply(editor: Editor, reply: Reply) -> Reply:
-            # An import can replace the conversation without taking its lock.
-            was_replaced = editor.conversation.id != history.conversation.id
-            if was_replaced or lock.cancellation.reason is CancelReason.DELETED:
-                raise ConversationDeleted
-            if old is None:
-                return editor.add_turn(query.message, reply, chat.window)
-            if query.action == "continue":
-                return editor.extend_reply(old, reply, chat.window)
-            if reply.finished.reason == "cancelled":
-                return reply  # A partial reply must not replace a whole one.
-            reply = editor.replace_reply(old, reply, chat.window)
-            if editor.conversation.revision == history.conversation.revision:  # No other edit.
-                editor.set_revision(revision)
-            return reply
-
-        def commit(reply: Reply) -> Reply:
-            stored = self._store.change(
-                conversation_id, lambda e: store_reply(e, reply), key, lock.arrived
-            )
-            self.prefetch(conversation_id, params)
-            return stored
-
-        entropy = digest(conversation_id.key, key.key, key.request) if key else None
-        return ReplyPlan(
-            chat, resolved, CacheOwner(*conversation_id.key), entropy, commit, revision
-        )
-
-
-def _continuing(old: Message, query: Query, params: SamplingParams) -> tuple[Query, SamplingParams]:
-    """The query and parameters that extend `old`. Its thought stays inline or apart, as it is."""
-    if old.tool_calls:
-        raise Conflict("The last reply ends in a tool call. Send the result, or regenerate it.")
-    if old.reasoning or old.content:
-        params = params.replace(reasoning="separate" if old.reasoning else "inline")
-    return replace(query, prefix=ReplyPrefix.continuing(old)), params
-
-
-def _as_deltas(finished: Finished) -> Iterator[Delta]:
-    if finished.reasoning:
-        yield Delta("", reasoning=finished.reasoning)
-    if finished.text:
-        yield Delta(finished.text, logprobs=finished.logprobs)
-    for call in finished.tool_calls:
-        yield Delta("", tool_call=call)

@@ -141,6 +141,12 @@ class ConversationLocks:
         with self._mutex:
             return [each for each in self._queues.get(name, []) if each.generates]
 
+    def uuids_in_use(self, owner: str) -> list[str]:
+        """The owner's conversations whose lock is held. Their names are `ConversationId.key`."""
+        with self._mutex:
+            keys = [name for name in self._queues if isinstance(name, tuple)]
+        return [uuid for key_owner, uuid in keys if key_owner == owner]
+
     def cancel_holders(self, name: Hashable, reason: CancelReason) -> None:
         """Cancel the reply that runs under this lock. Waiting requests keep their places."""
         for request in self.generating(name):

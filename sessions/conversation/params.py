@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sessions.backends.base import BASE_MODEL
 from sessions.config.settings import DEFAULT_ADAPTER
+from sessions.conversation.records import Conversation
 from sessions.engine.base import ModelInfo
 from sessions.engine.constraints.grammar import constraint_grammar, stop_grammars
 from sessions.errors import InvalidRequest
@@ -34,6 +35,11 @@ class ParamResolver:
         if params.constraint and "repetition_penalty" not in params.model_fields_set:
             return params.replace(repetition_penalty=1.0)  # JSON has to repeat its punctuation.
         return params
+
+    def for_conversation(
+        self, conversation: Conversation, requested: SamplingParams = DEFAULT_PARAMS
+    ) -> SamplingParams:
+        return self.resolve(SamplingParams.from_stored(conversation.settings), requested)
 
     def adapter_named(self, model: str | None) -> SamplingParams:
         """The layer for a compatible API's `model`, which may name a LoRA adapter."""

@@ -54,7 +54,7 @@ class Message(NamedTuple):
     content: str
     name: str | None = None
     position: int = 0
-    """The order within the conversation. System messages put in front can be negative."""
+    """The order within the conversation. The opening messages of a PUT can be negative."""
     tool_calls: Sequence[Json] | None = None
     """The calls that an assistant message makes, in OpenAI's format."""
     tool_call_id: str | None = None
@@ -67,6 +67,10 @@ class Message(NamedTuple):
     reasoning: str | None = None
     response: Json | None = None
     """On the last message of a stored OpenAI response: its `id`, `body` and `window_start`."""
+    pinned: bool = False
+    """The message stays in the prompt when the context window moves past it."""
+    provenance: Json | None = None
+    """On a reply: what it was generated from. `provenance.py` lists the keys."""
 
     def as_json(self) -> dict[str, Any]:
         """The message as the native API shows it, without the fields that are None."""
@@ -82,6 +86,8 @@ class Message(NamedTuple):
             "query_id": self.query_id,
             "stats": self.stats,
             "reasoning": self.reasoning,
+            "pinned": self.pinned or None,
+            "provenance": self.provenance,
         }
         return {key: value for key, value in shown.items() if value is not None}
 
@@ -124,6 +130,18 @@ class Window:
     """A hash of the format and model. The window is valid only while they are unchanged."""
 
 
+@dataclass(frozen=True)
+class Summary:
+    """A rolling summary of the messages before the position `end`."""
+
+    text: str
+    """Empty once the user has cleared it. Those messages are then not summarised again."""
+    end: int
+
+    def if_before(self, position: int) -> "Summary | None":
+        return self if self.end <= position else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
     """A stored conversation without its messages. `settings` holds its sampling parameters."""
@@ -138,10 +156,16 @@ class Conversation:
     updated: str = ""
     message_count: int = 0
     window: Window | None = None
+    memory: Json = field(default_factory=dict)
+    """The `MemoryFields` that were given. The server's defaults supply the others."""
+    summary: Summary | None = None
+    """The summary that is in the prompt."""
+    next_summary: Summary | None = None
+    """Replaces `summary` when the context window moves, as the prefix changes then anyway."""
     revision: str = field(default_factory=new_revision, compare=False)
     """A random id, which the database replaces whenever the conversation loses text."""
 
-    def summary(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         """The conversation as the native API lists it."""
         return {
             "uuid": self.uuid,
@@ -176,6 +200,9 @@ class Reply:
     replayed: bool = False
     others: Sequence[Finished] = ()
     """The further completions of `n`."""
+    recalled: Sequence[int] = ()
+    """The ids of the messages that were recalled into the prompt."""
+    provenance: Json | None = None
 
     @property
     def completions(self) -> list[Finished]:
@@ -200,4 +227,5 @@ class Reply:
             query_id=self.query_id,
             stats=self.stats(),
             reasoning=self.finished.reasoning or None,
+            provenance=self.provenance,
         )

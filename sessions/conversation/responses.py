@@ -10,13 +10,14 @@ from typing import NamedTuple
 from sessions.conversation.cache_sweeper import CacheSweeper
 from sessions.conversation.events import ReplyEvents
 from sessions.conversation.locks import LockRequest
+from sessions.conversation.provenance import Origin, new_seed
 from sessions.conversation.records import ConversationId, Format, Json, Message, Reply, new_revision
 from sessions.conversation.runner import ReplyPlan, ReplyRunner
 from sessions.conversation.store.store import Store
 from sessions.conversation.tools.syntax import ToolOptions
 from sessions.engine.base import CacheOwner, Engine
 from sessions.engine.cancellation import CancelReason, DisconnectCheck
-from sessions.sampling_params import SamplingParams
+from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,7 +131,11 @@ class Responses:
             conversation_id, revision, lock.released, request.params, ToolOptions()
         )
         cache_owner = CacheOwner(*conversation_id.key)
-        return ReplyPlan(chat, request.params, cache_owner, commit=commit, revision=revision)
+        in_window = (
+            m.id for m in earlier if m.role != "system" and m.position >= (window_start or 0)
+        )
+        origin = Origin(DEFAULT_PARAMS, new_seed(), next(in_window, None))
+        return ReplyPlan(chat, request.params, cache_owner, origin, commit, revision)
 
     def _chain(self, request: ResponseRequest) -> _Chain:
         if not request.previous:

@@ -19,12 +19,14 @@ from sessions.conversation.locks import ConversationLocks, LockRequest
 from sessions.conversation.params import ParamResolver, compile_constraints, within_logprob_limit
 from sessions.conversation.prompt.builder import ChatPrompt, PromptBuilder
 from sessions.conversation.prompt.context_window import Prompt
+from sessions.conversation.provenance import Origin, provenance_of
 from sessions.conversation.reasoning import separate_reasoning
 from sessions.conversation.records import Reply
 from sessions.conversation.steps import StepWriter
 from sessions.engine.base import CacheOwner, Delta, Engine, Finished, Request, Waiting
-from sessions.engine.cancellation import CancelReason, DisconnectCheck
+from sessions.engine.cancellation import Cancellation, CancelReason, DisconnectCheck
 from sessions.engine.constraints.compile_queues import compiling_for
+from sessions.memory_params import Memory, MemoryFields
 from sessions.sampling_params import ChatFields, SamplingParams
 
 
@@ -36,8 +38,8 @@ class ReplyPlan:
     """Rendered messages, or raw prompts, each of which gets `n` completions."""
     params: SamplingParams
     cache_owner: CacheOwner
-    entropy: str | None = None
-    """See `Request.entropy`."""
+    origin: Origin | None = None
+    """Given for a reply that is stored, which then gets its provenance."""
     commit: Callable[[Reply], Reply] = lambda reply: reply
     """Stores the reply. It runs under the lock, and before the client hears of the end."""
     revision: str = ""
@@ -59,7 +61,8 @@ class ReplyRunner:
         self._max_logprobs = settings.max_reply_logprobs
         self.model = engine.model
         self.model_name = settings.model_name or model_alias(settings.model)
-        self.prompts = PromptBuilder(engine.model)
+        memory = MemoryFields.parse(settings.memory, settings).given()
+        self.prompts = PromptBuilder(engine.model, Memory().overridden_by(memory))
         configured = ChatFields.parse(settings.generation, settings).sampling_params()
         self.params = ParamResolver(engine.model, configured)
         compile_constraints(self.params.resolve())
@@ -77,7 +80,8 @@ class ReplyRunner:
                 plan.compile()
                 yield Started(plan.params.stream)
                 completions = []
-                for event in self._completions(plan, lock):
+                request = _request(plan, lock.cancellation)
+                for event in self._completions(plan, request, partial(self._generate, lock)):
                     if isinstance(event, Finished):
                         completions.append(event)
                     else:
@@ -93,24 +97,26 @@ class ReplyRunner:
         lock = self.locks.enqueue_private(plan.cache_owner.lane, is_disconnected)
         yield from self.run(lock, lambda: plan)
 
+    def run_in_background(self, plan: ReplyPlan, must_yield: Callable[[], bool]) -> Finished:
+        """Generate without a lock. Once `must_yield`, it ends as `cancelled` within one batch."""
+        request = _request(plan, Cancellation(must_yield))
+        *_, finished = self._completions(
+            plan, replace(request, is_background=True), lambda each: iter(self._engine.submit(each))
+        )
+        assert isinstance(finished, Finished)
+        return finished
+
     def _within_logprob_limit(self, plan: ReplyPlan) -> ReplyPlan:
         prompts = [plan.prompt.prompt] if isinstance(plan.prompt, ChatPrompt) else plan.prompt
         sizes = [prompt.size for prompt in prompts]
         params = within_logprob_limit(plan.params, sizes, self.model.context, self._max_logprobs)
         return replace(plan, params=params)
 
-    def _completions(self, plan: ReplyPlan, lock: LockRequest) -> CompletionEvents:
-        generate = partial(self._generate, lock)
+    def _completions(
+        self, plan: ReplyPlan, request: Request, generate: Generate
+    ) -> CompletionEvents:
         reply_ended = threading.Event()
-        request = Request(
-            prompt=[],
-            params=plan.params,
-            cache_owner=plan.cache_owner,
-            cancellation=lock.cancellation,
-            reply_ended=reply_ended,
-            entropy=plan.entropy,
-            revision=plan.revision,
-        )
+        request = replace(request, reply_ended=reply_ended)
         try:
             if isinstance(plan.prompt, ChatPrompt):
                 yield from self._chat(plan.prompt, request, generate)
@@ -153,9 +159,14 @@ class ReplyRunner:
         if isinstance(plan.prompt, ChatPrompt):
             prompt_tokens = plan.prompt.prompt.size
             dropped_messages = plan.prompt.dropped_messages
+            recalled = plan.prompt.recalled
         else:
             prompt_tokens = sum(prompt.size for prompt in plan.prompt)
             dropped_messages = 0
+            recalled = ()
+        provenance = None
+        if plan.origin:
+            provenance = provenance_of(plan.origin, self.model_name, plan.params, recalled)
         first, *others = sorted(completions, key=lambda completion: completion.index)
         return Reply(
             finished=first,
@@ -165,7 +176,21 @@ class ReplyRunner:
             model=self.model_name,
             kind=self.model.kind,
             stream=plan.params.stream,
+            recalled=recalled,
+            provenance=provenance,
         )
+
+
+def _request(plan: ReplyPlan, cancellation: Cancellation) -> Request:
+    """All of the plan's request but the prompt."""
+    return Request(
+        prompt=[],
+        params=plan.params,
+        cache_owner=plan.cache_owner,
+        cancellation=cancellation,
+        random_seed=plan.origin.random_seed if plan.origin else None,
+        revision=plan.revision,
+    )
 
 
 def _raw_completions(

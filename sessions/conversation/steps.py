@@ -196,11 +196,12 @@ class StepWriter:
             token_healing=heal and self._model.heals,
             **changes,
         )
+        random_seed = self._request.random_seed
         request = replace(
             self._request,
             prompt=prompt.tokens,
             params=params,
-            entropy=self._request.entropy and f"{self._request.entropy} {number}",
+            random_seed=None if random_seed is None else random_seed + number,
             is_continuation=number > 0,
         )
         self._last_prompt = prompt.tokens

@@ -81,8 +81,10 @@ class Request:
     """Polled before every batch. Once set, each completion finishes as `cancelled`."""
     reply_ended: threading.Event | None = None
     """Shared by the steps of one reply. Until it is set, a slot stays free for the next step."""
-    entropy: str | None = None
-    """Stands in for a random seed, so that a retry after a crash samples as the first try did."""
+    random_seed: int | None = None
+    """The seed to use if `params` leave it random, so that the reply can be reproduced."""
+    is_background: bool = False
+    """Nobody waits for it. It prefills in small chunks, and spares its conversation's slot."""
     is_continuation: bool = False
     """A later step of a reply that has already started, such as a tool call's arguments.
 
@@ -96,6 +98,10 @@ class Request:
     """
     revision: str = ""
     """The revision of the conversation from which the prompt was built. The KV cache records it."""
+
+    @property
+    def seed(self) -> int | None:
+        return self.random_seed if self.params.seed == -1 else self.params.seed
 
 
 @dataclass(frozen=True)
@@ -235,6 +241,10 @@ class Engine(Protocol):
     @property
     def waiting(self) -> int:
         """The number of completions that wait for a slot, paused ones included."""
+
+    @property
+    def has_hints(self) -> bool:
+        """Whether any prefetch is still to be done."""
 
     def is_stuck(self, seconds: float) -> bool:
         """Whether the current piece of work has taken longer than this. Idle time is not work."""

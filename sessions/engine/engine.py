@@ -85,6 +85,10 @@ class LocalEngine:
     def waiting(self) -> int:
         return self._sequences_sent - self._sequences_read + len(self._scheduler.waiting)
 
+    @property
+    def has_hints(self) -> bool:
+        return self._prefetcher.has_hints
+
     def is_stuck(self, seconds: float) -> bool:
         return time.monotonic() - self._busy_since > seconds
 

@@ -166,7 +166,9 @@ class Scheduler:
         prompt = Prefix(
             sequence.tokens, sequence.adapter, checkpoints=checkpoints, revision=request.revision
         )
-        slot = self._slots.claim(prompt, sequence.max_reused, request.cache_owner, kept)
+        slot = self._slots.claim(
+            prompt, sequence.max_reused, request.cache_owner, kept, not request.is_background
+        )
         if not is_resumed:
             sequence.cached_tokens = len(slot.tokens)
             sequence.tier = slot.filled_from
@@ -211,7 +213,7 @@ class Scheduler:
     def _add_prefill(self, batch: Batch, prefilling: list[Sequence]) -> None:
         """Chunked prefill: a long prompt must not stall the sequences that are decoding."""
         budget = self.limits.tokens - len(batch)
-        if any(sequence.sampled for sequence in self.running):
+        if any(sequence.sampled or sequence.request.is_background for sequence in self.running):
             budget = min(budget, self._prefill_chunk)
         # Shortest first, so that a chat's next turn does not wait behind a long prompt.
         for sequence in sorted(prefilling, key=self._uncomputed):

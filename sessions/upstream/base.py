@@ -65,11 +65,10 @@ def unsupported(server: str, field: str, problem: str) -> Unsupported:
 
 def seed_of(request: Request, index: int) -> int | None:
     """A seed in the upstream's range that differs for each completion, or None for random."""
-    seed = request.params.seed
-    if 0 <= seed < _SEEDS and not index:
+    seed = request.seed
+    if seed is None or (0 <= seed < _SEEDS and not index):
         return seed
-    entropy = request.entropy if seed == -1 else str(seed)
-    return int(digest(entropy, index), 16) % _SEEDS if entropy else None
+    return int(digest(str(seed), index), 16) % _SEEDS
 
 
 def constraint_of(params: SamplingParams) -> Any:

@@ -89,6 +89,10 @@ class UpstreamEngine:
     def waiting(self) -> int:
         return 0
 
+    @property
+    def has_hints(self) -> bool:
+        return self._prefetcher.has_hints
+
     def is_stuck(self, seconds: float) -> bool:
         """Covers only the monitor thread. Restarting this service would not fix a hung upstream."""
         return time.monotonic() - self._ticked_at > seconds

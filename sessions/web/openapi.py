@@ -73,9 +73,11 @@ def _operation(route: Route, model_name: str | None, schemas: dict[str, Any]) ->
         parameters.append({"name": name, "in": "path", "required": True, "schema": _TEXT})
     if route.takes_idempotency_key:
         parameters.append({"name": "Idempotency-Key", "in": "header", "schema": _TEXT})
-    if model_name and route.method == "GET":
-        properties = schemas[model_name]["properties"]
-        parameters += [{"name": n, "in": "query", "schema": s} for n, s in properties.items()]
+    if model_name and route.reads_query_string:
+        required = schemas[model_name].get("required", ())
+        for name, schema in schemas[model_name]["properties"].items():
+            is_required = {"required": True} if name in required else {}
+            parameters.append({"name": name, "in": "query", "schema": schema, **is_required})
     elif model_name:
         operation["requestBody"] = {"content": json(model_name)}
     return operation

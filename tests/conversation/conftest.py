@@ -44,7 +44,7 @@ class Bot:
             _query(text, context, None, prefix), tool_options=tool_options, action=action
         )
         params = DEFAULT_PARAMS.replace(**fields)
-        *self.events, reply = self.conversations.chat(self.conversation_id, query, params, bool)
+        *self.events, reply = self.service.turns.chat(self.conversation_id, query, params, bool)
         assert isinstance(reply, Reply)
         return reply
 
@@ -56,7 +56,7 @@ class Bot:
 
     def plan(self, text=None, context="", name=None, prefix="", **fields):
         query, params = _query(text, context, name, prefix), DEFAULT_PARAMS.replace(**fields)
-        return self.conversations.preview(self.conversation_id, query, params)[0]
+        return self.service.turns.preview(self.conversation_id, query, params)[0]
 
     def stored(self):
         with self.service.store.history(self.conversation_id) as history:

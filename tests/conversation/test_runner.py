@@ -63,7 +63,7 @@ def test_a_tool_call_goes_on_during_the_grace_period_and_is_stored(make_bot):
     bot = make_bot(ScriptedBackend(reciting(CALL)))
     bot.put(tools=TOOLS)
     query = Query(Message("user", "Go"))
-    events = until_text(bot.conversations.chat(bot.conversation_id, query, STREAM, bool))
+    events = until_text(bot.service.turns.chat(bot.conversation_id, query, STREAM, bool))
     bot.service.engine.stop(60)
     *_, reply = events
     assert reply.finished.reason == "tool_calls" and bot.stored()[-1].tool_calls
@@ -95,8 +95,8 @@ def test_compiling_tools_holds_no_database_connection(bot, monkeypatch, previews
     def turn(uuid):
         query = Query(Message("user", "Go"), tool_options=ToolOptions(tools=TOOLS))
         if previews:
-            return bot.conversations.preview(ConversationId(uuid), query, STREAM)
-        return list(bot.conversations.chat(ConversationId(uuid), query, STREAM, bool))
+            return bot.service.turns.preview(ConversationId(uuid), query, STREAM)
+        return list(bot.service.turns.chat(ConversationId(uuid), query, STREAM, bool))
 
     for uuid in range(17):
         bot.conversation_id = ConversationId(uuid)
@@ -147,7 +147,7 @@ def test_any_number_of_responses_may_branch_from_one(make_bot):
 def test_closing_the_events_frees_the_lock_and_stores_nothing(bot):
     bot.put()
     query = Query(Message("user", "Go"))
-    until_text(bot.conversations.chat(bot.conversation_id, query, STREAM, bool)).close()
+    until_text(bot.service.turns.chat(bot.conversation_id, query, STREAM, bool)).close()
     assert bot.service.runner.locks.request_count == 0 and len(bot.stored()) == 1
 
 
@@ -156,7 +156,7 @@ def test_a_waiting_request_does_not_come_between_the_steps_of_a_reply(make_bot, 
     bot = make_bot(ScriptedBackend(reciting(CALL), slots=1), time_slice=0)
     bot.put(tools=TOOLS)
     query = Query(Message("user", "Go"))
-    events = until_text(bot.conversations.chat(bot.conversation_id, query, STREAM, bool))
+    events = until_text(bot.service.turns.chat(bot.conversation_id, query, STREAM, bool))
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(list, bot.complete("~", max_length=1))
         eventually(lambda: bot.service.runner.locks.request_count == 2)

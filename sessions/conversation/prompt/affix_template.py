@@ -26,7 +26,8 @@ DEFAULT = "default"
 def prompt_text(message: Message) -> str:
     """A message's text in the prompt: a named user's message starts with that name."""
     if message.role == "user" and message.name:
-        return f"{message.name}: {message.content}"
+        # After a line break, the rest of a name would read as another speaker's.
+        return f"{' '.join(message.name.splitlines())}: {message.content}"
     return message.content
 
 

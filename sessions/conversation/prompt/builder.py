@@ -1,29 +1,23 @@
 """Building the prompt's tokens from a stored conversation, a list of messages or raw text."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from sessions.conversation.prompt.affix_template import AffixTemplate, prompt_text
-from sessions.conversation.prompt.context_window import ContextBudget, Prompt, window_key
+from sessions.conversation.prompt.context_window import ContextBudget, Prompt
 from sessions.conversation.prompt.divergence import Divergence, common_prefix
-from sessions.conversation.prompt.jinja_template import JinjaTemplate
-from sessions.conversation.prompt.reply_start import ReplyPrefix, ReplyStart, start_reply
-from sessions.conversation.prompt.think_syntax import THINK, find_think_syntax
-from sessions.conversation.records import Affixes, Conversation, Format, Json, Message, Window
+from sessions.conversation.prompt.layout import Layout, View
+from sessions.conversation.prompt.renderer import NO_PREFIX, NO_QUERY, Frame, Renderer
+from sessions.conversation.prompt.reply_start import ReplyPrefix, ReplyStart
+from sessions.conversation.prompt.summary_step import SummaryStep, backlog_end, next_step
+from sessions.conversation.records import Conversation, Format, Message, Window
 from sessions.conversation.store.history import History, leading_system
 from sessions.conversation.tools.syntax import CallSyntax, ToolOptions
 from sessions.engine.base import ModelInfo, Prefix
 from sessions.errors import InvalidRequest
-from sessions.hashing import digest
+from sessions.memory_params import Memory
 from sessions.sampling_params import SamplingParams
-
-log = logging.getLogger(__name__)
-
-NO_PREFIX = ReplyPrefix()
 
 
 @dataclass(frozen=True)
@@ -59,6 +53,10 @@ class ChatPrompt:
     """The part of the reply that `prompt` already ends with."""
     checkpoints: Sequence[int] = ()
     """See `Request.checkpoints`."""
+    has_moved: bool = False
+    """Whether a stored conversation's window moves with this prompt."""
+    recalled: Sequence[int] = ()
+    """The ids of the messages that were recalled into it."""
 
     def with_stops(self, params: SamplingParams) -> SamplingParams:
         if params.constraint:  # The template's stop strings must not cut a constrained text short.
@@ -66,31 +64,18 @@ class ChatPrompt:
         return params.replace(stop=[*params.stop, *self.stops])
 
 
-class _Frame(NamedTuple):
-    """The parts of a prompt that stay when the context window moves."""
-
-    format: Format
-    system: Sequence[Message]
-    tools: Sequence[Json]
-    params: SamplingParams
-    prefix: ReplyPrefix = NO_PREFIX
-
-
 class PromptBuilder:
-    """Renders and tokenizes prompts for one model, and fits them to its context."""
+    """Builds the prompts for one model, and fits them to its context."""
 
-    def __init__(self, model: ModelInfo) -> None:
-        self._tokenizer = tokenizer = model.tokenizer
+    def __init__(self, model: ModelInfo, memory: Memory) -> None:
+        """`memory` has the server's defaults."""
+        self._renderer = Renderer(model)
+        self._tokenizer = model.tokenizer
         self._context = model.context
         self._needs_checkpoints = model.needs_checkpoints
-        self._model_key = digest(tokenizer.chat_template, len(tokenizer), model.context)
-        self.think_syntax = find_think_syntax(tokenizer)
-        self.chat_template = None
-        if tokenizer.chat_template:
-            try:
-                self.chat_template = JinjaTemplate(tokenizer.chat_template, tokenizer)
-            except ValueError as error:
-                log.warning("The model's chat template fails (%s); using default affixes.", error)
+        self._memory = memory
+        self.think_syntax = self._renderer.think_syntax
+        self.chat_template = self._renderer.chat_template
 
     def for_turn(self, history: History, query: Query, params: SamplingParams) -> ChatPrompt:
         """The prompt of a stored conversation. Its context window moves if it has to."""
@@ -98,28 +83,23 @@ class PromptBuilder:
             problem = "is required, as no user message or tool result came since the last reply."
             raise InvalidRequest.about("query", problem)
         conversation = history.conversation
-        budget = ContextBudget(self._context, params.max_length)
-        pending = []
-        if query.message:
-            pending.append(query.message._replace(position=history.next_position()))
-        window, fresh = self._windows(conversation)
         tool_options = query.tool_options.with_declared(conversation.tools)
-        tools = tool_options.tools or ()
-        frame = _Frame(conversation.format, history.system, tools, params, query.prefix)
-        build = partial(self._build, frame, window.date, pending, query.context)
-        stored, prompt = budget.read_window(partial(history.newest, window.start), build)
-        messages = stored + pending
-        if prompt.size > budget.limit:
-            if conversation.overflow == "error":
-                advice = f'The reply needs {budget.reserve}. Set "overflow" to "truncate" to go on.'
-                raise prompt.too_long(self._context, advice)
-            build = partial(self._build, frame, fresh.date, [], query.context)
-            bare = partial(self._build, frame, fresh.date, [Message("user", "")], "")
-            messages, prompt = budget.move_window(stored, pending, build, bare)
-            window = replace(fresh, start=messages[0].position if messages else None)
-        dropped = conversation.message_count - len(history.system) - len(messages) + len(pending)
-        chat = self._chat_prompt(prompt, frame, window, dropped, tool_options)
-        return self._with_checkpoints(chat, frame, messages, query.context)
+        frame = Frame(
+            conversation.format,
+            history.system,
+            tool_options.tools or (),
+            params,
+            query.prefix,
+            context=query.context,
+        )
+        fitted = self._layout(history, frame).fit(query.message)
+        frame, messages = fitted.view
+        shown = len(history.system) + len(frame.pins_outside(messages)) + len(messages)
+        total = conversation.message_count + (1 if query.message else 0)
+        chat = self._chat_prompt(
+            fitted.prompt, fitted.view, fitted.window, total - shown, tool_options
+        )
+        return replace(chat, has_moved=fitted.has_moved, recalled=fitted.recalled)
 
     def for_messages(
         self,
@@ -143,22 +123,21 @@ class PromptBuilder:
             prefix = ReplyPrefix.continuing(last)
         system = leading_system(messages)
         rest = list(messages[len(system) :])
-        frame = _Frame(format, system, tool_options.tools or (), params, prefix)
-        window = Window(None, _now(), "")
+        frame = Frame(format, system, tool_options.tools or (), params, prefix)
+        window = Window(None, frame.date, "")
         budget = ContextBudget(self._context, params.max_length)
-        build = partial(self._build, frame, window.date, [], "")
+        build = partial(self._renderer.render, frame)
         prompt = build(rest)
         if truncate and prompt.size > budget.limit:
-            bare = partial(self._build, frame, window.date, [Message("user", "")], "")
-            rest, prompt = budget.move_window(rest, [], build, bare)
+            rest, prompt = budget.move_window(rest, [], build, lambda m: build([*m, NO_QUERY]))
             window = replace(window, start=rest[0].position if rest else None)
         dropped = len(messages) - len(system) - len(rest)
-        chat = self._chat_prompt(self._checked(prompt), frame, window, dropped, tool_options)
-        return self._with_checkpoints(chat, frame, rest, "")
+        view = View(frame, rest)
+        return self._chat_prompt(self._checked(prompt), view, window, dropped, tool_options)
 
     def for_text(self, text: str, *, add_bos: bool, encode_special: bool = True) -> Prompt:
         """A raw prompt. Without `encode_special`, special tokens in it stay plain text."""
-        prompt = self._far_too_long(len(text)) or self._encode(
+        prompt = self._renderer.far_too_long(len(text)) or self._renderer.encode(
             text if encode_special else self._tokenizer.escape(text), add_bos
         )
         return self._checked(prompt)
@@ -173,52 +152,61 @@ class PromptBuilder:
 
     def continued(self, prompt: Prompt, escaped_text: str) -> Prompt:
         """A chat prompt followed by the start of its reply."""
-        return self._encode(prompt.escaped_text + escaped_text, self._tokenizer.wants_bos)
+        return self._renderer.encode(prompt.escaped_text + escaped_text, self._tokenizer.wants_bos)
 
     def next_prefixes(self, history: History, params: SamplingParams) -> list[Prefix]:
         """The tokens that the next prompt will start with, whatever its query.
 
-        If the context is nearly full, the start of the next context window follows.
+        If the context is nearly full, the start of the next context window follows. That waits
+        for its summary, unless the next turn may need it.
         """
-        conversation = history.conversation
-        budget = ContextBudget(self._context, params.max_length)
-        window, fresh = self._windows(conversation)
-        frame = _Frame(conversation.format, history.system, conversation.tools, params)
-
-        def build(date: str, query: str, messages: list[Message]) -> Prompt:
-            return self._build(frame, date, [Message("user", query)], "", messages)
-
-        def before_query(date: str, messages: list[Message]) -> Prefix:
-            """The common prefix of the prompts for two different queries."""
-            one, other = (build(date, query, messages).tokens for query in "AZ")
-            tokens = one[: common_prefix(one, other)] if one != other else ()
-            if not self._needs_checkpoints:
-                return Prefix(tokens, params.lora)
-            checkpoints = self._divergence(frame, date).in_prefix(tokens, messages)
-            return Prefix(tokens, params.lora, checkpoints=checkpoints)
-
-        read = partial(history.newest, window.start)
-        stored, prompt = budget.read_window(read, partial(build, window.date, "A"))
-        prefixes = [before_query(window.date, stored)] if prompt.size <= budget.limit else []
-        if conversation.overflow == "truncate" and budget.is_nearly_full(prompt.size):
-            start = budget.next_start(stored, partial(build, fresh.date, ""))
-            if start is not None or not prefixes:
-                prefixes.append(before_query(fresh.date, [] if start is None else stored[start:]))
+        layout = self.layout(history, params)
+        outlook = layout.outlook()
+        views = [outlook.current]
+        if outlook.is_move_imminent or backlog_end(history, layout, outlook) is None:
+            views.append(outlook.next)
+        prefixes = [self._before_query(view) for view in views if view]
         usable = [prefix for prefix in prefixes if 0 < len(prefix.tokens) < self._context]
         return [prefix._replace(later=number > 0) for number, prefix in enumerate(usable)]
 
-    def _with_checkpoints(
-        self, chat: ChatPrompt, frame: _Frame, messages: list[Message], context: str
-    ) -> ChatPrompt:
-        if not self._needs_checkpoints:
-            return chat
-        build = partial(self._build, frame, chat.window.date, [], context)
-        divergence = self._divergence(frame, chat.window.date)
-        positions = divergence.in_prompt(chat.prompt.tokens, messages, build)
-        return replace(chat, checkpoints=positions)
+    def summary_step(self, history: History, layout: Layout) -> SummaryStep | None:
+        return next_step(self._renderer, history, layout)
 
-    def _divergence(self, frame: _Frame, date: str) -> Divergence:
-        build = partial(self._build, frame._replace(prefix=NO_PREFIX), date, [], "")
+    def for_summary(self, step: SummaryStep, params: SamplingParams, start: str = "") -> ChatPrompt:
+        """The tools stay in the prompt, as they are in the cached one, but cannot be called."""
+        frame = replace(step.view.frame, params=params, prefix=ReplyPrefix(start))
+        view = step.view._replace(frame=frame)
+        prompt = self._checked(self._renderer.render(*view))
+        chat = self._chat_prompt(prompt, view, Window(None, view.frame.date, ""), 0, ToolOptions())
+        return replace(chat, syntax=None)
+
+    def layout(self, history: History, params: SamplingParams) -> Layout:
+        """The layout of a turn that brings no tools, context or reply prefix of its own."""
+        conversation = history.conversation
+        frame = Frame(conversation.format, history.system, conversation.tools, params)
+        return self._layout(history, frame)
+
+    def memory_of(self, conversation: Conversation) -> Memory:
+        return self._memory.overridden_by(conversation.memory)
+
+    def _layout(self, history: History, frame: Frame) -> Layout:
+        return Layout(self._renderer, history, frame, self.memory_of(history.conversation))
+
+    def _before_query(self, view: View) -> Prefix:
+        """The common prefix of the prompts for two different queries."""
+        frame, messages = view
+        one, other = (
+            self._renderer.render(frame, [*messages, Message("user", query)]).tokens
+            for query in "AZ"
+        )
+        tokens = one[: common_prefix(one, other)] if one != other else ()
+        if not self._needs_checkpoints:
+            return Prefix(tokens, frame.params.lora)
+        checkpoints = self._divergence(frame).in_prefix(tokens, messages)
+        return Prefix(tokens, frame.params.lora, checkpoints=checkpoints)
+
+    def _divergence(self, frame: Frame) -> Divergence:
+        build = partial(self._renderer.render, replace(frame, prefix=NO_PREFIX, context=""))
         return Divergence(build, self._tokenizer.control)
 
     def _checked(self, prompt: Prompt) -> Prompt:
@@ -226,83 +214,32 @@ class PromptBuilder:
             raise prompt.too_long(self._context, "Shorten it, or serve a longer --length.")
         return _not_empty(prompt)
 
-    def _windows(self, conversation: Conversation) -> tuple[Window, Window]:
-        """The context window that is in force, and a fresh one with today's date."""
-        key = window_key(self._model_key, conversation.format.affixes, conversation.overflow)
-        fresh = Window(None, _now(), key)
-        stored = conversation.window
-        return (stored if stored and stored.key == key else fresh), fresh
-
     def _chat_prompt(
-        self, prompt: Prompt, frame: _Frame, window: Window, dropped: int, tool_options: ToolOptions
+        self, prompt: Prompt, view: View, window: Window, dropped: int, tool_options: ToolOptions
     ) -> ChatPrompt:
-        template = self._template(frame.format)
-        syntax = template.syntax if frame.tools else None
+        frame = view.frame
+        template = self._renderer.template(frame.format)
         assert prompt.reply_start
         if frame.prefix.text and (constraint := frame.params.constraint):
             problem = "cannot apply to a reply that starts with given text. Leave one of them out."
             raise InvalidRequest.about(constraint, problem)
+        _not_empty(prompt)
+        checkpoints: Sequence[int] = ()
+        if self._needs_checkpoints:
+            build = partial(self._renderer.render, frame)
+            checkpoints = self._divergence(frame).in_prompt(prompt.tokens, view.messages, build)
         return ChatPrompt(
-            prompt=_not_empty(prompt),
+            prompt=prompt,
             stops=template.stops,
             window=window,
             dropped_messages=dropped,
             tool_options=tool_options,
-            syntax=syntax,
+            syntax=template.syntax if frame.tools else None,
             model_thinks=self.think_syntax is not None,
             prefix=frame.prefix,
             start=prompt.reply_start,
+            checkpoints=checkpoints,
         )
-
-    def _build(
-        self, frame: _Frame, date: str, query: list[Message], context: str, window: list[Message]
-    ) -> Prompt:
-        messages = [*frame.system, *_with_context(window + query, context)]
-        if too_long := self._far_too_long(_characters(messages)):
-            return too_long
-        text = self._template(frame.format).render(messages, date, frame.tools, frame.params)
-        syntax = self.think_syntax or THINK
-        start = start_reply(text, frame.prefix.text, syntax, self._tokenizer.escape)
-        prompt = self._encode(text + start.markup, self._tokenizer.wants_bos)
-        return replace(prompt, reply_start=start)
-
-    def _template(self, format: Format) -> AffixTemplate | JinjaTemplate:
-        if format.affixes is None and self.chat_template:
-            return self.chat_template
-        return AffixTemplate(format.affixes or Affixes(), self._tokenizer, self._context)
-
-    def _far_too_long(self, characters: int) -> Prompt | None:
-        """A prompt without tokens, if so many characters cannot fit however they are tokenized."""
-        fewest = self._tokenizer.fewest_tokens(characters)
-        return Prompt("", (), at_least=fewest) if fewest > self._context else None
-
-    def _encode(self, text: str, add_bos: bool) -> Prompt:
-        if too_long := self._far_too_long(len(text)):
-            return too_long
-        return Prompt(text, self._tokenizer.encode(text, add_bos=add_bos))
-
-
-def _now() -> str:
-    return datetime.now().isoformat(timespec="seconds")
-
-
-def _characters(messages: Sequence[Message]) -> int:
-    """The length of the text that every template renders."""
-    calls = [call for message in messages if message.tool_calls for call in message.tool_calls]
-    arguments = sum(len(call["function"]["arguments"]) for call in calls)
-    return arguments + sum([len(message.content) for message in messages])
-
-
-def _with_context(messages: list[Message], context: str) -> list[Message]:
-    """Put this turn's `context` at the start of the last user message."""
-    if not context:
-        return messages
-    at = max((n for n, message in enumerate(messages) if message.role == "user"), default=None)
-    if at is None:
-        return [*messages, Message("user", context)]
-    gap = "" if context[-1].isspace() else "\n\n"
-    query = messages[at]._replace(content=context + gap + prompt_text(messages[at]), name=None)
-    return [*messages[:at], query, *messages[at + 1 :]]
 
 
 def _not_empty(prompt: Prompt) -> Prompt:

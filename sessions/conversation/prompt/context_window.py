@@ -8,6 +8,7 @@ window can be prefetched.
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from sessions.conversation.prompt.reply_start import ReplyStart
 from sessions.conversation.records import Affixes, Message, Overflow
@@ -66,12 +67,14 @@ def window_key(model_key: str, affixes: Affixes | None, overflow: Overflow) -> s
 class ContextBudget:
     """Divides the context between the prompt and the reply, and picks the messages that fit."""
 
-    def __init__(self, context: int, max_length: int) -> None:
+    def __init__(self, context: int, max_length: int, set_aside: int = 0) -> None:
+        """`set_aside` is for text that is added to the prompt once the window has been chosen."""
         quarter = max(context // 4, 1)
         self.context = context
         self.reserve = min(max_length, quarter) if max_length > 0 else quarter
         """The tokens kept free for the reply."""
-        self.limit = context - self.reserve
+        self._set_aside = set_aside
+        self.limit = context - self.reserve - set_aside
         """The longest prompt that does not move the window."""
 
     def read_window(
@@ -97,6 +100,9 @@ class ContextBudget:
         two_turns = 2 * (self.reserve + _SHORT_QUERY_TOKENS)
         return self.limit - size < max(two_turns, self.context // 8)
 
+    def is_full_after_short_query(self, size: int) -> bool:
+        return size + _SHORT_QUERY_TOKENS > self.limit
+
     def next_start(self, stored: list[Message], build_with_empty_query: Build) -> int | None:
         """The index of the user message at which the next window starts, if there is one.
 
@@ -112,7 +118,12 @@ class ContextBudget:
         target = self._target_size(fixed_size)
         tokens_to_drop = self.limit - target
         if size(stored) > self.limit + tokens_to_drop // 2:
-            return _first(starts, lambda start: size(stored[start:]) <= target)
+            first = _first(starts, lambda start: size(stored[start:]) <= target)
+            if first is None:
+                return None
+            smallest = target - (target - fixed_size) // 3
+            last = _first(starts, lambda start: size(stored[start:]) < smallest) or len(stored)
+            return _anchor(stored, starts, range(first, max(last, first + 1)))
         return _first(starts, lambda start: size(stored[:start]) - fixed_size >= tokens_to_drop)
 
     def move_window(
@@ -144,7 +155,7 @@ class ContextBudget:
 
     def _target_size(self, fixed_size: int) -> int:
         """The prompt size to aim for after a move. `fixed_size` is that of an empty window."""
-        half_of_free_context = (self.context - fixed_size) // 2
+        half_of_free_context = (self.context - self._set_aside - fixed_size) // 2
         # Under a long system prompt, this bound leaves room for some turns before the next move.
         two_thirds_of_free_limit = (self.limit - fixed_size) * 2 // 3
         return fixed_size + min(half_of_free_context, two_thirds_of_free_limit)
@@ -152,6 +163,21 @@ class ContextBudget:
 
 def _user_indices(messages: list[Message]) -> list[int]:
     return [index for index, message in enumerate(messages) if message.role == "user"]
+
+
+def _anchor(stored: list[Message], starts: list[int], among: range) -> int:
+    """The start at which the highest bit of the position changes, as at 64 between 50 and 70.
+
+    That choice holds while appended lines shift the range. So a busy room's next window can be
+    prefetched line by line, instead of whole after each line.
+    """
+
+    def changed_bits(pair: tuple[int, int]) -> int:
+        before, start = pair
+        return (stored[before].position ^ stored[start].position).bit_length()
+
+    pairs = [pair for pair in pairwise([starts[0], *starts]) if pair[1] in among]
+    return max(pairs, key=changed_bits)[1]
 
 
 def _first(indices: list[int], holds: Callable[[int], bool]) -> int | None:

@@ -5,13 +5,12 @@ from contextlib import suppress
 from functools import partial
 
 from sessions.conversation.prompt.builder import ChatPrompt, PromptBuilder, Query
+from sessions.conversation.prompt.renderer import NO_QUERY
 from sessions.conversation.records import Json, Message
 from sessions.conversation.store.history import History
 from sessions.conversation.tools.syntax import ToolOptions
 from sessions.errors import SessionsError
 from sessions.sampling_params import SamplingParams
-
-_NO_TEXT = Message("user", "")
 
 
 def remaining_prompts(
@@ -32,7 +31,7 @@ def remaining_prompts(
         build = partial(_for_response, prompts, params, last[0].response)
     found = []
     with suppress(SessionsError):  # The template or the context may refuse either prompt.
-        found.append(build(history, _NO_TEXT))
+        found.append(build(history, NO_QUERY))
     with suppress(SessionsError):
         asked = history if history.awaits_reply() else history.before(history.last_reply().position)
         found.append(build(asked, None))

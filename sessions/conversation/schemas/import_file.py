@@ -1,8 +1,6 @@
 """Parsing a file for `sessions import`: an export, or OpenAI or ShareGPT conversations."""
 
-import io
 import json
-import re
 import sys
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -15,6 +13,7 @@ from pydantic import (
     AliasChoices,
     BeforeValidator,
     Field,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -30,12 +29,15 @@ from sessions.conversation.records import (
     Message,
     Overflow,
     Role,
+    Summary,
     Window,
     time_text,
 )
+from sessions.conversation.schemas.json_records import read_records
 from sessions.conversation.schemas.messages import MessageBody, Text, Uuid
 from sessions.conversation.schemas.tools import Tools
 from sessions.errors import InvalidRequest, SessionsError, StartError
+from sessions.memory_params import MemoryFields
 from sessions.sampling_params import ChatFields
 from sessions.validation import Fields, Integer, fold_case, whole_characters
 
@@ -48,11 +50,6 @@ _ROLE_ALIASES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "bing", "bard"), "assistant"),
 }
 _LIMITS = [setting.name for setting in fields(Settings) if setting.name.startswith("max_")]
-_DECODER = json.JSONDecoder(strict=False)  # Allows raw control characters in strings.
-_NON_SPACE = re.compile(r"\S")
-_UNDECODABLE_BYTE = re.compile("[\udc80-\udcff]")  # As `surrogateescape` represents it.
-# A line that starts a list of objects, or ends in a bracket, brace or comma that needs more.
-_OPENS_DOCUMENT = re.compile(r"\s*\[\s*{.*|.*[\[{,]\s*", re.S)
 
 
 class Imported(NamedTuple):
@@ -92,6 +89,16 @@ class _Response(Fields):
     body: dict[str, Any]
 
 
+class _Provenance(Fields):
+    model: str = ""
+    adapter: str = ""
+    seed: Integer | None = None
+    params: dict[str, Any] = {}  # noqa: RUF012
+    from_request: list[str] = []  # noqa: RUF012
+    window_start: _SafeInteger | None = None
+    recalled: list[_SafeInteger] = []  # noqa: RUF012
+
+
 class _Message(MessageBody):
     role: Annotated[Role, BeforeValidator(_role)] = Field(
         validation_alias=AliasChoices("role", "from")
@@ -103,6 +110,7 @@ class _Message(MessageBody):
     query_id: _SafeInteger | None = None
     stats: dict[str, str | int | float] | None = None
     response: _Response | None = None
+    provenance: _Provenance | None = None
 
     @model_validator(mode="after")
     def _loses_no_text(self) -> Self:
@@ -118,6 +126,7 @@ class _Message(MessageBody):
             query_id=self.query_id,
             stats=self.stats,
             response=self.response.model_dump() if self.response else None,
+            provenance=self.provenance.model_dump() if self.provenance else None,
         )
 
 
@@ -164,6 +173,14 @@ class _Window(Fields):
         return Window(start=self.start, date=self.date, key=self.key)
 
 
+class _Summary(Fields):
+    text: str
+    end: _SafeInteger
+
+    def stored(self) -> Summary:
+        return Summary(text=self.text, end=self.end)
+
+
 class _Record(Fields):
     """One conversation in a file. An export has all fields, other programs' files only a few."""
 
@@ -178,10 +195,20 @@ class _Record(Fields):
     created: _Time | None = None
     updated: _Time | None = None
     window: _Window | None = None
+    memory: MemoryFields | None = None
+    summary: _Summary | None = None
+    next_summary: _Summary | None = None
     system: str | None = Field(None, validation_alias=AliasChoices("system", "system_prompt"))
     messages: list[_Message] = Field(
         validation_alias=AliasChoices("messages", "conversations", "conversation"), fail_fast=True
     )
+
+    @field_validator("memory", "summary", mode="before")
+    @classmethod
+    def _unless_foreign(cls, value: object, info: ValidationInfo) -> object:
+        """Other programs' files use these names for other things, such as a line of text."""
+        is_ours = isinstance(value, dict) and (info.field_name == "memory" or "end" in value)
+        return value if is_ours else None
 
     @field_validator("version")
     @classmethod
@@ -196,7 +223,7 @@ def read_conversations(file: BinaryIO, settings: Settings, owner: str | None) ->
     templates = Templates(settings.template_dir)
     # An export must import whole, even if its server ran with higher limits than this one.
     unlimited = replace(settings, **dict.fromkeys(_LIMITS, sys.maxsize))  # type: ignore[arg-type]
-    for location, value in _records(file):
+    for location, value in read_records(file):
         try:
             # Done for each record, because it can copy its whole value several times.
             value = json.loads(whole_characters(json.dumps(value, ensure_ascii=False)))
@@ -236,6 +263,9 @@ def _imported(
         created=str(record.created or ""),
         updated=str(record.updated or ""),
         window=record.window.stored() if record.window else None,
+        memory=record.memory.given() if record.memory else {},
+        summary=record.summary.stored() if record.summary else None,
+        next_summary=record.next_summary.stored() if record.next_summary else None,
     )
     conversation_id = ConversationId(uuid, owner or record.owner or DEFAULT_OWNER)
     # The store hides conversations under owners that start with an equals sign.
@@ -252,65 +282,3 @@ def _format_of(record: _Record, templates: Templates, settings: Settings) -> For
     if record.format.template == MODEL:
         return Format(MODEL)
     return templates.get(record.format.template)
-
-
-def _records(file: BinaryIO) -> Iterator[tuple[str, Any]]:
-    """Each conversation's JSON, with its location for error messages."""
-    for line, value in _json_values(file):
-        if isinstance(value, list) and not _is_message_list(value):
-            for number, record in enumerate(value, 1):
-                yield f"Line {line}, record {number}", record
-        else:
-            yield f"Line {line}", value
-
-
-def _is_message_list(items: list[Any]) -> bool:
-    """Tell a bare list of messages, which is one conversation, from a list of conversations."""
-    if not items or not isinstance(items[0], dict):
-        return False
-    return any(key.lower() in ("role", "from") for key in items[0])
-
-
-def _json_values(file: BinaryIO) -> Iterator[tuple[int, Any]]:
-    """Each top-level value with its line. JSON Lines is read line by line, other JSON whole."""
-    buffered = io.BufferedReader(file)  # type: ignore[type-var]
-    encoding = json.detect_encoding(buffered.peek(4)[:4])
-    lines = io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
-    is_first = True
-    for number, line in enumerate(lines, 1):
-        text = line.lstrip("\ufeff")  # Files joined with `cat` have a byte order mark each.
-        if not text.strip():
-            continue
-        try:
-            values = _decode(text, number)
-        except StartError:
-            # Only the first line can open a multi-line document. A later one was cut short.
-            if not (is_first and _OPENS_DOCUMENT.fullmatch(text)):
-                raise
-            values = _decode(text + lines.read(), number)
-        yield from values
-        is_first = False
-
-
-def _decode(text: str, first_line: int) -> list[tuple[int, Any]]:
-    """The JSON values in `text`, each with its line. There can be several, as `jq .` prints."""
-    if undecodable := _UNDECODABLE_BYTE.search(text):
-        line = first_line + text.count("\n", 0, undecodable.start())
-        raise StartError(f"Line {line} is not UTF-8 text. Save the file as UTF-8.")
-    values = []
-    line = first_line
-    end = 0
-    while found := _NON_SPACE.search(text, end):
-        start = found.start()
-        line += text.count("\n", end, start)
-        try:
-            value, end = _DECODER.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            # Text that ends too early is reported on its last line, not on the one after.
-            line = first_line + text.count("\n", 0, min(error.pos, len(text.rstrip()) - 1))
-            raise StartError(f"Line {line} is not valid JSON: {error.msg}.") from None
-        except (RecursionError, ValueError):
-            raise StartError(f"Line {line} is nested too deep, or has too long a number.") from None
-        values.append((line, value))
-        line += text.count("\n", start, end)
-    return values

@@ -74,6 +74,7 @@ class MessageBody(Fields):
     content: Text = Field("", validation_alias=AliasChoices("content", "value"))
     name: str | None = None
     metadata: Metadata = None
+    pinned: bool = Field(False, description="Keep the message in every prompt.")
     tool_calls: list[CallBody] = Field([], fail_fast=True)
     tool_call_id: str | None = None
     reasoning: str | None = Field(
@@ -89,6 +90,7 @@ class MessageBody(Fields):
             tool_call_id=self.tool_call_id,
             metadata=self.metadata,
             reasoning=self.reasoning,
+            pinned=self.pinned,
         )
 
 

@@ -16,8 +16,8 @@ from sqlite_utils import Database
 
 from sessions.conversation.records import Conversation, ConversationId, Message
 from sessions.conversation.store import rows
+from sessions.conversation.store.copy import Copy
 from sessions.conversation.store.database import DatabaseFile
-from sessions.conversation.store.history import Copy
 
 _DELETED = "=deleted"
 _STAGED = "=staged "  # Followed by the id of the staging, and the real owner.
@@ -25,7 +25,7 @@ VISIBLE = f"(owner != '{_DELETED}' AND owner NOT GLOB '{_STAGED}*')"
 """The SQL condition that leaves out hidden conversations, for a query that names no owner."""
 
 # A batch is measured in bytes of text. A row counts as some bytes too, for the time that it takes.
-_BATCH_BYTES = 2**20
+BATCH_BYTES = 2**20
 _MESSAGE_BYTES = 1000
 _CONVERSATION_BYTES = 4000
 
@@ -60,7 +60,7 @@ class Staging:
         self._pending_bytes += _CONVERSATION_BYTES
         for message in messages:
             self._pending[-1][1].append(message)
-            self._pending_bytes += _size(message)
+            self._pending_bytes += size_of(message)
             if self._write_if_full():
                 self._pending.append((copy, []))
         self._write_if_full()
@@ -87,7 +87,7 @@ class Staging:
         return db.execute(sql, (len(self._prefix) + 1, f"{self._prefix}*")).rowcount
 
     def _write_if_full(self) -> bool:
-        if self._pending_bytes < _BATCH_BYTES:
+        if self._pending_bytes < BATCH_BYTES:
             return False
         with self._file.writing_batch() as db:
             self.finish(db)
@@ -136,7 +136,7 @@ def purge(file: DatabaseFile) -> bool:
             return False
     with file.writing_batch() as db:
         size = 0
-        while size < _BATCH_BYTES and (row_id := _next_to_purge(file, db)):
+        while size < BATCH_BYTES and (row_id := _next_to_purge(file, db)):
             size += _CONVERSATION_BYTES + _delete_batch(db, row_id)
     return True
 
@@ -171,7 +171,7 @@ def _folder_flock(file: DatabaseFile, operation: int) -> Iterator[None]:
 def _delete_batch(db: Database, row_id: int) -> int:
     """Delete a batch of messages, and the conversation if none is left. Returns their size."""
     end, size = _next_batch(db, row_id, rows.MIN_POSITION)
-    if size < _BATCH_BYTES:
+    if size < BATCH_BYTES:
         db.execute("DELETE FROM conversations WHERE id = ?", (row_id,))
     else:
         db.execute("DELETE FROM messages WHERE conversation_id = ? AND position < ?", (row_id, end))
@@ -187,9 +187,9 @@ def _next_batch(db: Database, row_id: int, start: int) -> tuple[int, int]:
             UNION ALL
             SELECT position + 1, size + {_MESSAGE_BYTES} + length(CAST(
                 content || ifnull(reasoning, '') || ifnull(tool_calls, '') || ifnull(metadata, '')
-                || ifnull(response, '') AS BLOB
+                || ifnull(response, '') || ifnull(provenance, '') AS BLOB
             ))
-            FROM batch CROSS JOIN messages WHERE size < {_BATCH_BYTES} AND id = (
+            FROM batch CROSS JOIN messages WHERE size < {BATCH_BYTES} AND id = (
                 SELECT id FROM messages WHERE conversation_id = :id AND position >= next
                 ORDER BY position LIMIT 1
             )
@@ -201,6 +201,12 @@ def _next_batch(db: Database, row_id: int, start: int) -> tuple[int, int]:
     return end, size
 
 
-def _size(message: Message) -> int:
-    others = (message.reasoning, message.tool_calls, message.metadata, message.response)
+def size_of(message: Message) -> int:
+    others = (
+        message.reasoning,
+        message.tool_calls,
+        message.metadata,
+        message.response,
+        message.provenance,
+    )
     return _MESSAGE_BYTES + len(message.content) + sum(len(str(each)) for each in others if each)

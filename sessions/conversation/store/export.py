@@ -58,6 +58,11 @@ def _line(owner: str, history: History) -> Iterator[bytes]:
 
 
 def _conversation_json(owner: str, conversation: Conversation) -> dict[str, object]:
+    if_any = {
+        "memory": conversation.memory,
+        "summary": rows.summary_json(conversation.summary),
+        "next_summary": rows.summary_json(conversation.next_summary),
+    }
     return {
         "version": VERSION,
         "owner": owner,
@@ -72,6 +77,7 @@ def _conversation_json(owner: str, conversation: Conversation) -> dict[str, obje
         "created": conversation.created,
         "updated": conversation.updated,
         "window": _window_json(conversation.window),
+        **{key: value for key, value in if_any.items() if value},
     }
 
 
@@ -96,6 +102,8 @@ def _message_json(message: Message) -> dict[str, object]:
         "stats": message.stats,
         "reasoning": message.reasoning,
         "response": message.response,
+        "pinned": message.pinned or None,
+        "provenance": message.provenance,
     }
     return {key: value for key, value in exported.items() if value is not None}
 

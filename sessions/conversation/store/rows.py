@@ -18,16 +18,19 @@ from sessions.conversation.records import (
     ConversationId,
     Format,
     Message,
+    Summary,
     Window,
     timestamp,
 )
 from sessions.conversation.store.faults import UnreadableRow
 from sessions.conversation.store.words import words_of
 
-PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id, reasoning"
+PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id, reasoning, id"
 """The columns that rendering a prompt needs, in the order that `to_prompt_message` reads."""
 
-MESSAGE_COLUMNS = f"{PROMPT_COLUMNS}, id, created, metadata, query_id, stats, response"
+MESSAGE_COLUMNS = (
+    f"{PROMPT_COLUMNS}, created, metadata, query_id, stats, response, pinned, provenance"
+)
 """All columns of a message, in the order that `to_message` reads."""
 
 MIN_POSITION = -(2**63)
@@ -48,16 +51,17 @@ def _from_json(text: str | None) -> Any:
 
 
 def to_prompt_message(row: Sequence[Any]) -> Message:
-    role, content, name, position, tool_calls, tool_call_id, reasoning = row
+    role, content, name, position, tool_calls, tool_call_id, reasoning, message_id = row
     # By position, which is faster: a prompt reads hundreds of rows on every turn.
+    calls = _from_json(tool_calls)
     return Message(
-        role, content, name, position, _from_json(tool_calls), tool_call_id, reasoning=reasoning
+        role, content, name, position, calls, tool_call_id, message_id, reasoning=reasoning
     )
 
 
 def to_message(row: Sequence[Any]) -> Message:
     role, content, name, position, tool_calls, tool_call_id, reasoning, *rest = row
-    message_id, created, metadata, query_id, stats, response = rest
+    message_id, created, metadata, query_id, stats, response, pinned, provenance = rest
     return Message(
         role=role,
         content=content,
@@ -72,6 +76,8 @@ def to_message(row: Sequence[Any]) -> Message:
         stats=_from_json(stats),
         reasoning=reasoning,
         response=_from_json(response),
+        pinned=bool(pinned),
+        provenance=_from_json(provenance),
     )
 
 
@@ -115,6 +121,8 @@ def _message_row(conversation_row_id: int, message: Message) -> dict[str, Any]:
         "stats": to_json(message.stats),
         "response": to_json(message.response),
         "created": message.created,
+        "pinned": message.pinned,
+        "provenance": to_json(message.provenance),
     }
 
 
@@ -149,6 +157,15 @@ def _to_affixes(stored: Mapping[str, Any] | None) -> Affixes | None:
     )
 
 
+def summary_json(summary: Summary | None) -> dict[str, object] | None:
+    """The stored form of `summary`, in the database and in an export."""
+    return {"text": summary.text, "end": summary.end} if summary else None
+
+
+def _to_summary(stored: Mapping[str, Any] | None) -> Summary | None:
+    return Summary(text=stored["text"], end=stored["end"]) if stored else None
+
+
 def to_conversation(row: Mapping[str, Any]) -> Conversation:
     window = None
     if row["window_key"]:
@@ -164,6 +181,9 @@ def to_conversation(row: Mapping[str, Any]) -> Conversation:
         updated=row["updated"],
         message_count=row["message_count"],
         window=window,
+        memory=_from_json(row["memory"]) or {},
+        summary=_to_summary(_from_json(row["summary"])),
+        next_summary=_to_summary(_from_json(row["next_summary"])),
         revision=row["revision"],
     )
 
@@ -177,6 +197,7 @@ def settings_columns(conversation: Conversation) -> dict[str, object]:
         "settings": to_json(conversation.settings),
         "overflow": conversation.overflow,
         "tools": to_json(conversation.tools or None),
+        "memory": to_json(conversation.memory or None),
     }
 
 
@@ -184,6 +205,13 @@ def window_columns(window: Window | None) -> dict[str, object]:
     if window is None:
         return {"window_start": None, "window_date": None, "window_key": None}
     return {"window_start": window.start, "window_date": window.date, "window_key": window.key}
+
+
+def summary_columns(summary: Summary | None, next_summary: Summary | None) -> dict[str, object]:
+    return {
+        "summary": to_json(summary_json(summary)),
+        "next_summary": to_json(summary_json(next_summary)),
+    }
 
 
 def find_conversation(db: Database, conversation_id: ConversationId) -> Conversation | None:
@@ -202,6 +230,7 @@ def insert_conversation(db: Database, owner: str, conversation: Conversation) ->
         "revision": conversation.revision,
         **settings_columns(conversation),
         **window_columns(conversation.window),
+        **summary_columns(conversation.summary, conversation.next_summary),
     }
     return _insert(db, "conversations", [row])
 

@@ -18,10 +18,12 @@ from sessions.conversation.records import (
     PutResult,
     new_revision,
 )
-from sessions.conversation.store import bulk, idempotency, rows, search
+from sessions.conversation.store import bulk, idempotency, recall_index, rows, search, speakers
+from sessions.conversation.store.copy import Copy
 from sessions.conversation.store.database import DatabaseFile, RoomWasMade
+from sessions.conversation.store.editor import Editor
 from sessions.conversation.store.erasure import Eraser
-from sessions.conversation.store.history import Copy, Editor, History, leading_system
+from sessions.conversation.store.history import History, opening_of
 from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.errors import Busy, Conflict, NotFound, UnknownConversation
 
@@ -99,11 +101,36 @@ class Store:
             found = (db.conn.execute(sql, each.key).fetchone() for each in conversation_ids)
             return [row[0] if row else None for row in found]
 
+    def with_speaker(self, owner: str, name: str) -> list[ConversationId]:
+        """The conversations that have a message from this speaker."""
+        with self._file.reading() as db:
+            return [ConversationId(uuid, owner) for uuid in speakers.uuids_with(db, owner, name)]
+
+    def index_for_recall(
+        self, conversation_id: ConversationId, should_stop: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Bring the recall index up to date. `History.ranked` is only slower without that."""
+        recall_index.update(self._file, conversation_id, should_stop)
+
     def check_idempotency_key(self, owner: str, idempotency_key: IdempotencyKey | None) -> None:
         """Detect a retry before any work is done. Each write checks again in its transaction."""
         if idempotency_key:
             with self._file.reading() as db:
                 idempotency.check(db, owner, idempotency_key)
+
+    @_repeated_with_room
+    def keep_result(self, owner: str, idempotency_key: IdempotencyKey, result: Json) -> None:
+        """Record the result of a request that spans several conversations."""
+        with self._file.writing(owner) as db:
+            idempotency.keep(db, ConversationId("", owner), idempotency_key, result)
+
+    @_repeated_with_room
+    def remove_speaker(self, conversation_id: ConversationId, name: str) -> int:
+        """Remove one batch of a speaker's messages with their replies. Returns how many."""
+        with self._file.writing_batch() as db:
+            if not (conversation := rows.find_conversation(db, conversation_id)):
+                return 0
+            return len(speakers.remove_batch(db, Editor(db, conversation), name))
 
     @_repeated_with_room
     def put(
@@ -115,26 +142,27 @@ class Store:
         resume: bool,
         idempotency_key: IdempotencyKey | None,
         arrived: float | None = None,
+        check: Callable[[History], None] = lambda history: None,
     ) -> PutResult:
         """Create, replace or resume a conversation.
 
         `describe` receives the resumed conversation, or None, and returns the record to store.
+        `check` receives the outcome, and may raise to undo it.
         """
         with self._file.writing(conversation_id.owner, arrived) as db:
             old = rows.find_conversation(db, conversation_id)
             result = PutResult(conversation_id.uuid, created=old is None)
             idempotency.keep(db, conversation_id, idempotency_key, result)
             if old and resume:
-                Editor(db, old).describe(describe(old), leading_system(messages))
-                return result
-            if old:
-                bulk.delete(db, old.id)
-                idempotency.erase_all_quotes(db, conversation_id)
+                Editor(db, old).describe(describe(old), messages)
             else:
-                idempotency.free_erased(db, conversation_id)
-            numbered = enumerate(messages or [Message("system", "")])
-            copy = Copy(conversation_id.owner, describe(None))
-            copy.write(db, (m._replace(position=n) for n, m in numbered))
+                if old:
+                    bulk.delete(db, old.id)
+                    idempotency.erase_all_quotes(db, conversation_id)
+                else:
+                    idempotency.free_erased(db, conversation_id)
+                Copy(conversation_id.owner, describe(None)).write(db, _numbered(messages))
+            check(History(db, _require_conversation(db, conversation_id)))
             return result
 
     @_repeated_with_room
@@ -267,6 +295,14 @@ class Store:
                 if now.id != original.id or copied != original.message_count:
                     raise Busy("The conversation changed while it was being copied. Try again.")
                 yield db
+
+
+def _numbered(messages: Sequence[Message]) -> Iterator[Message]:
+    """A new conversation's messages. An opening with pins gets negative positions."""
+    system, pins = opening_of(messages)
+    start = -len(system + pins) if pins else 0
+    for position, message in enumerate(messages or [Message("system", "")], start):
+        yield message._replace(position=position)
 
 
 def _find_response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:

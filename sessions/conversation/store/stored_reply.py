@@ -33,6 +33,7 @@ def reply_to_json(reply: Reply) -> Json:
         "query_id": reply.query_id,
         "reply_id": reply.reply_id,
         "content": reply.content,
+        "recalled": reply.recalled,
     }
 
 
@@ -58,6 +59,7 @@ def reply_from_json(stored: dict[str, Any]) -> Reply:
         query_id=stored["query_id"],
         reply_id=stored["reply_id"],
         content=stored.get("content"),
+        recalled=stored.get("recalled", ()),
         replayed=True,
     )
 

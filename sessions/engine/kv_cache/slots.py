@@ -48,7 +48,12 @@ class Slots:
         return iter(self._all)
 
     def claim(
-        self, prompt: Prefix, max_reused: int, cache_owner: CacheOwner, kept: CacheEntry | None
+        self,
+        prompt: Prefix,
+        max_reused: int,
+        cache_owner: CacheOwner,
+        kept: CacheEntry | None,
+        may_truncate: bool = True,
     ) -> Slot:
         """Take a free slot, and fill it with the prompt's cached prefix, up to `max_reused`.
 
@@ -58,7 +63,7 @@ class Slots:
         key = self.key(prompt.tokens[:max_reused], prompt.adapter, cache_owner)
         self._tiers.mark_used(key, conversation, prompt.revision, by_request=True)
         reusable = self.reusable(key)
-        slot = self._slot_to_extend(reusable, conversation, may_truncate=True) or self.free[0]
+        slot = self._slot_to_extend(reusable, conversation, may_truncate) or self.free[0]
         # Another conversation needs a copy of its own, which outlives the deletion of this one.
         is_takeover = conversation and slot.conversations.keys() - {conversation, ""}
         if is_takeover and not slot.prefetched and self._is_worth_offloading(slot, 0):
@@ -205,7 +210,7 @@ class Slots:
         return max(holder.key.common_prefix(key) for holder in holders)
 
     def _slot_to_extend(
-        self, reusable: dict[Slot, int], conversation: str, *, may_truncate: bool
+        self, reusable: dict[Slot, int], conversation: str, may_truncate: bool
     ) -> Slot | None:
         """The free slot that the prompt can continue in place, if any.
 

@@ -30,12 +30,14 @@ class Sampler:
         params: SamplingParams,
         tokenizer: Tokenizer,
         prompt: Sequence[int],
-        entropy: str | None = None,
+        random_seed: int | None = None,
         index: int = 0,
     ):
         self._params = params
-        seed = entropy if params.seed == -1 else str(params.seed)
-        self._random = random.Random(f"{seed} {index}" if seed and index else seed)
+        seed = random_seed if params.seed == -1 else params.seed
+        self._random = random.Random()
+        if seed is not None:
+            self._random.seed(f"{seed} {index}" if index else str(seed))
         order = params.samplers_in_use()
         self._penalties = {
             name: kind(params, tokenizer, prompt)

@@ -28,7 +28,7 @@ class Route:
     """An HTTP route. Its handler's signature drives both the parsing and the OpenAPI document.
 
     The handler takes the path's parameters by name. It may also take `body`, annotated with the
-    model of the JSON body (for GET, of the query string), and `idempotency_key`. Its docstring is
+    model of the JSON body (or of the query string), and `idempotency_key`. Its docstring is
     the route's summary.
     """
 
@@ -37,6 +37,12 @@ class Route:
     handler: Callable[..., Any]
     slashes: bool = False
     """The path ends in a parameter that may contain unescaped slashes."""
+
+    @property
+    def reads_query_string(self) -> bool:
+        """A DELETE has its fields there too, if it has any."""
+        has_fields = self.body_type not in (None, Fields)
+        return self.method == "GET" or (self.method == "DELETE" and has_fields)
 
     @cached_property
     def body_type(self) -> type[Fields] | None:
@@ -52,7 +58,7 @@ class Route:
         # Idempotency records store a digest of `content`, so its shape must not change.
         content: object = path_parameters.get("uuid")
         if self.body_type:
-            body = _query_string() if self.method == "GET" else read_json(settings)
+            body = _query_string() if self.reads_query_string else read_json(settings)
             arguments["body"] = self.body_type.parse(body, settings)
             content = [path_parameters, body] if path_parameters else body
         if self.takes_idempotency_key:

@@ -22,7 +22,7 @@ TURNS = [
 @pytest.fixture
 def between(monkeypatch):
     """Makes batches small. Each function in this list is called after one batch, in order."""
-    monkeypatch.setattr(bulk, "_BATCH_BYTES", 7000)
+    monkeypatch.setattr(bulk, "BATCH_BYTES", 7000)
     monkeypatch.setattr(database, "_PAUSE_SECONDS", 0)
     monkeypatch.setattr(erasure, "INTERVAL_SECONDS", 600)
     writing_batch, actions = DatabaseFile.writing_batch, []

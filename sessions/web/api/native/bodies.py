@@ -16,6 +16,7 @@ from sessions.conversation.prompt.reply_start import ReplyPrefix
 from sessions.conversation.records import Message, Overflow
 from sessions.conversation.schemas.messages import Messages, Metadata, Text, Uuid
 from sessions.conversation.schemas.tools import ToolFields, Tools
+from sessions.memory_params import MemoryFields
 from sessions.sampling_params import ChatFields, CompletionCount, SamplingFields
 from sessions.validation import Fields, Integer, fold_case
 
@@ -45,6 +46,7 @@ class PromptBody(Fields):
         None, description="Whether a full context drops the oldest messages or is an error."
     )
     tools: Tools | None = None
+    memory: MemoryFields | None = None
     resume: bool = Field(False, description="Keep the history if the conversation exists.")
 
     def setup(self) -> Setup:
@@ -57,6 +59,7 @@ class PromptBody(Fields):
             settings=self.settings.sampling_params() if self.settings else None,
             overflow=self.overflow,
             tools=None if self.tools is None else [tool.declared() for tool in self.tools],
+            memory=self.memory.given() if self.memory else {},
             resume=self.resume,
         )
 
@@ -89,11 +92,14 @@ class QueryBody(RegenerateBody):
     )
     name: str | None = None
     metadata: Metadata = None
+    pinned: bool = Field(False, description="Keep the user's message in every prompt.")
 
     def as_query(self) -> Query:
         message = None
         if self.query is not None:
-            message = Message("user", self.query, self.name, metadata=self.metadata)
+            message = Message(
+                "user", self.query, self.name, metadata=self.metadata, pinned=self.pinned
+            )
         return replace(super().as_query(), message=message, action="add")
 
 
@@ -128,10 +134,23 @@ class AppendBody(Fields):
 
 
 class EditBody(Fields):
-    """The new content or metadata of a message."""
+    """The changes to a message."""
 
     content: Text | None = None
     metadata: Metadata = None
+    pinned: bool | None = None
+
+
+class SummaryBody(Fields):
+    """A summary that replaces the model's."""
+
+    text: Text
+
+
+class SpeakerQuery(Fields):
+    """The speaker whose messages are erased."""
+
+    name: str = Field(min_length=1, description="The `name` of the messages, exactly.")
 
 
 class ForkBody(Fields):
@@ -162,3 +181,9 @@ class SearchQuery(PageQuery):
     """The query string of the list of conversations."""
 
     q: str = Field("", max_length=1000, description="Words that one message must all contain.")
+
+
+class MessageQuery(PageQuery):
+    """The query string of a conversation's messages."""
+
+    q: str = Field("", max_length=1000, description="Rank the messages by relevance to this text.")

@@ -39,6 +39,7 @@ class GenerationRoutes:
     def __init__(self, service: Service) -> None:
         self._is_legacy = service.settings.legacy
         self._conversations = service.conversations
+        self._turns = service.turns
         self._runner = service.runner
         self.routes = [
             Route("PUT", "/prompt", self.put_prompt),
@@ -93,7 +94,7 @@ class GenerationRoutes:
                 response.status = 200
             return reply
 
-        events = self._conversations.chat(
+        events = self._turns.chat(
             conversation_id(uuid),
             body.as_query(),
             body.sampling_params(),
@@ -134,6 +135,7 @@ class _NativeFormatter(Formatter):
                 "uuid": self.uuid,
                 **result,
                 "dropped_messages": reply.dropped_messages,
+                "recalled": list(reply.recalled),
                 "query_id": reply.query_id,
                 "reply_id": reply.reply_id,
             }

@@ -3,10 +3,13 @@
 import re
 from collections.abc import Callable
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 from uuid import uuid4
 
-from sessions.conversation.store.history import Editor
+from sessions.conversation.records import Summary
+from sessions.conversation.store.editor import Editor
+from sessions.conversation.store.history import History
 from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.conversation.store.search import Listed
 from sessions.errors import InvalidRequest, NotFound
@@ -18,9 +21,12 @@ from sessions.web.api.native.bodies import (
     CancelBody,
     EditBody,
     ForkBody,
+    MessageQuery,
     PageQuery,
     PreviewBody,
     SearchQuery,
+    SpeakerQuery,
+    SummaryBody,
 )
 from sessions.web.http.context import current_request
 from sessions.web.http.routing import Route, conversation_id, reply_to
@@ -35,6 +41,8 @@ class HistoryRoutes:
     def __init__(self, service: Service) -> None:
         self._store = service.store
         self._conversations = service.conversations
+        self._turns = service.turns
+        self._prompts = service.runner.prompts
         self._model = service.engine.model
         session_path = "/sessions/{uuid}"
         self.routes = [
@@ -45,11 +53,16 @@ class HistoryRoutes:
             Route("POST", f"{session_path}/prompt", self.preview),
             Route("GET", f"{session_path}/messages", self.messages),
             Route("POST", f"{session_path}/messages", self.append),
+            Route("GET", f"{session_path}/messages/{{id}}", self.message),
             Route("PATCH", f"{session_path}/messages/{{id}}", self.edit),
             Route("DELETE", f"{session_path}/messages/{{id}}", self.remove),
             Route("POST", f"{session_path}/undo", self.undo),
             Route("POST", f"{session_path}/fork", self.fork),
             Route("POST", f"{session_path}/cancel", self.cancel),
+            Route("GET", f"{session_path}/summary", self.summary),
+            Route("PUT", f"{session_path}/summary", self.set_summary),
+            Route("DELETE", f"{session_path}/summary", self.clear_summary),
+            Route("DELETE", "/messages", self.erase_speaker),
         ]
 
     def sessions(self, body: SearchQuery) -> bytes:
@@ -71,10 +84,11 @@ class HistoryRoutes:
         with self._store.history(conversation_id(uuid)) as history:
             messages = history.system + history.last(MAX_PAGE_SIZE)
         conversation = history.conversation
-        result = conversation.summary()
+        result = conversation.as_json()
         if conversation.format.affixes:
             result |= asdict(conversation.format.affixes)
         result |= {"settings": conversation.settings, "overflow": conversation.overflow}
+        result["memory"] = asdict(self._prompts.memory_of(conversation))
         if conversation.tools:
             result["tools"] = conversation.tools
         result["messages"] = [message.as_json() for message in messages]
@@ -87,13 +101,14 @@ class HistoryRoutes:
 
     def preview(self, uuid: str, body: PreviewBody) -> bytes:
         """Preview the prompt that /chat would build, without generating."""
-        chat, first = self._conversations.preview(
+        chat, first = self._turns.preview(
             conversation_id(uuid), body.as_query(), body.sampling_params()
         )
         result: Json = {
             "text": chat.prompt.text,
             "tokens": chat.prompt.tokens,
             "dropped_messages": chat.dropped_messages,
+            "recalled": list(chat.recalled),
             "window_start": first.id if first else None,
             "context_length": self._model.context,
         }
@@ -102,8 +117,10 @@ class HistoryRoutes:
             result["parts"] = [{"text": text, "control": control} for text, control in parts]
         return reply_to(body, result)
 
-    def messages(self, uuid: str, body: PageQuery) -> bytes:
-        """List a conversation's messages, oldest first."""
+    def messages(self, uuid: str, body: MessageQuery) -> bytes:
+        """List a conversation's messages, oldest first, or search them, most relevant first."""
+        if body.q.strip():
+            return reply_to(body, self._search_messages(uuid, body))
         cursor = _parse_cursor(body, r"-?\d{1,18}")
         with self._store.history(conversation_id(uuid)) as history:
             found = history.page(int(cursor[0]) if cursor else None, body.limit + 1)
@@ -111,6 +128,11 @@ class HistoryRoutes:
         if len(found) > body.limit:
             next_cursor = str(found.pop().position)
         return reply_to(body, {"messages": [each.as_json() for each in found], "next": next_cursor})
+
+    def message(self, uuid: str, id: str) -> bytes:
+        """Get one message."""
+        with self._store.history(conversation_id(uuid)) as history:
+            return json_reply(history.message(_parse_message_id(id)).as_json())
 
     def append(self, uuid: str, body: AppendBody, idempotency_key: IdempotencyKey | None) -> bytes:
         """Append messages without generating a reply."""
@@ -124,11 +146,11 @@ class HistoryRoutes:
     def edit(
         self, uuid: str, id: str, body: EditBody, idempotency_key: IdempotencyKey | None
     ) -> bytes:
-        """Change a message's content or metadata."""
-        values = {"content": body.content, "metadata": body.metadata}
+        """Change a message's content or metadata, or pin or unpin it."""
+        values = {"content": body.content, "metadata": body.metadata, "pinned": body.pinned}
         changes = {name: value for name, value in values.items() if value is not None}
         if not changes:
-            raise InvalidRequest("Give content or metadata to change.", field="content")
+            raise InvalidRequest("Give content, metadata or pinned to change.", field="content")
 
         def apply(editor: Editor) -> Json:
             return editor.edit(_parse_message_id(id), changes).as_json()
@@ -159,8 +181,48 @@ class HistoryRoutes:
 
     def cancel(self, uuid: str, body: CancelBody, idempotency_key: IdempotencyKey | None) -> bytes:
         """Stop the running turn and store its partial reply."""
-        cancelled = self._conversations.cancel(conversation_id(uuid), body.turn, idempotency_key)
+        cancelled = self._turns.cancel(conversation_id(uuid), body.turn, idempotency_key)
         return reply_to(body, {"cancelled": cancelled})
+
+    def summary(self, uuid: str) -> bytes:
+        """Get the rolling summary, and the one that will replace it when the window moves."""
+        with self._store.history(conversation_id(uuid)) as history:
+            conversation = history.conversation
+            current = _summary_entry(history, conversation.summary)
+            following = _summary_entry(history, conversation.next_summary)
+        return json_reply(current | {"next": following if conversation.next_summary else None})
+
+    def set_summary(
+        self, uuid: str, body: SummaryBody, idempotency_key: IdempotencyKey | None
+    ) -> bytes:
+        """Replace the rolling summary."""
+        result = self._conversations.set_summary(
+            conversation_id(uuid), body.text.strip(), disconnect_check(), idempotency_key
+        )
+        return reply_to(body, result)
+
+    def clear_summary(self, uuid: str, idempotency_key: IdempotencyKey | None) -> bytes:
+        """Clear the rolling summary."""
+        return self.set_summary(uuid, SummaryBody(text=""), idempotency_key)
+
+    def erase_speaker(self, body: SpeakerQuery, idempotency_key: IdempotencyKey | None) -> bytes:
+        """Erase a speaker's messages, and the replies to them, from all conversations."""
+        result = self._conversations.erase_speaker(
+            current_request().owner, body.name, disconnect_check(), idempotency_key
+        )
+        return reply_to(body, result)
+
+    def _search_messages(self, uuid: str, body: MessageQuery) -> Json:
+        cursor = _parse_cursor(body, r"\d{1,9}")
+        start = int(cursor[0]) if cursor else 0
+        end = start + body.limit
+        self._store.index_for_recall(conversation_id(uuid))
+        with self._store.history(conversation_id(uuid)) as history:
+            found = list(islice(history.ranked(body.q), start, end + 1))
+        return {
+            "messages": [message.as_json() for message in found[: body.limit]],
+            "next": str(end) if len(found) > body.limit else None,
+        }
 
     def _change(
         self,
@@ -190,6 +252,14 @@ def _parse_message_id(message_id: str) -> int:
     return int(message_id)
 
 
+def _summary_entry(history: History, summary: Summary | None) -> Json:
+    """`through` is the id of the last message that the summary covers."""
+    if not (summary and summary.text):
+        return {"text": "", "through": None}
+    covered = history.before(summary.end).last(1)
+    return {"text": summary.text, "through": covered[0].id if covered else None}
+
+
 def _list_entry(listed: Listed) -> Json:
     match = {"message_id": listed.message_id} if listed.message_id else {}
-    return listed.conversation.summary() | {"excerpt": listed.excerpt} | match
+    return listed.conversation.as_json() | {"excerpt": listed.excerpt} | match

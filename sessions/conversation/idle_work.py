@@ -1,0 +1,171 @@
+"""Preparing a conversation's next turn in idle time: prefetch, the recall index and the summary."""
+
+import logging
+import threading
+from contextlib import suppress
+
+from sessions.config.api_keys import ApiKeys
+from sessions.config.settings import Settings
+from sessions.conversation.cache_sweeper import CacheSweeper
+from sessions.conversation.memory.summarizer import Summarizer
+from sessions.conversation.provenance import prompt_params
+from sessions.conversation.records import ConversationId
+from sessions.conversation.runner import ReplyRunner
+from sessions.conversation.store.history import History
+from sessions.conversation.store.store import Store
+from sessions.engine.base import CacheOwner, Engine, Prefix
+from sessions.errors import SessionsError, UnknownConversation
+from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
+
+log = logging.getLogger(__name__)
+
+QUIET_SECONDS = 0.1  # A bot's next request often follows at once.
+_MAX_PENDING = 1024
+
+
+class IdleWork:
+    """Gives the engine its prefix hints, and keeps up the memory on a thread of its own.
+
+    Memory work starts only when no request and no prefetch is left, and yields to either.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        runner: ReplyRunner,
+        engine: Engine,
+        sweeper: CacheSweeper,
+        settings: Settings,
+    ) -> None:
+        self._store = store
+        self._runner = runner
+        self._engine = engine
+        self._sweeper = sweeper
+        self._settings = settings
+        self._summarizer = Summarizer(store, runner)
+        self._changed = threading.Condition()
+        self._pending: dict[tuple[str, str], SamplingParams | None] = {}
+        """By `ConversationId.key`, oldest first."""
+        self._is_working = False
+        self._closed = threading.Event()
+        self._prepare_most_recent(ApiKeys(settings.api_key), settings.slots)
+        self._thread = threading.Thread(target=self._run, name="memory", daemon=True)
+        self._thread.start()
+
+    def prepare(
+        self, conversation_id: ConversationId, requested: SamplingParams | None = None
+    ) -> None:
+        """Prepare for a turn whose request sets `requested`, or else what the last turn's did."""
+        self._prefetch(conversation_id, requested)
+        with self._changed:
+            self._pending[conversation_id.key] = requested
+            if len(self._pending) > _MAX_PENDING:
+                del self._pending[next(iter(self._pending))]
+            self._changed.notify_all()
+
+    def wait_until_done(self, seconds: float) -> bool:
+        """Wait until no memory work is left. False on a timeout."""
+        with self._changed:
+            return self._changed.wait_for(lambda: not (self._pending or self._is_working), seconds)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed.set()
+            self._changed.notify_all()
+        self._thread.join()
+
+    def _prefetch(self, conversation_id: ConversationId, requested: SamplingParams | None) -> None:
+        def hint() -> list[Prefix]:
+            try:
+                with self._store.history(conversation_id) as history:
+                    conversation = history.conversation
+                    layer = requested or self._last_requested(history)
+                    params = self._runner.params.for_conversation(conversation, layer)
+                    prefixes = self._runner.prompts.next_prefixes(history, params)
+            except SessionsError:  # The next request will get the same error.
+                return []
+            self._sweeper.watch(conversation_id)
+            return [each._replace(revision=conversation.revision) for each in prefixes]
+
+        self._engine.prefetch(CacheOwner(*conversation_id.key), hint)
+
+    def _last_requested(self, history: History) -> SamplingParams:
+        provenance = history.last_provenance()
+        with suppress(SessionsError):  # That request's adapter may be gone.
+            if provenance:
+                requested = prompt_params(provenance, self._settings)
+                self._runner.params.resolve(requested)
+                return requested
+        return DEFAULT_PARAMS
+
+    def _prepare_most_recent(self, keys: ApiKeys, count: int) -> None:
+        recent = [
+            (conversation.updated, owner, conversation.uuid)
+            for owner in keys.owners
+            for conversation, *_ in self._store.recent(owner, count)
+        ]
+        for _, owner, uuid in sorted(recent)[-count:]:
+            self.prepare(ConversationId(uuid, owner))
+
+    # The methods below run on the memory thread.
+
+    def _run(self) -> None:
+        while self._wait_for_idle_time():
+            with self._changed:
+                owner, uuid = key = next(iter(self._pending))
+                requested = self._pending.pop(key)
+                self._is_working = True
+            has_more = self._try_work(ConversationId(uuid, owner), requested)
+            with self._changed:
+                if has_more:  # It stays first, as the summarizer keeps only one draft.
+                    self._pending = {key: requested} | self._pending
+                self._is_working = False
+                self._changed.notify_all()
+
+    def _wait_for_idle_time(self) -> bool:
+        """Wait until there is work, and time for it. False once closed."""
+        with self._changed:
+            must_pause = not self._pending
+            self._changed.wait_for(lambda: self._pending or self._closed.is_set())
+        while must_pause or self._must_yield():
+            if self._closed.wait(QUIET_SECONDS):
+                return False
+            must_pause = False
+        return True
+
+    def _must_yield(self) -> bool:
+        is_stopping = self._closed.is_set() or not self._engine.accepting
+        return is_stopping or self._runner.locks.request_count > 0 or self._engine.has_hints
+
+    def _try_work(self, conversation_id: ConversationId, requested: SamplingParams | None) -> bool:
+        """Returns whether more is left to do. Failed work is tried again after the next turn."""
+        try:
+            return self._work(conversation_id, requested)
+        except UnknownConversation:
+            pass
+        except SessionsError as error:
+            if self._engine.accepting:
+                log.warning("A summary could not be written: %s", error)
+        except Exception:
+            log.exception("A summary could not be written.")
+        return False
+
+    def _work(self, conversation_id: ConversationId, requested: SamplingParams | None) -> bool:
+        with self._store.history(conversation_id) as history:
+            memory = self._runner.prompts.memory_of(history.conversation)
+            if memory.summary:
+                requested = requested or self._last_requested(history)
+        if memory.recall:
+            self._store.index_for_recall(conversation_id, self._must_yield)
+        if self._must_yield():
+            return True
+        if not (memory.summary and requested):
+            return False
+        try:
+            is_due = self._summarizer.work(conversation_id, requested, self._must_yield)
+        except SessionsError:
+            self._prefetch(conversation_id, requested)
+            raise
+        if is_due:  # The next window has a new summary, or the step has displaced a KV cache.
+            self._prefetch(conversation_id, requested)
+        return is_due

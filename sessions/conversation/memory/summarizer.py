@@ -1,0 +1,103 @@
+"""Writing the next rolling summary of a conversation, in as many sittings as it takes."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from sessions.conversation.prompt.summary_step import SummaryStep
+from sessions.conversation.records import Conversation, ConversationId, Summary
+from sessions.conversation.runner import ReplyPlan, ReplyRunner
+from sessions.conversation.store.editor import Editor
+from sessions.conversation.store.store import Store
+from sessions.engine.base import CacheOwner
+from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
+
+_PARAMS = DEFAULT_PARAMS.replace(
+    temperature=0,
+    # A penalty on the prompt's tokens would suppress the very names that must be kept.
+    repetition_penalty=1,
+    frequency_penalty=0.2,
+    think_budget=0,
+    reasoning="separate",
+)
+_WHOLE_SENTENCES = re.compile(r".*(?:[.!?](?=\s)|[。！？\n])", re.S)
+
+
+@dataclass
+class _Draft:
+    """What the model has written so far, for one conversation and prompt."""
+
+    conversation_id: ConversationId
+    prompt: Sequence[int]
+    text: str = ""
+    tokens: int = 0
+    is_complete: bool = False
+
+
+class Summarizer:
+    """Keeps an interrupted summary, so that short pauses between turns add up. For one thread."""
+
+    def __init__(self, store: Store, runner: ReplyRunner) -> None:
+        self._store = store
+        self._runner = runner
+        self._prompts = runner.prompts
+        self._draft: _Draft | None = None
+
+    def work(
+        self,
+        conversation_id: ConversationId,
+        requested: SamplingParams,
+        must_yield: Callable[[], bool],
+    ) -> bool:
+        """Work on one step until it is stored, or until `must_yield`. False if none is due."""
+        with self._store.history(conversation_id) as history:
+            conversation = history.conversation
+            turn = self._runner.params.for_conversation(conversation, requested)
+            layout = self._prompts.layout(history, turn)
+            step = self._prompts.summary_step(history, layout)
+        if step is None:
+            return False
+        # These shape the prompt or its KV cache, so they must be those of the cached prompt.
+        params = _PARAMS.replace(lora=turn.lora, think=turn.think, template_vars=turn.template_vars)
+        prompt = self._prompts.for_summary(step, params).prompt.tokens
+        draft = self._draft
+        if not (draft and draft.conversation_id == conversation_id and draft.prompt == prompt):
+            draft = self._draft = _Draft(conversation_id, prompt)
+        if not draft.is_complete:
+            params = params.replace(max_length=max(layout.memory.summary - draft.tokens, 1))
+            self._generate(draft, step, params, conversation.revision, must_yield)
+        if draft.is_complete:
+            summary = Summary(draft.text.strip() or step.view.frame.summary, step.end)
+            if self._save(conversation_id, conversation, summary):
+                self._draft = None
+        return True
+
+    def _generate(
+        self,
+        draft: _Draft,
+        step: SummaryStep,
+        params: SamplingParams,
+        revision: str,
+        must_yield: Callable[[], bool],
+    ) -> None:
+        chat = self._prompts.for_summary(step, params, draft.text)
+        cache_owner = CacheOwner(*draft.conversation_id.key)
+        plan = ReplyPlan(chat, params, cache_owner, revision=revision)
+        finished = self._runner.run_in_background(plan, must_yield)
+        draft.text = finished.text.rstrip("\ufffd")  # It may have stopped within a character.
+        draft.tokens += finished.tokens
+        draft.is_complete = finished.reason != "cancelled"
+        if finished.reason == "length" and (whole := _WHOLE_SENTENCES.match(draft.text)):
+            draft.text = whole[0]
+
+    def _save(self, conversation_id: ConversationId, read: Conversation, summary: Summary) -> bool:
+        """After any change to the conversation, the step has to be planned again first."""
+
+        def save_if_unchanged(editor: Editor) -> bool:
+            now = editor.conversation
+            is_unchanged = now == read and now.revision == read.revision
+            if is_unchanged:
+                editor.set_next_summary(summary)
+            return is_unchanged
+
+        return self._store.change(conversation_id, save_if_unchanged, None)

@@ -1,0 +1,142 @@
+"""Turning messages into a prompt's text and tokens, with one model's template and tokenizer."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from sessions.conversation.prompt.affix_template import AffixTemplate, prompt_text
+from sessions.conversation.prompt.context_window import Prompt
+from sessions.conversation.prompt.jinja_template import JinjaTemplate
+from sessions.conversation.prompt.reply_start import ReplyPrefix, start_reply
+from sessions.conversation.prompt.think_syntax import THINK, find_think_syntax
+from sessions.conversation.records import Affixes, Format, Json, Message
+from sessions.engine.base import ModelInfo
+from sessions.hashing import digest
+from sessions.sampling_params import SamplingParams
+
+log = logging.getLogger(__name__)
+
+NO_PREFIX = ReplyPrefix()
+NO_QUERY = Message("user", "")
+SUMMARY_HEADING = "Summary of the earlier conversation:"
+
+
+def now() -> str:
+    return datetime.now().isoformat(timespec="seconds")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The parts of a prompt around the messages of its context window."""
+
+    format: Format
+    system: Sequence[Message]
+    tools: Sequence[Json]
+    params: SamplingParams
+    prefix: ReplyPrefix = NO_PREFIX
+    date: str = field(default_factory=now)
+    """The date that the chat template is given."""
+    pins: Sequence[Message] = ()
+    """Those that are not among the window's messages go before them."""
+    summary: str = ""
+    context: str = ""
+    """Text for this prompt alone, which goes at the start of the last user message."""
+
+    def pins_outside(self, messages: Sequence[Message]) -> list[Message]:
+        inside = {message.id for message in messages} if self.pins else set()
+        return [pin for pin in self.pins if pin.id not in inside]
+
+
+class Renderer:
+    """Renders and tokenizes. A text that is far too long gets a size, but no tokens."""
+
+    def __init__(self, model: ModelInfo) -> None:
+        self.tokenizer = tokenizer = model.tokenizer
+        self.context = model.context
+        self.model_key = digest(tokenizer.chat_template, len(tokenizer), model.context)
+        self.think_syntax = find_think_syntax(tokenizer)
+        self.chat_template = None
+        if tokenizer.chat_template:
+            try:
+                self.chat_template = JinjaTemplate(tokenizer.chat_template, tokenizer)
+            except ValueError as error:
+                log.warning("The model's chat template fails (%s); using default affixes.", error)
+
+    def render(self, frame: Frame, window: Sequence[Message]) -> Prompt:
+        messages = [
+            *self._system_with_summary(frame),
+            *frame.pins_outside(window),
+            *_with_context(window, frame.context),
+        ]
+        if too_long := self.far_too_long(_characters(messages)):
+            return too_long
+        text = self.template(frame.format).render(messages, frame.date, frame.tools, frame.params)
+        syntax = self.think_syntax or THINK
+        start = start_reply(text, frame.prefix.text, syntax, self.tokenizer.escape)
+        prompt = self.encode(text + start.markup, self.tokenizer.wants_bos)
+        return replace(prompt, reply_start=start)
+
+    def template(self, format: Format) -> AffixTemplate | JinjaTemplate:
+        if format.affixes is None and self.chat_template:
+            return self.chat_template
+        return AffixTemplate(format.affixes or Affixes(), self.tokenizer, self.context)
+
+    def far_too_long(self, characters: int) -> Prompt | None:
+        """A prompt without tokens, if so many characters cannot fit however they are tokenized."""
+        fewest = self.tokenizer.fewest_tokens(characters)
+        return Prompt("", (), at_least=fewest) if fewest > self.context else None
+
+    def encode(self, text: str, add_bos: bool) -> Prompt:
+        if too_long := self.far_too_long(len(text)):
+            return too_long
+        return Prompt(text, self.tokenizer.encode(text, add_bos=add_bos))
+
+    def count(self, text: str) -> int:
+        """The number of tokens of a piece of a message."""
+        return len(self.tokenizer.encode_plain(text))
+
+    def clip(self, text: str, max_tokens: int) -> str:
+        start = text[: self.tokenizer.most_characters(max_tokens)]
+        tokens = self.tokenizer.encode_plain(start)
+        if len(tokens) <= max_tokens:
+            return start
+        return self.tokenizer.decode(tokens[:max_tokens]).rstrip("\ufffd")
+
+    def _system_with_summary(self, frame: Frame) -> Sequence[Message]:
+        """The summary joins the last system message, as many templates take only one."""
+        if not frame.summary:
+            return frame.system
+        *earlier, last = frame.system or [Message("system", "")]
+        # An affix format may leave the system prompt unescaped, but users have shaped the summary.
+        summary = f"{SUMMARY_HEADING}\n{self.tokenizer.escape(frame.summary)}\n"
+        return [*earlier, last._replace(content=before(last.content, summary))]
+
+
+def before(first: str, second: str) -> str:
+    """Join two texts with a blank line, unless one is empty or the first ends in whitespace."""
+    needs_gap = first and second and not first[-1].isspace()
+    return f"{first}\n\n{second}" if needs_gap else first + second
+
+
+def last_query_index(messages: Sequence[Message]) -> int | None:
+    indices = reversed(range(len(messages)))
+    return next((index for index in indices if messages[index].role == "user"), None)
+
+
+def _with_context(messages: Sequence[Message], context: str) -> Sequence[Message]:
+    if not context:
+        return messages
+    at = last_query_index(messages)
+    if at is None:
+        return [*messages, Message("user", context)]
+    gap = "" if context[-1].isspace() else "\n\n"
+    query = messages[at]._replace(content=context + gap + prompt_text(messages[at]), name=None)
+    return [*messages[:at], query, *messages[at + 1 :]]
+
+
+def _characters(messages: Sequence[Message]) -> int:
+    """The length of the text that every template renders."""
+    calls = [call for message in messages if message.tool_calls for call in message.tool_calls]
+    arguments = sum(len(call["function"]["arguments"]) for call in calls)
+    return arguments + sum([len(message.content) for message in messages])
