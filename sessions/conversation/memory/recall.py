@@ -7,16 +7,16 @@ from itertools import islice
 from typing import NamedTuple
 
 from sessions.conversation.records import Message
+from sessions.conversation.store.named_days import MONTHS
 from sessions.conversation.store.recall_blocks import MAX_MESSAGE_BYTES
 from sessions.conversation.store.terms import clipped_query, terms_of
 
 _HEADING = "Earlier in this conversation:"
-# Not `strftime`, which follows the locale.
-_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
 _MAX_MESSAGES = 500
 _MAX_MISSES = 12  # Messages that do not fit, before the search for one that does ends.
 _MAX_EXCERPTS = 4
+_EXCERPT_TOKENS = 96  # With less room left, whole short messages are of more use.
 _MIN_LINE_TOKENS = 6
 _MAX_TOKEN_CHARACTERS = 12  # On average. A longer text is taken not to fit, without counting.
 _MAX_NAME_CHARACTERS = 64
@@ -41,7 +41,7 @@ def recall(
     ranked: Iterable[Message], query: str, budget: int, count_tokens: Callable[[str], int]
 ) -> Recalled:
     """As many of the best messages as fit in `budget` tokens, in the conversation's order."""
-    whole_room = room = budget - count_tokens(_HEADING)
+    room = budget - count_tokens(_HEADING)
     lines: list[_Line] = []
     days: set[str] = set()
     misses = excerpts = 0
@@ -60,15 +60,14 @@ def recall(
         label = f"{_speaker(message)}: "
         text = label + content
         cost = day_tokens + tokens(text)
-        is_too_long = cost > whole_room or len(message.content) > MAX_MESSAGE_BYTES
-        if is_too_long and excerpts < _MAX_EXCERPTS:
+        fits = cost <= room and len(message.content) <= MAX_MESSAGE_BYTES
+        if not fits and excerpts < _MAX_EXCERPTS and (room >= _EXCERPT_TOKENS or not lines):
             excerpts += 1
-            # Half of the budget is left for other messages, unless it is tiny.
-            share = min(room, max(whole_room // 2, 64)) - day_tokens
-            text = _excerpt(label, content, query, share, tokens)
+            share = min(room, max(budget // 3, _EXCERPT_TOKENS))  # Leaves room for other messages.
+            text = _excerpt(label, content, query, share - day_tokens, tokens)
             cost = day_tokens + tokens(text)
-            is_too_long = not text
-        if is_too_long or cost > room:
+            fits = bool(text)
+        if not fits:
             misses += 1
         else:
             lines.append(_Line(message.position, message.id, day, text))
@@ -103,7 +102,7 @@ def _one_line(text: str) -> str:
 
 def _date_line(created: str) -> str:
     day = date.fromisoformat(created[:10])
-    return f"{day.day} {_MONTHS[day.month - 1]} {day.year}"
+    return f"{day.day} {MONTHS[day.month - 1][:3]} {day.year}"
 
 
 def _speaker(message: Message) -> str:

@@ -149,4 +149,7 @@ def store(db: Database, conversation_row_id: int, span: Span, block: Block) -> N
 def _speaker_terms(name: str | None) -> list[str]:
     if not name:
         return []
-    return [speaker_term(name), *map(name_term, terms_of(name[:_MAX_NAME_CHARACTERS]))]
+    terms = terms_of(name[:_MAX_NAME_CHARACTERS])
+    # One character of a Chinese or Japanese name occurs in too many other words.
+    longer = [term for term in terms if len(term) > 1]
+    return [speaker_term(name), *map(name_term, longer or terms)]

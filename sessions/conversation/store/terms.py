@@ -14,7 +14,7 @@ from Stemmer import Stemmer, version
 
 from sessions.conversation.store import stop_words
 
-VERSION = zlib.crc32(f"1 {version()} {unicodedata.unidata_version}".encode())
+VERSION = zlib.crc32(f"2 {version()} {unicodedata.unidata_version}".encode())
 """Identifies the analyser. Raise the number whenever a text's terms or a block's layout change."""
 
 PREFIX_MARK = "*"
@@ -29,15 +29,19 @@ _STEMMERS = {
     "LATIN": "english",
     "CYRILLIC": "russian",
     "GREEK": "greek",
-    "ARABIC": "arabic",
     "DEVANAGARI": "hindi",
     "TAMIL": "tamil",
 }
+# A light stemmer for articles and common suffixes. Snowball's keeps "cat" and "the cat" apart.
+_ARABIC_WORD = re.compile("(?:[وبكف]?ال|لل)?(..+?)(?:ات|ان|ون|ين|تي|تك|ته|تها|ها|نا|ية|ة|ه|ي)?")
 _HAN = "\u3005\u3400-\u9fff\U00020000-\U000323af"
-_KANA = "\u3041-\u30ff"
+_HIRAGANA = "\u3041-\u309f"
+_KATAKANA = "\u30a0-\u30ff"
 _HANGUL = "\uac00-\ud7a3"
 _SOUTHEAST_ASIAN = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Burmese and Khmer.
-_UNSPACED_RUN = re.compile(f"([{_HAN}]+|[{_KANA}]+|[{_HANGUL}]+|[{_SOUTHEAST_ASIAN}]+)")
+_UNSPACED_RUN = re.compile(
+    f"([{_HAN}]+|[{_HIRAGANA}]+|[{_KATAKANA}]+|[{_HANGUL}]+|[{_SOUTHEAST_ASIAN}]+)"
+)
 _IDEOGRAPH = re.compile(f"[{_HAN}]")
 _SYLLABLE = re.compile(f"[{_HANGUL}]")
 # Accents, the optional vowels of Hebrew and Arabic, and invisible marks within words.
@@ -112,9 +116,17 @@ def _ngrams(run: str) -> list[str]:
 
 
 def _stem_and_prefix(word: str) -> list[str]:
-    language = _STEMMERS.get(unicodedata.name(word[0], "").partition(" ")[0])
-    # A stemmer is cheap to make, and must not be shared between threads.
-    stem = Stemmer(language, 0).stemWord(word) if language else word
+    stem = _stem(word)
     if len(stem) < _PREFIX_LETTERS or word[0].isdigit():
         return [stem]
     return [stem, stem[:_PREFIX_LETTERS] + PREFIX_MARK]
+
+
+def _stem(word: str) -> str:
+    script = unicodedata.name(word[0], "").partition(" ")[0]
+    if script == "ARABIC" and (match := _ARABIC_WORD.fullmatch(word)):
+        return match[1]
+    if script in _STEMMERS:
+        # A stemmer is cheap to make, and must not be shared between threads.
+        return str(Stemmer(_STEMMERS[script], 0).stemWord(word))
+    return word
