@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sessions.conversation.prompt import builder
+from sessions.conversation.prompt import renderer
 from sessions.conversation.prompt.jinja_template import JinjaTemplate
 from sessions.conversation.records import Message
 from sessions.errors import InvalidRequest
@@ -129,7 +129,7 @@ def test_the_date_changes_only_when_the_window_moves(make_bot, monkeypatch):
         def now(cls):
             return datetime(2030, 1, cls.day_now)
 
-    monkeypatch.setattr(builder, "datetime", Clock)
+    monkeypatch.setattr(renderer, "datetime", Clock)
     tokenizer = ByteTokenizer(chat_template="{{ strftime_now('%d') }}" + ANYTHING)
     bot = make_bot(ScriptedBackend(reciting(b"ok"), tokenizer, context=128))
     bot.put()

@@ -1,0 +1,87 @@
+import pytest
+
+from sessions.conversation.records import ConversationId, Message
+from sessions.conversation.store import bulk
+from sessions.conversation.tools.syntax import new_call
+from tests.support.erasure import prefilled
+from tests.support.memory import append, backend, lines, rest
+from tests.support.tiny import CHATML
+
+SYSTEM = ("system", "You cook.")
+OWN = len("Hi\nASSISTANT:")
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("fields", [{"max_length": 60}, {"lora": "x"}], ids=str)
+def test_prefetch_in_a_busy_room_follows_the_last_turns_request(start, fields, restarts):
+    bot = start(backend(adapters=["x"]))
+    bot.put(SYSTEM)
+    bot.say("Hi", **fields)
+    for count in (120, 14, 9):
+        append(bot, *lines(range(count), "ann"))
+        if restarts:
+            bot = start(backend(adapters=["x"]))
+        rest(bot)
+        assert prefilled(bot, "Hi", **fields) == OWN
+
+
+def test_prefetch_goes_on_when_the_last_turns_adapter_is_gone(start):
+    bot = start(backend(adapters=["x"]))
+    bot.put(SYSTEM)
+    bot.say("Hi", lora="x")
+    bot = start()
+    rest(bot)
+    assert prefilled(bot, "Hi") == OWN
+
+
+def test_a_line_in_an_overflowing_room_does_not_cost_a_whole_window(start):
+    bot = start(backend(context=4096))
+    bot.put(SYSTEM, *lines(range(300)))
+    rest(bot)
+    bot.backend.steps.clear()
+    for line in lines(range(300, 360)):
+        append(bot, line)
+        rest(bot)
+    assert bot.backend.computed < 10 * 2048  # A window for each line would be 60 of them.
+    assert prefilled(bot, "Hi") == OWN
+
+
+@pytest.mark.parametrize("template", [None, CHATML], ids=["affixes", "jinja"])
+def test_a_line_break_in_a_name_starts_no_line(start, template):
+    bot = start(backend(template=template))
+    bot.put(SYSTEM)
+    for line_break in ["\r\n", *"\n\r\v\f\x1c\x85\u2028\u2029"]:
+        for context in ("", "At noon."):
+            text = bot.plan("Hi", context, name=f"eve{line_break}ann").prompt.text
+            assert "eve ann: Hi" in text
+
+
+def test_erasing_a_speaker_takes_the_replies_to_them_and_nothing_else(start, monkeypatch):
+    monkeypatch.setattr(bulk, "BATCH_BYTES", 2500)
+    bot = start(read_ahead=False)
+    rooms = [ConversationId("a"), ConversationId("b"), ConversationId("a", "other key")]
+    for bot.conversation_id in rooms:
+        bot.put(
+            SYSTEM,
+            ("user", "gone", "eve"),
+            Message("assistant", "gone", tool_calls=[new_call("tide", "{}", "a")]),
+            Message("tool", "gone", tool_call_id="a"),
+            ("system", "A note"),
+            ("assistant", "gone"),
+            ("user", "gone", "eve"),
+            ("user", "Hello", "Eve"),
+            ("assistant", "To the other Eve"),
+            Message("user", "gone", "eve", pinned=True),
+        )
+        bot.say(None)
+        append(bot, Message("user", "gone", "eve"))
+        query_id = bot.say("Deleted later").query_id
+        bot.conversations.change(
+            bot.conversation_id, lambda e, id=query_id: {"": e.remove([e.message(id)])}, bool
+        )
+    result = bot.conversations.erase_speaker("default", "eve", bool)
+    assert result == {"messages_removed": 16, "conversations": 2}
+    assert len(bot.stored()) == 13
+    for bot.conversation_id in rooms[:2]:
+        kept = ["You cook.", "A note", "Hello", "To the other Eve", "Fine."]
+        assert [message.content for message in bot.stored()] == kept
