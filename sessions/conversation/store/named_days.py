@@ -39,12 +39,12 @@ def days_named(text: str, last_day: int) -> list[int]:
     days: list[int] = []
     for parts in islice(_dates(text.lower()), _MAX_DATES):
         month = _MONTH_NUMBERS.get(parts["month"][:3]) or int(parts["month"])
-        day = int(parts.get("day") or 0)
+        day = int(parts["day"]) if parts.get("day") else None
         for year in [int(parts["year"])] if parts.get("year") else recent_years:
             if year >= 1 and 1 <= month <= 12:
                 first = date(year, month, 1).toordinal()
                 in_month = range(first, first + monthrange(year, month)[1])
-                days += in_month[day - 1 : day] if day else in_month
+                days += in_month if day is None else in_month[day - 1 : day]
     return days
 
 
