@@ -203,6 +203,7 @@ def m006_memory(db: Database) -> None:
             analyser INTEGER NOT NULL,
             messages BLOB NOT NULL,
             hashes BLOB NOT NULL,
+            offsets BLOB NOT NULL,
             postings BLOB NOT NULL
         );
         CREATE INDEX recall_blocks_by_position

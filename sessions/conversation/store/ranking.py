@@ -10,6 +10,7 @@ from sessions.conversation.store.named_days import days_named
 from sessions.conversation.store.recall_blocks import (
     HASH,
     MESSAGE,
+    OFFSET,
     Block,
     hashes_of,
     name_term,
@@ -32,66 +33,60 @@ _NAMED_SPEAKER_BOOST = 2.0
 _ASKER_BOOST = 1.5
 _MIN_SHARE_OF_BEST = 0.2  # Weaker matches are not worth their tokens.
 
-_MAX_QUERY_TERMS = 96
-_MAX_SCORED_TERMS = 32
+_MAX_QUERY_TERMS = 64
+_MAX_SCORED_TERMS = 24
+_MAX_SCORED_OCCURRENCES = 200_000
 _FIRST_SORTED = 256
 
 
 class Postings:
     """Where some terms occur in a range of messages, which are numbered from 0."""
 
-    def __init__(self, blocks: Iterable[Block], start: int, end: int, terms: Sequence[str]) -> None:
-        self._columns = {term: column for column, term in enumerate(terms)}
-        wanted = hashes_of(terms)
-        messages, postings, firsts, ends = [], [], [], []
+    def __init__(self, blocks: Iterable[Block], terms: Sequence[str]) -> None:
+        wanted, columns = np.unique(hashes_of(terms), return_inverse=True)
+        self._columns = dict(zip(terms, columns.tolist(), strict=True))
+        # A term's postings end where those of the next possible hash start.
+        keys = np.column_stack([wanted, wanted + 1]).ravel()
+        messages = bytearray()
+        bases, bounds = [], []
+        # Only the wanted postings are kept, which spares the page faults of megabytes.
+        self._postings: list[list[bytes]] = []
         for block in blocks:
-            hashes = np.frombuffer(block.hashes, HASH)
-            firsts.append(hashes.searchsorted(wanted, "left"))
-            ends.append(hashes.searchsorted(wanted, "right"))
-            messages.append(block.messages)
-            postings.append(block.postings)
-        every = np.frombuffer(b"".join(messages), MESSAGE)
-        skipped, stop = every["position"].searchsorted([start, end])
-        self.messages = every[skipped:stop]
-        self._postings = np.frombuffer(b"".join(postings), np.uint8)
-        # These two have a row for each block and a column for each term.
-        self._firsts = np.array(firsts, np.intp).reshape(-1, len(terms))
-        self._counts = np.array(ends, np.intp).reshape(-1, len(terms)) - self._firsts
-        self._firsts += _offsets([len(each) for each in postings])[:, None]
-        self._bases = _offsets([len(each) // MESSAGE.itemsize for each in messages]) - skipped
+            at = np.frombuffer(block.hashes, HASH).searchsorted(keys)
+            bounds.append(np.frombuffer(block.offsets, OFFSET).take(at))
+            edges = bounds[-1].tolist()
+            pairs = zip(edges[::2], edges[1::2], strict=True)
+            self._postings.append([block.postings[first:end] for first, end in pairs])
+            bases.append(len(messages) // MESSAGE.itemsize)
+            messages += block.messages
+        self.messages = np.frombuffer(messages, MESSAGE)
+        self._bases = np.array(bases, np.intp)
+        # Like `_postings`, this has a row for each block and a column for each term.
+        self._counts = np.diff(np.array(bounds, np.intp).reshape(-1, 2)).reshape(-1, len(wanted))
+        self._totals = self._counts.sum(axis=0)
 
-    def of(self, term: str) -> tuple[Numbers, Numbers]:
-        """The numbers of the messages that have `term`, and how often each has it."""
+    def count(self, term: str) -> int:
+        return int(self._totals[self._columns[term]])
+
+    def of(self, term: str) -> Numbers:
+        """The message's number for each occurrence of `term`."""
         column = self._columns[term]
-        counts = self._counts[:, column]
-        if not (total := counts.sum()):
-            return counts[:0], counts[:0]
-        at = np.repeat(self._firsts[:, column] - _offsets(counts), counts) + np.arange(total)
-        numbers = np.repeat(self._bases, counts) + self._postings[at]
-        first, end = numbers.searchsorted([0, len(self.messages)])
-        numbers = numbers[first:end]
-        # They are sorted already, so `np.unique` would waste time.
-        runs = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
-        return numbers[runs[:-1]], np.diff(runs)
+        numbers = np.repeat(self._bases, self._counts[:, column])
+        numbers += np.frombuffer(b"".join([row[column] for row in self._postings]), np.uint8)
+        return numbers
 
 
-def _offsets(sizes: Sequence[int] | Numbers) -> Numbers:
-    return np.cumsum(sizes, dtype=np.intp) - np.asarray(sizes, np.intp)
-
-
-def best_positions(
-    blocks: Iterable[Block], start: int, end: int, text: str, speaker: str | None
-) -> Iterator[int]:
+def best_positions(blocks: Iterable[Block], text: str, speaker: str | None) -> Iterator[int]:
     """The positions of the messages that match `text`, the best first. Of equals, the newest."""
     text = clipped_query(text)
     if not (terms := _query_terms(text)):
         return
     names = [name_term(term) for term in terms if not term.endswith(PREFIX_MARK)]
     asker = speaker_term(speaker or "")
-    postings = Postings(blocks, start, end, [*terms, *names, asker])
+    postings = Postings(blocks, [*terms, *names, asker])
     if not len(postings.messages):
         return
-    named = {name: found for name in names if len(found := postings.of(name)[0])}
+    named = [name for name in names if postings.count(name)]
 
     def weight(term: str) -> float:
         if name_term(term) in named:
@@ -103,9 +98,9 @@ def best_positions(
         is_on_day = np.isin(postings.messages["day"], days)
         scores[is_on_day] += _DATE_WEIGHT * _idf(len(scores), int(is_on_day.sum()))
     if named:
-        scores[np.concatenate(list(named.values()))] *= _NAMED_SPEAKER_BOOST
+        scores[np.concatenate([postings.of(name) for name in named])] *= _NAMED_SPEAKER_BOOST
     else:
-        scores[postings.of(asker)[0]] *= _ASKER_BOOST
+        scores[postings.of(asker)] *= _ASKER_BOOST
     for number in _best_first(scores):
         yield int(postings.messages["position"][number])
 
@@ -114,17 +109,30 @@ def bm25(postings: Postings, weights: Mapping[str, float], context: Sequence[flo
     """Each message's score for the rarest of these terms. With `context=[1]` it is plain BM25."""
     total = len(postings.messages)
     lengths = postings.messages["length"].astype(np.float32)
-    norms = _K1 * (1 - _B + _B * lengths / (lengths.mean() or 1))
+    shares = 1 / (_K1 * (1 - _B + _B * lengths / (lengths.mean() or 1)))
     kernel = np.array(context, np.float32)
-    found = [(weight, *postings.of(term)) for term, weight in weights.items()]
-    rarest = sorted((each for each in found if len(each[1])), key=lambda each: len(each[1]))
     scores = np.zeros(total, np.float32)
-    for weight, numbers, counts in rarest[:_MAX_SCORED_TERMS]:
+    for term in _rarest(postings, weights):
+        numbers = postings.of(term)
         own = np.zeros(total, np.float32)
-        own[numbers] = counts / norms[numbers]
+        np.add.at(own, numbers, shares.take(numbers))
+        idf = _idf(total, np.count_nonzero(own > 0))
         frequency = np.convolve(own, kernel)[len(kernel) // 2 :][:total]
-        scores += weight * _idf(total, len(numbers)) * (_K1 + 1) * frequency / (frequency + 1)
+        # In place, since new arrays of this size cost more than the arithmetic.
+        frequency /= np.add(frequency, 1, out=own)
+        frequency *= weights[term] * idf * (_K1 + 1)
+        scores += frequency
     return scores
+
+
+def _rarest(postings: Postings, terms: Iterable[str]) -> Iterator[str]:
+    """The terms that say most, as many as can be scored quickly."""
+    occurrences = 0
+    for term in sorted(filter(postings.count, terms), key=postings.count)[:_MAX_SCORED_TERMS]:
+        yield term
+        occurrences += postings.count(term)
+        if occurrences > _MAX_SCORED_OCCURRENCES:
+            return
 
 
 def _idf(total: int, matches: int) -> float:

@@ -24,6 +24,7 @@ _BLOCK_BYTES = 2**15
 _MAX_NAME_CHARACTERS = 100
 
 HASH = np.dtype("<u4")
+OFFSET = np.dtype("<u4")
 MESSAGE = np.dtype([("position", "<i8"), ("length", "<u4"), ("day", "<u4")])
 """`length` counts the terms of the content, and `day` is an ordinal of `datetime.date`."""
 
@@ -35,9 +36,11 @@ class Block(NamedTuple):
     messages: bytes
     """A `MESSAGE` for each message, in order."""
     hashes: bytes
-    """A `HASH` for each occurrence of a term, sorted."""
+    """A `HASH` for each distinct term, sorted."""
+    offsets: bytes
+    """An `OFFSET` for each hash, at which its postings start, and one for the end."""
     postings: bytes
-    """For each of `hashes`, the number of its message within the block."""
+    """A byte for each occurrence of a term: the number of its message within the block."""
 
 
 class Span(NamedTuple):
@@ -59,7 +62,8 @@ def speaker_term(name: str) -> str:
 
 
 def hashes_of(terms: Iterable[str]) -> NDArray[np.uint32]:
-    return np.fromiter(map(zlib.crc32, map(str.encode, terms)), HASH)
+    """31 bits each, so that adding 1 cannot overflow."""
+    return np.fromiter(map(zlib.crc32, map(str.encode, terms)), HASH) & 0x7FFF_FFFF
 
 
 def spans(db: Database, conversation_row_id: int, start: int, end: int) -> list[Span]:
@@ -81,11 +85,12 @@ def spans(db: Database, conversation_row_id: int, start: int, end: int) -> list[
 
 
 def read(db: Database, conversation_row_id: int, start: int, end: int) -> Iterator[Block]:
-    """Blocks with all messages of a range, in order. The first and last may reach beyond it."""
-    sql = "SELECT messages, hashes, postings FROM recall_blocks WHERE id = ?"
+    """Blocks with exactly the messages of a range, in order."""
+    sql = "SELECT messages, hashes, offsets, postings FROM recall_blocks WHERE id = ?"
     for span in spans(db, conversation_row_id, start, end):
         if span.block_id is not None:
-            yield Block(*db.conn.execute(sql, (span.block_id,)).fetchone())
+            block = Block(*db.conn.execute(sql, (span.block_id,)).fetchone())
+            yield block if start <= span.start and span.end <= end else _cut(block, start, end)
             continue
         while rows := next_rows(db, conversation_row_id, span)[0]:
             yield build(rows)
@@ -125,8 +130,12 @@ def build(rows: Sequence[Row]) -> Block:
     hashes = hashes_of(terms)
     postings = np.repeat(np.arange(len(rows)).astype(np.uint8), counts)
     order = np.argsort(hashes, kind="stable")
+    distinct, offsets = np.unique(hashes[order], return_index=True)
     return Block(
-        np.array(messages, MESSAGE).tobytes(), hashes[order].tobytes(), postings[order].tobytes()
+        np.array(messages, MESSAGE).tobytes(),
+        distinct.astype(HASH).tobytes(),
+        np.append(offsets, len(terms)).astype(OFFSET).tobytes(),
+        postings[order].tobytes(),
     )
 
 
@@ -139,10 +148,24 @@ def store(db: Database, conversation_row_id: int, span: Span, block: Block) -> N
         place,
     )
     db.execute(
-        "INSERT INTO recall_blocks"
-        " (conversation_id, start_position, end_position, analyser, messages, hashes, postings)"
-        " VALUES (?, ?, ?, ?, ?, ?, ?)",
+        "INSERT INTO recall_blocks (conversation_id, start_position, end_position, analyser,"
+        " messages, hashes, offsets, postings) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
         (*place, VERSION, *block),
+    )
+
+
+def _cut(block: Block, start: int, end: int) -> Block:
+    """The part of `block` from position `start` to before `end`."""
+    messages = np.frombuffer(block.messages, MESSAGE)
+    first, stop = messages["position"].searchsorted([start, end])
+    postings = np.frombuffer(block.postings, np.uint8)
+    is_kept = (first <= postings) & (postings < stop)
+    kept_before = np.append(0, is_kept.cumsum())
+    return Block(
+        messages[first:stop].tobytes(),
+        block.hashes,
+        kept_before[np.frombuffer(block.offsets, OFFSET)].astype(OFFSET).tobytes(),
+        (postings[is_kept] - first).astype(np.uint8).tobytes(),
     )
 
 

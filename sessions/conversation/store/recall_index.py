@@ -36,7 +36,7 @@ def ranked(
     `speaker` is the name of whoever asks. The order depends only on the messages in the range.
     """
     blocks = recall_blocks.read(db, conversation_row_id, start, end)
-    for position in ranking.best_positions(blocks, start, end, text, speaker):
+    for position in ranking.best_positions(blocks, text, speaker):
         yield from list(rows.read_messages(db, conversation_row_id, position, position + 1))
 
 

@@ -56,7 +56,7 @@ def test_plain_scores_are_those_of_fts5(store):
             sql = "SELECT rowid - 1, -bm25(lines) FROM lines WHERE lines MATCH ?"
             expected = dict(oracle.execute(sql, (" OR ".join(spelled(text)),)))
             stored = recall_blocks.read(history._db, history.conversation.id, 10, 190)
-            postings = ranking.Postings(stored, 10, 190, terms_of(text))
+            postings = ranking.Postings(stored, terms_of(text))
             scores = ranking.bm25(postings, dict.fromkeys(terms_of(text), 1), [1])
             found = {number: score for number, score in enumerate(scores) if score}
             assert found == pytest.approx(expected, rel=1e-4)
@@ -226,8 +226,9 @@ def test_blocks_of_another_analyser_are_replaced(store, monkeypatch):
 
 @pytest.mark.parametrize("removal", ["edit", "message", "conversation"])
 def test_removed_text_leaves_no_block_in_the_files(store, removal):
-    store.index_for_recall(name := store.fill("a", ["quokka " * 3, *FILLER]))
-    trace = hashes_of(["quokka"] * 3).tobytes()
+    store.index_for_recall(name := store.fill("a", ["quokka", *FILLER]))
+    [(trace,)] = query(store.path, "SELECT hashes FROM recall_blocks")
+    assert hashes_of(["quokka"]).tobytes() in trace
     assert store._file.checkpoint() and trace in folder_bytes(store.path.parent)
     if removal == "edit":
         store.change(name, lambda e: e.edit(e.page(0, 1)[0].id, {"content": "No."}), None)
@@ -273,7 +274,7 @@ def test_indexing_does_not_queue_behind_another_programs_lock(store, monkeypatch
 
 
 def test_a_full_disk_only_leaves_blocks_missing(store):
-    name = store.fill("a", ["cat " * 5000] * 8)
+    name = store.fill("a", ["cat " * 8000] * 8)
     for db in store._file._idle:
         db.execute("PRAGMA max_page_count = 1")
     store.index_for_recall(name)
