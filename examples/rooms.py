@@ -1,4 +1,7 @@
-"""A bot for many rooms that replies when mentioned. Each input line is `ROOM NICK TEXT`."""
+"""A bot with a memory for many rooms. Each input line is `ROOM NICK TEXT`.
+
+It replies when it is mentioned. "Forget me" erases all that the speaker has said, in every room.
+"""
 
 import asyncio
 import sys
@@ -7,18 +10,30 @@ from collections import defaultdict
 from sessions.client import AsyncClient, SessionsError
 
 PERSONA = "You are Cook, a ship's cook in a group chat. Be brief."
+EXAMPLE_DIALOGUE = [  # Pinned, so that it sets the tone however long a room talks.
+    {"role": "user", "content": "Cook, is there any cake?", "pinned": True},
+    {"role": "assistant", "content": "There is biscuit. Knock the weevils out.", "pinned": True},
+]
+MEMORY = {"recall": 512, "summary": 256}  # Tokens for what has left the context window.
 room_locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+
+async def answer(client: AsyncClient, room: str, nick: str, text: str) -> str | None:
+    if text.lower().rstrip(".!") == "forget me":
+        await client.erase_speaker(nick)
+        return f"{nick}? Never heard of them."
+    chat = await client.open(room, PERSONA, messages=EXAMPLE_DIALOGUE, memory=MEMORY)
+    if "cook" in text.lower():
+        return (await chat.say(text, name=nick, max_length=60)).text.strip()
+    await chat.append({"role": "user", "name": nick, "content": text})
+    return None
 
 
 async def on_message(client: AsyncClient, room: str, nick: str, text: str) -> None:
     async with room_locks[room]:  # Keeps each room in order, while rooms run concurrently.
         try:
-            chat = await client.open(room, PERSONA)
-            if "cook" in text.lower():
-                reply = await chat.say(text, name=nick, max_length=60)
-                print(room, "Cook:", reply.text.strip(), flush=True)
-            else:
-                await chat.append({"role": "user", "name": nick, "content": text})
+            if reply := await answer(client, room, nick, text):
+                print(room, "Cook:", reply, flush=True)
         except SessionsError as error:
             print(room, "failed:", error, file=sys.stderr)
 

@@ -71,7 +71,7 @@ class BaseConversation(Generic[C, S]):
 
     @operation
     async def edit(self, /, message_id: int, content: str | None = None, **fields: Any) -> Message:
-        """Change a message's content or `metadata`."""
+        """Change a message's content, `metadata` or `pinned`."""
         body = fields | {"content": content}
         return Message._from_json(await self._call("PATCH", _message_path(message_id), body))
 
@@ -101,6 +101,35 @@ class BaseConversation(Generic[C, S]):
         """All messages, oldest first."""
         found = await _fetch_pages(self._transport, f"{self._path}/messages", "messages", None)
         return [Message._from_json(each) for each in found]
+
+    @operation
+    async def message(self, message_id: int) -> Message:
+        """One message, such as one of a reply's `recalled`."""
+        return Message._from_json(await self._call("GET", _message_path(message_id)))
+
+    @operation
+    async def search(self, text: str, *, limit: int | None = 100) -> list[Message]:
+        """The messages that are relevant to `text`, best first. A `limit` of None gives all."""
+        if not text.strip():  # For a blank search, the server would list every message.
+            return []
+        path, query = f"{self._path}/messages", _replace_surrogates(text)
+        found = await _fetch_pages(self._transport, path, "messages", limit, q=query)
+        return [Message._from_json(each) for each in found]
+
+    @operation
+    async def summary(self) -> str:
+        """The rolling summary of the messages before the context window, or "" if there is none."""
+        return str((await self._call("GET", "/summary"))["text"])
+
+    @operation
+    async def set_summary(self, text: str) -> None:
+        """Replace the rolling summary, from the next turn on."""
+        await self._call("PUT", "/summary", {"text": text})
+
+    @operation
+    async def clear_summary(self) -> None:
+        """Remove the rolling summary."""
+        await self._call("DELETE", "/summary")
 
     @operation
     async def info(self) -> Json:
@@ -184,6 +213,12 @@ class BaseClient(Generic[C, S]):
             self._transport, "/sessions", "sessions", limit, q=_replace_surrogates(words)
         )
         return [Summary._from_json(each) for each in found]
+
+    @operation
+    async def erase_speaker(self, name: str) -> int:
+        """Remove `name`'s messages and the replies to them everywhere. Returns how many in all."""
+        query = urlencode({"name": _replace_surrogates(name)})
+        return int((await self._transport.call("DELETE", f"/messages?{query}"))["messages_removed"])
 
     @operation
     async def complete(self, /, query: str, **fields: Any) -> Reply:

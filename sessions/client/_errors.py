@@ -33,7 +33,7 @@ class NotFound(SessionsError):
 
 
 class Conflict(SessionsError):
-    """A fork's uuid is taken, or there is no reply to regenerate or continue."""
+    """A fork's uuid is taken, there is no reply to regenerate or continue, or summaries are off."""
 
 
 class Unavailable(SessionsError):

@@ -30,6 +30,8 @@ class Reply(_Record):
     tool_calls: list[Json] = field(default_factory=list)
     content: str | None = None
     """After a continuation, the whole stored reply, of which `text` is the new part."""
+    recalled: list[int] = field(default_factory=list)
+    """The ids of the messages that were recalled into the prompt."""
 
     def __str__(self) -> str:
         return self.text
@@ -53,6 +55,9 @@ class Message(_Record):
     content: str = ""
     name: str | None = None
     metadata: Any = None
+    pinned: bool = False
+    provenance: Json | None = None
+    """On a generated reply: its model, adapter, parameters, seed, window start and recalled ids."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -70,7 +70,7 @@ class Endpoint:
                 method, url, headers=headers, content=content, extensions={"timeout": timeouts}
             )
         except httpx.InvalidURL:
-            raise InvalidRequest("The uuid or the search is too long.") from None
+            raise InvalidRequest("The uuid, the name or the search is too long.") from None
 
 
 @dataclass

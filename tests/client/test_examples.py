@@ -39,10 +39,27 @@ def test_the_shell_bot(run, scripted):
 
 
 def test_the_bot_in_many_rooms(run, scripted):
-    lines = "#deck ann Land!\n#hold bob Cook, rats!\n\n#deck cy Where?\n#deck ann Tell us, cook\n"
-    said = run(sys.executable, "examples/rooms.py", lines=lines)
-    assert sorted(said.splitlines()) == ["#deck Cook: ok", "#hold Cook: ok"]
-    assert scripted.said("%23deck") == ["Land!", "Where?", "Tell us, cook", "ok"]
+    scripted.put(uuid="#mast", messages=[{"role": "user", "name": "cy", "content": "A sail!"}])
+    lines = [
+        "#deck ann Land!",
+        "#hold bob Cook, rats!",
+        "",
+        "#deck cy Where, cook?",
+        "#deck ann Tell us, cook",
+        "#deck cy Forget me!",
+    ]
+    said = run(sys.executable, "examples/rooms.py", lines="\n".join(lines))
+    assert sorted(said.splitlines()) == [
+        "#deck Cook: cy? Never heard of them.",
+        "#deck Cook: ok",
+        "#deck Cook: ok",
+        "#hold Cook: ok",
+    ]
+    deck = scripted.get("/sessions/%23deck")
+    pins = [message["content"] for message in deck["messages"] if message.get("pinned")]
+    assert len(pins) == 2 and deck["memory"]["recall"] and deck["memory"]["summary"]
+    assert scripted.said("%23deck") == [*pins, "Land!", "Tell us, cook", "ok"]
+    assert scripted.said("%23mast") == []
 
 
 def test_the_two_personas(run, scripted):
