@@ -134,14 +134,20 @@ def search(words: tuple[str, ...], limit: int, as_json: bool, **server: Any) -> 
 @click.argument("uuid")
 @_JSON
 def show(uuid: str, as_json: bool, **server: Any) -> None:
-    """Print all messages of the conversation UUID."""
+    """Print the conversation UUID, with each reply's provenance and the summary."""
     with _client(**server) as client:
         conversation = client.conversation(uuid)
         messages = conversation.messages()
+        summary = conversation.summary()
         if as_json:
-            output.write_json(conversation.info() | {"messages": [each.raw for each in messages]})
+            whole = conversation.info() | {"messages": [each.raw for each in messages]}
+            if summary:
+                whole["summary"] = summary
+            output.write_json(whole)
         else:
-            output.write_messages(messages)
+            output.write_messages(messages, with_details=True)
+            if summary:
+                output.write_summary(summary)
 
 
 @click.command(cls=_ClientCommand)

@@ -7,7 +7,7 @@ import sys
 import unicodedata
 from collections.abc import Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
@@ -52,15 +52,24 @@ def write_json(value: object) -> None:
     write(json.dumps(value))  # ASCII: JSON escapes each control character itself.
 
 
-def write_messages(messages: Iterable["Message"]) -> None:
-    """Print a transcript. Continuation lines are indented, so that none can fake a speaker."""
+def write_messages(messages: Iterable["Message"], *, with_details: bool = False) -> None:
+    """Print a transcript. The details are each message's id, its pin and its provenance."""
     for message in messages:
         speaker = f"{message.role} ({message.name})" if message.name else message.role
+        if with_details:
+            pin = ", pinned" if message.pinned else ""
+            speaker = f"[{message.id}{pin}] {speaker}"
         functions = (call["function"] for call in message.raw.get("tool_calls", ()))
         lines = [message.content, *(f"[calls {f['name']} {f['arguments']}]" for f in functions)]
-        text = "\n".join(lines).replace("\r\n", "\n").strip(" \n").replace("\n", "\n  ")
+        text = _indented("\n".join(lines))
         if text or message.role != "system":
             write(f"{one_line(speaker)}: {text}")
+        if with_details and message.provenance:
+            write(f"# {one_line(_provenance_line(message.provenance))}")
+
+
+def write_summary(text: str) -> None:
+    write(f"summary: {_indented(text)}")
 
 
 def write_table(found: list["Summary"]) -> None:
@@ -76,6 +85,24 @@ def write_table(found: list["Summary"]) -> None:
         if sys.stdout.isatty() and each.message_id is None:
             text = _truncate(text, shutil.get_terminal_size().columns - _display_width(row) - 2)
         write(f"{row}  {text}".rstrip())
+
+
+def _indented(text: str) -> str:
+    """Indent continuation lines, so that none can fake a speaker or a reply's provenance."""
+    return text.replace("\r\n", "\n").strip(" \n").replace("\n", "\n  ")
+
+
+def _provenance_line(provenance: dict[str, Any]) -> str:
+    """NAME=VALUE pairs with JSON values, leaving out an adapter or ids that the reply lacks."""
+    values = {"model": provenance["model"]}
+    if provenance["adapter"]:
+        values["adapter"] = provenance["adapter"]
+    values |= {**provenance["params"], "seed": provenance["seed"]}
+    values |= {name: provenance[name] for name in ("window_start", "recalled") if provenance[name]}
+    return " ".join(
+        f"{name}={json.dumps(value, ensure_ascii=False, separators=(',', ':'))}"
+        for name, value in values.items()
+    )
 
 
 def _printable(text: str, file: TextIO) -> str:

@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -26,6 +27,11 @@ def run(variables):
     return run
 
 
+def transcript(shown):
+    """What `show` printed, without the ids and the provenance."""
+    return re.sub(r"^(\[\d+\] |# .*\n)", "", shown, flags=re.M)
+
+
 def test_list_show_search_and_rm(run, server):
     persona = [{"role": "system", "content": "Be brief."}]
     for uuid in ("..", -100123):
@@ -34,7 +40,7 @@ def test_list_show_search_and_rm(run, server):
     head, first, second = run("list", "-n", "2").splitlines()
     assert head.startswith("UUID") and second.startswith(".. ")
     assert first.startswith("-100123 ") and first.endswith(" 3  ok")
-    assert run("show", "-100123") == (
+    assert transcript(run("show", "-100123")) == (
         "system: Be brief.\nuser (Ann): Any parsnips?\n  assistant: no\nassistant: ok\n"
     )
     assert json.loads(run("show", "-100123", "--json")) == server.get("/sessions/-100123")
@@ -52,13 +58,36 @@ def test_list_show_search_and_rm(run, server):
 def test_show_has_the_tool_calls(run, server):
     calls = [{"function": {"name": "add", "arguments": {"a": 1}}}]
     server.put(uuid="calls", messages=[{"role": "assistant", "tool_calls": calls}])
-    assert run("show", "calls") == 'assistant: [calls add {"a": 1}]\n'
+    assert transcript(run("show", "calls")) == 'assistant: [calls add {"a": 1}]\n'
+
+
+def test_show_has_pins_provenance_and_the_summary(run, server, uuid):
+    lines = ["No nuts.", "My cat is Biscuit.", "." * 20_000, "Nice weather."]
+    messages = [{"role": "user", "content": line, "pinned": line == lines[0]} for line in lines]
+    server.put(uuid=uuid, messages=messages, memory={"recall": 100, "summary": 100})
+    reply = server.chat(uuid, "My cat?", seed=7, temperature=0.5, stop=["\x9b\u202e\n"])
+    summary = f"A cat{CODES}.\n# seed=8"
+    server.http.put(f"/sessions/{uuid}/summary", json={"text": summary}).raise_for_status()
+    stored = json.loads(run("show", uuid, "--json"))
+    assert stored["summary"] == summary
+    ids = {message["content"]: message["id"] for message in stored["messages"]}
+    start = stored["messages"][-1]["provenance"]["window_start"]
+
+    pin, cat, *_, answer, provenance, first, second = run("show", uuid).splitlines()
+    assert pin == f"[{ids['No nuts.']}, pinned] user: No nuts."
+    assert cat == f"[{reply['recalled'][0]}] user: My cat is Biscuit."
+    assert answer == f"[{reply['reply_id']}] assistant: ok"
+    assert provenance.startswith(f'# model="{reply["model"]}" ')
+    assert {"temperature=0.5", r'stop=["\x9b\u202e\n"]'} < set(provenance.split())
+    recalled = ",".join(map(str, reply["recalled"]))
+    assert provenance.endswith(f" seed=7 window_start={start} recalled=[{recalled}]")
+    assert (first, second) == (f"summary: A cat{SHOWN}.", "  # seed=8")
 
 
 def test_escape_codes_never_reach_the_terminal(run, server):
     uuid, message = f"u{CODES}\n", {"role": "user", "name": CODES, "content": f"turnip {CODES}"}
     server.put(uuid=uuid, messages=[message])
-    assert run("show", uuid) == f"user ({SHOWN}): turnip {SHOWN}\n"
+    assert transcript(run("show", uuid)) == f"user ({SHOWN}): turnip {SHOWN}\n"
     for command in (["list", "-n", "1"], ["search", "turnip"]):
         assert run(*command).splitlines()[1].startswith(rf"u{SHOWN}\n ")
         assert json.loads(run(*command, "--json"))[0]["uuid"] == uuid
