@@ -24,6 +24,35 @@ export class Conversation extends EventTarget {
     return this.details.message_count - this.system.length - this.messages.length;
   }
 
+  /** The ids of the pinned messages. A tool call and its results are pinned together. */
+  get pinnedIds() {
+    const groups = [];
+    for (const message of this.messages) {
+      const last = groups.at(-1);
+      if (message.role === "tool" && last?.[0].tool_calls) last.push(message);
+      else groups.push([message]);
+    }
+    const pins = groups.filter((group) => group.some((message) => message.pinned)).flat();
+    return new Set(pins.map((message) => message.id));
+  }
+
+  /** The index in `messages` at which a preview's window starts. -1: at an unloaded message. */
+  windowIndex({ window_start: id, dropped_messages: dropped }) {
+    const index = this.messages.findIndex((message) => message.id === id);
+    if (index >= 0) return index;
+    return id !== null && dropped <= this.unloaded ? -1 : this.messages.length;
+  }
+
+  /** Resolves to null if the message was deleted. */
+  async fetchMessage(id, signal) {
+    try {
+      return await api.get(api.sessionPath(this.uuid, `/messages/${id}`), signal);
+    } catch (error) {
+      if (error.error === "not_found") return null;
+      throw error;
+    }
+  }
+
   async load() {
     const load = ++this.#loads;
     const details = await api.get(api.sessionPath(this.uuid));

@@ -20,3 +20,13 @@ export function time(stamp) {
 export function speed({ tokens, seconds }) {
   return seconds ? (tokens / seconds).toFixed(1) : "–";
 }
+
+const EXCERPT_LENGTH = 200;
+
+export function excerpt(message) {
+  const rest = message.content.length > EXCERPT_LENGTH ? "…" : "";
+  const text = ` ${message.content.slice(0, EXCERPT_LENGTH)}${rest}`;
+  return element("span", {}, element("b", {}, speaker(message)), text);
+}
+
+export const messageLine = (message) => element("li", {}, excerpt(message));

@@ -2,8 +2,10 @@
 
 import * as api from "./api.js";
 import { $, element, keepScrolledToEnd } from "./dom.js";
-import { markDropped } from "./transcript.js";
-import { pluralize, formatName, number, speaker, speed } from "./format.js";
+import * as memory from "./memory.js";
+import { whyButton } from "./provenance.js";
+import { markWindow } from "./transcript.js";
+import { pluralize, formatName, messageLine, number, speed } from "./format.js";
 
 const LISTED_DROPPED = 20;
 const LISTED_REPLIES = 4;
@@ -15,13 +17,15 @@ export function clear() {
   prompt = null;
   view.replaceChildren();
   $("#context").hidden = true;
+  $("#recalled").hidden = true;
 }
 
 export async function inspect(conversation, model) {
   request?.abort();
   request = new AbortController();
   $("#format").textContent = `Format: ${formatName(conversation.details.template)}`;
-  drawReplies(conversation.messages);
+  drawReplies(conversation);
+  memory.draw(conversation, request.signal);
   try {
     const query = conversation.turn?.query ?? conversation.draft;
     prompt = await api.preview(conversation.uuid, query, request.signal);
@@ -32,12 +36,14 @@ export async function inspect(conversation, model) {
     return;
   }
   $("#prompt-problem").textContent = "";
+  const windowIndex = prompt.dropped_messages ? conversation.windowIndex(prompt) : -1;
   keepScrolledToEnd(view, () => {
     drawContext(Number(conversation.details.settings.max_length ?? model.defaults.max_length));
-    drawDropped(conversation);
+    drawDropped(conversation, windowIndex);
+    memory.drawRecalled(conversation, prompt.recalled, request.signal);
     drawPrompt();
   });
-  markDropped(prompt.dropped_messages);
+  markWindow(windowIndex);
 }
 
 function setBarWidth(bar, part, whole) {
@@ -65,15 +71,16 @@ function drawContext(maxLength) {
   setBarWidth($("#meter .reserved"), reserved, length);
 }
 
-function drawDropped({ messages, unloaded }) {
+function drawDropped({ messages, pinnedIds }, windowIndex) {
   const count = prompt.dropped_messages;
-  const newest = messages.slice(0, Math.max(count - unloaded, 0)).slice(-LISTED_DROPPED);
-  const line = (message) =>
-    element("li", {}, element("b", {}, speaker(message)), ` ${message.content.slice(0, 200)}`);
+  const newest = messages
+    .slice(0, Math.max(windowIndex, 0))
+    .filter((message) => !pinnedIds.has(message.id))
+    .slice(-LISTED_DROPPED);
   $("#dropped").hidden = !count;
   $("#dropped summary").textContent = `${pluralize(count, "message")} fell out of the window`;
   $("#dropped ol").start = count - newest.length + 1;
-  $("#dropped ol").replaceChildren(...newest.map(line));
+  $("#dropped ol").replaceChildren(...newest.map(messageLine));
 }
 
 function drawPrompt() {
@@ -93,8 +100,8 @@ function drawPrompt() {
   view.replaceChildren(marked);
 }
 
-function drawReplies(messages) {
-  const row = ({ content, stats }) =>
+function drawReplies(conversation) {
+  const row = ({ content, stats, provenance }) =>
     element(
       "tr",
       {},
@@ -114,8 +121,9 @@ function drawReplies(messages) {
         ),
       ),
       element("td", {}, `${number(stats.cached_tokens)} / ${number(stats.prompt_tokens)}`),
+      element("td", {}, provenance && whyButton(conversation, provenance)),
     );
-  const replies = messages.filter((message) => message.stats).slice(-LISTED_REPLIES);
+  const replies = conversation.messages.filter((message) => message.stats).slice(-LISTED_REPLIES);
   $("#replies").hidden = !replies.length;
   $("#replies tbody").replaceChildren(...replies.map(row));
 }

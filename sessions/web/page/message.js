@@ -1,9 +1,10 @@
-// Renders one message, with its Edit, Fork and Delete actions.
+// Renders one message, with its actions.
 
 import * as api from "./api.js";
 import { linkTo } from "./conversation.js";
 import { $, button, element, fitHeight, openDialog, showProblem, submitOnEnter } from "./dom.js";
 import { pluralize, number, speaker, speed, time } from "./format.js";
+import { whyButton } from "./provenance.js";
 
 const FINISH_REASON_LABELS = { length: "cut at the token limit", cancelled: "stopped" };
 
@@ -19,6 +20,7 @@ export function bubble(message) {
       {},
       element("b", {}, speaker(message)),
       message.created && time(message.created),
+      message.pinned && element("span", { className: "tag" }, "Pinned"),
     ),
     message.reasoning && collapsible("Reasoning", message.reasoning),
     element("p", { className: "content", dir: "auto" }, message.content?.trim()),
@@ -47,6 +49,7 @@ export function storedMessage(conversation, message) {
   const actions = element(
     "span",
     { className: "actions" },
+    message.provenance && whyButton(conversation, message.provenance),
     button("Edit", () => edit(conversation, message, node), "quiet edit"),
     button("Fork", () => fork(conversation, message)),
     button("Delete", () => confirmDeletion("Delete this message?", remove)),

@@ -96,10 +96,11 @@ function fillPersonaFields(system) {
   $("#personas").replaceChildren(
     ...texts.map((text, n) => element("label", {}, n ? `Persona, part ${n + 1}` : "Persona", text)),
   );
-  const edited = ({ role, name, metadata, content }, n) => ({
+  const edited = ({ role, name, metadata, pinned, content }, n) => ({
     role,
     name,
     metadata,
+    pinned,
     content: isEdited(texts[n], n) ? texts[n].value : content,
   });
   return () => (texts.some(isEdited) ? system.map(edited) : null);

@@ -7,14 +7,14 @@ import { pluralize } from "./format.js";
 const PAGE_SIZE = 100;
 const view = $("#transcript");
 const windowEdge = element("p", { className: "window-edge" }, "The model’s window starts here");
-let conversation, range, dropped, streamingReply;
+let conversation, range, windowStart, streamingReply;
 let drawn = new Map();
 
 /** Shows the end of a conversation, or the message with that id. */
 export async function show(opened, messageId) {
   if (opened !== conversation) {
     drawn = new Map();
-    dropped = 0;
+    windowStart = -1;
   }
   conversation = opened;
   const messageIndex = () => opened.messages.findIndex((message) => message.id === messageId);
@@ -36,8 +36,9 @@ export async function show(opened, messageId) {
   found.scrollIntoView({ block: "center" });
 }
 
-export function markDropped(count) {
-  dropped = count;
+/** Marks the window's start, at this index of the loaded messages. -1: nowhere. */
+export function markWindow(index) {
+  windowStart = index < 0 ? -1 : conversation.unloaded + index; // Survives loading older messages.
   draw();
 }
 
@@ -53,7 +54,9 @@ export function editLastQuery() {
 
 export function draw() {
   if (!conversation) return;
-  const { system, messages, turn, unloaded } = conversation;
+  const { system, messages, turn, unloaded, pinnedIds } = conversation;
+  const edge = windowStart - unloaded;
+  const isDropped = (message, index) => index < edge && !pinnedIds.has(message.id);
   const before = drawn;
   drawn = new Map();
   const cached = (key, make) => drawn.set(key, before.get(key) ?? make()).get(key);
@@ -67,11 +70,10 @@ export function draw() {
   if (start + unloaded > 0)
     nodes.push(wideButton(`Show earlier (${pluralize(start + unloaded, "message")})`, showEarlier));
   messages.slice(start, messages.length - range.to).forEach((message, n) => {
-    const position = unloaded + start + n;
-    if (dropped && position === dropped) nodes.push(windowEdge);
+    if (start + n === edge) nodes.push(windowEdge);
     if (message.id === turn?.replaces) return;
     nodes.push(stored(message));
-    nodes.at(-1).classList.toggle("dropped", position < dropped);
+    nodes.at(-1).classList.toggle("dropped", isDropped(message, start + n));
   });
   streamingReply = null;
   if (range.to) {
