@@ -119,7 +119,7 @@ def timing() -> None:
     words = [
         "".join(rng.choices("abcdeiklmnoprstu", k=rng.randint(3, 9))) for _ in range(_VOCABULARY)
     ]
-    # Zipf's law. None is a stop word, so the index is about twice that of as much English.
+    # Zipf's law. None is a stop word, so the index is larger than for as much English.
     weights = list(accumulate(1 / rank for rank in range(1, _VOCABULARY + 1)))
 
     def text(length: int) -> str:

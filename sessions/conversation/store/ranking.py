@@ -49,20 +49,18 @@ class Postings:
         keys = np.column_stack([wanted, wanted + 1]).ravel()
         messages = bytearray()
         bases, bounds = [], []
-        # Only the wanted postings are kept, which spares the page faults of megabytes.
-        self._postings: list[list[bytes]] = []
+        self._postings: list[bytes] = []  # Not joined, which would copy megabytes.
         for block in blocks:
             at = np.frombuffer(block.hashes, HASH).searchsorted(keys)
             bounds.append(np.frombuffer(block.offsets, OFFSET).take(at))
-            edges = bounds[-1].tolist()
-            pairs = zip(edges[::2], edges[1::2], strict=True)
-            self._postings.append([block.postings[first:end] for first, end in pairs])
             bases.append(len(messages) // MESSAGE.itemsize)
             messages += block.messages
+            self._postings.append(block.postings)
         self.messages = np.frombuffer(messages, MESSAGE)
         self._bases = np.array(bases, np.intp)
-        # Like `_postings`, this has a row for each block and a column for each term.
-        self._counts = np.diff(np.array(bounds, np.intp).reshape(-1, 2)).reshape(-1, len(wanted))
+        # These have a row for each block and a column for each term.
+        self._bounds = np.array(bounds, np.intp).reshape(-1, len(wanted), 2)
+        self._counts = self._bounds[..., 1] - self._bounds[..., 0]
         self._totals = self._counts.sum(axis=0)
 
     def count(self, term: str) -> int:
@@ -71,8 +69,10 @@ class Postings:
     def of(self, term: str) -> Numbers:
         """The message's number for each occurrence of `term`."""
         column = self._columns[term]
+        blocks = zip(self._postings, self._bounds[:, column].tolist(), strict=True)
+        within_blocks = b"".join([postings[first:end] for postings, (first, end) in blocks])
         numbers = np.repeat(self._bases, self._counts[:, column])
-        numbers += np.frombuffer(b"".join([row[column] for row in self._postings]), np.uint8)
+        numbers += np.frombuffer(within_blocks, np.uint8)
         return numbers
 
 
