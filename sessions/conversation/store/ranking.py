@@ -10,7 +10,6 @@ from sessions.conversation.store.named_days import days_named
 from sessions.conversation.store.recall_blocks import (
     HASH,
     MESSAGE,
-    OFFSET,
     Block,
     hashes_of,
     name_term,
@@ -52,7 +51,7 @@ class Postings:
         self._postings: list[bytes] = []  # Not joined, which would copy megabytes.
         for block in blocks:
             at = np.frombuffer(block.hashes, HASH).searchsorted(keys)
-            bounds.append(np.frombuffer(block.offsets, OFFSET).take(at))
+            bounds.append(block.offset_array().take(at))
             bases.append(len(messages) // MESSAGE.itemsize)
             messages += block.messages
             self._postings.append(block.postings)

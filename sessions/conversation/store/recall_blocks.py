@@ -24,7 +24,6 @@ _BLOCK_BYTES = 2**15
 _MAX_NAME_CHARACTERS = 100
 
 HASH = np.dtype("<u4")
-OFFSET = np.dtype("<u4")
 MESSAGE = np.dtype([("position", "<i8"), ("length", "<u4"), ("day", "<u4")])
 """`length` counts the terms of the content, and `day` is an ordinal of `datetime.date`."""
 
@@ -38,9 +37,12 @@ class Block(NamedTuple):
     hashes: bytes
     """A `HASH` for each distinct term, sorted."""
     offsets: bytes
-    """An `OFFSET` for each hash, at which its postings start, and one for the end."""
+    """For each hash, where its postings start, and then where the last end."""
     postings: bytes
     """A byte for each occurrence of a term: the number of its message within the block."""
+
+    def offset_array(self) -> NDArray[np.unsignedinteger]:
+        return np.frombuffer(self.offsets, _offset_type(len(self.postings)))
 
 
 class Span(NamedTuple):
@@ -134,7 +136,7 @@ def build(rows: Sequence[Row]) -> Block:
     return Block(
         np.array(messages, MESSAGE).tobytes(),
         distinct.astype(HASH).tobytes(),
-        np.append(offsets, len(terms)).astype(OFFSET).tobytes(),
+        np.append(offsets, len(terms)).astype(_offset_type(len(terms))).tobytes(),
         postings[order].tobytes(),
     )
 
@@ -154,6 +156,11 @@ def store(db: Database, conversation_row_id: int, span: Span, block: Block) -> N
     )
 
 
+def _offset_type(postings: int) -> str:
+    """Reading the blocks takes most of a query's time, so they are kept small."""
+    return "<u2" if postings < 2**16 else "<u4"
+
+
 def _cut(block: Block, start: int, end: int) -> Block:
     """The part of `block` from position `start` to before `end`."""
     messages = np.frombuffer(block.messages, MESSAGE)
@@ -164,7 +171,7 @@ def _cut(block: Block, start: int, end: int) -> Block:
     return Block(
         messages[first:stop].tobytes(),
         block.hashes,
-        kept_before[np.frombuffer(block.offsets, OFFSET)].astype(OFFSET).tobytes(),
+        kept_before[block.offset_array()].astype(_offset_type(kept_before[-1])).tobytes(),
         (postings[is_kept] - first).astype(np.uint8).tobytes(),
     )
 

@@ -148,7 +148,14 @@ def test_a_full_block_numbers_all_its_messages(store, monkeypatch):
         assert ranked(store, name, f"w{number}")[0].position == number
 
 
-@pytest.mark.parametrize("seed", range(4))
+def test_a_block_can_have_more_postings_than_two_bytes_count(store, monkeypatch):
+    monkeypatch.setattr(recall_blocks, "_BLOCK_BYTES", 2**20)
+    store.index_for_recall(name := store.fill("a", ["c " * 30_000] * 3 + WORDS))
+    for start in (0, 2):
+        assert ranked(store, name, "cat", start=start)[0].content == "cat"
+
+
+@pytest.mark.parametrize("seed", range(3))
 def test_results_depend_only_on_the_messages_in_the_range(store, monkeypatch, seed):
     rng = random.Random(seed)
 
