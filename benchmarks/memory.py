@@ -95,6 +95,7 @@ def summary(model: str, seed: int, instruction: str) -> None:
             _append(server, bot, talk.telling(fact) + talk.filler(2))
             if count % 3 == 0:
                 server.wait_until_idle()
+                click.echo(server.call("GET", path)["next"], err=True)
         _append(server, bot, talk.filler(8))
         server.wait_until_idle()
         written = server.call("GET", path)["next"]

@@ -8,10 +8,10 @@ from pydantic import Field
 
 from sessions.validation import Fields, Integer
 
+# Asked for a summary in so many words, a small model retells the first lines and forgets the rest.
 SUMMARY_INSTRUCTION = (
-    "Stop the conversation, and write a summary of it for your own memory. Keep every fact of the "
-    "earlier summary, if there is one. Give the names, facts, preferences and plans that each "
-    "person has mentioned, in short sentences. Write nothing else."
+    "List all the facts that you have learned about me and other people, in the third person. "
+    "Include those in the earlier summary, and add the new ones. Leave out small talk."
 )
 
 _Tokens = Annotated[Integer, Field(ge=0, le=2**24)]

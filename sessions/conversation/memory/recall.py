@@ -40,7 +40,7 @@ class _Line(NamedTuple):
 def recall(
     ranked: Iterable[Message], query: str, budget: int, count_tokens: Callable[[str], int]
 ) -> Recalled:
-    """As many of the best messages as fit in `budget` tokens, in the conversation's order."""
+    """As many of the best messages as fit in `budget` tokens."""
     room = budget - count_tokens(_HEADING)
     lines: list[_Line] = []
     days: set[str] = set()
@@ -75,14 +75,30 @@ def recall(
             room -= cost
         if misses == _MAX_MISSES or room < _MIN_LINE_TOKENS:
             break
-    # Tokens can merge across lines, and a date can come twice, so the sum was an estimate.
+    # Tokens can merge across lines, so the sum was an estimate.
     while lines:
-        in_order = sorted(lines)
+        in_order = _reading_order(lines)
         text = "\n".join(_with_dates(in_order))
         if count_tokens(text) <= budget:
             return Recalled(text, [line.id for line in in_order])
         lines.pop()
     return Recalled()
+
+
+def _reading_order(lines: Sequence[_Line]) -> list[_Line]:
+    """The best match first, as small models overlook it among the others in the order of time.
+
+    A day's messages stay under one date line, and a match is followed by the message after it,
+    which often answers it.
+    """
+    by_day: dict[str, list[_Line]] = {}
+    left = {line.position: line for line in lines}
+    for line in lines:
+        if line.position in left:
+            for position in (line.position, line.position + 1):
+                if taken := left.pop(position, None):
+                    by_day.setdefault(taken.day, []).append(taken)
+    return [line for day in by_day.values() for line in day]
 
 
 def _with_dates(lines: Iterable[_Line]) -> Iterator[str]:

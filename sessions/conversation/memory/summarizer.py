@@ -1,26 +1,29 @@
 """Writing the next rolling summary of a conversation, in as many sittings as it takes."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from sessions.conversation.prompt.layout import Layout
 from sessions.conversation.prompt.summary_step import SummaryStep
 from sessions.conversation.records import Conversation, ConversationId, Summary
 from sessions.conversation.runner import ReplyPlan, ReplyRunner
 from sessions.conversation.store.editor import Editor
 from sessions.conversation.store.store import Store
 from sessions.engine.base import CacheOwner
+from sessions.memory_params import SUMMARY_INSTRUCTION
 from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 
 _PARAMS = DEFAULT_PARAMS.replace(
     temperature=0,
     # A penalty on the prompt's tokens would suppress the very names that must be kept.
     repetition_penalty=1,
-    frequency_penalty=0.2,
     think_budget=0,
     reasoning="separate",
 )
-_WHOLE_SENTENCES = re.compile(r".*(?:[.!?](?=\s)|[。！？\n])", re.S)
+_MAX_NAME_CHARACTERS = 64
+_SENTENCE_END = re.compile(r"[.!?]\s+|[。！？\n]\s*")
 
 
 @dataclass
@@ -60,14 +63,19 @@ class Summarizer:
         # These shape the prompt or its KV cache, so they must be those of the cached prompt.
         params = _PARAMS.replace(lora=turn.lora, think=turn.think, template_vars=turn.template_vars)
         prompt = self._prompts.for_summary(step, params).prompt.tokens
+        start = _start_of_list(step) if layout.memory.instruction == SUMMARY_INSTRUCTION else ""
         draft = self._draft
         if not (draft and draft.conversation_id == conversation_id and draft.prompt == prompt):
-            draft = self._draft = _Draft(conversation_id, prompt)
+            draft = self._draft = _Draft(conversation_id, prompt, start)
         if not draft.is_complete:
-            params = params.replace(max_length=max(layout.memory.summary - draft.tokens, 1))
+            params = params.replace(max_length=max(step.max_length - draft.tokens, 1))
             self._generate(draft, step, params, conversation.revision, must_yield)
         if draft.is_complete:
-            summary = Summary(draft.text.strip() or step.view.frame.summary, step.end)
+            # Greedy decoding can loop, and the repeats must not push anything out.
+            lines = dict.fromkeys(draft.text.strip().splitlines())
+            text = _newest_part("\n".join(lines), layout)
+            is_empty = text in ("", start)
+            summary = Summary(step.view.frame.summary if is_empty else text, step.end)
             if self._save(conversation_id, conversation, summary):
                 self._draft = None
         return True
@@ -87,8 +95,8 @@ class Summarizer:
         draft.text = finished.text.rstrip("\ufffd")  # It may have stopped within a character.
         draft.tokens += finished.tokens
         draft.is_complete = finished.reason != "cancelled"
-        if finished.reason == "length" and (whole := _WHOLE_SENTENCES.match(draft.text)):
-            draft.text = whole[0]
+        if finished.reason == "length" and (ends := list(_SENTENCE_END.finditer(draft.text))):
+            draft.text = draft.text[: ends[-1].end()]
 
     def _save(self, conversation_id: ConversationId, read: Conversation, summary: Summary) -> bool:
         """After any change to the conversation, the step has to be planned again first."""
@@ -101,3 +109,22 @@ class Summarizer:
             return is_unchanged
 
         return self._store.change(conversation_id, save_if_unchanged, None)
+
+
+def _start_of_list(step: SummaryStep) -> str:
+    """Left to itself, a small model writes "You have a cat", which it later takes for its own."""
+    if step.view.frame.summary:
+        return "-"
+    speakers = (message.name for message in step.view.messages if message.role == "user")
+    name = (next(speakers) or "")[:_MAX_NAME_CHARACTERS]
+    return f"- {' '.join(name.split()) or 'The user'}"
+
+
+def _newest_part(text: str, layout: Layout) -> str:
+    """Drop sentences from the front until the rest fits. Recall can still find those facts.
+
+    Models repeat the earlier summary first, so cutting the end would keep a full one from changing.
+    """
+    starts = [0, *(found.end() for found in _SENTENCE_END.finditer(text))]
+    first = bisect_left(starts, True, key=lambda start: layout.fits_as_summary(text[start:]))
+    return text[starts[min(first, len(starts) - 1)] :] or text

@@ -120,6 +120,9 @@ class Layout:
             return frame
         return replace(frame, summary=self._renderer.clip(summary.text, self.memory.summary))
 
+    def fits_as_summary(self, text: str) -> bool:
+        return self._renderer.clip(text, self.memory.summary) == text
+
     def require_room_for_summary(self, text: str) -> None:
         tokens = self.memory.summary
         if not tokens:
@@ -127,7 +130,7 @@ class Layout:
                 "This conversation has no room for a summary. Give it some with PUT /prompt, "
                 'such as "memory": {"summary": 256}.'
             )
-        if self._renderer.clip(text, tokens) != text:
+        if not self.fits_as_summary(text):
             problem = f"is longer than the {tokens} tokens that the summary may take. Shorten it."
             raise InvalidRequest.about("text", problem)
 

@@ -24,6 +24,8 @@ class SummaryStep(NamedTuple):
 
     view: View
     end: int
+    max_length: int
+    """More than the summary may take, so that the model gets past repeating the earlier one."""
 
 
 def backlog_end(history: History, layout: Layout, outlook: Outlook) -> int | None:
@@ -48,7 +50,8 @@ def next_step(renderer: Renderer, history: History, layout: Layout) -> SummarySt
         return None
     frame = layout.with_summary(layout.frame, last)
     instruction = Message("user", layout.memory.instruction)
-    limit = renderer.context - layout.memory.summary - _REPLY_MARKUP
+    max_length = layout.memory.summary * 3 // 2
+    limit = renderer.context - max_length - _REPLY_MARKUP
 
     def view(messages: list[Message]) -> View:
         pins = [pin for pin in frame.pins if pin.position <= messages[-1].position]
@@ -58,13 +61,13 @@ def next_step(renderer: Renderer, history: History, layout: Layout) -> SummarySt
         return renderer.render(*view(messages)).size > limit
 
     if not is_too_long(backlog):
-        return SummaryStep(view(backlog), end)
+        return SummaryStep(view(backlog), end, max_length)
     counts = range(1, len(backlog))
     count = bisect_left(counts, True, key=lambda count: is_too_long(backlog[:count]))
     messages = backlog[:count] or [_shortened(renderer, backlog[0], layout.memory.summary)]
     if is_too_long(messages):
         return None
-    return SummaryStep(view(messages), messages[-1].position + 1)
+    return SummaryStep(view(messages), messages[-1].position + 1, max_length)
 
 
 def _shortened(renderer: Renderer, message: Message, tokens: int) -> Message:

@@ -6,7 +6,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 FILE_NAME = "sessions.db"
 _WAIT_SECONDS: float = 10  # For a lock, all its queues included.
+_SHORT_WAIT_SECONDS = 0.2
 _POLL_SECONDS = 0.002
 _PAUSE_SECONDS = 0.01  # After a batch: long enough for a writer that polls to get the lock.
 _READER_SECONDS = 0.1  # How long a checkpoint may hold up writers while it waits for readers.
@@ -111,15 +112,12 @@ class DatabaseFile:
         gave_up_at = self._gave_up_at
         if arrived and gave_up_at and arrived < gave_up_at:
             deadline = arrived + _WAIT_SECONDS
-        with self._writer.held(owner, deadline):
-            with self._transaction() as db:
-                has_lock = _take_write_lock(db, deadline)
-                self._gave_up_at = None if has_lock else time.monotonic()
-                if not has_lock:
-                    raise Busy(_LOCKED)
-                yield db
-            if self._log and self._log.size > _MAX_LOG_BYTES:
-                self._try_checkpoint(0)
+        with self._writing_by(owner, deadline, counts_wait=True) as db:
+            yield db
+
+    def writing_if_free(self, owner: str) -> AbstractContextManager[Database]:
+        """A write that is only worth a short wait, such as that of a cache."""
+        return self._writing_by(owner, time.monotonic() + _SHORT_WAIT_SECONDS, counts_wait=False)
 
     @contextmanager
     def writing_batch(self) -> Iterator[Database]:
@@ -153,6 +151,19 @@ class DatabaseFile:
                 self._log = None
         if self._folder_lock:
             self._folder_lock.release()
+
+    @contextmanager
+    def _writing_by(self, owner: str, deadline: float, *, counts_wait: bool) -> Iterator[Database]:
+        with self._writer.held(owner, deadline):
+            with self._transaction() as db:
+                has_lock = _take_write_lock(db, deadline)
+                if has_lock or counts_wait:
+                    self._gave_up_at = None if has_lock else time.monotonic()
+                if not has_lock:
+                    raise Busy(_LOCKED)
+                yield db
+            if self._log and self._log.size > _MAX_LOG_BYTES:
+                self._try_checkpoint(0)
 
     def _try_checkpoint(self, seconds: float) -> bool:
         """The caller holds `_writer`. This never raises, because its commit has succeeded."""

@@ -4,7 +4,6 @@ FTS5 is not used. Before SQLite 3.42 it cannot erase a deleted message's words, 
 would span the conversations of all API keys.
 """
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -13,12 +12,11 @@ from sqlite_utils import Database
 
 from sessions.conversation.records import ConversationId, Message
 from sessions.conversation.store import ranking, recall_blocks, rows
-from sessions.conversation.store.database import DatabaseFile, _take_write_lock
+from sessions.conversation.store.database import DatabaseFile
 from sessions.conversation.store.recall_blocks import Block, Row, Span
 from sessions.errors import Busy, DatabaseDamaged, DiskFull
 
 _BLOCKS_PER_WRITE = 8
-_LOCK_SECONDS = 0.2
 
 _Built = tuple[Span, list[Row], Block]
 
@@ -55,8 +53,8 @@ def update(
             spans = recall_blocks.spans(db, row_id, rows.MIN_POSITION, rows.MAX_POSITION)
         gaps = [span for span in spans if span.block_id is None]
         missing = (built for gap in gaps for built in _fill(file, row_id, gap, should_stop))
-        while (batch := list(islice(missing, _BLOCKS_PER_WRITE))) and _is_writable(file):
-            with file.writing(conversation_id.owner) as db:
+        while batch := list(islice(missing, _BLOCKS_PER_WRITE)):
+            with file.writing_if_free(conversation_id.owner) as db:
                 for span, source, block in batch:
                     if recall_blocks.next_rows(db, row_id, span)[0] == source:
                         recall_blocks.store(db, row_id, span, block)
@@ -74,10 +72,3 @@ def _fill(
         end = source[-1][0] + 1 if is_full else gap.end
         yield Span(gap.start, end), source, recall_blocks.build(source)
         gap = Span(end, gap.end)
-
-
-def _is_writable(file: DatabaseFile) -> bool:
-    """Whether the write lock can be had soon. `writing` would wait 10 s for another program."""
-    with file.reading() as db:
-        db.conn.rollback()
-        return _take_write_lock(db, time.monotonic() + _LOCK_SECONDS)

@@ -19,7 +19,7 @@ export function draw(conversation, signal) {
   const { recall, summary } = conversation.details.memory;
   const budget = (tokens) => (tokens ? pluralize(tokens, "token") : "off");
   $("#memory-settings").textContent = `Recall: ${budget(recall)} · Summary: ${budget(summary)}`;
-  drawPins(conversation);
+  drawPins(conversation, signal).catch(report);
   if (conversation !== drawnFor) $("#summary").hidden = true;
   drawnFor = conversation;
   drawSummary(conversation, signal).catch(report);
@@ -39,11 +39,10 @@ export function drawRecalled(conversation, ids, signal) {
   fill().catch(report);
 }
 
-function drawPins({ messages, pinnedIds, unloaded }) {
-  const pins = messages.filter((message) => pinnedIds.has(message.id));
-  const scope = unloaded > 0 ? ` among the newest ${pluralize(messages.length, "message")}` : "";
+async function drawPins({ uuid }, signal) {
+  const { messages: pins } = await api.get(api.sessionPath(uuid, "/messages?pinned=true"), signal);
   $("#pins").hidden = !pins.length;
-  $("#pins summary").textContent = pluralize(pins.length, "pin") + scope;
+  $("#pins summary").textContent = pluralize(pins.length, "pin");
   $("#pins ul").replaceChildren(...pins.map(messageLine));
 }
 

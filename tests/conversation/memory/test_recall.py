@@ -19,22 +19,26 @@ def tokens(text):
     return len(re.findall(r"[a-zA-Z]{1,6}|[^ ]", text))
 
 
-def test_messages_are_shown_in_order_with_speakers_and_dates():
+def test_the_best_come_first_with_speakers_and_dates_and_a_match_before_its_answer():
     ranked = [
         message(7, "Sunny.", role="tool", day=9),
+        message(5, "Tom is a cat.", "Bob"),
         message(1, "My cat is Tom.", "Ann"),
+        message(9, "No cats here.", day=9),
         message(3, "", role="assistant"),
-        message(2, "A fine name.", role="assistant"),
+        message(6, "A fine name.", role="assistant"),
     ]
     text, ids = recall(ranked, "cat", 100, tokens)
-    assert ids == [101, 102, 107]
+    assert ids == [107, 109, 105, 106, 101]
     assert text.splitlines() == [
         "Earlier in this conversation:",
-        "8 May 2023",
-        "Ann: My cat is Tom.",
-        "Assistant: A fine name.",
         "9 May 2023",
         "Tool: Sunny.",
+        "User: No cats here.",
+        "8 May 2023",
+        "Bob: Tom is a cat.",
+        "Assistant: A fine name.",
+        "Ann: My cat is Tom.",
     ]
 
 

@@ -233,14 +233,25 @@ def test_a_summary_that_cannot_be_shown_is_refused(start):
         set_summary(bot, "x")
 
 
-def test_a_summary_that_reaches_its_budget_ends_with_its_last_whole_sentence(start):
+@pytest.mark.parametrize(
+    "written, kept",
+    [
+        ("One, 1.5. Two, 2.5. Three, 3.5. Four, 4.5. Five, 5.5. Six", "Three, 3.5. Four, 4.5."),
+        (
+            "- Ann: tea\n- Bob: rum\n- Cy: ale\n- Di: gin\n- Ed: milk",
+            "- Bob: rum\n- Cy: ale\n- Di: gin",
+        ),
+        ("x" * 60, "x" * 30),
+    ],
+)
+def test_a_summary_over_its_budget_keeps_its_last_whole_sentences(start, written, kept):
     def rambling(tokens, adapter):
-        return (b"It is 3.5 m long. " * 9)[len(bytes(tokens).rpartition(b"ASSISTANT:")[2])]
+        return written.encode()[len(bytes(tokens).rpartition(b"ASSISTANT:")[2])]
 
-    bot = start(backend(model=rambling))
-    bot.put(SYSTEM, *lines(range(30)), memory=MEMORY | {"summary": 46})
+    bot = start(backend(model=rambling), draft=False)
+    bot.put(SYSTEM, *lines(range(30)), memory=MEMORY | {"summary": 30})
     rest(bot)
-    assert summary_in_prompt(bot) == "It is 3.5 m long. It is 3.5 m long."
+    assert f"{HEADING}{kept}\nUSER" in bot.plan("Hi").prompt.text
 
 
 def test_it_keeps_the_adapter_and_tools_but_not_the_constraint_or_stops(start):

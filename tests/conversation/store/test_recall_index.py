@@ -272,7 +272,7 @@ def test_indexing_a_missing_conversation_does_nothing(store):
 
 def test_indexing_does_not_queue_behind_another_programs_lock(store, monkeypatch):
     name = store.fill("a", ["cat", *FILLER])
-    monkeypatch.setattr(recall_index, "_LOCK_SECONDS", 0)
+    monkeypatch.setattr("sessions.conversation.store.database._SHORT_WAIT_SECONDS", 0)
     monkeypatch.setattr(database, "_WAIT_SECONDS", 10_000)  # Waiting would time the test out.
     with closing(sqlite3.connect(store.path)) as other:
         other.execute("BEGIN IMMEDIATE")

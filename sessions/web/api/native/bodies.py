@@ -187,3 +187,4 @@ class MessageQuery(PageQuery):
     """The query string of a conversation's messages."""
 
     q: str = Field("", max_length=1000, description="Rank the messages by relevance to this text.")
+    pinned: bool = Field(False, description="List the pinned messages instead, all in one page.")

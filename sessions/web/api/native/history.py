@@ -119,6 +119,10 @@ class HistoryRoutes:
 
     def messages(self, uuid: str, body: MessageQuery) -> bytes:
         """List a conversation's messages, oldest first, or search them, most relevant first."""
+        if body.pinned:
+            with self._store.history(conversation_id(uuid)) as history:
+                pinned = [message.as_json() for message in history.pinned()]
+            return reply_to(body, {"messages": pinned, "next": None})
         if body.q.strip():
             return reply_to(body, self._search_messages(uuid, body))
         cursor = _parse_cursor(body, r"-?\d{1,18}")

@@ -77,6 +77,8 @@ def test_recall_stays_in_its_conversation_and_skips_pins_and_removed_messages(se
     assert server.http.patch(f"/sessions/{uuid}/messages/{id}", json={"pinned": "true"}).json()[
         "pinned"
     ]
+    [pin] = server.get(f"/sessions/{uuid}/messages", pinned=True)["messages"]
+    assert pin["id"] == id
     assert prompt(uuid).count(CAT) == 1 and prompt(uuid).startswith(f"USER: eve: {CAT}")
     server.http.delete(f"/sessions/{uuid}/messages/{id}")
     assert CAT not in prompt(uuid)
