@@ -104,5 +104,5 @@ def test_the_budget_is_never_exceeded(seed):
         budget = rng.randrange(400)
         counter = rng.choice([tokens, unkind, len])
         text, ids = recall(ranked, "cat", budget, counter)
-        assert counter(text) <= budget and list(ids) == sorted(ids)
+        assert counter(text) <= budget and len(set(ids)) == len(ids)
         assert sum(": " in line for line in text.splitlines()) == len(ids)
