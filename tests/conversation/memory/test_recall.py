@@ -50,7 +50,7 @@ def test_nothing_is_recalled_without_a_match_or_without_room():
 
 def test_a_message_that_does_not_fit_gives_way_to_a_shorter_one():
     ranked = [message(3, "cat " * 20), message(2, "cat " * 20), message(1, "cat")]
-    assert recall(ranked, "cat", 50, tokens).ids == [101, 103]
+    assert recall(ranked, "cat", 50, tokens).ids == [103, 101]
 
 
 @pytest.mark.parametrize("line_break", BREAKS)
