@@ -152,6 +152,12 @@ class UpstreamFailed(SessionsError):
     code = "upstream_failed"
 
 
+class ModelFailed(SessionsError):
+    """The request's model could not be loaded."""
+
+    code = "model_failed"
+
+
 class DatabaseDamaged(SessionsError):
     """The request met corruption in the database file."""
 

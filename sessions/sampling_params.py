@@ -99,6 +99,7 @@ class SamplingFields(Fields):
     stop: Sequence[str | int] = aliases((), "stop", "stop_conditions")
     logit_bias: LogitBias = Field(default_factory=dict)
     ignore_eos: bool = False
+    model: str = ""
     lora: str = ""
     stream: bool = False
 

@@ -5,35 +5,39 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from sessions.backends.base import Backend
+from sessions.backends.catalog import offered_models
 from sessions.backends.loader import load_backend, load_tokenizer
+from sessions.config.model_tables import ModelConfig
 from sessions.config.settings import Settings
 from sessions.conversation.cache_sweeper import CacheSweeper
 from sessions.conversation.conversations import Conversations
 from sessions.conversation.expiry import Expiry
 from sessions.conversation.idle_work import IdleWork
+from sessions.conversation.models import Models
 from sessions.conversation.prompt.affix_template import Templates
 from sessions.conversation.responses import Responses
-from sessions.conversation.runner import ReplyRunner
 from sessions.conversation.store.store import Store
 from sessions.conversation.turns import Turns
-from sessions.engine.base import Engine
 from sessions.engine.engine import LocalEngine
 from sessions.engine.kv_cache import disk_space
+from sessions.engine.registry import Loadable
+from sessions.engine.thread import EngineThread
 from sessions.errors import DatabaseDamaged, InvalidRequest, StartError
 from sessions.upstream.engine import UpstreamEngine
 
 
 @dataclass(frozen=True)
 class Service:
-    """The parts that the routes use, for one model and one database."""
+    """The parts that the routes use, for the models and one database."""
 
     settings: Settings
     templates: Templates
     store: Store
-    engine: Engine
-    runner: ReplyRunner
+    models: Models
+    thread: EngineThread
     conversations: Conversations
     turns: Turns
     responses: Responses
@@ -48,37 +52,38 @@ class Service:
 def build_service(
     settings: Settings, load: Callable[[Settings], Backend] = load_backend
 ) -> Service:
-    """Returns once the model can generate. Quick checks come first, so that they fail early."""
+    """Returns once the default model can generate. Quick checks come first, to fail early."""
     with ExitStack() as undo:
         try:
             templates = Templates(settings.template_dir)
+            configs = offered_models(settings)
             templates.get(settings.template)
             store = _open_store(settings)
             undo.callback(store.close)
-            engine = _start_engine(settings, load)
-            undo.callback(engine.close)
-            runner = ReplyRunner(engine, settings)
-            sweeper = CacheSweeper(store, runner, engine)
+            thread = EngineThread()
+            undo.callback(thread.close)
+            models = Models(configs, settings, templates, partial(_start_engine, load, thread))
+            undo.callback(models.registry.close)
+            sweeper = CacheSweeper(store, models)
             undo.callback(sweeper.close)
-            idle_work = IdleWork(store, runner, engine, sweeper, settings)
+            idle_work = IdleWork(store, models, sweeper, settings)
             undo.callback(idle_work.close)
-            conversations = Conversations(store, templates, runner, engine, idle_work, settings)
+            conversations = Conversations(store, templates, models, idle_work)
         except InvalidRequest as error:
             raise StartError(f"In the settings: {error}") from None
         except DatabaseDamaged as error:
             raise StartError(str(error)) from None
         if settings.expiry:
             undo.callback(Expiry(store, conversations, settings.expiry).close)
-        responses = Responses(store, runner, engine, sweeper, conversations.format)
         return Service(
             settings,
             templates,
             store,
-            engine,
-            runner,
+            models,
+            thread,
             conversations,
-            Turns(store, runner, sweeper, idle_work),
-            responses,
+            Turns(store, models, sweeper, idle_work),
+            Responses(store, models, sweeper),
             sweeper,
             idle_work,
             undo.pop_all(),
@@ -94,9 +99,14 @@ def _open_store(settings: Settings) -> Store:
     )
 
 
-def _start_engine(settings: Settings, load: Callable[[Settings], Backend]) -> Engine:
+def _start_engine(
+    load: Callable[[Settings], Backend], thread: EngineThread, config: ModelConfig, kv_caches: Path
+) -> Loadable:
+    settings = config.settings
+    if config.is_embedding:
+        raise StartError("Embedding models are not served yet.")  # EMBEDDINGS: start one here.
     if not settings.upstream:
-        return LocalEngine(partial(load, settings), settings, settings.kv_cache_folder)
+        return LocalEngine(partial(load, settings), settings, kv_caches, thread)
     # No deletion would reach the files of an earlier run with a local model.
-    shutil.rmtree(settings.kv_cache_folder, ignore_errors=True)
+    shutil.rmtree(kv_caches, ignore_errors=True)
     return UpstreamEngine(load_tokenizer(settings), settings)

@@ -1,6 +1,9 @@
 """Detects the CPU cores, memory and GPUs that this process may use."""
 
+import ctypes
+import gc
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -60,3 +63,16 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def return_freed_memory() -> None:
+    """Give the memory of an unloaded model back to the system, and not only to the allocators."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()
+    gc.collect()
+    if was_frozen:
+        gc.freeze()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+        trim(0)

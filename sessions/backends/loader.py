@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import re
+import threading
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
@@ -20,6 +21,9 @@ from sessions.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+torch_loading = threading.Lock()
+"""Held during a load on torch, which changes process-wide state such as the default dtype."""
+
 
 def load_backend(settings: ModelSettings) -> Backend:
     """Load the preferred back end, falling back to Transformers where that can help."""
@@ -28,7 +32,7 @@ def load_backend(settings: ModelSettings) -> Backend:
     for adapter in adapters.values():
         check_not_truncated(adapter)
     path = find_model(settings.model)
-    if path.is_dir():  # LlamaTokenizer checks a GGUF model, but only once it fails to load.
+    if path.is_dir():  # A GGUF model is checked too, but only once it fails to load.
         check_not_truncated(path)
     first, *fallback = choices(path, settings)
     try:
@@ -73,8 +77,7 @@ def find_adapters(specs: Iterable[str]) -> dict[str, Path]:
     """Map adapter names to paths, given `--lora` values of the form `PATH` or `NAME=PATH`."""
     adapters: dict[str, Path] = {}
     for spec in specs:
-        named = None if Path(spec).exists() else re.fullmatch(r"([^=/]+)=(.+)", spec, re.S)
-        name, location = named.groups() if named else (DEFAULT_ADAPTER, spec)
+        name, location = _name_and_location(spec)
         # Path.expanduser raises on an unknown user.
         path = Path(os.path.expanduser(location))  # noqa: PTH111
         if not path.exists():
@@ -87,6 +90,16 @@ def find_adapters(specs: Iterable[str]) -> dict[str, Path]:
     return adapters
 
 
+def adapter_names(specs: Iterable[str]) -> frozenset[str]:
+    """The keys of `find_adapters`, whether or not the files exist."""
+    return frozenset(_name_and_location(spec)[0] for spec in specs)
+
+
+def _name_and_location(spec: str) -> tuple[str, str]:
+    named = None if Path(spec).exists() else re.fullmatch(r"([^=/]+)=(.+)", spec, re.S)
+    return (named[1], named[2]) if named else (DEFAULT_ADAPTER, spec)
+
+
 def _load(
     choice: Choice, path: Path, adapters: dict[str, Path], settings: ModelSettings
 ) -> Backend:
@@ -97,11 +110,13 @@ def _load(
         elif choice.backend == EXLLAMA:
             from sessions.backends.exllama.backend import ExLlamaBackend
 
-            backend = ExLlamaBackend(path, adapters, settings)
+            with torch_loading:
+                backend = ExLlamaBackend(path, adapters, settings)
         else:
             from sessions.backends.transformers.backend import TransformersBackend
 
-            backend = TransformersBackend(path, adapters, settings)
+            with torch_loading:
+                backend = TransformersBackend(path, adapters, settings)
     except ModuleNotFoundError as error:
         extra = "" if choice.backend == LLAMA else f" with the extra [{choice.backend}]"
         raise StartError(

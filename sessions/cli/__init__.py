@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import click
 
 from sessions.cli import model_tools
-from sessions.cli.options import CONTEXT, given_flags, with_settings
+from sessions.cli.options import CONTEXT, given_flags, settings_loader, with_settings
 from sessions.cli.terminal import commands as terminal
 from sessions.config.settings import Settings
 from sessions.errors import SessionsError, StartError
@@ -23,7 +23,7 @@ def serve(settings: Settings) -> None:
     """
     from sessions.web.server.gunicorn import run
 
-    run(settings)
+    run(settings, reread=settings_loader())
 
 
 @with_settings

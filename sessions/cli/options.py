@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Container, Mapping
 from dataclasses import Field, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -97,6 +98,13 @@ def with_settings(
 def _environ_without_keys() -> Mapping[str, str]:
     """For commands that serve nothing, which a mistake in an API key variable must not stop."""
     return {name: value for name, value in os.environ.items() if "KEY" not in name}
+
+
+def settings_loader() -> Callable[[], Settings]:
+    """Loads the running command's settings again, as SIGHUP has the service do."""
+    from sessions.config.loading import load_settings
+
+    return partial(load_settings, given_flags(), click.get_current_context().params["config"])
 
 
 def given_flags() -> dict[str, object]:

@@ -30,9 +30,14 @@ _PREFIX = "SESSIONS_"
 _OTHER_VARIABLES = ("CONFIG", "URL", "KEY")
 _NOT_NUMBERS = ("true", "false", "inf", "infinity", "nan")  # pydantic would accept these.
 _MIN_CONTEXT = 16
-_SECRET_SETTINGS = ("api_key", "upstream_key", "upstream_command")
-_USED_WITH_UPSTREAM = ("model", "length", "slots", "cache_dir", "read_ahead")
+_SECRET_SETTINGS = ("api_key", "upstream_key", "upstream_command", "models")
+USED_WITH_UPSTREAM = ("model", "length", "slots", "cache_dir", "read_ahead", "unload_after")
 _TABLES: dict[str, type[Fields]] = {"generation": ChatFields, "memory": MemoryFields}
+_EXAMPLES = {
+    "generation": '{"temperature": 0.7}',
+    "memory": '{"recall": 512}',
+    "models": '{"big": {"model": "big.gguf"}}',
+}
 _TYPES: dict[str, Any] = {field.name: field.type for field in fields(Settings)}
 _ALIASES = {
     alias.removeprefix("--").replace("-", "_"): field.name
@@ -74,11 +79,23 @@ def load_settings(
     return settings
 
 
+def with_values(base: Settings, values: Mapping[str, object], where: str) -> Settings:
+    """`base` with the raw `values` of the table `where`, validated as the file's own keys are."""
+    given = {name: _Given(value, f"{name} in {where}") for name, value in values.items()}
+    own = _validate(given)
+    settings = replace(base, **{name: getattr(own, name) for name in given})
+    try:
+        _check_tables(settings)
+        return _with_upstream(settings, {})  # systemd's credential is the default model's.
+    except StartError as error:
+        raise StartError(f"In {where}: {error}") from None
+
+
 def _from_file(file: str) -> dict[str, _Given]:
     given = {}
     for key, value in read_toml(_expand_home(file)).items():
-        if not (name := _setting_name(key)):
-            raise StartError(f"{file} has the unknown key {key!r}.{_did_you_mean(key)}")
+        if not (name := setting_name(key)):
+            raise StartError(f"{file} has the unknown key {key!r}.{did_you_mean(key)}")
         given[name] = _Given(value, f"{key} in {file}")
     return given
 
@@ -93,12 +110,12 @@ def _from_environ(environ: Mapping[str, str]) -> dict[str, _Given]:
         # error, because ignoring it would leave the service open.
         if not text and not key.startswith("API_KEY"):
             continue
-        if name := _setting_name(key):
+        if name := setting_name(key):
             given[name] = _Given(text, variable)
         elif "KEY" in key:
-            raise StartError(f"{variable} is no setting.{_did_you_mean(key)}")
+            raise StartError(f"{variable} is no setting.{did_you_mean(key)}")
         else:
-            log.warning("%s is no setting and has no effect.%s", variable, _did_you_mean(key))
+            log.warning("%s is no setting and has no effect.%s", variable, did_you_mean(key))
     return given
 
 
@@ -114,10 +131,11 @@ def _validate(given: Mapping[str, _Given]) -> Settings:
         raise StartError(f"{source} {problem}{shown}.") from None
     if 0 < settings.length < _MIN_CONTEXT:
         raise StartError(f"{given['length'].source} should be 0, or at least {_MIN_CONTEXT}.")
-    try:
-        _ = settings.expiry
-    except ValueError as error:
-        raise StartError(f"{given['expire_after'].source} {error}.") from None
+    for name, parsed in (("expire_after", "expiry"), ("unload_after", "idle_time")):
+        try:
+            getattr(settings, parsed)
+        except ValueError as error:
+            raise StartError(f"{given[name].source} {error}.") from None
     return settings
 
 
@@ -126,7 +144,7 @@ def names_in_environ(environ: Mapping[str, str]) -> set[str]:
     keys = (
         name.removeprefix(_PREFIX) for name in environ if name.startswith(_PREFIX) and environ[name]
     )
-    return {name for key in keys if (name := _setting_name(key))}
+    return {name for key in keys if (name := setting_name(key))}
 
 
 def names_in_file(file: Path) -> set[str]:
@@ -186,7 +204,7 @@ def _with_upstream(settings: Settings, environ: Mapping[str, str]) -> Settings:
     if settings.lora:
         raise StartError("With --upstream, adapters are the upstream's own. Leave out --lora.")
     for field in fields(EngineSettings):
-        if field.name not in _USED_WITH_UPSTREAM and getattr(settings, field.name) != field.default:
+        if field.name not in USED_WITH_UPSTREAM and getattr(settings, field.name) != field.default:
             log.warning("%s has no effect with --upstream.", flag_of(field.name))
     return replace(settings, upstream=_base_url(settings), upstream_key=key, upstream_header=header)
 
@@ -220,12 +238,12 @@ def _base_url(settings: Settings) -> str:
     )
 
 
-def _setting_name(key: str) -> str | None:
+def setting_name(key: str) -> str | None:
     """The setting that a file key or a variable without its prefix refers to."""
     return _NAMES.get(key.lower().replace("-", "_"))
 
 
-def _did_you_mean(key: str) -> str:
+def did_you_mean(key: str) -> str:
     close = get_close_matches(key.lower(), _NAMES, n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
@@ -249,8 +267,7 @@ def _coerce(name: str, value: object, source: str) -> object:
         try:
             return json.loads(value)
         except ValueError:
-            example = '{"recall": 512}' if name == "memory" else '{"temperature": 0.7}'
-            raise StartError(f"{source} should be JSON, such as {example}.") from None
+            raise StartError(f"{source} should be JSON, such as {_EXAMPLES[name]}.") from None
     if Path in get_args(kind) and isinstance(value, str):
         return _expand_home(value) if value else None
     if kind in (int, float, int | None) and str(value).lower() in _NOT_NUMBERS:
@@ -280,6 +297,8 @@ def _split_at_commas(item: object) -> list[object]:
 
 
 def _check_tables(settings: Settings) -> None:
+    if any(key.lower() == "model" for key in settings.generation):
+        raise StartError("The generation settings cannot choose a model. Use --model.")
     for name, table in _TABLES.items():
         try:
             unknown = table.parse(getattr(settings, name), settings).ignored()

@@ -1,39 +1,17 @@
 """Every setting, declared once. Flags, variables, file keys and the docs derive from these."""
 
 import os
-import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
+from sessions.config.declaring import setting, table_setting
+from sessions.config.durations import parse_duration
 from sessions.hashing import digest
-
-T = TypeVar("T")
-
-_TIME_UNITS = ("seconds", "minutes", "hours", "days", "weeks")
 
 DEFAULT_ADAPTER = "default"
 """The name of a LoRA adapter that was given as a bare path."""
-
-
-def setting(
-    default: T, description: str, *aliases: str, backend: str | None = None, **bounds: float
-) -> T:
-    """Declare a setting, whose flag, variable and file key are named after the field.
-
-    `aliases` are further flags, and each long alias is also a variable and a file key.
-    `backend` names the only back end that uses the setting.
-    `bounds` are pydantic's `ge`, `gt` and `le`.
-    """
-    metadata = {"description": description, "aliases": aliases, "backend": backend, **bounds}
-    return field(default=default, metadata=metadata)
-
-
-def table_setting(description: str) -> dict[str, Any]:
-    """Declare a setting that is a table in the file, and JSON in a flag or variable."""
-    metadata = {"description": description, "aliases": (), "backend": None}
-    return field(default_factory=dict, metadata=metadata)
 
 
 def flag_of(name: str) -> str:
@@ -207,6 +185,16 @@ class EngineSettings(ModelSettings):
         "0: never pause.",
         ge=0,
     )
+    unload_after: str = setting(
+        "",
+        "Free a model's memory once it has been idle this long, such as 10m. Its KV caches are "
+        "saved first. Default: never.",
+    )
+
+    @property
+    def idle_time(self) -> timedelta | None:
+        """`unload_after` as a duration, or None for never. Raises ValueError if it is invalid."""
+        return parse_duration(self.unload_after, is_short=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -244,6 +232,13 @@ class Settings(UpstreamSettings):
     model_name: str = setting(
         "", "The model name that replies report. Default: derived from --model.", "-a"
     )
+    models: dict[str, Any] = table_setting(
+        'Further models, each with its settings, as JSON such as {"big": {"model": "big.gguf"}}. '
+        "In the file, these are [models.NAME] tables."
+    )
+    models_dir: Path | None = setting(None, "Also offer each model in this folder.")
+    embedding_model: str = setting("", "Also offer this model on /v1/embeddings.")
+    max_loaded: int = setting(2, "Maximum chat models in memory at once. 0: no limit.", ge=0)
     ip: str = setting("127.0.0.1", "The address to listen on.", "--host")
     port: int = setting(8013, "The port to listen on. 0: any free port.", ge=0, le=65535)
     ws_port: int | None = setting(
@@ -320,17 +315,18 @@ class Settings(UpstreamSettings):
     @property
     def expiry(self) -> timedelta | None:
         """`expire_after` as a duration, or None for never. Raises ValueError if it is invalid."""
-        text = self.expire_after.strip().lower()
-        if text in ("", "0", "off", "never"):
-            return None
-        if found := re.fullmatch(r"(\d{1,4}(?:\.\d+)?) ?([a-z]+)", text):
-            amount = float(found[1])
-            abbreviation = found[2]
-            units = [unit for unit in _TIME_UNITS if unit.startswith(abbreviation)]
-            # A lone "m" may mean months, and reading it as minutes would delete everything.
-            if amount and units and abbreviation != "m":
-                return timedelta(**{units[0]: amount})
-        raise ValueError("should be a number and s, min, h, d or w, such as 30d")
+        return parse_duration(self.expire_after, is_short=False)
+
+    @property
+    def of_model(self) -> dict[str, Any]:
+        """The settings that belong to one model, and that SIGHUP can change."""
+        names = [
+            "model_name",
+            "template",
+            "generation",
+            *(f.name for f in fields(UpstreamSettings)),
+        ]
+        return {name: getattr(self, name) for name in names}
 
 
 def _from_systemd(variable: str) -> Path | None:

@@ -12,12 +12,14 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from sessions.conversation.models import Models
 from sessions.conversation.prompt.remaining import remaining_prompts
 from sessions.conversation.records import ConversationId
 from sessions.conversation.runner import ReplyRunner
 from sessions.conversation.store.store import Store
 from sessions.conversation.tools.syntax import ToolOptions
 from sessions.engine.base import CacheOwner, Engine, Erasure, Prefix
+from sessions.engine.kv_cache.files import CacheFiles
 from sessions.errors import SessionsError, UnknownConversation
 from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 
@@ -26,6 +28,9 @@ log = logging.getLogger(__name__)
 SWEEP_SECONDS = 5.0
 _SHUTDOWN_SECONDS = 2  # After this, a stop deletes outdated files instead of truncating them.
 _PROMPT_SETTINGS = ("think", "template_vars", "max_length")
+
+Caches = list[tuple[Engine | CacheFiles, ReplyRunner | None]]
+"""What holds KV caches. With the runner of a loaded model, they can be truncated."""
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,11 @@ class _Watched:
 
 
 class CacheSweeper:
-    """A background thread that has the engine erase the KV caches of outdated revisions."""
+    """A background thread that has the engines erase the KV caches of outdated revisions."""
 
-    def __init__(self, store: Store, runner: ReplyRunner, engine: Engine) -> None:
+    def __init__(self, store: Store, models: Models) -> None:
         self._store = store
-        self._runner = runner
-        self._engine = engine
+        self._models = models
         self._lock = threading.Lock()
         self._watched: dict[str, _Watched] = {}
         """By `CacheOwner.user`, which is a digest and so cannot be looked up in the database."""
@@ -82,15 +86,14 @@ class CacheSweeper:
         with self._lock:
             self._watched[_user(conversation_id)] = replace(watched, revision=revision, ended=ended)
 
-    def sweep(self) -> None:
+    def sweep(self, caches: Caches | None = None) -> None:
         # In this order, a turn whose KV cache is listed is either seen running, or has committed.
-        cached: dict[str, set[str]] = defaultdict(set)
-        for user, revision in self._engine.cached_revisions():
-            cached[user].add(revision)
+        listed = [(cache, runner, _by_user(cache)) for cache, runner in caches or self._caches()]
+        cached = {user for _, _, by_user in listed for user in by_user}
         with self._lock:
             running = {user: w.revision for user, w in self._watched.items() if w.is_running}
             self._watched = {u: w for u, w in self._watched.items() if u in cached or u in running}
-            unknown = cached.keys() - self._watched.keys()
+            unknown = cached - self._watched.keys()
         if unknown:
             for conversation_id in self._store.unchanged_since():
                 if _user(conversation_id) in unknown:
@@ -99,45 +102,55 @@ class CacheSweeper:
             watched = {user: self._watched[user] for user in cached if user in self._watched}
         stored = self._store.revisions([each.conversation_id for each in watched.values()])
         current = dict(zip(watched, stored, strict=True))
-        for user, revisions in cached.items():
-            if outdated := revisions - {current.get(user), running.get(user)}:
-                erasure = Erasure(user, outdated)
-                if user in watched and time.monotonic() < self._truncate_until:
-                    erasure = self._with_remaining_prompts(erasure, watched[user])
-                self._engine.erase(erasure)
+        for cache, runner, by_user in listed:
+            for user, revisions in by_user.items():
+                if outdated := revisions - {current.get(user), running.get(user)}:
+                    erasure = Erasure(user, outdated)
+                    if runner and user in watched and time.monotonic() < self._truncate_until:
+                        erasure = self._with_remaining_prompts(erasure, watched[user], runner)
+                    cache.erase(erasure)
 
     def close(self) -> None:
-        """Close the engine too, between two sweeps.
+        """Close the engines too, between two sweeps.
 
-        The first can still truncate KV caches. The second sees what the engine saved last.
+        The first can still truncate KV caches. The second sees what the engines saved last.
         """
         self._truncate_until = time.monotonic() + _SHUTDOWN_SECONDS
         self._closed.set()
         self._thread.join()
-        self._try_sweep()
-        self._engine.close()
-        self._try_sweep()
+        caches = self._caches()
+        self._try_sweep(caches)
+        self._models.registry.close()
+        self._try_sweep(caches)
+
+    def _caches(self) -> Caches:
+        loaded = self._models.engines()
+        unloaded = self._models.files_of_unloaded(loaded)
+        return [
+            *((engine, model.runner) for model, engine in loaded),
+            *((f, None) for f in unloaded),
+        ]
 
     def _run(self) -> None:
         while not self._closed.is_set():
             self._try_sweep()
             self._closed.wait(SWEEP_SECONDS)
 
-    def _try_sweep(self) -> None:
+    def _try_sweep(self, caches: Caches | None = None) -> None:
         try:
-            self.sweep()
+            self.sweep(caches)
         except SessionsError:  # The database is locked or damaged, which the store reports.
             pass
         except Exception:
             log.exception("Erasing removed text from the KV cache failed, and will be tried again.")
 
-    def _with_remaining_prompts(self, erasure: Erasure, watched: _Watched) -> Erasure:
+    def _with_remaining_prompts(
+        self, erasure: Erasure, watched: _Watched, runner: ReplyRunner
+    ) -> Erasure:
         try:
             with self._store.history(watched.conversation_id) as history:
-                params = self._runner.params.for_conversation(history.conversation, watched.params)
-                chats = remaining_prompts(
-                    self._runner.prompts, history, params, watched.tool_options
-                )
+                params = runner.params.for_conversation(history.conversation, watched.params)
+                chats = remaining_prompts(runner.prompts, history, params, watched.tool_options)
         except UnknownConversation:
             return erasure
         except Exception as error:  # Erase all the same. That costs only a prefill.
@@ -153,6 +166,13 @@ class CacheSweeper:
                 for chat in chats
             ],
         )
+
+
+def _by_user(cache: Engine | CacheFiles) -> dict[str, set[str]]:
+    revisions = defaultdict(set)
+    for user, revision in cache.cached_revisions():
+        revisions[user].add(revision)
+    return revisions
 
 
 def _user(conversation_id: ConversationId) -> str:

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sessions.config.settings import Settings
 from sessions.conversation.idle_work import IdleWork
+from sessions.conversation.models import Models
 from sessions.conversation.params import compile_constraints
-from sessions.conversation.prompt.affix_template import DEFAULT, MODEL, Templates
+from sessions.conversation.prompt.affix_template import MODEL, Templates
 from sessions.conversation.prompt.layout import Layout
 from sessions.conversation.records import (
     Conversation,
@@ -25,10 +25,10 @@ from sessions.conversation.store.history import History
 from sessions.conversation.store.idempotency import AlreadyDone, IdempotencyKey
 from sessions.conversation.store.store import Store
 from sessions.conversation.tools.syntax import ToolOptions
-from sessions.engine.base import CacheOwner, Engine
+from sessions.engine.base import CacheOwner
 from sessions.engine.cancellation import CancelReason, DisconnectCheck
 from sessions.engine.constraints.compile_queues import compiling_for
-from sessions.errors import UnknownConversation
+from sessions.errors import InvalidRequest, UnknownConversation
 from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 
 
@@ -50,24 +50,13 @@ class Conversations:
     """Every change but a turn goes through here, to take the lock and prepare the next turn."""
 
     def __init__(
-        self,
-        store: Store,
-        templates: Templates,
-        runner: ReplyRunner,
-        engine: Engine,
-        idle_work: IdleWork,
-        settings: Settings,
+        self, store: Store, templates: Templates, models: Models, idle_work: IdleWork
     ) -> None:
         self._store = store
         self._templates = templates
-        self._runner = runner
-        self._locks = runner.locks
-        self._engine = engine
+        self._models = models
+        self._locks = models.locks
         self._idle_work = idle_work
-        self.format = templates.get(settings.template)
-        """The prompt format of a conversation that names none."""
-        if self.format.template == MODEL and (settings.legacy or not runner.prompts.chat_template):
-            self.format = templates.get(DEFAULT)
 
     def put(
         self,
@@ -76,14 +65,17 @@ class Conversations:
         is_disconnected: DisconnectCheck,
         idempotency_key: IdempotencyKey | None = None,
     ) -> PutResult:
-        """Create, replace or resume a conversation."""
+        """Create, replace or resume a conversation. This loads no model."""
+        params = setup.settings or DEFAULT_PARAMS
+        model = self._models.for_chat(params.model)
+        runner = model.runner  # Without one, the first turn checks the settings against the model.
         with compiling_for(conversation_id.lane):
-            compile_constraints(self._runner.params.resolve(setup.settings or DEFAULT_PARAMS))
+            compile_constraints(runner.params.resolve(params) if runner else params)
             ToolOptions(tools=setup.tools).compile()
 
         def describe(old: Conversation | None) -> Conversation:
             if old is None:
-                format = Format(MODEL) if setup.affixes else self.format
+                format = Format(MODEL) if setup.affixes else self._models.format_for_new(model)
                 old = Conversation(uuid=str(conversation_id.uuid), format=format, settings={})
             return replace(
                 old,
@@ -135,10 +127,14 @@ class Conversations:
         idempotency_key: IdempotencyKey | None = None,
     ) -> Json:
         """Replace the summary from the next turn on. An empty text clears it."""
+        runner = None
+        if text:
+            conversation = self._store.conversation(conversation_id)
+            runner = self._models.for_chat("", conversation).require_runner(is_disconnected)
 
         def apply(editor: Editor) -> Json:
-            if text:
-                self._layout(editor).require_room_for_summary(text)
+            if runner:
+                _layout(runner, editor).require_room_for_summary(text)
             editor.set_summary(text)
             return {"uuid": conversation_id.uuid}  # A stored result would outlive the text.
 
@@ -191,7 +187,7 @@ class Conversations:
         with suppress(AlreadyDone), self._locks.preempt(conversation_id.key):
             self._store.delete(conversation_id, idempotency_key)
             self._locks.cancel_holders(conversation_id.key, CancelReason.DELETED)
-            self._engine.forget(CacheOwner(*conversation_id.key))
+            self._models.forget(CacheOwner(*conversation_id.key))
 
     def expire(self, conversation_id: ConversationId, cutoff: str) -> bool:
         """Delete a conversation, unless it is in use or was changed since `cutoff`."""
@@ -202,7 +198,7 @@ class Conversations:
                 self._store.delete(conversation_id, before=cutoff)
             except UnknownConversation:
                 return False
-            self._engine.forget(CacheOwner(*conversation_id.key))
+            self._models.forget(CacheOwner(*conversation_id.key))
         return True
 
     def _erase_speaker_in(
@@ -213,13 +209,12 @@ class Conversations:
 
         return int(self._write(conversation_id, write, is_disconnected, None))
 
-    def _layout(self, history: History) -> Layout:
-        params = self._runner.params.for_conversation(history.conversation)
-        return self._runner.prompts.layout(history, params)
-
     def _check_pins(self, history: History) -> None:
+        """Without the model's tokenizer, or with unusable settings, the next turn checks."""
         if history.pinned():
-            self._layout(history).require_room_beside_pins()
+            with suppress(InvalidRequest):
+                if runner := self._models.for_chat("", history.conversation).runner:
+                    _layout(runner, history).require_room_beside_pins()
 
     def _write(
         self,
@@ -245,3 +240,7 @@ class Conversations:
                 return result
         except AlreadyDone as done:
             return done.answer
+
+
+def _layout(runner: ReplyRunner, history: History) -> Layout:
+    return runner.prompts.layout(history, runner.params.for_conversation(history.conversation))

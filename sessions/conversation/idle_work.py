@@ -3,18 +3,20 @@
 import logging
 import threading
 from contextlib import suppress
+from functools import partial
 
 from sessions.config.api_keys import ApiKeys
 from sessions.config.settings import Settings
 from sessions.conversation.cache_sweeper import CacheSweeper
 from sessions.conversation.memory.summarizer import Summarizer
+from sessions.conversation.model import Model
+from sessions.conversation.models import Models
 from sessions.conversation.provenance import prompt_params
 from sessions.conversation.records import ConversationId
-from sessions.conversation.runner import ReplyRunner
 from sessions.conversation.store.history import History
 from sessions.conversation.store.store import Store
-from sessions.engine.base import CacheOwner, Engine, Prefix
-from sessions.errors import SessionsError, UnknownConversation
+from sessions.engine.base import CacheOwner, Prefix
+from sessions.errors import Busy, InvalidRequest, SessionsError, UnknownConversation
 from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 
 log = logging.getLogger(__name__)
@@ -24,25 +26,20 @@ _MAX_PENDING = 1024
 
 
 class IdleWork:
-    """Gives the engine its prefix hints, and keeps up the memory on a thread of its own.
+    """Gives the engines their prefix hints, and keeps up the memory on a thread of its own.
 
-    Memory work starts only when no request and no prefetch is left, and yields to either.
+    Memory work starts only when no request and no prefetch is left, and yields to either. None
+    of it loads a model or keeps one loaded.
     """
 
     def __init__(
-        self,
-        store: Store,
-        runner: ReplyRunner,
-        engine: Engine,
-        sweeper: CacheSweeper,
-        settings: Settings,
+        self, store: Store, models: Models, sweeper: CacheSweeper, settings: Settings
     ) -> None:
         self._store = store
-        self._runner = runner
-        self._engine = engine
+        self._models = models
         self._sweeper = sweeper
         self._settings = settings
-        self._summarizer = Summarizer(store, runner)
+        self._summarizer = Summarizer(store)
         self._changed = threading.Condition()
         self._pending: dict[tuple[str, str], SamplingParams | None] = {}
         """By `ConversationId.key`, oldest first."""
@@ -75,28 +72,40 @@ class IdleWork:
         self._thread.join()
 
     def _prefetch(self, conversation_id: ConversationId, requested: SamplingParams | None) -> None:
-        def hint() -> list[Prefix]:
+        """Every loaded model gets the hint, as only the database knows whose it is."""
+
+        def hint(hinted: Model) -> list[Prefix]:
             try:
                 with self._store.history(conversation_id) as history:
                     conversation = history.conversation
-                    layer = requested or self._last_requested(history)
-                    params = self._runner.params.for_conversation(conversation, layer)
-                    prefixes = self._runner.prompts.next_prefixes(history, params)
+                    model, layer = self._next_turn(history, requested)
+                    if model is not hinted or not (runner := model.runner):
+                        return []
+                    params = runner.params.for_conversation(conversation, layer)
+                    prefixes = runner.prompts.next_prefixes(history, params)
             except SessionsError:  # The next request will get the same error.
                 return []
             self._sweeper.watch(conversation_id)
             return [each._replace(revision=conversation.revision) for each in prefixes]
 
-        self._engine.prefetch(CacheOwner(*conversation_id.key), hint)
+        for model, engine in self._models.engines():
+            engine.prefetch(CacheOwner(*conversation_id.key), partial(hint, model))
 
-    def _last_requested(self, history: History) -> SamplingParams:
-        provenance = history.last_provenance()
-        with suppress(SessionsError):  # That request's adapter may be gone.
-            if provenance:
-                requested = prompt_params(provenance, self._settings)
-                self._runner.params.resolve(requested)
-                return requested
-        return DEFAULT_PARAMS
+    def _next_turn(
+        self, history: History, requested: SamplingParams | None
+    ) -> tuple[Model, SamplingParams]:
+        """The model of the next turn, and the parameters that its request is expected to set."""
+        conversation = history.conversation
+        if requested:
+            return self._models.for_chat(requested.model, conversation), requested
+        if provenance := history.last_provenance():
+            with suppress(SessionsError):  # That request's model or adapter may be gone.
+                last = prompt_params(provenance, self._settings)
+                model = self._models.for_chat(last.model, conversation)
+                if runner := model.runner:
+                    runner.params.resolve(last)
+                return model, last
+        return self._models.for_chat("", conversation), DEFAULT_PARAMS
 
     def _prepare_most_recent(self, keys: ApiKeys, count: int) -> None:
         recent = [
@@ -134,35 +143,38 @@ class IdleWork:
         return True
 
     def _must_yield(self) -> bool:
-        is_stopping = self._closed.is_set() or not self._engine.accepting
-        return is_stopping or self._runner.locks.request_count > 0 or self._engine.has_hints
+        models = self._models
+        if self._closed.is_set() or not models.registry.accepting or models.locks.request_count:
+            return True
+        return any(engine.has_hints for _, engine in models.engines())
 
     def _try_work(self, conversation_id: ConversationId, requested: SamplingParams | None) -> bool:
         """Returns whether more is left to do. Failed work is tried again after the next turn."""
         try:
             return self._work(conversation_id, requested)
-        except UnknownConversation:
-            pass
+        except (UnknownConversation, Busy, InvalidRequest):
+            pass  # The model is being unloaded, or the next turn will get this error too.
         except SessionsError as error:
-            if self._engine.accepting:
-                log.warning("A summary could not be written: %s", error)
+            log.warning("A summary could not be written: %s", error)
         except Exception:
             log.exception("A summary could not be written.")
         return False
 
     def _work(self, conversation_id: ConversationId, requested: SamplingParams | None) -> bool:
         with self._store.history(conversation_id) as history:
-            memory = self._runner.prompts.memory_of(history.conversation)
-            if memory.summary:
-                requested = requested or self._last_requested(history)
+            memory = self._models.memory.overridden_by(history.conversation.memory)
+            if not (memory.recall or memory.summary):
+                return False
+            model, layer = self._next_turn(history, requested)
         if memory.recall:
             self._store.index_for_recall(conversation_id, self._must_yield)
         if self._must_yield():
             return True
-        if not (memory.summary and requested):
+        runner, engine = model.runner, model.engine
+        if not (memory.summary and runner and engine):
             return False
         try:
-            is_due = self._summarizer.work(conversation_id, requested, self._must_yield)
+            is_due = self._summarizer.work(runner, engine, conversation_id, layer, self._must_yield)
         except SessionsError:
             self._prefetch(conversation_id, requested)
             raise

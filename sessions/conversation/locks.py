@@ -24,6 +24,16 @@ class ClientDisconnected(Exception):
     """The client has closed its connection, so its request is dropped."""
 
 
+def disconnect_guard(is_disconnected: DisconnectCheck) -> Callable[[], None]:
+    """Like `LockRequest.raise_if_dropped`, for a wait outside any lock."""
+
+    def raise_if_disconnected() -> None:
+        if is_disconnected():
+            raise ClientDisconnected
+
+    return raise_if_disconnected
+
+
 class LockRequest:
     """One request's place in a lock's queue. Leaving its `with` block gives the place up."""
 
@@ -51,8 +61,9 @@ class LockRequest:
         self.release()
 
     def release(self) -> None:
-        self._release(self)
-        self.released.set()
+        if not self.released.is_set():  # The runner lets go before its caller does.
+            self._release(self)
+            self.released.set()
 
     def wait(self) -> Iterator[Waiting]:
         """Yield heartbeats until the lock is acquired."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from sessions.conversation import cache_sweeper
 from sessions.conversation.store.backup import stored_revisions
 from sessions.engine.kv_cache.disk import delete_file, named_holder
+from sessions.engine.kv_cache.files import cache_folders
 
 _POLL_SECONDS = 0.05
 
@@ -13,7 +14,8 @@ _POLL_SECONDS = 0.05
 def erase_outdated_files(kv_cache_folder: Path, data_folder: Path) -> None:
     """Wait for a running service to truncate the outdated files, and delete any that remain."""
     deadline = time.monotonic() + 2 * cache_sweeper.SWEEP_SECONDS
-    outdated = _outdated(list(kv_cache_folder.glob("*.state")), data_folder)
+    files = [path for folder in cache_folders(kv_cache_folder) for path in folder.glob("*.state")]
+    outdated = _outdated(files, data_folder)
     while any(path.exists() for path in outdated) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     # Compare again, as a reply may have been stored since.

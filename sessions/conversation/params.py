@@ -17,7 +17,8 @@ _MODEL_SETTINGS = ("lora", "think", "think_budget", "template_vars")
 class ParamResolver:
     """Merges layers of sampling parameters over the server's, and checks them against the model."""
 
-    def __init__(self, model: ModelInfo, configured: SamplingParams) -> None:
+    def __init__(self, model: ModelInfo, model_name: str, configured: SamplingParams) -> None:
+        self._model_name = model_name
         self._model = model
         adapter = DEFAULT_ADAPTER if DEFAULT_ADAPTER in model.adapters else BASE_MODEL
         self._server = SamplingParams(lora=adapter).overridden_by(configured)
@@ -39,21 +40,20 @@ class ParamResolver:
     def for_conversation(
         self, conversation: Conversation, requested: SamplingParams = DEFAULT_PARAMS
     ) -> SamplingParams:
-        return self.resolve(SamplingParams.from_stored(conversation.settings), requested)
+        stored = SamplingParams.from_stored(conversation.settings)
+        if "lora" in stored.model_fields_set - requested.model_fields_set:
+            self._check_adapter(stored.lora, "in the conversation's stored settings ")
+        return self.resolve(stored, requested)
 
-    def adapter_named(self, model: str | None) -> SamplingParams:
-        """The layer for a compatible API's `model`, which may name a LoRA adapter."""
-        if model in self._model.adapters:
-            return DEFAULT_PARAMS.replace(lora=model)
-        return DEFAULT_PARAMS
+    def _check_adapter(self, name: str, source: str = "") -> None:
+        if name != BASE_MODEL and name not in self._model.adapters:
+            names = "".join(f"{each!r}, " for each in sorted(self._model.adapters))
+            problem = f"{source}names no adapter of {self._model_name}: {name[:80]!r}."
+            advice = f'Choose one of: {names}"" (the base model).'
+            raise InvalidRequest.about("lora", f"{problem} {advice}")
 
     def _check(self, params: SamplingParams) -> None:
-        if params.lora != BASE_MODEL and params.lora not in self._model.adapters:
-            names = "".join(f"{name!r}, " for name in sorted(self._model.adapters))
-            problem = "names no adapter given with --lora."
-            raise InvalidRequest.about(
-                "lora", f'{problem} Choose one of: {names}"" (the base model).'
-            )
+        self._check_adapter(params.lora)
         size = len(self._model.tokenizer)
         for field, tokens in (("stop", params.stop), ("logit_bias", params.logit_bias)):
             if any(isinstance(token, int) and token >= size for token in tokens):

@@ -15,10 +15,10 @@ from sessions.sampling_params import DEFAULT_PARAMS, ChatFields, SamplingParams
 
 _SEEDS = 2**31 - 2**16  # Upstreams take 31 bits, and the steps of a reply count up from the seed.
 _ALWAYS_LISTED = ("max_length", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_LISTED_APART = ("lora", "seed", "stream")
+_LISTED_APART = ("model", "lora", "seed", "stream")
 _LONGEST_VALUE = 1024  # Characters of JSON. A schema of 64 KiB must not be stored with every reply.
 _TOO_LONG = "(too long to store)"
-_SHAPE_THE_PROMPT = ("max_length", "lora", "think", "template_vars")
+_SHAPE_THE_PROMPT = ("model", "max_length", "lora", "think", "template_vars")
 
 
 class Origin(NamedTuple):
@@ -62,7 +62,7 @@ def provenance_of(
 
 def prompt_params(provenance: Json, settings: Settings) -> SamplingParams:
     """The parameters by which the reply's request shaped its prompt, as the next one may too."""
-    values = {**provenance["params"], "lora": provenance["adapter"]}
+    values = {**provenance["params"], "model": provenance["model"], "lora": provenance["adapter"]}
     names = [name for name in provenance["from_request"] if name in _SHAPE_THE_PROMPT]
     given = {name: values.get(name) for name in names if values.get(name) != _TOO_LONG}
     return ChatFields.parse(given, settings).sampling_params()

@@ -10,12 +10,13 @@ from typing import NamedTuple
 from sessions.conversation.cache_sweeper import CacheSweeper
 from sessions.conversation.events import ReplyEvents
 from sessions.conversation.locks import LockRequest
+from sessions.conversation.models import Models
 from sessions.conversation.provenance import Origin, new_seed
-from sessions.conversation.records import ConversationId, Format, Json, Message, Reply, new_revision
+from sessions.conversation.records import ConversationId, Json, Message, Reply, new_revision
 from sessions.conversation.runner import ReplyPlan, ReplyRunner
 from sessions.conversation.store.store import Store
 from sessions.conversation.tools.syntax import ToolOptions
-from sessions.engine.base import CacheOwner, Engine
+from sessions.engine.base import CacheOwner
 from sessions.engine.cancellation import CancelReason, DisconnectCheck
 from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 
@@ -26,6 +27,7 @@ class ResponseRequest:
 
     id: str
     owner: str
+    runner: ReplyRunner
     previous: str | None = None
     instructions: str = ""
     """A system message for this response alone. It is not stored."""
@@ -52,19 +54,10 @@ class _Chain(NamedTuple):
 class Responses:
     """Creates, retrieves and deletes responses."""
 
-    def __init__(
-        self,
-        store: Store,
-        runner: ReplyRunner,
-        engine: Engine,
-        sweeper: CacheSweeper,
-        format: Format,
-    ) -> None:
+    def __init__(self, store: Store, models: Models, sweeper: CacheSweeper) -> None:
         self._store = store
-        self._runner = runner
-        self._engine = engine
+        self._models = models
         self._sweeper = sweeper
-        self._format = format
 
     def respond(self, request: ResponseRequest, is_disconnected: DisconnectCheck) -> ReplyEvents:
         """Generate a response under its conversation's lock, and store it if asked to."""
@@ -73,10 +66,10 @@ class Responses:
         else:
             conversation_id = ConversationId(request.id, request.owner)
         # Clients may branch any number of responses from one at the same time.
-        lock = self._runner.locks.enqueue(
+        lock = self._models.locks.enqueue(
             conversation_id.key, conversation_id.lane, is_disconnected, limits_queue=False
         )
-        yield from self._runner.run(lock, lambda: self._plan(request, conversation_id, lock))
+        yield from request.runner.run(lock, lambda: self._plan(request, conversation_id, lock))
 
     def get(self, owner: str, id: str) -> Json:
         with self._store.up_to_response(owner, id) as (_, last):
@@ -85,11 +78,11 @@ class Responses:
 
     def delete(self, owner: str, id: str) -> None:
         """If that empties its conversation, a response that runs in there fails."""
-        locks, key = self._runner.locks, self._conversation_of(owner, id).key
+        locks, key = self._models.locks, self._conversation_of(owner, id).key
         with locks.preempt(key):
             if self._store.delete_response(owner, id):
                 locks.cancel_holders(key, CancelReason.DELETED)
-                self._engine.forget(CacheOwner(*key))
+                self._models.forget(CacheOwner(*key))
 
     def _conversation_of(self, owner: str, id: str) -> ConversationId:
         with self._store.up_to_response(owner, id) as (history, _):
@@ -105,8 +98,8 @@ class Responses:
             revision = new_revision()
         new = [message._replace(position=n) for n, message in enumerate(request.input, position)]
         instructions = [Message("system", request.instructions)] if request.instructions else []
-        chat = self._runner.prompts.for_messages(
-            self._format,
+        chat = request.runner.prompts.for_messages(
+            request.runner.format,
             [*instructions, *earlier, *new],
             request.tool_options,
             request.params,
@@ -121,7 +114,12 @@ class Responses:
                 mark = {"id": request.id, "window_start": window_start, "body": body}
                 last = reply.message(position + len(new))._replace(response=mark)
                 self._store.add_response(
-                    own_id, request.previous, self._format, [*new, last], revision, lock.arrived
+                    own_id,
+                    request.previous,
+                    request.runner.format,
+                    [*new, last],
+                    revision,
+                    lock.arrived,
                 )
             return reply
 

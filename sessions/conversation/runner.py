@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
-from sessions.backends.model_source import model_alias
 from sessions.config.settings import Settings
 from sessions.conversation.chat_reply import ChatReply, needs_steps
 from sessions.conversation.events import (
@@ -21,12 +21,13 @@ from sessions.conversation.prompt.builder import ChatPrompt, PromptBuilder
 from sessions.conversation.prompt.context_window import Prompt
 from sessions.conversation.provenance import Origin, provenance_of
 from sessions.conversation.reasoning import separate_reasoning
-from sessions.conversation.records import Reply
+from sessions.conversation.records import Format, Reply
 from sessions.conversation.steps import StepWriter
-from sessions.engine.base import CacheOwner, Delta, Engine, Finished, Request, Waiting
+from sessions.engine.base import CacheOwner, Delta, Engine, Finished, ModelInfo, Request, Waiting
 from sessions.engine.cancellation import Cancellation, CancelReason, DisconnectCheck
 from sessions.engine.constraints.compile_queues import compiling_for
-from sessions.memory_params import Memory, MemoryFields
+from sessions.engine.registry import Lease
+from sessions.errors import Busy
 from sessions.sampling_params import ChatFields, SamplingParams
 
 
@@ -54,38 +55,47 @@ class ReplyPlan:
 
 
 class ReplyRunner:
-    """Runs the replies of every API, and owns what they share: locks, prompts and defaults."""
+    """Runs one model's replies for every API, and owns its prompts and defaults."""
 
-    def __init__(self, engine: Engine, settings: Settings) -> None:
-        self._engine = engine
+    def __init__(
+        self,
+        model: ModelInfo,
+        settings: Settings,
+        prompts: PromptBuilder,
+        format: Format,
+        locks: ConversationLocks,
+        lease: Callable[[], Lease],
+    ) -> None:
+        self._lease = lease
         self._max_logprobs = settings.max_reply_logprobs
-        self.model = engine.model
-        self.model_name = settings.model_name or model_alias(settings.model)
-        memory = MemoryFields.parse(settings.memory, settings).given()
-        self.prompts = PromptBuilder(engine.model, Memory().overridden_by(memory))
+        self.model = model
+        self.model_name = settings.model_name
+        self.prompts = prompts
+        self.format = format
+        """The prompt format of a request that belongs to no conversation."""
+        self.locks = locks
         configured = ChatFields.parse(settings.generation, settings).sampling_params()
-        self.params = ParamResolver(engine.model, configured)
+        self.params = ParamResolver(model, self.model_name, configured)
         compile_constraints(self.params.resolve())
-        self.locks = ConversationLocks(
-            max_waiting_per_lock=settings.max_waiting_per_conversation,
-            max_requests=settings.slots + settings.max_waiting,
-        )
 
     def run(self, lock: LockRequest, prepare: Callable[[], ReplyPlan]) -> ReplyEvents:
-        """Wait for `lock`, call `prepare`, generate, commit, and release `lock`."""
+        """Wait for `lock`, call `prepare`, wait for the model, generate, commit, and unlock."""
         with lock:
             try:
                 yield from lock.wait()
                 plan = self._within_logprob_limit(prepare())
                 plan.compile()
-                yield Started(plan.params.stream)
-                completions = []
-                request = _request(plan, lock.cancellation)
-                for event in self._completions(plan, request, partial(self._generate, lock)):
-                    if isinstance(event, Finished):
-                        completions.append(event)
-                    else:
-                        yield event
+                with self._lease() as lease:
+                    yield from lease.wait(lock.raise_if_dropped)
+                    yield Started(plan.params.stream)
+                    completions = []
+                    request = _request(plan, lock.cancellation)
+                    generate = partial(self._generate, lease, lock)
+                    for event in self._completions(plan, request, generate):
+                        if isinstance(event, Finished):
+                            completions.append(event)
+                        else:
+                            yield event
                 reply = plan.commit(self._reply(plan, completions))
             except BaseException:  # A failure, or the reader has closed this generator.
                 lock.cancellation.cancel(CancelReason.ABANDONED)
@@ -97,11 +107,13 @@ class ReplyRunner:
         lock = self.locks.enqueue_private(plan.cache_owner.lane, is_disconnected)
         yield from self.run(lock, lambda: plan)
 
-    def run_in_background(self, plan: ReplyPlan, must_yield: Callable[[], bool]) -> Finished:
-        """Generate without a lock. Once `must_yield`, it ends as `cancelled` within one batch."""
+    def run_in_background(
+        self, engine: Engine, plan: ReplyPlan, must_yield: Callable[[], bool]
+    ) -> Finished:
+        """Generate with no lock or lease. Once `must_yield`, it is cancelled within one batch."""
         request = _request(plan, Cancellation(must_yield))
         *_, finished = self._completions(
-            plan, replace(request, is_background=True), lambda each: iter(self._engine.submit(each))
+            plan, replace(request, is_background=True), partial(self._submit, engine)
         )
         assert isinstance(finished, Finished)
         return finished
@@ -145,7 +157,7 @@ class ReplyRunner:
             writer = StepWriter(generate, self.prompts, self.model, chat.prompt, request, index)
             yield from ChatReply(writer, chat).run()
 
-    def _generate(self, lock: LockRequest, request: Request) -> CompletionEvents:
+    def _generate(self, lease: Lease, lock: LockRequest, request: Request) -> CompletionEvents:
         """Submit at once, so that a refusal is raised before anything has been streamed."""
 
         def unless_dropped(event: CompletionEvent) -> CompletionEvent:
@@ -153,7 +165,12 @@ class ReplyRunner:
                 lock.raise_if_dropped()
             return event
 
-        return map(unless_dropped, self._engine.submit(request))
+        return map(unless_dropped, self._submit(cast(Engine, lease.engine), request))
+
+    def _submit(self, engine: Engine, request: Request) -> CompletionEvents:
+        if engine.model is not self.model:  # The prompt may be another tokenizer's.
+            raise Busy("The model has just changed. Nothing was stored; send the request again.")
+        return iter(engine.submit(request))
 
     def _reply(self, plan: ReplyPlan, completions: list[Finished]) -> Reply:
         if isinstance(plan.prompt, ChatPrompt):

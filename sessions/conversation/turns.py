@@ -3,11 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from sessions.conversation.cache_sweeper import CacheSweeper
 from sessions.conversation.events import ReplyEvents, Started
 from sessions.conversation.idle_work import IdleWork
 from sessions.conversation.locks import LockRequest
+from sessions.conversation.model import Model
+from sessions.conversation.models import Models
 from sessions.conversation.prompt.builder import ChatPrompt, Query
 from sessions.conversation.prompt.reply_start import ReplyPrefix
 from sessions.conversation.provenance import Origin, new_seed
@@ -18,7 +22,7 @@ from sessions.conversation.store.history import History
 from sessions.conversation.store.idempotency import AlreadyDone, IdempotencyKey
 from sessions.conversation.store.store import Store
 from sessions.conversation.store.stored_reply import reply_from_json
-from sessions.engine.base import CacheOwner, Delta, Finished
+from sessions.engine.base import CacheOwner, Delta, Finished, ModelInfo
 from sessions.engine.cancellation import CancelReason, DisconnectCheck
 from sessions.errors import Conflict, ConversationDeleted, UnknownConversation
 from sessions.sampling_params import SamplingParams
@@ -26,15 +30,23 @@ from sessions.sampling_params import SamplingParams
 _COMMIT_SECONDS = 10  # A cancelled turn is stored at once, unless its reader stalls.
 
 
+class Preview(NamedTuple):
+    """A turn's prompt, the first message of its context window, and the model that it is for."""
+
+    chat: ChatPrompt
+    first: Message | None
+    model: ModelInfo
+
+
 class Turns:
     """Plans each turn from the stored history, and stores its outcome."""
 
     def __init__(
-        self, store: Store, runner: ReplyRunner, sweeper: CacheSweeper, idle_work: IdleWork
+        self, store: Store, models: Models, sweeper: CacheSweeper, idle_work: IdleWork
     ) -> None:
         self._store = store
-        self._runner = runner
-        self._locks = runner.locks
+        self._models = models
+        self._locks = models.locks
         self._sweeper = sweeper
         self._idle_work = idle_work
 
@@ -52,9 +64,16 @@ class Turns:
             lock = self._locks.enqueue(
                 conversation_id.key, conversation_id.lane, is_disconnected, idempotency_key
             )
-            yield from self._runner.run(
-                lock, lambda: self._plan_turn(conversation_id, query, params, lock)
-            )
+            with lock:
+                # The model is chosen under the lock, as a PUT ahead in the queue may change it.
+                yield from lock.wait()
+                # Check again: the first try may have been ahead of this retry in the queue.
+                self._store.check_idempotency_key(conversation_id.owner, idempotency_key)
+                model = self._model_for(conversation_id, params)
+                while not (runner := model.runner):
+                    yield from model.wait_for_load(lock.raise_if_dropped)
+                plan = partial(self._plan_turn, runner, conversation_id, query, params, lock)
+                yield from runner.run(lock, plan)
         except ConversationDeleted:
             raise UnknownConversation(conversation_id.uuid) from None
         except AlreadyDone as done:
@@ -65,15 +84,20 @@ class Turns:
             yield reply
 
     def preview(
-        self, conversation_id: ConversationId, query: Query, params: SamplingParams
-    ) -> tuple[ChatPrompt, Message | None]:
-        """The prompt that `chat` would send, and the first message of its context window."""
-        with self._indexed_history(conversation_id) as history:
-            params = self._runner.params.for_conversation(history.conversation, params)
-            chat = self._runner.prompts.for_turn(history, query, params)
+        self,
+        conversation_id: ConversationId,
+        query: Query,
+        params: SamplingParams,
+        is_disconnected: DisconnectCheck = lambda: False,
+    ) -> Preview:
+        """The prompt that `chat` would send."""
+        runner = self._model_for(conversation_id, params).require_runner(is_disconnected)
+        with self._indexed_history(runner, conversation_id) as history:
+            params = runner.params.for_conversation(history.conversation, params)
+            chat = runner.prompts.for_turn(history, query, params)
             first = history.first_in(chat.window)
         ReplyPlan(chat, params, CacheOwner(*conversation_id.key)).compile()
-        return chat, first
+        return Preview(chat, first, runner.model)
 
     def cancel(
         self,
@@ -97,11 +121,16 @@ class Turns:
             turns[0].released.wait(_COMMIT_SECONDS)
         return bool(turns)
 
+    def _model_for(self, conversation_id: ConversationId, params: SamplingParams) -> Model:
+        return self._models.for_chat(params.model, self._store.conversation(conversation_id))
+
     @contextmanager
-    def _indexed_history(self, conversation_id: ConversationId) -> Iterator[History]:
+    def _indexed_history(
+        self, runner: ReplyRunner, conversation_id: ConversationId
+    ) -> Iterator[History]:
         """If the conversation recalls, first index what idle time has not got to."""
         with self._store.history(conversation_id) as history:
-            if not self._runner.prompts.memory_of(history.conversation).recall:
+            if not runner.prompts.memory_of(history.conversation).recall:
                 yield history
                 return
         self._store.index_for_recall(conversation_id)
@@ -110,21 +139,20 @@ class Turns:
 
     def _plan_turn(
         self,
+        runner: ReplyRunner,
         conversation_id: ConversationId,
         query: Query,
         params: SamplingParams,
         lock: LockRequest,
     ) -> ReplyPlan:
         key = lock.idempotency_key
-        # Check again: the first try may have been ahead of this retry in the queue.
-        self._store.check_idempotency_key(conversation_id.owner, key)
-        with self._indexed_history(conversation_id) as history:
-            resolved = self._runner.params.for_conversation(history.conversation, params)
+        with self._indexed_history(runner, conversation_id) as history:
+            resolved = runner.params.for_conversation(history.conversation, params)
             old = None if query.action == "add" else history.last_reply()
             if old and query.action == "continue":
                 query, resolved = _continuing(old, query, resolved)
             visible = history.before(old.position) if old else history
-            chat = self._runner.prompts.for_turn(visible, query, resolved)
+            chat = runner.prompts.for_turn(visible, query, resolved)
         # A regenerate removes text, but none that is in its own KV cache.
         revision = new_revision() if query.action == "regenerate" else history.conversation.revision
         self._sweeper.watch_turn(

@@ -3,7 +3,7 @@
 import struct
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import starmap
 from queue import Empty, SimpleQueue
 from typing import Any, Literal, NamedTuple, Protocol
@@ -15,6 +15,8 @@ from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 
 HEARTBEAT_SECONDS = 1.0
+SAVE_SECONDS = 5.0
+"""How long a service that stops spends on saving KV caches."""
 
 PROMPT_TAIL = 6
 """How many of a prompt's last tokens the next prompt may well lack, such as an empty thought."""
@@ -220,6 +222,13 @@ class ModelInfo:
     needs_checkpoints: bool = False
     """Whether a prefix of a cached prompt is reusable only up to a checkpoint."""
 
+    def is_like(self, other: "ModelInfo") -> bool:
+        """Whether the same prompts suit both, as they do for two loads of the same files."""
+        ours, theirs = self.tokenizer, other.tokenizer
+        facts = ("pieces", "chat_template", "end_tokens", "wants_bos")
+        is_same_tokenizer = all(getattr(ours, name) == getattr(theirs, name) for name in facts)
+        return is_same_tokenizer and self == replace(other, tokenizer=ours)
+
 
 class Engine(Protocol):
     """Generates text from token prompts, locally or on an upstream server. Thread-safe."""
@@ -274,7 +283,7 @@ class Engine(Protocol):
     def wait(self, seconds: float | None = None) -> bool:
         """Wait for the engine to end. Returns False on a timeout."""
 
-    def close(self) -> None:
+    def close(self, save_seconds: float = SAVE_SECONDS) -> None:
         """End the engine now, and wait until it has saved its KV caches and freed the model."""
 
 

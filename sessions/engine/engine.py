@@ -4,16 +4,15 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
 from pathlib import Path
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 
 from sessions.backends import autotune, hardware
 from sessions.backends.base import Backend, Chunk, Logits
 from sessions.config.settings import EngineSettings
 from sessions.engine import messages
 from sessions.engine.base import (
+    SAVE_SECONDS,
     CacheOwner,
     Erasure,
     EventStream,
@@ -29,6 +28,7 @@ from sessions.engine.kv_cache.tiers import CacheTiers, ram_bytes
 from sessions.engine.recovery import fail, recover
 from sessions.engine.scheduler import Scheduler
 from sessions.engine.sequence import Sequence
+from sessions.engine.thread import EngineThread, on_new_thread
 from sessions.engine.warm_up import warm_up
 
 _QUIET_SECONDS = 0.03  # The delay before prefetch, as a bot's next request often follows at once.
@@ -38,7 +38,7 @@ _RESERVATION_POLL_SECONDS = 0.001
 class LocalEngine:
     """The `Engine` that runs a model in this process.
 
-    One engine thread owns the back end, the scheduler and the KV cache. Other threads send it
+    The engine thread owns the back end, the scheduler and the KV cache. Other threads send
     messages, which it reads between batches.
     """
 
@@ -47,11 +47,11 @@ class LocalEngine:
         load: Callable[[], Backend],
         settings: EngineSettings,
         kv_cache_folder: Path | None = None,
+        thread: EngineThread | None = None,
     ) -> None:
         """Returns once the model can generate, or raises what `load` raised.
 
-        `load` also runs on the engine thread. A single compute call from another thread gives
-        OpenMP a second thread pool, which slows every later forward pass by a third.
+        Engines that are loaded at the same time must share one `thread`.
         """
         self.failure: Exception | None = None
         self.outage: str | None = None
@@ -64,14 +64,20 @@ class LocalEngine:
         self._sequences_read = 0
         self._stop_at = math.inf
         self._prefetch_at = 0.0
-        self._busy_since = math.inf
+        self._save_seconds = SAVE_SECONDS
         self._idle_waiters: list[threading.Event] = []
-        loaded: Future[ModelInfo] = Future()
-        self._thread = threading.Thread(
-            target=self._run, args=(load, loaded), name="engine", daemon=True
-        )
-        self._thread.start()
-        self.model = loaded.result()
+        self._ended = threading.Event()
+        self._backend = on_new_thread(load)
+        self._thread = thread or EngineThread()
+        try:
+            self.model = self._thread.call(self._set_up)
+            self._thread.add(self)
+        except BaseException:
+            self._backend.close()
+            raise
+        finally:
+            if thread is None:
+                self._thread.close()
 
     @property
     def accepting(self) -> bool:
@@ -90,7 +96,7 @@ class LocalEngine:
         return self._prefetcher.has_hints
 
     def is_stuck(self, seconds: float) -> bool:
-        return time.monotonic() - self._busy_since > seconds
+        return self._thread.is_stuck(seconds)
 
     def submit(self, request: Request) -> EventStream:
         # Checked first, because building a sequence may compile a grammar.
@@ -137,13 +143,13 @@ class LocalEngine:
 
     def stop(self, grace_seconds: float = 0) -> None:
         self._stop_at = min(self._stop_at, time.monotonic() + grace_seconds)
-        self._wake()
+        self._thread.wake()
 
     def wait(self, seconds: float | None = None) -> bool:
-        self._thread.join(seconds)
-        return not self._thread.is_alive()
+        return self._ended.wait(seconds)
 
-    def close(self) -> None:
+    def close(self, save_seconds: float = SAVE_SECONDS) -> None:
+        self._save_seconds = save_seconds
         self.stop()
         self.wait()
         self._prefetcher.close()
@@ -156,43 +162,63 @@ class LocalEngine:
             if isinstance(message, messages.Submit):
                 self._sequences_sent += len(message.sequences)
             self._inbox.put(message)
+        self._thread.wake()
+        return True
+
+    # The methods below run on the engine thread. The public ones are those of its `Task`.
+
+    @property
+    def has_requests(self) -> bool:
+        return self._scheduler.has_work and not self.failure
+
+    def seconds_until_work(self) -> float:
+        if self._scheduler.running or self.failure:
+            return 0
+        if self._scheduler.waiting:  # The free slots may be reserved, so do not spin.
+            return _RESERVATION_POLL_SECONDS
+        wake_at = min(self._stop_at, self._slots.next_save_at)
+        if self._wants_prefetch:
+            wake_at = min(wake_at, self._prefetch_at)
+        return wake_at - time.monotonic()
+
+    def poll(self) -> bool:
+        self._guarded(self._read_inbox)
+        if not self.failure and time.monotonic() < self._stop_at:
             return True
+        # Saving the KV caches takes seconds, in which other models go on.
+        threading.Thread(target=self._shut_down, name="engine-end", daemon=True).start()
+        return False
 
-    def _wake(self) -> None:
-        self._inbox.put(messages.Wake())
+    def step(self, is_shared: bool) -> None:
+        self._scheduler.is_shared = is_shared
+        self._guarded(self._step)
 
-    # The methods below run on the engine thread.
+    def maintain(self, is_idle: bool) -> None:
+        if not is_idle:
+            self._prefetch_at = time.monotonic() + _QUIET_SECONDS
+        self._guarded(self._maintain_cache)
+        self._guarded(self._notify_if_idle)
 
-    def _run(self, load: Callable[[], Backend], loaded: Future[ModelInfo]) -> None:
-        try:
-            loaded.set_result(self._set_up(load()))
-        except BaseException as error:
-            loaded.set_exception(error)
-            return
-        try:
-            while True:
-                self._read_inbox(self._seconds_until_work())
-                if time.monotonic() >= self._stop_at:
-                    break
-                self._step()
-                self._maintain_cache()
-                self._notify_if_idle()
-        except Exception as error:
-            self.failure = error
-        self._shut_down()
+    def _guarded(self, work: Callable[[], None]) -> None:
+        """An unexpected error ends this engine, and no other."""
+        if not self.failure:
+            try:
+                work()
+            except Exception as error:
+                self.failure = error
 
-    def _set_up(self, backend: Backend) -> ModelInfo:
+    def _set_up(self) -> ModelInfo:
+        backend = self._backend
         settings = self._settings
         rewindable_length = warm_up(backend)
         needs_checkpoints = rewindable_length < backend.context
         checkpoint_bytes = ram_bytes(settings.checkpoint_ram) if needs_checkpoints else 0
         threads = settings.threads or hardware.usable_cores()
         chunk = settings.chunk or autotune.best_chunk(backend, settings.cache_folder, threads)
-        self._backend = backend
         self._tiers = CacheTiers(settings, self._kv_cache_folder, rewindable_length)
         self._slots = Slots(backend, self._tiers, checkpoint_bytes)
         self._eraser = Eraser(backend, self._slots, self._tiers)
-        self._prefetcher = Prefetcher(backend, self._slots, self._wake)
+        self._prefetcher = Prefetcher(backend, self._slots, self._thread.wake)
         self._scheduler = Scheduler(
             self._slots,
             backend.batch_size,
@@ -223,7 +249,6 @@ class LocalEngine:
             for (sequence, chunk), logits in zip(batch.items(), outputs, strict=True):
                 self._post_process(sequence, chunk, logits)
         self._scheduler.release_finished()
-        self._prefetch_at = time.monotonic() + _QUIET_SECONDS
 
     def _post_process(self, sequence: Sequence, chunk: Chunk, logits: Logits) -> None:
         """Score or sample from the logits. An error here fails only this sequence."""
@@ -268,26 +293,7 @@ class LocalEngine:
         while self._idle_waiters:
             self._idle_waiters.pop().set()
 
-    def _seconds_until_work(self) -> float:
-        if self._scheduler.running:
-            return 0
-        if self._scheduler.waiting:  # The free slots may be reserved, so do not spin.
-            return _RESERVATION_POLL_SECONDS
-        wake_at = min(self._stop_at, self._slots.next_save_at)
-        if self._wants_prefetch:
-            wake_at = min(wake_at, self._prefetch_at)
-        return wake_at - time.monotonic()
-
-    def _read_inbox(self, seconds: float) -> None:
-        """Handle all messages that have arrived, waiting up to `seconds` for the first."""
-        first = None
-        if seconds > 0:
-            self._busy_since = math.inf
-            with suppress(Empty):
-                first = self._inbox.get(timeout=None if seconds == math.inf else seconds)
-        self._busy_since = time.monotonic()
-        if first:
-            self._handle(first)
+    def _read_inbox(self) -> None:
         while not self._inbox.empty():
             self._handle(self._inbox.get())
 
@@ -322,10 +328,13 @@ class LocalEngine:
         with self._inbox_lock:
             self._has_ended = True
             self._stop_at = 0
-        self._read_inbox(0)
-        self._scheduler.abort_all()
-        if not self.failure:
-            self._eraser.truncate_pending()
-            self._slots.close()
-        self._backend.close()
-        self._release_idle_waiters()
+        try:
+            self._read_inbox()
+            self._scheduler.abort_all()
+            if not self.failure:
+                self._eraser.truncate_pending()
+                self._slots.close(self._save_seconds)
+            self._backend.close()
+        finally:
+            self._release_idle_waiters()
+            self._ended.set()

@@ -41,8 +41,4 @@ class HintAdded:
     """The prefetcher has a new hint, to start on after a short delay."""
 
 
-class Wake:
-    """Look for work, if asleep."""
-
-
-Message = Submit | Forget | Erase | NotifyWhenIdle | HintAdded | Wake
+Message = Submit | Forget | Erase | NotifyWhenIdle | HintAdded

@@ -44,6 +44,8 @@ class Scheduler:
         """In order of arrival. A paused sequence goes to the end."""
         self.running: dict[Sequence, Slot] = {}
         self.limits = BatchLimits(slots.count, batch_size)
+        self.is_shared = False
+        """Whether another model waits for the engine thread."""
         self._speculative_decoding = speculative_decoding
         self._slots = slots
         self._prefill_chunk = prefill_chunk
@@ -213,7 +215,7 @@ class Scheduler:
     def _add_prefill(self, batch: Batch, prefilling: list[Sequence]) -> None:
         """Chunked prefill: a long prompt must not stall the sequences that are decoding."""
         budget = self.limits.tokens - len(batch)
-        if any(sequence.sampled or sequence.request.is_background for sequence in self.running):
+        if self.is_shared or any(s.sampled or s.request.is_background for s in self.running):
             budget = min(budget, self._prefill_chunk)
         # Shortest first, so that a chat's next turn does not wait behind a long prompt.
         for sequence in sorted(prefilling, key=self._uncomputed):

@@ -57,9 +57,9 @@ def run(
     ):
         began = time.perf_counter()
         # A prompt ends in a line break, which many tokenizers join to the indentation after it.
-        params = ParamResolver(engine.model, SamplingParams.from_stored(fields)).resolve(
-            SamplingParams(stream=True, token_healing=True)
-        )
+        params = ParamResolver(
+            engine.model, settings.model, SamplingParams.from_stored(fields)
+        ).resolve(SamplingParams(stream=True, token_healing=True))
         prompts = {
             task_id: _tokens(engine, task_id, problems[task_id]["prompt"], params)
             for task_id in wanted

@@ -136,7 +136,7 @@ class UpstreamEngine:
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
-    def close(self) -> None:
+    def close(self, save_seconds: float = 0) -> None:
         self.stop()
         self.wait()
 

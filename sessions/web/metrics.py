@@ -48,8 +48,12 @@ class Metrics:
             self._prompt.labels(source)
 
     def watch(self, service: Service) -> None:
+        models = service.models
+
         def waiting() -> int:
-            return service.runner.locks.waiting + service.engine.waiting
+            for_a_load = sum(len(entry.waiting) for entry in models.registry.entries)
+            for_a_slot = sum(engine.waiting for _, engine in models.engines())
+            return models.locks.waiting + for_a_load + for_a_slot
 
         def gauge(name: str, meaning: str, read: Callable[[], int]) -> None:
             Gauge(f"sessions_{name}", meaning, registry=self._registry).set_function(read)
@@ -57,10 +61,13 @@ class Metrics:
         gauge(
             "generating",
             "Completions that hold a slot or run on the upstream.",
-            lambda: service.engine.generating,
+            lambda: sum(engine.generating for _, engine in models.engines()),
         )
+        gauge("waiting", "Completions that wait for their lock, their model or a slot.", waiting)
         gauge(
-            "waiting", "Completions that wait for a slot or for their conversation's lock.", waiting
+            "loaded_models",
+            "Models that are loaded.",
+            lambda: sum(entry.state == "loaded" for entry in models.registry.entries),
         )
 
     def count_request(self, method: str, route: str, status: int) -> None:

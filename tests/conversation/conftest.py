@@ -33,6 +33,14 @@ class Bot:
         self.conversations = self.service.conversations
         self.conversation_id = ConversationId("room")
 
+    @property
+    def engine(self):
+        return self.service.models.default.engine
+
+    @property
+    def runner(self):
+        return self.service.models.default.runner
+
     def put(self, *messages, **setup):
         if "settings" in setup:
             setup["settings"] = DEFAULT_PARAMS.replace(**setup["settings"])
@@ -49,7 +57,7 @@ class Bot:
         return reply
 
     def complete(self, text, **fields):
-        runner = self.service.runner
+        runner = self.runner
         prompt = runner.prompts.for_text(text, add_bos=False)
         params = runner.params.resolve(DEFAULT_PARAMS.replace(**fields))
         return runner.run_stateless(ReplyPlan([prompt], params, CacheOwner("default")), bool)

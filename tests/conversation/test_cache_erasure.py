@@ -44,7 +44,7 @@ def test_removed_text_leaves_the_files_and_never_returns(make_bot, on_disk, name
     sweep(bot)
     assert not on_disk() and on_disk(PERSONA[1]) == (name in REMOVALS)
     list(bot.complete("Evict the slot."))
-    bot.service.engine.close()  # Saves the slots and RAM, and no sweep follows.
+    bot.engine.close()  # Saves the slots and RAM, and no sweep follows.
     assert not on_disk()
 
 
@@ -136,7 +136,7 @@ def test_a_replaced_system_prompt_and_replaced_tools_are_erased(make_bot, on_dis
     sweep(bot)
     assert not on_disk("The safe is 1234")
     bot.say("Hi")
-    settle(bot.service.engine)
+    settle(bot.engine)
     assert on_disk()
     bot.put(PERSONA, resume=True)
     sweep(bot)
@@ -205,7 +205,7 @@ def test_an_undo_keeps_its_prefix_when_the_fork_with_the_rest_is_deleted(make_bo
     confide(make_bot())
     bot = make_bot(read_ahead=True, state_ram=50)
     bot.conversations.fork(bot.conversation_id, ConversationId("fork"), None, bool)
-    settle(bot.service.engine)
+    settle(bot.engine)
     undo(bot)
     sweep(bot)
     assert on_disk()
@@ -218,10 +218,10 @@ def test_a_file_that_had_anothers_prefix_is_made_up_for(make_bot, on_disk):
     bot.conversation_id = ConversationId("same persona")
     bot.put(PERSONA)
     bot.say("Too short for a file of its own.")
-    settle(bot.service.engine)
+    settle(bot.engine)
     assert not on_disk("Too short")
     bot.conversations.delete(ConversationId("room"))
-    settle(bot.service.engine)
+    settle(bot.engine)
     assert on_disk("Too short") and not on_disk()
 
 
@@ -232,7 +232,7 @@ def respond(bot, id, previous, text, instructions=PERSONA[1], store=True):
         previous=previous,
         instructions=instructions,
         input=[Message("user", text)],
-        params=bot.service.runner.params.resolve(DEFAULT_PARAMS),
+        params=bot.runner.params.resolve(DEFAULT_PARAMS),
         tool_options=TOOLS,
         store=store,
         describe=lambda _: {
@@ -243,7 +243,7 @@ def respond(bot, id, previous, text, instructions=PERSONA[1], store=True):
     for event in bot.service.responses.respond(request, bool):
         bot.service.sweeper.sweep()  # Also while the response is not stored yet.
         reply = event
-    settle(bot.service.engine)
+    settle(bot.engine)
     return reply.prompt_tokens - reply.finished.cached_tokens
 
 

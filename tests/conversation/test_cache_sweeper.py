@@ -42,8 +42,8 @@ def test_the_sweep_runs_by_itself(make_bot, on_disk, monkeypatch):
 
 def test_a_removal_after_the_engine_has_ended_is_erased_by_the_stop(make_bot, on_disk):
     bot = confide(make_bot())
-    bot.service.engine.stop()
-    bot.service.engine.wait()
+    bot.engine.stop()
+    bot.engine.wait()
     undo(bot)
     assert on_disk()
     bot.service.close()
@@ -88,7 +88,7 @@ def test_the_files_of_other_models_and_adapters_are_erased(make_bot, on_disk):
     bot = make_bot(other)
     for lora in ("", "x"):
         bot.say("Again.", lora=lora)
-    settle(bot.service.engine)
+    settle(bot.engine)
     for _ in range(3):
         undo(bot)
     sweep(bot)
@@ -116,7 +116,7 @@ def test_a_write_in_flight_is_dropped(make_bot, on_disk, monkeypatch, name):
         bot.service.sweeper.sweep()
     finally:
         removed.set()
-    settle(bot.service.engine)
+    settle(bot.engine)
     assert not on_disk()
 
 
@@ -124,14 +124,14 @@ def test_a_write_that_the_budget_postponed_is_dropped(make_bot, on_disk):
     bot = confide(make_bot(state_writes=0))
     undo(bot)
     sweep(bot)
-    bot.service.engine.close()
+    bot.engine.close()
     assert on_disk(PERSONA[1]) and not on_disk()
 
 
 def test_with_every_slot_busy_the_file_goes_and_its_prefix_is_saved_later(make_bot, on_disk):
     confide(make_bot())
     bot = make_bot(ScriptedBackend(slots=1, context=10**5))
-    stream = submit(bot.service.engine, max_length=0, cancellation=(stop := Cancellation()))
+    stream = submit(bot.engine, max_length=0, cancellation=(stop := Cancellation()))
     next(iter(stream))
     undo(bot)
     bot.service.sweeper.sweep()
@@ -146,7 +146,7 @@ def test_a_paused_replys_kv_cache_is_erased(make_bot, on_disk, name, state_ram):
     model = ScriptedBackend(lambda *_: ord("x"), slots=1, context=10**5)
     model.before_step = lambda _: time.sleep(0.002)
     bot = make_bot(model, time_slice=0.05, state_ram=state_ram)
-    engine, room = bot.service.engine, bot.conversation_id
+    engine, room = bot.engine, bot.conversation_id
     bot.put(PERSONA)
     with ThreadPoolExecutor(1) as pool:
         turn = pool.submit(bot.say, SECRET, max_length=0)

@@ -49,7 +49,7 @@ def qwen_script(answer=ANSWER):
 
 def complete_chat(bot, messages, tools=None, **fields):
     """As /v1/chat/completions does. Returns the reply as a message."""
-    runner = bot.service.runner
+    runner = bot.runner
     params = runner.params.resolve(DEFAULT_PARAMS.replace(reasoning="separate", **fields))
     messages = [each if isinstance(each, Message) else Message(*each) for each in messages]
     options = ToolOptions(tools=tools)
@@ -69,7 +69,7 @@ def everyday_use(restart, meter, pause=False, **fields):
 
     def say(name, text, **more):
         if pause:
-            settle(bot.service.engine)
+            settle(bot.engine)
         waste[name] = meter.waste(bot.say, text and f"{text}¶", **fields, **more)
 
     bot.put(PERSONA, *HISTORY)
@@ -200,7 +200,7 @@ def test_a_history_that_was_only_prefetched_can_be_regenerated_or_undone(
 ):
     bot = make_bot(hybrid(chat_templates[QWEN35]), read_ahead=True)
     bot.put(PERSONA, *HISTORY)
-    settle(bot.service.engine)
+    settle(bot.engine)
     if undoes:
         edit(bot, lambda editor: editor.undo() + editor.undo())
         reply = bot.say("?", max_length=4)
@@ -224,7 +224,7 @@ def test_the_next_context_window_is_prefetched(make_bot, meter, chat_templates):
     bot = make_bot(backend, read_ahead=True)
     bot.put(PERSONA, *HISTORY)
     for _ in range(12):
-        settle(bot.service.engine)
+        settle(bot.engine)
         reply = bot.say("Go on.", max_length=40)
         assert reply.prompt_tokens - reply.finished.cached_tokens <= 6 + 2 * ALLOWANCE
     assert reply.dropped_messages
@@ -298,7 +298,7 @@ def test_a_tool_loop_and_the_turn_after_it(make_bot, meter, chat_templates, name
     def rendered(messages):
         messages = [each if isinstance(each, Message) else Message(*each) for each in messages]
         options = ToolOptions(tools=TOOLS)
-        prompts = bot.service.runner.prompts
+        prompts = bot.runner.prompts
         return prompts.for_messages(bot.conversations.format, messages, options, DEFAULT_PARAMS)
 
     for _ in range(8):

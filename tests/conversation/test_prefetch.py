@@ -24,7 +24,7 @@ def eager(make_bot):
 
 def waited_for(bot, query="Hi", **fields):
     """The prompt tokens that a turn has to compute once the engine has come to rest."""
-    settle(bot.service.engine)
+    settle(bot.engine)
     reply = bot.say(query, **fields)
     return reply.prompt_tokens - reply.finished.cached_tokens
 
@@ -78,7 +78,7 @@ def test_after_a_start_without_a_kv_cache_the_recent_conversations_are_prefetche
 
 def test_a_request_waits_for_one_small_step_at_most(eager):
     bot = eager()
-    engine, reading, arrived = bot.service.engine, threading.Event(), threading.Event()
+    engine, reading, arrived = bot.engine, threading.Event(), threading.Event()
     submit = engine.submit
     engine.submit = lambda request: (submit(request), arrived.set())[0]
     bot.backend.steps.clear()
@@ -101,7 +101,7 @@ def test_new_conversations_never_push_out_those_in_use(eager, ram):
     for n in range(40):
         bot.conversation_id = ConversationId(n)
         bot.put(("system", f"{n} " * 100))
-        settle(bot.service.engine)
+        settle(bot.engine)
     for name in "cba":
         bot.conversation_id = ConversationId(name)
         assert waited_for(bot) <= len("\nUSER: ") + OWN
@@ -113,7 +113,7 @@ def test_prefetch_evicts_a_kv_cache_that_has_long_been_unused(eager):
         bot.conversation_id = ConversationId(name)
         bot.put(("system", name * 300))
         bot.say("Hi")
-    settle(engine := bot.service.engine)
+    settle(engine := bot.engine)
     for held in [*engine._slots.free, *engine._tiers._ram]:
         held.last_used -= 3600
     for name in "xyz":
@@ -129,7 +129,7 @@ def test_it_ends_for_a_model_that_stops_rewinding_past_its_window(eager):
     bot = eager()
     bot.put(PERSONA)
     bot.say("A long first turn. " * 10)
-    settle(bot.service.engine)
+    settle(bot.engine)
     bot.backend.can_rewind = False
     bot.conversation_id = ConversationId("another")
     bot.put(("system", PERSONA[1] + "And bees."))
@@ -156,7 +156,7 @@ def test_at_rest_the_engine_never_wakes(eager):
     bot = eager()
     bot.put(PERSONA)
     bot.say("Hi")
-    settle(engine := bot.service.engine)
+    settle(engine := bot.engine)
     woke = threading.Event()
     engine._scheduler.schedule = woke.set
     assert not woke.wait(0.3)
@@ -166,7 +166,7 @@ def test_deleting_a_conversation_deletes_its_kv_cache(eager, tmp_path):
     bot = eager()
     bot.put(PERSONA)
     waited_for(bot)
-    settle(bot.service.engine)
+    settle(bot.engine)
     assert len(list(tmp_path.glob("cache/state/*/*"))) == 1
     bot.conversations.delete(bot.conversation_id)
     assert list(tmp_path.glob("cache/state/*/*")) == []

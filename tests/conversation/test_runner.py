@@ -38,6 +38,7 @@ def until_text(events):
 
 def respond(bot, id, previous=None, store=True):
     request = ResponseRequest(
+        runner=bot.runner,
         id=id,
         owner="default",
         previous=previous,
@@ -64,7 +65,7 @@ def test_a_tool_call_goes_on_during_the_grace_period_and_is_stored(make_bot):
     bot.put(tools=TOOLS)
     query = Query(Message("user", "Go"))
     events = until_text(bot.service.turns.chat(bot.conversation_id, query, STREAM, bool))
-    bot.service.engine.stop(60)
+    bot.engine.stop(60)
     *_, reply = events
     assert reply.finished.reason == "tool_calls" and bot.stored()[-1].tool_calls
     with pytest.raises(Busy):
@@ -72,11 +73,11 @@ def test_a_tool_call_goes_on_during_the_grace_period_and_is_stored(make_bot):
 
 
 def test_a_list_of_prompts_goes_on_during_the_grace_period(bot):
-    runner = bot.service.runner
+    runner = bot.runner
     prompts = [runner.prompts.for_text(text, add_bos=False) for text in "abc"]
     plan = ReplyPlan(prompts, STREAM.replace(n=2), CacheOwner())
     events = until_text(runner.run_stateless(plan, bool))
-    bot.service.engine.stop(60)
+    bot.engine.stop(60)
     *_, reply = events
     assert [(each.index, each.text) for each in reply.completions] == [
         (index, " Fine.") for index in range(6)
@@ -148,7 +149,7 @@ def test_closing_the_events_frees_the_lock_and_stores_nothing(bot):
     bot.put()
     query = Query(Message("user", "Go"))
     until_text(bot.service.turns.chat(bot.conversation_id, query, STREAM, bool)).close()
-    assert bot.service.runner.locks.request_count == 0 and len(bot.stored()) == 1
+    assert bot.runner.locks.request_count == 0 and len(bot.stored()) == 1
 
 
 def test_a_waiting_request_does_not_come_between_the_steps_of_a_reply(make_bot, monkeypatch):
@@ -159,7 +160,7 @@ def test_a_waiting_request_does_not_come_between_the_steps_of_a_reply(make_bot, 
     events = until_text(bot.service.turns.chat(bot.conversation_id, query, STREAM, bool))
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(list, bot.complete("~", max_length=1))
-        eventually(lambda: bot.service.runner.locks.request_count == 2)
+        eventually(lambda: bot.runner.locks.request_count == 2)
         assert list(events)[-1].finished.reason == "tool_calls"
         other.result()
     tokens = [token for chunks, _ in bot.backend.steps for token in chunks[0].tokens]

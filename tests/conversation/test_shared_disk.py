@@ -84,7 +84,7 @@ def talk(bot, names):
         bot.conversation_id = ConversationId(name)
         bot.put(("system", name * 400))
         bot.say("Hi")
-        settle(bot.service.engine)
+        settle(bot.engine)
     return bot
 
 

@@ -44,7 +44,7 @@ def has_tokens(folder, text=SECRET):
 
 def sweep(bot):
     bot.service.sweeper.sweep()
-    settle(bot.service.engine)
+    settle(bot.engine)
 
 
 def edit(bot, change):
@@ -59,7 +59,7 @@ def confide(bot, **fields):
     """A conversation whose last query starts with the secret."""
     bot.put(PERSONA, *HISTORY)
     bot.say(SECRET + PADDING, **fields)
-    settle(bot.service.engine)
+    settle(bot.engine)
     return bot
 
 

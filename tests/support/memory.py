@@ -35,7 +35,7 @@ def lines(numbers, name=None):
 def rest(bot):
     """Wait for all that happens in idle time."""
     assert bot.service.idle_work.wait_until_done(60)
-    settle(bot.service.engine)
+    settle(bot.engine)
 
 
 def append(bot, *messages):

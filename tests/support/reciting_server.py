@@ -8,7 +8,7 @@ also goes on after a recital.
 import re
 from dataclasses import replace
 
-from sessions.cli.options import with_settings
+from sessions.cli.options import settings_loader, with_settings
 from sessions.service import build_service
 from sessions.web.server.gunicorn import run
 from tests.support import scripted_server
@@ -39,7 +39,7 @@ def load(settings):
 @with_settings
 def serve(settings):
     settings = replace(settings, chunk=64, model_name="scripted")
-    run(settings, lambda settings: build_service(settings, load))
+    run(settings, lambda settings: build_service(settings, load), settings_loader())
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ Prefetch and speculative decoding are on, as they are by default.
 import time
 from dataclasses import replace
 
-from sessions.cli.options import with_settings
+from sessions.cli.options import settings_loader, with_settings
 from sessions.service import build_service
 from sessions.web.server.gunicorn import run
 from tests.support.scripted import EOS, ScriptedBackend
@@ -52,8 +52,12 @@ def load(settings, model=obey):
 
 @with_settings
 def serve(settings):
-    settings = replace(settings, chunk=64)  # Skips autotuning.
-    run(settings, lambda settings: build_service(settings, load))
+    reread = settings_loader()
+
+    def untuned():
+        return replace(reread(), chunk=64)
+
+    run(untuned(), lambda settings: build_service(settings, load), untuned)
 
 
 if __name__ == "__main__":

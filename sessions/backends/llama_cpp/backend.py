@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -41,16 +42,19 @@ class LlamaBackend:
         if settings.numa != "off":
             llama.llama_numa_init(parameters.NUMA[settings.numa])
         model_params = parameters.for_model(settings)
-        tokenizer = LlamaTokenizer(path, model_params)
-        self.tokenizer: Tokenizer = tokenizer
-        self._model = model = tokenizer.model
+        # The tokenizer opens the file apart, as requests go on using it once the weights are freed.
+        self.tokenizer: Tokenizer = LlamaTokenizer(path)
+        self._model = model = library.open_model(path, model_params)
+        self._free_model = weakref.finalize(self, llama.llama_model_free, model)
+        self._free_model.atexit = False
+        self._batch: Any = None
         if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
             raise StartError(f"{path} is not a causal language model, so it cannot be served.")
         self._adapters = {name: self._open_adapter(file) for name, file in adapters.items()}
         self.adapters = frozenset(adapters)
         self.slots = settings.slots
         learned = llama.llama_model_rope_type(model) == llama.LLAMA_ROPE_TYPE_NONE
-        self.context = context_length(settings, tokenizer.trained_context, learned=learned)
+        self.context = context_length(settings, self.tokenizer.trained_context, learned=learned)
         self.batch_size = max(settings.batch_size, self.slots)
 
         params = parameters.for_context(settings, model, self.context, self.batch_size)
@@ -156,6 +160,10 @@ class LlamaBackend:
         if self._context:
             llama.llama_free(self._context)
             self._context = None
+        if self._batch:
+            llama.llama_batch_free(self._batch)
+            self._batch = None
+        self._free_model()  # Its adapters go with it.
 
     def _logits_view(self, rows: int) -> Logits:
         """The last batch's logits, as a view of llama.cpp's own buffer."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import llama_cpp as llama
 
+from sessions.backends.file_headers import check_not_truncated
 from sessions.errors import StartError
 
 log = logging.getLogger(__name__)
@@ -76,6 +77,7 @@ def open_model(path: Path, params: llama.llama_model_params) -> Any:
     _errors.clear()
     model = llama.llama_model_load_from_file(os.fsencode(path), params)
     if not model:
+        check_not_truncated(path)  # Reading the header again is too slow for every start.
         raise StartError(f"Cannot load {path} as a GGUF model: {failure_reason()}.")
     return model
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import llama_cpp as llama
 
-from sessions.backends.file_headers import check_not_truncated
 from sessions.backends.llama_cpp import library
 from sessions.errors import StartError
 from sessions.tokenizer import AddedToken, Place, Tokenizer
@@ -41,11 +40,7 @@ class LlamaTokenizer(Tokenizer):
         if params is None:
             params = llama.llama_model_default_params()
             params.vocab_only = True
-        try:
-            self.model = model = library.open_model(path, params)
-        except StartError:
-            check_not_truncated(path)  # Reading the header again is too slow for every start.
-            raise
+        self.model = model = library.open_model(path, params)
         weakref.finalize(self, llama.llama_model_free, model).atexit = False
         vocab: Any = llama.llama_model_get_vocab(model)
         self._vocab = vocab

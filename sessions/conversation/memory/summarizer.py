@@ -11,7 +11,7 @@ from sessions.conversation.records import Conversation, ConversationId, Summary
 from sessions.conversation.runner import ReplyPlan, ReplyRunner
 from sessions.conversation.store.editor import Editor
 from sessions.conversation.store.store import Store
-from sessions.engine.base import CacheOwner
+from sessions.engine.base import CacheOwner, Engine, Finished
 from sessions.memory_params import SUMMARY_INSTRUCTION
 from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 
@@ -36,18 +36,26 @@ class _Draft:
     tokens: int = 0
     is_complete: bool = False
 
+    def continue_with(self, finished: Finished) -> None:
+        """The text of `finished` starts with the draft's."""
+        self.text = finished.text.rstrip("\ufffd")  # It may have stopped within a character.
+        self.tokens += finished.tokens
+        self.is_complete = finished.reason != "cancelled"
+        if finished.reason == "length" and (ends := list(_SENTENCE_END.finditer(self.text))):
+            self.text = self.text[: ends[-1].end()]
+
 
 class Summarizer:
     """Keeps an interrupted summary, so that short pauses between turns add up. For one thread."""
 
-    def __init__(self, store: Store, runner: ReplyRunner) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
-        self._runner = runner
-        self._prompts = runner.prompts
         self._draft: _Draft | None = None
 
     def work(
         self,
+        runner: ReplyRunner,
+        engine: Engine,
         conversation_id: ConversationId,
         requested: SamplingParams,
         must_yield: Callable[[], bool],
@@ -55,21 +63,24 @@ class Summarizer:
         """Work on one step until it is stored, or until `must_yield`. False if none is due."""
         with self._store.history(conversation_id) as history:
             conversation = history.conversation
-            turn = self._runner.params.for_conversation(conversation, requested)
-            layout = self._prompts.layout(history, turn)
-            step = self._prompts.summary_step(history, layout)
+            turn = runner.params.for_conversation(conversation, requested)
+            layout = runner.prompts.layout(history, turn)
+            step = runner.prompts.summary_step(history, layout)
         if step is None:
             return False
         # These shape the prompt or its KV cache, so they must be those of the cached prompt.
         params = _PARAMS.replace(lora=turn.lora, think=turn.think, template_vars=turn.template_vars)
-        prompt = self._prompts.for_summary(step, params).prompt.tokens
+        prompt = runner.prompts.for_summary(step, params).prompt.tokens
         start = _start_of_list(step) if layout.memory.instruction == SUMMARY_INSTRUCTION else ""
         draft = self._draft
         if not (draft and draft.conversation_id == conversation_id and draft.prompt == prompt):
             draft = self._draft = _Draft(conversation_id, prompt, start)
         if not draft.is_complete:
             params = params.replace(max_length=max(step.max_length - draft.tokens, 1))
-            self._generate(draft, step, params, conversation.revision, must_yield)
+            chat = runner.prompts.for_summary(step, params, draft.text)
+            cache_owner = CacheOwner(*conversation_id.key)
+            plan = ReplyPlan(chat, params, cache_owner, revision=conversation.revision)
+            draft.continue_with(runner.run_in_background(engine, plan, must_yield))
         if draft.is_complete:
             # Greedy decoding can loop, and the repeats must not push anything out.
             lines = dict.fromkeys(draft.text.strip().splitlines())
@@ -79,24 +90,6 @@ class Summarizer:
             if self._save(conversation_id, conversation, summary):
                 self._draft = None
         return True
-
-    def _generate(
-        self,
-        draft: _Draft,
-        step: SummaryStep,
-        params: SamplingParams,
-        revision: str,
-        must_yield: Callable[[], bool],
-    ) -> None:
-        chat = self._prompts.for_summary(step, params, draft.text)
-        cache_owner = CacheOwner(*draft.conversation_id.key)
-        plan = ReplyPlan(chat, params, cache_owner, revision=revision)
-        finished = self._runner.run_in_background(plan, must_yield)
-        draft.text = finished.text.rstrip("\ufffd")  # It may have stopped within a character.
-        draft.tokens += finished.tokens
-        draft.is_complete = finished.reason != "cancelled"
-        if finished.reason == "length" and (ends := list(_SENTENCE_END.finditer(draft.text))):
-            draft.text = draft.text[: ends[-1].end()]
 
     def _save(self, conversation_id: ConversationId, read: Conversation, summary: Summary) -> bool:
         """After any change to the conversation, the step has to be planned again first."""

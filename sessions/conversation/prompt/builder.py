@@ -11,7 +11,7 @@ from sessions.conversation.prompt.layout import Layout, View
 from sessions.conversation.prompt.renderer import NO_PREFIX, NO_QUERY, Frame, Renderer
 from sessions.conversation.prompt.reply_start import ReplyPrefix, ReplyStart
 from sessions.conversation.prompt.summary_step import SummaryStep, backlog_end, next_step
-from sessions.conversation.records import Conversation, Format, Message, Window
+from sessions.conversation.records import Affixes, Conversation, Format, Message, Window
 from sessions.conversation.store.history import History, leading_system
 from sessions.conversation.tools.syntax import CallSyntax, ToolOptions
 from sessions.engine.base import ModelInfo, Prefix
@@ -67,9 +67,9 @@ class ChatPrompt:
 class PromptBuilder:
     """Builds the prompts for one model, and fits them to its context."""
 
-    def __init__(self, model: ModelInfo, memory: Memory) -> None:
-        """`memory` has the server's defaults."""
-        self._renderer = Renderer(model)
+    def __init__(self, model: ModelInfo, memory: Memory, own_affixes: Affixes | None) -> None:
+        """`memory` has the server's defaults. `own_affixes` replace the model's chat template."""
+        self._renderer = Renderer(model, own_affixes)
         self._tokenizer = model.tokenizer
         self._context = model.context
         self._needs_checkpoints = model.needs_checkpoints

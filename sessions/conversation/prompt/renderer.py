@@ -51,7 +51,8 @@ class Frame:
 class Renderer:
     """Renders and tokenizes. A text that is far too long gets a size, but no tokens."""
 
-    def __init__(self, model: ModelInfo) -> None:
+    def __init__(self, model: ModelInfo, own_affixes: Affixes | None) -> None:
+        self._own_affixes = own_affixes
         self.tokenizer = tokenizer = model.tokenizer
         self.context = model.context
         self.model_key = digest(tokenizer.chat_template, len(tokenizer), model.context)
@@ -78,9 +79,10 @@ class Renderer:
         return replace(prompt, reply_start=start)
 
     def template(self, format: Format) -> AffixTemplate | JinjaTemplate:
-        if format.affixes is None and self.chat_template:
+        affixes = format.affixes or self._own_affixes
+        if affixes is None and self.chat_template:
             return self.chat_template
-        return AffixTemplate(format.affixes or Affixes(), self.tokenizer, self.context)
+        return AffixTemplate(affixes or Affixes(), self.tokenizer, self.context)
 
     def far_too_long(self, characters: int) -> Prompt | None:
         """A prompt without tokens, if so many characters cannot fit however they are tokenized."""

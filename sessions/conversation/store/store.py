@@ -71,6 +71,10 @@ class Store:
         with self._file.reading() as db:
             yield History(db, _require_conversation(db, conversation_id))
 
+    def conversation(self, conversation_id: ConversationId) -> Conversation:
+        with self._file.reading() as db:
+            return _require_conversation(db, conversation_id)
+
     def recent(
         self, owner: str, count: int, before: search.Cursor | None = None
     ) -> list[search.Listed]:

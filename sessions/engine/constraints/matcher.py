@@ -87,7 +87,7 @@ class _TokenizerAdapter:
         return tokens if is_exact else self.greedy(text.decode())
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=4)
 def _llguidance_tokenizer(tokenizer: Tokenizer) -> LLTokenizer:
     adapter = _TokenizerAdapter(tokenizer)
     converted = LLTokenizer(TokenizerWrapper(adapter), eos_token=adapter.end_tokens)

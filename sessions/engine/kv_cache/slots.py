@@ -28,7 +28,6 @@ _RAM_LOAD_SPEED = 512
 
 _MIN_TOKENS_TO_KEEP = 8  # Prefilling this many again is cheaper than any copy.
 _PREFETCHED_AGE_SECONDS = 600  # Backdates a prefetched KV cache, so that it is evicted first.
-_SHUTDOWN_SECONDS = 5
 
 
 class Slots:
@@ -177,9 +176,9 @@ class Slots:
         if self._tiers.unsaved_tokens(slot) >= MIN_TOKENS_TO_WRITE:
             self._offload(slot)
 
-    def close(self) -> None:
-        """Save the slots and then the RAM tier to disk, most recently used first, for up to 5 s."""
-        deadline = time.monotonic() + _SHUTDOWN_SECONDS
+    def close(self, seconds: float) -> None:
+        """Save the slots and then the RAM tier to disk, most recently used first, for `seconds`."""
+        deadline = time.monotonic() + seconds
         if self._tiers.has_disk:
             for slot in reversed(self.free):
                 if time.monotonic() >= deadline:

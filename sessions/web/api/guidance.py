@@ -16,7 +16,7 @@ from sessions.web.api.profiles import GUIDANCE
 from sessions.web.api.tokenize import BoundedTokenizer, TokenIds
 from sessions.web.http.context import current_request
 from sessions.web.http.json_writer import LazyList
-from sessions.web.http.routing import Route
+from sessions.web.http.routing import Route, runner_of
 from sessions.web.http.streaming import Formatter, disconnect_check, json_reply, send_reply
 
 _GREEDY_DRAW = {"temperature": 1, "top_p": 1, "skew": -100}
@@ -63,14 +63,10 @@ class DecodeBody(Fields):
 
 
 class GuidanceRoutes:
-    """The routes under /api/v1."""
+    """The routes under /api/v1, which serve the default model."""
 
     def __init__(self, service: Service) -> None:
-        self._runner = service.runner
-        self._tokenizer = tokenizer = service.runner.model.tokenizer
-        self._bounded = BoundedTokenizer(service.runner.model)
-        self._added_space = tokenizer.decode(tokenizer.encode("a")).removesuffix("a")
-        """The space that a SentencePiece tokenizer adds before a text. Empty for other kinds."""
+        self._default = service.models.default
         self.routes = [
             Route("GET", "/api/v1/model", self.model),
             Route("POST", "/api/v1/encode", self.encode),
@@ -80,9 +76,10 @@ class GuidanceRoutes:
 
     def model(self) -> bytes:
         """guidance: get the model and its special tokens."""
-        tokenizer = self._tokenizer
+        runner = runner_of(self._default)
+        tokenizer = runner.model.tokenizer
         results = {
-            "model_name": self._runner.model_name,
+            "model_name": runner.model_name,
             "vocab_size": len(tokenizer),
             "bos_token": tokenizer.text_of(tokenizer.bos) or None,
             "eos_token": tokenizer.text_of(tokenizer.eos) or None,
@@ -96,20 +93,27 @@ class GuidanceRoutes:
 
     def encode(self, body: EncodeBody) -> bytes:
         """guidance: tokenize text, without BOS."""
-        tokens = self._bounded.encode([body.text], "text", add_bos=False)
+        tokens = BoundedTokenizer(runner_of(self._default).model).encode(
+            [body.text], "text", add_bos=False
+        )
         return json_reply({"results": [{"tokens": tokens}]})
 
     def decode(self, body: DecodeBody) -> bytes:
         """guidance: detokenize token ids."""
-        skipped = self._tokenizer.control if body.kwargs.skip_special_tokens else ()
-        text = self._bounded.decode([id for id in body.tokens if id not in skipped], "tokens")
-        return json_reply({"results": [{"ids": text.removeprefix(self._added_space)}]})
+        model = runner_of(self._default).model
+        tokenizer = model.tokenizer
+        skipped = tokenizer.control if body.kwargs.skip_special_tokens else ()
+        tokens = [id for id in body.tokens if id not in skipped]
+        text = BoundedTokenizer(model).decode(tokens, "tokens")
+        # A SentencePiece tokenizer adds a space before a text.
+        added_space = tokenizer.decode(tokenizer.encode("a")).removesuffix("a")
+        return json_reply({"results": [{"ids": text.removeprefix(added_space)}]})
 
     def call(self, body: CallBody) -> Iterator[bytes]:
         """guidance: complete text."""
-        runner = self._runner
+        runner = runner_of(self._default)
         params = runner.params.resolve(body.sampling_params(), defaults=GUIDANCE.defaults)
-        prompt = runner.prompts.for_text(body.prompt, add_bos=self._tokenizer.wants_bos)
+        prompt = runner.prompts.for_text(body.prompt, add_bos=runner.model.tokenizer.wants_bos)
         plan = ReplyPlan([prompt], params, CacheOwner(current_request().owner))
         return send_reply(runner.run_stateless(plan, disconnect_check()), _GuidanceFormatter())
 

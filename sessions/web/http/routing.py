@@ -11,14 +11,16 @@ from urllib.parse import parse_qsl
 from bottle import request
 
 from sessions.config.settings import Settings
+from sessions.conversation.model import Model
 from sessions.conversation.records import ConversationId
+from sessions.conversation.runner import ReplyRunner
 from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.errors import InvalidRequest
 from sessions.hashing import digest
 from sessions.validation import Fields
 from sessions.web.http.context import current_request
 from sessions.web.http.json_body import read_json
-from sessions.web.http.streaming import json_reply
+from sessions.web.http.streaming import disconnect_check, json_reply
 
 _LONGEST_KEY = 256
 
@@ -79,6 +81,11 @@ class Route:
 def conversation_id(uuid: str | int) -> ConversationId:
     """The conversation with this uuid that belongs to the caller's API key."""
     return ConversationId(uuid, current_request().owner)
+
+
+def runner_of(model: Model) -> ReplyRunner:
+    """The model's runner. If the model has never been loaded, the request waits for that."""
+    return model.require_runner(disconnect_check())
 
 
 def with_ignored(body: Fields, result: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import gc
 import logging
+import math
 import os
 import signal
 import socket
@@ -19,7 +20,6 @@ from gunicorn.errors import HaltServer
 
 from sessions.config.loading import load_settings
 from sessions.config.settings import Settings
-from sessions.engine.base import Engine
 from sessions.errors import (
     RetryableStartError,
     StartError,
@@ -30,7 +30,7 @@ from sessions.web.api.exllama_ws.server import WebsocketServer
 from sessions.web.app import Application
 from sessions.web.http.auth import is_loopback
 from sessions.web.server.capacity import raise_file_limit
-from sessions.web.server.reload import block_sighup, forward_sighup, reload_on_sighup
+from sessions.web.server.reload import Reread, block_sighup, forward_sighup, reload_on_sighup
 from sessions.web.server.systemd import JournalFormatter, Notifier, logs_to_journal
 from sessions.web.server.worker import DRAIN_SECONDS, Worker, post_request
 
@@ -38,16 +38,17 @@ log = logging.getLogger(__name__)
 
 _ENGINE_FAILED = 3  # gunicorn starts no other worker on this status, and systemd restarts.
 _PR_SET_PDEATHSIG = 1
+_WATCH_SECONDS = 0.25
 
 Build = Callable[[Settings], Service]
 
 
-def run(settings: Settings, build: Build = build_service) -> None:
+def run(settings: Settings, build: Build = build_service, reread: Reread = load_settings) -> None:
     class Embedded(BaseApplication):  # type: ignore[misc]
         """Gunicorn configured from `settings`, and not from its own command line."""
 
         def load_config(self) -> None:
-            for name, value in gunicorn_settings(settings, build).items():
+            for name, value in gunicorn_settings(settings, build, reread).items():
                 self.cfg.set(name, value)
 
         def load(self) -> Application:
@@ -63,7 +64,9 @@ def settings_from_environment() -> Settings:
         _exit_with(error)
 
 
-def gunicorn_settings(settings: Settings, build: Build = build_service) -> dict[str, Any]:
+def gunicorn_settings(
+    settings: Settings, build: Build = build_service, reread: Reread = load_settings
+) -> dict[str, Any]:
     ip, notifier = settings.ip.strip("[]"), Notifier()
     return {
         "bind": f"[{ip}]:{settings.port}" if ":" in ip else f"{ip}:{settings.port}",
@@ -77,7 +80,7 @@ def gunicorn_settings(settings: Settings, build: Build = build_service) -> dict[
         "on_starting": lambda server: _on_starting(server, settings, notifier),
         "pre_fork": _pre_fork,
         "post_fork": lambda server, worker: block_sighup(),
-        "post_worker_init": lambda worker: _start_worker(worker, build, notifier),
+        "post_worker_init": lambda worker: _start_worker(worker, build, reread, notifier),
         "post_request": post_request,
         "worker_exit": _worker_exit,
     }
@@ -140,18 +143,18 @@ def _pre_fork(server: Any, worker: Any) -> None:
         raise HaltServer("the model's process is not replaced in place", 1)
 
 
-def _start_worker(worker: Any, build: Build, notifier: Notifier) -> None:
+def _start_worker(worker: Any, build: Build, reread: Reread, notifier: Notifier) -> None:
     app: Application = worker.wsgi
     if sys.platform == "linux":  # After kill -9 of the arbiter, nothing may keep the port.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     worker.websocket = _open_websocket(app)
-    reload_on_sighup(app, worker.websocket)
+    reload_on_sighup(app, worker.websocket, reread)
 
     def stop(number: int, frame: object) -> None:
         if app.service is None:
             os._exit(0)
         notifier.send("STOPPING=1")
-        app.service.engine.stop(DRAIN_SECONDS if number == signal.SIGTERM else 0)
+        app.service.models.registry.stop(DRAIN_SECONDS if number == signal.SIGTERM else 0)
         worker.handle_exit(number, frame)
 
     def load() -> None:
@@ -166,7 +169,7 @@ def _start_worker(worker: Any, build: Build, notifier: Notifier) -> None:
         app.serve(service)
         _announce(service, worker.sockets, worker.websocket)
         notifier.send("READY=1")
-        _watch(service.engine, notifier)
+        _watch(service, notifier)
 
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, stop)
@@ -185,22 +188,27 @@ def _announce(service: Service, listeners: list[Any], websocket: WebsocketServer
             "WARNING: NO API KEY IS SET, and the service listens beyond this machine. "
             "Anyone who can reach it can read and delete every conversation. Set --api-key."
         )
+    if others := service.models.offered[1:]:
+        log.info("Also offered: %s.", ", ".join(model.name for model in others))
     log.info("Conversations are kept in %s.", service.store.path)
-    log.info("Ready: %s at %s", service.runner.model_name, ", ".join(map(str, listeners)))
+    log.info("Ready: %s at %s", service.models.default.name, ", ".join(map(str, listeners)))
 
 
-def _watch(engine: Engine, notifier: Notifier) -> None:
+def _watch(service: Service, notifier: Notifier) -> None:
+    """Feed systemd's watchdog, and end the process if the default model's engine fails."""
     period = notifier.watchdog_seconds
-    while not engine.wait(period):
-        if period and not engine.is_stuck(period):
+    ping_at = time.monotonic() + (period or math.inf)
+    while not (failure := service.models.default.failure):
+        time.sleep(min(period or math.inf, _WATCH_SECONDS))
+        if period and time.monotonic() >= ping_at and not service.thread.is_stuck(period):
             notifier.send("WATCHDOG=1")
-    if engine.failure:
-        if isinstance(engine.failure, UpstreamFailed):
-            log.error("Error: %s", engine.failure)
-        else:
-            log.error("Error: The engine cannot go on.", exc_info=engine.failure)
-        time.sleep(0.5)  # Let the failed requests send their errors.
-        os._exit(_ENGINE_FAILED)
+            ping_at = time.monotonic() + period
+    if isinstance(failure, UpstreamFailed):
+        log.error("Error: %s", failure)
+    else:
+        log.error("Error: The engine cannot go on.", exc_info=failure)
+    time.sleep(0.5)  # Let the failed requests send their errors.
+    os._exit(_ENGINE_FAILED)
 
 
 def _exit_with(error: StartError) -> NoReturn:
@@ -210,9 +218,10 @@ def _exit_with(error: StartError) -> NoReturn:
 
 def _drain(service: Service) -> None:
     """Wait until no reply is in progress, or the grace period is over."""
-    service.engine.stop(DRAIN_SECONDS)
-    while service.runner.locks.request_count and not service.engine.wait(0.02):
-        pass
+    models = service.models
+    models.registry.stop(DRAIN_SECONDS)
+    while models.locks.request_count and not models.registry.has_ended:
+        time.sleep(0.02)
 
 
 def _worker_exit(server: Any, worker: Any) -> None:

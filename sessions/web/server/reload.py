@@ -1,18 +1,31 @@
-"""SIGHUP, which rereads the API key file."""
+"""SIGHUP, which rereads the API key file, and the models and their adapters."""
 
 import logging
 import os
 import signal
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from sessions.backends.catalog import offered_models
+from sessions.backends.loader import find_adapters
+from sessions.backends.model_source import find_model, on_hub
 from sessions.config.api_keys import ApiKeys
 from sessions.config.loading import with_keys_from_file
-from sessions.errors import StartError
+from sessions.config.settings import Settings
+from sessions.conversation.model import Model
+from sessions.errors import SessionsError, StartError
+from sessions.service import Service
 from sessions.web.api.exllama_ws.server import WebsocketServer
 from sessions.web.app import Application
 
 log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+
+Reread = Callable[[], Settings]
+"""Loads the settings again, from the flags, variables and file that the start had."""
 
 
 def forward_sighup(arbiter: Any) -> None:
@@ -28,18 +41,55 @@ def block_sighup() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
 
 
-def reload_on_sighup(app: Application, websocket: WebsocketServer | None) -> None:
+def reload_on_sighup(app: Application, websocket: WebsocketServer | None, reread: Reread) -> None:
     def wait_for_signals() -> None:
         while signal.sigwait({signal.SIGHUP}):
-            _reload(app, websocket)
+            _reload_keys(app, websocket)
+            while app.service is None:
+                # The start may have read the file already, and keys must not wait for the load.
+                if signal.sigtimedwait({signal.SIGHUP}, _POLL_SECONDS):
+                    _reload_keys(app, websocket)
+            _reload_models(app.service, reread)
 
     threading.Thread(target=wait_for_signals, name="reload", daemon=True).start()
 
 
-def _reload(app: Application, websocket: WebsocketServer | None) -> None:
+def _reload_models(service: Service, reread: Reread) -> None:
+    models = service.models
+    was_loaded = [model for model in models.offered if model.entry.engine]
+    try:
+        settings = reread()
+        configs = offered_models(settings)
+        for config in configs:  # A typing error must not take a working model away.
+            is_default = config is configs[0]
+            if (models.default if is_default else models.find(config.name)) in was_loaded:
+                _check_files(config.settings)
+        changed = models.reconfigure(configs, settings.max_loaded)
+    except (StartError, SessionsError) as error:
+        log.error("Error: The models are unchanged. %s", error)
+        return
+    offered = ", ".join(model.name for model in models.offered)
+    log.info("Reread the models: %s. New or changed: %d.", offered, len(changed))
+    for model in changed:
+        if model in was_loaded:  # So that the log shows at once whether the change works.
+            threading.Thread(target=_load, args=(model,), daemon=True).start()
+
+
+def _check_files(settings: Settings) -> None:
+    find_adapters(settings.lora)
+    if not on_hub(settings.model):
+        find_model(settings.model)
+
+
+def _load(model: Model) -> None:
+    with suppress(SessionsError):  # The model has logged it.
+        for _heartbeat in model.wait_for_load(lambda: None):
+            pass
+
+
+def _reload_keys(app: Application, websocket: WebsocketServer | None) -> None:
     file = app.settings.api_key_file
     if file is None:
-        log.info("SIGHUP changes nothing, as there is no --api-key-file to reread.")
         return
     try:
         app.access.keys = ApiKeys(with_keys_from_file(app.settings).api_key)

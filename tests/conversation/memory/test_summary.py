@@ -111,8 +111,8 @@ def held_in_a_summary(start, **settings):
 
 def test_a_request_interrupts_it_and_it_goes_on_where_it_stopped(start):
     bot, held = held_in_a_summary(start)
-    submit = bot.service.engine.submit
-    bot.service.engine.submit = lambda request: (submit(request), held.go_on.set())[0]
+    submit = bot.engine.submit
+    bot.engine.submit = lambda request: (submit(request), held.go_on.set())[0]
     bot.backend.steps.clear()
     list(bot.complete("ASSISTANT:", max_length=1))
     rest(bot)
@@ -123,8 +123,8 @@ def test_a_request_interrupts_it_and_it_goes_on_where_it_stopped(start):
 
 def test_a_move_does_not_wait_for_it_and_what_it_missed_is_caught_up(start):
     bot, held = held_in_a_summary(start)
-    submit = bot.service.engine.submit
-    bot.service.engine.submit = lambda request: (submit(request), held.go_on.set())[0]
+    submit = bot.engine.submit
+    bot.engine.submit = lambda request: (submit(request), held.go_on.set())[0]
     assert bot.say("Line 30").dropped_messages > 0
     rest(bot)
     assert summary_in_prompt(bot) == ""

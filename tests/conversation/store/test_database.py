@@ -107,6 +107,6 @@ def test_only_conversations_past_their_age_expire_and_only_when_asked(make_bot):
     bot = make_bot(expire_after="30d")
     eventually(lambda: left() == ["new"])
     bot.conversation_id = ConversationId("new")
-    with bot.service.runner.locks.enqueue(bot.conversation_id.key, bot.conversation_id.lane, bool):
+    with bot.runner.locks.enqueue(bot.conversation_id.key, bot.conversation_id.lane, bool):
         assert not bot.conversations.expire(bot.conversation_id, timestamp())
     assert not bot.conversations.expire(bot.conversation_id, "2001") and left() == ["new"]

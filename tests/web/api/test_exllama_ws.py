@@ -165,7 +165,7 @@ def test_a_prompt_loses_tokens_from_the_left(ws, bos, room, used):
 
 def test_the_samplers_are_the_originals():
     model = ModelInfo(kind="", tokenizer=ByteTokenizer(), context=64, adapters=frozenset())
-    resolver, settings = ParamResolver(model, SamplingParams(top_k=1, stop=["no"])), Settings()
+    resolver, settings = ParamResolver(model, "m", SamplingParams(top_k=1, stop=["no"])), Settings()
 
     def resolved(**fields):
         given = InferMessage.parse(INFER | fields, settings).sampling_params(settings)

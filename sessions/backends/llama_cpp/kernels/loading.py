@@ -10,6 +10,7 @@ import logging
 import os
 import stat
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -53,6 +54,7 @@ class Kernels:
 
 
 _loaded: list[Kernels] = []  # At most one, which all models in the process share.
+_loading = threading.Lock()
 
 
 def choose(settings: ModelSettings) -> Kernels:
@@ -60,11 +62,12 @@ def choose(settings: ModelSettings) -> Kernels:
     try:
         if not settings.cpu_kernels:
             raise Unavailable("--no-cpu-kernels is set")
-        if not _loaded:
-            target = build.instruction_set()
-            build.check_llama_cpp()
-            plugin = Plugin(checked_library(build_folder(settings), target))
-            _loaded.append(Kernels(target.name, f"ours, for {target.name}", plugin))
+        with _loading:
+            if not _loaded:
+                target = build.instruction_set()
+                build.check_llama_cpp()
+                plugin = Plugin(checked_library(build_folder(settings), target))
+                _loaded.append(Kernels(target.name, f"ours, for {target.name}", plugin))
         return _loaded[0]
     except Unavailable as reason:
         return Kernels("stock", f"llama.cpp's own, as {reason}")

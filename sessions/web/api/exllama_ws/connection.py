@@ -9,6 +9,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.protocol import State
 from websockets.sync.server import ServerConnection
 
+from sessions.conversation.events import ReplyEvents
 from sessions.conversation.locks import ClientDisconnected, LockRequest
 from sessions.conversation.records import Reply
 from sessions.conversation.runner import ReplyPlan
@@ -89,8 +90,7 @@ class Connection:
         self._socket = socket
         self.owner = owner
         self._settings = service.settings
-        self._runner = service.runner
-        self._trimmer = TextTrimmer(service.runner.model)
+        self._model = service.models.default
         self._running = running
         self._record = record
         self._sending = threading.RLock()
@@ -106,6 +106,10 @@ class Connection:
         if self._last_infer:
             self._last_infer.join()
         self._socket.close(1001, "The service is stopping.")
+
+    @property
+    def _trimmer(self) -> TextTrimmer:
+        return TextTrimmer(self._model.require_runner(self._is_disconnected).model)
 
     def _handle(self, raw: bytes) -> None:
         exchange = _Exchange(RequestContext(owner=self.owner))
@@ -136,18 +140,24 @@ class Connection:
         return self._finish(exchange, result)
 
     def _start_infer(self, exchange: _Exchange, infer: InferMessage) -> None:
-        params = self._runner.params.resolve(
+        runner = self._model.require_runner(self._is_disconnected)
+        params = runner.params.resolve(
             infer.sampling_params(self._settings), defaults=EXLLAMA_WEBSOCKET.defaults
         )
-        prompt = self._trimmer.prompt(infer.custom_bos, infer.text, infer.max_new_tokens)
+        prompt = TextTrimmer(runner.model).prompt(
+            infer.custom_bos, infer.text, infer.max_new_tokens
+        )
         plan = ReplyPlan([prompt], params, CacheOwner(self.owner))
         # Enqueue on this thread, so that the connection's infers keep their order.
         lane = plan.cache_owner.lane
-        lock = self._runner.locks.enqueue(self, lane, self._is_disconnected, noun="connection")
+        lock = runner.locks.enqueue(self, lane, self._is_disconnected, noun="connection")
         self._running.add(lock, self)
         exchange.echoed["util_text"] = prompt.text
         exchange.stream_full = infer.stream_full
-        thread = threading.Thread(target=self._infer, args=(exchange, plan, lock, self._last_infer))
+        events = runner.run(lock, lambda: plan)
+        thread = threading.Thread(
+            target=self._infer, args=(exchange, events, lock, self._last_infer)
+        )
         try:
             thread.start()
         except RuntimeError:  # The system has no thread left.
@@ -159,7 +169,7 @@ class Connection:
     def _infer(
         self,
         exchange: _Exchange,
-        plan: ReplyPlan,
+        events: ReplyEvents,
         lock: LockRequest,
         previous: threading.Thread | None,
     ) -> None:
@@ -168,7 +178,7 @@ class Connection:
         result: Json | Exception = {}
         text = ""
         try:
-            with closing(self._runner.run(lock, lambda: plan)) as events:
+            with closing(events):
                 for event in events:
                     if isinstance(event, Delta) and event.text:
                         text += event.text

@@ -40,7 +40,6 @@ class CompletionBody(SamplingFields):
     """The body of /completion. It redeclares the parameters whose names or ranges differ."""
 
     prompt: PromptParts
-    model: str | None = None
     n: CompletionCount = aliases(1, "n_cmpl", "n")
     return_tokens: bool = False
     post_sampling_probs: bool = False
@@ -131,9 +130,11 @@ class TokenizeBody(Fields):
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
+    model: str = ""
 
 
 class DetokenizeBody(Fields):
     """The body of /detokenize."""
 
     tokens: TokenIds = []  # noqa: RUF012
+    model: str = ""

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from importlib.metadata import version
 
 from sessions.conversation.runner import ReplyPlan
-from sessions.engine.base import CacheOwner
+from sessions.engine.base import CacheOwner, ModelInfo
 from sessions.service import Service
 from sessions.web.api.llama_server.bodies import CompletionBody, DetokenizeBody, TokenizeBody
 from sessions.web.api.llama_server.formatter import CompletionFormatter
 from sessions.web.api.profiles import LLAMA_SERVER
 from sessions.web.api.tokenize import BoundedTokenizer
 from sessions.web.http.context import current_request
-from sessions.web.http.routing import Route
+from sessions.web.http.routing import Route, runner_of
 from sessions.web.http.streaming import disconnect_check, json_reply, send_reply
 
 
@@ -20,9 +20,7 @@ class LlamaRoutes:
 
     def __init__(self, service: Service) -> None:
         self._settings = service.settings
-        self._runner = service.runner
-        self._model = service.runner.model
-        self._bounded = BoundedTokenizer(self._model)
+        self._models = service.models
         self.routes = [
             Route("POST", "/completion", self.completion),
             Route("POST", "/tokenize", self.tokenize),
@@ -32,43 +30,46 @@ class LlamaRoutes:
 
     def completion(self, body: CompletionBody) -> Iterator[bytes]:
         """llama-server: complete text or token ids."""
-        runner = self._runner
-        adapter = runner.params.adapter_named(body.model)
+        model, adapter = self._models.for_compatible_api(body.model)
+        runner = runner_of(model)
         params = runner.params.resolve(
             adapter, body.sampling_params(), defaults=LLAMA_SERVER.defaults
         )
         if len(body.prompt) == 1 and isinstance(text := body.prompt[0], str):
-            prompt = runner.prompts.for_text(text, add_bos=self._model.tokenizer.wants_bos)
+            prompt = runner.prompts.for_text(text, add_bos=runner.model.tokenizer.wants_bos)
         else:
-            tokens = self._bounded.encode(body.prompt, "prompt", add_bos=True)
+            tokens = BoundedTokenizer(runner.model).encode(body.prompt, "prompt", add_bos=True)
             prompt = runner.prompts.for_tokens(tokens)
         plan = ReplyPlan([prompt], params, CacheOwner(current_request().owner))
         events = runner.run_stateless(plan, disconnect_check())
-        return send_reply(events, CompletionFormatter(body, prompt.tokens, self._model))
+        return send_reply(events, CompletionFormatter(body, prompt.tokens, runner.model))
 
     def tokenize(self, body: TokenizeBody) -> bytes:
         """llama-server: tokenize text."""
-        tokens = self._bounded.encode(
+        info = self._info(body.model)
+        tokens = BoundedTokenizer(info).encode(
             body.content, "content", add_bos=body.add_special, special=body.parse_special
         )
         if not body.with_pieces:
             return json_reply({"tokens": tokens})
-        pieces = self._model.tokenizer.pieces
+        pieces = info.tokenizer.pieces
         entries = {id: {"id": id, "piece": _text_or_bytes(pieces[id])} for id in set(tokens)}
         return json_reply({"tokens": [entries[id] for id in tokens]})
 
     def detokenize(self, body: DetokenizeBody) -> bytes:
         """llama-server: detokenize token ids."""
-        return json_reply({"content": self._bounded.decode(body.tokens, "tokens")})
+        tokenizer = BoundedTokenizer(self._info(body.model))
+        return json_reply({"content": tokenizer.decode(body.tokens, "tokens")})
 
     def props(self) -> bytes:
         """llama-server: get the model's properties and the defaults of /completion."""
-        tokenizer = self._model.tokenizer
-        name = self._runner.model_name
+        runner = runner_of(self._models.default)
+        tokenizer = runner.model.tokenizer
+        name = runner.model_name
         defaults = CompletionBody.parse({"prompt": ""}, self._settings).generation_settings()
         return json_reply(
             {
-                "default_generation_settings": {"params": defaults, "n_ctx": self._model.context},
+                "default_generation_settings": {"params": defaults, "n_ctx": runner.model.context},
                 "total_slots": self._settings.slots,
                 "model_alias": name,
                 "model_path": name,  # Do not reveal the server's file paths.
@@ -79,6 +80,9 @@ class LlamaRoutes:
                 "build_info": f"chat-sessions {version('chat-sessions')}",
             }
         )
+
+    def _info(self, name: str) -> ModelInfo:
+        return runner_of(self._models.for_compatible_api(name)[0]).model
 
 
 def _text_or_bytes(piece: bytes) -> str | list[int]:

@@ -22,7 +22,7 @@ from sessions.web.api.native.bodies import (
 )
 from sessions.web.http.context import current_request
 from sessions.web.http.json_writer import LazyList
-from sessions.web.http.routing import Route, conversation_id, reply_to, with_ignored
+from sessions.web.http.routing import Route, conversation_id, reply_to, runner_of, with_ignored
 from sessions.web.http.streaming import (
     Event,
     Formatter,
@@ -40,7 +40,7 @@ class GenerationRoutes:
         self._is_legacy = service.settings.legacy
         self._conversations = service.conversations
         self._turns = service.turns
-        self._runner = service.runner
+        self._models = service.models
         self.routes = [
             Route("PUT", "/prompt", self.put_prompt),
             Route("POST", "/chat", self.chat),
@@ -75,7 +75,7 @@ class GenerationRoutes:
 
     def complete(self, body: CompleteBody) -> Iterator[bytes]:
         """Complete raw text without storing anything."""
-        runner = self._runner
+        runner = runner_of(self._models.for_chat(body.model))
         params = runner.params.resolve(body.sampling_params().replace(n=body.n, echo=body.echo))
         prompt = runner.prompts.for_text(
             body.query, add_bos=body.add_bos, encode_special=body.encode_special

@@ -42,8 +42,7 @@ class HistoryRoutes:
         self._store = service.store
         self._conversations = service.conversations
         self._turns = service.turns
-        self._prompts = service.runner.prompts
-        self._model = service.engine.model
+        self._memory = service.models.memory
         session_path = "/sessions/{uuid}"
         self.routes = [
             Route("GET", "/sessions", self.sessions),
@@ -88,7 +87,7 @@ class HistoryRoutes:
         if conversation.format.affixes:
             result |= asdict(conversation.format.affixes)
         result |= {"settings": conversation.settings, "overflow": conversation.overflow}
-        result["memory"] = asdict(self._prompts.memory_of(conversation))
+        result["memory"] = asdict(self._memory.overridden_by(conversation.memory))
         if conversation.tools:
             result["tools"] = conversation.tools
         result["messages"] = [message.as_json() for message in messages]
@@ -101,8 +100,8 @@ class HistoryRoutes:
 
     def preview(self, uuid: str, body: PreviewBody) -> bytes:
         """Preview the prompt that /chat would build, without generating."""
-        chat, first = self._turns.preview(
-            conversation_id(uuid), body.as_query(), body.sampling_params()
+        chat, first, model = self._turns.preview(
+            conversation_id(uuid), body.as_query(), body.sampling_params(), disconnect_check()
         )
         result: Json = {
             "text": chat.prompt.text,
@@ -110,10 +109,10 @@ class HistoryRoutes:
             "dropped_messages": chat.dropped_messages,
             "recalled": list(chat.recalled),
             "window_start": first.id if first else None,
-            "context_length": self._model.context,
+            "context_length": model.context,
         }
         if body.parts:
-            parts = self._model.tokenizer.parts(chat.prompt.escaped_text)
+            parts = model.tokenizer.parts(chat.prompt.escaped_text)
             result["parts"] = [{"text": text, "control": control} for text, control in parts]
         return reply_to(body, result)
 

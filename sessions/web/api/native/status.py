@@ -4,16 +4,25 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from bottle import response
+from pydantic import Field
 
+from sessions.conversation.runner import ReplyRunner
 from sessions.errors import Busy
 from sessions.sampling_params import ChatFields
 from sessions.service import Service
-from sessions.web.http.routing import Route
+from sessions.validation import Fields
+from sessions.web.http.routing import Route, runner_of
 from sessions.web.http.streaming import json_reply
 from sessions.web.metrics import Metrics
 from sessions.web.openapi import document
 
 _HANG_SECONDS = 300
+
+
+class ModelQuery(Fields):
+    """The query string of GET /model."""
+
+    model: str = Field("", description="A name from /v1/models. Default: the default model.")
 
 
 class StatusRoutes:
@@ -23,9 +32,6 @@ class StatusRoutes:
         self._service = service
         self._metrics = metrics
         self._other_routes = others
-        model = service.engine.model
-        name = service.runner.model_name
-        self._model_summary = {"model": name, "type": model.kind, "context_length": model.context}
         self.routes = [
             Route("GET", "/health", self.health),
             Route("GET", "/model", self.model),
@@ -36,27 +42,32 @@ class StatusRoutes:
 
     def health(self) -> bytes:
         """Check health: 200 if model and database work, otherwise 503. No API key is needed."""
-        engine = self._service.engine
-        if not engine.accepting:
+        default = self._service.models.default
+        engine = default.engine
+        if not self._service.models.registry.accepting or default.failure:
             raise Busy("The service is stopping.")
-        if engine.is_stuck(_HANG_SECONDS):
+        if self._service.thread.is_stuck(_HANG_SECONDS):
             raise Busy("The model hangs. Restart the service.")
-        if engine.outage:
+        if engine and engine.outage:
             raise Busy(engine.outage)
         if damage := self._service.store.damage:
             raise Busy(damage)
-        return json_reply({"status": "ok", **self._model_summary})
+        runner = default.runner
+        return json_reply(
+            {"status": "ok", **(_about(runner) if runner else {"model": default.name})}
+        )
 
-    def model(self) -> bytes:
-        """Get the model, its LoRA adapters and the server's defaults."""
-        conversations = self._service.conversations
-        defaults = self._service.runner.params.resolve()
+    def model(self, body: ModelQuery) -> bytes:
+        """Get a model's context length, LoRA adapters and defaults."""
+        runner = runner_of(self._service.models.for_chat(body.model))
+        defaults = runner.params.resolve()
+        names = [name for name in ChatFields.model_fields if name != "model"]
         details = {
-            "adapters": sorted(self._service.engine.model.adapters),
-            "template": conversations.format.template,
-            "defaults": {name: getattr(defaults, name) for name in ChatFields.model_fields},
+            "adapters": sorted(runner.model.adapters),
+            "template": runner.format.template,
+            "defaults": {name: getattr(defaults, name) for name in names},
         }
-        return json_reply(self._model_summary | details)
+        return json_reply(_about(runner) | details)
 
     def templates(self) -> bytes:
         """List the named prompt formats."""
@@ -71,3 +82,8 @@ class StatusRoutes:
     def openapi(self) -> bytes:
         """Get this OpenAPI document."""
         return json_reply(document([*self._other_routes, *self.routes]))
+
+
+def _about(runner: ReplyRunner) -> dict[str, object]:
+    model = runner.model
+    return {"model": runner.model_name, "type": model.kind, "context_length": model.context}

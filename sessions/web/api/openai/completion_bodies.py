@@ -99,7 +99,6 @@ _LENGTH_NAMES = (
 class OpenAIBody(SamplingFields):
     """The fields that OpenAI's completions and responses have in common."""
 
-    model: str | None = None
     max_length: Annotated[Count, AfterValidator(_not_zero)] = aliases(-1, *_LENGTH_NAMES)
     repetition_range: Count = aliases(0, "repetition_range", "last_n_tokens")
     response_format: TextFormat = PLAIN_TEXT

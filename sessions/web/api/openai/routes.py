@@ -7,7 +7,7 @@ from functools import partial
 from sessions.conversation.prompt.context_window import Prompt
 from sessions.conversation.records import Reply
 from sessions.conversation.responses import ResponseRequest
-from sessions.conversation.runner import ReplyPlan
+from sessions.conversation.runner import ReplyPlan, ReplyRunner
 from sessions.engine.base import CacheOwner
 from sessions.sampling_params import SamplingParams
 from sessions.service import Service
@@ -21,7 +21,7 @@ from sessions.web.api.openai.response_body import ResponseBody, RetrieveQuery
 from sessions.web.api.openai.response_formatter import ResponseFormatter, from_stored
 from sessions.web.api.profiles import OPENAI
 from sessions.web.http.context import current_request
-from sessions.web.http.routing import Route
+from sessions.web.http.routing import Route, runner_of
 from sessions.web.http.streaming import disconnect_check, json_chunks, json_reply, send_reply
 
 
@@ -29,10 +29,8 @@ class OpenAIRoutes:
     """The routes under /v1, except the list of models."""
 
     def __init__(self, service: Service) -> None:
-        self._runner = service.runner
+        self._models = service.models
         self._responses = service.responses
-        self._format = service.conversations.format
-        self._tokenizer = service.runner.model.tokenizer
         self.routes = [
             Route("POST", "/v1/completions", self.complete),
             Route("POST", "/v1/chat/completions", self.chat),
@@ -43,41 +41,42 @@ class OpenAIRoutes:
 
     def complete(self, body: TextCompletionBody) -> Iterator[bytes]:
         """OpenAI: complete texts or token ids."""
-        model, params = self._resolve(body)
+        runner, model, params = self._resolve(body)
         prompts = [
-            self._runner.prompts.for_text(each, add_bos=self._tokenizer.wants_bos)
+            runner.prompts.for_text(each, add_bos=runner.model.tokenizer.wants_bos)
             if isinstance(each, str)
-            else self._runner.prompts.for_tokens(each)
+            else runner.prompts.for_tokens(each)
             for each in body.prompt
         ]
         plan = ReplyPlan(prompts, params, CacheOwner(current_request().owner))
         if body.max_length == 0:
             plan = replace(plan, commit=partial(_without_sampled_tokens, prompts, params))
-        events = self._runner.run_stateless(plan, disconnect_check())
-        return send_reply(events, TextFormatter(body, model, prompts, self._tokenizer))
+        events = runner.run_stateless(plan, disconnect_check())
+        return send_reply(events, TextFormatter(body, model, prompts, runner.model.tokenizer))
 
     def chat(self, body: ChatCompletionBody) -> Iterator[bytes]:
         """OpenAI: reply to messages without storing them."""
-        model, params = self._resolve(body)
+        runner, model, params = self._resolve(body)
         messages = [each.message() for each in body.messages]
-        chat = self._runner.prompts.for_messages(
-            self._format,
+        chat = runner.prompts.for_messages(
+            runner.format,
             messages,
             body.tool_options(),
             params,
             continues=body.continue_final_message,
         )
         plan = ReplyPlan(chat, params, CacheOwner(current_request().owner))
-        events = self._runner.run_stateless(plan, disconnect_check())
-        return send_reply(events, ChatFormatter(body, model, params, self._tokenizer))
+        events = runner.run_stateless(plan, disconnect_check())
+        return send_reply(events, ChatFormatter(body, model, params, runner.model.tokenizer))
 
     def respond(self, body: ResponseBody) -> Iterator[bytes]:
         """OpenAI: create a response, which may continue a stored one."""
-        model, params = self._resolve(body)
-        formatter = ResponseFormatter(body, model, params, self._tokenizer)
+        runner, model, params = self._resolve(body)
+        formatter = ResponseFormatter(body, model, params, runner.model.tokenizer)
         request = ResponseRequest(
             id=formatter.id,
             owner=current_request().owner,
+            runner=runner,
             previous=body.previous_response_id or None,
             instructions=body.instructions or "",
             input=body.messages(),
@@ -99,11 +98,13 @@ class OpenAIRoutes:
         self._responses.delete(current_request().owner, id)
         return json_reply({"id": id, "object": "response", "deleted": True})
 
-    def _resolve(self, body: OpenAIBody) -> tuple[str, SamplingParams]:
-        """The name of the model or adapter that answers, and the sampling parameters."""
-        given = self._runner.params.adapter_named(body.model).overridden_by(body.sampling_params())
-        params = self._runner.params.resolve(given, defaults=OPENAI.defaults)
-        return given.lora or self._runner.model_name, params
+    def _resolve(self, body: OpenAIBody) -> tuple[ReplyRunner, str, SamplingParams]:
+        """The runner, the name of the model or adapter that answers, and the parameters."""
+        model, adapter = self._models.for_compatible_api(body.model)
+        runner = runner_of(model)
+        given = adapter.overridden_by(body.sampling_params().replace(model=model.name))
+        params = runner.params.resolve(given, defaults=OPENAI.defaults)
+        return runner, model.name_with(given.lora), params
 
 
 def _without_sampled_tokens(

@@ -60,5 +60,5 @@ def test_a_bad_field_is_named_before_any_event(scripted, fields):
 def test_the_penalty_is_off_under_a_constraint_unless_it_is_given():
     model = ModelInfo(kind="", tokenizer=ByteTokenizer(), context=99, adapters=frozenset())
     for server, expected in (({}, 1), ({"repetition_penalty": 1.1}, 1.1)):
-        resolver = ParamResolver(model, SamplingParams(**server))
+        resolver = ParamResolver(model, "m", SamplingParams(**server))
         assert resolver.resolve(SamplingParams(regex="a")).repetition_penalty == expected

@@ -1,0 +1,89 @@
+"""The settings of the models beside the default one, such as those of `[models.NAME]` tables."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from sessions.config.loading import USED_WITH_UPSTREAM, did_you_mean, setting_name, with_values
+from sessions.config.settings import EngineSettings, Settings, UpstreamSettings
+from sessions.errors import StartError
+
+_TABLE_KEYS = {"template", "generation", *(field.name for field in fields(UpstreamSettings))}
+_NOT_INHERITED = (
+    *("model", "model_name", "lora", "template", "backend", "remote"),
+    *("scale", "ntk_scale", "rope_base", "models", "models_dir", "embedding_model"),
+    *("upstream", "upstream_command", "upstream_key", "upstream_key_file"),
+)
+"""These describe the default model. The others describe the machine, or the operator's taste."""
+_TIED_TO_A_MODEL = ("lora", "logit_bias")
+_MAX_NAME_LENGTH = 200
+
+
+class ModelConfig(NamedTuple):
+    """One model that the service offers. `settings.model_name` is its name."""
+
+    settings: Settings
+    is_embedding: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.settings.model_name
+
+
+def from_table(top: Settings, name: str, table: object) -> ModelConfig:
+    """`top` has the top-level settings. A bad value raises a `StartError` that names its table."""
+    where = f"[models.{name}]"
+    if not (name.strip() and name.isprintable() and len(name) <= _MAX_NAME_LENGTH):
+        raise StartError(f"A model's name should be 1 to {_MAX_NAME_LENGTH} printable characters.")
+    if isinstance(table, str):
+        table = {"model": table}
+    if not isinstance(table, dict):
+        raise StartError(f"{where} should be a table, with the model's path or hub id in `model`.")
+    values = {_key(where, key, value): value for key, value in table.items()}
+    is_embedding = _switch(values.pop("embedding", False), f"embedding in {where}")
+    if not values.get("model"):
+        raise StartError(f"{where} needs `model`: a path or a hub id.")
+    inherited = _inherited(top, has_upstream=bool(values.get("upstream")))
+    if isinstance(own := values.get("generation"), dict):
+        values["generation"] = _without(inherited.generation, *own) | own
+    settings = with_values(inherited, values, where)
+    if is_embedding and (settings.upstream or settings.lora):
+        raise StartError(f"{where} is an embedding model, which takes no upstream and no adapter.")
+    return ModelConfig(replace(settings, model_name=name.strip()), is_embedding)
+
+
+def _key(where: str, key: str, value: object) -> str:
+    name = "embedding" if key.lower() in ("embedding", "embeddings") else setting_name(key)
+    if name == "embedding" or name in _TABLE_KEYS - {"cache_dir"}:
+        return str(name)
+    if name:
+        raise StartError(f"{key} is a setting of the whole service. Move it above {where}.")
+    if isinstance(value, dict):
+        quoted = f'[models."{where.removeprefix("[models.")[:-1]}.{key}"]'
+        raise StartError(
+            f"{where} has the unknown table {key!r}. Quote a name with a dot: {quoted}."
+        )
+    raise StartError(f"{where} has the unknown key {key!r}.{did_you_mean(key)}")
+
+
+def _switch(value: object, source: str) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise StartError(f"{source} should be true or false.") from None
+
+
+def _inherited(top: Settings, *, has_upstream: bool) -> Settings:
+    reset = list(_NOT_INHERITED)
+    if has_upstream:  # Otherwise each of them would get a warning that it has no effect.
+        reset += [f.name for f in fields(EngineSettings) if f.name not in USED_WITH_UPSTREAM]
+    defaults = Settings()
+    settings = replace(top, **{name: getattr(defaults, name) for name in reset})
+    return replace(settings, generation=_without(top.generation, *_TIED_TO_A_MODEL))
+
+
+def _without(table: Mapping[str, object], *keys: str) -> dict[str, object]:
+    unwanted = {key.lower() for key in keys}
+    return {key: value for key, value in table.items() if key.lower() not in unwanted}
