@@ -23,6 +23,7 @@ from benchmarks.servers import Json, Server
 from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.conversation.memory.recall import recall
 from sessions.conversation.records import Conversation, ConversationId, Format, Message
+from sessions.conversation.store import recall_blocks
 from sessions.conversation.store.store import Store
 
 _CONTEXT = 2048
@@ -145,6 +146,7 @@ def timing() -> None:
 
         first = []
         for _ in range(_ROUNDS):
+            recall_blocks.cache.clear()
             with closing(Store(folder)) as store:
                 first.append(_milliseconds(ask, store, text(10)))
         _report("First query after opening the database", first)

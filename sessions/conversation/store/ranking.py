@@ -115,7 +115,7 @@ def bm25(postings: Postings, weights: Mapping[str, float], context: Sequence[flo
         numbers = postings.of(term)
         own = np.zeros(total, np.float32)
         np.add.at(own, numbers, shares.take(numbers))
-        idf = _idf(total, np.count_nonzero(own > 0))
+        idf = _idf(total, int(np.count_nonzero(own > 0)))
         frequency = np.convolve(own, kernel)[len(kernel) // 2 :][:total]
         # In place, since new arrays of this size cost more than the arithmetic.
         frequency /= np.add(frequency, 1, out=own)

@@ -4,6 +4,7 @@ A block is only a cache. Triggers delete it when one of its messages changes, wh
 and messages that no stored block covers are analysed when they are searched.
 """
 
+import secrets
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sqlite_utils import Database
 
+from sessions.conversation.store.block_cache import BlockCache
 from sessions.conversation.store.terms import VERSION, terms_of
 
 MAX_MESSAGE_BYTES = 2**16
@@ -53,6 +55,9 @@ class Span(NamedTuple):
     block_id: int | None = None
 
 
+cache = BlockCache[Block](32 * 2**20)  # About 200,000 short messages.
+
+
 def name_term(term: str) -> str:
     """The term under which messages are indexed whose speaker's name has `term`."""
     return f"@{term}"
@@ -65,7 +70,7 @@ def speaker_term(name: str) -> str:
 
 def hashes_of(terms: Iterable[str]) -> NDArray[np.uint32]:
     """31 bits each, so that adding 1 cannot overflow."""
-    return np.fromiter(map(zlib.crc32, map(str.encode, terms)), HASH) & 0x7FFF_FFFF
+    return np.fromiter(map(zlib.crc32, map(str.encode, terms)), HASH) & np.uint32(0x7FFF_FFFF)
 
 
 def spans(db: Database, conversation_row_id: int, start: int, end: int) -> list[Span]:
@@ -88,10 +93,9 @@ def spans(db: Database, conversation_row_id: int, start: int, end: int) -> list[
 
 def read(db: Database, conversation_row_id: int, start: int, end: int) -> Iterator[Block]:
     """Blocks with exactly the messages of a range, in order."""
-    sql = "SELECT messages, hashes, offsets, postings FROM recall_blocks WHERE id = ?"
     for span in spans(db, conversation_row_id, start, end):
         if span.block_id is not None:
-            block = Block(*db.conn.execute(sql, (span.block_id,)).fetchone())
+            block = _stored_block(db, span.block_id)
             yield block if start <= span.start and span.end <= end else _cut(block, start, end)
             continue
         while rows := next_rows(db, conversation_row_id, span)[0]:
@@ -149,11 +153,20 @@ def store(db: Database, conversation_row_id: int, span: Span, block: Block) -> N
         " WHERE conversation_id = ? AND end_position > ? AND start_position < ?",
         place,
     )
+    # A random id names this content in every database and snapshot, so the cache is never stale.
     db.execute(
-        "INSERT INTO recall_blocks (conversation_id, start_position, end_position, analyser,"
-        " messages, hashes, offsets, postings) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-        (*place, VERSION, *block),
+        "INSERT INTO recall_blocks (id, conversation_id, start_position, end_position, analyser,"
+        " messages, hashes, offsets, postings) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (secrets.randbits(63), *place, VERSION, *block),
     )
+
+
+def _stored_block(db: Database, block_id: int) -> Block:
+    if not (block := cache.get(block_id)):
+        sql = "SELECT messages, hashes, offsets, postings FROM recall_blocks WHERE id = ?"
+        block = Block(*db.conn.execute(sql, (block_id,)).fetchone())
+        cache.add(block_id, block)
+    return block
 
 
 def _offset_type(postings: int) -> str:

@@ -33,7 +33,7 @@ def best(store, lines, text, speaker=None):
 
 
 def blocks(store):
-    return query(store.path, "SELECT id, start_position, end_position FROM recall_blocks")
+    return query(store.path, "SELECT start_position, end_position FROM recall_blocks ORDER BY 1")
 
 
 def sentence(rng):
@@ -134,7 +134,7 @@ def test_many_matches_come_in_order(store, monkeypatch):
 def test_a_huge_message_is_found_by_its_start_also_with_a_huge_query(store):
     name = store.fill("a", ["quokka " + "é" * 200_000 + " wombat", *FILLER])
     store.index_for_recall(name)
-    assert blocks(store)[0][2] == 1
+    assert blocks(store)[0][1] == 1
     text = " ".join(f"w{number}" for number in range(50_000))
     assert ranked(store, name, f"{text} quokka")[0].position == 0
     assert ranked(store, name, "wombat") == []
@@ -206,7 +206,7 @@ def test_nothing_is_stored_until_asked_and_then_only_once(store):
     store.index_for_recall(name)
     store._file.checkpoint()
     store.index_for_recall(name)
-    assert blocks(store) == [(1, MIN_POSITION, 4), (2, 4, 8)] and store._file._log.size == 0
+    assert blocks(store) == [(MIN_POSITION, 4), (4, 8)] and store._file._log.size == 0
     assert query(store.path, "SELECT * FROM conversations") == before
 
 
@@ -215,9 +215,9 @@ def test_a_change_drops_only_the_block_of_its_message(store):
     store.change(name, lambda e: e.edit(e.page(0, 1)[0].id, {"metadata": 1}), None)
     store.change(name, lambda e: e.append([Message("user", "dog")]), None)
     store.change(name, lambda e: e.remove(e.page(4, 1)), None)
-    assert [block[0] for block in blocks(store)] == [1, 3]
+    assert blocks(store) == [(MIN_POSITION, 4), (8, 12)]
     store.index_for_recall(name)
-    assert max(blocks(store)) == (4, 4, 8)
+    assert blocks(store) == [(MIN_POSITION, 4), (4, 8), (8, 12)]
 
 
 def test_blocks_of_another_analyser_are_replaced(store, monkeypatch):
@@ -225,7 +225,7 @@ def test_blocks_of_another_analyser_are_replaced(store, monkeypatch):
     monkeypatch.setattr(recall_blocks, "VERSION", 0)
     monkeypatch.setattr(recall_blocks, "_BLOCK_MESSAGES", 5)
     store.index_for_recall(name)
-    assert query(store.path, "SELECT analyser, end_position FROM recall_blocks") == [
+    assert query(store.path, "SELECT analyser, end_position FROM recall_blocks ORDER BY 2") == [
         (0, 5),
         (0, 10),
     ]
@@ -256,7 +256,7 @@ def test_a_block_is_not_stored_if_its_messages_changed_meanwhile(store, monkeypa
 
     monkeypatch.setattr(recall_blocks, "build", build_and_edit)
     store.index_for_recall(name)
-    assert blocks(store) == [(1, 4, 8)]
+    assert blocks(store) == [(4, 8)]
 
 
 def test_indexing_stops_when_asked_and_keeps_its_work(store):
