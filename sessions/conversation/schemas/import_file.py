@@ -13,7 +13,8 @@ from pydantic import (
     AliasChoices,
     BeforeValidator,
     Field,
-    ValidationInfo,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
@@ -112,6 +113,21 @@ class _Message(MessageBody):
     response: _Response | None = None
     provenance: _Provenance | None = None
 
+    @field_validator("provenance", mode="before")
+    @classmethod
+    def _unless_foreign(cls, value: object) -> object:
+        """Data sets use this name for a message's source."""
+        return value if isinstance(value, dict) and "from_request" in value else None
+
+    @field_validator("pinned", mode="wrap")
+    @classmethod
+    def _false_unless_boolean(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        """Some chat programs write the time at which a message was pinned."""
+        try:
+            return validate(value)
+        except ValidationError:
+            return False
+
     @model_validator(mode="after")
     def _loses_no_text(self) -> Self:
         if self.model_extra and self.model_fields_set.isdisjoint({"content", "tool_calls"}):
@@ -177,8 +193,9 @@ class _Summary(Fields):
     text: str
     end: _SafeInteger
 
-    def stored(self) -> Summary:
-        return Summary(text=self.text, end=self.end)
+    def stored(self, next_position: int) -> Summary:
+        """Messages may have been cut from the file, and later ones must be summarised again."""
+        return Summary(text=self.text, end=min(self.end, next_position))
 
 
 class _Record(Fields):
@@ -203,11 +220,21 @@ class _Record(Fields):
         validation_alias=AliasChoices("messages", "conversations", "conversation"), fail_fast=True
     )
 
-    @field_validator("memory", "summary", mode="before")
+    @field_validator("memory", mode="before")
     @classmethod
-    def _unless_foreign(cls, value: object, info: ValidationInfo) -> object:
-        """Other programs' files use these names for other things, such as a line of text."""
-        is_ours = isinstance(value, dict) and (info.field_name == "memory" or "end" in value)
+    def _unless_foreign_memory(cls, value: object) -> object:
+        """Other programs keep what a bot remembers under this name."""
+        if not isinstance(value, dict):
+            return None
+        summary = value.get("summary")
+        is_content = isinstance(summary, str | list | dict) and not str(summary).strip().isdigit()
+        return None if is_content else value
+
+    @field_validator("summary", "next_summary", mode="before")
+    @classmethod
+    def _unless_foreign_summary(cls, value: object) -> object:
+        """Other programs' summaries are a line of text, or end at a time."""
+        is_ours = isinstance(value, dict) and "text" in value and type(value.get("end")) is int
         return value if is_ours else None
 
     @field_validator("version")
@@ -253,6 +280,7 @@ def _imported(
         raise InvalidRequest("the positions of its messages should rise.")
     if record.system:
         messages.insert(0, Message("system", record.system, position=min(positions, default=0) - 1))
+    next_position = max([-1, *positions]) + 1
     uuid = str(uuid4() if record.uuid is None else record.uuid)
     conversation = Conversation(
         uuid=uuid,
@@ -264,8 +292,8 @@ def _imported(
         updated=str(record.updated or ""),
         window=record.window.stored() if record.window else None,
         memory=record.memory.given() if record.memory else {},
-        summary=record.summary.stored() if record.summary else None,
-        next_summary=record.next_summary.stored() if record.next_summary else None,
+        summary=record.summary.stored(next_position) if record.summary else None,
+        next_summary=record.next_summary.stored(next_position) if record.next_summary else None,
     )
     conversation_id = ConversationId(uuid, owner or record.owner or DEFAULT_OWNER)
     # The store hides conversations under owners that start with an equals sign.

@@ -57,6 +57,10 @@ def test_the_export_format_is_byte_for_byte_the_released_one(tmp_path):
         b"\xef\xbb\xbf" + LINE.encode() + b"\r\n\r\n",
         LINE.encode("utf-16"),
         json.dumps(TURN).encode(),
+        json.dumps([each | {"provenance": "web", "pinned": "1 May"} for each in TURN]).encode(),
+        json.dumps(
+            {"messages": TURN, "memory": {"summary": "Hi"}, "summary": {"end": "noon"}}
+        ).encode(),
         json.dumps(TURN, indent=1).encode(),
         json.dumps({"model": "any", "messages": TURN}, indent=2).encode(),
         json.dumps([{"id": "a_0", "conversations": SHARED}], indent=2).encode(),
