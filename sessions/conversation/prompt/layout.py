@@ -22,6 +22,7 @@ from sessions.conversation.prompt.renderer import (
     last_query_index,
     now,
 )
+from sessions.conversation.reasoning import with_reasoning_apart
 from sessions.conversation.records import Message, Summary, Window
 from sessions.conversation.store.history import History
 from sessions.errors import Conflict, ContextExceeded, InvalidRequest
@@ -206,4 +207,6 @@ class Layout:
         pins = {pin.id for pin in view.frame.pins}
         ranked = self._history.ranked(query.content, query.name, view.messages[0].position)
         unpinned = (message for message in ranked if message.id not in pins)
-        return recall(unpinned, query.content, tokens, self._renderer.count)
+        # An inline thought would fill the budget, and hide the answer that follows it.
+        shown = map(with_reasoning_apart, unpinned)
+        return recall(shown, query.content, tokens, self._renderer.count)

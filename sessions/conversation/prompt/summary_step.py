@@ -16,6 +16,7 @@ from sessions.conversation.store.history import History
 
 _CHARACTERS_PER_TOKEN = 4
 _MAX_BACKLOG_CONTEXTS = 8  # Older messages are left to recall, or an import would cost hours.
+_MAX_NAME_CHARACTERS = 64
 _REPLY_MARKUP = 16  # Tokens, such as those of an empty thought.
 
 
@@ -44,7 +45,7 @@ def next_step(renderer: Renderer, history: History, layout: Layout) -> SummarySt
     last = history.conversation.next_summary or history.conversation.summary
     characters = _CHARACTERS_PER_TOKEN * renderer.context
     backlog, _ = history.before(end).newest(
-        last.end if last else None, _MAX_BACKLOG_CONTEXTS * characters
+        last.end if last else None, _MAX_BACKLOG_CONTEXTS * characters, longest=characters
     )
     if not backlog:
         return None
@@ -73,4 +74,5 @@ def next_step(renderer: Renderer, history: History, layout: Layout) -> SummarySt
 def _shortened(renderer: Renderer, message: Message, tokens: int) -> Message:
     """The start of a message that is too long to be summarised whole."""
     content = renderer.clip(message.content, tokens)
-    return message._replace(content=content, tool_calls=None, reasoning=None)
+    name = message.name and message.name[:_MAX_NAME_CHARACTERS]
+    return message._replace(content=content, name=name, tool_calls=None, reasoning=None)

@@ -172,6 +172,7 @@ class Editor(History):
 
     def _replace_opening(self, old: Sequence[Message], new: Sequence[Message]) -> None:
         self._delete(old)
+        self._withdraw_summaries(old)
         rest = self.page(None, 1)
         end = min(rest[0].position, 0) if rest else 0
         self.append(new, end - len(new))
@@ -188,6 +189,12 @@ class Editor(History):
                 f" WHERE id = ? AND json_extract({column}, '$.end') > ?"
                 f" AND json_extract({column}, '$.text') != ''",
                 (self.conversation.id, min(positions)),
+            )
+            # A cleared summary stays, but must not cover new messages at the freed positions.
+            self._db.execute(
+                f"UPDATE conversations SET {column} = json_set({column}, '$.end', :end)"
+                f" WHERE id = :id AND json_extract({column}, '$.end') > :end",
+                {"id": self.conversation.id, "end": self.next_position()},
             )
 
     def _note_change(self, messages: Sequence[Message]) -> None:

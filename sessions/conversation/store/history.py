@@ -1,5 +1,6 @@
 """Reading one conversation's messages inside a transaction."""
 
+import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -13,6 +14,7 @@ from sessions.conversation.store.rows import MAX_POSITION, MIN_POSITION
 from sessions.errors import Conflict, NotFound
 
 _MESSAGE_OVERHEAD = 8  # Characters counted for each message's markup, even if it is empty.
+_PROVENANCE_LOOKBACK = 2000  # Messages. The lookup runs after every appended line.
 
 
 class History:
@@ -35,10 +37,13 @@ class History:
         row_id = self.conversation.id
         return rows.read_messages(self._db, row_id, start, self.end, order, count, whole=whole)
 
-    def newest(self, start: int | None, characters: int) -> tuple[list[Message], bool]:
+    def newest(
+        self, start: int | None, characters: int, longest: int = sys.maxsize
+    ) -> tuple[list[Message], bool]:
         """Read backwards until `characters` are exceeded and a user message is reached.
 
         Returns the messages, oldest first, and whether they go all the way back to `start`.
+        No message counts for more than `longest` characters.
         """
         found: list[Message] = []
         since = self._after_system if start is None else start
@@ -47,7 +52,7 @@ class History:
                 if characters < 0 and found and found[-1].role == "user":
                     return found[::-1], False
                 found.append(message)
-                characters -= len(message.content) + _MESSAGE_OVERHEAD
+                characters -= min(len(message.content), longest) + _MESSAGE_OVERHEAD
         return found[::-1], True
 
     def last(self, count: int) -> list[Message]:
@@ -105,8 +110,9 @@ class History:
         return found
 
     def last_provenance(self) -> Json | None:
-        """That of the last reply which this service has generated."""
-        found = self._find("role = ? AND provenance NOT NULL ORDER BY position DESC", "assistant")
+        """That of the last reply which this service has generated, unless it is very far back."""
+        start = self.next_position() - _PROVENANCE_LOOKBACK
+        found = self._find("position >= ? AND provenance NOT NULL ORDER BY position DESC", start)
         return found.provenance if found else None
 
     def awaits_reply(self) -> bool:

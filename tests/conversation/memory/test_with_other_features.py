@@ -1,0 +1,58 @@
+"""Memory where it meets tools, thoughts, long messages, erasure and import."""
+
+import json
+
+import pytest
+
+from sessions.conversation.records import Message, Summary
+from tests.support.database import run
+from tests.support.memory import INSTRUCTION, append, lines, rest, stored
+
+SYSTEM = ("system", "You cook.")
+MEMORY = {"summary": 40, "instruction": INSTRUCTION}
+
+
+def test_a_reply_is_recalled_without_its_inline_thought(start):
+    bot = start(read_ahead=False)
+    reply = ("assistant", f"<think>{'A cat, hmm. ' * 30}</think>Call it Biscuit.")
+    bot.put(SYSTEM, ("user", "Name my cat."), reply, *lines(range(40)), memory={"recall": 120})
+    text = bot.plan("What is my cat's name?").prompt.text
+    assert "Assistant: Call it Biscuit." in text and "hmm" not in text
+
+
+@pytest.mark.parametrize("long", [("user", "x" * 50_000), ("user", "Hi", "x" * 2000)], ids=len)
+def test_the_summary_covers_both_sides_of_an_overlong_message(start, long):
+    bot = start()
+    bot.put(SYSTEM, *lines([0]), long, *lines(range(1, 25)), memory=MEMORY)
+    rest(bot)
+    summary = stored(bot).next_summary
+    assert summary.text == f"From line 0 to line {summary.end - 3}." and summary.end > 3
+
+
+def test_replacing_the_opening_pins_withdraws_the_summary_that_covers_them(start):
+    bot = start(read_ahead=False)
+    bot.put(SYSTEM, Message("user", "Line 777", pinned=True), *lines(range(30)), memory=MEMORY)
+    rest(bot)
+    assert "777" in stored(bot).next_summary.text
+    bot.put(SYSTEM, Message("user", "Soup?", pinned=True), resume=True)
+    rest(bot)
+    assert "777" not in stored(bot).next_summary.text
+
+
+def test_a_cleared_summary_does_not_cover_what_follows_an_erasure(start):
+    bot = start(read_ahead=False)
+    bot.put(SYSTEM, *lines(range(60), "eve"), memory=MEMORY)
+    bot.say(None)
+    bot.conversations.set_summary(bot.conversation_id, "", bool)
+    bot.conversations.erase_speaker("default", "eve", bool)
+    append(bot, *lines(range(100, 130)))
+    rest(bot)
+    assert stored(bot).next_summary.text.startswith("From line 100 to")
+
+
+def test_an_imported_summary_ends_with_the_messages_that_the_file_has(start, tmp_path):
+    messages = [{"role": "user", "content": "Hi"}]
+    record = {"uuid": "room", "summary": {"text": "Gist", "end": 900}, "messages": messages}
+    (tmp_path / "file").write_text(json.dumps(record))
+    run(tmp_path / "data", "import", tmp_path / "file")
+    assert stored(start()).summary == Summary("Gist", 1)
