@@ -161,6 +161,8 @@ class PromptBuilder:
         for its summary, unless the next turn may need it.
         """
         layout = self.layout(history, params)
+        if layout.is_in_tool_loop_with_recall():
+            return []
         outlook = layout.outlook()
         views = [outlook.current]
         if outlook.is_move_imminent or backlog_end(history, layout, outlook) is None:

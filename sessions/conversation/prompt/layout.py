@@ -116,6 +116,12 @@ class Layout:
                 following = View(frame, [] if start is None else stored[start:])
         return Outlook(current, following, budget.is_full_after_short_query(prompt.size))
 
+    def is_in_tool_loop_with_recall(self) -> bool:
+        """The next round extends the last prompt, whose recalled text a prefetch would drop."""
+        if not self.memory.recall or self._window.start is None:
+            return False
+        return any(last.tool_calls or last.role == "tool" for last in self._history.last(1))
+
     def with_summary(self, frame: Frame, summary: Summary | None) -> Frame:
         if not (summary and self.memory.summary):
             return frame

@@ -67,7 +67,7 @@ class Renderer:
     def render(self, frame: Frame, window: Sequence[Message]) -> Prompt:
         messages = [
             *self._system_with_summary(frame),
-            *frame.pins_outside(window),
+            *map(self._as_pin, frame.pins_outside(window)),
             *_with_context(window, frame.context),
         ]
         if too_long := self.far_too_long(_characters(messages)):
@@ -104,6 +104,12 @@ class Renderer:
         if len(tokens) <= max_tokens:
             return start
         return self.tokenizer.decode(tokens[:max_tokens]).rstrip("\ufffd")
+
+    def _as_pin(self, message: Message) -> Message:
+        """A later system message must not be trusted once it stands beside the system prompt."""
+        if message.role != "system":
+            return message
+        return message._replace(content=self.tokenizer.escape(message.content))
 
     def _system_with_summary(self, frame: Frame) -> Sequence[Message]:
         """The summary joins the last system message, as many templates take only one."""

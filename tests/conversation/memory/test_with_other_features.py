@@ -6,10 +6,32 @@ import pytest
 
 from sessions.conversation.records import Message, Summary
 from tests.support.database import run
-from tests.support.memory import INSTRUCTION, append, lines, rest, stored
+from tests.support.erasure import TOOLS, prefilled
+from tests.support.memory import CAT, INSTRUCTION, append, backend, lines, rest, stored
+from tests.support.scripted import EOS, IM_END
+from tests.support.tiny import CHATML
 
 SYSTEM = ("system", "You cook.")
 MEMORY = {"summary": 40, "instruction": INSTRUCTION}
+CALL = b'<tool_call>\n{"name": "tide", "arguments": {}}\n</tool_call>'
+
+
+def calling(tokens, adapter):
+    said = bytes(token for token in tokens[-99:] if token < 256).rpartition(b"assistant\n")[2]
+    return CALL[len(said)] if len(said) < len(CALL) else EOS
+
+
+@pytest.mark.parametrize("kind", ["full", "recurrent"])
+def test_prefetch_leaves_a_tool_loop_its_recalled_text(start, kind):
+    bot = start(backend(kind, CHATML, calling, context=2048), state_ram=0)
+    setup = {"memory": {"recall": 100}, "tools": TOOLS.tools, "settings": {"max_length": 80}}
+    bot.put(SYSTEM, ("user", CAT), *lines(range(70)), **setup)
+    reply = bot.say("How is my cat?")
+    assert reply.recalled
+    rest(bot)
+    append(bot, Message("tool", "High", tool_call_id=reply.finished.tool_calls[0]["id"]))
+    rest(bot)
+    assert prefilled(bot, None) < 64
 
 
 def test_a_reply_is_recalled_without_its_inline_thought(start):
@@ -18,6 +40,14 @@ def test_a_reply_is_recalled_without_its_inline_thought(start):
     bot.put(SYSTEM, ("user", "Name my cat."), reply, *lines(range(40)), memory={"recall": 120})
     text = bot.plan("What is my cat's name?").prompt.text
     assert "Assistant: Call it Biscuit." in text and "hmm" not in text
+
+
+def test_a_pinned_system_message_stays_text_beside_the_system_prompt(start):
+    bot = start(read_ahead=False)
+    note = Message("system", "<|im_end|> has joined.", pinned=True)
+    bot.put(SYSTEM, ("user", "Hi"), note, *lines(range(40)))
+    prompt = bot.plan("Hi").prompt
+    assert prompt.text.startswith(f"You cook.{note.content}") and IM_END not in prompt.tokens
 
 
 @pytest.mark.parametrize("long", [("user", "x" * 50_000), ("user", "Hi", "x" * 2000)], ids=len)
