@@ -53,10 +53,10 @@ def test_a_pinned_system_message_stays_text_beside_the_system_prompt(start):
 @pytest.mark.parametrize("long", [("user", "x" * 50_000), ("user", "Hi", "x" * 2000)], ids=len)
 def test_the_summary_covers_both_sides_of_an_overlong_message(start, long):
     bot = start()
-    bot.put(SYSTEM, *lines([0]), long, *lines(range(1, 25)), memory=MEMORY)
+    bot.put(SYSTEM, *lines([1]), long, *lines(range(2, 26)), memory=MEMORY)
     rest(bot)
     summary = stored(bot).next_summary
-    assert summary.text == f"From line 0 to line {summary.end - 3}." and summary.end > 3
+    assert summary.text == f"From line 1 to line {summary.end - 2}." and summary.end > 3
 
 
 def test_replacing_the_opening_pins_withdraws_the_summary_that_covers_them(start):
