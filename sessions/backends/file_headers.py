@@ -1,4 +1,4 @@
-"""Reads the headers of GGUF and safetensors files, to find files that are truncated."""
+"""Reads the headers of GGUF and safetensors files, for their metadata and to find truncation."""
 
 import json
 from collections.abc import Callable
@@ -19,6 +19,7 @@ _MOST_DIMENSIONS = 4
 
 # GGUF's value types: the sizes of the fixed ones, and the numbers of the others.
 _VALUE_SIZES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
+_UNSIGNED = (0, 2, 4, 7, 10)
 _STRING = 8
 _ARRAY = 9
 
@@ -105,6 +106,31 @@ def gguf_size(file: IO[bytes]) -> int:
         data_size = max(data_size, offset + values // block_values * block_size)
     padding = -reader.position % alignment if tensors else 0
     return reader.position + padding + data_size
+
+
+def gguf_parameters(file: IO[bytes]) -> dict[str, str | int | None]:
+    """A GGUF file's metadata, with None for values other than texts, flags and unsigned integers.
+
+    It stops at a vocabulary that follows the hyperparameters, as that is slow to read through.
+    """
+    reader = _Reader(file)
+    if reader.read(4) != b"GGUF" or reader.uint32() not in (2, 3):
+        raise DamagedHeader
+    reader.uint64()  # The number of tensors.
+    found: dict[str, str | int | None] = {}
+    for _ in range(reader.uint64()):
+        key = reader.string().decode(errors="replace")
+        kind = reader.uint32()
+        if key == "tokenizer.ggml.tokens" and any(k.endswith(".block_count") for k in found):
+            break
+        if kind == _STRING:
+            found[key] = reader.string().decode(errors="replace")
+        elif kind in _UNSIGNED:
+            found[key] = int.from_bytes(reader.read(_VALUE_SIZES[kind]), "little")
+        else:
+            found[key] = None
+            _skip_values(reader, kind, 1)
+    return found
 
 
 def _skip_values(reader: "_Reader", kind: int, count: int) -> None:

@@ -40,10 +40,14 @@ class Shape:
 TINY = Shape()
 
 
-def write_gguf(path, architecture, template=TEMPLATE, shape=TINY, vocabulary=None, q8=False):
+def write_gguf(
+    path, architecture, template=TEMPLATE, shape=TINY, vocabulary=None, q8=False, pooling=None
+):
     """Write a model and return `path`. A token is a byte, unless `vocabulary` is a GGUF file."""
     writer = gguf.GGUFWriter(path, architecture)
     _add_hyperparameters(writer, architecture, shape)
+    if pooling:
+        writer.add_pooling_type(pooling)
     size = _copy_tokenizer(writer, vocabulary) if vocabulary else _add_byte_tokenizer(writer)
     writer.add_chat_template(template)
     tensors = {"token_embd": [size, shape.width], "output": [size, shape.width]}

@@ -19,6 +19,8 @@ _COMMIT = re.compile("[0-9a-f]{40}")
 # Without one of these, a checkpoint that has it would fail, or run with other behaviour.
 _ESSENTIAL_FILES = (
     "generation_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",

@@ -1,5 +1,6 @@
 """Chooses which of a repository's files make up the model."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -92,9 +93,22 @@ def _checkpoint_files(repo: str, files: Collection[str], fetch: Callable[[str], 
         exl2_files = matching(files, ["output*.safetensors"])
         weights += exl2_files if is_stale and exl2_files else shards
     templates = [f for f in files if PurePosixPath(f).match("additional_chat_templates/*.jinja")]
-    needed = [*matching(files, _SMALL_FILES), *templates, *weights]
+    needed = [*matching(files, _SMALL_FILES), *templates, *_module_files(files), *weights]
     if missing := [name for name in needed if name not in files]:
         raise StartError(f"{repo} lacks {missing[0]}, which its index names. Choose another model.")
+    return needed
+
+
+def _module_files(files: Collection[str]) -> list[str]:
+    """What a sentence-transformers checkpoint adds, with each module in a folder like 2_Dense."""
+    if "modules.json" not in files:
+        return []
+    needed = ["modules.json", *matching(files, ["config_sentence_transformers.json"])]
+    for config in files:
+        if re.fullmatch(r"\d+_\w+/config\.json", config):
+            folder = PurePosixPath(config).parent
+            formats = (f"{folder}/model.safetensors", f"{folder}/pytorch_model.bin")
+            needed += [config, *[weights for weights in formats if weights in files][:1]]
     return needed
 
 

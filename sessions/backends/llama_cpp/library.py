@@ -66,14 +66,15 @@ def failure_reason() -> str:
     return " ".join(reason.split())
 
 
-def open_model(path: Path, params: llama.llama_model_params) -> Any:
-    """Load a GGUF file with llama.cpp's leading space turned off; `LlamaTokenizer` adds it."""
+def open_model(path: Path, params: llama.llama_model_params, *, leading_space: bool = False) -> Any:
+    """Load a GGUF file. llama.cpp's leading space is off by default; `LlamaTokenizer` adds it."""
     initialise()
     overrides = (llama.llama_model_kv_override * 2)()  # An empty key ends the list.
     overrides[0].key = SPACE_PREFIX_KEY.encode()
     overrides[0].tag = llama.LLAMA_KV_OVERRIDE_TYPE_BOOL
     overrides[0].value.val_bool = False  # type: ignore[union-attr]
-    params.kv_overrides = overrides
+    if not leading_space:
+        params.kv_overrides = overrides
     _errors.clear()
     model = llama.llama_model_load_from_file(os.fsencode(path), params)
     if not model:

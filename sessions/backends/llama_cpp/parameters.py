@@ -20,7 +20,7 @@ NUMA = {
     "isolate": llama.GGML_NUMA_STRATEGY_ISOLATE,
     "numactl": llama.GGML_NUMA_STRATEGY_NUMACTL,
 }
-_FLASH_ATTENTION = {
+FLASH_ATTENTION = {
     "auto": llama.LLAMA_FLASH_ATTN_TYPE_AUTO,
     "on": llama.LLAMA_FLASH_ATTN_TYPE_ENABLED,
     "off": llama.LLAMA_FLASH_ATTN_TYPE_DISABLED,
@@ -68,7 +68,7 @@ def for_context(
     params.n_batch = params.n_ubatch = batch_size
     params.n_threads = settings.threads or hardware.usable_cores()
     params.n_threads_batch = settings.batch_threads or params.n_threads
-    params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attention]
+    params.flash_attn_type = FLASH_ATTENTION[settings.flash_attention]
     # A unified KV cache can batch any slots, but only flash attention skips the other slots' cells.
     params.kv_unified = settings.flash_attention != "off"
     params.type_k = params.type_v = choose_cache(settings, _CACHE_TYPES, "llama.cpp")

@@ -77,13 +77,9 @@ class LlamaTokenizer(Tokenizer):
             text = _to_nfc(text)
         if text and self._needs_space(text, place):
             text = " " + text
-        cuts = [0]
-        if len(text) > _LONGEST_WORD:
-            for word in _OVERLONG_WORD.finditer(text):
-                cuts += range(word.start() + _LONGEST_WORD, word.end(), _LONGEST_WORD)
         tokens: list[int] = []
-        for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True):
-            data = text[start:end].encode()
+        for part in safe_parts(text):
+            data = part.encode()
             capacity = 3 * len(data) + 1  # A space can become the three bytes of "▁".
             buffer = (llama.llama_token * capacity)()
             count = llama.llama_tokenize(
@@ -99,6 +95,15 @@ class LlamaTokenizer(Tokenizer):
             return True
         # With a prepend scheme, follow transformers' rule, which llama.cpp does not implement.
         return not text.startswith((" ", "▁")) and (self._scheme != "first" or place is Place.START)
+
+
+def safe_parts(text: str) -> list[str]:
+    """Cut the text inside each word that is too long for llama.cpp's tokenizer."""
+    cuts = [0]
+    if len(text) > _LONGEST_WORD:
+        for word in _OVERLONG_WORD.finditer(text):
+            cuts += range(word.start() + _LONGEST_WORD, word.end(), _LONGEST_WORD)
+    return [text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True)]
 
 
 def _stated_ids(model: Any, key: str, valid: range) -> list[int]:

@@ -1,0 +1,1 @@
+"""Embedding models: GGUF files on llama.cpp, and sentence-transformers checkpoints."""
