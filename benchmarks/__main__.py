@@ -8,6 +8,7 @@ import click
 from benchmarks import (
     archive,
     constrained,
+    embeddings,
     hybrid,
     latency,
     other_models,
@@ -34,6 +35,7 @@ WORKLOADS = {
         latency.prefill,
         latency.taking_turns,
         latency.longest_pause,
+        embeddings.embeddings,
         hybrid.hybrid,
         throughput.quoting,
         throughput.one_stream,

@@ -80,6 +80,19 @@ class ContextExceeded(SessionsError):
         )
 
 
+class InputTooLong(ContextExceeded):
+    """An input is longer than the embedding model's limit."""
+
+    def __init__(self, index: int, size: str, limit: int) -> None:
+        SessionsError.__init__(
+            self,
+            f"input[{index}] has {size}, and the embedding model takes at most {limit} tokens. "
+            "Split it into shorter texts.",
+            field=f"input[{index}]",
+            context_length=limit,
+        )
+
+
 class Unauthorized(SessionsError):
     """The API key is missing or wrong."""
 

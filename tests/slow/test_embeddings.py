@@ -1,10 +1,13 @@
 """Embeddings against the reference implementations: sentence-transformers and llama-server."""
 
 import json
+import signal
 import weakref
 from contextlib import closing
 
 import numpy as np
+import openai
+import psutil
 import pytest
 import torch
 import transformers
@@ -18,6 +21,8 @@ from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from tests.support.embeddings import MINILM, TINY_BERT, VOCABULARY, convert_bert
 from tests.support.llama_server import LlamaServer
+from tests.support.openai_client import connect
+from tests.support.server import SCRIPTED, Server, eventually, response_on
 from tests.support.tiny_gguf import write_gguf
 
 SHORT_TEXTS = ["a", "Two Words", "  A longer text, with MORE in it!\n", "one [SEP] two"]
@@ -83,6 +88,40 @@ def test_the_real_checkpoint(minilm, reference):
         weights = weakref.ref(next(embedder._model.parameters()))
     np.testing.assert_allclose(vectors, reference.encode(TEXTS), atol=1e-5)
     assert weights() is None
+
+
+def test_the_server_with_the_real_model_a_disconnect_and_a_shutdown(tmp_path, reference):
+    with Server(tmp_path, "--embedding-model", MINILM, "--threads", 1, command=SCRIPTED) as server:
+        create = connect(server, strict=False).embeddings.create
+        worker = psutil.Process(server.worker_pid)
+
+        def large_request():
+            """It takes minutes, and is being computed when this returns."""
+            before = worker.cpu_times().user
+            connection = server.send("/v1/embeddings", {"input": TEXTS[-1:] * 2000})
+            eventually(lambda: worker.cpu_times().user > before + 2)
+            return connection
+
+        vectors = [each.embedding for each in create(input=TEXTS, model="any").data]
+        np.testing.assert_allclose(vectors, reference.encode(TEXTS), atol=1e-5)
+        with large_request():
+            [hello] = create(input=[[9906, 11, 1917, 0]], model="text-embedding-ada-002").data
+            assert server.complete("Hi")["text"]
+            assert server.log.count("POST /v1/embeddings") == 2
+        np.testing.assert_allclose(hello.embedding, reference.encode("Hello, world!"), atol=1e-5)
+        eventually(lambda: "POST /v1/embeddings 400" in server.log)
+        with large_request() as connection:
+            server.stop(signal.SIGINT)
+            assert response_on(connection).status == 503
+        assert "Traceback" not in server.log
+
+
+def test_without_an_embedding_model_the_error_says_how_to_get_one(tmp_path):
+    with (
+        Server(tmp_path, command=SCRIPTED) as server,
+        pytest.raises(openai.NotFoundError, match="--embedding-model"),
+    ):
+        connect(server).embeddings.create(input="Hello", model="text-embedding-3-small")
 
 
 def test_the_real_weights_as_gguf(minilm_gguf, reference):

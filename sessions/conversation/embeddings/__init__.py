@@ -1,0 +1,1 @@
+"""Serving embedding models: checking the inputs, and computing them in small batches."""
