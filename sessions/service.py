@@ -9,11 +9,13 @@ from pathlib import Path
 
 from sessions.backends.base import Backend
 from sessions.backends.catalog import offered_models
+from sessions.backends.embedding.loader import load_embedder
 from sessions.backends.loader import load_backend, load_tokenizer
 from sessions.config.model_tables import ModelConfig
 from sessions.config.settings import Settings
 from sessions.conversation.cache_sweeper import CacheSweeper
 from sessions.conversation.conversations import Conversations
+from sessions.conversation.embeddings.engine import EmbeddingEngine
 from sessions.conversation.expiry import Expiry
 from sessions.conversation.idle_work import IdleWork
 from sessions.conversation.models import Models
@@ -104,7 +106,7 @@ def _start_engine(
 ) -> Loadable:
     settings = config.settings
     if config.is_embedding:
-        raise StartError("Embedding models are not served yet.")  # EMBEDDINGS: start one here.
+        return EmbeddingEngine(load_embedder(settings), thread)
     if not settings.upstream:
         return LocalEngine(partial(load, settings), settings, kv_caches, thread)
     # No deletion would reach the files of an earlier run with a local model.

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sessions.backends import gguf_names
+from sessions.backends.embedding.loader import is_embedding_model
 from sessions.backends.model_source import model_alias
 from sessions.config.model_tables import ModelConfig, from_table
 from sessions.config.settings import Settings
@@ -26,7 +27,8 @@ def offered_models(settings: Settings) -> list[ModelConfig]:
             raise StartError(f"Two models are named {config.name!r}. Give each its own name.")
     for name, file in _in_folder(settings.models_dir) if settings.models_dir else ():
         if name.casefold() not in by_name:  # A table of that name says how to serve it.
-            by_name[name.casefold()] = from_table(settings, name, {"model": str(file)})
+            table = {"model": str(file), "embedding": is_embedding_model(file)}
+            by_name[name.casefold()] = from_table(settings, name, table)
     default = _default(settings, by_name)
     if default.name.casefold() in by_name and by_name[default.name.casefold()] in tables:
         raise StartError(
