@@ -165,6 +165,8 @@ class IdleWork:
             memory = self._models.memory.overridden_by(history.conversation.memory)
             if not (memory.recall or memory.summary):
                 return False
+            if any(message.response for message in history.last(1)):
+                return False  # A chain of OpenAI responses has no memory.
             model, layer = self._next_turn(history, requested)
         if memory.recall:
             self._store.index_for_recall(conversation_id, self._must_yield)

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from sessions.config.settings import Settings
 from sessions.conversation.records import Json
 from sessions.hashing import digest
-from sessions.sampling_params import DEFAULT_PARAMS, ChatFields, SamplingParams
+from sessions.sampling_params import DEFAULT_PARAMS, NO_CONSTRAINT, ChatFields, SamplingParams
 
 _SEEDS = 2**31 - 2**16  # Upstreams take 31 bits, and the steps of a reply count up from the seed.
 _ALWAYS_LISTED = ("max_length", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _LISTED_APART = ("model", "lora", "seed", "stream")
+_HOLD_TEXT = ("template_vars", "stop", "stop_regex", *NO_CONSTRAINT)
 _LONGEST_VALUE = 1024  # Characters of JSON. A schema of 64 KiB must not be stored with every reply.
 _TOO_LONG = "(too long to store)"
 _SHAPE_THE_PROMPT = ("model", "max_length", "lora", "think", "template_vars")
@@ -41,8 +42,8 @@ def provenance_of(
 ) -> Json:
     """Parameters that have their built-in default are left out, apart from the main ones."""
     requested = origin.requested.given()
-    # A conversation's template variables are prompt text, which must go when a PUT replaces them.
-    params = params.replace(template_vars=origin.requested.template_vars)
+    # Text in a conversation's settings must go when a PUT replaces it, so only the request's stays.
+    params = params.replace(**{name: getattr(origin.requested, name) for name in _HOLD_TEXT})
     listed = {}
     for name in ChatFields.model_fields:
         value = getattr(params, name)

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 from sessions.conversation.prompt.layout import Layout
 from sessions.conversation.prompt.summary_step import SummaryStep
-from sessions.conversation.records import Conversation, ConversationId, Summary
+from sessions.conversation.records import ConversationId, Summary
 from sessions.conversation.runner import ReplyPlan, ReplyRunner
-from sessions.conversation.store.editor import Editor
 from sessions.conversation.store.store import Store
 from sessions.engine.base import CacheOwner, Engine, Finished
 from sessions.memory_params import SUMMARY_INSTRUCTION
@@ -87,21 +86,9 @@ class Summarizer:
             text = _newest_part("\n".join(lines), layout)
             is_empty = text in ("", start)
             summary = Summary(step.view.frame.summary if is_empty else text, step.end)
-            if self._save(conversation_id, conversation, summary):
+            if self._store.set_next_summary(conversation_id, conversation, summary):
                 self._draft = None
         return True
-
-    def _save(self, conversation_id: ConversationId, read: Conversation, summary: Summary) -> bool:
-        """After any change to the conversation, the step has to be planned again first."""
-
-        def save_if_unchanged(editor: Editor) -> bool:
-            now = editor.conversation
-            is_unchanged = now == read and now.revision == read.revision
-            if is_unchanged:
-                editor.set_next_summary(summary)
-            return is_unchanged
-
-        return self._store.change(conversation_id, save_if_unchanged, None)
 
 
 def _start_of_list(step: SummaryStep) -> str:

@@ -16,6 +16,7 @@ from sessions.conversation.records import (
     Json,
     Message,
     PutResult,
+    Summary,
     new_revision,
 )
 from sessions.conversation.store import bulk, idempotency, recall_index, rows, search, speakers
@@ -121,6 +122,18 @@ class Store:
         if idempotency_key:
             with self._file.reading() as db:
                 idempotency.check(db, owner, idempotency_key)
+
+    @_repeated_with_room
+    def set_next_summary(
+        self, conversation_id: ConversationId, read: Conversation, summary: Summary
+    ) -> bool:
+        """Returns False if the conversation has changed since it was `read`."""
+        with self._file.writing_if_free(conversation_id.owner) as db:
+            now = _require_conversation(db, conversation_id)
+            is_unchanged = now == read and now.revision == read.revision
+            if is_unchanged:
+                Editor(db, now).set_next_summary(summary)
+            return is_unchanged
 
     @_repeated_with_room
     def keep_result(self, owner: str, idempotency_key: IdempotencyKey, result: Json) -> None:

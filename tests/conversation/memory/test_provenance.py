@@ -22,10 +22,15 @@ def test_the_stored_seed_reproduces_the_reply(start, tools):
 
 def test_it_names_what_shaped_the_reply_and_follows_it_into_a_fork(start):
     bot = start(backend(adapters=["x"]), model_name="chef", generation={"top_k": 7})
-    settings = {"stop": ["END"], "template_vars": {"persona": "secret"}}
+    settings = {"stop": ["secret"], "template_vars": {"persona": "secret"}}
     bot.put(("user", CAT), *lines(range(60)), memory={"recall": 90}, settings=settings)
     reply = bot.say(
-        "My cat?", lora="x", temperature=0, seed=5, logit_bias=dict.fromkeys(range(200), 0)
+        "My cat?",
+        lora="x",
+        stop=["END"],
+        temperature=0,
+        seed=5,
+        logit_bias=dict.fromkeys(range(200), 0),
     )
     bot.conversations.fork(bot.conversation_id, ConversationId("copy"), None, bool)
     for bot.conversation_id in (ConversationId("room"), ConversationId("copy")):
@@ -44,7 +49,7 @@ def test_it_names_what_shaped_the_reply_and_follows_it_into_a_fork(start):
                 "stop": ["END"],
                 "logit_bias": "(too long to store)",
             },
-            "from_request": ["temperature", "seed", "logit_bias", "lora"],
+            "from_request": ["temperature", "seed", "stop", "logit_bias", "lora"],
             "window_start": messages[reply.dropped_messages].id,
             "recalled": [messages[0].id],
         }

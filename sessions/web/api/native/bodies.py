@@ -23,6 +23,11 @@ from sessions.validation import Fields, Integer, fold_case
 MAX_PAGE_SIZE = 1000
 
 
+def _unless_text(value: object) -> object:
+    """KoboldAI's clients send a text as `memory`, which has always been ignored."""
+    return None if isinstance(value, str) else value
+
+
 class PromptBody(Fields):
     """The body of PUT /prompt: a conversation's messages, format and settings."""
 
@@ -46,7 +51,7 @@ class PromptBody(Fields):
         None, description="Whether a full context drops the oldest messages or is an error."
     )
     tools: Tools | None = None
-    memory: MemoryFields | None = None
+    memory: Annotated[MemoryFields | None, BeforeValidator(_unless_text)] = None
     resume: bool = Field(False, description="Keep the history if the conversation exists.")
 
     def setup(self) -> Setup:
