@@ -6,17 +6,18 @@ from importlib import metadata
 from importlib.util import find_spec
 
 from sessions.backends import hardware
+from sessions.backends.catalog import offered_models
 from sessions.backends.model_source import find_model
 from sessions.backends.selection import LLAMA, choices
 from sessions.cli.doctor_model import exllama_problem, model_report
-from sessions.config.settings import ModelSettings, UpstreamSettings
+from sessions.config.settings import ModelSettings, Settings
 
 _PACKAGES = (
     "chat-sessions llama-cpp-python torch transformers peft bitsandbytes exllamav2 flash-attn"
 )
 
 
-def report(settings: UpstreamSettings) -> Iterator[str]:
+def report(settings: Settings) -> Iterator[str]:
     """Yield the report line by line, so that the first lines show even if a later check fails."""
     yield "Installed"
     yield f"  Python: {platform.python_version()}"
@@ -27,8 +28,12 @@ def report(settings: UpstreamSettings) -> Iterator[str]:
             yield f"  {package}: not installed"
     yield "Devices"
     yield from (f"  {line}" for line in _devices(settings))
-    yield f"Model {settings.model}"
-    yield from (f"  {line}" for line in model_report(settings))
+    default, *others = offered_models(settings)
+    yield f"Model {default.settings.model}"
+    yield from (f"  {line}" for line in model_report(default.settings))
+    if others:
+        yield "Also offered. For a report on one, give its name to --model"
+        yield from (f"  {each.name}: {each.settings.model}" for each in others)
 
 
 def device_in_use(settings: ModelSettings) -> str:

@@ -10,9 +10,11 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from sessions.backends.catalog import offered_models
 from sessions.backends.loader import find_adapters
 from sessions.cli.doctor import device_in_use
 from sessions.config.loading import names_in_environ, names_in_file
+from sessions.config.model_tables import from_table
 from sessions.config.settings import Settings, flag_of
 from sessions.errors import StartError
 from sessions.shipped import shipped
@@ -40,6 +42,7 @@ def install(
     if secrets := sorted(given.intersection(_SECRET_SETTINGS)):
         flag = flag_of(f"{secrets[0]}_file")
         raise StartError(f"Anyone can read a unit. Put the key in a file, and give {flag}.")
+    _check_tables(settings, given)
     config = config or os.environ.get("SESSIONS_CONFIG")
     path = (folder or _unit_folder(user=user)) / "sessions.service"
     text = _unit(settings, given, Path(config).expanduser() if config else None, user=user)
@@ -106,25 +109,53 @@ def _flag_values(settings: Settings, given: set[str], config: Path | None) -> di
     # Pin the device, so that a start before the GPU is ready is retried and does not use the CPU.
     in_file = names_in_file(config) if config else set()
     if not settings.upstream and ("device" in given or "device" not in in_file):
-        values["device"] = device_in_use(settings)
+        values["device"] = device_in_use(offered_models(settings)[0].settings)
     # Paths become absolute flags, as the service has another home and working folder.
     paths = {
         "data_dir": settings.data_dir,
         "cache_dir": settings.cache_dir,
         "template_dir": settings.template_dir,
         "config": config,
-        "model": _local_model(settings),
+        "models_dir": settings.models_dir,
+        "embedding_model": _local(settings.embedding_model),
     }
     values |= {name: path for name, path in paths.items() if path}
-    if adapters := find_adapters(settings.lora):
+    # A flag would hide later changes to the file from SIGHUP, so absolute paths stay in the file.
+    if (model := _local(settings.model)) and not _is_absolute(settings.model):
+        values["model"] = model
+    adapters = find_adapters(settings.lora)
+    if not all(map(_is_absolute, settings.lora)):
         values["lora"] = tuple(f"{name}={path.absolute()}" for name, path in adapters.items())
     return values
 
 
-def _local_model(settings: Settings) -> Path | None:
+def _local(model: str) -> Path | None:
     """The model's path, or None for a Hugging Face id."""
-    path = Path(settings.model).expanduser()
-    return path if os.path.exists(path) else None  # noqa: PTH110
+    path = Path(model).expanduser()
+    return path if model and os.path.exists(path) else None  # noqa: PTH110
+
+
+def _is_absolute(location: str) -> bool:
+    """For a PATH or a NAME=PATH."""
+    return bool(re.match(r"([^=/]+=)?/", location))
+
+
+def _check_tables(settings: Settings, given: set[str]) -> None:
+    """The service reads the [models] tables itself, with another home and working folder."""
+    for name, table in settings.models.items():
+        own = from_table(settings, name, table).settings
+        if "models" in given and own.upstream_key and not own.upstream_key_file:
+            raise StartError(f"Anyone can read a unit. Give {name} an upstream_key_file.")
+        for location in (own.model, *own.lora) if _local(own.model) else own.lora:
+            if not _is_absolute(location):
+                raise StartError(f"In [models.{name}], systemd needs an absolute path: {location}")
+
+
+def _model_files(settings: Settings) -> Iterator[Path | None]:
+    yield settings.models_dir
+    for config in offered_models(settings):
+        yield _local(config.settings.model)
+        yield from find_adapters(config.settings.lora).values()
 
 
 def _written_folders(settings: Settings) -> list[Path]:
@@ -134,8 +165,7 @@ def _written_folders(settings: Settings) -> list[Path]:
 def _bind_mounts(settings: Settings, config: Path | None) -> list[str]:
     """The unit's lines that let the service reach its files from inside the sandbox."""
     needed = [Path(sys.prefix), Path(sys.base_prefix), shipped("templates").parent]
-    adapters = find_adapters(settings.lora).values()
-    for path in (config, settings.template_dir, _local_model(settings), *adapters):
+    for path in (config, settings.template_dir, *_model_files(settings)):
         if path:
             needed += _files_to_mount(path)
     hidden = sorted({str(path.absolute()) for path in needed if _is_hidden(path)})

@@ -235,6 +235,21 @@ class BaseClient(Generic[C, S]):
         return await self._transport.call("GET", "/model")
 
     @operation
+    async def models(self) -> list[Json]:
+        """The offered models and adapters, each with its `id` and `status`."""
+        return list((await self._transport.call("GET", "/v1/models"))["data"])
+
+    @operation
+    async def load_model(self, name: str) -> None:
+        """Returns once the model is loaded."""
+        await self._transport.call("POST", "/models/load", {"model": name})
+
+    @operation
+    async def unload_model(self, name: str) -> None:
+        """Returns once the model's running requests have ended, and its memory is free."""
+        await self._transport.call("POST", "/models/unload", {"model": name})
+
+    @operation
     async def templates(self) -> list[Json]:
         """The named prompt formats."""
         return list((await self._transport.call("GET", "/templates"))["templates"])

@@ -22,14 +22,15 @@ PLAIN = ToolOptions()
 class Bot:
     """One conversation on a service without HTTP."""
 
-    def __init__(self, folder, backend=None, **settings):
+    def __init__(self, folder, backend=None, load=None, **settings):
         self.backend = backend or ScriptedBackend(reciting(b" Fine."))
         settings = {
             "cache_dir": folder.with_name("cache"),
             "chunk": 64,
             "read_ahead": False,
         } | settings
-        self.service = build_service(Settings(data_dir=folder, **settings), lambda _: self.backend)
+        load = load or (lambda _: self.backend)
+        self.service = build_service(Settings(data_dir=folder, **settings), load)
         self.conversations = self.service.conversations
         self.conversation_id = ConversationId("room")
 

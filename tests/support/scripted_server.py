@@ -3,13 +3,16 @@
 FOREVER goes on without end, FAIL fails after three letters, and anything else gets "ok".
 While the file `hang` is in the data folder no forward pass ends, and while `broken` is, each fails.
 Each row of logits adds a byte to the file `steps` there, so prefill and prefetch add none.
+A model with `broken` in its path fails to load.
 Prefetch and speculative decoding are on, as they are by default.
 """
 
 import time
 from dataclasses import replace
 
+from sessions.backends.loader import adapter_names
 from sessions.cli.options import settings_loader, with_settings
+from sessions.errors import StartError
 from sessions.service import build_service
 from sessions.web.server.gunicorn import run
 from tests.support.scripted import EOS, ScriptedBackend
@@ -30,6 +33,8 @@ def obey(tokens, adapter):
 def load(settings, model=obey):
     while (settings.data_folder / "keep-loading").exists():
         time.sleep(0.02)
+    if "broken" in settings.model:
+        raise StartError(f"Cannot load {settings.model} as a GGUF model.")
     steps = (settings.data_folder / "steps").open("ab", buffering=0)
 
     def counting_model(tokens, adapter):
@@ -37,7 +42,10 @@ def load(settings, model=obey):
         return model(tokens, adapter)
 
     backend = ScriptedBackend(
-        counting_model, slots=settings.slots, context=settings.length or 16384
+        counting_model,
+        slots=settings.slots,
+        context=settings.length or 16384,
+        adapters=adapter_names(settings.lora),
     )
 
     def before_step(chunks):

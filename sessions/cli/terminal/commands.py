@@ -1,4 +1,4 @@
-"""The commands `chat`, `list`, `show`, `search` and `rm`, which import the client lazily."""
+"""The commands that call a server, such as `chat` and `list`. They import the client lazily."""
 
 import json
 import re
@@ -169,6 +169,26 @@ def rm(uuids: tuple[str, ...], **server: Any) -> None:
         raise SystemExit(1)
 
 
+@click.command(cls=_ClientCommand)
+@click.argument(
+    "action", type=click.Choice(["load", "unload"], case_sensitive=False), required=False
+)
+@click.argument("name", required=False)
+@_JSON
+def models(action: str | None, name: str | None, as_json: bool, **server: Any) -> None:
+    """List the server's models, after loading or unloading the one called NAME."""
+    if action and not name:
+        raise click.UsageError(f"Name the model to {action}.")
+    with _client(**server) as client:
+        if name:
+            (client.load_model if action == "load" else client.unload_model)(name)
+        offered = client.models()
+    if as_json:
+        output.write_json(offered)
+    else:
+        output.write_models(offered)
+
+
 def _write_summaries(found: list["Summary"], as_json: bool, if_none: str) -> None:
     if as_json:
         output.write_json([each.raw for each in found])
@@ -178,4 +198,4 @@ def _write_summaries(found: list["Summary"], as_json: bool, if_none: str) -> Non
         output.note(if_none)
 
 
-COMMANDS: list[click.Command] = [chat, list_conversations, show, search, rm]
+COMMANDS: list[click.Command] = [chat, list_conversations, show, search, rm, models]

@@ -87,6 +87,17 @@ def write_table(found: list["Summary"]) -> None:
         write(f"{row}  {text}".rstrip())
 
 
+def write_models(offered: list[dict[str, Any]]) -> None:
+    names = [one_line(each["id"]) for each in offered]
+    width = max(map(_display_width, ["NAME", *names]))
+    write(f"{'NAME':{width}}  {'STATUS':9}  KIND")
+    for name, each in zip(names, offered, strict=True):
+        kind = f"adapter of {one_line(each['parent'])}" if "parent" in each else each["type"]
+        padding = " " * (width - _display_width(name))
+        default = ", the default" if each["default"] else ""
+        write(f"{name}{padding}  {each['status']['value']:9}  {kind}{default}")
+
+
 def _indented(text: str) -> str:
     """Indent continuation lines, so that none can fake a speaker or a reply's provenance."""
     return text.replace("\r\n", "\n").strip(" \n").replace("\n", "\n  ")
