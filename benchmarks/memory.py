@@ -42,7 +42,8 @@ def _append(server: OurServer, bot: OurBot, messages: list[Json]) -> None:
 @model_option("360M")
 @seed_option
 @click.option("--recall", "budgets", multiple=True, default=[512, 0], help="Repeatable.")
-def facts(model: str, seed: int, budgets: list[int]) -> None:
+@click.option("--quiz", is_flag=True, help="Leave each question and answer in the conversation.")
+def facts(model: str, seed: int, budgets: list[int], quiz: bool) -> None:
     """Ask for 50 facts, each 200 lines after it was told. Sampling is on its defaults."""
     with _serving(model, 2048) as server:
         for budget in budgets:
@@ -54,7 +55,9 @@ def facts(model: str, seed: int, budgets: list[int]) -> None:
                 answer = bot.say(fact.question, 40, seed=number).text
                 right += fact.answer.lower() in answer.lower()
                 click.echo(f"{fact.question} [{fact.answer}] {answer.strip()!r}", err=True)
-                _append(server, bot, talk.filler())
+                if not quiz:  # Small talk takes their place, so that the trials are independent.
+                    server.call("POST", f"/sessions/{bot.uuid}/undo")
+                _append(server, bot, talk.filler(1 if quiz else 2))
             print(f"Recall of {budget} tokens: {right} of {len(talk.facts)} answers are right.")
 
 

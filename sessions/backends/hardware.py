@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+_M_ARENA_MAX = -8
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The number of physical cores within the CPU affinity and the cgroup's quota.
@@ -63,6 +65,16 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def use_one_malloc_arena() -> None:
+    """Call before the process has threads. glibc cannot trim the arenas of threads that ended.
+
+    With them, each load of a model left up to 60 MB behind.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and "MALLOC_ARENA_MAX" not in os.environ:
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def return_freed_memory() -> None:

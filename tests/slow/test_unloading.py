@@ -1,4 +1,4 @@
-"""Unloading real models: the memory comes back, nothing leaks, and no history is prefilled twice."""
+"""Unloading real models: the memory comes back, nothing leaks, and the KV cache is kept."""
 
 import psutil
 

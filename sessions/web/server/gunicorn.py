@@ -18,6 +18,7 @@ from gunicorn import util
 from gunicorn.app.base import BaseApplication
 from gunicorn.errors import HaltServer
 
+from sessions.backends import hardware
 from sessions.config.loading import load_settings
 from sessions.config.settings import Settings
 from sessions.errors import (
@@ -147,6 +148,7 @@ def _start_worker(worker: Any, build: Build, reread: Reread, notifier: Notifier)
     app: Application = worker.wsgi
     if sys.platform == "linux":  # After kill -9 of the arbiter, nothing may keep the port.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    hardware.use_one_malloc_arena()
     worker.websocket = _open_websocket(app)
     reload_on_sighup(app, worker.websocket, reread)
 
