@@ -15,7 +15,7 @@ from tests.support.kernels import share_kernels
 from tests.support.server import ROOT, environment, eventually
 
 API_KEYS = {name: f"{name}-0123456789" for name in ("ann", "bob", "bystander")}
-# By default glibc keeps freed memory in an arena for each thread, which would hide a leak.
+# By default glibc keeps large freed blocks for reuse, which would hide a leak.
 LEAN_MALLOC = {"MALLOC_MMAP_THRESHOLD_": 65536}
 
 
