@@ -21,6 +21,7 @@ class FakeEmbedder:
     max_tokens = 1000
     dimensions = 1
     batch_size = 100
+    is_closed = False
 
     def __init__(self):
         self.batches = []
@@ -34,6 +35,9 @@ class FakeEmbedder:
         self.during_batch(batch)
         return np.array([tokens[:1] for tokens in batch], np.float32)
 
+    def close(self):
+        self.is_closed = True
+
 
 def connected():
     pass
@@ -41,8 +45,11 @@ def connected():
 
 @pytest.fixture
 def engine():
-    with closing(EngineThread()) as thread:
-        yield EmbeddingEngine(FakeEmbedder(), thread)
+    with (
+        closing(EngineThread()) as thread,
+        closing(EmbeddingEngine(FakeEmbedder(), thread)) as engine,
+    ):
+        yield engine
 
 
 def test_batches_are_bounded_and_run_on_the_engine_thread(engine):
@@ -69,11 +76,11 @@ def test_the_batch_size_follows_the_models_speed(engine, monkeypatch, tokens_in_
 def test_a_second_key_does_not_wait_behind_the_first_keys_requests(engine):
     gate = threading.Event()
     engine.embedder.during_batch = lambda batch: gate.wait()
-    waiting = engine._turns._queues
+    waiting = engine._jobs
     with ThreadPoolExecutor(4) as pool:
         for _ in range(3):
             pool.submit(engine.embed, [[1] * 100] * 5, "a", connected)
-        eventually(lambda: len(waiting.get("a", ())) == 2)
+        eventually(lambda: len(waiting.get("a", ())) == 3)
         pool.submit(engine.embed, [[2]], "b", connected)
         eventually(lambda: "b" in waiting)
         gate.set()
@@ -81,13 +88,32 @@ def test_a_second_key_does_not_wait_behind_the_first_keys_requests(engine):
 
 
 def test_a_disconnect_ends_the_work_after_the_running_batch(engine):
+    gate = threading.Event()
+    engine.embedder.during_batch = lambda batch: gate.wait()
+
     def raise_if_dropped():
         if engine.embedder.batches:
             raise ClientDisconnected
 
     with pytest.raises(ClientDisconnected):
         engine.embed([[1] * 100] * 5, "a", raise_if_dropped)
-    assert len(engine.embedder.batches) == 1
+    gate.set()
+    engine.embed([[2]], "a", connected)
+    assert [batch[0][0] for batch in engine.embedder.batches] == [1, 2]
+
+
+def test_a_failed_batch_fails_only_its_request(engine):
+    engine.embedder.during_batch = lambda batch: 1 / batch[0][0]
+    with pytest.raises(ZeroDivisionError):
+        engine.embed([[0]], "a", connected)
+    assert engine.embed([[3]], "a", connected).tolist() == [[3]]
+
+
+def test_closing_frees_the_model_and_refuses_requests(engine):
+    engine.close()
+    assert engine.embedder.is_closed
+    with pytest.raises(Busy, match="stopping"):
+        engine.embed([[1]], "a", connected)
 
 
 def test_a_request_goes_on_during_the_grace_period_only(engine):

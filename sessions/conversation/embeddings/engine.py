@@ -1,15 +1,16 @@
 """Runs an embedding model on the engine thread, in batches short enough not to stall chat."""
 
 import math
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from sessions.backends.embedding.base import MAX_BATCH_INPUTS, Embedder, Vectors
-from sessions.conversation.store.fair_lock import FairLock
-from sessions.engine.base import stopping
+from sessions.engine.base import SAVE_SECONDS, stopping
 from sessions.engine.thread import EngineThread
 from sessions.errors import SessionsError
 
@@ -17,56 +18,125 @@ BATCH_SECONDS = 0.05
 """The time that a batch aims at. Chat streams pause for this long."""
 
 _FIRST_BATCH_TOKENS = 32
-_LONGEST_WAIT_SECONDS = 600
+_CHECK_SECONDS = 0.1  # How often a waiting request looks for a disconnect.
+
+
+@dataclass(eq=False)
+class _Job:
+    """One request's inputs and results."""
+
+    inputs: Sequence[Sequence[int]]
+    vectors: Vectors
+    pending: list[int]
+    """The indices of the inputs still to compute, longest first, so a batch has little padding."""
+    done: threading.Event = field(default_factory=threading.Event)
+    error: Exception | None = None
 
 
 class EmbeddingEngine:
-    """A loaded embedding model, as the registry holds it. Any thread may use it."""
+    """A loaded embedding model, which takes turns on the engine thread as a chat model does."""
 
     failure: Exception | None = None
 
     def __init__(self, embedder: Embedder, thread: EngineThread) -> None:
         self.embedder = embedder
         self._thread = thread
-        self._turns = FairLock("The embedding model is busy. Try again shortly.")
+        self._lock = threading.Lock()
+        self._jobs: dict[str, deque[_Job]] = {}
+        """By API key, in the order of their turns."""
         self._batch_tokens = min(_FIRST_BATCH_TOKENS, embedder.batch_size)
         self._stop_at = math.inf
+        self._is_closing = False
+        self._has_ended = threading.Event()
+        thread.add(self)
 
     def embed(
         self, inputs: Sequence[Sequence[int]], owner: str, raise_if_dropped: Callable[[], None]
     ) -> Vectors:
         """API keys take turns, one batch each, and so do the requests of one key."""
         vectors = np.empty((len(inputs), self.embedder.dimensions), np.float32)
-        # Inputs of similar length need little padding. The longest come first.
-        pending = sorted(range(len(inputs)), key=lambda index: -len(inputs[index]))
-        while pending:
-            with self._turns.held(owner, time.monotonic() + _LONGEST_WAIT_SECONDS):
+        job = _Job(inputs, vectors, sorted(range(len(inputs)), key=lambda n: -len(inputs[n])))
+        with self._lock:
+            self._jobs.setdefault(owner, deque()).append(job)
+        self._thread.wake()
+        try:
+            while not job.done.wait(_CHECK_SECONDS):
                 raise_if_dropped()
-                count = min(max(self._batch_tokens // len(inputs[pending[0]]), 1), MAX_BATCH_INPUTS)
-                batch = [inputs[index] for index in pending[:count]]
-                vectors[pending[:count]] = self._thread.call(partial(self._compute, batch))
-            del pending[:count]
+                if time.monotonic() >= self._stop_at:
+                    raise stopping()
+        finally:
+            self._remove(owner, job)
+        if job.error:
+            raise job.error
         if not np.isfinite(vectors).all():
             raise SessionsError("The embedding model gave values that are not finite numbers.")
         return vectors
 
     def stop(self, grace_seconds: float = 0) -> None:
-        """Running requests fail at their first batch after the grace period."""
+        """Requests that are still running after the grace period fail."""
         self._stop_at = min(self._stop_at, time.monotonic() + grace_seconds)
 
-    def close(self, save_seconds: float = 0) -> None:
-        """Free the model, after any batch that is being computed."""
+    def close(self, save_seconds: float = SAVE_SECONDS) -> None:
+        """Free the model after any running batch. There is nothing to save."""
         self.stop()
-        with self._turns.held("", time.monotonic() + _LONGEST_WAIT_SECONDS):
-            self.embedder.close()
+        self._is_closing = True
+        self._thread.wake()
+        self._has_ended.wait(max(save_seconds, SAVE_SECONDS))
 
-    def _compute(self, batch: list[Sequence[int]]) -> Vectors:
+    # The `Task` protocol.
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._jobs)
+
+    def seconds_until_work(self) -> float:
+        return 0 if self._jobs or self._is_closing else math.inf
+
+    def poll(self) -> bool:
+        if not self._is_closing:
+            return True
+        self.embedder.close()
+        self._has_ended.set()
+        return False
+
+    def step(self, is_shared: bool) -> None:
+        with self._lock:
+            if not self._jobs:  # The request was dropped just now.
+                return
+            owner, jobs = next(iter(self._jobs.items()))
+            job = jobs[0]
+        try:
+            self._compute_batch(job)
+        except Exception as error:
+            job.error = error
+        with self._lock:
+            if owner in self._jobs:
+                self._jobs[owner].rotate(-1)
+                self._jobs[owner] = self._jobs.pop(owner)
+        if job.error or not job.pending:
+            self._remove(owner, job)
+            job.done.set()
+
+    def maintain(self, is_idle: bool) -> None:
+        pass
+
+    def _remove(self, owner: str, job: _Job) -> None:
+        with self._lock:
+            if job in self._jobs.get(owner, ()):
+                self._jobs[owner].remove(job)
+                if not self._jobs[owner]:
+                    del self._jobs[owner]
+
+    def _compute_batch(self, job: _Job) -> None:
         began = time.monotonic()
         if began >= self._stop_at:
             raise stopping()
-        vectors = self.embedder.embed(batch)
-        self._adapt(len(batch) * len(batch[0]), time.monotonic() - began)
-        return vectors
+        width = len(job.inputs[job.pending[0]])
+        count = min(max(self._batch_tokens // width, 1), MAX_BATCH_INPUTS)
+        indices = job.pending[:count]
+        job.vectors[indices] = self.embedder.embed([job.inputs[index] for index in indices])
+        del job.pending[:count]
+        self._adapt(len(indices) * width, time.monotonic() - began)
 
     def _adapt(self, tokens: int, seconds: float) -> None:
         """Move the batch size towards what takes `BATCH_SECONDS`, by at most a factor of two."""
