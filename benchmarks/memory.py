@@ -12,7 +12,7 @@ from benchmarks.small_talk import SmallTalk
 from sessions.config.settings import Settings
 
 SYSTEM = {"role": "system", "content": "You are Sam, a friendly companion. Answer briefly."}
-seed_option = click.option("--seed", default=1, help="Chooses the facts and the small talk.")
+seed_option = click.option("--seed", default=2, help="Chooses the facts and the small talk.")
 
 
 def model_option(size: str):

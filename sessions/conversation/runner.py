@@ -143,6 +143,7 @@ class ReplyRunner:
             prompt=chat.prompt.tokens,
             params=chat.with_stops(request.params),
             checkpoints=chat.checkpoints,
+            quotable=chat.quotable,
         )
         if needs_steps(chat, request.params):
             events = self._in_steps(chat, request, generate)

@@ -85,6 +85,8 @@ class Request:
     """Shared by the steps of one reply. Until it is set, a slot stays free for the next step."""
     random_seed: int | None = None
     """The seed to use if `params` leave it random, so that the reply can be reproduced."""
+    quotable: range = range(0)
+    """The part of the prompt that is there to be repeated. A local engine's penalties skip it."""
     is_background: bool = False
     """Nobody waits for it. It prefills in small chunks, and spares its conversation's slot."""
     is_continuation: bool = False

@@ -53,7 +53,8 @@ class Sequence:
         """The prompt, followed by the sampled tokens."""
         self._prompt_length = len(self.tokens)
         self._max_sampled = params.limit(model.context - len(request.prompt))
-        self._sampler = Sampler(params, tokenizer, self.tokens, request.random_seed, index)
+        penalised = self.tokens[: request.quotable.start] + self.tokens[request.quotable.stop :]
+        self._sampler = Sampler(params, tokenizer, penalised, request.random_seed, index)
         self._constraint: matcher.Constraint | None = None
         self._first_token_mask: Mask | None = None
         if grammar := constraint_grammar(params):

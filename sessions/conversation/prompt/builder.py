@@ -57,6 +57,8 @@ class ChatPrompt:
     """Whether a stored conversation's window moves with this prompt."""
     recalled: Sequence[int] = ()
     """The ids of the messages that were recalled into it."""
+    quotable: range = range(0)
+    """See `Request.quotable`."""
 
     def with_stops(self, params: SamplingParams) -> SamplingParams:
         if params.constraint:  # The template's stop strings must not cut a constrained text short.
@@ -99,7 +101,12 @@ class PromptBuilder:
         chat = self._chat_prompt(
             fitted.prompt, fitted.view, fitted.window, total - shown, tool_options
         )
-        return replace(chat, has_moved=fitted.has_moved, recalled=fitted.recalled)
+        return replace(
+            chat,
+            has_moved=fitted.has_moved,
+            recalled=fitted.recalled,
+            quotable=fitted.recalled_tokens,
+        )
 
     def for_messages(
         self,

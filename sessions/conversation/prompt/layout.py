@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from sessions.conversation.memory.recall import Recalled, recall
 from sessions.conversation.prompt.context_window import Build, ContextBudget, Prompt, window_key
+from sessions.conversation.prompt.divergence import common_prefix
 from sessions.conversation.prompt.renderer import (
     NO_QUERY,
     SUMMARY_HEADING,
@@ -48,6 +49,7 @@ class Fitted(NamedTuple):
     window: Window
     has_moved: bool
     recalled: Sequence[int]
+    recalled_tokens: range
 
 
 class Outlook(NamedTuple):
@@ -96,11 +98,14 @@ class Layout:
             summary = conversation.next_summary or summary
         view, prompt = self._add_summary(view, prompt, summary)
         recalled = self._recall(view, prompt.size) if window.start is not None else Recalled()
+        recalled_tokens = range(0)
         if recalled.text:
             context = before(recalled.text, view.frame.context)
             view = view._replace(frame=replace(view.frame, context=context))
-            prompt = self._renderer.render(*view)
-        return Fitted(view, prompt, window, has_moved, recalled.ids)
+            without, prompt = prompt, self._renderer.render(*view)
+            start = common_prefix(without.tokens, prompt.tokens)
+            recalled_tokens = range(start, start + prompt.size - without.size)
+        return Fitted(view, prompt, window, has_moved, recalled.ids, recalled_tokens)
 
     def outlook(self) -> Outlook:
         budget, conversation = self._budget, self._history.conversation
