@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote, urlsplit
 from bottle import Bottle, HTTPError, HTTPResponse, request
 
 from sessions.config.settings import Settings
-from sessions.errors import Busy, InvalidRequest, MethodNotAllowed, NotFound, SessionsError
+from sessions.errors import Busy, InvalidRequest, MethodNotAllowed, SessionsError
 from sessions.service import Service
 from sessions.web import page
 from sessions.web.api.guidance import GuidanceRoutes
@@ -20,6 +20,7 @@ from sessions.web.api.native.status import StatusRoutes
 from sessions.web.api.openai.embeddings import EmbeddingRoutes
 from sessions.web.api.openai.models import ModelRoutes
 from sessions.web.api.openai.routes import OpenAIRoutes
+from sessions.web.http import unknown_routes
 from sessions.web.http.auth import AccessControl, is_loopback
 from sessions.web.http.context import ENVIRON_KEY, RequestContext, current_request
 from sessions.web.http.json_body import has_body
@@ -74,16 +75,22 @@ class Application(Bottle):  # type: ignore[misc]
             self._requests.release(environ["gunicorn.socket"])
         route = environ.get("bottle.route")
         method, path = (route.method, route.name) if route else self._unrouted(environ)
-        self.record(method, path, status, context)
+        logged_as = ""
+        if not route and status in (404, 405):
+            logged_as = unknown_routes.for_log(environ["REQUEST_METHOD"], environ["PATH_INFO"])
+        self.record(method, path, status, context, logged_as)
 
-    def record(self, method: str, path: str, status: int, context: RequestContext) -> None:
-        """Count a request and log it. The log gets nothing that a user wrote."""
+    def record(
+        self, method: str, path: str, status: int, context: RequestContext, logged_as: str = ""
+    ) -> None:
+        """Count a request and log it. `method` and `path` are a route's, as they become labels."""
         self._metrics.count_request(method, path, status)
         if context.reply and not context.reply.replayed:
             self._metrics.count_reply(context.reply)
         milliseconds = 1000 * (time.perf_counter() - context.began)
         owner = f"key={context.owner}" if self.settings.api_key and status != 401 else ""
-        parts = (method, path, str(status), f"{milliseconds:.0f}ms", owner, context.outcome())
+        target = logged_as or f"{method} {path}"
+        parts = (target, str(status), f"{milliseconds:.0f}ms", owner, context.outcome())
         log.info("%s", " ".join(filter(None, parts)))
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
@@ -112,9 +119,7 @@ class Application(Bottle):  # type: ignore[misc]
         if error.status_code == 405:
             allowed = error.get_header("Allow")
             return error_reply(MethodNotAllowed(f"This route takes {allowed} only."))
-        return error_reply(
-            NotFound("There is no such route. Start with PUT /prompt or POST /chat.")
-        )
+        return error_reply(unknown_routes.no_such_route(request.path))
 
     def _callback(self, route: Route) -> Callable[..., Any]:
         def call(**path_parameters: str) -> Any:

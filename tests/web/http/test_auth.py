@@ -91,14 +91,14 @@ def test_the_log_has_one_line_for_each_request_and_no_text(server):
     server.get("/sessions/secret room/prompt", query="secret")
     server.chat("secret room", "secret", secret_field=1)
     server.http.post("/chat", content='{"secret')
-    server.http.get("/secret")
+    server.http.get("/sessions/secret/absent?secret")
     with server.send("/sessions/a/prompt?query=a secret", {}, "GET") as malformed:
         malformed.recv(1)
     eventually(lambda: len(server.log.splitlines()) >= before + 5)
     lines = sorted(server.log.splitlines()[before:])
     assert [" ".join(line.split()[:3]) for line in lines] == [
         "- - 400",
-        "- - 404",
+        "GET /sessions/{id}/absent 404",
         "GET /sessions/{uuid}/prompt 200",
         "POST /chat 200",
         "POST /chat 400",
