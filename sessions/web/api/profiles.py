@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from sessions.errors import ContextExceeded, InvalidBody, SessionsError
+from sessions.errors import ContextExceeded, InvalidBody, SessionsError, UnknownConversation
 from sessions.sampling_params import DEFAULT_PARAMS, LLAMA_SAMPLERS, SamplingParams
 from sessions.web.http.errors import status_of
 
@@ -25,8 +25,15 @@ def _nested_error(error: SessionsError) -> dict[str, object]:
 
 
 def _openai_error(error: SessionsError) -> dict[str, object]:
-    code = "context_length_exceeded" if isinstance(error, ContextExceeded) else error.code
-    return {"error": _nested_error(error) | {"code": code, "param": error.field}}
+    nested = _nested_error(error) | {"code": error.code, "param": error.field}
+    if isinstance(error, ContextExceeded):
+        # OpenAI's wording, which LiteLLM and others look for in place of the code.
+        length = error.details["context_length"]
+        opening = f"This model's maximum context length is {length} tokens."
+        nested |= {"code": "context_length_exceeded", "message": f"{opening} {error}"}
+    elif isinstance(error, UnknownConversation):
+        nested["message"] = "There is no conversation with that id."
+    return {"error": nested}
 
 
 def _llama_server_error(error: SessionsError) -> dict[str, object]:
