@@ -88,9 +88,30 @@ Tools = Annotated[
 ]
 
 
+class AllowedTools(Fields):
+    """A `tool_choice` that limits the calls to some of the tools.
+
+    Chat Completions nests the fields under `allowed_tools`. The Responses API does not.
+    """
+
+    type: Annotated[Literal["allowed_tools"], BeforeValidator(fold_case)]
+    mode: Annotated[Literal["auto", "required"], BeforeValidator(fold_case)] = "auto"
+    tools: list[_Function] = Field(max_length=_MAX_TOOLS, fail_fast=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, body: Any) -> Any:
+        if not (isinstance(body, dict) and isinstance(body.get("allowed_tools"), dict)):
+            return body
+        outer = dict(body)
+        return outer.pop("allowed_tools") | outer
+
+
 def _parse_tool_choice(value: object) -> object:
     """Return a mode such as "auto", or `[name]` for a specific tool, whose name may be a mode's."""
     if isinstance(value, dict):
+        if fold_case(value.get("type")) == "allowed_tools":
+            return AllowedTools.model_validate(value)
         return [_Function.model_validate(value).name]
     if fold_case(value) not in ("auto", "none", "required", "any"):
         raise ValueError('should be auto, none, required, or {"function": {"name": ...}}')
@@ -102,7 +123,7 @@ class ToolFields(Fields):
 
     tools: Tools | None = None
     tool_choice: Annotated[
-        Literal["auto", "none", "required", "any"] | list[str],
+        Literal["auto", "none", "required", "any"] | list[str] | AllowedTools,
         BeforeValidator(_parse_tool_choice, json_schema_input_type=str | dict[str, Any]),
     ] = "auto"
     parallel_tool_calls: bool = True
@@ -110,6 +131,13 @@ class ToolFields(Fields):
     def tool_options(self) -> ToolOptions:
         tools = None if self.tools is None else [tool.declared() for tool in self.tools]
         choice = self.tool_choice
+        if isinstance(choice, AllowedTools):
+            return ToolOptions(
+                tools=tools if choice.tools else [],
+                must_call=choice.mode == "required",
+                allowed=frozenset(tool.name for tool in choice.tools),
+                several=self.parallel_tool_calls,
+            )
         return ToolOptions(
             tools=[] if choice == "none" else tools,
             must_call=choice not in ("auto", "none"),

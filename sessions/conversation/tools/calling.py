@@ -31,10 +31,11 @@ class ToolCallRunner:
         self._schemas = options.schemas()
         # Some syntaxes have a call's id in the markup before the call.
         self._ids = [new_call_id() for _ in range(_MAX_CALLS)]
+        # A call of a tool that is not allowed must not come out as text. Its name is chosen again.
         self._triggers = {
-            trigger: (variant, name_start)
+            trigger: (variant, name_start if name_start in self._schemas else "")
             for variant in (syntax, *syntax.variants)
-            for trigger, name_start in variant.triggers(self._schemas).items()
+            for trigger, name_start in variant.triggers(options.names()).items()
         }
         self.stops = {
             gap + trigger: (gap, trigger)

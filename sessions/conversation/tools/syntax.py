@@ -37,13 +37,16 @@ class ToolOptions:
     must_call: bool = False
     only: str | None = None
     """The name of the one tool that may be called."""
+    allowed: frozenset[str] | None = None
+    """The names of the tools that may be called. The others stay in the prompt, and so cached."""
     several: bool = True
     """A reply may hold more than one call."""
 
     def with_declared(self, declared: Sequence[Json]) -> Self:
         """Use the conversation's tools, `declared`, unless the request brought its own."""
         options = replace(self, tools=declared) if self.tools is None else self
-        if options.must_call and not options.schemas():
+        is_unknown = not (options.allowed or frozenset()).issubset(options.names())
+        if is_unknown or (options.must_call and not options.schemas()):
             problem = "asks for a tool that is not declared. Add it to tools."
             raise InvalidRequest.about("tool_choice", problem)
         return options
@@ -61,10 +64,17 @@ class ToolOptions:
                 problem = f"take over {MAX_COMPILE_SECONDS} s to compile. Simplify their schemas."
                 raise InvalidRequest.about("tools", problem)
 
+    def names(self) -> list[str]:
+        """The names of the tools that the prompt shows."""
+        return [tool["function"]["name"] for tool in self.tools or ()]
+
     def schemas(self) -> dict[str, Json]:
         """The JSON Schema of the arguments of each tool that may be called."""
         functions = (tool["function"] for tool in self.tools or ())
-        return {f["name"]: _schema(f) for f in functions if self.only in (None, f["name"])}
+        return {f["name"]: _schema(f) for f in functions if self._may_call(f["name"])}
+
+    def _may_call(self, name: str) -> bool:
+        return self.only in (None, name) and (self.allowed is None or name in self.allowed)
 
 
 def _schema(function: Json) -> Json:

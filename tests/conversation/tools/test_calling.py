@@ -171,6 +171,12 @@ def test_the_choice_and_the_length_hold(saying, tool_options, fields, text, name
     assert finished.reason == reason and finished.tokens <= fields.get("max_length", 256)
 
 
+def test_a_call_of_a_tool_that_is_not_allowed_never_comes_out_as_text(saying):
+    bot = saying('{"name": "add", "parameters": {"a": 1}}', SINGLE, tools=[TOOLS[0], tool("sub")])
+    finished = bot.say("Go", tool_options=ToolOptions(allowed=frozenset({"sub"}))).finished
+    assert (finished.text, called(finished)) == ("", [("sub", {})])
+
+
 def test_a_model_that_would_only_end_still_makes_a_valid_call(make_bot):
     bot = make_bot(ScriptedBackend(lambda *_: {EOS: 9, ord("}"): 5, ord("7"): 1}))
     bot.put(tools=TOOLS)

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
 
 from sessions.conversation.records import Json, Message
 from sessions.conversation.schemas.messages import MESSAGE_COUNT_LIMIT, MessageBody, Text
-from sessions.conversation.schemas.tools import Arguments, ToolFields, ToolName
+from sessions.conversation.schemas.tools import AllowedTools, Arguments, ToolFields, ToolName
 from sessions.conversation.tools.syntax import new_call
 from sessions.errors import InvalidRequest, Unsupported
 from sessions.param_types import Texts
@@ -159,6 +159,9 @@ class ResponseBody(OpenAIBody, ToolFields, OpenAIThinking):
         return details | {"schema": self.format.schema_}
 
     def _echoed_tool_choice(self) -> Json | str:
+        if isinstance(self.tool_choice, AllowedTools):
+            tools = [{"type": "function", "name": tool.name} for tool in self.tool_choice.tools]
+            return {"type": "allowed_tools", "mode": self.tool_choice.mode, "tools": tools}
         if isinstance(self.tool_choice, list):
             return {"type": "function", "name": self.tool_choice[0]}
         return "required" if self.tool_choice == "any" else self.tool_choice
