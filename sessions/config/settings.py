@@ -296,6 +296,12 @@ class Settings(UpstreamSettings):
     generation: dict[str, Any] = table_setting(
         'Default sampling parameters, as JSON such as {"temperature": 0.7}.'
     )
+    v1_max_tokens: int = setting(
+        0, "Reply length on /v1, in tokens, for a request that gives none. 0: no limit.", ge=0
+    )
+    v1_max_tokens_cap: int = setting(
+        0, "Maximum reply length on /v1. A request for more gets this. 0: no limit.", ge=0
+    )
     memory: dict[str, Any] = table_setting(
         'Default memory of conversations, as JSON such as {"recall": 512, "summary": 256}. '
         "Default: off."

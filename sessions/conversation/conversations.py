@@ -44,6 +44,8 @@ class Setup:
     tools: Sequence[Json] | None = None
     memory: Json = field(default_factory=dict)
     resume: bool = False
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """For a new conversation."""
 
 
 class Conversations:
@@ -76,7 +78,8 @@ class Conversations:
         def describe(old: Conversation | None) -> Conversation:
             if old is None:
                 format = Format(MODEL) if setup.affixes else self._models.format_for_new(model)
-                old = Conversation(uuid=str(conversation_id.uuid), format=format, settings={})
+                uuid = str(conversation_id.uuid)
+                old = Conversation(uuid=uuid, format=format, settings={}, metadata=setup.metadata)
             return replace(
                 old,
                 format=self._templates.choose(setup.template, setup.affixes, old.format),

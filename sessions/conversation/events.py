@@ -12,6 +12,8 @@ class Started:
     """The request is valid and holds its lock. `stream` may come from the stored settings."""
 
     stream: bool
+    replayed_id: int | None = None
+    """For a retry: the id of the stored reply, which the next events repeat."""
 
 
 CompletionEvent = Waiting | Delta | Finished

@@ -38,12 +38,15 @@ class ParamResolver:
         return params
 
     def for_conversation(
-        self, conversation: Conversation, requested: SamplingParams = DEFAULT_PARAMS
+        self,
+        conversation: Conversation,
+        requested: SamplingParams = DEFAULT_PARAMS,
+        defaults: SamplingParams | None = None,
     ) -> SamplingParams:
         stored = SamplingParams.from_stored(conversation.settings)
         if "lora" in stored.model_fields_set - requested.model_fields_set:
             self._check_adapter(stored.lora, "in the conversation's stored settings ")
-        return self.resolve(stored, requested)
+        return self.resolve(stored, requested, defaults=defaults)
 
     def _check_adapter(self, name: str, source: str = "") -> None:
         if name != BASE_MODEL and name not in self._model.adapters:

@@ -72,6 +72,11 @@ class Message(NamedTuple):
     provenance: Json | None = None
     """On a reply: what it was generated from. `provenance.py` lists the keys."""
 
+    @property
+    def is_turn_response(self) -> bool:
+        """Its response was a turn of a conversation, and not a link in a chain of responses."""
+        return bool(self.response and self.response["body"].get("conversation"))
+
     def as_json(self) -> dict[str, Any]:
         """The message as the native API shows it, without the fields that are None."""
         shown = {
@@ -162,6 +167,8 @@ class Conversation:
     """The summary that is in the prompt."""
     next_summary: Summary | None = None
     """Replaces `summary` when the context window moves, as the prefix changes then anyway."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """The client's own labels, from /v1/conversations."""
     revision: str = field(default_factory=new_revision, compare=False)
     """A random id, which the database replaces whenever the conversation loses text."""
 

@@ -1,6 +1,7 @@
 """Stored responses of the OpenAI Responses API.
 
-A chain of responses is one conversation, and each response is a mark on its last message.
+A chain of responses is one conversation, and each response is a mark on its last message. A
+response in a named conversation is a turn of `turns.py`, whose reply gets the same mark.
 """
 
 from collections.abc import Callable, Sequence
@@ -141,5 +142,5 @@ class Responses:
         with self._store.up_to_response(request.owner, request.previous) as (history, last):
             start = last.response["window_start"] if request.truncate and last.response else None
             messages = history.page(None, -1) if start is None else history.since(start)
-            is_at_end = last.position + 1 == history.next_position()
+            is_at_end = history.is_end_of_chain(last)
         return _Chain(messages, last.position + 1, start, history.conversation.revision, is_at_end)

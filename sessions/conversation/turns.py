@@ -1,6 +1,6 @@
 """The turns of a stored conversation: taking one, previewing its prompt, and cancelling it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from sessions.conversation.models import Models
 from sessions.conversation.prompt.builder import ChatPrompt, Query
 from sessions.conversation.prompt.reply_start import ReplyPrefix
 from sessions.conversation.provenance import Origin, new_seed
-from sessions.conversation.records import ConversationId, Message, Reply, new_revision
+from sessions.conversation.records import ConversationId, Json, Message, Reply, new_revision
 from sessions.conversation.runner import ReplyPlan, ReplyRunner
 from sessions.conversation.store.editor import Editor
 from sessions.conversation.store.history import History
@@ -38,6 +38,19 @@ class Preview(NamedTuple):
     model: ModelInfo
 
 
+class TurnOptions(NamedTuple):
+    """How a turn from a compatible API differs from a native one."""
+
+    defaults: SamplingParams | None = None
+    """They replace the server's sampling parameters."""
+    store: bool = True
+    response: Callable[[Reply], Json] | None = None
+    """Returns the `Message.response` of the reply."""
+
+
+_NATIVE = TurnOptions()
+
+
 class Turns:
     """Plans each turn from the stored history, and stores its outcome."""
 
@@ -57,6 +70,7 @@ class Turns:
         params: SamplingParams,
         is_disconnected: DisconnectCheck,
         idempotency_key: IdempotencyKey | None = None,
+        options: TurnOptions = _NATIVE,
     ) -> ReplyEvents:
         """Take a turn. A retry of a stored turn replays the stored reply."""
         try:
@@ -72,13 +86,15 @@ class Turns:
                 model = self._model_for(conversation_id, params)
                 while not (runner := model.runner):
                     yield from model.wait_for_load(lock.raise_if_dropped)
-                plan = partial(self._plan_turn, runner, conversation_id, query, params, lock)
+                plan = partial(
+                    self._plan_turn, runner, conversation_id, query, params, lock, options
+                )
                 yield from runner.run(lock, plan)
         except ConversationDeleted:
             raise UnknownConversation(conversation_id.uuid) from None
         except AlreadyDone as done:
             reply = reply_from_json(done.answer)
-            yield Started(reply.stream)
+            yield Started(reply.stream, reply.reply_id)
             if reply.stream:
                 yield from _as_deltas(reply.finished)
             yield reply
@@ -144,10 +160,13 @@ class Turns:
         query: Query,
         params: SamplingParams,
         lock: LockRequest,
+        options: TurnOptions,
     ) -> ReplyPlan:
         key = lock.idempotency_key
         with self._indexed_history(runner, conversation_id) as history:
-            resolved = runner.params.for_conversation(history.conversation, params)
+            resolved = runner.params.for_conversation(
+                history.conversation, params, options.defaults
+            )
             old = None if query.action == "add" else history.last_reply()
             if old and query.action == "continue":
                 query, resolved = _continuing(old, query, resolved)
@@ -169,7 +188,10 @@ class Turns:
             if chat.has_moved:
                 editor.adopt_next_summary()
             if old is None:
-                return editor.add_turn(query.message, reply, chat.window)
+                if query.earlier:
+                    editor.append(query.earlier)
+                response = options.response(reply) if options.response else None
+                return editor.add_turn(query.message, reply, chat.window, response)
             if query.action == "continue":
                 return editor.extend_reply(old, reply, chat.window)
             reply = editor.replace_reply(old, reply, chat.window)
@@ -178,6 +200,8 @@ class Turns:
             return reply
 
         def commit(reply: Reply) -> Reply:
+            if not options.store:
+                return reply
             stored = self._store.change(
                 conversation_id, lambda e: store_reply(e, reply), key, lock.arrived
             )

@@ -17,8 +17,10 @@ from sessions.web.api.llama_server.routes import LlamaRoutes
 from sessions.web.api.native.generation import GenerationRoutes
 from sessions.web.api.native.history import HistoryRoutes
 from sessions.web.api.native.status import StatusRoutes
+from sessions.web.api.openai.conversations import ConversationRoutes
 from sessions.web.api.openai.embeddings import EmbeddingRoutes
 from sessions.web.api.openai.models import ModelRoutes
+from sessions.web.api.openai.responses import ResponseRoutes
 from sessions.web.api.openai.routes import OpenAIRoutes
 from sessions.web.http import unknown_routes
 from sessions.web.http.auth import AccessControl, is_loopback
@@ -59,8 +61,9 @@ class Application(Bottle):  # type: ignore[misc]
 
     def serve(self, service: Service) -> None:
         self._metrics.watch(service)
-        compatible = (OpenAIRoutes, LlamaRoutes, ModelRoutes, GuidanceRoutes)
-        groups = (GenerationRoutes, HistoryRoutes, EmbeddingRoutes, *compatible)
+        openai = (OpenAIRoutes, ResponseRoutes, ConversationRoutes, EmbeddingRoutes)
+        compatible = (*openai, LlamaRoutes, ModelRoutes, GuidanceRoutes)
+        groups = (GenerationRoutes, HistoryRoutes, *compatible)
         routes = [route for group in groups for route in group(service).routes]
         for route in routes + StatusRoutes(service, self._metrics, routes).routes:
             path_filter = "rest" if route.slashes else "text"

@@ -229,6 +229,7 @@ def respond(bot, id, previous, text, instructions=PERSONA[1], store=True):
     request = ResponseRequest(
         id=id,
         owner="default",
+        runner=bot.runner,
         previous=previous,
         instructions=instructions,
         input=[Message("user", text)],

@@ -8,8 +8,9 @@ from typing import Literal
 from sessions.conversation.prompt.context_window import ContextBudget, Prompt
 from sessions.conversation.prompt.divergence import Divergence, common_prefix
 from sessions.conversation.prompt.layout import Layout, View
-from sessions.conversation.prompt.renderer import NO_PREFIX, NO_QUERY, Frame, Renderer
+from sessions.conversation.prompt.renderer import NO_PREFIX, NO_QUERY, Frame, Renderer, before
 from sessions.conversation.prompt.reply_start import ReplyPrefix, ReplyStart
+from sessions.conversation.prompt.response_fields import instructions_of, tools_of
 from sessions.conversation.prompt.summary_step import SummaryStep, backlog_end, next_step
 from sessions.conversation.records import Affixes, Conversation, Format, Message, Window
 from sessions.conversation.store.history import History, leading_system
@@ -32,6 +33,14 @@ class Query:
     """Whether the reply is a new message, replaces the last reply, or extends the last reply."""
     prefix: ReplyPrefix = NO_PREFIX
     tool_options: ToolOptions = field(default_factory=ToolOptions)
+    earlier: Sequence[Message] = ()
+    """Further new messages, such as tool results. They go before `message`."""
+    instructions: str = ""
+    """System text for this prompt alone, after the stored system prompt."""
+
+    @property
+    def messages(self) -> list[Message]:
+        return [*self.earlier, self.message] if self.message else list(self.earlier)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,23 +90,29 @@ class PromptBuilder:
 
     def for_turn(self, history: History, query: Query, params: SamplingParams) -> ChatPrompt:
         """The prompt of a stored conversation. Its context window moves if it has to."""
-        if not (query.message or query.action != "add" or history.awaits_reply()):
+        if not (query.messages or query.action != "add" or history.awaits_reply()):
             problem = "is required, as no user message or tool result came since the last reply."
             raise InvalidRequest.about("query", problem)
         conversation = history.conversation
         tool_options = query.tool_options.with_declared(conversation.tools)
+        numbered = enumerate(query.messages, history.next_position() if query.messages else 0)
+        pending = [message._replace(position=position) for position, message in numbered]
+        system = history.system
+        if conversation.message_count == len(system):  # New system messages join the prompt's.
+            system = leading_system([*system, *pending])
+            pending = pending[len(system) - len(history.system) :]
         frame = Frame(
             conversation.format,
-            history.system,
+            _with_instructions(system, query.instructions),
             tool_options.tools or (),
             params,
             query.prefix,
             context=query.context,
         )
-        fitted = self._layout(history, frame).fit(query.message)
+        fitted = self._layout(history, frame).fit(pending)
         frame, messages = fitted.view
-        shown = len(history.system) + len(frame.pins_outside(messages)) + len(messages)
-        total = conversation.message_count + (1 if query.message else 0)
+        shown = len(system) + len(frame.pins_outside(messages)) + len(messages)
+        total = conversation.message_count + len(query.messages)
         chat = self._chat_prompt(
             fitted.prompt, fitted.view, fitted.window, total - shown, tool_options
         )
@@ -190,10 +205,14 @@ class PromptBuilder:
         return replace(chat, syntax=None)
 
     def layout(self, history: History, params: SamplingParams) -> Layout:
-        """The layout of a turn that brings no tools, context or reply prefix of its own."""
-        conversation = history.conversation
-        frame = Frame(conversation.format, history.system, conversation.tools, params)
-        return self._layout(history, frame)
+        """The layout that the next turn is expected to have.
+
+        A client of the Responses API sends its instructions and tools again with every turn.
+        """
+        conversation, last = history.conversation, history.last_turn_response()
+        system = _with_instructions(history.system, instructions_of(last))
+        tools = ToolOptions(tools=tools_of(last)).with_declared(conversation.tools).tools
+        return self._layout(history, Frame(conversation.format, system, tools or (), params))
 
     def memory_of(self, conversation: Conversation) -> Memory:
         return self._memory.overridden_by(conversation.memory)
@@ -249,6 +268,14 @@ class PromptBuilder:
             start=prompt.reply_start,
             checkpoints=checkpoints,
         )
+
+
+def _with_instructions(system: Sequence[Message], instructions: str) -> Sequence[Message]:
+    """They join the last system message, as many templates take only one."""
+    if not instructions:
+        return system
+    *earlier, last = system or [Message("system", "")]
+    return [*earlier, last._replace(content=before(last.content, instructions))]
 
 
 def _not_empty(prompt: Prompt) -> Prompt:

@@ -81,12 +81,11 @@ class Layout:
             set_aside += self.memory.summary + renderer.count(SUMMARY_HEADING) + _SUMMARY_MARKUP
         self._budget = ContextBudget(renderer.context, frame.params.max_length, set_aside)
 
-    def fit(self, query: Message | None) -> Fitted:
-        """The prompt that answers `query`, or else the history. The window moves if it has to."""
+    def fit(self, pending: list[Message]) -> Fitted:
+        """The prompt that answers the history and then `pending`. The window moves if it has to."""
         budget, conversation = self._budget, self._history.conversation
-        pending = [query._replace(position=self._history.next_position())] if query else []
-        if query and query.pinned:
-            self.require_room_beside_pins(pending)
+        if pins := [message for message in pending if message.pinned]:
+            self.require_room_beside_pins(pins)
         stored, prompt = self._read_window(self._build(self.frame, *pending))
         view = View(self.frame, stored + pending)
         window, summary = self._window, conversation.summary

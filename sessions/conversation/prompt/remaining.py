@@ -6,6 +6,7 @@ from functools import partial
 
 from sessions.conversation.prompt.builder import ChatPrompt, PromptBuilder, Query
 from sessions.conversation.prompt.renderer import NO_QUERY
+from sessions.conversation.prompt.response_fields import instructions_of, tools_of
 from sessions.conversation.records import Json, Message
 from sessions.conversation.store.history import History
 from sessions.conversation.tools.syntax import ToolOptions
@@ -20,14 +21,22 @@ def remaining_prompts(
 
     Neither need start with the other, as a new query can drop thoughts or move the window.
     """
+    turn_response = history.last_turn_response()
+    if tool_options.tools is None:
+        tool_options = ToolOptions(tools=tools_of(turn_response))
 
     def for_turn(visible: History, query: Message | None) -> ChatPrompt:
-        turn = Query(query, action="add" if query else "regenerate", tool_options=tool_options)
+        turn = Query(
+            query,
+            action="add" if query else "regenerate",
+            tool_options=tool_options,
+            instructions=instructions_of(turn_response),
+        )
         return prompts.for_turn(visible, turn, params)
 
     build: Callable[[History, Message | None], ChatPrompt] = for_turn
     last = history.last(1)
-    if last and last[0].response:
+    if last and last[0].response and not last[0].is_turn_response:
         build = partial(_for_response, prompts, params, last[0].response)
     found = []
     with suppress(SessionsError):  # The template or the context may refuse either prompt.
@@ -49,16 +58,11 @@ def _for_response(
     body, start = response["body"], response["window_start"]
     truncate = body.get("truncation") == "auto"
     messages = history.since(start) if truncate and start is not None else history.page(None, -1)
-    if instructions := body.get("instructions"):
+    if instructions := instructions_of(body):
         messages.insert(0, Message("system", instructions))
     if query:
         messages.append(query._replace(position=history.next_position()))
-    tools = []
-    if body.get("tool_choice") != "none":
-        for tool in body.get("tools", ()):
-            function = {name: value for name, value in tool.items() if value and name != "type"}
-            tools.append({"type": "function", "function": function})
     format = history.conversation.format
     return prompts.for_messages(
-        format, messages, ToolOptions(tools=tools), params, truncate=truncate
+        format, messages, ToolOptions(tools=tools_of(body)), params, truncate=truncate
     )

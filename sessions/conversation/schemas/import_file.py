@@ -35,7 +35,7 @@ from sessions.conversation.records import (
     time_text,
 )
 from sessions.conversation.schemas.json_records import read_records
-from sessions.conversation.schemas.messages import MessageBody, Text, Uuid
+from sessions.conversation.schemas.messages import Labels, MessageBody, Text, Uuid
 from sessions.conversation.schemas.tools import Tools
 from sessions.errors import InvalidRequest, SessionsError, StartError
 from sessions.memory_params import MemoryFields
@@ -215,6 +215,7 @@ class _Record(Fields):
     memory: MemoryFields | None = None
     summary: _Summary | None = None
     next_summary: _Summary | None = None
+    metadata: Labels = {}  # noqa: RUF012
     system: str | None = Field(None, validation_alias=AliasChoices("system", "system_prompt"))
     messages: list[_Message] = Field(
         validation_alias=AliasChoices("messages", "conversations", "conversation"), fail_fast=True
@@ -236,6 +237,15 @@ class _Record(Fields):
         """Other programs' summaries are a line of text, or end at a time."""
         is_ours = isinstance(value, dict) and "text" in value and type(value.get("end")) is int
         return value if is_ours else None
+
+    @field_validator("metadata", mode="wrap")
+    @classmethod
+    def _if_labels(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        """Other programs' metadata can have any shape, and must not fail the import."""
+        try:
+            return validate(value)
+        except ValidationError:
+            return {}
 
     @field_validator("version")
     @classmethod
@@ -294,6 +304,7 @@ def _imported(
         memory=record.memory.given() if record.memory else {},
         summary=record.summary.stored(next_position) if record.summary else None,
         next_summary=record.next_summary.stored(next_position) if record.next_summary else None,
+        metadata=record.metadata,
     )
     conversation_id = ConversationId(uuid, owner or record.owner or DEFAULT_OWNER)
     # The store hides conversations under owners that start with an equals sign.

@@ -15,7 +15,7 @@ from pydantic import (
 from sessions.conversation.records import Message, Role
 from sessions.conversation.schemas.tools import CallBody
 from sessions.errors import Unsupported
-from sessions.validation import Fields, check_count, fold_case, limits
+from sessions.validation import Fields, at_most, check_count, fold_case, limits
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
 
@@ -62,6 +62,12 @@ def _normalize_role(value: object) -> object:
 
 Uuid = Annotated[str | int, PlainValidator(_check_uuid, json_schema_input_type=str | int)]
 Metadata = Annotated[Any, AfterValidator(_check_metadata)]
+Labels = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
+    Field(max_length=16),
+    at_most(16),
+]
+"""What OpenAI calls the `metadata` of a response or a conversation."""
 Text = Annotated[
     str, BeforeValidator(_join_text_parts, json_schema_input_type=str | list[dict[str, str]])
 ]

@@ -6,6 +6,7 @@ from typing import Any
 
 from sessions.conversation.records import (
     Conversation,
+    Json,
     Message,
     Reply,
     Summary,
@@ -34,14 +35,18 @@ class Editor(History):
         self._update()
         return self._insert(*(message._replace(position=at) for at, message in numbered))
 
-    def add_turn(self, query: Message | None, reply: Reply, window: Window) -> Reply:
+    def add_turn(
+        self, query: Message | None, reply: Reply, window: Window, response: Json | None = None
+    ) -> Reply:
         """Store a query and its reply. Returns the reply with both message ids."""
         position = self.next_position()
         query_id = None
         if query:
             query_id = self._insert(query._replace(position=position))[0].id
             position += 1
-        return self._add_reply(replace(reply, query_id=query_id), position, window)
+        return self._add_reply(
+            replace(reply, query_id=query_id), position, window, response=response
+        )
 
     def replace_reply(self, old: Message, reply: Reply, window: Window) -> Reply:
         self._delete([old])
@@ -67,10 +72,10 @@ class Editor(History):
         return replace(reply, query_id=old.query_id, reply_id=old.id, content=content)
 
     def edit(self, message_id: int, changes: dict[str, Any]) -> Message:
-        """Change a message's `content`, `metadata` or `pinned`."""
+        """Change a message's `content`, `reasoning`, `tool_calls`, `metadata` or `pinned`."""
         old = self.message(message_id)
         new = old._replace(**changes)
-        is_rewritten = new.content != old.content
+        is_rewritten = _text_of(new) != _text_of(old)
         if old.response and is_rewritten:  # The response's output repeats the old content.
             body = {**old.response["body"], "output": []}
             new = new._replace(response={**old.response, "body": body})
@@ -82,6 +87,8 @@ class Editor(History):
         self.has_pinned_text = new.pinned and (is_rewritten or not old.pinned)
         if is_rewritten:
             columns["content"] = new.content
+            columns["reasoning"] = new.reasoning
+            columns["tool_calls"] = rows.to_json(new.tool_calls)
         rows.update_message(self._db, new.id, **columns)
         if is_rewritten or old.metadata not in (None, new.metadata):
             idempotency.erase_quotes(self._db, self.conversation.id, [old.id])
@@ -119,6 +126,9 @@ class Editor(History):
         elif system and _comparable(system) != _comparable(self.system):
             self._replace_opening(self.system, system)
 
+    def set_metadata(self, metadata: Json) -> None:
+        self._update(metadata=rows.to_json(metadata or None))
+
     def set_summary(self, text: str) -> None:
         """Put the user's text in place of the summary, and drop the one that was to follow it."""
         old = self.conversation.summary
@@ -142,7 +152,13 @@ class Editor(History):
         """Delete the stored response that ends at `last`, unless that would leave no message.
 
         Returns whether it did. The response's messages go too, unless later ones build on them.
+        Those of a conversation's turn stay, and so does the id that their items are named after.
         """
+        if last.response and last.is_turn_response:
+            body = {"conversation": last.response["body"]["conversation"], "deleted": True}
+            response = rows.to_json({**last.response, "body": body})
+            rows.update_message(self._db, last.id, response=response)
+            return True
         if last.position + 1 < self.next_position():
             rows.update_message(self._db, last.id, response=None)
             return True
@@ -156,10 +172,18 @@ class Editor(History):
         self._update(revision=revision)
 
     def _add_reply(
-        self, reply: Reply, position: int, window: Window, *, pinned: bool = False
+        self,
+        reply: Reply,
+        position: int,
+        window: Window,
+        *,
+        pinned: bool = False,
+        response: Json | None = None,
     ) -> Reply:
         self._update(**rows.window_columns(window))
-        message = self._reply_message(reply, position, window)._replace(pinned=pinned)
+        message = self._reply_message(reply, position, window)._replace(
+            pinned=pinned, response=response
+        )
         return replace(reply, reply_id=self._insert(message)[0].id)
 
     def _reply_message(self, reply: Reply, position: int, window: Window) -> Message:
@@ -226,6 +250,10 @@ class Editor(History):
 
     def _update(self, **columns: object) -> None:
         rows.update_conversation(self._db, self.conversation.id, **columns)
+
+
+def _text_of(message: Message) -> object:
+    return message.content, message.reasoning, message.tool_calls
 
 
 def _comparable(messages: Sequence[Message]) -> list[object]:

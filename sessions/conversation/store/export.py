@@ -62,6 +62,7 @@ def _conversation_json(owner: str, conversation: Conversation) -> dict[str, obje
         "memory": conversation.memory,
         "summary": rows.summary_json(conversation.summary),
         "next_summary": rows.summary_json(conversation.next_summary),
+        "metadata": conversation.metadata,
     }
     return {
         "version": VERSION,

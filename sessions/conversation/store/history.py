@@ -37,6 +37,11 @@ class History:
         row_id = self.conversation.id
         return rows.read_messages(self._db, row_id, start, self.end, order, count, whole=whole)
 
+    def backwards(self, start: int | None) -> Generator[Message, None, None]:
+        """The messages from position `start`, or from the last one, back to the first."""
+        end = self.end if start is None else min(start + 1, self.end)
+        return rows.read_messages(self._db, self.conversation.id, MIN_POSITION, end, "DESC")
+
     def newest(
         self, start: int | None, characters: int, longest: int = sys.maxsize
     ) -> tuple[list[Message], bool]:
@@ -104,6 +109,15 @@ class History:
             raise NotFound(f"This conversation has no message {message_id}.")
         return found
 
+    def by_key(self, key: str | int) -> Message | None:
+        """The message with this id, or with the stored response of this id."""
+        # The plus keeps SQLite from scanning the conversation.
+        sql = f"SELECT {rows.MESSAGE_COLUMNS} FROM messages WHERE +conversation_id = ? AND "
+        row = self._db.execute(
+            sql + rows.key_condition(key), (self.conversation.id, key)
+        ).fetchone()
+        return rows.to_message(row) if row else None
+
     def last_reply(self) -> Message:
         if not (found := self._find("role = ? ORDER BY position DESC", "assistant")):
             raise Conflict("This conversation has no reply yet. Use /chat.")
@@ -111,14 +125,22 @@ class History:
 
     def last_provenance(self) -> Json | None:
         """That of the last reply which this service has generated, unless it is very far back."""
-        start = self.next_position() - _PROVENANCE_LOOKBACK
-        found = self._find("position >= ? AND provenance NOT NULL ORDER BY position DESC", start)
+        found = self._last_generated()
         return found.provenance if found else None
+
+    def last_turn_response(self) -> Json:
+        """The body of that reply's response, if it was a turn from /v1."""
+        found = self._last_generated()
+        return found.response["body"] if found and found.response and found.is_turn_response else {}
 
     def awaits_reply(self) -> bool:
         """Whether the newest message, ignoring system messages, is from a user or a tool."""
         with closing(self.read(self._after_system, "DESC", whole=False)) as messages:
             return next((m.role for m in messages if m.role != "system"), None) in ("user", "tool")
+
+    def is_end_of_chain(self, last: Message) -> bool:
+        """Whether a response that continues the one at `last` can join this conversation."""
+        return last.position + 1 == self.next_position() and not last.is_turn_response
 
     def next_position(self) -> int:
         sql = "SELECT coalesce(max(position), -1) + 1 FROM messages WHERE conversation_id = ?"
@@ -139,6 +161,10 @@ class History:
             next_summary=whole.next_summary and whole.next_summary.if_before(position),
         )
         return History(self._db, shorter, position)
+
+    def _last_generated(self) -> Message | None:
+        start = self.next_position() - _PROVENANCE_LOOKBACK
+        return self._find("position >= ? AND provenance NOT NULL ORDER BY position DESC", start)
 
     def _tool_use_around(self, message: Message) -> list[Message]:
         """The message with the calls and all their results, given either of them."""

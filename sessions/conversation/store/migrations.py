@@ -182,6 +182,7 @@ def m006_memory(db: Database) -> None:
         ALTER TABLE conversations ADD COLUMN memory TEXT;
         ALTER TABLE conversations ADD COLUMN summary TEXT;
         ALTER TABLE conversations ADD COLUMN next_summary TEXT;
+        ALTER TABLE conversations ADD COLUMN metadata TEXT;
         """
     )
     # The blocks of a conversation never overlap, so only the first that ends after a position

@@ -105,6 +105,24 @@ def read_messages(
         yield from map(to_message if whole else to_prompt_message, found)
 
 
+def key_condition(key: str | int) -> str:
+    """The SQL that finds a message by an index, given its id or that of its stored response."""
+    if isinstance(key, int):
+        return "messages.id = ?"
+    return "response IS NOT NULL AND json_extract(response, '$.id') = ?"
+
+
+def find_message(db: Database, owner: str, key: str | int) -> tuple[str, Message] | None:
+    """One of the owner's messages, after the uuid of its conversation."""
+    columns = ", ".join(f"messages.{name}" for name in MESSAGE_COLUMNS.split(", "))
+    row = db.execute(
+        f"SELECT uuid, {columns} FROM messages CROSS JOIN conversations"
+        f" WHERE {key_condition(key)} AND conversations.id = conversation_id AND owner = ?",
+        (key, owner),
+    ).fetchone()
+    return (row[0], to_message(row[1:])) if row else None
+
+
 def _message_row(conversation_row_id: int, message: Message) -> dict[str, Any]:
     return {
         "id": message.id,
@@ -184,6 +202,7 @@ def to_conversation(row: Mapping[str, Any]) -> Conversation:
         memory=_from_json(row["memory"]) or {},
         summary=_to_summary(_from_json(row["summary"])),
         next_summary=_to_summary(_from_json(row["next_summary"])),
+        metadata=_from_json(row["metadata"]) or {},
         revision=row["revision"],
     )
 
@@ -228,6 +247,7 @@ def insert_conversation(db: Database, owner: str, conversation: Conversation) ->
         "created": conversation.created or now,
         "updated": conversation.updated or now,
         "revision": conversation.revision,
+        "metadata": to_json(conversation.metadata or None),
         **settings_columns(conversation),
         **window_columns(conversation.window),
         **summary_columns(conversation.summary, conversation.next_summary),

@@ -239,6 +239,12 @@ class Store:
             idempotency.forget(db, conversation_id)
             idempotency.keep(db, conversation_id, idempotency_key, None)
 
+    def find_message(self, owner: str, key: str | int) -> Message | None:
+        """`History.by_key`, in all of the owner's conversations."""
+        with self._file.reading() as db:
+            found = rows.find_message(db, owner, key)
+        return found[1] if found else None
+
     @contextmanager
     def up_to_response(self, owner: str, id: str) -> Iterator[tuple[History, Message]]:
         """The history that ends with a stored response, and that last message."""
@@ -269,7 +275,7 @@ class Store:
                 Copy(own.owner, new).write(db, messages)
                 return
             editor, last = _find_response(db, own.owner, previous)
-            if last.position + 1 == editor.next_position():
+            if editor.is_end_of_chain(last):
                 editor.append(messages)
                 return
             source = editor.before(last.position + 1)
@@ -324,16 +330,10 @@ def _numbered(messages: Sequence[Message]) -> Iterator[Message]:
 
 def _find_response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:
     """The conversation that holds a stored response, and the response's last message."""
-    found = db.execute(
-        "SELECT uuid, messages.id FROM messages CROSS JOIN conversations"
-        " WHERE response IS NOT NULL AND json_extract(response, '$.id') = ?"
-        " AND conversations.id = conversation_id AND owner = ?",
-        (id, owner),
-    ).fetchone()
-    if not found:
+    uuid, last = rows.find_message(db, owner, id) or ("", None)
+    if not (last and last.response) or last.response["body"].get("deleted"):
         raise NotFound("There is no stored response with that id.")
-    editor = Editor(db, _require_conversation(db, ConversationId(found[0], owner)))
-    return editor, editor.message(found[1])
+    return Editor(db, _require_conversation(db, ConversationId(uuid, owner))), last
 
 
 def _require_free(db: Database, conversation_id: ConversationId) -> None:

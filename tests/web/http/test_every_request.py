@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sessions.sampling_params import SamplingFields
 from sessions.web.api.native.bodies import ChatBody, CompleteBody, PromptBody
-from tests.support.server import SCRIPTED, Server, events
+from tests.support.server import SCRIPTED, Server, events, eventually
 
 BODY = '{"query": "é", "max_length": 1}'
 
@@ -311,3 +311,15 @@ def test_no_value_gets_a_500(scripted, method, path, model, data):
     if "ignore_eos" in fields or "logit_bias" in fields:
         body["max_length"] = 3
     assert scripted.http.request(method, path, content=json.dumps(body)).status_code < 500
+
+
+def test_an_unknown_path_is_in_the_log_and_not_in_the_metrics(scripted):
+    error = scripted.http.post("/v1/images/edits%0A?key=secret", json={}).json()["error"]
+    assert error["code"] == "not_found" and "Images" in error["message"]
+    assert "Ollama" in scripted.http.get("/api/tags").json()["message"]
+    assert scripted.http.get("/v1/chat/completions").status_code == 405
+    lines = ["POST /v1/images/edits%0A 404", "GET /api/tags 404", "GET /v1/chat/completions 405"]
+    eventually(lambda: all(line in scripted.log for line in lines))
+    metrics = scripted.http.get("/metrics").text
+    assert 'method="-",route="-",status="404"' in metrics
+    assert "images" not in metrics and "key=secret" not in scripted.log

@@ -90,6 +90,8 @@ class HistoryRoutes:
         result["memory"] = asdict(self._memory.overridden_by(conversation.memory))
         if conversation.tools:
             result["tools"] = conversation.tools
+        if conversation.metadata:
+            result["metadata"] = conversation.metadata
         result["messages"] = [message.as_json() for message in messages]
         return json_reply(result)
 

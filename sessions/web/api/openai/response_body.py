@@ -1,80 +1,32 @@
-"""The request body of the Responses API, and the conversion of its input items to messages."""
+"""The request body of the Responses API."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
+from pydantic import BeforeValidator, Field, model_validator
 
-from sessions.conversation.records import Json, Message
-from sessions.conversation.schemas.messages import MESSAGE_COUNT_LIMIT, MessageBody, Text
-from sessions.conversation.schemas.tools import AllowedTools, Arguments, ToolFields, ToolName
-from sessions.conversation.tools.syntax import new_call
-from sessions.errors import InvalidRequest, Unsupported
+from sessions.conversation.records import Json
+from sessions.conversation.schemas.messages import Labels, Text, Uuid
+from sessions.conversation.schemas.tools import AllowedTools, ToolFields
+from sessions.errors import InvalidRequest
 from sessions.param_types import Texts
 from sessions.sampling_params import SamplingParams, TopCount
-from sessions.validation import Fields, at_most, fold_case
+from sessions.validation import Fields, fold_case
 from sessions.web.api.openai.completion_bodies import (
     OpenAIBody,
     TextFormat,
     UnsupportedField,
     unsupported,
 )
+from sessions.web.api.openai.items import InputItems
 from sessions.web.api.openai.thinking import OpenAIThinking
-
-
-class _FunctionCall(Fields):
-    call_id: str
-    name: ToolName
-    arguments: Arguments = "{}"
-
-    def message(self) -> Message:
-        call = new_call(self.name, self.arguments, self.call_id)
-        return Message("assistant", "", tool_calls=[call])
-
-
-class _FunctionCallOutput(Fields):
-    call_id: str
-    output: Text
-
-    def message(self) -> Message:
-        return Message("tool", self.output, tool_call_id=self.call_id)
-
-
-class _Reasoning(Fields):
-    content: Any = None
-
-    def message(self) -> Message:
-        """Only a thought in plain text is kept. OpenAI's own items may be encrypted."""
-        parts = self.content if isinstance(self.content, list) else []
-        texts = [part.get("text") for part in parts if isinstance(part, dict)]
-        return Message("assistant", "", reasoning="".join(t for t in texts if isinstance(t, str)))
-
-
-_ITEM_TYPES: dict[str, type[MessageBody | _FunctionCall | _FunctionCallOutput | _Reasoning]] = {
-    "message": MessageBody,
-    "function_call": _FunctionCall,
-    "function_call_output": _FunctionCallOutput,
-    "reasoning": _Reasoning,
-}
-
-
-class _ItemType(Fields):
-    type: Annotated[str, BeforeValidator(fold_case)] = "message"
-
-
-def _parse_item(value: object, info: ValidationInfo) -> Message:
-    kind = _ItemType.model_validate(value).type
-    if kind not in _ITEM_TYPES:
-        problem = f"input takes only items of these types: {', '.join(_ITEM_TYPES)}."
-        raise Unsupported(problem, field="input")
-    return _ITEM_TYPES[kind].model_validate(value, context=info.context).message()
 
 
 def _text_as_items(value: object) -> object:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-_Item = Annotated[Message, PlainValidator(_parse_item, json_schema_input_type=dict[str, Any])]
-_Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
+def _id_of(conversation: object) -> object:
+    return conversation.get("id", "") if isinstance(conversation, dict) else conversation
 
 
 class _TextOptions(Fields):
@@ -85,9 +37,7 @@ class ResponseBody(OpenAIBody, ToolFields, OpenAIThinking):
     """The body of POST /v1/responses."""
 
     input: Annotated[
-        list[_Item],
-        Field(fail_fast=True),
-        MESSAGE_COUNT_LIMIT,
+        InputItems,
         BeforeValidator(_text_as_items, json_schema_input_type=str | list[dict[str, Any]]),
     ] = []  # noqa: RUF012
     instructions: Text | None = None
@@ -95,13 +45,22 @@ class ResponseBody(OpenAIBody, ToolFields, OpenAIThinking):
     store: bool = True
     truncation: Annotated[Literal["auto", "disabled"], BeforeValidator(fold_case)] = "disabled"
     text: _TextOptions = _TextOptions()
-    metadata: Annotated[_Metadata, at_most(16)] = Field({}, max_length=16)
+    metadata: Labels = {}  # noqa: RUF012
     include: Texts = []  # noqa: RUF012
     top_logprobs: TopCount = 0
     background: Annotated[bool, unsupported("Stream the response instead.", False)] = False
-    conversation: Annotated[Any, unsupported("Use previous_response_id.")] = None
+    conversation: Annotated[
+        Uuid | None, BeforeValidator(_id_of, json_schema_input_type=str | int | dict[str, str])
+    ] = Field(None, description="The uuid of a conversation, in which this is a turn.")
     prompt: Annotated[Any, unsupported("Send instructions and input.")] = None
     image: UnsupportedField = None
+
+    @model_validator(mode="after")
+    def _has_one_history(self) -> Self:
+        if self.conversation is not None and self.previous_response_id:
+            problem = "and previous_response_id exclude each other."
+            raise InvalidRequest.about("conversation", problem)
+        return self
 
     @property
     def format(self) -> TextFormat:
@@ -113,31 +72,11 @@ class ResponseBody(OpenAIBody, ToolFields, OpenAIThinking):
             return params.replace(logprobs=self.top_logprobs)
         return params
 
-    def messages(self) -> list[Message]:
-        """The input as messages. A reply's thought, text and calls become one message."""
-        messages: list[Message] = []
-        calls: list[Json] = []
-        thought = ""
-        for message in self.input:
-            if message.reasoning is not None and not (message.content or message.tool_calls):
-                thought += message.reasoning
-                continue
-            if message.tool_calls and not message.content and _ends_in_reply(messages):
-                if messages[-1].tool_calls is not calls:  # Copy once, not for every call.
-                    calls = list(messages[-1].tool_calls or ())
-                calls += message.tool_calls
-                message = messages.pop()._replace(tool_calls=calls)
-            if thought and message.role == "assistant":
-                message = message._replace(reasoning=(message.reasoning or "") + thought)
-            thought = ""
-            messages.append(message)
-        if not (messages or self.previous_response_id):
-            raise InvalidRequest("input is required.", field="input")
-        return messages
-
     def echoed_fields(self) -> Json:
         """The request's fields that the response object repeats."""
+        conversation = None if self.conversation is None else {"id": str(self.conversation)}
         return {
+            "conversation": conversation,
             "instructions": self.instructions,
             "previous_response_id": self.previous_response_id,
             "store": self.store,
@@ -146,7 +85,6 @@ class ResponseBody(OpenAIBody, ToolFields, OpenAIThinking):
             "background": self.background,
             "parallel_tool_calls": self.parallel_tool_calls,
             "top_logprobs": self.top_logprobs,
-            "max_output_tokens": None if self.max_length == -1 else self.max_length,
             "text": {"format": self._echoed_format()},
             "tool_choice": self._echoed_tool_choice(),
             "tools": [{"type": "function", **vars(tool)} for tool in self.tools or ()],
@@ -165,10 +103,6 @@ class ResponseBody(OpenAIBody, ToolFields, OpenAIThinking):
         if isinstance(self.tool_choice, list):
             return {"type": "function", "name": self.tool_choice[0]}
         return "required" if self.tool_choice == "any" else self.tool_choice
-
-
-def _ends_in_reply(messages: list[Message]) -> bool:
-    return bool(messages) and messages[-1].role == "assistant"
 
 
 class RetrieveQuery(Fields):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
+from sessions.conversation.items import call_item_id, item_id
 from sessions.conversation.records import Json, Reply
 from sessions.engine.base import Delta, TokenLogprob
 from sessions.errors import SessionsError
@@ -42,6 +43,7 @@ class ResponseFormatter(Formatter):
             **dict.fromkeys(("error", "incomplete_details", "usage")),
             "temperature": params.temperature,
             "top_p": params.top_p,
+            "max_output_tokens": params.max_length if params.max_length > 0 else None,
             **body.echoed_fields(),
         }
         self._final: Json | None = None
@@ -53,6 +55,14 @@ class ResponseFormatter(Formatter):
         self._texts: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         self._logprobs_sent = 0
+
+    def repeat(self, stored: Json) -> None:
+        """Write a retry's reply as the response that the first try stored."""
+        self.id = stored["id"]
+        self._id_suffix = self.id.removeprefix("resp_")
+        body = from_stored(stored["body"])
+        self._in_progress |= {"id": self.id, "created_at": body.get("created_at", int(time.time()))}
+        self._final = body if body.get("output") else None
 
     def whole(self, reply: Reply) -> Json:
         """The final response. It is built once, so the client gets exactly what was stored."""
@@ -73,7 +83,7 @@ class ResponseFormatter(Formatter):
         if delta.text:
             yield from self._stream_text("message", delta.text)
         if delta.tool_call:
-            item = _call_item(delta.tool_call)
+            item = self._call_item(delta.tool_call)
             arguments = item["arguments"]
             yield from self._add_item({**item, "arguments": "", "status": "in_progress"})
             name = "response.function_call_arguments"
@@ -115,7 +125,7 @@ class ResponseFormatter(Formatter):
             "status": status,
             "completed_at": None if is_cut else int(time.time()),
             "incomplete_details": cut_details,
-            "output": [*output, *map(_call_item, finished.tool_calls)],
+            "output": [*output, *map(self._call_item, finished.tool_calls)],
             "usage": {
                 "input_tokens": reply.prompt_tokens,
                 "input_tokens_details": {
@@ -138,15 +148,19 @@ class ResponseFormatter(Formatter):
         if type == "reasoning":
             content = {"type": "reasoning_text", "text": text}
             return {
-                "id": f"rs_{self._id_suffix}",
+                "id": item_id("reasoning", self._id_suffix),
                 "type": type,
                 "summary": [],
                 "content": [content],
             }
         entries = message_logprobs(logprobs, self._tokenizer)
         part = {"type": "output_text", "text": text, "annotations": [], "logprobs": entries}
-        head = {"id": f"msg_{self._id_suffix}", "type": type, "role": "assistant", "status": status}
-        return head | {"content": [part]}
+        id = item_id("message", self._id_suffix)
+        return {"id": id, "type": type, "role": "assistant", "status": status, "content": [part]}
+
+    def _call_item(self, call: Json) -> Json:
+        ids = {"id": call_item_id(self._id_suffix, call["id"]), "call_id": call["id"]}
+        return {**ids, "type": "function_call", "status": "completed", **call["function"]}
 
     def _stream_text(self, type: str, text: str) -> Iterator[Event]:
         """Stream text into an item of this type, opening one first if necessary."""
@@ -223,8 +237,3 @@ def _convert_logprobs(response: Json, convert: Callable[[Any], object]) -> Json:
     if not isinstance(output := response.get("output"), list):
         return response
     return {**response, "output": [*map(converted, output)]}
-
-
-def _call_item(call: Json) -> Json:
-    ids = {"id": f"fc_{call['id']}", "call_id": call["id"]}
-    return {**ids, "type": "function_call", "status": "completed", **call["function"]}

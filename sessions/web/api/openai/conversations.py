@@ -1,0 +1,167 @@
+"""/v1/conversations: the native conversations, with their messages seen as items."""
+
+import secrets
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from sessions.conversation.conversations import Setup
+from sessions.conversation.items import joined
+from sessions.conversation.records import Json, Message
+from sessions.conversation.schemas.messages import Labels
+from sessions.conversation.store import items
+from sessions.conversation.store.editor import Editor
+from sessions.conversation.store.idempotency import IdempotencyKey
+from sessions.service import Service
+from sessions.validation import Fields, Integer, fold_case
+from sessions.web.api.openai.items import InputItems, item_json
+from sessions.web.http.context import current_request
+from sessions.web.http.routing import Route, conversation_id
+from sessions.web.http.streaming import disconnect_check, json_reply
+
+_MAX_PAGE_SIZE = 100
+
+
+class NewConversationBody(Fields):
+    """The body of POST /v1/conversations."""
+
+    items: InputItems = []  # noqa: RUF012
+    metadata: Labels = {}  # noqa: RUF012
+
+
+class ConversationUpdateBody(Fields):
+    """The metadata that replaces a conversation's."""
+
+    metadata: Labels
+
+
+class NewItemsBody(Fields):
+    """The items to append to a conversation."""
+
+    items: InputItems
+
+
+class ItemsQuery(Fields):
+    """The query string of a page of items."""
+
+    order: Annotated[Literal["asc", "desc"], BeforeValidator(fold_case)] = "desc"
+    limit: Annotated[Integer, Field(ge=1), AfterValidator(lambda n: min(n, _MAX_PAGE_SIZE))] = 20
+    after: str | None = Field(None, description="The id of the previous page's last item.")
+
+
+class ConversationRoutes:
+    """The routes under /v1/conversations."""
+
+    def __init__(self, service: Service) -> None:
+        self._store = service.store
+        self._conversations = service.conversations
+        self._settings = service.settings
+        path = "/v1/conversations/{uuid}"
+        self.routes = [
+            Route("POST", "/v1/conversations", self.create),
+            Route("GET", path, self.retrieve),
+            Route("POST", path, self.update),
+            Route("DELETE", path, self.delete),
+            Route("POST", f"{path}/items", self.add_items),
+            Route("GET", f"{path}/items", self.list_items),
+            Route("GET", f"{path}/items/{{id}}", self.retrieve_item),
+            Route("DELETE", f"{path}/items/{{id}}", self.delete_item),
+        ]
+
+    def create(self, body: NewConversationBody, idempotency_key: IdempotencyKey | None) -> bytes:
+        """OpenAI: create a conversation."""
+        messages = joined(self._resolved(body.items), keeps_lone_thoughts=True)
+        put = self._conversations.put(
+            conversation_id(f"conv_{secrets.token_hex(16)}"),
+            Setup(messages=messages, metadata=body.metadata),
+            disconnect_check(),
+            idempotency_key,
+        )
+        return self.retrieve(str(put.uuid))
+
+    def retrieve(self, uuid: str) -> bytes:
+        """OpenAI: get a conversation."""
+        with self._store.history(conversation_id(uuid)) as history:
+            conversation = history.conversation
+        return json_reply(
+            {
+                "id": conversation.uuid,
+                "object": "conversation",
+                "created_at": int(datetime.fromisoformat(conversation.created).timestamp()),
+                "metadata": conversation.metadata,
+            }
+        )
+
+    def update(self, uuid: str, body: ConversationUpdateBody) -> bytes:
+        """OpenAI: replace a conversation's metadata."""
+
+        def apply(editor: Editor) -> Json:
+            editor.set_metadata(body.metadata)
+            return {}
+
+        self._conversations.change(conversation_id(uuid), apply, disconnect_check())
+        return self.retrieve(uuid)
+
+    def delete(self, uuid: str, idempotency_key: IdempotencyKey | None) -> bytes:
+        """OpenAI: delete a conversation, with its items and its responses."""
+        self._conversations.delete(conversation_id(uuid), idempotency_key)
+        return json_reply({"id": uuid, "object": "conversation.deleted", "deleted": True})
+
+    def add_items(
+        self, uuid: str, body: NewItemsBody, idempotency_key: IdempotencyKey | None
+    ) -> bytes:
+        """OpenAI: append items without generating a reply."""
+        parts = self._resolved(body.items)
+
+        def apply(editor: Editor) -> Json:
+            added = items.append(editor, parts)
+            # By these ids, an idempotency record is erased with the text that it quotes.
+            quoted = [{"id": message.id} for message, _ in added]
+            return {"messages": quoted, "items": [item_json(item) for _, item in added]}
+
+        result = self._conversations.change(
+            conversation_id(uuid), apply, disconnect_check(), idempotency_key
+        )
+        return _list_reply(result["items"], has_more=False)
+
+    def list_items(self, uuid: str, body: ItemsQuery) -> bytes:
+        """OpenAI: list a conversation's items, newest first unless `order` is asc."""
+        with self._store.history(conversation_id(uuid)) as history:
+            found = items.page(
+                history, body.after, body.limit + 1, newest_first=body.order == "desc"
+            )
+        page = [item_json(item) for item in found[: body.limit]]
+        return _list_reply(page, has_more=len(found) > body.limit)
+
+    def retrieve_item(self, uuid: str, id: str) -> bytes:
+        """OpenAI: get one item."""
+        with self._store.history(conversation_id(uuid)) as history:
+            _, item = items.find(history, id)
+        return json_reply(item_json(item))
+
+    def delete_item(
+        self, uuid: str, id: str, body: Fields, idempotency_key: IdempotencyKey | None
+    ) -> bytes:
+        """OpenAI: delete one item."""
+
+        def apply(editor: Editor) -> Json:
+            items.remove(editor, id)
+            return {}
+
+        self._conversations.change(
+            conversation_id(uuid), apply, disconnect_check(), idempotency_key
+        )
+        return self.retrieve(uuid)
+
+    def _resolved(self, entries: Sequence[Message | str]) -> list[Message]:
+        limit = self._settings.max_body_bytes
+        return items.resolve(self._store, current_request().owner, entries, limit)
+
+
+def _list_reply(page: Sequence[Json], *, has_more: bool) -> bytes:
+    first, last = (page[0]["id"], page[-1]["id"]) if page else (None, None)
+    return json_reply(
+        {"object": "list", "data": page, "first_id": first, "last_id": last, "has_more": has_more}
+    )

@@ -1,0 +1,104 @@
+"""The JSON of the Responses API's items, as clients send it and as they get it back."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
+
+from sessions.conversation.items import Item
+from sessions.conversation.records import Json, Message
+from sessions.conversation.schemas.messages import MESSAGE_COUNT_LIMIT, MessageBody, Text
+from sessions.conversation.schemas.tools import Arguments, ToolName
+from sessions.conversation.tools.syntax import new_call
+from sessions.errors import Unsupported
+from sessions.validation import Fields, fold_case
+
+
+class _FunctionCall(Fields):
+    call_id: str
+    name: ToolName
+    arguments: Arguments = "{}"
+
+    def message(self) -> Message:
+        call = new_call(self.name, self.arguments, self.call_id)
+        return Message("assistant", "", tool_calls=[call])
+
+
+class _FunctionCallOutput(Fields):
+    call_id: str
+    output: Text
+
+    def message(self) -> Message:
+        return Message("tool", self.output, tool_call_id=self.call_id)
+
+
+class _Reasoning(Fields):
+    content: Any = None
+    summary: Any = None
+
+    def message(self) -> Message:
+        """Only a thought in plain text is kept. OpenAI's own items may be encrypted.
+
+        The Agents SDK puts the whole thought of a chat completion in `summary`.
+        """
+        return Message("assistant", "", reasoning=_text_of(self.content) or _text_of(self.summary))
+
+
+def _text_of(parts: object) -> str:
+    listed = parts if isinstance(parts, list) else []
+    texts = (part.get("text") for part in listed if isinstance(part, dict))
+    return "".join(text for text in texts if isinstance(text, str))
+
+
+class _Reference(Fields):
+    id: str
+
+
+_ITEM_TYPES: dict[str, type[MessageBody | _FunctionCall | _FunctionCallOutput | _Reasoning]] = {
+    "message": MessageBody,
+    "function_call": _FunctionCall,
+    "function_call_output": _FunctionCallOutput,
+    "reasoning": _Reasoning,
+}
+
+
+class _ItemType(Fields):
+    type: Annotated[str, BeforeValidator(fold_case)] = ""
+
+
+def _parse_item(value: object, info: ValidationInfo) -> Message | str:
+    item = _ItemType.model_validate(value)
+    is_bare_id = (item.model_extra or {}).keys() == {"id"}
+    kind = item.type or ("item_reference" if is_bare_id else "message")
+    if kind == "item_reference":
+        return _Reference.model_validate(value).id
+    if kind not in _ITEM_TYPES:
+        types = ", ".join([*_ITEM_TYPES, "item_reference"])
+        problem = f"{info.field_name} takes only items of these types: {types}."
+        raise Unsupported(problem, field=info.field_name)
+    return _ITEM_TYPES[kind].model_validate(value, context=info.context).message()
+
+
+_Item = Annotated[Message | str, PlainValidator(_parse_item, json_schema_input_type=dict[str, Any])]
+InputItems = Annotated[list[_Item], Field(fail_fast=True), MESSAGE_COUNT_LIMIT]
+"""Each is a message that holds one part, or the id that an `item_reference` names."""
+
+
+def item_json(item: Item) -> Json:
+    """A stored item. It is valid as input, too."""
+    part = item.part
+    head = {"id": item.id, "type": item.type}
+    if item.type == "reasoning":
+        content = {"type": "reasoning_text", "text": part.reasoning}
+        return head | {"summary": [], "content": [content]}
+    head["status"] = "completed"
+    if part.tool_calls:
+        [call] = part.tool_calls
+        return head | {"call_id": call["id"], **call["function"]}
+    if item.type == "function_call_output":
+        # The native API takes a result without an id, and matches it by its place.
+        return head | {"call_id": part.tool_call_id or "", "output": part.content}
+    text: dict[str, object] = {"type": "input_text", "text": part.content}
+    if part.role == "assistant":
+        text |= {"type": "output_text", "annotations": [], "logprobs": []}
+    name = {"name": part.name} if part.name else {}
+    return head | {"role": part.role, "content": [text], **name}
