@@ -1,0 +1,13 @@
+"""LangChain's embeddings on their defaults, which send OpenAI's token ids, and a chat call."""
+
+from common import TEXTS, has_our_vectors  # isort: skip
+
+from langchain_core.vectorstores import InMemoryVectorStore
+from langchain_openai import ChatOpenAI, OpenAIEmbeddings
+
+for embeddings in (OpenAIEmbeddings(), OpenAIEmbeddings(check_embedding_ctx_length=False)):
+    assert has_our_vectors(embeddings.embed_documents(TEXTS))
+    [found] = InMemoryVectorStore.from_texts(TEXTS, embeddings).similarity_search(TEXTS[1], k=1)
+    assert found.page_content == TEXTS[1]
+
+assert ChatOpenAI().invoke("«Hi»").text == "Hi"
