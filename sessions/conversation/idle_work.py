@@ -165,7 +165,7 @@ class IdleWork:
             memory = self._models.memory.overridden_by(history.conversation.memory)
             if not (memory.recall or memory.summary):
                 return False
-            if any(message.response for message in history.last(1)):
+            if any(each.response and not each.is_turn_response for each in history.last(1)):
                 return False  # A chain of OpenAI responses has no memory.
             model, layer = self._next_turn(history, requested)
         if memory.recall:

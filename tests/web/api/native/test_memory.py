@@ -134,6 +134,24 @@ def test_the_summary_can_be_read_edited_and_cleared(server, uuid):
     assert server.http.get(path, headers=BOB).status_code == 404
 
 
+def test_a_conversation_on_v1_recalls_and_is_summarised_too(server, uuid):
+    id = remember(server, uuid)
+    server.put(uuid=uuid, resume=True, memory={"summary": 50, "instruction": "Sum up."})
+    body = {"conversation": uuid, "input": "My cat?", "instructions": "Be brief."}
+    assert server.http.post("/v1/responses", json=body).is_success
+    reply = server.get(f"/sessions/{uuid}")["messages"][-1]
+    assert id in reply["provenance"]["recalled"]
+    for _ in range(12):
+        assert server.http.post("/v1/responses", json=body).is_success
+    path = f"/sessions/{uuid}/summary"
+
+    def covers_the_first_turn():
+        summary = server.get(path)
+        return ((summary["next"] or summary)["through"] or 0) >= reply["provenance"]["window_start"]
+
+    eventually(covers_the_first_turn)
+
+
 def test_erasing_a_speaker_waits_for_their_turn_and_a_retry_erases_nothing_new(server, uuid):
     name = "Zoë & co"
     server.put(uuid=uuid)
