@@ -379,3 +379,13 @@ def test_it_asks_for_the_key_and_waits_out_loading_and_a_crash(browser, tmp_path
             expect(said(page)).to_have_text(second.said("kept"))
             press(page, "Forget key")
             expect(page.get_by_label("API key")).to_be_visible()
+
+
+def test_a_conversation_shows_the_model_that_its_settings_name(page, scripted, uuid):
+    other = scripted.get("/model") | {"model": "other", "context_length": 512, "adapters": ["loud"]}
+    page.route(re.compile(r"/model\?model=other$"), lambda route: route.fulfill(json=other))
+    scripted.put(uuid=uuid, settings={"model": "other"})
+    visit(page, uuid)
+    expect(page.locator("#model")).to_contain_text(re.compile("other.* 512 tokens"))
+    press(page, "Settings")
+    page.get_by_label("Adapter").select_option("loud")

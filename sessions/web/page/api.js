@@ -63,6 +63,13 @@ export const get = (path, signal) => call("GET", path, { signal });
 export const change = (method, path, body) =>
   call(method, path, { body, idempotencyKey: newIdempotencyKey() });
 
+/** The model that a conversation's settings name. If that fails, a turn will say why. */
+export const modelOf = (conversation) => {
+  const name = conversation?.details.settings.model;
+  if (!name) return get("model");
+  return get(`model?model=${encodeURIComponent(name)}`).catch(() => get("model"));
+};
+
 export const preview = (uuid, query, signal) =>
   call("POST", sessionPath(uuid, "/prompt"), { body: { query, parts: true }, signal });
 

@@ -11,7 +11,7 @@ import * as transcript from "./transcript.js";
 import { number } from "./format.js";
 
 const query = $("#query");
-let model, current, listeners, inspectTimer;
+let model, modelName, current, listeners, inspectTimer;
 let latestNavigation = 0; // Lets a slow load see that the user has navigated elsewhere since.
 
 function showPane(name) {
@@ -47,7 +47,7 @@ async function openFromUrl() {
   document.title = current ? `${uuid} · Sessions` : "Sessions";
   showPane(current ? "chat" : "list");
   inspector.clear();
-  if (!current) return;
+  if (!current) return inspect();
   $("#title").textContent = $("#title").title = uuid;
   current.addEventListener("change", drawChange, { signal });
   current.addEventListener("turn", drawTurn, { signal });
@@ -58,7 +58,25 @@ async function openFromUrl() {
   inspect();
 }
 
-const inspect = () => current && inspector.inspect(current, model);
+function inspect() {
+  if (current) inspector.inspect(current, model);
+  const name = current?.details.settings.model || undefined;
+  if (name === modelName) return;
+  modelName = name;
+  api.modelOf(current).then((found) => {
+    if (name !== modelName) return;
+    showModel(found);
+    inspect();
+  }, showProblem);
+}
+
+function showModel(found) {
+  model = found;
+  $("#model").replaceChildren(
+    element("b", {}, model.model),
+    `${model.type} · ${number(model.context_length)} tokens`,
+  );
+}
 
 function drawComposer() {
   if (query.value !== current.draft) query.value = current.draft;
@@ -135,14 +153,10 @@ addEventListener("keydown", (event) => {
   }
 });
 
-model = await api.get("model").catch((error) => {
+await api.get("model").then(showModel, (error) => {
   showProblem(error);
   throw error;
 });
-$("#model").append(
-  element("b", {}, model.model),
-  `${model.type} · ${number(model.context_length)} tokens`,
-);
 
 addEventListener("hashchange", () => {
   openFromUrl().catch(showProblem);

@@ -10,11 +10,8 @@ const sampling = [...$("#sampling").querySelectorAll("input")];
 
 /** Opens the settings of a conversation. Without an argument, the form creates a conversation. */
 export async function openSettings(conversation) {
-  const [model, { templates }] = await Promise.all([
-    api.get("model"),
-    api.get("templates"),
-    conversation?.refresh(),
-  ]);
+  const [{ templates }] = await Promise.all([api.get("templates"), conversation?.refresh()]);
+  const model = await api.modelOf(conversation);
   const { template, settings } = conversation?.details ?? {
     template: model.template,
     settings: {},
