@@ -25,10 +25,10 @@ def offered_models(settings: Settings) -> list[ModelConfig]:
     for config in tables:
         if by_name.setdefault(config.name.casefold(), config) is not config:
             raise StartError(f"Two models are named {config.name!r}. Give each its own name.")
-    for name, file in _in_folder(settings.models_dir) if settings.models_dir else ():
-        if name.casefold() not in by_name:  # A table of that name says how to serve it.
-            table = {"model": str(file), "embedding": is_embedding_model(file)}
-            by_name[name.casefold()] = from_table(settings, name, table)
+    if settings.models_dir:
+        # Absolute, because a relative path that has gone would be taken for a hub id.
+        for key, config in _from_folder(settings, settings.models_dir.absolute()).items():
+            by_name.setdefault(key, config)  # A table of that name says how to serve it.
     default = _default(settings, by_name)
     if default.name.casefold() in by_name and by_name[default.name.casefold()] in tables:
         raise StartError(
@@ -54,22 +54,45 @@ def _default(settings: Settings, others: dict[str, ModelConfig]) -> ModelConfig:
     return named
 
 
+def _from_folder(settings: Settings, folder: Path) -> dict[str, ModelConfig]:
+    """By name in lower case. An odd entry gets a warning, and does not stop the service."""
+    found: dict[str, ModelConfig] = {}
+    for name, path in _in_folder(folder):
+        key = name.strip().casefold()
+        try:
+            if key in found:
+                raise StartError(f"{found[key].settings.model} has the same name.")
+            if not (os.path.isfile(path) or _is_folder(path)):  # noqa: PTH113
+                raise StartError("It is no file that can be read.")
+            table = {"model": str(path), "embedding": is_embedding_model(path)}
+            found[key] = from_table(settings, name, table)
+        except StartError as error:
+            log.warning("Skipping %r. %s", str(path), error)
+    return found
+
+
+def _is_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112 - Path raises on a link into a forbidden folder.
+
+
 def _in_folder(folder: Path) -> Iterator[tuple[str, Path]]:
     """The GGUF models and checkpoints in `folder`, and the GGUF models one level down."""
     try:
         entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
         raise StartError(f"Cannot read --models-dir {folder}: {error.strerror}.") from None
-    for file in gguf_names.models([path.name for path in entries if not path.is_dir()]):
+    for file in gguf_names.models([path.name for path in entries if not _is_folder(path)]):
         yield gguf_names.stem(file), folder / file
-    for subfolder in filter(Path.is_dir, entries):
+    for subfolder in filter(_is_folder, entries):
         try:
-            names = [path.name for path in subfolder.iterdir()]
+            names = [path.name for path in subfolder.iterdir() if not path.name.startswith(".")]
         except OSError as error:
             log.warning("Skipping %s: %s.", subfolder, error.strerror)
             continue
         files = gguf_names.models(names)
-        if "config.json" in names or len(files) == 1:
+        if "config.json" in names:
             yield subfolder.name, subfolder
+        elif len(files) == 1:
+            yield subfolder.name, subfolder / files[0]
         else:
             yield from ((gguf_names.stem(file), subfolder / file) for file in files)

@@ -13,7 +13,7 @@ from pathlib import Path
 from sessions.backends.catalog import offered_models
 from sessions.backends.loader import find_adapters
 from sessions.cli.doctor import device_in_use
-from sessions.config.loading import names_in_environ, names_in_file
+from sessions.config.loading import names_in_environ, names_in_file, setting_name
 from sessions.config.model_tables import from_table
 from sessions.config.settings import Settings, flag_of
 from sessions.errors import StartError
@@ -144,9 +144,15 @@ def _check_tables(settings: Settings, given: set[str]) -> None:
     """The service reads the [models] tables itself, with another home and working folder."""
     for name, table in settings.models.items():
         own = from_table(settings, name, table).settings
-        if "models" in given and own.upstream_key and not own.upstream_key_file:
+        keys = map(setting_name, table) if isinstance(table, dict) else ()
+        if "models" in given and "upstream_key" in keys:
             raise StartError(f"Anyone can read a unit. Give {name} an upstream_key_file.")
-        for location in (own.model, *own.lora) if _local(own.model) else own.lora:
+        locations = list(own.lora)
+        if _local(own.model):
+            locations.append(own.model)
+        if own.upstream_key_file:
+            locations.append(str(own.upstream_key_file))
+        for location in locations:
             if not _is_absolute(location):
                 raise StartError(f"In [models.{name}], systemd needs an absolute path: {location}")
 
@@ -155,6 +161,8 @@ def _model_files(settings: Settings) -> Iterator[Path | None]:
     yield settings.models_dir
     for config in offered_models(settings):
         yield _local(config.settings.model)
+        if config.settings.upstream_key_file != settings.upstream_key_file:  # No credential.
+            yield config.settings.upstream_key_file
         yield from find_adapters(config.settings.lora).values()
 
 
@@ -168,6 +176,8 @@ def _bind_mounts(settings: Settings, config: Path | None) -> list[str]:
     for path in (config, settings.template_dir, *_model_files(settings)):
         if path:
             needed += _files_to_mount(path)
+    if folder := settings.models_dir:  # A mount of each model would fail once it is deleted.
+        needed = [path for path in needed if folder.absolute() not in path.absolute().parents]
     hidden = sorted({str(path.absolute()) for path in needed if _is_hidden(path)})
     read_only = [f"BindReadOnlyPaths={_quote(path)}" for path in hidden]
     return read_only + [f"BindPaths={_quote(str(path))}" for path in _written_folders(settings)]
@@ -181,7 +191,7 @@ def _files_to_mount(path: Path) -> list[Path]:
     """`path`, the other shards if it is a split GGUF file, and the targets of their symlinks."""
     pattern = re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-*", glob.escape(path.name))
     parts = list(path.iterdir() if path.is_dir() else path.parent.glob(pattern))
-    links = [part.resolve() for part in (path, *parts) if part.is_symlink()]
+    links = [part.resolve() for part in (path, *parts) if part.is_symlink() and part.exists()]
     return ([path] if path.is_dir() else parts) + links
 
 

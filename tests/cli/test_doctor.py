@@ -1,8 +1,10 @@
-"""What `sessions doctor` says of a chat template. tests/backends checks its other parts."""
+"""What `sessions doctor` says of templates and tables. tests/backends checks its other parts."""
 
 import pytest
 
+from sessions.cli.doctor import report
 from sessions.cli.doctor_model import template_report
+from sessions.config.settings import Settings
 from tests.support.templates import TemplateTokenizer
 
 
@@ -29,3 +31,12 @@ def test_a_real_template(name, line, chat_templates):
 def test_no_usable_template(source, reason):
     [line] = template_report(TemplateTokenizer(source))
     assert line.startswith(f"Chat template: {reason}")
+
+
+def test_a_table_can_be_reported_on_and_the_other_models_are_listed(tmp_path, monkeypatch):
+    monkeypatch.setattr("sessions.cli.doctor._devices", lambda settings: [])
+    monkeypatch.setattr("sessions.cli.doctor.model_report", lambda settings: [settings.length])
+    (tmp_path / "a.gguf").write_text("GGUF")
+    tables = {"b": {"model": "b.gguf", "length": 99}}
+    *_, model, length, _, other = report(Settings(model="b", models=tables, models_dir=tmp_path))
+    assert (model, length, other) == ("Model b.gguf", "  99", f"  a: {tmp_path}/a.gguf")

@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 import shutil
@@ -123,3 +124,28 @@ def test_variables_and_a_files_relative_paths_reach_the_unit(tmp_path, monkeypat
     assert flags in (tmp_path / "sessions.service").read_text()
     monkeypatch.setenv("SESSIONS_API_KEY", "secret-and-long")
     assert "--api-key-file" in install(tmp_path, "--user", "--force").output
+
+
+def test_the_files_of_tables_and_of_a_models_folder_reach_the_service(tmp_path, monkeypatch):
+    monkeypatch.setattr("sessions.cli.install_service._HIDDEN_FOLDERS", [tmp_path])
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    for name in ("models/a.gguf", "b.gguf", "linked.gguf", "key"):
+        (tmp_path / name).write_text("GGUF")
+    for name in ("linked.gguf", "gone.gguf"):
+        (tmp_path / "models" / name).symlink_to(tmp_path / name)
+    table = {"model": f"{tmp_path}/b.gguf", "upstream": "localhost:1"}
+
+    def install_with(**more):
+        models = json.dumps({"b": table | more})
+        flags = ["-m", "a", "--models-dir", "models", "--models", models, "--device", "cpu"]
+        return install(tmp_path, *flags).output
+
+    assert "absolute path: key" in install_with(upstream_key_file="key")
+    table["upstream_key_file"] = f"{tmp_path}/key"
+    assert "Anyone can read a unit" in install_with(upstream_key="secret")
+    assert "Wrote" in install_with()
+    text = (tmp_path / "sessions.service").read_text()
+    mounted = re.findall(rf"BindReadOnlyPaths={tmp_path}/(.*)", text)
+    assert mounted == ["b.gguf", "key", "linked.gguf", "models"]
+    assert f"--models-dir={tmp_path}/models" in text and "--model=a " in text

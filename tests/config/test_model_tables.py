@@ -1,5 +1,6 @@
 """The models that a configuration offers."""
 
+import os
 from datetime import timedelta
 
 import pytest
@@ -71,6 +72,19 @@ def test_a_folder_offers_each_model_once(offered, tmp_path):
     assert " ".join(models) == "default tuned one split checkpoint repo a-Q4 a-Q8"
     assert models["split"].model == str(folder / "split-00001-of-00002.gguf")
     assert models["tuned"].model == "elsewhere"
+
+
+def test_odd_entries_of_a_folder_are_skipped(offered, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "models").mkdir()
+    (folder / "mac").mkdir()
+    for name in ("a", "a ", "two\nlines", "x" * 201, "mac/q4", "mac/._q4"):
+        (folder / f"{name}.gguf").write_text("{}")
+    (folder / "gone.gguf").symlink_to("nowhere")
+    os.mkfifo(folder / "pipe.gguf")
+    models = offered("", models_dir="models", model="default")
+    assert list(models) == ["default", "a", "mac"] and caplog.text.count("Skipping") == 5
+    assert models["mac"].model == str(folder / "mac/q4.gguf")
 
 
 @pytest.mark.parametrize(
