@@ -146,7 +146,11 @@ class IdleWork:
         models = self._models
         if self._closed.is_set() or not models.registry.accepting or models.locks.request_count:
             return True
-        return any(engine.has_hints for _, engine in models.engines())
+        # An engine that is down keeps its hints. Unless the service is down with it, go on.
+        return any(
+            engine.has_hints and (model.is_default or not (engine.outage or engine.failure))
+            for model, engine in models.engines()
+        )
 
     def _try_work(self, conversation_id: ConversationId, requested: SamplingParams | None) -> bool:
         """Returns whether more is left to do. Failed work is tried again after the next turn."""

@@ -5,7 +5,7 @@ import math
 import re
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -15,7 +15,7 @@ from sessions.backends.model_source import find_model, on_hub
 from sessions.config.model_tables import ModelConfig
 from sessions.conversation.locks import disconnect_guard
 from sessions.conversation.runner import ReplyRunner
-from sessions.engine.base import Engine, ModelInfo, Waiting
+from sessions.engine.base import HEARTBEAT_SECONDS, Engine, ModelInfo, Waiting, stopping
 from sessions.engine.cancellation import DisconnectCheck
 from sessions.engine.registry import Entry, Lease, Loadable, Recipe, Registry
 from sessions.errors import ModelFailed, SessionsError, StartError
@@ -51,6 +51,8 @@ class Model:
         self._start = start
         self._new_runner = new_runner
         self._download: Future[None] | None = None
+        self._lock = threading.Lock()
+        """Keeps a load under the old settings from setting `runner` after `reconfigure`."""
         self.entry: Entry = registry.add(self._recipe(), self._load(config) if is_default else None)
 
     @property
@@ -84,6 +86,12 @@ class Model:
 
     def wait_for_load(self, raise_if_dropped: Callable[[], None]) -> Iterator[Waiting]:
         """Yield heartbeats until the model is loaded."""
+        # With a lease, a long download would take the place of a model that can generate.
+        while (download := self._download) and not wait([download], HEARTBEAT_SECONDS).done:
+            if not self._registry.accepting:
+                raise stopping()
+            raise_if_dropped()
+            yield Waiting()
         with self.lease() as lease:
             yield from lease.wait(raise_if_dropped)
 
@@ -96,14 +104,20 @@ class Model:
 
     def reconfigure(self, config: ModelConfig) -> None:
         """Running requests end under the old settings, and later ones get the new."""
-        self.config = config
-        self.runner = None
+        is_other_model = config.settings.model != self.config.settings.model
+        with self._lock:
+            self.config = config
+            self.runner = None
+            if is_other_model:
+                self._download = None
+                self.download()
         self._registry.replace(self.entry, self._recipe())
 
     def download(self) -> None:
         """Start fetching a model from the hub in the background, so that no request has to."""
-        is_pending = self._download and not self._download.done()
-        if on_hub(self.config.settings.model) and not is_pending:
+        last = self._download
+        is_due = last is None or (last.done() and last.exception())
+        if is_due and on_hub(self.config.settings.model):
             self._download = Future()
             arguments = (self.config, self._download)
             threading.Thread(target=_download, args=arguments, name="download", daemon=True).start()
@@ -117,12 +131,17 @@ class Model:
             partial(self._load_on_request, self.config),
             unload_after=idle.total_seconds() if idle else math.inf,
             is_counted=has_weights and not self.config.is_embedding,
+            is_computing=self._is_computing,
         )
+
+    def _is_computing(self) -> bool:
+        engine = self.engine
+        return not engine or bool(engine.generating or engine.waiting)
 
     def _load_on_request(self, config: ModelConfig) -> Loadable:
         try:
-            if self._download:
-                self._download.result()
+            if download := self._download:
+                download.result()
             return self._load(config)
         except (StartError, SessionsError) as error:
             cause = " ".join(str(error).split())
@@ -136,14 +155,15 @@ class Model:
 
     def _load(self, config: ModelConfig) -> Loadable:
         loaded = self._start(config, self.kv_cache_folder)
-        if config.is_embedding or config is not self.config:
+        if config.is_embedding:
             return loaded
         engine = cast(Engine, loaded)
         try:
-            if self.runner and self.runner.model.is_like(engine.model):
-                engine.model = self.runner.model  # Prompts that were built for it stay valid.
-            else:
-                self.runner = self._new_runner(self, engine.model)
+            with self._lock:
+                if self.runner and self.runner.model.is_like(engine.model):
+                    engine.model = self.runner.model  # Prompts that were built for it stay valid.
+                elif config is self.config:
+                    self.runner = self._new_runner(self, engine.model)
         except BaseException:
             engine.close()
             raise

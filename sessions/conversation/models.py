@@ -51,6 +51,8 @@ class Models:
         for folder in cache_folders(self.kv_cache_folder):
             if folder not in (model.kv_cache_folder for model in self.offered):
                 shutil.rmtree(folder, ignore_errors=True)
+            elif folder != self.kv_cache_folder:
+                CacheFiles(folder).delete_unfinished()
 
     @property
     def chat_models(self) -> list[Model]:
@@ -63,6 +65,7 @@ class Models:
         before = {model: model.config for model in self.offered}
         if not _is_same(self.default.config, configs[0]):
             self.default.reconfigure(configs[0])
+        if not self.default.runner:
             self.default.download()
         self._offer(configs[1:])
         for model in before.keys() - self.offered:
@@ -108,6 +111,8 @@ class Models:
         model_name, _, adapter = name.rpartition(":")
         if not (model := self.find(model_name)) or model.config.is_embedding:
             return self.default, DEFAULT_PARAMS
+        if model.config.settings.upstream:  # Only the upstream knows its adapters.
+            model.require_runner(lambda: False)
         # Ollama's clients put a size or a quantisation there, such as MODEL:7b.
         is_adapter = adapter in model.adapters
         return model, DEFAULT_PARAMS.replace(lora=adapter) if is_adapter else DEFAULT_PARAMS

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 from typing import cast
 
 from sessions.config.settings import Settings
@@ -29,6 +30,10 @@ from sessions.engine.constraints.compile_queues import compiling_for
 from sessions.engine.registry import Lease
 from sessions.errors import Busy
 from sessions.sampling_params import ChatFields, SamplingParams
+
+_CANCELLED_AT_ONCE = Finished(
+    text="", tokens=0, reason="cancelled", stop_text=None, cached_tokens=0, seconds=0
+)
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,8 @@ class ReplyRunner:
                 plan = self._within_logprob_limit(prepare())
                 plan.compile()
                 with self._lease() as lease:
-                    yield from lease.wait(lock.raise_if_dropped)
+                    heartbeats = lease.wait(lock.raise_if_dropped)
+                    yield from takewhile(lambda _: not lock.cancellation.reason, heartbeats)
                     yield Started(plan.params.stream)
                     completions = []
                     request = _request(plan, lock.cancellation)
@@ -166,7 +172,12 @@ class ReplyRunner:
                 lock.raise_if_dropped()
             return event
 
-        return map(unless_dropped, self._submit(cast(Engine, lease.engine), request))
+        if engine := cast(Engine | None, lease.engine):
+            return map(unless_dropped, self._submit(engine, request))
+        if not lock.cancellation.reason:
+            raise Busy("The reply was read too slowly, and its model was unloaded. Send it again.")
+        lock.raise_if_dropped()
+        return (replace(_CANCELLED_AT_ONCE, index=index) for index in range(request.params.n))
 
     def _submit(self, engine: Engine, request: Request) -> CompletionEvents:
         if engine.model is not self.model:  # The prompt may be another tokenizer's.

@@ -1,6 +1,6 @@
 """The registry of engines: loading a model on first use, and unloading it to free its memory.
 
-A request holds a lease while it uses an engine, and an engine is unloaded only without leases.
+A request holds a lease while it uses an engine. An unload waits for the leases to end or stall.
 """
 
 import logging
@@ -20,10 +20,11 @@ log = logging.getLogger(__name__)
 
 MIN_GRACE_SECONDS = 0.25
 MIN_TURN_SECONDS = 3.0
+STALL_SECONDS = 5.0
 _MAX_GRACE_SECONDS = 2.0
 _TURN_IN_SWAPS = 4  # So swapping takes at most a fifth of the time.
 _SAVE_SECONDS = 60
-_CLOSE_SECONDS = 8
+CLOSE_SECONDS = 8
 
 
 class Loadable(Protocol):
@@ -46,6 +47,7 @@ class Recipe:
     unload_after: float = math.inf
     is_counted: bool = True
     """Whether it counts against the limit on loaded models."""
+    is_computing: Callable[[], bool] = lambda: True
 
 
 @dataclass(eq=False)
@@ -63,6 +65,7 @@ class Entry:
     """If its engine fails, the service ends. Any other model is loaded again."""
     loaded_at: float = 0
     last_used: float = 0
+    stalled_at: float = math.inf
     swap_seconds: float = 0
     """How long its last load took."""
     unloads: int = 0
@@ -71,8 +74,8 @@ class Entry:
 class Lease:
     """A request's hold on an engine, or its wait for one. Leaving the `with` block gives it up."""
 
-    engine: Loadable
-    """Set once `wait` has ended."""
+    engine: Loadable | None = None
+    """Set while the lease is held."""
 
     def __init__(self, registry: "Registry", entry: Entry) -> None:
         self._registry = registry
@@ -107,7 +110,7 @@ class Registry:
         self._changed = threading.Condition()
         self._stop_at = math.inf
         self._decide_at = math.inf
-        self._is_closed = False
+        self._closed_at = math.inf
         threading.Thread(target=self._keep_time, name="registry", daemon=True).start()
 
     @property
@@ -149,7 +152,7 @@ class Registry:
             if lease in entry.holders:
                 entry.holders.remove(lease)
                 entry.last_used = time.monotonic()
-                del lease.engine  # Whatever still refers to the lease must not keep the model.
+                lease.engine = None  # Whatever still refers to the lease must not keep the model.
             elif lease in entry.waiting:
                 entry.waiting.remove(lease)
             self._decide()
@@ -176,11 +179,11 @@ class Registry:
         """Close all engines. A load that is under way gets a few seconds to end."""
         self.stop()
         with self._changed:
-            self._is_closed = True
+            self._closed_at = min(self._closed_at, time.monotonic())  # A second call adds no wait.
             self._changed.notify_all()
             self._changed.wait_for(
                 lambda: all(each.state in ("loaded", "unloaded") for each in self.entries),
-                _CLOSE_SECONDS,
+                self._closed_at + CLOSE_SECONDS - time.monotonic(),
             )
         for entry in self.entries:
             if entry.engine:
@@ -188,7 +191,7 @@ class Registry:
 
     def _keep_time(self) -> None:
         with self._changed:
-            while not self._is_closed:
+            while self._closed_at == math.inf:
                 seconds = self._decide_at - time.monotonic()
                 if seconds > 0:
                     self._changed.wait(min(seconds, threading.TIMEOUT_MAX))
@@ -261,11 +264,20 @@ class Registry:
         for entry in self.entries:
             if entry.engine and entry not in leaving:
                 self._grant(entry)
-            elif entry.engine and not entry.holders and self.accepting:
+            elif entry.engine and self.accepting and (not entry.holders or self._is_stalled(entry)):
+                while entry.holders:
+                    entry.holders.pop().engine = None
                 unload = partial(self._unload, entry, [entry.engine])
                 entry.state = "unloading"
                 entry.engine = None
                 threading.Thread(target=unload, name="unload", daemon=True).start()
+
+    def _is_stalled(self, entry: Entry) -> bool:
+        """Whether its holders have long computed nothing, as they wait for slow readers."""
+        now = time.monotonic()
+        entry.stalled_at = math.inf if entry.recipe.is_computing() else min(entry.stalled_at, now)
+        self._is_time(now + HEARTBEAT_SECONDS)  # Look again then.
+        return now > entry.stalled_at + STALL_SECONDS
 
     def _must_leave(self, entry: Entry) -> bool:
         assert entry.engine
@@ -304,12 +316,12 @@ class Registry:
         A bot's next request often follows at once, so a model counts as idle only after a grace
         period. A busy model keeps its place for several times what a swap costs.
         """
-        by_use = sorted(loaded, key=lambda entry: entry.last_used)
-        for entry in by_use:
+        for entry in sorted(loaded, key=lambda entry: entry.last_used):
             grace = min(max(entry.swap_seconds / 4, MIN_GRACE_SECONDS), _MAX_GRACE_SECONDS)
             if not (entry.holders or entry.waiting) and self._is_time(entry.last_used + grace):
                 return entry
-        for entry in by_use:
+        # Not by last use, which changes as replies end: no model would ever run out of requests.
+        for entry in sorted(loaded, key=lambda entry: entry.loaded_at):
             turn = _TURN_IN_SWAPS * (entry.swap_seconds + wanted.swap_seconds)
             # Counted from its load, so a model that has long been loaded gives way sooner.
             ends = max(entry.loaded_at + turn, wanted.waiting[0].arrived + MIN_TURN_SECONDS)
@@ -327,7 +339,7 @@ class Registry:
         return False
 
     def _grant(self, entry: Entry) -> None:
-        assert entry.engine
+        entry.stalled_at = math.inf
         for lease in entry.waiting:
             lease.engine = entry.engine
             entry.holders.add(lease)

@@ -2,11 +2,13 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
+from sessions.backends.catalog import offered_models
 from sessions.conversation.records import Message
-from sessions.errors import Busy, InvalidRequest, UnknownConversation
+from sessions.errors import Busy, InvalidRequest, ModelFailed, StartError, UnknownConversation
 from tests.support.engine import settle
 from tests.support.erasure import (
     DELETIONS,
@@ -31,6 +33,8 @@ OWN = len("And now?\nASSISTANT:")
 def start(make_bot, monkeypatch):
     """The models `a`, the default, and `b`. Each says its name. `bot.loads` has their back ends."""
     monkeypatch.setattr("sessions.backends.hardware.return_freed_memory", lambda: None)
+    for module in ("engine.registry", "conversation.model"):
+        monkeypatch.setattr(f"sessions.{module}.HEARTBEAT_SECONDS", 0.01)
 
     def start(options=None, b=None, **settings):
         loads = []
@@ -182,3 +186,66 @@ def test_a_model_whose_file_has_changed_gets_no_prompt_of_the_old_tokenizer(star
     with pytest.raises(Busy, match="changed"):
         bot.say("Hi")
     assert bot.say("Hi").prompt_tokens < len(PERSONA[1])
+
+
+def test_a_turn_that_waits_for_its_model_can_be_cancelled(start):
+    bot = start(max_loaded=1)
+    models = bot.service.models
+    bot.put(PERSONA)
+    with models.named("b").lease() as lease, ThreadPoolExecutor() as pool:
+        list(lease.wait())
+        lease.entry.loaded_at += 600
+        turn = pool.submit(bot.say, "Hi")
+        eventually(lambda: models.default.entry.waiting)
+        assert bot.service.turns.cancel(bot.conversation_id, None)
+        lease.entry.loaded_at -= 600
+    assert turn.result().finished.reason == "cancelled" and len(bot.loads) == 2
+
+
+def test_a_slow_reader_keeps_no_model_loaded_and_still_gets_its_reply(start, monkeypatch):
+    monkeypatch.setattr("sessions.engine.registry.STALL_SECONDS", 0.02)
+    bot = start()
+    events = bot.complete("Hi", stream=True, max_length=5)
+    next(events), next(events)
+    unload(bot, "a")
+    assert list(events)[-1].finished.tokens == 5
+
+
+def test_a_download_evicts_nothing_and_its_failure_ends_with_new_settings(start, monkeypatch):
+    may_end = threading.Event()
+
+    def download(name, weights):
+        may_end.wait(60)
+        raise StartError("There is no such model on the hub.")
+
+    monkeypatch.setattr("sessions.conversation.model.find_model", download)
+    bot = start(b={"model": "owner/typo"}, max_loaded=1)
+    models = bot.service.models
+    bot.put(PERSONA)
+    heartbeats = models.named("b").wait_for_load(lambda: None)
+    next(heartbeats)
+    assert not models.named("b").entry.waiting
+    may_end.set()
+    with pytest.raises(ModelFailed, match="on the hub"):
+        list(heartbeats)
+    models.reconfigure(offered_models(replace(bot.service.settings, models={"b": "b"})), 2)
+    assert bot.say("Hi", model="b").model == "b"
+
+
+def test_a_start_deletes_the_file_that_a_crash_left_unfinished(start):
+    folder = start().service.models.named("b").kv_cache_folder
+    folder.mkdir(parents=True)
+    (folder / "1.partial").write_text("a secret")
+    start()
+    assert not any(folder.iterdir())
+
+
+def test_a_model_that_has_failed_holds_up_no_memory_work(start):
+    bot = start(read_ahead=True)
+    bot.put(PERSONA, memory={"recall": 50})
+    bot.plan("Hi", model="b")
+    engine = bot.service.models.named("b").engine
+    engine.failure = RuntimeError("the device is lost")
+    engine.close()
+    append(bot, *lines(range(3)))
+    assert bot.service.idle_work.wait_until_done(10)

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -209,3 +210,30 @@ def test_under_any_mix_the_limit_holds_and_every_request_is_served(start, monkey
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(client, range(6)))
     assert lives.most_alive == limit
+
+
+def test_a_third_model_gets_its_turn_while_two_are_never_idle(start, monkeypatch):
+    monkeypatch.setattr("sessions.engine.registry.MIN_TURN_SECONDS", 0)
+    lives = start(2)
+    running = {name: lives.hold(name) for name in "ab"}
+    for name in "ab":
+        lives.entries[name].loaded_at -= 600
+    lives.entries["a"].swap_seconds = lives.entries["b"].swap_seconds = 8
+    with lives.lease("c"):
+        for name in "ab":
+            lives.registry.release(running[name])
+            running[name] = lives.lease(name)
+        assert "-a" in eventually(lambda: lives.events[2:])
+
+
+def test_closing_twice_waits_for_a_load_only_once(start, monkeypatch):
+    monkeypatch.setattr("sessions.engine.registry.CLOSE_SECONDS", 0.2)
+    lives = start(0)
+    lives.broken = "a"
+    lives.may_load["a"].clear()
+    lives.lease("a")
+    lives.registry.close()
+    began = time.monotonic()
+    lives.registry.close()
+    assert time.monotonic() - began < 0.2
+    lives.may_load["a"].set()

@@ -24,6 +24,11 @@ class CacheFiles:
         for path in self._folder.glob(f"*-{cache_owner.user}*.state"):
             delete_file(path)
 
+    def delete_unfinished(self) -> None:
+        """A crash can leave such a file, and its name does not say whose text it has."""
+        for path in self._folder.glob("*.partial"):
+            delete_file(path)
+
     def _holders(self) -> dict[Path, tuple[str, str]]:
         return {path: named_holder(path) for path in self._folder.glob("*.state")}
 

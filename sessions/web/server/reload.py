@@ -68,6 +68,9 @@ def _reload_models(service: Service, reread: Reread) -> None:
     except (StartError, SessionsError) as error:
         log.error("Error: The models are unchanged. %s", error)
         return
+    except Exception:  # This thread must live on, as it also rereads the API keys.
+        log.exception("Error: The models could not be reread.")
+        return
     offered = ", ".join(model.name for model in models.offered)
     log.info("Reread the models: %s. New or changed: %d.", offered, len(changed))
     for model in changed:
