@@ -37,6 +37,15 @@ def find_model(name: str, *, weights: bool = True) -> Path:
         raise StartError(f"Cannot read the model {path}: {error.strerror}.") from error
 
 
+def require_downloaded(name: str, *, weights: bool) -> None:
+    """Raise if `find_model` would have to download the model, as after its cache was cleared."""
+    if hub_name := on_hub(name):
+        from sessions.backends.hub import cache
+
+        if not (cache.complete_model(hub_name, weights) or cache.usable_model(hub_name, weights)):
+            raise StartError(f"{name} is not downloaded. SIGHUP or a restart downloads it.")
+
+
 def on_hub(name: str) -> HubName | None:
     """The model on the hub that `name` stands for, or None if it is a local path."""
     # Path.exists raises on a name that is too long.

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import cast
 
 from sessions.backends.loader import adapter_names
-from sessions.backends.model_source import find_model, on_hub
+from sessions.backends.model_source import find_model, on_hub, require_downloaded
 from sessions.config.model_tables import ModelConfig
 from sessions.conversation.locks import disconnect_guard
 from sessions.conversation.runner import ReplyRunner
@@ -115,9 +115,8 @@ class Model:
 
     def download(self) -> None:
         """Start fetching a model from the hub in the background, so that no request has to."""
-        last = self._download
-        is_due = last is None or (last.done() and last.exception())
-        if is_due and on_hub(self.config.settings.model):
+        is_running = self._download and not self._download.done()
+        if not is_running and on_hub(self.config.settings.model):
             self._download = Future()
             arguments = (self.config, self._download)
             threading.Thread(target=_download, args=arguments, name="download", daemon=True).start()
@@ -142,6 +141,7 @@ class Model:
         try:
             if download := self._download:
                 download.result()
+            require_downloaded(config.settings.model, weights=not config.settings.upstream)
             return self._load(config)
         except (StartError, SessionsError) as error:
             cause = " ".join(str(error).split())

@@ -65,7 +65,7 @@ class Models:
         before = {model: model.config for model in self.offered}
         if not _is_same(self.default.config, configs[0]):
             self.default.reconfigure(configs[0])
-        if not self.default.runner:
+        if not (self.default.runner and self.default.engine):
             self.default.download()
         self._offer(configs[1:])
         for model in before.keys() - self.offered:

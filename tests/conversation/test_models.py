@@ -232,6 +232,15 @@ def test_a_download_evicts_nothing_and_its_failure_ends_with_new_settings(start,
     assert bot.say("Hi", model="b").model == "b"
 
 
+def test_a_request_does_not_download_a_model_again_whose_cache_was_cleared(start, monkeypatch):
+    monkeypatch.setattr("sessions.conversation.model.find_model", lambda name, weights: None)
+    bot = start(b={"model": "owner/not-in-the-cache"})
+    bot.put(PERSONA)
+    with pytest.raises(ModelFailed, match="is not downloaded"):
+        bot.say("Hi", model="b")
+    assert len(bot.loads) == 1
+
+
 def test_a_start_deletes_the_file_that_a_crash_left_unfinished(start):
     folder = start().service.models.named("b").kv_cache_folder
     folder.mkdir(parents=True)

@@ -5,7 +5,6 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from sessions.backends.catalog import offered_models
@@ -13,9 +12,10 @@ from sessions.backends.loader import find_adapters
 from sessions.backends.model_source import find_model, on_hub
 from sessions.config.api_keys import ApiKeys
 from sessions.config.loading import with_keys_from_file
+from sessions.config.model_tables import ModelConfig
 from sessions.config.settings import Settings
 from sessions.conversation.model import Model
-from sessions.errors import SessionsError, StartError
+from sessions.errors import Busy, ModelFailed, SessionsError, StartError
 from sessions.service import Service
 from sessions.web.api.exllama_ws.server import WebsocketServer
 from sessions.web.app import Application
@@ -56,13 +56,15 @@ def reload_on_sighup(app: Application, websocket: WebsocketServer | None, reread
 
 def _reload_models(service: Service, reread: Reread) -> None:
     models = service.models
-    was_loaded = [model for model in models.offered if model.entry.engine]
+    working = [model for model in models.offered if model.entry.engine or model.is_default]
+    old_configs = {model: model.config for model in working}
     try:
         settings = reread()
         configs = offered_models(settings)
         for config in configs:  # A typing error must not take a working model away.
             is_default = config is configs[0]
-            if (models.default if is_default else models.find(config.name)) in was_loaded:
+            model = models.default if is_default else models.find(config.name)
+            if model and model.entry.engine:
                 _check_files(config.settings)
         changed = models.reconfigure(configs, settings.max_loaded)
     except (StartError, SessionsError) as error:
@@ -74,8 +76,8 @@ def _reload_models(service: Service, reread: Reread) -> None:
     offered = ", ".join(model.name for model in models.offered)
     log.info("Reread the models: %s. New or changed: %d.", offered, len(changed))
     for model in changed:
-        if model in was_loaded:  # So that the log shows at once whether the change works.
-            threading.Thread(target=_load, args=(model,), daemon=True).start()
+        if old := old_configs.get(model):
+            threading.Thread(target=_load_or_go_back, args=(model, old), daemon=True).start()
 
 
 def _check_files(settings: Settings) -> None:
@@ -84,10 +86,18 @@ def _check_files(settings: Settings) -> None:
         find_model(settings.model)
 
 
-def _load(model: Model) -> None:
-    with suppress(SessionsError):  # The model has logged it.
+def _load_or_go_back(model: Model, old: ModelConfig) -> None:
+    """Only a load shows whether a change works, as with an adapter for another model."""
+    new = model.config
+    try:
         for _heartbeat in model.wait_for_load(lambda: None):
             pass
+    except ModelFailed:
+        if model.config is new:
+            model.reconfigure(old)
+            log.error("Error: %s goes back to its earlier settings.", old.name)
+    except Busy:  # The service is stopping.
+        pass
 
 
 def _reload_keys(app: Application, websocket: WebsocketServer | None) -> None:

@@ -11,7 +11,8 @@ from sessions.cli import main
 from tests.support.server import SCRIPTED, Server, events, eventually, forever, response_on
 
 CONFIG = """
-model = "{folder}/first.gguf"
+model = "{folder}/{first}.gguf"
+model_name = "first"
 lora = [{lora}]
 max_loaded = 0
 [models.second]
@@ -24,8 +25,9 @@ model = "{folder}/broken.gguf"
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
 
 
-def configure(folder, lora="", more=""):
-    (folder / "config.toml").write_text(CONFIG.format(folder=folder, lora=lora) + more)
+def configure(folder, lora="", more="", first="first"):
+    text = CONFIG.format(folder=folder, lora=lora, first=first)
+    (folder / "config.toml").write_text(text + more)
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +142,10 @@ def test_sighup_brings_a_new_adapter_and_model_without_losing_a_turn_or_its_cach
     for mistake in ({"lora": '"typo=/nowhere"'}, {"more": "[models"}):
         assert "unchanged" in reload(server, **mistake)
         assert server.chat(uuid, "Hi", lora="new")
+    (server.folder / "broken.gguf").write_text("GGUF")
+    reload(server, lora=lora, first="broken")
+    eventually(lambda: "first goes back" in server.log)
+    assert server.chat(uuid, "Hi", lora="new")["model"] == "first"
     reload(server)
     assert "third" not in states(server)
     error = server.http.post("/chat", json={"uuid": uuid, "query": "Hi", "lora": "new"}).json()
