@@ -12,6 +12,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from sessions.backends import gguf_names
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from sessions.hashing import digest
@@ -115,6 +116,12 @@ def file_stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
     """
     stats = ((path.name, path.stat()) for path in sorted(paths))
     return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+
+
+def gguf_stamps(file: Path) -> list[tuple[str, int, int, int]]:
+    """The `file_stamps` of a GGUF model, with all its parts if it is split."""
+    parts = (file.with_name(name) for name in gguf_names.split_parts(file.name))
+    return file_stamps(part for part in parts if part.exists())
 
 
 def folder_stamps(folder: Path) -> list[tuple[str, int, int, int]]:

@@ -46,6 +46,12 @@ def require_downloaded(name: str, *, weights: bool) -> None:
             raise StartError(f"{name} is not downloaded. SIGHUP or a restart downloads it.")
 
 
+def names_hub_model(name: str) -> bool:
+    """Whether `find_model` would look on the hub. `A/B` is a path whenever a folder `A` exists."""
+    hub_name = on_hub(name)
+    return hub_name is not None and not (name == hub_name.repo and Path(name).parent.is_dir())
+
+
 def on_hub(name: str) -> HubName | None:
     """The model on the hub that `name` stands for, or None if it is a local path."""
     # Path.exists raises on a name that is too long.

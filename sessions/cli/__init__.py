@@ -102,13 +102,15 @@ def import_(
         click.echo(f"Imported {_count_phrase(stored)}.")
 
 
-def install(settings: Settings, user: bool, unit_dir: Path | None, force: bool) -> None:
+def install(
+    settings: Settings, user: bool, name: str | None, unit_dir: Path | None, force: bool
+) -> None:
     """Write a systemd unit that serves with these flags, and print the commands that start it."""
     from sessions.cli import install_service
 
     config = click.get_current_context().params["config"]
     for line in install_service.install(
-        settings, given_flags(), config, user=user, folder=unit_dir, force=force
+        settings, given_flags(), config, user=user, name=name, folder=unit_dir, force=force
     ):
         click.echo(line)
 
@@ -122,6 +124,7 @@ _FORCE = click.Option(["--force"], is_flag=True, help="Replace an existing file.
 _INSTALL = with_settings(
     install,
     click.Option(["--user"], is_flag=True, help="Write a user unit, which needs no sudo."),
+    click.Option(["--name"], metavar="NAME", help="Call the unit and its folders sessions-NAME."),
     click.Option(["--unit-dir"], type=_PATH, metavar="DIR", help="Write the unit to this folder."),
     _FORCE,
 )

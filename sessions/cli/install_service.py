@@ -8,10 +8,12 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from sessions.backends.catalog import offered_models
 from sessions.backends.loader import find_adapters
+from sessions.backends.model_source import find_model, names_hub_model
 from sessions.cli.doctor import device_in_use
 from sessions.config.loading import names_in_environ, names_in_file, setting_name
 from sessions.config.model_tables import from_table
@@ -24,7 +26,8 @@ _HIDDEN_FOLDERS = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 _SECRET_SETTINGS = ("api_key", "upstream_key")
 # The system unit copies the key file, which only root may be able to read, for the service.
 _SHIPPED_KEY_FILE = "/etc/sessions/api-key"
-_KEY_FILE_COPY = Path("/run/sessions-api-key")
+# What two services must not share: their folders, and that copy.
+_UNITS_OWN = re.compile(r"(?:(?<=Directory=)|(?<=%C/)|(?<=/run/)|(?<=Description=chat-))sessions")
 
 
 def install(
@@ -33,6 +36,7 @@ def install(
     config: str | None,
     *,
     user: bool,
+    name: str | None,
     folder: Path | None,
     force: bool,
 ) -> Iterator[str]:
@@ -42,10 +46,17 @@ def install(
     if secrets := sorted(given.intersection(_SECRET_SETTINGS)):
         flag = flag_of(f"{secrets[0]}_file")
         raise StartError(f"Anyone can read a unit. Put the key in a file, and give {flag}.")
+    if name is not None and not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
+        raise StartError("--name should have 1 to 64 letters, digits, dots, dashes or underscores.")
+    # With the prefix, no name can take over the unit or the folders of another program.
+    unit = f"sessions-{name}" if name else "sessions"
     _check_tables(settings, given)
+    _check_models_exist(settings)
+    if user and name and not settings.data_dir:  # Two services cannot share a data folder.
+        settings = replace(settings, data_dir=settings.data_folder.with_name(unit))
     config = config or os.environ.get("SESSIONS_CONFIG")
-    path = (folder or _unit_folder(user=user)) / "sessions.service"
-    text = _unit(settings, given, Path(config).expanduser() if config else None, user=user)
+    path = (folder or _unit_folder(user=user)) / f"{unit}.service"
+    text = _unit(settings, given, Path(config).expanduser() if config else None, unit, user=user)
     try:
         if path.exists() and path.read_text(errors="replace") != text and not force:
             raise StartError(f"{path} exists and differs. Add --force to replace it.")
@@ -54,7 +65,7 @@ def install(
     except OSError as error:
         raise StartError(f"Cannot write {path}: {error.strerror}. Use sudo, or --user.") from None
     yield f"Wrote {path}. Next:"
-    for command in _next_commands(settings, user=user):
+    for command in _next_commands(settings, unit, user=user):
         yield f"  {command}"
 
 
@@ -64,31 +75,33 @@ def _unit_folder(*, user: bool) -> Path:
     return Path("/etc/systemd/system")
 
 
-def _next_commands(settings: Settings, *, user: bool) -> Iterator[str]:
+def _next_commands(settings: Settings, unit: str, *, user: bool) -> Iterator[str]:
     if not user:
         if "sessions" not in (account.pw_name for account in pwd.getpwall()):
             yield "sudo useradd --system --home-dir /nonexistent --shell /usr/sbin/nologin sessions"
         for folder in _written_folders(settings):
             yield f"sudo install -d -m 700 -o sessions {shlex.quote(str(folder))}"
     systemctl = "systemctl --user" if user else "sudo systemctl"
-    yield f"{systemctl} daemon-reload && {systemctl} enable sessions"
-    yield f"{systemctl} restart sessions"
+    yield f"{systemctl} daemon-reload && {systemctl} enable {unit}"
+    yield f"{systemctl} restart {unit}"
     if user:
         yield "loginctl enable-linger   # to keep it running after you log out"
 
 
-def _unit(settings: Settings, given: set[str], config: Path | None, *, user: bool) -> str:
+def _unit(
+    settings: Settings, given: set[str], config: Path | None, unit: str, *, user: bool
+) -> str:
     """The shipped unit, with this installation's command, credentials and bind mounts."""
     values = _flag_values(settings, given, config)
     if settings.api_key_file:
-        values["api_key_file"] = settings.api_key_file if user else _KEY_FILE_COPY
+        values["api_key_file"] = settings.api_key_file if user else Path(f"/run/{unit}-api-key")
     command = [sys.executable, "-P", "-m", "sessions", "serve", *_arguments(values)]
     lines = ["ExecStart=" + " ".join(map(_command_word, command))]
     if settings.upstream_key_file:
         source = str(settings.upstream_key_file.absolute()).replace("%", "%%")
         lines.append(f"LoadCredential=upstream-key:{source}")
     template = "sessions-user.service" if user else "sessions.service"
-    text = (shipped("systemd") / template).read_text()
+    text = _UNITS_OWN.sub(unit, (shipped("systemd") / template).read_text())
     if not user and (mounts := _bind_mounts(settings, config)):
         lines += mounts
         # ProtectHome=yes makes the folders inaccessible, and nothing can be mounted below those.
@@ -106,10 +119,11 @@ def _flag_values(settings: Settings, given: set[str], config: Path | None) -> di
     values: dict[str, object] = {name: getattr(settings, name) for name in sorted(given)}
     for name in _SECRET_SETTINGS:
         values.pop(f"{name}_file", None)  # `_unit` decides how a key file is passed.
-    # Pin the device, so that a start before the GPU is ready is retried and does not use the CPU.
-    in_file = names_in_file(config) if config else set()
-    if not settings.upstream and ("device" in given or "device" not in in_file):
-        values["device"] = device_in_use(offered_models(settings)[0].settings)
+    # Pin a GPU, so that a start before it is ready is retried and does not use the CPU.
+    is_chosen = "device" in given or (config and "device" in names_in_file(config))
+    default = offered_models(settings)[0].settings
+    if not (is_chosen or default.upstream) and device_in_use(default) == "cuda":
+        values["device"] = "cuda"
     # Paths become absolute flags, as the service has another home and working folder.
     paths = {
         "data_dir": settings.data_dir,
@@ -155,6 +169,15 @@ def _check_tables(settings: Settings, given: set[str]) -> None:
         for location in locations:
             if not _is_absolute(location):
                 raise StartError(f"In [models.{name}], systemd needs an absolute path: {location}")
+
+
+def _check_models_exist(settings: Settings) -> None:
+    """Otherwise a typing error would show only in the journal. A hub id is not looked up."""
+    for config in offered_models(settings):
+        model = config.settings.model
+        is_in_folder = settings.models_dir and settings.models_dir.absolute() in Path(model).parents
+        if not (is_in_folder or names_hub_model(model)):
+            find_model(model)
 
 
 def _model_files(settings: Settings) -> Iterator[Path | None]:

@@ -92,7 +92,7 @@ def test_an_installed_unit_verifies_and_its_command_serves(tmp_path, monkeypatch
     # Run the unit's commands as systemd would, but as this user and with a folder for /run.
     text = text.replace("/run/sessions-", f"{tmp_path}/copy-").replace(" -o sessions", "")
     [command] = commands(text, "ExecStart")
-    assert re.search("--device=(cpu|cuda)", " ".join(command))
+    assert "--device=cpu" not in command
     share_kernels(tmp_path / "run/cache")
     run_commands(text, "ExecStartPre")
     with Server(tmp_path / "run", command=command, cwd="/") as server:
@@ -112,6 +112,33 @@ def test_it_never_overwrites_silently_or_writes_a_key(tmp_path):
     assert "--device=cpu" in text and "key" not in text
     assert install(tmp_path, "--device", "cuda", "--force").exit_code == 0
     assert "--api-key-file" in install(tmp_path, "--api-key", "secret-and-long", "--force").output
+
+
+def test_a_gpu_is_pinned_unless_the_device_was_chosen(tmp_path, monkeypatch):
+    monkeypatch.setattr("sessions.cli.install_service.device_in_use", lambda settings: "cuda")
+    for flags, expected in (([], "--device=cuda"), (["--device", "auto"], "--device=auto")):
+        install(tmp_path, "--force", *flags)
+        assert expected in (tmp_path / "sessions.service").read_text()
+
+
+@pytest.mark.parametrize("model", ["/nowhere/a.gguf", "a.gguf", "models/a.gguf", "~/nowhere/a"])
+def test_a_model_that_does_not_exist_is_refused(tmp_path, monkeypatch, model):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    result = install(tmp_path, "--device", "cpu", "-m", model)
+    assert result.exit_code == 4 and not (tmp_path / "sessions.service").exists()
+
+
+@pytest.mark.parametrize("user", [[], ["--user"]])
+def test_a_named_unit_shares_no_folder_with_another(tmp_path, user):
+    (tmp_path / "keys").write_text("secret-and-long")
+    flags = [*user, "--device", "cpu", "--api-key-file", tmp_path / "keys"]
+    assert "restart sessions-big" in install(tmp_path, *flags, "--name", "big").output
+    text = (tmp_path / "sessions-big.service").read_text()
+    assert not re.search(r"(Directory=|%C/|/run/)sessions(?!-big)", text)
+    own = r"--data-dir=\S+/sessions-big" if user else "User=sessions\n.*StateDirectory=sessions-big"
+    assert re.search(own, text, re.S)
+    assert "--name should" in install(tmp_path, *flags, "--name", "../x").output
 
 
 def test_variables_and_a_files_relative_paths_reach_the_unit(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sessions.backends.base import file_stamps, folder_stamps
+from sessions.backends.base import folder_stamps, gguf_stamps
 from sessions.backends.checkpoint.files import sync
 from sessions.errors import StartError
 from sessions.hashing import digest
@@ -57,7 +57,7 @@ def converted(
 
 def _version(source: Path, base: Path | None) -> str:
     try:
-        return digest(CONVERTER_VERSION, folder_stamps(source), base and file_stamps([base]))
+        return digest(CONVERTER_VERSION, folder_stamps(source), base and gguf_stamps(base))
     except OSError as error:
         raise StartError(
             f"Cannot read {error.filename}: {error.strerror}. Check the path and its permissions."

@@ -16,8 +16,8 @@ from sessions.backends.base import (
     Chunk,
     Logits,
     context_length,
-    file_stamps,
     fingerprints,
+    gguf_stamps,
 )
 from sessions.backends.llama_cpp import library, parameters
 from sessions.backends.llama_cpp.kernels import loading
@@ -79,7 +79,7 @@ class LlamaBackend:
 
         layout = (params.flash_attn_type, params.kv_unified, settings.cache_type, self.slots)
         rope = (params.rope_freq_base, params.rope_freq_scale, self.context)
-        facts = (llama.__version__, file_stamps([path]), model_params.n_gpu_layers, layout, rope)
+        facts = (llama.__version__, gguf_stamps(path), model_params.n_gpu_layers, layout, rope)
         self._fingerprints = fingerprints((facts, self.kernels.name), adapters)
 
     def forward(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
