@@ -37,6 +37,8 @@ class UpstreamApi(Protocol):
     adapters: frozenset[str]
     caches_branches: bool
     """Whether it keeps the KV caches of two prompts that share a prefix."""
+    may_defer_constraints: bool
+    """Whether it can be set up to apply a constraint only after a thought."""
     max_top_logprobs: int
     """How many top logprobs to ask for when more are better."""
 

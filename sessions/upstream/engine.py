@@ -18,7 +18,10 @@ from sessions.engine.base import (
 )
 from sessions.errors import RetryableStartError, SessionsError, StartError, UpstreamFailed
 from sessions.tokenizer import Tokenizer
+from sessions.upstream.base import UpstreamApi
+from sessions.upstream.deferral import warn_if_deferred
 from sessions.upstream.handshake import Handshake
+from sessions.upstream.health import HealthProbe
 from sessions.upstream.http import Outage, UpstreamConnection
 from sessions.upstream.prefetch import UpstreamPrefetcher
 from sessions.upstream.process import UpstreamProcess
@@ -28,7 +31,6 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.05
 _HEALTH_PERIOD_SECONDS = 1
-_HEALTH_TIMEOUT_SECONDS = 10
 _CHILD_START_SECONDS = 3600  # The server may first have to download a model.
 _FREE_PORT_SECONDS = 6
 
@@ -43,6 +45,7 @@ class UpstreamEngine:
     def __init__(self, tokenizer: Tokenizer, settings: UpstreamSettings) -> None:
         """Returns once the upstream can generate."""
         self._settings = settings
+        self._health = HealthProbe(settings)
         self._child: UpstreamProcess | None = None
         with ExitStack() as undo:
             if settings.upstream_command:
@@ -179,17 +182,28 @@ class UpstreamEngine:
             self._prefetcher.start_if_idle()
 
     def _watch_health(self) -> None:
+        """The result is only reported: a request is sent whatever the last probe has found."""
+        api = self._handshake.first_api
+        self._probe_constraints(api)
         while not self.wait(_HEALTH_PERIOD_SECONDS):
             outage = None
             try:
-                UpstreamConnection(self._settings, seconds=_HEALTH_TIMEOUT_SECONDS).check_health()
-                self._handshake.api(UpstreamConnection(self._settings))
+                self._health.check()
+                api, earlier_api = self._handshake.api(UpstreamConnection(self._settings)), api
+                if api is not earlier_api:  # It may have restarted with other options.
+                    self._probe_constraints(api)
             except SessionsError as error:
                 self._handshake.invalidate()
                 outage = str(error)
             if outage != self.outage and self.accepting:
                 log.warning("%s", outage or "The upstream is back.")
             self.outage = outage
+
+    def _probe_constraints(self, api: UpstreamApi) -> None:
+        """In a thread of its own, because the probe waits in the upstream's queue."""
+        if api.may_defer_constraints:
+            arguments = (api, UpstreamConnection(self._settings), self.model.tokenizer)
+            threading.Thread(target=warn_if_deferred, args=arguments, daemon=True).start()
 
     def _connect(self, tokenizer: Tokenizer) -> Handshake:
         """Wait for the upstream to be healthy, and check that it serves our model."""
@@ -199,7 +213,7 @@ class UpstreamEngine:
         has_logged = False
         while True:
             try:
-                UpstreamConnection(settings, seconds=_HEALTH_TIMEOUT_SECONDS).check_health()
+                self._health.check()
                 return Handshake(UpstreamConnection(settings), tokenizer, settings.length)
             except Outage as outage:
                 if self._child and (ended := self._child.end_message()):

@@ -27,7 +27,7 @@ class Handshake:
         self.context = length
         self.adapters: frozenset[str] = frozenset()
         self._has_warned = False
-        first = self._identify(connection)
+        self.first_api = first = self._identify(connection)
         self._checked: UpstreamApi | None = first
         self.name = first.name
         self.context = length or first.context

@@ -58,8 +58,9 @@ class UpstreamConnection:
             return True
         return False
 
-    def check_health(self) -> None:
-        with self._exchange("/health"):
+    def check(self, path: str) -> None:
+        """Raises unless `path` answers with status 200."""
+        with self._exchange(path):
             pass
 
     def call(self, path: str, body: Json | None = None) -> Any:

@@ -35,6 +35,7 @@ class LlamaServer:
     name = "llama-server"
     path = "/completion"
     caches_branches = False
+    may_defer_constraints = False
     max_top_logprobs = 1000
 
     def __init__(self, connection: UpstreamConnection, tokenizer: Tokenizer) -> None:

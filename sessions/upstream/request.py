@@ -11,6 +11,7 @@ from sessions.engine.output import Ending, Output
 from sessions.errors import SessionsError, Unsupported, UpstreamFailed
 from sessions.upstream import greedy
 from sessions.upstream.base import Report
+from sessions.upstream.deferral import ConstraintCheck
 from sessions.upstream.handshake import Handshake
 from sessions.upstream.http import Outage, UpstreamConnection
 
@@ -34,6 +35,8 @@ class UpstreamRequest:
         max_length = request.params.limit(model.context - len(request.prompt))
         self.request = replace(request, params=request.params.replace(max_length=max_length))
         self.connection = UpstreamConnection(settings, request.cache_owner.user)
+        self._probe_connection = UpstreamConnection(settings, request.cache_owner.user)
+        self._tokenizer = model.tokenizer
         self._index = index
         self._stream = stream
         self._retry_seconds = settings.upstream_retry
@@ -45,6 +48,7 @@ class UpstreamRequest:
         """Fail with `error`, or without one finish as `cancelled`. Any thread may call this."""
         self._abort_error = self._abort_error or error
         self.connection.abort()
+        self._probe_connection.abort()
 
     def run(self, handshake: Handshake) -> None:
         """Block until the completion has ended. Errors go to the event stream."""
@@ -90,9 +94,14 @@ class UpstreamRequest:
         if is_greedy:
             request = replace(request, params=greedy.upstream_params(params, api.max_top_logprobs))
         body = api.body(request, self._index)
+        check = None
+        if params.constraint and api.may_defer_constraints:
+            check = ConstraintCheck(api, self._probe_connection, request, self._tokenizer)
         try:
             with self.connection.events(api.path, body) as events:
                 for token, scores in api.read(events, request, self._report):
+                    if check:
+                        check.add(token)
                     if is_greedy:
                         scores = greedy.apply_bias(scores, params)
                     self._output.logprobs += scores

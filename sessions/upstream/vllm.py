@@ -28,6 +28,7 @@ class Vllm:
     name = "vLLM"
     path = "/v1/completions"
     caches_branches = True
+    may_defer_constraints = True
     max_top_logprobs = 20  # The default of its --max-logprobs.
 
     def __init__(self, models: list[Json], tokenizer: Tokenizer) -> None:

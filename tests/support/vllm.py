@@ -2,6 +2,7 @@
 
 Its model says `reply`, or the first choice. `faults` holds one for each of the next completions:
 a status, "hang", or (tokens, "drop" | "hang" | "abort" | "error" | "ping" | "garbage").
+With `defers`, it acts as under `--reasoning-parser`. With a `readiness`, it acts as the router.
 """
 
 import json
@@ -13,6 +14,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 from tokenizers import Tokenizer
+
+from sessions.upstream.deferral import FORCED_TEXT
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
@@ -59,6 +62,8 @@ class Vllm(ThreadingHTTPServer):
     def reset(self):
         self.reply, self.context, self.health = "Hello there, friend.", 512, 200
         self.faults, self.seen, self.left = [], [], 0
+        self.defers, self.readiness, self.readiness_checks = False, 404, 0
+        self.probe_faults, self.probes = [], []
 
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False).ids
@@ -71,6 +76,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/health":
             self.answer(self.server.health, None)
+        elif self.path == "/readiness":
+            self.server.readiness_checks += 1
+            self.answer(self.server.readiness, None)
         elif self.is_allowed():
             base = {"id": "base", "parent": None, "max_model_len": self.server.context}
             adapter = {"id": "pirate", "parent": "base", "max_model_len": None}
@@ -87,8 +95,11 @@ class Handler(BaseHTTPRequestHandler):
             assert len(asked.prompt) + asked.max_tokens <= self.server.context, "too long"
         except (ValidationError, AssertionError) as error:
             return self.answer(400, {"error": {"message": str(error), "code": 400}})
-        fault = self.server.faults.pop(0) if self.server.faults else (None, None)
-        self.server.seen.append(body | {"headers": self.headers})
+        faults, seen = self.server.faults, self.server.seen
+        if asked.structured_outputs == {"choice": [FORCED_TEXT]}:
+            faults, seen = self.server.probe_faults, self.server.probes
+        fault = faults.pop(0) if faults else (None, None)
+        seen.append(body | {"headers": self.headers})
         if isinstance(fault, int):
             return self.answer(fault, {"error": {"message": "scripted", "code": fault}})
         with suppress(ConnectionError):
@@ -115,6 +126,9 @@ class Handler(BaseHTTPRequestHandler):
     def stream(self, asked, faulty_at, fault):
         self.answer(200, None)
         constraint, server = asked.structured_outputs, self.server
+        prompt = server.tokenizer.decode(asked.prompt, skip_special_tokens=False)
+        if server.defers and prompt.rfind("</think>") <= prompt.rfind("<think>"):
+            constraint = {}
         text = '{"city": "Oslo"}' if "json" in constraint else server.reply
         tokens = server.encode(constraint.get("choice", [text])[0] + "<|im_end|>")
         for count, token in enumerate(tokens, 1):
