@@ -38,11 +38,8 @@ def choices(path: Path, settings: ModelSettings) -> list[Choice]:
     if method in QUANTISATIONS:
         return [Choice(EXLLAMA, f"the model is quantised with {method.upper()}")]
     fallback = Choice(TRANSFORMERS, "no other back end takes the model")
-    if not _torch_has_cuda(settings):
-        return [
-            Choice(LLAMA, "torch has no CUDA here, and the converter knows the model"),
-            fallback,
-        ]
+    if problem := _why_no_cuda(settings):
+        return [Choice(LLAMA, f"the converter knows the model, and {problem}"), fallback]
     try:
         supported_config(path)
     except UnsupportedModel:
@@ -50,10 +47,10 @@ def choices(path: Path, settings: ModelSettings) -> list[Choice]:
     return [Choice(EXLLAMA, "CUDA works, and it supports the model"), fallback]
 
 
-def _torch_has_cuda(settings: ModelSettings) -> bool:
+def _why_no_cuda(settings: ModelSettings) -> str | None:
     """Importing torch takes seconds, so look for an NVIDIA GPU first."""
     if settings.device == "cpu" or not hardware.has_nvidia_gpu() or not find_spec("torch"):
-        return False
+        return "torch has no CUDA here"
     from sessions.backends.torch_support import cuda_problem
 
-    return cuda_problem() is None
+    return cuda_problem()

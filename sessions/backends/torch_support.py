@@ -1,5 +1,6 @@
 """Helpers shared by the two back ends that run on torch: Transformers and ExLlamaV2."""
 
+import re
 from collections.abc import Mapping
 
 import safetensors.torch
@@ -18,11 +19,41 @@ def set_threads(settings: ModelSettings) -> None:
 def cuda_problem() -> str | None:
     """Why torch cannot use a GPU and what to do about it, or None if it can."""
     if torch.cuda.device_count():
-        return None
+        return _card_problem()
     if torch.version.cuda is None:
         release = torch.__version__.split("+")[0]
         return f"torch {release} was built without CUDA; install its CUDA build (see pytorch.org)"
     return "torch finds no CUDA device; check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES"
+
+
+def _card_problem() -> str | None:
+    """torch counts cards through NVML, which also lists those that CUDA cannot use."""
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        targets = torch.cuda.get_arch_list()
+        cards = [torch.cuda.get_device_capability(n) for n in range(torch.cuda.device_count())]
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        reason = one_line(error).partition(". ")[0]
+        return (
+            f"torch cannot start CUDA {torch.version.cuda} ({reason}); "
+            "update the NVIDIA driver, or install a torch for an older CUDA (see pytorch.org)"
+        )
+    for index, (major, minor) in enumerate(cards):
+        if targets and not any(_runs_on(target, major, minor) for target in targets):
+            return (
+                f"torch has no kernels for GPU {index}, of compute capability {major}.{minor}; "
+                "install a torch that has (see pytorch.org), or hide it with CUDA_VISIBLE_DEVICES"
+            )
+    return None
+
+
+def _runs_on(target: str, major: int, minor: int) -> bool:
+    """Machine code (sm_86) runs within its major version, and PTX (compute_86) on any later GPU."""
+    parts = re.match(r"(sm|compute)_(\d+)(\d)", target)
+    if not parts:  # Not one of NVIDIA's, so we cannot tell.
+        return True
+    is_new_enough = (major, minor) >= (int(parts[2]), int(parts[3]))
+    return is_new_enough and (parts[1] == "compute" or major == int(parts[2]))
 
 
 def gpu_names() -> list[str]:

@@ -139,7 +139,7 @@ def test_without_flash_attn_a_sliding_window_is_the_longest_context(
 def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
     from sessions.backends.exllama import library
 
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(library, "cuda_problem", lambda: None)
     monkeypatch.delitem(sys.modules, "exllamav2_ext", raising=False)
     monkeypatch.setattr(library, "find_spec", lambda name: None)
     for variable in ("PATH", "CUDA_HOME"):

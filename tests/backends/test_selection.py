@@ -3,13 +3,14 @@
 import logging
 import shutil
 from contextlib import ExitStack
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 from click.testing import CliRunner
 
 from sessions.backends.convert import checkpoint_to_gguf
 from sessions.backends.loader import load_backend
+from sessions.backends.torch_support import cuda_problem
 from sessions.cli import main
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
@@ -66,6 +67,32 @@ def test_auto(machine, tiny, cache_dir, tmp_path, caplog, model, card, backend, 
     assert loaded.kind == KINDS[backend]
     for account in (caplog.text, doctor(path)):
         assert f"Back end: {backend}" in account and reason in account
+
+
+@pytest.mark.parametrize(
+    "function, stand_in, reason",
+    [
+        ("init", Mock(side_effect=RuntimeError("The driver is too old. See")), "is too old);"),
+        ("get_device_capability", lambda index: (6, 1), "no kernels for GPU 0"),
+    ],
+)
+def test_a_card_that_torch_cannot_use_leaves_the_model_to_llama_cpp(
+    machine, tiny, cache_dir, caplog, function, stand_in, reason
+):
+    settings = ModelSettings(model=str(tiny("llama")), cache_dir=cache_dir)
+    machine(card=True)
+    with patch(f"torch.cuda.{function}", stand_in), caplog.at_level(logging.INFO, "sessions"):
+        assert load_backend(settings).kind == "gguf"
+        for account in (caplog.text, doctor(settings.model)):
+            assert "Back end: llama.cpp" in account and reason in account
+
+
+@pytest.mark.parametrize(
+    "capability, works", [((7, 0), False), ((8, 9), True), ((9, 0), False), ((13, 0), True)]
+)
+def test_a_card_needs_machine_code_of_its_major_version_or_older_ptx(capability, works):
+    with exllama_on_cpu.card(paged=False, capability=capability):
+        assert (cuda_problem() is None) == works
 
 
 def test_what_does_not_load_goes_to_transformers(machine, tiny, cache_dir, tmp_path):

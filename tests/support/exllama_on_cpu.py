@@ -148,11 +148,14 @@ def _install():
 
 
 @contextmanager
-def card(*, paged):
+def card(*, paged, capability=(8, 6)):
     """Load a back end inside this: torch then shows one card, with or without flash-attn."""
     _install()
     with (
         patch("torch.cuda.device_count", lambda: 1),
+        patch("torch.cuda.init", lambda: None),
+        patch("torch.cuda.get_arch_list", lambda: ["sm_75", "sm_80", "sm_120", "compute_120"]),
+        patch("torch.cuda.get_device_capability", lambda index=None: capability),
         patch("exllamav2.attn.has_flash_attn_with_paged", paged),
     ):
         yield
