@@ -3,7 +3,6 @@
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -53,12 +52,12 @@ ON_CPU = {
         "llama.cpp", {"convert_to": "f16", "flash_attention": "on"}, None, NOT_CONVERTED
     ),
     "transformers": Runtime("transformers", {"device": "cpu"}),
-    "exllamav2": Runtime("exllamav2", card={"paged": False}, unsupported=("sliding",)),
+    "exllamav2": Runtime("exllamav2", card={"paged": False}),
     "exllamav2-paged": Runtime("exllamav2", card={"paged": True}),
 }
 ON_GPU = {
     "transformers": Runtime("transformers", {"device": "cuda", "quantize": "none"}),
-    "exllamav2": Runtime("exllamav2", unsupported=() if find_spec("flash_attn") else ("sliding",)),
+    "exllamav2": Runtime("exllamav2"),
 }
 
 

@@ -32,7 +32,7 @@ def test_a_quantised_cache_rewinds_saves_and_loads_inside_a_block(
         plain.load(0, backend.save(1))
 
 
-def test_slots_share_a_pass_where_paged_attention_is_there(exllama, tiny, cache_dir, monkeypatch):
+def test_slots_share_a_pass(exllama, tiny, cache_dir, monkeypatch):
     backend, shapes = exllama.load(tiny("llama"), cache_dir), []
     forward = backend._model.forward_chunk
 
@@ -43,8 +43,8 @@ def test_slots_share_a_pass_where_paged_attention_is_there(exllama, tiny, cache_
 
     monkeypatch.setattr(backend._model, "forward_chunk", recording)
     backend.forward([Chunk(0, [5]), Chunk(1, [5, 6]), Chunk(3, [7])])
-    assert shapes == ([(2, 1), (1, 2)] if backend.batches else [(1, 1), (1, 2), (1, 1)])
-    assert not exllama.card or backend.batches == exllama.card["paged"]
+    assert shapes == [(2, 1), (1, 2)]
+    assert not exllama.card or backend.uses_flash_attn == exllama.card["paged"]
 
 
 @pytest.mark.parametrize(
@@ -126,14 +126,9 @@ def test_what_cannot_work_is_one_line(exllama, tiny, tmp_path, config, settings,
         exllama.load(folder, tmp_path, **settings)
 
 
-def test_without_flash_attn_a_sliding_window_is_the_longest_context(
-    exllama, tiny, cache_dir, oracle
-):
+def test_a_context_as_long_as_the_sliding_window(exllama, tiny, cache_dir, oracle):
     backend = exllama.load(tiny("sliding"), cache_dir, length=16)
     assert gap(run(backend, 0, TOKENS[:16]), oracle(tiny("sliding"), TOKENS[:16])) < ROUNDING
-    if not backend.batches:
-        with pytest.raises(StartError, match=r"needs flash-attn.*--length 16"):
-            exllama.load(tiny("sliding"), cache_dir)
 
 
 def test_a_missing_compiler_is_named(monkeypatch, tmp_path):

@@ -97,12 +97,11 @@ def test_a_card_needs_machine_code_of_its_major_version_or_older_ptx(capability,
 
 def test_what_does_not_load_goes_to_transformers(machine, tiny, cache_dir, tmp_path):
     adapter = build_adapter(tiny("llama"), tmp_path, use_dora=True)
-    sliding = ModelSettings(model=str(tiny("sliding")), cache_dir=cache_dir)
     dora = ModelSettings(model=str(tiny("llama")), cache_dir=cache_dir, lora=(str(adapter),))
     machine(card=False)
     assert load_backend(dora).kind == "transformers"
     machine(card=True)
-    assert load_backend(sliding).kind == "transformers"
+    assert load_backend(dora).kind == "transformers"
 
 
 @pytest.mark.parametrize(

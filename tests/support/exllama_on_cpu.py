@@ -27,6 +27,10 @@ def _rms_norm(x, weight, out, eps):
     out.copy_(torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps))
 
 
+def _softcap(x, cap):
+    x.copy_((x.float() / cap).tanh() * cap)
+
+
 def _layer_norm(x, weight, bias, out, eps):
     out.copy_(
         torch.nn.functional.layer_norm(x.float(), weight.shape, weight.float(), bias.float(), eps)
@@ -128,6 +132,7 @@ def _install():
         rms_norm=_rms_norm,
         layer_norm=_layer_norm,
         rope_=_rope,
+        softcap_=_softcap,
         fp16_to_q_kv=partial(_convert_cache, _pack),
         q_to_fp16_kv=partial(_convert_cache, _unpack),
     )

@@ -1,16 +1,14 @@
 """The ExLlamaV2 back end.
 
-All slots share one KV cache, in which each has a contiguous range of pages. With flash-attn, chunks
-of equal length share a forward pass. Without it, each chunk runs alone on a view of its slot's
-pages.
+All slots share one KV cache, in which each has a contiguous range of pages. Chunks of equal
+length share a forward pass, whose attention runs on flash-attn or on torch's SDPA.
 """
 
-import copy
 import logging
 import math
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
@@ -33,7 +31,7 @@ from sessions.backends.base import (
 from sessions.backends.checkpoint.files import UnsupportedModel, explain_errors
 from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
 from sessions.backends.checkpoint.tokenizer_files import TokenizerFiles
-from sessions.backends.exllama import library
+from sessions.backends.exllama import attention, library
 from sessions.backends.exllama.adapters import load_adapter
 from sessions.backends.exllama.config import stage, supported_config
 from sessions.config.settings import ModelSettings
@@ -44,7 +42,6 @@ log = logging.getLogger(__name__)
 
 _PAGE = 256  # The smallest page size that flash-attn accepts.
 _CACHES = {"f16": "", "q8": "_Q8", "q6": "_Q6", "q4": "_Q4"}
-_CACHE_PARTS = ("key_states", "value_states", "key_scales", "value_scales")
 
 
 @contextmanager
@@ -87,15 +84,18 @@ class ExLlamaBackend:
                 self._load(config, getattr(exllama, cache_class), settings)
                 loaded = {n: load_adapter(exllama, self._model, p) for n, p in adapters.items()}
         self._loras = {name: [adapter] for name, adapter in loaded.items()} | {BASE_MODEL: None}
-        self._views = [self._slot_view(slot) for slot in range(self.slots)]
+        with _explain_library_errors(folder, settings):
+            self._check_logits(folder)
         rope = (settings.scale, settings.ntk_scale, settings.rope_base, self.context)
-        facts = (version("exllamav2"), folder_stamps(folder), cache_class, self.batches, rope)
+        kernel = "flash-attn" if self.uses_flash_attn else "SDPA"
+        log.info("Attention runs on %s.", kernel)
+        facts = (version("exllamav2"), folder_stamps(folder), cache_class, kernel, rope)
         self._fingerprints = fingerprints(facts, adapters)
 
     @torch.inference_mode()
     def forward(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
         def pass_key(chunk: Chunk) -> int:
-            return len(chunk.tokens) if self.batches else chunk.slot
+            return len(chunk.tokens)
 
         results = {}
         for _, group in groupby(sorted(chunks, key=pass_key), key=pass_key):
@@ -139,23 +139,15 @@ class ExLlamaBackend:
 
     def close(self) -> None:
         self._model.unload()
-        del self._cache, self._views, self._loras
+        del self._cache, self._loras
 
     def _configure(self, config: Any, settings: ModelSettings) -> None:
-        attention = self._library.attn
         config.arch_compat_overrides(quiet=True)
         config.no_sdpa = True  # The library calls SDPA without a causal mask.
-        self.batches = bool(attention.has_flash_attn_with_paged and not config.no_flash_attn)
-        if not self.batches:
-            log.info("Slots run one after another. Install flash-attn to batch them.")
+        self.uses_flash_attn = attention.configure(self._library.attn, config)
         learned = bool(config.arch.lm.keys["learned_pos_emb"])
         self.context = context_length(settings, config.max_seq_len, learned=learned)
         if 0 < config.sliding_window < self.context:
-            if not (self.batches and attention.has_flash_attn_with_window):
-                raise UnsupportedModel(
-                    f"ExLlamaV2 needs flash-attn to go beyond this model's sliding window. "
-                    f"Install it, or use --length {config.sliding_window}."
-                )
             config.sliding_window -= 1  # flash-attn does not count the token itself.
             # Otherwise the library ignores the window of Mistral and others.
             config.arch.lm.swa = True
@@ -175,26 +167,31 @@ class ExLlamaBackend:
             self._cache = cache_class(model, max_seq_len=cells)
         else:
             self._cache = cache_class(model, max_seq_len=cells, lazy=True)
-            model.load_autosplit(self._cache)
+            reserved = None if self.uses_flash_attn else attention.RESERVED_BYTES
+            model.load_autosplit(self._cache, reserve_vram=reserved)
 
-    def _slot_view(self, slot: int) -> Any:
-        """A single-slot cache object that shares its memory with the full KV cache."""
-        size = self._pages * _PAGE
-        own = slice(slot * size, (slot + 1) * size)
-        view = copy.copy(self._cache)
-        view.max_seq_len = size
-        for part in _CACHE_PARTS:
-            setattr(view, part, [tensor[:, own] for tensor in getattr(view, part)])
-        # A quantised cache's FP16 buffers for one layer.
-        dequantised = getattr(view, "temp_tensors", {})
-        view.temp_tensors = {gpu: (k[:, own], v[:, own]) for gpu, (k, v) in dequantised.items()}
-        return view
+    def _check_logits(self, folder: Path) -> None:
+        """Warm up, and refuse a model whose activations do not fit FP16."""
+        tokens = list(range(min(4, self.context, self.batch_size)))
+        [logits] = self.forward([Chunk(0, tokens, len(tokens))])
+        self.rewind(0, 0)
+        if not np.isfinite(logits).all():
+            self.close()
+            raise UnsupportedModel(
+                f"Cannot run {folder} on ExLlamaV2: its logits are not finite in FP16. "
+                "Try --backend transformers, or a GGUF file of the model."
+            )
+
+    def _cells(self, slot: int, length: int) -> range:
+        first = slot * self._pages * _PAGE
+        return range(first, first + length)
 
     def _slot_tensors(self, slot: int, length: int) -> dict[str, Tensor]:
-        view = self._views[slot]
-        block = max(view.q_block, 1)
-        whole_blocks = math.ceil(length / block) * block
-        return {str(n): tensor[0, :whole_blocks] for n, tensor in enumerate(view.all_tensors())}
+        block = max(self._cache.q_block, 1)
+        # A damaged length must not reach into the next slot.
+        cells = self._cells(slot, min(math.ceil(length / block) * block, self._pages * _PAGE))
+        tensors = self._cache.all_tensors()
+        return {str(n): tensor[0, cells.start : cells.stop] for n, tensor in enumerate(tensors)}
 
     def _run(self, rows: list[Chunk], loras: list[Any] | None) -> Logits:
         """Run chunks of equal length in one forward pass, and return their last logits."""
@@ -204,28 +201,24 @@ class ExLlamaBackend:
         outputs = max(chunk.outputs for chunk in rows)
         if end > self.context or ids.numel() > self.batch_size:  # The kernels check no bounds.
             raise ValueError("the batch exceeds the context or the batch size")
-        if self.batches:
-            cache = self._cache
-            first_pages = [[chunk.slot * self._pages] for chunk in rows]
-            table = (torch.tensor(first_pages) + torch.arange(math.ceil(end / _PAGE))).int()
-            cached_lengths = torch.tensor(lengths, dtype=torch.int32)
-            paged = self._library.attn_params.PagedParams
-            params = paged(
-                len(rows), table, cached_lengths, max(lengths), _PAGE, q_len=ids.shape[1]
-            )
-        else:
-            cache = self._views[rows[0].slot]
-            params = None
-        cache.current_seq_len = lengths[0]
-        result = self._model.forward_chunk(
-            ids,
-            cache,
-            attn_params=params,
-            loras=loras,
-            preprocess_only=not outputs,
-            # With several rows, this option makes a strided tensor that a quantised head misreads.
-            last_id_only=outputs == 1 and len(rows) == 1,
+        first_pages = [[chunk.slot * self._pages] for chunk in rows]
+        table = (torch.tensor(first_pages) + torch.arange(math.ceil(end / _PAGE))).int()
+        cached_lengths = torch.tensor(lengths, dtype=torch.int32)
+        params = self._library.attn_params.PagedParams(
+            len(rows), table, cached_lengths, max(lengths), _PAGE, q_len=ids.shape[1]
         )
+        spans = [self._cells(row.slot, self._lengths[row.slot] + ids.shape[1]) for row in rows]
+        self._cache.current_seq_len = lengths[0]
+        with nullcontext() if self.uses_flash_attn else attention.on_sdpa(spans):
+            result = self._model.forward_chunk(
+                ids,
+                self._cache,
+                attn_params=params,
+                loras=loras,
+                preprocess_only=not outputs,
+                # With several rows, this makes a strided tensor that a quantised head misreads.
+                last_id_only=outputs == 1 and len(rows) == 1,
+            )
         if not outputs:
             return np.empty((len(rows), 0, len(self.tokenizer)), np.float32)
         logits: Logits = result["logits"][:, -outputs:, : len(self.tokenizer)].float().cpu().numpy()

@@ -1,0 +1,81 @@
+"""Models that ExLlamaV2 gets wrong by itself, on stand-in kernels, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from sessions.backends.base import Chunk
+from sessions.backends.exllama import attention
+from sessions.backends.loader import load_backend
+from sessions.config.settings import ModelSettings
+from sessions.errors import StartError
+from tests.support import exllama_on_cpu
+from tests.support.logits import ROUNDING, TOKENS, gap, run
+from tests.support.tiny import QWEN2, build_model
+
+
+def load(folder, *, paged=False, capability=(8, 6), **settings):
+    given = {"backend": "exllamav2", "length": 300, "cache_dir": folder.parent} | settings
+    with exllama_on_cpu.card(paged=paged, capability=capability):
+        return load_backend(ModelSettings(model=str(folder), **given))
+
+
+@torch.no_grad()
+def oracle(folder, tokens):
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype="float32", attn_implementation="eager"
+    )
+    return model.eval()(torch.tensor([tokens])).logits[0].numpy()
+
+
+def fill_weights(folder, suffixes, value):
+    weights = load_file(folder / "model.safetensors")
+    for name, weight in weights.items():
+        if name.endswith(suffixes):
+            weight.fill_(value)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def test_attention_scores_beyond_fp16_do_not_overflow(tmp_path):
+    folder = build_model(tmp_path / "model", **QWEN2, hidden_size=128, head_dim=64)
+    fill_weights(folder, ("q_proj.bias", "k_proj.bias"), 40)
+    # Rounding keys of this size to FP16 would by itself change the scores.
+    fill_weights(folder, ("q_proj.weight", "k_proj.weight"), 0)
+    assert gap(run(load(folder), 0, TOKENS[:40]), oracle(folder, TOKENS[:40])) < ROUNDING
+
+
+@pytest.mark.parametrize("block_values", [2**24, 2000])
+def test_a_sliding_window_in_a_batch_across_pages(tmp_path, monkeypatch, block_values):
+    monkeypatch.setattr(attention, "_BLOCK_VALUES", block_values)
+    folder = build_model(tmp_path / "model", model_type="mistral", sliding_window=16)
+    backend, expected = load(folder), oracle(folder, TOKENS)
+    backend.forward([Chunk(0, TOKENS[:250], 0), Chunk(2, TOKENS[:5], 0)])
+    long, short = backend.forward([Chunk(0, TOKENS[250:270], 20), Chunk(2, TOKENS[5:25], 20)])
+    assert gap(long, expected[250:270]) < ROUNDING and gap(short, expected[5:25]) < ROUNDING
+    assert gap(run(backend, 0, TOKENS[270:271]), expected[270:271]) < ROUNDING
+
+
+def test_soft_capping_beside_a_model_on_flash_attn(tmp_path):
+    """The stand-in for flash-attn has no soft-capping, as before its release 2.6."""
+    plain = build_model(tmp_path / "plain")
+    sizes = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 16}
+    capped = build_model(tmp_path / "cap", model_type="gemma2", attn_logit_softcapping=2.0, **sizes)
+    backends = {folder: load(folder, paged=True) for folder in (plain, capped)}
+    assert [backend.uses_flash_attn for backend in backends.values()] == [True, False]
+    for folder, backend in reversed(backends.items()):
+        steps = [run(backend, 0, TOKENS[:39]), run(backend, 0, TOKENS[39:40])]
+        assert gap(np.concatenate(steps), oracle(folder, TOKENS[:40])) < ROUNDING
+        backend.close()
+
+
+def test_flash_attn_is_not_used_before_ampere(tmp_path):
+    assert not load(build_model(tmp_path / "model"), paged=True, capability=(7, 5)).uses_flash_attn
+
+
+def test_a_model_that_overflows_is_refused_at_the_start(tmp_path):
+    folder = build_model(tmp_path / "model")
+    fill_weights(folder, ("model.norm.weight",), 1e5)
+    with pytest.raises(StartError, match="logits are not finite"):
+        load(folder)
