@@ -4,10 +4,12 @@ import logging
 import os
 import shutil
 import sys
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from sessions.backends.exllama import compiling
 from sessions.backends.torch_support import cuda_problem, one_line, set_threads
 from sessions.config.settings import ModelSettings
 from sessions.errors import RetryableStartError, StartError
@@ -41,8 +43,9 @@ def load(settings: ModelSettings) -> Any:
         os.environ["PATH"] = _search_path()
         log.info("Loading ExLlamaV2's extension. The first time, it compiles for several minutes.")
     try:
-        import exllamav2.attn
-        import exllamav2.attn_params
+        with compiling.exclusive_build() if _needs_compiling() else nullcontext():
+            import exllamav2.attn
+            import exllamav2.attn_params
     except ModuleNotFoundError:
         raise
     except Exception as error:
