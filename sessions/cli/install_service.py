@@ -6,6 +6,7 @@ import os
 import pwd
 import re
 import shlex
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -100,6 +101,8 @@ def _unit(
     if settings.upstream_key_file:
         source = str(settings.upstream_key_file.absolute()).replace("%", "%%")
         lines.append(f"LoadCredential=upstream-key:{source}")
+    if toolkit := _cuda_toolkit():
+        lines.append("Environment=" + _quote(f"CUDA_HOME={toolkit}"))
     template = "sessions-user.service" if user else "sessions.service"
     text = _UNITS_OWN.sub(unit, (shipped("systemd") / template).read_text())
     if not user and (mounts := _bind_mounts(settings, config)):
@@ -112,6 +115,14 @@ def _unit(
     else:
         text = re.sub(r"^(# Root copies|Exec\w+=\+).*\n", "", text, flags=re.M)
     return re.sub(r"^ExecStart=.*", lambda _: "\n".join(lines), text, flags=re.M)
+
+
+def _cuda_toolkit() -> Path | None:
+    """The toolkit that torch finds in this shell. The service has another PATH and no CUDA_HOME."""
+    if stated := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        return Path(stated).absolute()
+    nvcc = shutil.which("nvcc")
+    return Path(nvcc).absolute().parent.parent if nvcc else None
 
 
 def _flag_values(settings: Settings, given: set[str], config: Path | None) -> dict[str, object]:
@@ -196,6 +207,8 @@ def _written_folders(settings: Settings) -> list[Path]:
 def _bind_mounts(settings: Settings, config: Path | None) -> list[str]:
     """The unit's lines that let the service reach its files from inside the sandbox."""
     needed = [Path(sys.prefix), Path(sys.base_prefix), shipped("templates").parent]
+    if (toolkit := _cuda_toolkit()) and toolkit.is_dir():
+        needed.append(toolkit)
     for path in (config, settings.template_dir, *_model_files(settings)):
         if path:
             needed += _files_to_mount(path)

@@ -254,6 +254,7 @@ class Settings(UpstreamSettings):
         "model", "Default prompt template for conversations. model: the model's chat template."
     )
     template_dir: Path | None = setting(None, "Folder of extra prompt templates, as TOML files.")
+    verbose: bool = setting(False, "Also log llama.cpp's messages and a failed compile's output.")
     legacy: bool = setting(
         False,
         "Behave like the older servers: the USER:/ASSISTANT: template by default, "

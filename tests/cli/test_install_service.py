@@ -176,3 +176,16 @@ def test_the_files_of_tables_and_of_a_models_folder_reach_the_service(tmp_path, 
     mounted = re.findall(rf"BindReadOnlyPaths={tmp_path}/(.*)", text)
     assert mounted == ["b.gguf", "key", "linked.gguf", "models"]
     assert f"--models-dir={tmp_path}/models" in text and "--model=a " in text
+
+
+@pytest.mark.parametrize("variable, folder", [("CUDA_HOME", ""), ("PATH", "bin")])
+def test_the_unit_names_this_shells_cuda_toolkit(tmp_path, monkeypatch, variable, folder):
+    toolkit = tmp_path / "my cuda"
+    (toolkit / "bin").mkdir(parents=True)
+    (toolkit / "bin/nvcc").touch(0o755)
+    for name in ("CUDA_HOME", "CUDA_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, str(toolkit / folder))
+    assert install(tmp_path, "--device", "cpu").exit_code == 0
+    unit = (tmp_path / "sessions.service").read_text()
+    assert [f"CUDA_HOME={toolkit}"] in commands(unit, "Environment")

@@ -1,5 +1,6 @@
 """The import that compiles, with torch's real builder and one line of C++ as the extension."""
 
+import logging
 import sys
 import threading
 
@@ -8,6 +9,7 @@ from torch.utils import cpp_extension
 
 from sessions.backends.exllama import compiling, library
 from sessions.config.settings import ModelSettings
+from sessions.errors import StartError
 from tests.support import exllama_on_cpu
 
 PACKAGE = """
@@ -60,3 +62,14 @@ def test_the_lock_of_a_running_compile_is_left_alone(source, tmp_path, monkeypat
         assert waiting.wait(60) and torch_lock.exists()
     second.join()
     assert not torch_lock.exists()
+
+
+def test_a_failed_compile_shows_the_compilers_error_each_time(source, tmp_path, caplog):
+    source.write_text("#include <absent.h>")
+    file = tmp_path / "build/exllamav2_ext/compile.log"
+    for _ in range(2):
+        with caplog.at_level(logging.DEBUG, "sessions"), pytest.raises(StartError) as raised:
+            library.load(ModelSettings())
+        assert "absent.h" in str(raised.value) and str(file) in str(raised.value)
+        assert "\n" not in str(raised.value)
+    assert "build stopped" in file.read_text() and "build stopped" in caplog.text

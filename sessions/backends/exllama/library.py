@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sessions.backends.exllama import compiling
-from sessions.backends.torch_support import cuda_problem, one_line, set_threads
+from sessions.backends.torch_support import cuda_problem, set_threads
 from sessions.config.settings import ModelSettings
 from sessions.errors import RetryableStartError, StartError
 
@@ -49,11 +49,7 @@ def load(settings: ModelSettings) -> Any:
     except ModuleNotFoundError:
         raise
     except Exception as error:
-        log.debug("The whole failure:", exc_info=True)
-        raise StartError(
-            f"ExLlamaV2's extension did not compile or load: {one_line(error)}. "
-            "Install the CUDA toolkit of the version that torch was built for."
-        ) from error
+        raise compiling.failure(error) from error
     set_threads(settings)  # The import sets torch's thread count to 1.
     return exllamav2
 

@@ -94,7 +94,7 @@ def _on_starting(server: Any, settings: Settings, notifier: Notifier) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JournalFormatter() if logs_to_journal() else logging.Formatter())
     logging.basicConfig(handlers=[handler], force=True)
-    logging.getLogger("sessions").setLevel(logging.INFO)
+    logging.getLogger("sessions").setLevel(logging.DEBUG if settings.verbose else logging.INFO)
     # The first three would hide the worker's own error. The others quote what a client sent.
     unwanted = (
         "Worker (pid:%s) exited",
