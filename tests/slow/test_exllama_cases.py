@@ -13,7 +13,7 @@ from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from tests.support import exllama_on_cpu
 from tests.support.logits import ROUNDING, TOKENS, gap, run
-from tests.support.tiny import QWEN2, build_model
+from tests.support.tiny import QWEN2, build_model, edit_json
 
 
 def load(folder, *, paged=False, capability=(8, 6), **settings):
@@ -79,3 +79,39 @@ def test_a_model_that_overflows_is_refused_at_the_start(tmp_path):
     fill_weights(folder, ("model.norm.weight",), 1e5)
     with pytest.raises(StartError, match="logits are not finite"):
         load(folder)
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+LONGROPE = {
+    "rope_type": "longrope",
+    "original_max_position_embeddings": 64,
+    "short_factor": [1 + n / 8 for n in range(8)],
+    "long_factor": [1.0 + n for n in range(8)],
+}
+
+
+@pytest.mark.parametrize(
+    "rope, length",
+    [
+        (YARN, 100),
+        (YARN, 300),
+        (YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "truncate": False}, 300),
+        (YARN | {"attention_factor": 0.8}, 100),
+        (YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}, 100),
+        (LONGROPE, 0),
+        (LONGROPE, 100),
+    ],
+)
+def test_scaled_rope_at_any_context_length(tmp_path, rope, length):
+    folder = build_model(tmp_path / "model", rope_parameters=rope | {"rope_theta": 1e4})
+    backend = load(folder, length=length)
+    assert backend.context == (length or 64)
+    tokens = TOKENS[: backend.context]
+    assert gap(run(backend, 0, tokens), oracle(folder, tokens)) < ROUNDING
+
+
+def test_one_models_rope_does_not_reach_the_next(tmp_path):
+    scaled, plain = build_model(tmp_path / "scaled"), build_model(tmp_path / "plain")
+    edit_json(scaled / "config.json", rope_parameters=YARN | {"rope_theta": 1e4})
+    for folder, backend in [(each, load(each)) for each in (scaled, plain)]:
+        assert gap(run(backend, 0, TOKENS[:60]), oracle(folder, TOKENS[:60])) < ROUNDING

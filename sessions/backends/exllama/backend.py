@@ -31,7 +31,7 @@ from sessions.backends.base import (
 from sessions.backends.checkpoint.files import UnsupportedModel, explain_errors
 from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
 from sessions.backends.checkpoint.tokenizer_files import TokenizerFiles
-from sessions.backends.exllama import attention, library
+from sessions.backends.exllama import attention, library, rope
 from sessions.backends.exllama.adapters import load_adapter
 from sessions.backends.exllama.config import stage, supported_config
 from sessions.config.settings import ModelSettings
@@ -81,15 +81,16 @@ class ExLlamaBackend:
             )
             with _explain_library_errors(folder, settings):
                 self._configure(config, settings)
+                rope.configure(exllama.rope, config, model_config["rope_scaling"])
                 self._load(config, getattr(exllama, cache_class), settings)
                 loaded = {n: load_adapter(exllama, self._model, p) for n, p in adapters.items()}
         self._loras = {name: [adapter] for name, adapter in loaded.items()} | {BASE_MODEL: None}
         with _explain_library_errors(folder, settings):
             self._check_logits(folder)
-        rope = (settings.scale, settings.ntk_scale, settings.rope_base, self.context)
+        positions = (settings.scale, settings.ntk_scale, settings.rope_base, self.context)
         kernel = "flash-attn" if self.uses_flash_attn else "SDPA"
         log.info("Attention runs on %s.", kernel)
-        facts = (version("exllamav2"), folder_stamps(folder), cache_class, kernel, rope)
+        facts = (version("exllamav2"), folder_stamps(folder), cache_class, kernel, positions)
         self._fingerprints = fingerprints(facts, adapters)
 
     @torch.inference_mode()

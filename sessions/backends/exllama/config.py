@@ -6,6 +6,7 @@ from pathlib import Path
 from sessions.backends.checkpoint.files import (
     Json,
     UnsupportedFeature,
+    count,
     explain_errors,
     quantisation,
     read_json,
@@ -44,6 +45,8 @@ def supported_config(folder: Path) -> Json:
         if rope["rope_type"] not in _ROPE_KINDS:
             raise UnsupportedFeature(f"it does not know the RoPE kind {rope['rope_type']}")
         rope.pop("type", None)
+        if rope["rope_type"] in ("yarn", "longrope", "su"):
+            _complete_scaling(rope, text)
         top_level = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
         config |= {key: rope[key] for key in top_level if rope.get(key)}
         if text.get("use_sliding_window") and "max_window_layers" in text:
@@ -51,6 +54,19 @@ def supported_config(folder: Path) -> Json:
         if text.get("use_sliding_window") is False:
             text["sliding_window"] = None
         return config | {"rope_scaling": rope}
+
+
+def _complete_scaling(rope: Json, text: Json) -> None:
+    """Fill in the parameters of YaRN or LongRoPE that config.json may leave out."""
+    if "long_factor" in rope:  # Early Phi-3 checkpoints call it su or yarn.
+        rope["rope_type"] = "longrope"
+    key = "original_max_position_embeddings"
+    longest = count(text, "max_position_embeddings")
+    rope[key] = text.get(key) or rope.get(key) or longest
+    rope["factor"] = rope.get("factor") or longest / rope[key]
+    if rope["rope_type"] == "longrope":
+        # By default, stay within the length for which the short factors are right.
+        text["max_position_embeddings"] = rope[key]
 
 
 def stage(folder: Path, config: Json, scratch: Path) -> None:
