@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -13,7 +14,7 @@ from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from tests.support import exllama_on_cpu
 from tests.support.logits import ROUNDING, TOKENS, gap, run
-from tests.support.tiny import QWEN2, build_model, edit_json
+from tests.support.tiny import QWEN2, build_adapter, build_model, edit_json
 
 
 def load(folder, *, paged=False, capability=(8, 6), **settings):
@@ -23,10 +24,12 @@ def load(folder, *, paged=False, capability=(8, 6), **settings):
 
 
 @torch.no_grad()
-def oracle(folder, tokens):
+def oracle(folder, tokens, adapter=None):
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype="float32", attn_implementation="eager"
     )
+    if adapter:
+        model = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
     return model.eval()(torch.tensor([tokens])).logits[0].numpy()
 
 
@@ -115,3 +118,29 @@ def test_one_models_rope_does_not_reach_the_next(tmp_path):
     edit_json(scaled / "config.json", rope_parameters=YARN | {"rope_theta": 1e4})
     for folder, backend in [(each, load(each)) for each in (scaled, plain)]:
         assert gap(run(backend, 0, TOKENS[:60]), oracle(folder, TOKENS[:60])) < ROUNDING
+
+
+@pytest.mark.parametrize("as_minicpm", [False, True])
+def test_an_adapter_gets_the_residual_multiplier(tmp_path, as_minicpm):
+    """transformers lacks MiniCPM, which is Granite with other names for the multipliers."""
+    multipliers = {"residual_multiplier": 0.25, "attention_multiplier": 0.25}
+    folder = build_model(tmp_path / "model", model_type="granite", **multipliers)
+    adapter = build_adapter(folder, tmp_path / "adapter", strength=0.1)
+    expected = oracle(folder, TOKENS[:20], adapter)
+    if as_minicpm:
+        names = {"architectures": ["MiniCPMForCausalLM"], "scale_depth": 0.25 * 2**0.5}
+        edit_json(folder / "config.json", residual_multiplier=..., **names)
+    backend = load(folder, lora=(f"a={adapter}",))
+    assert gap(run(backend, 0, TOKENS[:20], "a"), expected) < ROUNDING
+
+
+def test_glm4_takes_an_adapter_before_a_norm_only_when_unquantised(tmp_path):
+    folder = build_model(tmp_path / "model", model_type="glm4", head_dim=16, pad_token_id=None)
+    inner = build_adapter(folder, tmp_path / "inner", target_modules=["q_proj", "v_proj"])
+    outer = build_adapter(folder, tmp_path / "outer", target_modules=["o_proj", "down_proj"])
+    backend = load(folder, lora=(f"a={outer}",))
+    assert gap(run(backend, 0, TOKENS[:20], "a"), oracle(folder, TOKENS[:20], outer)) < ROUNDING
+    edit_json(folder / "config.json", quantization_config={"quant_method": "exl2"})
+    assert load(folder, lora=(f"a={inner}",)).adapters == {"a"}
+    with pytest.raises(StartError, match=r"after the norm.*Merge it"):
+        load(folder, lora=(f"a={outer}",))

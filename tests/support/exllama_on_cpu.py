@@ -39,14 +39,17 @@ def _layer_norm(x, weight, bias, out, eps):
 
 def _rope(x, sin, cos, past, heads, dim, offsets, neox):
     """Rotate `x` (batch, tokens, heads, dim) in place. A meta `offsets` means "none"."""
-    if not neox or sin.shape[-1] != dim:
-        raise NotImplementedError("only Llama-style rotary embeddings run on the CPU")
     positions = past + torch.arange(x.shape[1])[None]
     if not offsets.is_meta:
         positions = positions + offsets.view(-1, 1)
     sin, cos = (table[0, 0, positions, None].float() for table in (sin, cos))
-    low, high = x.float().chunk(2, dim=-1)
-    x.copy_(x * cos + torch.cat((-high, low), dim=-1) * sin)
+    x = x[..., : sin.shape[-1]]
+    if neox:
+        low, high = x.float().chunk(2, dim=-1)
+        turned = torch.cat((-high, low), dim=-1)
+    else:
+        turned = torch.stack((-x[..., 1::2], x[..., ::2]), dim=-1).flatten(-2).float()
+    x.copy_(x * cos + turned * sin)
 
 
 def _pack(plain, packed, scales, cells):

@@ -13,8 +13,11 @@ from sessions.backends.checkpoint.files import UnsupportedFeature, explain_error
 from sessions.backends.torch_support import one_line
 from sessions.errors import StartError
 
+# The projections whose output joins the residual stream.
+_OUTPUTS = (".o_proj", ".down_proj")
 
-def load_adapter(library: Any, model: Any, folder: Path) -> Any:
+
+def load_adapter(library: Any, model: Any, folder: Path, *, is_quantised: bool) -> Any:
     with explain_errors(folder, "apply {} on ExLlamaV2", "Merge it into its model instead."):
         config = lora.plain_config(folder)
         weights = lora.weights_file(folder)
@@ -25,6 +28,12 @@ def load_adapter(library: Any, model: Any, folder: Path) -> Any:
         try:
             with safe_open(weights, "pt") as file, tempfile.NamedTemporaryFile("w") as clean:
                 modules = {lora.module_and_half(name)[0] for name in list(file.keys())}
+                has_post_norm = model.config.arch.lm.keys["norm_1_post"]
+                if is_quantised and has_post_norm and any(m.endswith(_OUTPUTS) for m in modules):
+                    raise UnsupportedFeature(
+                        "in a quantised model, the library adds o_proj's and down_proj's adapters "
+                        "after the norm that should follow them"
+                    )
                 json.dump(config, clean)  # Rewritten, as the library fails on a BOM.
                 clean.flush()
                 adapter = library.ExLlamaV2Lora(model, clean.name, str(weights))
@@ -35,7 +44,16 @@ def load_adapter(library: Any, model: Any, folder: Path) -> Any:
             ) from error
     for mlp in {module.rpartition(".")[0] for module in modules if ".mlp." in module}:
         _reorder_mlp_channels(model, adapter, mlp)
+    _apply_residual_multiplier(adapter, model.config.scale_depth)
     return adapter
+
+
+@torch.inference_mode()
+def _apply_residual_multiplier(adapter: Any, multiplier: float) -> None:
+    """The library applies Granite's and MiniCPM's multiplier to the model's own weights only."""
+    for name, matrix in adapter.tensors.items():
+        if name.removesuffix(".lora_B.weight").endswith(_OUTPUTS):
+            matrix.mul_(multiplier)
 
 
 @torch.inference_mode()

@@ -28,7 +28,7 @@ from sessions.backends.base import (
     fingerprints,
     folder_stamps,
 )
-from sessions.backends.checkpoint.files import UnsupportedModel, explain_errors
+from sessions.backends.checkpoint.files import UnsupportedModel, explain_errors, quantisation
 from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
 from sessions.backends.checkpoint.tokenizer_files import TokenizerFiles
 from sessions.backends.exllama import attention, library, rope
@@ -83,7 +83,11 @@ class ExLlamaBackend:
                 self._configure(config, settings)
                 rope.configure(exllama.rope, config, model_config["rope_scaling"])
                 self._load(config, getattr(exllama, cache_class), settings)
-                loaded = {n: load_adapter(exllama, self._model, p) for n, p in adapters.items()}
+                is_quantised = quantisation(folder, model_config) is not None
+                loaded = {
+                    name: load_adapter(exllama, self._model, path, is_quantised=is_quantised)
+                    for name, path in adapters.items()
+                }
         self._loras = {name: [adapter] for name, adapter in loaded.items()} | {BASE_MODEL: None}
         with _explain_library_errors(folder, settings):
             self._check_logits(folder)
