@@ -9,6 +9,7 @@ from sessions.backends import gguf_names
 from sessions.backends.checkpoint import lora
 from sessions.backends.checkpoint.files import UnsupportedModel, explain_errors, weight_files
 from sessions.backends.convert.checkpoint import write_outline
+from sessions.backends.exllama.config import supported_config
 from sessions.backends.file_headers import check_not_truncated
 from sessions.backends.footprint import Footprint
 from sessions.backends.hub import preview
@@ -122,7 +123,7 @@ def _choose_backend(
         if backend == LLAMA:
             problem = _conversion_problem(folder, adapters, settings, outline)
         elif backend == EXLLAMA:
-            problem = exllama_problem()
+            problem = _checkpoint_problem(folder) or exllama_problem()
         elif not (find_spec("torch") and find_spec("transformers")):
             problem = "it is not installed; install chat-sessions with the extra [transformers]"
         else:
@@ -132,6 +133,15 @@ def _choose_backend(
             return backend
         yield f"Not {backend}: {problem}."
     yield "No back end can serve it here."
+    return None
+
+
+def _checkpoint_problem(folder: Path) -> str | None:
+    """Why ExLlamaV2 would refuse the checkpoint, whatever the machine."""
+    try:
+        supported_config(folder)
+    except UnsupportedModel as error:
+        return str(error).removesuffix(".")
     return None
 
 

@@ -114,6 +114,8 @@ def test_an_adapter_that_the_library_would_get_wrong_is_refused(
         ({"architectures": ["OlmoForCausalLM"]}, {}, "architecture OlmoForCausalLM"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "RoPE kind dynamic"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quantisation awq"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, {}, "this is 8-bit"),
+        ({"quantization_config": {"quant_method": "exl2"}, "mlp_bias": True}, {}, "their biases"),
         ({}, {"tensor_split": (1e-6,)}, "too little video memory.*--cache-type q4"),
         ({}, {"cache_type": "q5_0"}, "f16, q8, q6, q4"),
         ({}, {"device": "cpu"}, "--device cpu"),

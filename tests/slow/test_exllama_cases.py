@@ -3,13 +3,16 @@
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from sessions.backends.base import Chunk
 from sessions.backends.exllama import attention
+from sessions.backends.exllama.config import stage, supported_config
 from sessions.backends.loader import load_backend
+from sessions.cli import main
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from tests.support import exllama_on_cpu
@@ -144,3 +147,37 @@ def test_glm4_takes_an_adapter_before_a_norm_only_when_unquantised(tmp_path):
     assert load(folder, lora=(f"a={inner}",)).adapters == {"a"}
     with pytest.raises(StartError, match=r"after the norm.*Merge it"):
         load(folder, lora=(f"a={outer}",))
+
+
+def test_three_bit_gptq_is_refused_by_the_start_and_the_doctor(tmp_path):
+    folder = build_model(tmp_path / "model")
+    (folder / "quantize_config.json").write_text('{"bits": 3}')
+    with pytest.raises(StartError, match=r"this is 3-bit\. Use a GGUF"):
+        load(folder, backend="auto")
+    report = CliRunner().invoke(main, ["doctor", "-m", str(folder)]).output
+    assert "this is 3-bit" in report and "No back end can serve it" in report
+
+
+def test_a_quantised_cache_needs_whole_groups_in_each_head(tmp_path):
+    folder = build_model(tmp_path / "model", head_dim=80)
+    with pytest.raises(StartError, match=r"this model's is 80\. Use --cache-type f16"):
+        load(folder, cache_type="q8")
+    assert gap(run(load(folder), 0, TOKENS[:20]), oracle(folder, TOKENS[:20])) < ROUNDING
+
+
+def test_gemma3_gets_the_defaults_that_its_config_leaves_out(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    folder, staged = build_model(tmp_path / "model"), tmp_path / "staged"
+    (folder / "config.json").write_text("{}")
+    names = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3"}
+    edit_json(folder / "config.json", text_config=sizes, **names)
+    staged.mkdir()
+    stage(folder, supported_config(folder), staged)
+    with exllama_on_cpu.card(paged=False):
+        from exllamav2 import ExLlamaV2Config
+    config = ExLlamaV2Config()
+    config.model_dir = str(staged)
+    config.prepare(no_tensors=True)
+    expected = AutoConfig.from_pretrained(folder).text_config
+    assert config.max_seq_len == expected.max_position_embeddings
+    assert config.sliding_window == expected.sliding_window

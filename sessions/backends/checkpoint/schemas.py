@@ -89,6 +89,7 @@ SCHEMAS: dict[str, Any] = {
     "generation_config.json": dict[str, Any],
     "model.safetensors.index.json": _ShardIndex,
     "pytorch_model.bin.index.json": _ShardIndex,
+    "quantize_config.json": dict[str, Any],
     "special_tokens_map.json": _TokenizerConfig,
     "tokenizer.json": _Tokenizer,
     "tokenizer_config.json": _TokenizerConfig,

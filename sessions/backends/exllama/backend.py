@@ -149,6 +149,12 @@ class ExLlamaBackend:
     def _configure(self, config: Any, settings: ModelSettings) -> None:
         config.arch_compat_overrides(quiet=True)
         config.no_sdpa = True  # The library calls SDPA without a causal mask.
+        if settings.cache_type != "f16" and config.head_dim % 32:
+            # The kernels would write more scales than the library allocates.
+            raise UnsupportedModel(
+                "ExLlamaV2's quantised KV cache needs a head size that is a multiple of 32, and "
+                f"this model's is {config.head_dim}. Use --cache-type f16."
+            )
         self.uses_flash_attn = attention.configure(self._library.attn, config)
         learned = bool(config.arch.lm.keys["learned_pos_emb"])
         self.context = context_length(settings, config.max_seq_len, learned=learned)

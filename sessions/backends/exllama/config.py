@@ -26,6 +26,9 @@ _ARCHITECTURES = {
     *(f"{name}ForConditionalGeneration" for name in ("Gemma3", "Llava", "Mistral3")),
     "GPT2LMHeadModel",
 }
+_WITH_MLP_BIASES = ("GPT2LMHeadModel", "GPTBigCodeForCausalLM", "Starcoder2ForCausalLM")
+# Published checkpoints leave out what equals transformers' defaults. The library has others.
+_GEMMA3_DEFAULTS = {"max_position_embeddings": 131072, "sliding_window": 4096}
 _ROPE_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "su")
 
 
@@ -39,6 +42,8 @@ def supported_config(folder: Path) -> Json:
         if (method := quantisation(folder, config)) not in (None, *QUANTISATIONS):
             raise UnsupportedFeature(f"it does not know the quantisation {method}")
         text = config.get("text_config") or config
+        if names == ["Gemma3ForConditionalGeneration"]:
+            text |= _GEMMA3_DEFAULTS | text
         rope = stated_rope(text)
         # The library has its own values for the sliding-window layers.
         rope |= rope.pop("full_attention", None) or {}
@@ -53,7 +58,19 @@ def supported_config(folder: Path) -> Json:
             raise UnsupportedFeature("it does not know a sliding window in the upper layers only")
         if text.get("use_sliding_window") is False:
             text["sliding_window"] = None
-        return config | {"rope_scaling": rope}
+    with explain_errors(folder, "run {} on ExLlamaV2", "Use a GGUF or unquantised copy of it."):
+        _check_quantisation(folder, config, method)
+    return config | {"rope_scaling": rope}
+
+
+def _check_quantisation(folder: Path, config: Json, method: str | None) -> None:
+    if method == "gptq":
+        stated = config.get("quantization_config") or read_json(folder / "quantize_config.json")
+        if (bits := stated.get("bits", 4)) != 4:
+            raise UnsupportedFeature(f"it reads only 4-bit GPTQ, and this is {bits}-bit")
+    has_mlp_biases = config.get("mlp_bias") or config["architectures"][0] in _WITH_MLP_BIASES
+    if method == "exl2" and has_mlp_biases:
+        raise UnsupportedFeature("it reorders the channels of an EXL2 MLP, but not their biases")
 
 
 def _complete_scaling(rope: Json, text: Json) -> None:
