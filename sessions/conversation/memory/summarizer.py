@@ -73,7 +73,8 @@ class Summarizer:
         start = _start_of_list(step) if layout.memory.instruction == SUMMARY_INSTRUCTION else ""
         draft = self._draft
         if not (draft and draft.conversation_id == conversation_id and draft.prompt == prompt):
-            draft = self._draft = _Draft(conversation_id, prompt, start)
+            given = runner.prompts.for_summary(step, params, start).prompt.size - len(prompt)
+            draft = self._draft = _Draft(conversation_id, prompt, start, tokens=given)
         if not draft.is_complete:
             params = params.replace(max_length=max(step.max_length - draft.tokens, 1))
             chat = runner.prompts.for_summary(step, params, draft.text)
@@ -84,7 +85,7 @@ class Summarizer:
             # Greedy decoding can loop, and the repeats must not push anything out.
             lines = dict.fromkeys(draft.text.strip().splitlines())
             text = _newest_part("\n".join(lines), layout)
-            is_empty = text in ("", start)
+            is_empty = draft.text.strip() in ("", start)
             summary = Summary(step.view.frame.summary if is_empty else text, step.end)
             if self._store.set_next_summary(conversation_id, conversation, summary):
                 self._draft = None
@@ -92,18 +93,20 @@ class Summarizer:
 
 
 def _start_of_list(step: SummaryStep) -> str:
-    """Left to itself, a small model writes "You have a cat", which it later takes for its own."""
-    if step.view.frame.summary:
-        return "-"
+    """The earlier summary, and the start of one more fact, for the model to go on from.
+
+    Left to itself, a small model garbles the earlier facts, copies the chat line by line, or writes
+    "You have a cat", which it later takes for its own.
+    """
     speakers = (message.name for message in step.view.messages if message.role == "user")
-    name = (next(speakers) or "")[:_MAX_NAME_CHARACTERS]
-    return f"- {' '.join(name.split()) or 'The user'}"
+    name = " ".join((next(speakers) or "")[:_MAX_NAME_CHARACTERS].split()) or "The user"
+    return f"{step.view.frame.summary}\n- {name} mentioned that".lstrip()
 
 
 def _newest_part(text: str, layout: Layout) -> str:
     """Drop sentences from the front until the rest fits. Recall can still find those facts.
 
-    Models repeat the earlier summary first, so cutting the end would keep a full one from changing.
+    The earlier summary comes first, so cutting the end would keep a full one from changing.
     """
     starts = [0, *(found.end() for found in _SENTENCE_END.finditer(text))]
     first = bisect_left(starts, True, key=lambda start: layout.fits_as_summary(text[start:]))

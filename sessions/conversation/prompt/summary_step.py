@@ -26,7 +26,7 @@ class SummaryStep(NamedTuple):
     view: View
     end: int
     max_length: int
-    """More than the summary may take, so that the model gets past repeating the earlier one."""
+    """More than the summary may take, so that the model can add to a full one."""
 
 
 def backlog_end(history: History, layout: Layout, outlook: Outlook) -> int | None:

@@ -254,6 +254,22 @@ def test_a_summary_over_its_budget_keeps_its_last_whole_sentences(start, written
     assert f"{HEADING}{kept}\nUSER" in bot.plan("Hi").prompt.text
 
 
+def test_with_the_default_instruction_the_model_adds_to_the_earlier_summary(start):
+    def noting(tokens, adapter):
+        prompt, _, said = bytes(tokens).decode().rpartition("mentioned that")
+        if "ASSISTANT:" in said or not prompt:
+            return EOS
+        number = prompt.rpartition("Line ")[2].partition(",")[0]
+        return [*f" {number}.".encode(), EOS][len(said)]
+
+    bot = start(backend(model=noting, context=2048), draft=False)
+    bot.put(SYSTEM, *lines(range(150), "Ann"), memory={"summary": 80})
+    rest(bot)
+    *earlier, last = stored(bot).next_summary.text.splitlines()
+    assert last == f"- Ann mentioned that {stored(bot).next_summary.end - 2}."
+    assert earlier and all(line.startswith("- Ann mentioned that ") for line in earlier)
+
+
 def test_it_keeps_the_adapter_and_tools_but_not_the_constraint_or_stops(start):
     bot = start(backend(adapters=["x"], context=2048))
     settings = {"lora": "x", "choices": ["Fine."], "stop": ["line"]}
