@@ -1,13 +1,23 @@
 # Flags for the service or the benchmark go in ARGS: make run ARGS="-m model.gguf"
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLER = @$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+	"Python 3.11 or later is needed. Name one: make PYTHON=python3.12")' && $(PYTHON) -u -m installer
 
-.PHONY: run install test test-fast lint soak test-smollm3 bench test-gpu bench-gpu
+.PHONY: run install llama-cpp test test-fast lint soak test-smollm3 bench test-gpu bench-gpu \
+	check-cuda-build
 
-run: install
+# torch takes gigabytes, so it is installed only once a card or a model calls for it.
+run: .venv/service-installed
+	@if test -e .venv/installed || $(BIN)/python -m installer.needs_torch $(ARGS); then \
+		$(MAKE) --silent --no-print-directory install; fi
 	exec $(BIN)/sessions serve $(ARGS)
 
 install: .venv/installed
+
+# Builds llama.cpp again: for CUDA if there is a card and a toolkit, or as CMAKE_ARGS says.
+llama-cpp:
+	$(INSTALLER) llama-cpp
 
 # Two test files run at once. Passive waiting keeps one's idle threads from slowing the other.
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -49,12 +59,21 @@ test-gpu:
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
-.venv/installed: requirements.txt pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one: make PYTHON=python3.12")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	@echo "The first install compiles llama.cpp, which takes several minutes."
-	$(BIN)/pip install --requirement requirements.txt --editable .
-	touch $@
+# Compiles ExLlamaV2's extension with pip's toolkit. It needs no GPU, but 5 GB and 30 CPU-minutes.
+check-cuda-build:
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install --constraint requirements.txt --constraint requirements-dev.txt \
+		$(subst ==,===,$(shell grep ^torch== requirements.txt)) 'cuda-toolkit[nvcc,cccl]' \
+		exllamav2 pytest pytest-timeout tokenizers
+	.venv-cuda/bin/pytest --noconftest --timeout 7200 tests/on_demand/test_cuda_build.py $(ARGS)
+
+.venv/service-installed: requirements.txt pyproject.toml
+	$(INSTALLER) service
+	@touch $@
+
+.venv/installed: .venv/service-installed
+	$(INSTALLER) torch-runtimes
+	@touch $@
 
 .venv/dev-installed: requirements-dev.txt .venv/installed
 	$(BIN)/pip install --constraint requirements.txt --requirement requirements-dev.txt

@@ -121,7 +121,7 @@ def _choose_backend(
     """Explain the choice and return the back end. For llama.cpp, write the GGUF's `outline`."""
     for backend, reason in choices(folder, settings):
         if backend == LLAMA:
-            problem = _conversion_problem(folder, adapters, settings, outline)
+            problem = conversion_problem(folder, adapters, settings, outline)
         elif backend == EXLLAMA:
             problem = _checkpoint_problem(folder) or exllama_problem()
         elif not (find_spec("torch") and find_spec("transformers")):
@@ -145,9 +145,10 @@ def _checkpoint_problem(folder: Path) -> str | None:
     return None
 
 
-def _conversion_problem(
+def conversion_problem(
     folder: Path, adapters: Iterable[Path], settings: UpstreamSettings, outline: Path
 ) -> str | None:
+    """Why the checkpoint or an adapter cannot be converted. If they can, write the `outline`."""
     try:
         write_outline(folder, outline, settings.convert_to, has_weights=_has_weights(settings))
         for adapter in adapters:

@@ -6,12 +6,12 @@ import os
 import pwd
 import re
 import shlex
-import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from sessions.backends import cuda_toolkit
 from sessions.backends.catalog import offered_models
 from sessions.backends.loader import find_adapters
 from sessions.backends.model_source import find_model, names_hub_model
@@ -101,7 +101,7 @@ def _unit(
     if settings.upstream_key_file:
         source = str(settings.upstream_key_file.absolute()).replace("%", "%%")
         lines.append(f"LoadCredential=upstream-key:{source}")
-    if toolkit := _cuda_toolkit():
+    if toolkit := cuda_toolkit.from_environment():  # The service has another PATH.
         lines.append("Environment=" + _quote(f"CUDA_HOME={toolkit}"))
     template = "sessions-user.service" if user else "sessions.service"
     text = _UNITS_OWN.sub(unit, (shipped("systemd") / template).read_text())
@@ -115,14 +115,6 @@ def _unit(
     else:
         text = re.sub(r"^(# Root copies|Exec\w+=\+).*\n", "", text, flags=re.M)
     return re.sub(r"^ExecStart=.*", lambda _: "\n".join(lines), text, flags=re.M)
-
-
-def _cuda_toolkit() -> Path | None:
-    """The toolkit that torch finds in this shell. The service has another PATH and no CUDA_HOME."""
-    if stated := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
-        return Path(stated).absolute()
-    nvcc = shutil.which("nvcc")
-    return Path(nvcc).absolute().parent.parent if nvcc else None
 
 
 def _flag_values(settings: Settings, given: set[str], config: Path | None) -> dict[str, object]:
@@ -207,7 +199,7 @@ def _written_folders(settings: Settings) -> list[Path]:
 def _bind_mounts(settings: Settings, config: Path | None) -> list[str]:
     """The unit's lines that let the service reach its files from inside the sandbox."""
     needed = [Path(sys.prefix), Path(sys.base_prefix), shipped("templates").parent]
-    if (toolkit := _cuda_toolkit()) and toolkit.is_dir():
+    if (toolkit := cuda_toolkit.from_environment()) and toolkit.is_dir():
         needed.append(toolkit)
     for path in (config, settings.template_dir, *_model_files(settings)):
         if path:

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from sessions.backends.base import Chunk
 from sessions.errors import StartError
+from tests.support.cuda import fake_toolkit
 from tests.support.logits import ROUNDING, TOKENS, gap, run
 from tests.support.tiny import build_adapter, build_model, edit_json
 
@@ -139,6 +140,8 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(library, "cuda_problem", lambda: None)
     monkeypatch.delitem(sys.modules, "exllamav2_ext", raising=False)
     monkeypatch.setattr(library, "find_spec", lambda name: None)
-    for variable in ("PATH", "CUDA_HOME"):
-        monkeypatch.setenv(variable, str(tmp_path))
-    assert library.problem() == "compiling its extension needs nvcc; install the CUDA toolkit"
+    monkeypatch.setattr("torch.version.cuda", "99.0")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "needs nvcc of CUDA 99.0; run `make install`" in library.problem()
+    monkeypatch.setenv("CUDA_HOME", str(fake_toolkit(tmp_path / "cuda", "99.1")))
+    assert library.problem() == "compiling its extension needs c++; install g++"

@@ -12,32 +12,42 @@ from types import ModuleType
 from unittest.mock import patch
 
 import torch
+from torch import Tensor
 
 _GROUP = 32  # Values of a quantised cache that share a scale.
 
 
-def _read_tensor(path, offset, size, out):
+def _read_tensor(path: str, offset: int, size: int, out: Tensor):
     with open(path, "rb") as file:  # noqa: PTH123
         file.seek(offset)
         if file.readinto(out.view(-1).view(torch.uint8).numpy().data) != size:
             raise EOFError(f"{path} is truncated")
 
 
-def _rms_norm(x, weight, out, eps):
+def _rms_norm(x: Tensor, weight: Tensor, out: Tensor, eps: float):
     out.copy_(torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps))
 
 
-def _softcap(x, cap):
+def _softcap(x: Tensor, cap: float):
     x.copy_((x.float() / cap).tanh() * cap)
 
 
-def _layer_norm(x, weight, bias, out, eps):
+def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, eps: float):
     out.copy_(
         torch.nn.functional.layer_norm(x.float(), weight.shape, weight.float(), bias.float(), eps)
     )
 
 
-def _rope(x, sin, cos, past, heads, dim, offsets, neox):
+def _rope(
+    x: Tensor,
+    sin: Tensor,
+    cos: Tensor,
+    past: int,
+    heads: int,
+    dim: int,
+    offsets: Tensor,
+    neox: bool,
+):
     """Rotate `x` (batch, tokens, heads, dim) in place. A meta `offsets` means "none"."""
     positions = past + torch.arange(x.shape[1])[None]
     if not offsets.is_meta:
@@ -69,10 +79,24 @@ def _unpack(packed, plain, scales, cells):
     plain[0, cells] = (groups * scales[0, cells][..., None]).flatten(-2).half()
 
 
-def _convert_cache(convert, *arguments):
+def _convert_cache(
+    convert,
+    k_in: Tensor,
+    k_out: Tensor,
+    k_scales: Tensor,
+    v_in: Tensor,
+    v_out: Tensor,
+    v_scales: Tensor,
+    batch: int,
+    offset: int,
+    width: int,
+    page: int,
+    lengths: Tensor,
+    table: Tensor,
+    bits: int,
+):
     """Stands in for `fp16_to_q_kv` and `q_to_fp16_kv`, whose arguments are laid out alike."""
-    *tensors, _, offset, width, page, lengths, table, _ = arguments
-    assert tensors[0].shape[:3] == tensors[1].shape[:3], "as the kernels check"
+    assert k_in.shape[:3] == k_out.shape[:3], "as the kernels check"
     cells = torch.arange(offset, offset + width)
     if page:
         spans = (
@@ -82,8 +106,20 @@ def _convert_cache(convert, *arguments):
         cells = torch.cat(
             [row[at // page] * page + at % page for row, at in zip(table, spans, strict=True)]
         )
-    convert(*tensors[:3], cells)
-    convert(*tensors[3:], cells)
+    convert(k_in, k_out, k_scales, cells)
+    convert(v_in, v_out, v_scales, cells)
+
+
+# `make check-cuda-build` compares their annotations with the real extension's signatures.
+KERNELS = {
+    "stloader_read": _read_tensor,
+    "rms_norm": _rms_norm,
+    "layer_norm": _layer_norm,
+    "rope_": _rope,
+    "softcap_": _softcap,
+    "fp16_to_q_kv": partial(_convert_cache, _pack),
+    "q_to_fp16_kv": partial(_convert_cache, _unpack),
+}
 
 
 def _paged_attention(
@@ -130,15 +166,7 @@ def _install():
         return
     assert "exllamav2" not in sys.modules, "the stand-ins must come before the library"
     extension = sys.modules["exllamav2_ext"] = ModuleType("exllamav2_ext")
-    vars(extension).update(
-        stloader_read=_read_tensor,
-        rms_norm=_rms_norm,
-        layer_norm=_layer_norm,
-        rope_=_rope,
-        softcap_=_softcap,
-        fp16_to_q_kv=partial(_convert_cache, _pack),
-        q_to_fp16_kv=partial(_convert_cache, _unpack),
-    )
+    vars(extension).update(KERNELS)
     torch.cuda.synchronize = lambda device=None: None
     import exllamav2
 

@@ -1,12 +1,9 @@
 """Imports ExLlamaV2, which compiles its CUDA extension on first use."""
 
 import logging
-import os
-import shutil
 import sys
 from contextlib import nullcontext
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from sessions.backends.exllama import compiling
@@ -21,15 +18,7 @@ def problem() -> str | None:
     """Why the library cannot run here and what to do about it, or None if it should."""
     if reason := cuda_problem():
         return f"it needs an NVIDIA GPU, and {reason}"
-    if not _needs_compiling():
-        return None
-    toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda") / "bin"
-    path = os.pathsep.join([_search_path(), str(toolkit)])
-    tools = {"nvcc": "the CUDA toolkit", os.environ.get("CXX", "c++"): "g++", "ninja": "ninja"}
-    for program, package in tools.items():
-        if not shutil.which(program, path=path):
-            return f"compiling its extension needs {program}; install {package}"
-    return None
+    return compiling.missing_tool() if _needs_compiling() else None
 
 
 def load(settings: ModelSettings) -> Any:
@@ -39,8 +28,13 @@ def load(settings: ModelSettings) -> Any:
     if reason := problem():
         kind = RetryableStartError if cuda_problem() else StartError
         raise kind(f"ExLlamaV2 cannot start: {reason}.")
+    exllamav2 = import_library()
+    set_threads(settings)  # The import sets torch's thread count to 1.
+    return exllamav2
+
+
+def import_library() -> Any:
     if _needs_compiling():
-        os.environ["PATH"] = _search_path()
         log.info("Loading ExLlamaV2's extension. The first time, it compiles for several minutes.")
     try:
         with compiling.exclusive_build() if _needs_compiling() else nullcontext():
@@ -50,14 +44,8 @@ def load(settings: ModelSettings) -> Any:
         raise
     except Exception as error:
         raise compiling.failure(error) from error
-    set_threads(settings)  # The import sets torch's thread count to 1.
     return exllamav2
 
 
 def _needs_compiling() -> bool:
     return "exllamav2_ext" not in sys.modules and not find_spec("exllamav2_ext")
-
-
-def _search_path() -> str:
-    """PATH plus the interpreter's folder, where pip puts ninja. The venv may not be activated."""
-    return os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])

@@ -36,8 +36,8 @@ _CACHE_TYPES = {"f16": 1, "bf16": 30, "f32": 0, "q8": 8, "q5_1": 7, "q5_0": 6, "
 _NO_DEVICES = ctypes.c_void_p()  # An empty null-terminated list.
 
 _CUDA_BUILD = (
-    "rebuild it with: CMAKE_ARGS=-DGGML_CUDA=on pip install --force-reinstall --no-deps "
-    f"--no-cache-dir llama-cpp-python=={llama.__version__}"
+    "install the CUDA toolkit and run `make llama-cpp`, or: CMAKE_ARGS=-DGGML_CUDA=on pip install "
+    f"--force-reinstall --no-deps --no-cache-dir llama-cpp-python=={llama.__version__}"
 )
 
 

@@ -1,0 +1,71 @@
+"""Exits with 0 if `sessions serve` with these flags would use torch, and says why.
+
+A mistake in the flags or in a model counts as no need, and is left for `serve` to report.
+"""
+
+import logging
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from sessions.backends import hardware
+from sessions.backends.catalog import offered_models
+from sessions.backends.loader import find_adapters
+from sessions.backends.model_source import find_model
+from sessions.backends.selection import LLAMA, choices
+from sessions.cli import serve
+from sessions.cli.options import given_flags
+from sessions.config.loading import load_settings
+from sessions.config.model_tables import ModelConfig
+from sessions.config.settings import Settings
+from sessions.errors import SessionsError, StartError
+
+
+def reason(arguments: list[str]) -> str | None:
+    logging.disable()  # `serve` is about to log the same warnings.
+    try:
+        models = offered_models(_settings(arguments))
+    except (click.ClickException, StartError, SessionsError):
+        return None
+    finally:
+        logging.disable(logging.NOTSET)
+    local = [model for model in models if not model.settings.upstream]
+    if hardware.has_nvidia_gpu() and any(model.settings.device != "cpu" for model in local):
+        return "there is an NVIDIA card"
+    for model in local:
+        with suppress(StartError):
+            if _runs_on_torch(model):
+                return f"llama.cpp does not run {model.name}"
+    return None
+
+
+def _settings(arguments: list[str]) -> Settings:
+    with serve.make_context("serve", arguments, help_option_names=[]) as context:
+        return load_settings(given_flags(), context.params["config"])
+
+
+def _runs_on_torch(model: ModelConfig) -> bool:
+    settings = model.settings
+    path = find_model(settings.model, weights=False)
+    if not path.is_dir():
+        return False
+    if model.is_embedding:
+        return True
+    first, *fallback = choices(path, settings)
+    if first.backend != LLAMA:
+        return True
+    from sessions.cli.doctor_model import conversion_problem  # It is slow to import.
+
+    adapters = find_adapters(settings.lora).values()
+    with tempfile.TemporaryDirectory() as scratch:
+        outline = Path(scratch) / "outline.gguf"
+        return bool(fallback and conversion_problem(path, adapters, settings, outline))
+
+
+if __name__ == "__main__":
+    if found := reason(sys.argv[1:]):
+        print(f"Installing torch, Transformers and ExLlamaV2, as {found}.")
+    sys.exit(0 if found else 1)
