@@ -10,6 +10,7 @@ from urllib.parse import quote, urlencode
 
 from sessions.client._errors import InvalidRequest
 from sessions.client._modes import Asynchronous, Blocking, operation
+from sessions.client._paths import fetch_pages, message_path, replace_surrogates
 from sessions.client._records import Json, Message, Reply, Summary
 from sessions.client._streams import AsyncStream, Stream
 from sessions.client._transport import AsyncioTransport, BlockingTransport, Endpoint, Transport
@@ -17,7 +18,6 @@ from sessions.client._turn import Turn
 
 C = TypeVar("C")  # The conversation class, blocking or asyncio.
 S = TypeVar("S")  # The stream class.
-_MAX_PAGE_SIZE = 1000
 
 
 class BaseConversation(Generic[C, S]):
@@ -26,7 +26,7 @@ class BaseConversation(Generic[C, S]):
     def __init__(self, client: "BaseClient[C, S]", uuid: str | int) -> None:
         if uuid is None or uuid == "":
             raise InvalidRequest("uuid should be a non-empty string or an integer.")
-        self.uuid = _replace_surrogates(str(uuid))
+        self.uuid = replace_surrogates(str(uuid))
         self._client = client
         self._transport = client._transport
         # Escape dots too: a uuid of . or .. would be resolved as a relative path.
@@ -73,17 +73,27 @@ class BaseConversation(Generic[C, S]):
     async def edit(self, /, message_id: int, content: str | None = None, **fields: Any) -> Message:
         """Change a message's content, `metadata` or `pinned`."""
         body = fields | {"content": content}
-        return Message._from_json(await self._call("PATCH", _message_path(message_id), body))
+        return Message._from_json(await self._call("PATCH", message_path(message_id), body))
 
     @operation
     async def remove(self, message_id: int) -> None:
         """Remove one message."""
-        await self._call("DELETE", _message_path(message_id))
+        await self._call("DELETE", message_path(message_id))
 
     @operation
-    async def undo(self) -> list[int]:
-        """Remove the last reply with its query, or else the last message. Returns their ids."""
-        return list((await self._call("POST", "/undo", {}))["removed"])
+    async def undo(self, *, if_last: int | None = None, if_updated: str | None = None) -> list[int]:
+        """Remove the last reply with its query, or else the last message. Returns their ids.
+
+        Raises `Conflict` unless `if_last` is the last message's id, and `if_updated` the
+        conversation's `updated`. Regenerating and continuing take these fields too.
+        """
+        body = {"if_last": if_last, "if_updated": if_updated}
+        return list((await self._call("POST", "/undo", body))["removed"])
+
+    @operation
+    async def update(self, /, **fields: Any) -> None:
+        """Change only the given `settings`, `memory`, affixes or `system`. `unset` clears some."""
+        await self._call("PATCH", "", fields)
 
     @operation
     async def fork(self, uuid: str | int | None = None, *, at: int | None = None) -> C:
@@ -99,21 +109,21 @@ class BaseConversation(Generic[C, S]):
     @operation
     async def messages(self) -> list[Message]:
         """All messages, oldest first."""
-        found = await _fetch_pages(self._transport, f"{self._path}/messages", "messages", None)
+        found = await fetch_pages(self._transport, f"{self._path}/messages", "messages", None)
         return [Message._from_json(each) for each in found]
 
     @operation
     async def message(self, message_id: int) -> Message:
         """One message, such as one of a reply's `recalled`."""
-        return Message._from_json(await self._call("GET", _message_path(message_id)))
+        return Message._from_json(await self._call("GET", message_path(message_id)))
 
     @operation
     async def search(self, text: str, *, limit: int | None = 100) -> list[Message]:
         """The messages that are relevant to `text`, best first. A `limit` of None gives all."""
         if not text.strip():  # For a blank search, the server would list every message.
             return []
-        path, query = f"{self._path}/messages", _replace_surrogates(text)
-        found = await _fetch_pages(self._transport, path, "messages", limit, q=query)
+        path, query = f"{self._path}/messages", replace_surrogates(text)
+        found = await fetch_pages(self._transport, path, "messages", limit, q=query)
         return [Message._from_json(each) for each in found]
 
     @operation
@@ -201,23 +211,27 @@ class BaseClient(Generic[C, S]):
     @operation
     async def recent(self, *, limit: int | None = 100) -> list[Summary]:
         """The conversations, last used first. A `limit` of None gives all."""
-        found = await _fetch_pages(self._transport, "/sessions", "sessions", limit)
+        found = await fetch_pages(self._transport, "/sessions", "sessions", limit)
         return [Summary._from_json(each) for each in found]
 
     @operation
-    async def search(self, words: str, *, limit: int | None = 100) -> list[Summary]:
-        """The conversations that have all `words` in one message."""
+    async def search(
+        self, words: str, *, limit: int | None = 100, everywhere: bool = False
+    ) -> list[Summary]:
+        """The conversations that have all `words` in one message.
+
+        With `everywhere`, their names, speakers and tool calls are searched too.
+        """
         if not words.strip():  # For a blank search, the server would list every conversation.
             return []
-        found = await _fetch_pages(
-            self._transport, "/sessions", "sessions", limit, q=_replace_surrogates(words)
-        )
+        query = {"q": replace_surrogates(words), "everywhere": "true" if everywhere else "false"}
+        found = await fetch_pages(self._transport, "/sessions", "sessions", limit, **query)
         return [Summary._from_json(each) for each in found]
 
     @operation
     async def erase_speaker(self, name: str) -> int:
         """Remove `name`'s messages and the replies to them everywhere. Returns how many in all."""
-        query = urlencode({"name": _replace_surrogates(name)})
+        query = urlencode({"name": replace_surrogates(name)})
         return int((await self._transport.call("DELETE", f"/messages?{query}"))["messages_removed"])
 
     @operation
@@ -302,30 +316,3 @@ class AsyncClient(BaseClient[AsyncConversation, AsyncStream], Asynchronous):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-async def _fetch_pages(
-    transport: Transport, path: str, name: str, limit: int | None, **query: str
-) -> list[Json]:
-    """Follow a listing's cursor, and collect up to `limit` items of its field `name`."""
-    found: list[Json] = []
-    while limit is None or len(found) < limit:
-        size = _MAX_PAGE_SIZE if limit is None else limit - len(found)
-        page = await transport.call("GET", f"{path}?{urlencode({**query, 'limit': size})}")
-        found += page[name]
-        if page["next"] is None:
-            break
-        query["cursor"] = page["next"]
-    return found
-
-
-def _message_path(message_id: int) -> str:
-    # Anything else, such as "..", could address the conversation itself.
-    if not str(message_id).isdecimal():
-        raise InvalidRequest(f"message_id should be a message's id, not {message_id!r}.")
-    return f"/messages/{int(message_id)}"
-
-
-def _replace_surrogates(text: str) -> str:
-    """Replace lone surrogates with U+FFFD, as the server does in a request body."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

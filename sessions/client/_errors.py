@@ -33,7 +33,7 @@ class NotFound(SessionsError):
 
 
 class Conflict(SessionsError):
-    """A fork's uuid is taken, there is no reply to regenerate or continue, or summaries are off."""
+    """The conversation's state does not allow the change, for example as it has moved on."""
 
 
 class Unavailable(SessionsError):
@@ -55,6 +55,7 @@ _ERROR_CLASSES: dict[str, type[SessionsError]] = {
     "forbidden": Unauthorized,
     "not_found": NotFound,
     "conflict": Conflict,
+    "withdrawn": Conflict,
     "busy": Unavailable,
     "upstream_failed": Unavailable,
 }

@@ -1,11 +1,11 @@
 """The operations on a stored conversation: create, edit, fork and delete."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sessions.conversation.idle_work import IdleWork
+from sessions.conversation.model import Model
 from sessions.conversation.models import Models
 from sessions.conversation.params import compile_constraints
 from sessions.conversation.prompt.affix_template import MODEL, Templates
@@ -15,11 +15,10 @@ from sessions.conversation.records import (
     ConversationId,
     Format,
     Json,
-    Message,
-    Overflow,
     PutResult,
 )
 from sessions.conversation.runner import ReplyRunner
+from sessions.conversation.setup import Patch, Setup
 from sessions.conversation.store.editor import Editor
 from sessions.conversation.store.history import History
 from sessions.conversation.store.idempotency import AlreadyDone, IdempotencyKey
@@ -30,22 +29,6 @@ from sessions.engine.cancellation import CancelReason, DisconnectCheck
 from sessions.engine.constraints.compile_queues import compiling_for
 from sessions.errors import InvalidRequest, UnknownConversation
 from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
-
-
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    """The content of PUT /prompt. A field that is None or empty was left out."""
-
-    messages: Sequence[Message] = ()
-    template: str | None = None
-    affixes: Mapping[str, str] = field(default_factory=dict)
-    settings: SamplingParams | None = None
-    overflow: Overflow | None = None
-    tools: Sequence[Json] | None = None
-    memory: Json = field(default_factory=dict)
-    resume: bool = False
-    metadata: Mapping[str, str] = field(default_factory=dict)
-    """For a new conversation."""
 
 
 class Conversations:
@@ -68,26 +51,15 @@ class Conversations:
         idempotency_key: IdempotencyKey | None = None,
     ) -> PutResult:
         """Create, replace or resume a conversation. This loads no model."""
-        params = setup.settings or DEFAULT_PARAMS
-        model = self._models.for_chat(params.model)
-        runner = model.runner  # Without one, the first turn checks the settings against the model.
-        with compiling_for(conversation_id.lane):
-            compile_constraints(runner.params.resolve(params) if runner else params)
-            ToolOptions(tools=setup.tools).compile()
+        model = self._check(conversation_id, setup.settings or DEFAULT_PARAMS)
+        _compile_tools(conversation_id, setup)
 
         def describe(old: Conversation | None) -> Conversation:
             if old is None:
                 format = Format(MODEL) if setup.affixes else self._models.format_for_new(model)
                 uuid = str(conversation_id.uuid)
                 old = Conversation(uuid=uuid, format=format, settings={}, metadata=setup.metadata)
-            return replace(
-                old,
-                format=self._templates.choose(setup.template, setup.affixes, old.format),
-                settings=old.settings if setup.settings is None else setup.settings.given(),
-                overflow=setup.overflow or old.overflow,
-                tools=old.tools if setup.tools is None else setup.tools,
-                memory={**old.memory, **setup.memory},
-            )
+            return setup.applied_to(old, self._templates)
 
         def write(arrived: float) -> PutResult:
             return self._store.put(
@@ -101,6 +73,27 @@ class Conversations:
             )
 
         return PutResult(*self._write(conversation_id, write, is_disconnected, idempotency_key))
+
+    def patch(
+        self,
+        conversation_id: ConversationId,
+        patch: Patch,
+        is_disconnected: DisconnectCheck,
+        idempotency_key: IdempotencyKey | None = None,
+    ) -> Json:
+        """Change the settings that `patch` names, and keep the others as they then are."""
+        if patch.changes_settings:
+            settings = patch.settings_over(self._store.conversation(conversation_id).settings)
+            self._check(conversation_id, SamplingParams.from_stored(settings))
+        _compile_tools(conversation_id, patch.setup)
+
+        def apply(editor: Editor) -> Json:
+            conversation = patch.applied_to(editor.conversation, self._templates)
+            editor.describe(conversation, patch.system_over(editor.system))
+            self._check_pins(editor.reread())
+            return {"uuid": conversation_id.uuid}
+
+        return self.change(conversation_id, apply, is_disconnected, idempotency_key)
 
     def change(
         self,
@@ -204,6 +197,14 @@ class Conversations:
             self._models.forget(CacheOwner(*conversation_id.key))
         return True
 
+    def _check(self, conversation_id: ConversationId, settings: SamplingParams) -> Model:
+        """Returns the settings' model. If that was never loaded, the first turn checks the rest."""
+        model = self._models.for_chat(settings.model)
+        runner = model.runner
+        with compiling_for(conversation_id.lane):
+            compile_constraints(runner.params.resolve(settings) if runner else settings)
+        return model
+
     def _erase_speaker_in(
         self, conversation_id: ConversationId, name: str, is_disconnected: DisconnectCheck
     ) -> int:
@@ -243,6 +244,11 @@ class Conversations:
                 return result
         except AlreadyDone as done:
             return done.answer
+
+
+def _compile_tools(conversation_id: ConversationId, setup: Setup) -> None:
+    with compiling_for(conversation_id.lane):
+        ToolOptions(tools=setup.tools).compile()
 
 
 def _layout(runner: ReplyRunner, history: History) -> Layout:

@@ -8,9 +8,11 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
+from secrets import token_hex
 from typing import Self
 
 from sessions.conversation.fair_limit import FairLimit
+from sessions.conversation.progress import Progress
 from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.engine.base import HEARTBEAT_SECONDS, Lane, Waiting
 from sessions.engine.cancellation import Cancellation, CancelReason, DisconnectCheck
@@ -49,7 +51,11 @@ class LockRequest:
         self.lane = lane
         self.cancellation = cancellation
         self.idempotency_key = idempotency_key
+        self.id = idempotency_key.key if idempotency_key else token_hex(8)
+        """Names the turn to its API key's clients. A retry has the id of its first try."""
         self.generates = generates
+        self.progress: Progress | None = None
+        """Set by a turn that will be stored in the lock's conversation."""
         self.arrived = time.monotonic()
         self.acquired = threading.Event()
         self.released = threading.Event()
@@ -67,9 +73,12 @@ class LockRequest:
 
     def wait(self) -> Iterator[Waiting]:
         """Yield heartbeats until the lock is acquired."""
+        if self.acquired.is_set():
+            return
         while not self.acquired.wait(HEARTBEAT_SECONDS):
             self.raise_if_dropped()
             yield Waiting()
+        self.raise_if_dropped()  # The client may have given up since the last heartbeat.
 
     def raise_if_dropped(self) -> None:
         """Raise if the request's result is no longer wanted, and so must not be stored."""

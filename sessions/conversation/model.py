@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
@@ -84,7 +84,7 @@ class Model:
     def lease(self) -> Lease:
         return self._registry.lease(self.entry)
 
-    def wait_for_load(self, raise_if_dropped: Callable[[], None]) -> Iterator[Waiting]:
+    def wait_for_load(self, raise_if_dropped: Callable[[], None]) -> Generator[Waiting, None, None]:
         """Yield heartbeats until the model is loaded."""
         # With a lease, a long download would take the place of a model that can generate.
         while (download := self._download) and not wait([download], HEARTBEAT_SECONDS).done:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from sessions.config.api_keys import DEFAULT_OWNER
 from sessions.engine.base import Finished, Lane
+from sessions.hashing import digest
 
 Json = Mapping[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
@@ -171,6 +172,11 @@ class Conversation:
     """The client's own labels, from /v1/conversations."""
     revision: str = field(default_factory=new_revision, compare=False)
     """A random id, which the database replaces whenever the conversation loses text."""
+
+    @property
+    def version(self) -> str:
+        """Changes with all that the API shows. Only `next_summary` changes without `updated`."""
+        return digest(self.id, self.updated, self.next_summary)
 
     def as_json(self) -> dict[str, Any]:
         """The conversation as the native API lists it."""

@@ -12,6 +12,7 @@ from sessions.conversation.cache_sweeper import CacheSweeper
 from sessions.conversation.events import ReplyEvents
 from sessions.conversation.locks import LockRequest
 from sessions.conversation.models import Models
+from sessions.conversation.progress import Progress
 from sessions.conversation.provenance import Origin, new_seed
 from sessions.conversation.records import ConversationId, Json, Message, Reply, new_revision
 from sessions.conversation.runner import ReplyPlan, ReplyRunner
@@ -50,6 +51,7 @@ class _Chain(NamedTuple):
     revision: str = ""
     is_at_end: bool = False
     """Whether no later message follows, so that the response can join the same conversation."""
+    updated: str = ""
 
 
 class Responses:
@@ -92,11 +94,13 @@ class Responses:
     def _plan(
         self, request: ResponseRequest, conversation_id: ConversationId, lock: LockRequest
     ) -> ReplyPlan:
-        earlier, position, window_start, revision, is_at_end = self._chain(request)
+        earlier, position, window_start, revision, is_at_end, updated = self._chain(request)
         own_id = ConversationId(request.id, request.owner)
         if request.store and not is_at_end:  # The KV cache belongs where the text will be stored.
             conversation_id = own_id
             revision = new_revision()
+        elif request.store:
+            lock.progress = Progress("add", request.input, since=updated)
         new = [message._replace(position=n) for n, message in enumerate(request.input, position)]
         instructions = [Message("system", request.instructions)] if request.instructions else []
         chat = request.runner.prompts.for_messages(
@@ -143,4 +147,5 @@ class Responses:
             start = last.response["window_start"] if request.truncate and last.response else None
             messages = history.page(None, -1) if start is None else history.since(start)
             is_at_end = history.is_end_of_chain(last)
-        return _Chain(messages, last.position + 1, start, history.conversation.revision, is_at_end)
+        revision, updated = history.conversation.revision, history.conversation.updated
+        return _Chain(messages, last.position + 1, start, revision, is_at_end, updated)

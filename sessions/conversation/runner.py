@@ -23,7 +23,7 @@ from sessions.conversation.prompt.context_window import Prompt
 from sessions.conversation.provenance import Origin, provenance_of
 from sessions.conversation.reasoning import separate_reasoning
 from sessions.conversation.records import Format, Reply
-from sessions.conversation.steps import StepWriter
+from sessions.conversation.steps import Steps, StepWriter
 from sessions.engine.base import CacheOwner, Delta, Engine, Finished, ModelInfo, Request, Waiting
 from sessions.engine.cancellation import Cancellation, CancelReason, DisconnectCheck
 from sessions.engine.constraints.compile_queues import compiling_for
@@ -94,14 +94,7 @@ class ReplyRunner:
                     heartbeats = lease.wait(lock.raise_if_dropped)
                     yield from takewhile(lambda _: not lock.cancellation.reason, heartbeats)
                     yield Started(plan.params.stream)
-                    completions = []
-                    request = _request(plan, lock.cancellation)
-                    generate = partial(self._generate, lease, lock)
-                    for event in self._completions(plan, request, generate):
-                        if isinstance(event, Finished):
-                            completions.append(event)
-                        else:
-                            yield event
+                    completions = yield from self._stream(plan, lease, lock)
                 reply = plan.commit(self._reply(plan, completions))
             except BaseException:  # A failure, or the reader has closed this generator.
                 lock.cancellation.cancel(CancelReason.ABANDONED)
@@ -123,6 +116,22 @@ class ReplyRunner:
         )
         assert isinstance(finished, Finished)
         return finished
+
+    def _stream(self, plan: ReplyPlan, lease: Lease, lock: LockRequest) -> Steps[list[Finished]]:
+        """A turn that others can follow gets deltas even if its own client takes none."""
+        request = _request(plan, lock.cancellation)
+        if lock.progress:
+            request = replace(request, params=plan.params.replace(stream=True))
+        completions = []
+        for event in self._completions(plan, request, partial(self._generate, lease, lock)):
+            if isinstance(event, Finished):
+                completions.append(event)
+                continue
+            if isinstance(event, Delta) and lock.progress:
+                lock.progress.add(event)
+            if isinstance(event, Waiting) or plan.params.stream:
+                yield event
+        return completions
 
     def _within_logprob_limit(self, plan: ReplyPlan) -> ReplyPlan:
         prompts = [plan.prompt.prompt] if isinstance(plan.prompt, ChatPrompt) else plan.prompt

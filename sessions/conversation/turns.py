@@ -1,7 +1,7 @@
-"""The turns of a stored conversation: taking one, previewing its prompt, and cancelling it."""
+"""The turns of a stored conversation: taking one, and previewing its prompt."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,22 +12,24 @@ from sessions.conversation.idle_work import IdleWork
 from sessions.conversation.locks import LockRequest
 from sessions.conversation.model import Model
 from sessions.conversation.models import Models
+from sessions.conversation.precondition import NO_PRECONDITION, Precondition
+from sessions.conversation.progress import Progress
 from sessions.conversation.prompt.builder import ChatPrompt, Query
 from sessions.conversation.prompt.reply_start import ReplyPrefix
 from sessions.conversation.provenance import Origin, new_seed
 from sessions.conversation.records import ConversationId, Json, Message, Reply, new_revision
 from sessions.conversation.runner import ReplyPlan, ReplyRunner
+from sessions.conversation.steps import Steps
+from sessions.conversation.stopping import Stopper
 from sessions.conversation.store.editor import Editor
 from sessions.conversation.store.history import History
 from sessions.conversation.store.idempotency import AlreadyDone, IdempotencyKey
 from sessions.conversation.store.store import Store
 from sessions.conversation.store.stored_reply import reply_from_json
-from sessions.engine.base import CacheOwner, Delta, Finished, ModelInfo
+from sessions.engine.base import CacheOwner, Delta, Finished, ModelInfo, Waiting
 from sessions.engine.cancellation import CancelReason, DisconnectCheck
 from sessions.errors import Conflict, ConversationDeleted, UnknownConversation
 from sessions.sampling_params import SamplingParams
-
-_COMMIT_SECONDS = 10  # A cancelled turn is stored at once, unless its reader stalls.
 
 
 class Preview(NamedTuple):
@@ -39,13 +41,14 @@ class Preview(NamedTuple):
 
 
 class TurnOptions(NamedTuple):
-    """How a turn from a compatible API differs from a native one."""
+    """How a turn differs from a plain native one."""
 
     defaults: SamplingParams | None = None
     """They replace the server's sampling parameters."""
     store: bool = True
     response: Callable[[Reply], Json] | None = None
     """Returns the `Message.response` of the reply."""
+    precondition: Precondition = NO_PRECONDITION
 
 
 _NATIVE = TurnOptions()
@@ -62,6 +65,7 @@ class Turns:
         self._locks = models.locks
         self._sweeper = sweeper
         self._idle_work = idle_work
+        self.stopper = Stopper(store, self._locks)
 
     def chat(
         self,
@@ -79,13 +83,9 @@ class Turns:
                 conversation_id.key, conversation_id.lane, is_disconnected, idempotency_key
             )
             with lock:
-                # The model is chosen under the lock, as a PUT ahead in the queue may change it.
-                yield from lock.wait()
-                # Check again: the first try may have been ahead of this retry in the queue.
-                self._store.check_idempotency_key(conversation_id.owner, idempotency_key)
-                model = self._model_for(conversation_id, params)
-                while not (runner := model.runner):
-                    yield from model.wait_for_load(lock.raise_if_dropped)
+                if options.store:
+                    lock.progress = Progress(query.action, query.messages)
+                runner = yield from self._wait_for_runner(conversation_id, params, lock)
                 plan = partial(
                     self._plan_turn, runner, conversation_id, query, params, lock, options
                 )
@@ -115,27 +115,26 @@ class Turns:
         ReplyPlan(chat, params, CacheOwner(*conversation_id.key)).compile()
         return Preview(chat, first, runner.model)
 
-    def cancel(
-        self,
-        conversation_id: ConversationId,
-        turn_key: str | None,
-        idempotency_key: IdempotencyKey | None = None,
-    ) -> bool:
-        """End the running turn, or the one with that idempotency key, and wait for its commit."""
-        turns = self._locks.generating(conversation_id.key)
-        if turn_key:
-            turns = [t for t in turns if t.idempotency_key and t.idempotency_key.key == turn_key]
-        else:
-            turns = turns[:1]
-        try:  # Record the key first, so that a retry cannot cancel a newer turn.
-            self._store.change(conversation_id, lambda _: bool(turns), idempotency_key)
-        except AlreadyDone as done:
-            return bool(done.answer)
-        for turn in turns:
-            turn.cancellation.cancel(CancelReason.REQUESTED)
-        if turns and turns[0].acquired.is_set():
-            turns[0].released.wait(_COMMIT_SECONDS)
-        return bool(turns)
+    def _wait_for_runner(
+        self, conversation_id: ConversationId, params: SamplingParams, lock: LockRequest
+    ) -> Steps[ReplyRunner]:
+        """Wait for the lock and then for the model, which a PUT ahead in the queue may change."""
+
+        def unless_withdrawn(heartbeats: Iterable[Waiting]) -> Iterator[Waiting]:
+            self.stopper.raise_if_withdrawn(conversation_id, lock)
+            for heartbeat in heartbeats:
+                self.stopper.raise_if_withdrawn(conversation_id, lock)
+                yield heartbeat
+
+        yield from unless_withdrawn(lock.wait())
+        # Check again: the first try may have been ahead of this retry in the queue.
+        self._store.check_idempotency_key(conversation_id.owner, lock.idempotency_key)
+        model = self._model_for(conversation_id, params)
+        while not (runner := model.runner):
+            with closing(model.wait_for_load(lock.raise_if_dropped)) as heartbeats:
+                yield from unless_withdrawn(heartbeats)
+        self.stopper.raise_if_withdrawn(conversation_id, lock)
+        return runner
 
     def _model_for(self, conversation_id: ConversationId, params: SamplingParams) -> Model:
         return self._models.for_chat(params.model, self._store.conversation(conversation_id))
@@ -164,6 +163,7 @@ class Turns:
     ) -> ReplyPlan:
         key = lock.idempotency_key
         with self._indexed_history(runner, conversation_id) as history:
+            options.precondition.check(history)
             resolved = runner.params.for_conversation(
                 history.conversation, params, options.defaults
             )
@@ -172,6 +172,9 @@ class Turns:
                 query, resolved = _continuing(old, query, resolved)
             visible = history.before(old.position) if old else history
             chat = runner.prompts.for_turn(visible, query, resolved)
+        if lock.progress:
+            lock.progress.message_id = old.id if old else None
+            lock.progress.since = history.conversation.updated
         # A regenerate removes text, but none that is in its own KV cache.
         revision = new_revision() if query.action == "regenerate" else history.conversation.revision
         self._sweeper.watch_turn(
@@ -200,6 +203,9 @@ class Turns:
             return reply
 
         def commit(reply: Reply) -> Reply:
+            finished = reply.finished
+            if not (finished.text or finished.reasoning or finished.tool_calls):
+                self.stopper.raise_if_withdrawn(conversation_id, lock)
             if not options.store:
                 return reply
             stored = self._store.change(

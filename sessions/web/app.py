@@ -16,6 +16,7 @@ from sessions.web.api.guidance import GuidanceRoutes
 from sessions.web.api.llama_server.routes import LlamaRoutes
 from sessions.web.api.native.generation import GenerationRoutes
 from sessions.web.api.native.history import HistoryRoutes
+from sessions.web.api.native.live import LiveRoutes
 from sessions.web.api.native.status import StatusRoutes
 from sessions.web.api.openai.conversations import ConversationRoutes
 from sessions.web.api.openai.embeddings import EmbeddingRoutes
@@ -63,7 +64,7 @@ class Application(Bottle):  # type: ignore[misc]
         self._metrics.watch(service)
         openai = (OpenAIRoutes, ResponseRoutes, ConversationRoutes, EmbeddingRoutes)
         compatible = (*openai, LlamaRoutes, ModelRoutes, GuidanceRoutes)
-        groups = (GenerationRoutes, HistoryRoutes, *compatible)
+        groups = (GenerationRoutes, HistoryRoutes, LiveRoutes, *compatible)
         routes = [route for group in groups for route in group(service).routes]
         for route in routes + StatusRoutes(service, self._metrics, routes).routes:
             path_filter = "rest" if route.slashes else "text"
@@ -76,6 +77,8 @@ class Application(Bottle):  # type: ignore[misc]
         context: RequestContext = environ[ENVIRON_KEY]
         if context.counted:
             self._requests.release(environ["gunicorn.socket"])
+        if context.is_poll and status == 200:
+            return
         route = environ.get("bottle.route")
         method, path = (route.method, route.name) if route else self._unrouted(environ)
         logged_as = ""
@@ -105,8 +108,10 @@ class Application(Bottle):  # type: ignore[misc]
         connection = environ.get("gunicorn.socket")
 
         def start(status: str, headers: list[tuple[str, str]], failure: object = None) -> Any:
-            if connection and has_body(environ) and not environ[ENVIRON_KEY].counted:
-                start_response.__self__.force_close()  # The body will not be read.
+            context = environ[ENVIRON_KEY]
+            leaves_body_unread = has_body(environ) and not context.counted
+            if connection and (leaves_body_unread or context.is_poll):
+                start_response.__self__.force_close()
             origin = environ.get("HTTP_ORIGIN")
             if origin and self.access.allows_origin(origin):
                 headers.append(("Access-Control-Allow-Origin", origin))

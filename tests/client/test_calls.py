@@ -145,3 +145,23 @@ def test_the_whole_surface_is_documented():
     kinds = (Client, sessions.client.Conversation)
     methods = [f"`{name}(" for kind in kinds for name in dir(kind) if not name.startswith("_")]
     assert [name for name in [*sessions.client.__all__, *methods] if name not in page] == []
+
+
+def test_a_change_is_refused_once_the_conversation_has_moved_on(client, uuid):
+    chat = client.open(uuid)
+    seen = chat.say("Mine").reply_id
+    newer = chat.say("The bot's")
+    for change in (chat.undo, chat.regenerate, chat.continue_reply):
+        with pytest.raises(Conflict, match="moved on") as refused:
+            change(if_last=seen)
+        assert refused.value.raw["last_id"] == newer.reply_id
+    removed = chat.undo(if_last=newer.reply_id, if_updated=chat.info()["updated"])
+    assert removed == [newer.query_id, newer.reply_id]
+
+
+def test_update_changes_only_what_it_names(client, uuid):
+    chat = client.open(uuid, "Old", settings={"top_k": 1, "seed": 2})
+    chat.update(system="New", settings={"min_p": 0.5}, unset=["settings.seed"])
+    assert chat.info()["settings"] == {"top_k": 1, "min_p": 0.5}
+    assert [message.content for message in chat.messages()] == ["New"]
+    assert [each.uuid for each in client.search(uuid, everywhere=True)] == [uuid]

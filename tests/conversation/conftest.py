@@ -4,11 +4,11 @@ from functools import partial
 import pytest
 
 from sessions.config.settings import Settings
-from sessions.conversation.conversations import Setup
 from sessions.conversation.prompt.builder import Query
 from sessions.conversation.prompt.reply_start import ReplyPrefix
 from sessions.conversation.records import ConversationId, Message, Reply
 from sessions.conversation.runner import ReplyPlan
+from sessions.conversation.setup import Setup
 from sessions.conversation.tools.syntax import ToolOptions
 from sessions.engine.base import CacheOwner
 from sessions.sampling_params import DEFAULT_PARAMS

@@ -157,7 +157,7 @@ def test_a_paused_replys_kv_cache_is_erased(make_bot, on_disk, name, state_ram):
             DELETIONS[name](bot)
             assert isinstance(turn.exception(), UnknownConversation)
         else:
-            bot.service.turns.cancel(room, None)
+            bot.service.turns.stopper.cancel(room, None)
             assert turn.result().finished.reason == "cancelled"
             undo(bot)
             bot.service.sweeper.sweep()

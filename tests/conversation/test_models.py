@@ -197,7 +197,7 @@ def test_a_turn_that_waits_for_its_model_can_be_cancelled(start):
         lease.entry.loaded_at += 600
         turn = pool.submit(bot.say, "Hi")
         eventually(lambda: models.default.entry.waiting)
-        assert bot.service.turns.cancel(bot.conversation_id, None)
+        assert bot.service.turns.stopper.cancel(bot.conversation_id, None)
         lease.entry.loaded_at -= 600
     assert turn.result().finished.reason == "cancelled" and len(bot.loads) == 2
 

@@ -3,9 +3,9 @@
 from contextlib import closing
 
 from sessions.config.loading import load_settings
-from sessions.conversation.conversations import Setup
 from sessions.conversation.prompt.builder import Query
 from sessions.conversation.records import ConversationId, Message
+from sessions.conversation.setup import Setup
 from sessions.sampling_params import DEFAULT_PARAMS
 from sessions.service import build_service
 from tests.support.memory import INSTRUCTION, lines

@@ -14,9 +14,9 @@ from sessions.cli.terminal.output import (
     write_json,
     write_messages,
 )
-from sessions.client import Conversation, Delta, Diverged, Reply, SessionsError, Stream
+from sessions.client import Conflict, Conversation, Delta, Diverged, Reply, SessionsError, Stream
 
-_MESSAGES_SHOWN_AT_START = 6
+_MESSAGES_SHOWN = 6
 _HELP = """\
 /undo           Remove the last turn.
 /retry          Regenerate the last reply.
@@ -35,6 +35,8 @@ class Chat:
         if "reasoning" not in map(str.lower, fields):  # The server ignores the case of a name.
             self._fields["reasoning"] = "separate"
         self._as_json = as_json
+        self._last_id: int | None = None
+        """The last message that the user knows of. Commands change nothing beyond it."""
 
     def run(self) -> None:
         # The server finishes a turn whose client dies. Exiting by exception cancels the turn.
@@ -56,11 +58,10 @@ class Chat:
 
         on_screen = sys.stdout.isatty()
         note(f"Conversation {one_line(self._conversation.uuid)}. Type /help for the commands.")
-        if on_screen and not self._as_json:
-            write_messages(self._conversation.messages()[-_MESSAGES_SHOWN_AT_START:])
+        self._catch_up(show=on_screen)
         while True:
             try:
-                self._handle_line(input("> " if on_screen else ""))
+                self._run_line(input("> " if on_screen else ""), on_screen)
             except KeyboardInterrupt:
                 note("")
             except SessionsError as error:
@@ -69,8 +70,28 @@ class Chat:
                 note("")
                 return
 
+    def _run_line(self, line: str, on_screen: bool) -> None:
+        try:
+            self._handle_line(line)
+        except KeyboardInterrupt:
+            self._last_id = None  # The partial turn is stored under ids that never arrived.
+            raise
+        except Conflict as error:
+            if error.raw.get("field") != "if_last":
+                raise
+            self._catch_up(show=on_screen)
+            note("[Another client has changed the conversation. Repeat the command to go ahead.]")
+
+    def _catch_up(self, *, show: bool) -> None:
+        """Take note of the last message, and show the newest ones."""
+        messages = self._conversation.messages()
+        if show and not self._as_json:
+            write_messages(messages[-_MESSAGES_SHOWN:])
+        self._last_id = messages[-1].id if messages else None
+
     def _handle_line(self, line: str) -> None:
         command, _, rest = line.strip().partition(" ")
+        guarded = self._fields | {"if_last": self._last_id}
         match command.lower():
             case "":
                 pass
@@ -79,12 +100,14 @@ class Chat:
             case word if word.startswith("//"):
                 self._say(line.replace("/", "", 1))
             case "/undo" if not rest:
-                count = len(self._conversation.undo())
+                count = len(self._conversation.undo(if_last=self._last_id))
                 note(f"Removed {_count_phrase(count)}." if count else "There is nothing to undo.")
+                self._catch_up(show=False)
             case "/retry" if not rest:
-                self._write_reply(self._conversation.stream_regenerate(**self._fields))
+                self._write_reply(self._conversation.stream_regenerate(**guarded))
+                self._catch_up(show=False)
             case "/continue" if not rest:
-                self._write_reply(self._conversation.stream_continue(**self._fields))
+                self._write_reply(self._conversation.stream_continue(**guarded))
             case "/prompt":
                 prompt = self._conversation.prompt(rest, **self._fields)
                 write(prompt["text"])
@@ -99,6 +122,7 @@ class Chat:
 
     def _say(self, line: str) -> None:
         reply = self._write_reply(self._conversation.stream(line, **self._fields))
+        self._last_id = reply.reply_id
         # Only here: /retry and /continue also ignore valid fields of a turn, such as `name`.
         for name in reply.raw.get("ignored", ()):
             note(f"[The server does not know the field {one_line(name)}.]")

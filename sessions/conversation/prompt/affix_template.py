@@ -21,6 +21,8 @@ from sessions.validation import first_problem
 MODEL = "model"
 """The template name that selects the model's own chat template."""
 DEFAULT = "default"
+EDITABLE_AFFIXES = ("prefix", "infix", "suffix", "end")
+"""The affixes that a conversation can override."""
 
 
 def prompt_text(message: Message) -> str:
@@ -99,6 +101,14 @@ class Templates:
         if base.affixes is None:
             return Format(DEFAULT, replace(Affixes(), **affixes))  # type: ignore[arg-type]
         return Format(base.template, replace(base.affixes, **affixes))  # type: ignore[arg-type]
+
+    def overridden(self, format: Format) -> dict[str, str]:
+        """The named format's own value of each affix that `format` has another value for."""
+        if format.affixes is None:
+            return {}
+        named = self.named.get(format.template, Affixes())
+        own = {name: getattr(named, name) for name in EDITABLE_AFFIXES}
+        return {name: text for name, text in own.items() if text != getattr(format.affixes, name)}
 
     def get(self, name: str) -> Format:
         name = name.strip().lower()

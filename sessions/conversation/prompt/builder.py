@@ -7,7 +7,7 @@ from typing import Literal
 
 from sessions.conversation.prompt.context_window import ContextBudget, Prompt
 from sessions.conversation.prompt.divergence import Divergence, common_prefix
-from sessions.conversation.prompt.layout import Layout, View
+from sessions.conversation.prompt.layout import Layout, Room, View
 from sessions.conversation.prompt.renderer import NO_PREFIX, NO_QUERY, Frame, Renderer, before
 from sessions.conversation.prompt.reply_start import ReplyPrefix, ReplyStart
 from sessions.conversation.prompt.response_fields import instructions_of, tools_of
@@ -68,6 +68,7 @@ class ChatPrompt:
     """The ids of the messages that were recalled into it."""
     quotable: range = range(0)
     """See `Request.quotable`."""
+    room: Room = field(default_factory=Room)
 
     def with_stops(self, params: SamplingParams) -> SamplingParams:
         if params.constraint:  # The template's stop strings must not cut a constrained text short.
@@ -121,6 +122,7 @@ class PromptBuilder:
             has_moved=fitted.has_moved,
             recalled=fitted.recalled,
             quotable=fitted.recalled_tokens,
+            room=fitted.room,
         )
 
     def for_messages(

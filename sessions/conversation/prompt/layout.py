@@ -41,6 +41,15 @@ class View(NamedTuple):
     messages: list[Message]
 
 
+class Room(NamedTuple):
+    """The tokens that a prompt leaves of the context."""
+
+    reserved: int = 0
+    """For the reply."""
+    free: int = 0
+    """For further messages, before the window has to move."""
+
+
 class Fitted(NamedTuple):
     """The prompt of a turn."""
 
@@ -50,6 +59,7 @@ class Fitted(NamedTuple):
     has_moved: bool
     recalled: Sequence[int]
     recalled_tokens: range
+    room: Room
 
 
 class Outlook(NamedTuple):
@@ -95,6 +105,7 @@ class Layout:
             view = View(self._moved_frame, messages)
             window = replace(self._fresh, start=messages[0].position if messages else None)
             summary = conversation.next_summary or summary
+        free = max(budget.limit - prompt.size, 0)
         view, prompt = self._add_summary(view, prompt, summary)
         recalled = self._recall(view, prompt.size) if window.start is not None else Recalled()
         recalled_tokens = range(0)
@@ -104,7 +115,9 @@ class Layout:
             without, prompt = prompt, self._renderer.render(*view)
             start = common_prefix(without.tokens, prompt.tokens)
             recalled_tokens = range(start, start + prompt.size - without.size)
-        return Fitted(view, prompt, window, has_moved, recalled.ids, recalled_tokens)
+        left = budget.context - prompt.size
+        room = Room(min(budget.reserve, left), min(free, max(left - budget.reserve, 0)))
+        return Fitted(view, prompt, window, has_moved, recalled.ids, recalled_tokens, room)
 
     def outlook(self) -> Outlook:
         budget, conversation = self._budget, self._history.conversation

@@ -1,12 +1,13 @@
 """Inserting a whole conversation, for a PUT, a fork or an import."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from sqlite_utils import Database
 
 from sessions.conversation.provenance import with_new_ids
 from sessions.conversation.records import Conversation, Message, timestamp
 from sessions.conversation.store import rows
+from sessions.conversation.store.history import opening_of
 
 
 class Copy:
@@ -43,3 +44,11 @@ class Copy:
             yield message._replace(
                 id=new_id, query_id=query_id, provenance=provenance, created=message.created or now
             )
+
+
+def numbered(messages: Sequence[Message]) -> Iterator[Message]:
+    """A new conversation's messages. An opening with pins gets negative positions."""
+    system, pins = opening_of(messages)
+    start = -len(system + pins) if pins else 0
+    for position, message in enumerate(messages or [Message("system", "")], start):
+        yield message._replace(position=position)

@@ -1,8 +1,10 @@
 """The database schema, as migrations. Only append: never change or rename a released one."""
 
+import json
+
 from sqlite_utils import Database, Migrations
 
-from sessions.conversation.store.words import words_of
+from sessions.conversation.store.words import other_words_of, words_of
 
 migrations = Migrations("sessions")
 
@@ -171,6 +173,9 @@ def m005_erasure(db: Database) -> None:
 
 @migrations()
 def m006_memory(db: Database) -> None:
+    db.conn.create_function(
+        "other_words_of", 2, lambda name, calls: other_words_of(name, json.loads(calls or "[]"))
+    )
     db.executescript(
         """
         ALTER TABLE messages ADD COLUMN pinned INTEGER NOT NULL DEFAULT 0;
@@ -183,6 +188,10 @@ def m006_memory(db: Database) -> None:
         ALTER TABLE conversations ADD COLUMN summary TEXT;
         ALTER TABLE conversations ADD COLUMN next_summary TEXT;
         ALTER TABLE conversations ADD COLUMN metadata TEXT;
+
+        ALTER TABLE words ADD COLUMN others TEXT NOT NULL DEFAULT '';
+        UPDATE words SET others = other_words_of(name, iif(json_valid(tool_calls), tool_calls, ''))
+        FROM messages WHERE id = message_id AND (name NOT NULL OR tool_calls NOT NULL);
         """
     )
     # The blocks of a conversation never overlap, so only the first that ends after a position

@@ -23,7 +23,7 @@ from sessions.conversation.records import (
     timestamp,
 )
 from sessions.conversation.store.faults import UnreadableRow
-from sessions.conversation.store.words import words_of
+from sessions.conversation.store.words import other_words_of, words_of
 
 PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id, reasoning, id"
 """The columns that rendering a prompt needs, in the order that `to_prompt_message` reads."""
@@ -142,6 +142,11 @@ def _message_row(conversation_row_id: int, message: Message) -> dict[str, Any]:
         "pinned": message.pinned,
         "provenance": to_json(message.provenance),
     }
+
+
+def _words_row(message: Message) -> dict[str, Any]:
+    others = other_words_of(message.name, message.tool_calls)
+    return {"message_id": message.id, "words": words_of(message.content), "others": others}
 
 
 def affixes_json(affixes: Affixes | None) -> dict[str, object] | None:
@@ -290,16 +295,17 @@ def insert_messages(db: Database, conversation_row_id: int, messages: Iterable[M
     remaining = iter(messages)
     while batch := list(islice(remaining, _ROWS_PER_INSERT)):
         _insert(db, "messages", [_message_row(conversation_row_id, each) for each in batch])
-        _insert(db, "words", [{"message_id": m.id, "words": words_of(m.content)} for m in batch])
+        _insert(db, "words", [_words_row(each) for each in batch])
 
 
 def update_message(db: Database, message_id: int, **columns: Any) -> None:
-    """Set `columns`. New `content` also replaces the message's words for the search."""
+    """Set `columns`. New text also replaces the message's words for the search."""
     assignments = ", ".join(f"{name} = ?" for name in columns)
     db.execute(f"UPDATE messages SET {assignments} WHERE id = ?", (*columns.values(), message_id))
-    if "content" in columns:
-        words = words_of(columns["content"])
-        db.execute("UPDATE words SET words = ? WHERE message_id = ?", (words, message_id))
+    if columns.keys() & {"content", "tool_calls"}:
+        row = db.execute(f"SELECT {PROMPT_COLUMNS} FROM messages WHERE id = ?", (message_id,))
+        sql = "UPDATE words SET words = :words, others = :others WHERE message_id = :message_id"
+        db.execute(sql, _words_row(to_prompt_message(row.fetchone())))
 
 
 def _insert(db: Database, table: str, rows: Sequence[Mapping[str, object]]) -> int:

@@ -4,17 +4,18 @@ import re
 import sqlite3
 import threading
 import time
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from sqlite_utils import Database
 
 from sessions.conversation.records import Conversation
-from sessions.conversation.store.rows import to_conversation
+from sessions.conversation.store import excerpts
+from sessions.conversation.store.rows import to_conversation, to_json
 from sessions.conversation.store.words import words_of
 from sessions.errors import InvalidRequest
+from sessions.hashing import digest
 
 Cursor = tuple[str, int]
 """The `updated` and `id` at which the previous page ended."""
@@ -22,8 +23,6 @@ Cursor = tuple[str, int]
 _SECONDS_PER_PAGE: float = 2
 _MAX_STEP = 1024  # The most conversations that one statement scans.
 _START_OF_TIME = ("", 0)
-_EXCERPT_LENGTH = 160
-_CHARACTERS_BEFORE_MATCH = 40
 # Thai, Lao, Myanmar, Khmer, kana and Han have no spaces, so a whole sentence counts as one word.
 _UNSPACED_SCRIPT = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]"
@@ -49,24 +48,36 @@ class Page(NamedTuple):
 
 def recent(db: Database, owner: str, count: int, before: Cursor) -> list[Listed]:
     """A page of conversations, last used first, each with the start of its last message."""
-    last = (
-        f"SELECT substr(content, 1, {_EXCERPT_LENGTH}) FROM messages"
-        " WHERE conversation_id = c.id ORDER BY position DESC LIMIT 1"
-    )
-    sql = f"SELECT *, ({last}) AS excerpt FROM conversations c WHERE {_IN_PAGE} {_ORDER}"
+    sql = f"SELECT * FROM conversations c WHERE {_IN_PAGE} {_ORDER}"
     found = db.query(sql, (owner, *before, count))
-    return [Listed(to_conversation(row), row["excerpt"] or "") for row in found]
+    return [Listed(to_conversation(row), excerpts.of_last_message(db, row["id"])) for row in found]
 
 
-def search(db: Database, owner: str, count: int, before: Cursor, words: Sequence[str]) -> Page:
+def list_version(db: Database, owner: str, count: int) -> str:
+    """Changes when the first page of `count` conversations does. It reads only their index."""
+    newest = f"SELECT id, updated FROM conversations c WHERE owner = ? {_ORDER}"
+    sql = f"SELECT group_concat(id || ' ' || updated) FROM ({newest})"
+    # One more, which decides whether the page has a next one.
+    return digest(db.execute(sql, (owner, count + 1)).fetchone()[0])
+
+
+def search(
+    db: Database,
+    owner: str,
+    count: int,
+    before: Cursor,
+    words: Sequence[str],
+    everywhere: bool = False,
+) -> Page:
     """A page of the conversations in which one message has all `words`, with the last match.
 
+    With `everywhere`, a message's speaker and tool calls count too, and so does the uuid alone.
     It scans the owner's conversations in page order, until the page is full or the time is up.
     """
     found: list[Listed] = []
     reached = before
     with _time_limit(db) as deadline:
-        for reached, listed in _scan(db, owner, count, before, words):
+        for reached, listed in _scan(db, owner, count, before, words, everywhere):
             if listed:
                 found.append(listed)
             if len(found) == count or reached == _START_OF_TIME:
@@ -83,45 +94,79 @@ def search(db: Database, owner: str, count: int, before: Cursor, words: Sequence
 
 
 def _scan(
-    db: Database, owner: str, count: int, before: Cursor, words: Sequence[str]
+    db: Database, owner: str, count: int, before: Cursor, words: Sequence[str], everywhere: bool
 ) -> Iterator[tuple[Cursor, Listed | None]]:
     """Yield each match with its cursor, and after each step the cursor that the scan reached."""
-    last_match, needles = _last_match(words)
+    last_match, needles = _last_match(words, everywhere)
+    in_name = _name_test(words)
     step = 1  # Small at first, so that even a slow scan gets somewhere.
     while before != _START_OF_TIME:
         sql = f"SELECT updated, c.id FROM conversations c WHERE {_IN_PAGE} {_ORDER} OFFSET ?"
         end = db.execute(sql, (owner, *before, 1, step - 1)).fetchone() or _START_OF_TIME
+        in_step, bounds = f"{_IN_PAGE} AND (updated, c.id) >= (?, ?)", (owner, *before, *end)
+        named = []
+        if everywhere:
+            uuids = db.execute(f"SELECT id, uuid FROM conversations c WHERE {in_step}", bounds)
+            named = [row_id for row_id, uuid in uuids.fetchall() if in_name(uuid)]
         matches = db.execute(
-            f"SELECT *, ({last_match}) AS message_id FROM conversations c"
-            f" WHERE {_IN_PAGE} AND (updated, c.id) >= (?, ?) AND message_id {_ORDER}",
-            (*needles, owner, *before, *end, count),
+            f"SELECT *, ({last_match}) AS message_id FROM conversations c WHERE {in_step}"
+            f" AND (message_id OR +c.id IN (SELECT value FROM json_each(?))) {_ORDER}",
+            (*needles, *bounds, to_json(named), count),
         )
         names = [column[0] for column in matches.description]
         for values in matches.fetchall():
             row = dict(zip(names, values, strict=True))
-            excerpt = _excerpt_around(db, row["message_id"], words[0])
-            listed = Listed(to_conversation(row), excerpt, row["message_id"])
-            yield (row["updated"], row["id"]), listed
+            if message_id := row["message_id"]:
+                excerpt = excerpts.around(db, message_id, words[0], everywhere=everywhere)
+            else:
+                excerpt = excerpts.of_last_message(db, row["id"])
+            yield (row["updated"], row["id"]), Listed(to_conversation(row), excerpt, message_id)
         yield end, None
         before = end
         step = min(2 * step, _MAX_STEP)
 
 
-def _last_match(words: Sequence[str]) -> tuple[str, list[str]]:
-    """The SQL for the id of the last message of conversation `c` with all `words`, and its values.
+def _is_whole(word: str) -> bool:
+    """Emoji, punctuation and unspaced scripts form no whole words, so they match anywhere."""
+    return bool(words_of(word).strip()) and not _UNSPACED_SCRIPT.search(word)
 
-    Emoji, punctuation and unspaced scripts form no whole words, so they match anywhere in the text.
-    """
-    whole = [w for w in words if words_of(w).strip() and not _UNSPACED_SCRIPT.search(w)]
-    partial = [word for word in words if word not in whole]
-    conditions = ["instr(words, ?)"] * len(whole)
-    conditions += ["instr(lower(content), lower(?))"] * len(partial)
-    tables = "messages m CROSS JOIN words w ON w.message_id = m.id" if whole else "messages m"
+
+def _last_match(words: Sequence[str], everywhere: bool) -> tuple[str, list[str]]:
+    """The SQL for the id of conversation `c`'s last message with all `words`, and its values."""
+    tests = [_tests(word, everywhere) for word in sorted(words, key=_is_whole, reverse=True)]
+    conditions = " AND ".join(f"({' OR '.join(each)})" for each in tests)
+    tables = "messages m"
+    if everywhere or any(map(_is_whole, words)):
+        tables += " CROSS JOIN words w ON w.message_id = m.id"
     sql = (
-        f"SELECT m.id FROM {tables} WHERE conversation_id = c.id AND {' AND '.join(conditions)}"
+        f"SELECT m.id FROM {tables} WHERE conversation_id = c.id AND {conditions}"
         " ORDER BY position DESC LIMIT 1"
     )
-    return sql, [*map(words_of, whole), *partial]
+    return sql, [needle for each in tests for needle in each.values()]
+
+
+def _tests(word: str, everywhere: bool) -> dict[str, str]:
+    """The SQL conditions, each with its value, of which a message with `word` meets one."""
+    folded = words_of(word)
+    if _is_whole(word):
+        in_text, elsewhere = {"instr(words, ?)": folded}, {"instr(others, ?)": folded}
+    else:
+        in_text = {"instr(lower(content), lower(?))": word}
+        letters = folded.strip()
+        elsewhere = {"instr(others, ?)": letters} if letters else {"instr(name, ?)": word}
+    return in_text | elsewhere if everywhere else in_text
+
+
+def _name_test(words: Sequence[str]) -> Callable[[str], bool]:
+    """Whether each of `words` starts a word of a uuid, which people type only in part."""
+    starts = [words_of(word).rstrip() for word in words if _is_whole(word)]
+    pieces = [word.casefold() for word in words if not _is_whole(word)]
+
+    def in_name(uuid: str) -> bool:
+        folded = words_of(uuid)
+        return all(each in folded for each in starts) and all(p in uuid.casefold() for p in pieces)
+
+    return in_name
 
 
 @contextmanager
@@ -145,18 +190,3 @@ def _time_limit(db: Database) -> Iterator[float]:
         ended.set()
         timer.cancel()
         timer.join()
-
-
-def _excerpt_around(db: Database, message_id: int, word: str) -> str:
-    text: str = db.execute("SELECT content FROM messages WHERE id = ?", (message_id,)).fetchone()[0]
-    core = re.escape(_fold(max(re.findall(r"\w+", word) or [word], key=len)))
-    folded = _fold(text)
-    found = re.search(rf"\b{core}\b", folded) or re.search(core, folded)
-    start = max(found.start() - _CHARACTERS_BEFORE_MATCH, 0) if found else 0
-    excerpt = text[start : start + _EXCERPT_LENGTH]
-    return f"…{excerpt}" if start else excerpt
-
-
-def _fold(text: str) -> str:
-    """Remove case and accents, keeping each character at its index."""
-    return text.translate({ord(c): unicodedata.normalize("NFD", c)[0].lower() for c in set(text)})

@@ -20,11 +20,11 @@ from sessions.conversation.records import (
     new_revision,
 )
 from sessions.conversation.store import bulk, idempotency, recall_index, rows, search, speakers
-from sessions.conversation.store.copy import Copy
+from sessions.conversation.store.copy import Copy, numbered
 from sessions.conversation.store.database import DatabaseFile, RoomWasMade
 from sessions.conversation.store.editor import Editor
 from sessions.conversation.store.erasure import Eraser
-from sessions.conversation.store.history import History, opening_of
+from sessions.conversation.store.history import History
 from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.errors import Busy, Conflict, NotFound, UnknownConversation
 
@@ -84,14 +84,20 @@ class Store:
             return search.recent(db, owner, count, before or (_END_OF_TIME, 0))
 
     def matching(
-        self, owner: str, count: int, before: search.Cursor | None, words: str
+        self, owner: str, count: int, before: search.Cursor | None, q: str, everywhere: bool = False
     ) -> search.Page:
-        """Like `recent`, but only the conversations in which one message has all `words`."""
-        distinct_words = list(dict.fromkeys(words.replace("\0", " ").split()))
-        if not distinct_words:
+        """Like `recent`, but only the conversations in which one message has all words of `q`."""
+        words = list(dict.fromkeys(q.replace("\0", " ").split()))
+        if not words:
             return search.Page(self.recent(owner, count, before))
         with self._file.scanning(owner) as db:
-            return search.search(db, owner, count, before or (_END_OF_TIME, 0), distinct_words)
+            return search.search(db, owner, count, before or (_END_OF_TIME, 0), words, everywhere)
+
+    def versions(self, followed: ConversationId, count: int) -> tuple[str, Conversation | None]:
+        """`search.list_version` of the owner, and the conversation as of the same moment."""
+        with self._file.reading() as db:
+            version = search.list_version(db, followed.owner, count)
+            return version, rows.find_conversation(db, followed)
 
     def unchanged_since(self, cutoff: str = _END_OF_TIME) -> list[ConversationId]:
         """The conversations of all owners that were last updated before the time `cutoff`."""
@@ -178,7 +184,7 @@ class Store:
                     idempotency.erase_all_quotes(db, conversation_id)
                 else:
                     idempotency.free_erased(db, conversation_id)
-                Copy(conversation_id.owner, describe(None)).write(db, _numbered(messages))
+                Copy(conversation_id.owner, describe(None)).write(db, numbered(messages))
             check(History(db, _require_conversation(db, conversation_id)))
             return result
 
@@ -318,14 +324,6 @@ class Store:
                 if now.id != original.id or copied != original.message_count:
                     raise Busy("The conversation changed while it was being copied. Try again.")
                 yield db
-
-
-def _numbered(messages: Sequence[Message]) -> Iterator[Message]:
-    """A new conversation's messages. An opening with pins gets negative positions."""
-    system, pins = opening_of(messages)
-    start = -len(system + pins) if pins else 0
-    for position, message in enumerate(messages or [Message("system", "")], start):
-        yield message._replace(position=position)
 
 
 def _find_response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:

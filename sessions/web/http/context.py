@@ -22,6 +22,8 @@ class RequestContext:
     reply: Reply | None = None
     counted: bool = False
     """The request counts against the limit on open requests. /health does not."""
+    is_poll: bool = False
+    """Its client repeats it without end, so it keeps no thread and leaves no line in the log."""
 
     def outcome(self) -> str:
         if self.reply is None:

@@ -158,3 +158,17 @@ def test_the_turn_ends_with_the_command(server, variables, uuid, ending):
             process.stdout.close()
         assert process.stderr.read() == b""
     assert server.get(f"/sessions/{uuid}")["messages"][-1]["stats"]["finish_reason"] == "cancelled"
+
+
+@pytest.mark.parametrize("command", ["/undo", "/retry", "/continue"])
+def test_a_command_first_shows_what_another_client_has_added(server, variables, uuid, command):
+    with Terminal(uuid, **variables) as terminal:
+        terminal.type("")
+        terminal.type("Hi\r")
+        server.chat(uuid, "From a bot")
+        before = server.get(f"/sessions/{uuid}")
+        shown = terminal.type(f"{command}\r")
+        assert "user: From a bot" in shown and "Repeat the command" in shown
+        assert server.get(f"/sessions/{uuid}") == before
+        terminal.type(f"{command}\r")
+        assert server.get(f"/sessions/{uuid}") != before

@@ -1,5 +1,6 @@
 """The bodies and query strings of the native routes."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated
 
@@ -10,17 +11,22 @@ from pydantic import (
     Field,
 )
 
-from sessions.conversation.conversations import Setup
+from sessions.conversation.precondition import Precondition
+from sessions.conversation.prompt.affix_template import EDITABLE_AFFIXES
 from sessions.conversation.prompt.builder import Query
 from sessions.conversation.prompt.reply_start import ReplyPrefix
 from sessions.conversation.records import Message, Overflow
 from sessions.conversation.schemas.messages import Messages, Metadata, Text, Uuid
 from sessions.conversation.schemas.tools import ToolFields, Tools
+from sessions.conversation.setup import Patch, Setup
 from sessions.memory_params import MemoryFields
 from sessions.sampling_params import ChatFields, CompletionCount, SamplingFields
-from sessions.validation import Fields, Integer, fold_case
+from sessions.validation import MAX_FIELDS, Fields, Integer, as_list, at_most, fold_case
 
 MAX_PAGE_SIZE = 1000
+
+MessageId = Annotated[Integer, Field(ge=1, lt=2**63)]
+PageSize = Annotated[Integer, Field(ge=1), AfterValidator(lambda n: min(n, MAX_PAGE_SIZE))]
 
 
 def _unless_text(value: object) -> object:
@@ -28,11 +34,9 @@ def _unless_text(value: object) -> object:
     return None if isinstance(value, str) else value
 
 
-class PromptBody(Fields):
-    """The body of PUT /prompt: a conversation's messages, format and settings."""
+class SetupFields(Fields):
+    """A conversation's format and settings."""
 
-    uuid: Uuid | None = Field(None, description="The conversation's name. Default: a new UUID4.")
-    messages: Messages = []  # noqa: RUF012
     prefix: str | None = Field(None, description="The text before each user message.")
     infix: str | None = Field(
         None,
@@ -52,24 +56,84 @@ class PromptBody(Fields):
     )
     tools: Tools | None = None
     memory: Annotated[MemoryFields | None, BeforeValidator(_unless_text)] = None
-    resume: bool = Field(False, description="Keep the history if the conversation exists.")
 
     def setup(self) -> Setup:
         return Setup(
-            messages=[message.message() for message in self.messages],
             template=self.template,
-            affixes=self.model_dump(
-                include={"prefix", "infix", "suffix", "end"}, exclude_none=True
-            ),
+            affixes=self.model_dump(include=set(EDITABLE_AFFIXES), exclude_none=True),
             settings=self.settings.sampling_params() if self.settings else None,
             overflow=self.overflow,
             tools=None if self.tools is None else [tool.declared() for tool in self.tools],
             memory=self.memory.given() if self.memory else {},
-            resume=self.resume,
         )
 
 
-class ContinueBody(ChatFields, ToolFields):
+class _ContentFields(Fields):
+    """A base of its own, so that errors and `ignored` name these fields before the settings."""
+
+    uuid: Uuid | None = Field(None, description="The conversation's name. Default: a new UUID4.")
+    messages: Messages = []  # noqa: RUF012
+
+
+class PromptBody(SetupFields, _ContentFields):
+    """The body of PUT /prompt: a conversation's messages, format and settings."""
+
+    resume: bool = Field(False, description="Keep the history if the conversation exists.")
+
+    def setup(self) -> Setup:
+        messages = [message.message() for message in self.messages]
+        return replace(super().setup(), messages=messages, resume=self.resume)
+
+
+def _spellings(prefix: str, fields: type[Fields], names: Iterable[str]) -> dict[str, str]:
+    """Each name and alias of these fields, with the name under which the field is stored."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        aliases = getattr(fields.model_fields[name].validation_alias, "choices", [name])
+        spellings |= {f"{prefix}{alias}": f"{prefix}{name}" for alias in aliases}
+    return spellings
+
+
+_CLEARABLE = (
+    _spellings("", SetupFields, EDITABLE_AFFIXES)
+    | _spellings("settings.", ChatFields, ChatFields.model_fields)
+    | _spellings("memory.", MemoryFields, MemoryFields.model_fields)
+)
+
+
+def _clearable(name: str) -> str:
+    if not (known := _CLEARABLE.get(name.strip().lower())):
+        raise ValueError("should name an affix, or a field such as settings.seed or memory.recall")
+    return known
+
+
+class PatchBody(SetupFields):
+    """The changes to a conversation. `settings` and `memory` join the stored ones."""
+
+    system: Annotated[list[Text | None], at_most(MAX_FIELDS), BeforeValidator(as_list)] = Field(
+        default_factory=list, description="The text of each leading system message. null keeps one."
+    )
+    unset: Annotated[
+        list[Annotated[str, AfterValidator(_clearable)]],
+        at_most(MAX_FIELDS),
+        BeforeValidator(as_list),
+    ] = Field(default_factory=list, description="`settings.NAME`, `memory.NAME` or an affix.")
+
+    def patch(self) -> Patch:
+        return Patch(self.setup(), self.system, frozenset(self.unset))
+
+
+class PreconditionFields(Fields):
+    """What the client last saw. If the conversation has moved on, the request gets 409."""
+
+    if_last: MessageId | None = Field(None, description="The id of the last message.")
+    if_updated: str | None = Field(None, description="The conversation's `updated`.")
+
+    def precondition(self) -> Precondition:
+        return Precondition(self.if_last, self.if_updated)
+
+
+class ContinueBody(ChatFields, ToolFields, PreconditionFields):
     """The options of a turn. On its own, the body of a request to continue the last reply."""
 
     context: str = Field("", description="Text to put before the query, for this turn only.")
@@ -162,7 +226,7 @@ class ForkBody(Fields):
     """The name of a fork, and the message at which it ends."""
 
     uuid: Uuid | None = None
-    at: Annotated[Integer, Field(ge=1, lt=2**63)] | None = Field(
+    at: MessageId | None = Field(
         None, description="The id of the last message to copy. Default: all messages."
     )
 
@@ -171,14 +235,17 @@ class CancelBody(Fields):
     """Selects the turn to cancel."""
 
     turn: str | None = Field(
-        None, description="The turn's Idempotency-Key. Default: the running turn."
+        None, description="Its Idempotency-Key, or its `id` in /live. Default: the running turn."
+    )
+    withdraw: bool = Field(
+        False, description="Store nothing if the turn has no text yet, or has yet to arrive."
     )
 
 
 class PageQuery(Fields):
     """The query string of a paginated list."""
 
-    limit: Annotated[Integer, Field(ge=1), AfterValidator(lambda n: min(n, MAX_PAGE_SIZE))] = 100
+    limit: PageSize = 100
     cursor: str = Field("", description="The `next` value of the previous page.")
 
 
@@ -186,6 +253,9 @@ class SearchQuery(PageQuery):
     """The query string of the list of conversations."""
 
     q: str = Field("", max_length=1000, description="Words that one message must all contain.")
+    everywhere: bool = Field(
+        False, description="Also search conversations' names, speakers and tool calls."
+    )
 
 
 class MessageQuery(PageQuery):

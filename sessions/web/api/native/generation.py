@@ -9,6 +9,7 @@ from bottle import response
 from sessions.conversation.records import Reply
 from sessions.conversation.runner import ReplyPlan
 from sessions.conversation.store.idempotency import IdempotencyKey
+from sessions.conversation.turns import TurnOptions
 from sessions.engine.base import CacheOwner, Delta, Finished, TokenLogprob
 from sessions.errors import SessionsError, UnknownConversation
 from sessions.sampling_params import SamplingFields
@@ -100,6 +101,7 @@ class GenerationRoutes:
             body.sampling_params(),
             disconnect_check(),
             idempotency_key,
+            TurnOptions(precondition=body.precondition()),
         )
         return send_reply(
             events,

@@ -23,6 +23,8 @@ from sessions.web.api.native.bodies import (
     ForkBody,
     MessageQuery,
     PageQuery,
+    PatchBody,
+    PreconditionFields,
     PreviewBody,
     SearchQuery,
     SpeakerQuery,
@@ -42,11 +44,13 @@ class HistoryRoutes:
         self._store = service.store
         self._conversations = service.conversations
         self._turns = service.turns
+        self._templates = service.templates
         self._memory = service.models.memory
         session_path = "/sessions/{uuid}"
         self.routes = [
             Route("GET", "/sessions", self.sessions),
             Route("GET", session_path, self.session),
+            Route("PATCH", session_path, self.patch),
             Route("DELETE", session_path, self.delete),
             Route("GET", f"{session_path}/prompt", self.preview),
             Route("POST", f"{session_path}/prompt", self.preview),
@@ -69,7 +73,7 @@ class HistoryRoutes:
         cursor = _parse_cursor(body, r"([\dT:.Z-]+)_(\d{1,18})")
         before = (cursor[1], int(cursor[2])) if cursor else None
         owner = current_request().owner
-        found, resume = self._store.matching(owner, body.limit + 1, before, body.q)
+        found, resume = self._store.matching(owner, body.limit + 1, before, body.q, body.everywhere)
         page = found[: body.limit]
         if len(found) > body.limit:
             resume = page[-1].conversation.updated, page[-1].conversation.id
@@ -83,17 +87,27 @@ class HistoryRoutes:
         with self._store.history(conversation_id(uuid)) as history:
             messages = history.system + history.last(MAX_PAGE_SIZE)
         conversation = history.conversation
-        result = conversation.as_json()
+        result = conversation.as_json() | {"version": conversation.version}
+        result["revision"] = conversation.revision
         if conversation.format.affixes:
             result |= asdict(conversation.format.affixes)
+        result["custom_affixes"] = list(self._templates.overridden(conversation.format))
         result |= {"settings": conversation.settings, "overflow": conversation.overflow}
         result["memory"] = asdict(self._memory.overridden_by(conversation.memory))
+        result["stored_memory"] = conversation.memory
         if conversation.tools:
             result["tools"] = conversation.tools
         if conversation.metadata:
             result["metadata"] = conversation.metadata
         result["messages"] = [message.as_json() for message in messages]
         return json_reply(result)
+
+    def patch(self, uuid: str, body: PatchBody, idempotency_key: IdempotencyKey | None) -> bytes:
+        """Change some of a conversation's settings, and keep the others."""
+        result = self._conversations.patch(
+            conversation_id(uuid), body.patch(), disconnect_check(), idempotency_key
+        )
+        return reply_to(body, result)
 
     def delete(self, uuid: str, idempotency_key: IdempotencyKey | None) -> bytes:
         """Delete a conversation and its KV cache."""
@@ -112,6 +126,8 @@ class HistoryRoutes:
             "recalled": list(chat.recalled),
             "window_start": first.id if first else None,
             "context_length": model.context,
+            "reserved": chat.room.reserved,
+            "free": chat.room.free,
         }
         if body.parts:
             parts = model.tokenizer.parts(chat.prompt.escaped_text)
@@ -172,9 +188,16 @@ class HistoryRoutes:
 
         return self._change(uuid, apply, body, idempotency_key)
 
-    def undo(self, uuid: str, body: Fields, idempotency_key: IdempotencyKey | None) -> bytes:
+    def undo(
+        self, uuid: str, body: PreconditionFields, idempotency_key: IdempotencyKey | None
+    ) -> bytes:
         """Remove the last message and, if it is a reply, its query."""
-        return self._change(uuid, lambda editor: {"removed": editor.undo()}, body, idempotency_key)
+
+        def apply(editor: Editor) -> Json:
+            body.precondition().check(editor)
+            return {"removed": editor.undo()}
+
+        return self._change(uuid, apply, body, idempotency_key)
 
     def fork(self, uuid: str, body: ForkBody, idempotency_key: IdempotencyKey | None) -> bytes:
         """Copy a conversation, whole or up to a message."""
@@ -186,7 +209,9 @@ class HistoryRoutes:
 
     def cancel(self, uuid: str, body: CancelBody, idempotency_key: IdempotencyKey | None) -> bytes:
         """Stop the running turn and store its partial reply."""
-        cancelled = self._turns.cancel(conversation_id(uuid), body.turn, idempotency_key)
+        cancelled = self._turns.stopper.cancel(
+            conversation_id(uuid), body.turn, idempotency_key, withdraw=body.withdraw
+        )
         return reply_to(body, {"cancelled": cancelled})
 
     def summary(self, uuid: str) -> bytes:

@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from sessions.conversation.conversations import Setup
 from sessions.conversation.items import joined
 from sessions.conversation.records import Json, Message
 from sessions.conversation.schemas.messages import Labels
+from sessions.conversation.setup import Setup
 from sessions.conversation.store import items
 from sessions.conversation.store.editor import Editor
 from sessions.conversation.store.idempotency import IdempotencyKey

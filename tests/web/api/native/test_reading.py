@@ -90,6 +90,7 @@ def test_the_preview_takes_the_body_of_chat_and_changes_nothing(scripted, uuid):
     preview = scripted.http.post(f"/sessions/{uuid}/prompt", json=body).json()
     text = "USER: Noon. Ann: Hi\nASSISTANT:"
     room = {"dropped_messages": 0, "window_start": None, "context_length": 16384}
+    room |= {"reserved": 256, "free": 16384 - 256 - len(text)}
     assert preview == {"text": text, "tokens": list(text.encode()), "recalled": [], **room}
     assert scripted.get(f"/sessions/{uuid}") == before
     assert scripted.chat(**body)["prompt_tokens"] == len(text)

@@ -1,0 +1,39 @@
+"""What a client polls to follow its API key's conversations.
+
+The versions are read from the rows themselves, so they cover every writer, also another process.
+"""
+
+from typing import Any
+
+from sessions.conversation.locks import ConversationLocks
+from sessions.conversation.records import ConversationId, Json
+from sessions.conversation.store.store import Store
+
+
+def live_state(store: Store, locks: ConversationLocks, owner: str, uuid: str, limit: int) -> Json:
+    """The state of the `limit` newest conversations, and of the conversation `uuid`."""
+    # The turns are read first. One that ends meanwhile is then in the rows, and never in neither.
+    turns = _turns(locks, ConversationId(uuid, owner))
+    replying = [
+        each
+        for each in locks.uuids_in_use(owner)
+        if any(lock.progress for lock in locks.generating((owner, each)))
+    ]
+    list_version, conversation = store.versions(ConversationId(uuid, owner), limit)
+    unstored = [t for t in turns if conversation and t["since"] in (None, conversation.updated)]
+    return {
+        "list": list_version,
+        "replying": replying,
+        "version": conversation.version if conversation else None,
+        "turns": unstored,
+    }
+
+
+def _turns(locks: ConversationLocks, conversation_id: ConversationId) -> list[Json]:
+    """Earliest first. A retry that waits behind its first try is the same turn."""
+    turns: dict[str, dict[str, Any]] = {}
+    for lock in locks.generating(conversation_id.key):
+        if lock.progress and lock.id not in turns:
+            is_stopping = lock.cancellation.reason is not None
+            turns[lock.id] = {"id": lock.id, "stopping": is_stopping, **lock.progress.as_json()}
+    return list(turns.values())

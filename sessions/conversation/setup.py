@@ -1,0 +1,82 @@
+"""What a request asks to change in a conversation's format, settings and system prompt."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from typing import Any
+
+from sessions.conversation.prompt.affix_template import Templates
+from sessions.conversation.records import Conversation, Json, Message, Overflow
+from sessions.sampling_params import NO_CONSTRAINT, SamplingParams
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The content of PUT /prompt. A field that is None or empty was left out."""
+
+    messages: Sequence[Message] = ()
+    template: str | None = None
+    affixes: Mapping[str, str] = field(default_factory=dict)
+    settings: SamplingParams | None = None
+    overflow: Overflow | None = None
+    tools: Sequence[Json] | None = None
+    memory: Json = field(default_factory=dict)
+    resume: bool = False
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """For a new conversation."""
+
+    def applied_to(self, old: Conversation, templates: Templates) -> Conversation:
+        return replace(
+            old,
+            format=templates.choose(self.template, self.affixes, old.format),
+            settings=old.settings if self.settings is None else self.settings.given(),
+            overflow=self.overflow or old.overflow,
+            tools=old.tools if self.tools is None else self.tools,
+            memory={**old.memory, **self.memory},
+        )
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The content of PATCH /sessions/UUID. Unlike a PUT's, its settings join the stored ones."""
+
+    setup: Setup
+    system: Sequence[str | None] = ()
+    """The text of each leading system message. None keeps one."""
+    unset: Collection[str] = ()
+    """`settings.NAME`, `memory.NAME` or an affix. These are cleared before `setup` is applied."""
+
+    @property
+    def changes_settings(self) -> bool:
+        return bool(self.setup.settings) or any(each.startswith("settings.") for each in self.unset)
+
+    def applied_to(self, old: Conversation, templates: Templates) -> Conversation:
+        restored = {k: v for k, v in templates.overridden(old.format).items() if k in self.unset}
+        cleared = replace(
+            old,
+            format=templates.choose(None, restored, old.format),
+            memory=self._without_unset("memory", old.memory),
+        )
+        new = self.setup.applied_to(cleared, templates)
+        return replace(new, settings=self.settings_over(old.settings))
+
+    def settings_over(self, stored: Json) -> dict[str, Any]:
+        """A new constraint replaces the stored one, as the two would exclude each other."""
+        kept = self._without_unset("settings", stored)
+        if not (given := self.setup.settings):
+            return kept
+        if given.constraint:
+            kept = {name: value for name, value in kept.items() if name not in NO_CONSTRAINT}
+        return kept | given.given()
+
+    def system_over(self, stored: Sequence[Message]) -> list[Message]:
+        messages = []
+        for old, text in zip_longest(stored, self.system):
+            if text is not None:
+                messages.append(old._replace(content=text) if old else Message("system", text))
+            elif old:
+                messages.append(old)
+        return messages
+
+    def _without_unset(self, group: str, values: Json) -> dict[str, Any]:
+        return {k: v for k, v in values.items() if f"{group}.{k}" not in self.unset}

@@ -1,0 +1,22 @@
+"""The preview, against what a turn then sends."""
+
+import pytest
+
+
+def test_without_a_query_it_is_the_prompt_that_answers_the_history(keyed, uuid):
+    keyed.put(uuid=uuid, messages=[{"role": "user", "name": "Ann", "content": "Hi"}])
+    preview = keyed.post(uuid, "prompt").json()
+    assert preview["text"] == "USER: Ann: Hi\nASSISTANT:"
+    assert keyed.chat(uuid)["prompt_tokens"] == len(preview["tokens"])
+    assert keyed.post(uuid, "prompt").json()["field"] == "query"
+
+
+@pytest.mark.parametrize("memory", [{}, {"recall": 500, "summary": 100}])
+def test_free_is_how_much_more_fits_before_the_window_moves(keyed, uuid, memory):
+    keyed.put(uuid=uuid, memory=memory, settings={"max_length": 50})
+    keyed.chat(uuid, "Hi")
+    preview = keyed.post(uuid, "prompt", query="").json()
+    assert preview["reserved"] == 50
+    fits = keyed.post(uuid, "prompt", query="a" * preview["free"]).json()
+    assert (fits["dropped_messages"], fits["free"]) == (0, 0)
+    assert keyed.post(uuid, "prompt", query="a" * (preview["free"] + 1)).json()["dropped_messages"]
