@@ -84,22 +84,30 @@ def import_(
 ) -> None:
     """Import the conversations in FILE. If any is invalid, none is stored.
 
-    FILE is an export, or JSON or JSON Lines in OpenAI or ShareGPT format. - is standard input.
+    FILE is an export, OpenAI or ShareGPT data, or chats from Open WebUI, SillyTavern,
+    text-generation-webui or ChatGPT. - is standard input.
     """
-    from sessions.conversation.schemas import import_file
+    from sessions.conversation.importing.reading import read_conversations
     from sessions.conversation.store.export import import_all
 
     try:
-        records = import_file.read_conversations(file, settings, owner)
-        stored, skipped = import_all(settings.data_folder, records, if_taken)
+        records = read_conversations(file, settings, owner)
+        stored, skipped, left_out = import_all(settings.data_folder, records, if_taken)
     except (StartError, SessionsError, OSError, UnicodeError) as error:
         raise StartError(f"{str(error).rstrip('.')}. Nothing was imported.") from None
     if as_json:
-        click.echo(json.dumps({"imported": stored, "skipped": skipped}))
-    elif skipped:
+        report: dict[str, object] = {"imported": stored, "skipped": skipped}
+        if left_out:
+            report["left_out"] = {what.name.lower(): count for what, count in left_out.items()}
+        click.echo(json.dumps(report))
+        return
+    if skipped:
         click.echo(f"Imported {_count_phrase(stored)}, and skipped {skipped}.")
     else:
         click.echo(f"Imported {_count_phrase(stored)}.")
+    if left_out:
+        phrases = (what.phrase(count) for what, count in left_out.most_common())
+        click.echo(f"Left out: {', '.join(phrases)}.")
 
 
 def install(

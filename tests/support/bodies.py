@@ -9,7 +9,7 @@ def every_field():
     """Each field with one of its models, under a name that a client would use."""
     seen = set()
     for model in _subclasses(Fields):
-        if model.__module__.endswith("import_file"):
+        if model.__module__.startswith("sessions.conversation.importing"):
             continue
         for name, field in model.model_fields.items():
             validators = model.__pydantic_decorators__.field_validators.values()

@@ -1,21 +1,24 @@
 """Export and import. Both work on the data folder, with or without a running server.
 
-The keys of an export are written out here and read in `schemas/import_file.py`. They are a
+The keys of an export are written out here and read in `importing/record.py`. They are a
 released format, so renaming a field of a record must not change them.
 """
 
 import json
 import pickle
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Literal, NamedTuple
 
 from sqlite_utils import Database
 
+from sessions.conversation.importing.left_out import LeftOut
+from sessions.conversation.importing.reading import Imported
+from sessions.conversation.importing.record import VERSION
 from sessions.conversation.records import Conversation, ConversationId, Message, Window
-from sessions.conversation.schemas.import_file import VERSION, Imported
 from sessions.conversation.store import bulk, erasure, faults, idempotency, rows
 from sessions.conversation.store.database import FILE_NAME, DatabaseFile
 from sessions.conversation.store.history import History
@@ -23,6 +26,14 @@ from sessions.errors import SessionsError, StartError
 
 IfTaken = Literal["fail", "skip", "replace"]
 """What an import does with a conversation whose uuid already exists."""
+
+
+class ImportCounts(NamedTuple):
+    """The conversations that an import stored and skipped, and what the stored ones lack."""
+
+    stored: int
+    skipped: int
+    left_out: Counter[LeftOut]
 
 
 def export(folder: Path, out: IO[bytes], owner: str | None = None) -> int:
@@ -114,11 +125,11 @@ def _encode(value: object) -> bytes:
     return json.dumps(value).encode()
 
 
-def import_all(folder: Path, records: Iterable[Imported], if_taken: IfTaken) -> tuple[int, int]:
-    """Import all conversations or none. Returns how many were stored, and skipped."""
+def import_all(folder: Path, records: Iterable[Imported], if_taken: IfTaken) -> ImportCounts:
+    """Import all conversations or none."""
     file = DatabaseFile(folder, serving=False)
     with closing(file), tempfile.TemporaryFile(dir=folder) as validated:
-        count, id_ranges = _validate(file, records, if_taken, validated)
+        count, id_ranges, left_out = _validate(file, records, if_taken, validated)
         validated.seek(0)
         reserved = _reserve_ids(file, id_ranges)
         try:
@@ -129,16 +140,20 @@ def import_all(folder: Path, records: Iterable[Imported], if_taken: IfTaken) -> 
                 rows.release_message_ids(db, reserved)  # So that a second try keeps the ids too.
             raise
         erasure.erase_now(file)  # What the import has replaced.
-    return stored, count - stored
+    return ImportCounts(stored, count - stored, left_out)
 
 
 def _validate(
     file: DatabaseFile, records: Iterable[Imported], if_taken: IfTaken, out: IO[bytes]
-) -> tuple[int, list[range]]:
-    """Pickle the records that are not skipped. Returns the number read, and each one's id range."""
+) -> tuple[int, list[range], Counter[LeftOut]]:
+    """Pickle the records that are not skipped.
+
+    Returns the number read, each pickled record's id range, and what was left out of those records.
+    """
     count = 0
     seen: set[ConversationId] = set()
     id_ranges = []
+    left_out: Counter[LeftOut] = Counter()
     for record in records:
         count += 1
         uuid = record.conversation.uuid
@@ -151,8 +166,9 @@ def _validate(
         if not (is_taken and if_taken == "skip"):
             seen.add(record.conversation_id)
             id_ranges.append(_id_range(record.messages))
-            pickle.dump(record, out)
-    return count, id_ranges
+            left_out.update(record.left_out)
+            pickle.dump((record.conversation_id, record.conversation, record.messages), out)
+    return count, id_ranges, left_out
 
 
 def _reserve_ids(file: DatabaseFile, id_ranges: list[range]) -> range:
@@ -174,7 +190,7 @@ def _store(
     """Stage the pickled records and publish them. Returns how many were not skipped."""
     with bulk.staging(file) as staging:
         for ids in id_ranges:
-            _, conversation_id, conversation, messages = pickle.load(validated)
+            conversation_id, conversation, messages = pickle.load(validated)
             own_ids = [message.id for message in messages] if ids.start in reserved else []
             staging.add(conversation_id.owner, conversation, messages, own_ids)
         with file.writing() as db:

@@ -9,16 +9,13 @@ import pytest
 
 from sessions.conversation.store import export
 from sessions.errors import StartError
+from tests.support.chat_files import exported
 from tests.support.database import run
 from tests.support.server import ROOT, SCRIPTED, Server
 
 TURN = [{"role": "user", "content": "Hi é"}, {"role": "assistant", "content": "Yo"}]
 SHARED = [{"from": "human", "value": "Hi é"}, {"from": "GPT", "value": "Yo"}]
 LINE = json.dumps({"messages": TURN}, ensure_ascii=False)
-
-
-def exported(folder):
-    return [json.loads(line) for line in run(folder, "export").stdout.splitlines()]
 
 
 def test_an_export_round_trips_whole_into_a_running_server(tmp_path):
@@ -80,17 +77,17 @@ def test_other_programs_files_are_read_as_they_are_saved(tmp_path, data):
     [
         (f"{LINE}\n\n{LINE[:-3]}\n{LINE}", "Line 3 is not valid JSON"),
         (f'{LINE}\n{{"messages": [{{"role": "narrator"}}]}}', "Line 2: messages[0].role should"),
-        (f'[\n{LINE},\n{LINE},\n{{"text": 1}}\n]', "Line 1, record 3: messages is required"),
+        (f'[\n{LINE},\n{LINE},\n{{"text": 1}}\n]', "Line 1, record 3 is of no known kind"),
         (f"[\n{LINE},\n{LINE}", "Line 3 is not valid JSON"),
         (f'{LINE}\n{{"messages": [\n{LINE}\n{LINE}', "Line 2 is not valid JSON"),
         ('[{"role": "user", "body": "Hi"}]', "Line 1: messages[0] should have its text in content"),
         ('[{"role": "user", "stats": {"\\u001b[2J": []}}]', r"messages[0].stats.\x1b[2J"),
-        (f"{LINE}\n7", "Line 2: a conversation should be an object"),
+        (f"{LINE}\n7", "Line 2 is of no known kind"),
         (f"{LINE}\n".encode() + LINE.encode("cp1252"), "Line 2 is not UTF-8"),
         ('{"id": 1, "messages": []}\n' * 2, "Line 2 repeats the uuid '1'"),
         ('{"version": 99, "messages": []}', "newer release"),
         (f"[\n{LINE},\n{{oops}},\n{LINE}\n]", "Line 3 is not valid JSON"),
-        ('{\n"messages": []\n}\n\n{\n"text": 1\n}', "Line 5: messages is required"),
+        ('{\n"messages": []\n}\n\n{\n"text": 1\n}', "Line 5 is of no known kind"),
         ('{"window": {"date": "soon", "key": "k"}, "messages": []}', "Line 1: window.date"),
         ("[" * 5000, "Line 1 is nested too deep"),
     ],

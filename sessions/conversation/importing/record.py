@@ -1,11 +1,7 @@
-"""Parsing a file for `sessions import`: an export, or OpenAI or ShareGPT conversations."""
+"""Validation of one imported conversation: a line of an export, or what a reader has made."""
 
-import json
-import sys
-from collections.abc import Iterator
-from dataclasses import fields, replace
 from datetime import UTC, datetime
-from typing import Annotated, Any, BinaryIO, NamedTuple, Self
+from typing import Annotated, Any, Self
 from uuid import uuid4
 
 from pydantic import (
@@ -34,13 +30,12 @@ from sessions.conversation.records import (
     Window,
     time_text,
 )
-from sessions.conversation.schemas.json_records import read_records
 from sessions.conversation.schemas.messages import Labels, MessageBody, Text, Uuid
 from sessions.conversation.schemas.tools import Tools
-from sessions.errors import InvalidRequest, SessionsError, StartError
+from sessions.errors import InvalidRequest
 from sessions.memory_params import MemoryFields
 from sessions.sampling_params import ChatFields
-from sessions.validation import Fields, Integer, fold_case, whole_characters
+from sessions.validation import Fields, Integer, fold_case
 
 VERSION = 1
 """The version of the export format."""
@@ -50,17 +45,6 @@ _ROLE_ALIASES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "bing", "bard"), "assistant"),
 }
-_LIMITS = [setting.name for setting in fields(Settings) if setting.name.startswith("max_")]
-
-
-class Imported(NamedTuple):
-    """A validated conversation from a file, ready to store."""
-
-    location: str
-    """Where the file has it, such as `Line 7`, or `Line 1, record 3` in a JSON list."""
-    conversation_id: ConversationId
-    conversation: Conversation
-    messages: list[Message]
 
 
 def _utc(time: datetime) -> str:
@@ -75,7 +59,7 @@ def _usable_id(id: object) -> int:
     return id if type(id) is int and 0 < id <= 2**52 else 0
 
 
-def _role(name: object) -> object:
+def role_of(name: object) -> object:
     role = fold_case(name)
     return _ROLE_ALIASES.get(str(role), role)
 
@@ -101,7 +85,7 @@ class _Provenance(Fields):
 
 
 class _Message(MessageBody):
-    role: Annotated[Role, BeforeValidator(_role)] = Field(
+    role: Annotated[Role, BeforeValidator(role_of)] = Field(
         validation_alias=AliasChoices("role", "from")
     )
     content: Text = Field("", validation_alias=AliasChoices("content", "value", "text"))
@@ -255,35 +239,11 @@ class _Record(Fields):
         return version
 
 
-def read_conversations(file: BinaryIO, settings: Settings, owner: str | None) -> Iterator[Imported]:
-    """Validate and yield each conversation in `file`. `owner` overrides each record's owner."""
-    templates = Templates(settings.template_dir)
-    # An export must import whole, even if its server ran with higher limits than this one.
-    unlimited = replace(settings, **dict.fromkeys(_LIMITS, sys.maxsize))  # type: ignore[arg-type]
-    for location, value in read_records(file):
-        try:
-            # Done for each record, because it can copy its whole value several times.
-            value = json.loads(whole_characters(json.dumps(value, ensure_ascii=False)))
-            body = {"messages": value} if isinstance(value, list) else value
-            is_export = isinstance(body, dict) and "version" in body
-            record = _Record.parse(body, unlimited if is_export else settings)
-            yield _imported(location, record, templates, settings, owner)
-        except SessionsError as error:
-            raise StartError(f"{location}: {_describe(error)}") from None
-        except RecursionError:
-            raise StartError(f"{location} is nested too deep.") from None
-
-
-def _describe(error: SessionsError) -> str:
-    is_about_whole_record = error.field == "" and error.problem
-    message = f"a conversation {error.problem}" if is_about_whole_record else str(error)
-    # The message may quote a key from the file, so escape terminal control characters.
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in message)
-
-
-def _imported(
-    location: str, record: _Record, templates: Templates, settings: Settings, owner: str | None
-) -> Imported:
+def validate_record(
+    body: object, templates: Templates, settings: Settings, owner: str | None
+) -> tuple[ConversationId, Conversation, list[Message]]:
+    """The conversation as it will be stored. `owner` overrides the record's owner."""
+    record = _Record.parse(body, settings)
     messages = [message.stored(n) for n, message in enumerate(record.messages)]
     positions = [message.position for message in messages]
     if positions != sorted(set(positions)):
@@ -310,7 +270,7 @@ def _imported(
     # The store hides conversations under owners that start with an equals sign.
     if conversation_id.owner.startswith("=") or "\0" in conversation_id.owner:
         raise InvalidRequest("its owner should be the name of an API key.")
-    return Imported(location, conversation_id, conversation, messages)
+    return conversation_id, conversation, messages
 
 
 def _format_of(record: _Record, templates: Templates, settings: Settings) -> Format:

@@ -1,4 +1,4 @@
-"""Splitting an import file, which is JSON or JSON Lines, into one value for each conversation."""
+"""Splitting an import file, which is JSON or JSON Lines, into its records."""
 
 import io
 import json
@@ -15,14 +15,29 @@ _UNDECODABLE_BYTE = re.compile("[\udc80-\udcff]")  # As `surrogateescape` repres
 _OPENS_DOCUMENT = re.compile(r"\s*\[\s*{.*|.*[\[{,]\s*", re.S)
 
 
+class NotJson(StartError):
+    """The file does not even start as JSON, as an archive or a web page does not."""
+
+
 def read_records(file: BinaryIO) -> Iterator[tuple[str, Any]]:
-    """Each conversation's JSON, with its location for error messages."""
+    """Each record's JSON, with its location for error messages."""
     for line, value in _json_values(file):
         if isinstance(value, list) and not _is_message_list(value):
             for number, record in enumerate(value, 1):
                 yield f"Line {line}, record {number}", record
         else:
             yield f"Line {line}", value
+
+
+def in_lower_case(value: object) -> dict[str, Any]:
+    """An object's fields as `Fields` reads them: in any letter case, and without the nulls."""
+    if not isinstance(value, dict):
+        return {}
+    return {
+        key.lower(): each
+        for key, each in value.items()
+        if each is not None and (key == key.lower() or key.lower() not in value)
+    }
 
 
 def _is_message_list(items: list[Any]) -> bool:
@@ -42,6 +57,8 @@ def _json_values(file: BinaryIO) -> Iterator[tuple[int, Any]]:
         text = line.lstrip("\ufeff")  # Files joined with `cat` have a byte order mark each.
         if not text.strip():
             continue
+        if is_first and not text.lstrip().startswith(("{", "[")):
+            raise NotJson(f"Line {number} does not start with {{ or [")
         try:
             values = _decode(text, number)
         except StartError:
