@@ -1,35 +1,15 @@
 """Stale docs fail the build."""
 
-import json
 import re
-import subprocess
 
 import pytest
 from click.testing import CliRunner
 
 from sessions.cli import main
 from sessions.sampling_params import ChatFields
-from tests.support import MODEL
-from tests.support.server import ROOT, Server, environment
+from tests.support.server import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def test_the_readmes_requests_hold_a_conversation(tmp_path, cache_dir):
-    lines = re.findall(r"^curl .*", (ROOT / "README.md").read_text(), re.M)
-    with Server(tmp_path, "-m", MODEL, "-c", 512, "--cache-dir", cache_dir) as server:
-        put, chat = (
-            json.loads(
-                subprocess.check_output(
-                    line.replace("8013", str(server.port)),
-                    shell=True,
-                    env=environment(no_proxy="*"),
-                )
-            )
-            for line in lines
-        )
-        assert put["created"] and chat["text"]
-        assert server.said(put["uuid"])[1] == chat["text"]
 
 
 def test_the_settings_are_those_of_the_real_help():

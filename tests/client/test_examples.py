@@ -1,10 +1,10 @@
-import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from tests.support.docs import examples, run_example
 from tests.support.server import ROOT, environment
 
 PAGE = (ROOT / "docs/client.md").read_text()
@@ -24,8 +24,8 @@ def test_the_docs_show_the_examples_as_they_are():
     assert len(files) == 3 and [file for file in files if file.read_text() not in PAGE] == []
 
 
-def test_the_five_line_bot(run):
-    assert run(sys.executable, "-c", re.search(r"```python\n(.*?)```", PAGE, re.S)[1]) == "ok\nok"
+def test_the_clients_first_example(scripted):
+    assert run_example(scripted, examples("docs/client.md", "python")[0]) == "ok\nok"
 
 
 def test_the_shell_bot(run, scripted):

@@ -1,13 +1,12 @@
 """Thinking, tool calls and steering on SmolLM3-3B. It downloads 6 GB: run `make test-smollm3`."""
 
 import json
-import re
-import subprocess
 
 import pytest
 
+from tests.support.docs import run_readme_requests
 from tests.support.openai_client import connect, user
-from tests.support.server import ROOT, Server, environment
+from tests.support.server import Server
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -34,10 +33,7 @@ def server(tmp_path_factory, pytestconfig):
 
 
 def test_the_readmes_turn_has_an_answer_and_its_thought_is_not_replayed(server):
-    for line in re.findall(r"^curl .*", (ROOT / "README.md").read_text(), re.M):
-        command = line.replace("8013", str(server.port))
-        output = subprocess.check_output(command, shell=True, env=environment(no_proxy="*"))
-    reply = json.loads(output)
+    _, reply = run_readme_requests(server)
     print(reply)
     thought, _, answer = reply["text"].removeprefix("<think>").partition("</think>")
     assert reply["text"].startswith("<think>") and thought.strip() and answer.strip()

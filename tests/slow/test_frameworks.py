@@ -1,7 +1,8 @@
 """Real frameworks work with only the base URL changed.
 
 Each is installed in an environment of its own, where it runs a script from `frameworks/` that
-makes the assertions. The reciting model supplies exact thoughts and tool calls.
+makes the assertions, also on the recipe in docs/frameworks.md. The reciting model supplies exact
+thoughts and tool calls.
 """
 
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.docs import examples
 from tests.support.embeddings import write_tiny_gguf
 from tests.support.openai_client import RECITING, THOUGHT, TWO_CALLS
 from tests.support.server import Server
@@ -70,6 +72,11 @@ def run_client(server, *command, cwd, **variables):
     run(*command, cwd=cwd, env=own | NO_TELEMETRY | variables)
 
 
+def write_recipe(file, heading):
+    [code] = examples("docs/frameworks.md", "python" if file.suffix == ".py" else "js", heading)
+    file.write_text(code)
+
+
 def python_with(folder, *packages):
     run(sys.executable, "-m", "venv", "venv", cwd=folder)
     python = folder / "venv/bin/python"
@@ -88,11 +95,13 @@ def require_node(major):
 
 def test_the_openai_agents_sdk(server, tmp_path):
     python = python_with(tmp_path, "openai-agents==0.30.0")
+    write_recipe(tmp_path / "recipe.py", "OpenAI Agents SDK")
     run_client(server, python, SCRIPTS / "with_agents.py", cwd=tmp_path)
 
 
 def test_litellm(server, litellm_folder, tmp_path):
     python = litellm_folder / "venv/bin/python"
+    write_recipe(tmp_path / "recipe.py", "LiteLLM")
     run_client(server, python, SCRIPTS / "with_litellm.py", cwd=tmp_path)
 
 
@@ -101,6 +110,7 @@ def test_langchain(server, litellm_folder, tiktoken_cache, tmp_path):
     [vocabularies] = litellm_folder.glob("venv/lib/*/*/litellm/litellm_core_utils/tokenizers")
     shutil.copytree(vocabularies, tiktoken_cache, dirs_exist_ok=True)
     python = python_with(tmp_path, "langchain-openai==1.8.11", "langchain-core==1.9.7", "numpy")
+    write_recipe(tmp_path / "recipe.py", "LangChain")
     script = SCRIPTS / "with_langchain.py"
     run_client(server, python, script, cwd=tmp_path, TIKTOKEN_CACHE_DIR=str(tiktoken_cache))
 
@@ -114,5 +124,6 @@ def test_vercels_ai_sdk(server, tmp_path, sdk, provider, node):
     packages = [f"ai@{sdk}", f"@ai-sdk/openai@{provider}", "zod@4.6.7"]
     options = ["--no-audit", "--no-fund", "--no-update-notifier", "--ignore-scripts"]
     run("npm", "install", *options, *packages, cwd=tmp_path)
+    write_recipe(tmp_path / "recipe.mjs", "Vercel AI SDK")
     # Node looks for packages beside the script.
     run_client(server, "node", shutil.copy(SCRIPTS / "with_vercel.mjs", tmp_path), cwd=tmp_path)

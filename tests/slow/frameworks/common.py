@@ -1,9 +1,12 @@
 """What the Python clients share. Import it first: it confines the process to the test's server."""
 
 import atexit
+import contextlib
+import io
 import json
 import math
 import os
+import runpy
 import sys
 from urllib.parse import quote, urlsplit
 from urllib.request import Request, urlopen
@@ -44,6 +47,13 @@ def _call(path, body=None):
     data = body and json.dumps(body).encode()
     with urlopen(Request(f"http://{_SERVER.netloc}{path}", data, headers)) as response:
         return json.load(response)
+
+
+def run_recipe():
+    """Run the manual's recipe, which the test has written out. Returns its variables and output."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        variables = runpy.run_path("recipe.py")
+    return variables, output.getvalue().split()
 
 
 def stored(uuid):

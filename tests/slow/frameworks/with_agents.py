@@ -1,6 +1,6 @@
 """The OpenAI Agents SDK on its defaults. The environment has the base URL."""
 
-from common import THOUGHT, TWO_CALLS, stored  # isort: skip
+from common import THOUGHT, TWO_CALLS, run_recipe, stored  # isort: skip
 
 import asyncio
 
@@ -73,4 +73,8 @@ async def main():
         await with_a_conversation_id(stream)
 
 
-asyncio.run(main())
+recipe, printed = run_recipe()
+assert printed == ["ok", "ok"] and len(stored(recipe["conversation"].id)) == 4
+
+# The SDK has one HTTP client, which the recipe has tied to this loop.
+asyncio.get_event_loop().run_until_complete(main())

@@ -1,6 +1,6 @@
 """LiteLLM on its defaults. The environment has the base URL."""
 
-from common import TEXTS, TWO_CALLS, has_our_vectors  # isort: skip
+from common import TEXTS, TWO_CALLS, has_our_vectors, run_recipe  # isort: skip
 
 import litellm
 
@@ -27,7 +27,7 @@ def overflows(call):
 
 
 assert complete("«Hi»").choices[0].message.content == "Hi"
-assert "".join(c.choices[0].delta.content or "" for c in complete("«Hi»", stream=True)) == "Hi"
+assert run_recipe()[1] == ["ok"]
 calls = complete(TWO_CALLS, tools=TOOLS).choices[0].message.tool_calls
 assert [call.function.name for call in calls] == ["add", "add"]
 

@@ -85,6 +85,13 @@ const model = openai.embedding("text-embedding-3-small");
 const values = ["A cat.", "The ferry leaves at noon!"];
 const { data } = await call("POST", "/v1/embeddings", { input: values });
 const { embeddings } = await embedMany({ model, values });
-assert.deepEqual(embeddings, [data[0].embedding, data[1].embedding]);
 const { embedding } = await embed({ model, value: values[1] });
-assert.ok(cosineSimilarity(embedding, embeddings[1]) > 0.9999);
+// Batches are sized by time, and a different batch rounds differently.
+for (const [vector, index] of [[embeddings[0], 0], [embeddings[1], 1], [embedding, 1]]) {
+  assert.ok(cosineSimilarity(vector, data[index].embedding) > 0.9999);
+}
+
+// The manual's recipe, which the test has written beside this file.
+await import("./recipe.mjs");
+const turns = (await stored(lastBody.conversation)).map(([content]) => content);
+assert.deepEqual(turns, ["My name is Ann.", "ok", "Who am I?", "ok"]);
