@@ -1,14 +1,13 @@
-"""The local engine's main loop: schedule a batch, run the forward pass, post-process."""
+"""The local engine: its start and end, its messages, and its use of idle time."""
 
 import math
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from queue import SimpleQueue
 
 from sessions.backends import autotune, hardware
-from sessions.backends.base import Backend, Chunk, Logits
+from sessions.backends.base import Backend
 from sessions.config.settings import EngineSettings
 from sessions.engine import messages
 from sessions.engine.base import (
@@ -25,9 +24,9 @@ from sessions.engine.kv_cache.eraser import Eraser
 from sessions.engine.kv_cache.prefetch import Prefetcher
 from sessions.engine.kv_cache.slots import Slots
 from sessions.engine.kv_cache.tiers import CacheTiers, ram_bytes
-from sessions.engine.recovery import fail, recover
 from sessions.engine.scheduler import Scheduler
 from sessions.engine.sequence import Sequence
+from sessions.engine.step import run_step
 from sessions.engine.thread import EngineThread, on_new_thread
 from sessions.engine.warm_up import warm_up
 
@@ -57,10 +56,7 @@ class LocalEngine:
         self.outage: str | None = None
         self._settings = settings
         self._kv_cache_folder = kv_cache_folder
-        self._inbox: SimpleQueue[messages.Message] = SimpleQueue()
-        self._inbox_lock = threading.Lock()
-        self._has_ended = False
-        self._sequences_sent = 0
+        self._inbox = messages.Inbox()
         self._sequences_read = 0
         self._stop_at = math.inf
         self._prefetch_at = 0.0
@@ -89,7 +85,7 @@ class LocalEngine:
 
     @property
     def waiting(self) -> int:
-        return self._sequences_sent - self._sequences_read + len(self._scheduler.waiting)
+        return self._inbox.sequences_sent - self._sequences_read + len(self._scheduler.waiting)
 
     @property
     def has_hints(self) -> bool:
@@ -156,16 +152,12 @@ class LocalEngine:
 
     def _send(self, message: messages.Message) -> bool:
         """Returns False if the engine thread will never read the message."""
-        with self._inbox_lock:
-            if self._has_ended:
-                return False
-            if isinstance(message, messages.Submit):
-                self._sequences_sent += len(message.sequences)
-            self._inbox.put(message)
+        if not self._inbox.put(message):
+            return False
         self._thread.wake()
         return True
 
-    # The methods below run on the engine thread. The public ones are those of its `Task`.
+    # The methods below run on the engine thread. The public ones implement `thread.Task`.
 
     @property
     def has_requests(self) -> bool:
@@ -238,35 +230,7 @@ class LocalEngine:
     def _step(self) -> None:
         if not self.accepting:
             self._scheduler.refuse_new()
-        batch = self._scheduler.schedule()
-        if not batch:
-            return
-        try:
-            outputs = self._backend.forward(list(batch.values()), next(iter(batch)).adapter)
-        except Exception as error:
-            recover(self._backend, self._slots, self._scheduler, batch, error)
-        else:
-            for (sequence, chunk), logits in zip(batch.items(), outputs, strict=True):
-                self._post_process(sequence, chunk, logits)
-        self._scheduler.release_finished()
-
-    def _post_process(self, sequence: Sequence, chunk: Chunk, logits: Logits) -> None:
-        """Score or sample from the logits. An error here fails only this sequence."""
-        slot = self._scheduler.running[sequence]
-        start = len(slot.tokens)
-        slot.tokens += chunk.tokens
-        try:
-            if sequence.is_scoring:
-                sequence.score_prompt(start, logits)
-            elif chunk.outputs:
-                draft_start = len(chunk.tokens) - chunk.outputs + 1
-                sequence.advance(logits, draft=chunk.tokens[draft_start:])
-                if len(slot.tokens) >= len(sequence.tokens):  # Some draft tokens were rejected.
-                    self._slots.truncate(slot, len(sequence.tokens) - 1)
-            self._slots.checkpoint_if_due(slot)
-        except Exception as error:
-            self._slots.truncate(slot, 0)
-            fail([sequence], error)
+        run_step(self._backend, self._slots, self._scheduler)
 
     @property
     def _wants_prefetch(self) -> bool:
@@ -294,8 +258,8 @@ class LocalEngine:
             self._idle_waiters.pop().set()
 
     def _read_inbox(self) -> None:
-        while not self._inbox.empty():
-            self._handle(self._inbox.get())
+        while message := self._inbox.take():
+            self._handle(message)
 
     def _handle(self, message: messages.Message) -> None:
         match message:
@@ -325,9 +289,9 @@ class LocalEngine:
                 self._idle_waiters.append(idle)
 
     def _shut_down(self) -> None:
-        with self._inbox_lock:
-            self._has_ended = True
-            self._stop_at = 0
+        """Runs on a thread of its own, after the engine thread has dropped this task."""
+        self._stop_at = 0
+        self._inbox.close()
         try:
             self._read_inbox()
             self._scheduler.abort_all()

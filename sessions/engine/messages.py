@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 
 from sessions.engine.base import CacheOwner, Erasure
 from sessions.engine.sequence import Sequence
@@ -42,3 +43,32 @@ class HintAdded:
 
 
 Message = Submit | Forget | Erase | NotifyWhenIdle | HintAdded
+
+
+class Inbox:
+    """One engine's messages. Any thread may put one, and only one thread at a time takes them."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[Message] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self.sequences_sent = 0
+        """In all `Submit` messages so far."""
+
+    def put(self, message: Message) -> bool:
+        """Returns False once the inbox is closed."""
+        with self._lock:
+            if self._is_closed:
+                return False
+            if isinstance(message, Submit):
+                self.sequences_sent += len(message.sequences)
+            self._queue.put(message)
+        return True
+
+    def take(self) -> Message | None:
+        return None if self._queue.empty() else self._queue.get()
+
+    def close(self) -> None:
+        """Refuse further messages. Those that were accepted must still be taken."""
+        with self._lock:
+            self._is_closed = True

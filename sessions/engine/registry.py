@@ -14,17 +14,16 @@ from typing import Literal, Protocol, Self
 
 from sessions.backends import hardware
 from sessions.engine.base import HEARTBEAT_SECONDS, Waiting, stopping
+from sessions.engine.eviction import choose_victim
 from sessions.errors import SessionsError
 
 log = logging.getLogger(__name__)
 
-MIN_GRACE_SECONDS = 0.25
-MIN_TURN_SECONDS = 3.0
 STALL_SECONDS = 5.0
-_MAX_GRACE_SECONDS = 2.0
-_TURN_IN_SWAPS = 4  # So swapping takes at most a fifth of the time.
-_SAVE_SECONDS = 60
+"""An unload stops waiting for leases once the model has computed nothing for this long."""
 CLOSE_SECONDS = 8
+"""How long `close` waits for the loads and unloads that are under way."""
+_UNLOAD_SAVE_SECONDS = 60
 
 
 class Loadable(Protocol):
@@ -48,6 +47,7 @@ class Recipe:
     is_counted: bool = True
     """Whether it counts against the limit on loaded models."""
     is_computing: Callable[[], bool] = lambda: True
+    """Whether the engine has requests, as opposed to leases that only wait for their clients."""
 
 
 @dataclass(eq=False)
@@ -66,9 +66,14 @@ class Entry:
     loaded_at: float = 0
     last_used: float = 0
     stalled_at: float = math.inf
-    swap_seconds: float = 0
+    """Since when it has computed nothing, while an unload waits for its leases."""
+    load_seconds: float = 0
     """How long its last load took."""
     unloads: int = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.holders or self.waiting)
 
 
 class Lease:
@@ -123,7 +128,7 @@ class Registry:
         return time.monotonic() >= self._stop_at
 
     def add(self, recipe: Recipe, engine: Loadable | None = None) -> Entry:
-        """Register a model. One that comes with its `engine` is vital."""
+        """Register a model. The default model comes with its `engine`, and is vital."""
         entry = Entry(recipe, is_vital=engine is not None)
         with self._changed:
             self.entries = [*self.entries, entry]
@@ -207,8 +212,8 @@ class Registry:
         except SessionsError as error:
             refusal = type(error)(str(error), **error.details)  # Its traceback holds the weights.
         else:
-            entry.swap_seconds = time.monotonic() - began
-            log.info("Loaded %s in %.1f s.", recipe.name, entry.swap_seconds)
+            entry.load_seconds = time.monotonic() - began
+            log.info("Loaded %s in %.1f s.", recipe.name, entry.load_seconds)
             with self._changed:
                 self._set_loaded(entry, engine)
             if not self.accepting:
@@ -223,11 +228,12 @@ class Registry:
             self._set_unloaded(entry)
 
     def _unload(self, entry: Entry, engines: list[Loadable]) -> None:
+        """The engine comes in a list, so that this thread's arguments do not keep it in memory."""
         if failure := engines[0].failure:
             log.error("Error: %s has failed, and is unloaded: %s", entry.recipe.name, failure)
             del failure  # Its traceback holds the weights.
         try:
-            engines.pop().close(_SAVE_SECONDS)  # From a list, so that no argument keeps it alive.
+            engines.pop().close(_UNLOAD_SAVE_SECONDS)
             hardware.return_freed_memory()
             log.info("Unloaded %s.", entry.recipe.name)
         finally:
@@ -245,7 +251,7 @@ class Registry:
         entry.state = "loaded"
         entry.engine = engine
         entry.loaded_at = entry.last_used = time.monotonic()
-        if not entry.must_unload:  # Before any other model can claim its place.
+        if not entry.must_unload:  # Grant first, or `_decide` could evict it unused.
             self._grant(entry)
         self._decide()
         self._changed.notify_all()
@@ -273,7 +279,7 @@ class Registry:
                 threading.Thread(target=unload, name="unload", daemon=True).start()
 
     def _is_stalled(self, entry: Entry) -> bool:
-        """Whether its holders have long computed nothing, as they wait for slow readers."""
+        """Whether the engine has long computed nothing, because its clients read slowly."""
         now = time.monotonic()
         entry.stalled_at = math.inf if entry.recipe.is_computing() else min(entry.stalled_at, now)
         self._is_time(now + HEARTBEAT_SECONDS)  # Look again then.
@@ -285,8 +291,7 @@ class Registry:
             return not entry.is_vital
         if entry.must_unload:
             return True
-        is_idle = not (entry.holders or entry.waiting)
-        return is_idle and self._is_time(entry.last_used + entry.recipe.unload_after)
+        return entry.is_idle and self._is_time(entry.last_used + entry.recipe.unload_after)
 
     def _load_or_make_room(self, leaving: set[Entry]) -> set[Entry]:
         """Serve the models that requests wait for, first come first. Returns those to evict."""
@@ -305,32 +310,17 @@ class Registry:
                 threading.Thread(target=load, name="load", daemon=True).start()
             elif soon_free + free > 0:
                 soon_free -= 1
-            elif victim := self._victim(entry, [e for e in staying if e.engine]):
+            elif victim := self._victim(entry, staying):
                 staying.remove(victim)
                 evicted.add(victim)
         return evicted
 
-    def _victim(self, wanted: Entry, loaded: list[Entry]) -> Entry | None:
-        """The least recently used model that is idle, or else one that has had a long turn.
-
-        A bot's next request often follows at once, so a model counts as idle only after a grace
-        period. A busy model keeps its place for several times what a swap costs.
-        """
-        for entry in sorted(loaded, key=lambda entry: entry.last_used):
-            grace = min(max(entry.swap_seconds / 4, MIN_GRACE_SECONDS), _MAX_GRACE_SECONDS)
-            if not (entry.holders or entry.waiting) and self._is_time(entry.last_used + grace):
-                return entry
-        # Not by last use, which changes as replies end: no model would ever run out of requests.
-        for entry in sorted(loaded, key=lambda entry: entry.loaded_at):
-            turn = _TURN_IN_SWAPS * (entry.swap_seconds + wanted.swap_seconds)
-            # Counted from its load, so a model that has long been loaded gives way sooner.
-            ends = max(entry.loaded_at + turn, wanted.waiting[0].arrived + MIN_TURN_SECONDS)
-            if self._is_time(ends):
-                return entry
-        return None
+    def _victim(self, wanted: Entry, staying: list[Entry]) -> Entry | None:
+        loaded = [entry for entry in staying if entry.engine]
+        return choose_victim(loaded, wanted.waiting[0].arrived, wanted.load_seconds, self._is_time)
 
     def _is_time(self, due: float) -> bool:
-        """If it is not, the registry decides again when it is."""
+        """Whether `due` has come. If not, `_decide` is scheduled for that time."""
         if time.monotonic() >= due:
             return True
         if due < self._decide_at:

@@ -169,7 +169,11 @@ class Scheduler:
             sequence.tokens, sequence.adapter, checkpoints=checkpoints, revision=request.revision
         )
         slot = self._slots.claim(
-            prompt, sequence.max_reused, request.cache_owner, kept, not request.is_background
+            prompt,
+            sequence.max_reused,
+            request.cache_owner,
+            kept,
+            may_truncate=not request.is_background,
         )
         if not is_resumed:
             sequence.cached_tokens = len(slot.tokens)

@@ -64,7 +64,7 @@ class Lives:
 
 @pytest.fixture
 def start(monkeypatch):
-    monkeypatch.setattr("sessions.engine.registry.MIN_GRACE_SECONDS", 0)
+    monkeypatch.setattr("sessions.engine.eviction.MIN_GRACE_SECONDS", 0)
     monkeypatch.setattr("sessions.engine.registry.HEARTBEAT_SECONDS", 0.01)
     monkeypatch.setattr("sessions.backends.hardware.return_freed_memory", lambda: None)
     started = []
@@ -120,12 +120,12 @@ def test_a_failed_load_fails_its_own_requests_and_is_tried_again(start):
 
 
 def test_a_busy_model_keeps_serving_for_its_turn_and_then_gives_way(start, monkeypatch):
-    monkeypatch.setattr("sessions.engine.registry.MIN_TURN_SECONDS", 600)
+    monkeypatch.setattr("sessions.engine.eviction.MIN_TURN_SECONDS", 600)
     lives = start(1)
     running = lives.hold("a")
     with lives.lease("b") as waiting:
         lives.use("aaa")
-        monkeypatch.setattr("sessions.engine.registry.MIN_TURN_SECONDS", 0)
+        monkeypatch.setattr("sessions.engine.eviction.MIN_TURN_SECONDS", 0)
         lives.entries["a"].loaded_at -= 600
         with lives.lease("a") as late:
             assert not (late.decided.is_set() or waiting.decided.is_set())
@@ -135,7 +135,7 @@ def test_a_busy_model_keeps_serving_for_its_turn_and_then_gives_way(start, monke
 
 
 def test_a_request_that_gives_up_evicts_nothing(start, monkeypatch):
-    monkeypatch.setattr("sessions.engine.registry.MIN_TURN_SECONDS", 0)
+    monkeypatch.setattr("sessions.engine.eviction.MIN_TURN_SECONDS", 0)
     lives = start(1)
     with lives.hold("a"):
         lives.entries["a"].loaded_at -= 600
@@ -147,7 +147,7 @@ def test_a_request_that_gives_up_evicts_nothing(start, monkeypatch):
 
 
 def test_the_next_request_of_a_bot_finds_its_model_within_the_grace_period(start, monkeypatch):
-    monkeypatch.setattr("sessions.engine.registry.MIN_GRACE_SECONDS", 2)
+    monkeypatch.setattr("sessions.engine.eviction.MIN_GRACE_SECONDS", 2)
     lives = start(1)
     lives.use("a")
     with lives.lease("b"):
@@ -197,7 +197,7 @@ def test_a_stop_ends_the_wait_for_a_load_and_starts_no_other(start):
 
 @pytest.mark.parametrize("limit", [1, 2])
 def test_under_any_mix_the_limit_holds_and_every_request_is_served(start, monkeypatch, limit):
-    monkeypatch.setattr("sessions.engine.registry.MIN_TURN_SECONDS", 0.002)
+    monkeypatch.setattr("sessions.engine.eviction.MIN_TURN_SECONDS", 0.002)
     lives = start(limit, unload_after=0.001)
 
     def client(seed):
@@ -213,12 +213,12 @@ def test_under_any_mix_the_limit_holds_and_every_request_is_served(start, monkey
 
 
 def test_a_third_model_gets_its_turn_while_two_are_never_idle(start, monkeypatch):
-    monkeypatch.setattr("sessions.engine.registry.MIN_TURN_SECONDS", 0)
+    monkeypatch.setattr("sessions.engine.eviction.MIN_TURN_SECONDS", 0)
     lives = start(2)
     running = {name: lives.hold(name) for name in "ab"}
     for name in "ab":
         lives.entries[name].loaded_at -= 600
-    lives.entries["a"].swap_seconds = lives.entries["b"].swap_seconds = 8
+    lives.entries["a"].load_seconds = lives.entries["b"].load_seconds = 8
     with lives.lease("c"):
         for name in "ab":
             lives.registry.release(running[name])
