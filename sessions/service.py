@@ -93,7 +93,7 @@ def build_service(
 
 
 def _open_store(settings: Settings) -> Store:
-    """The database takes disk space from the KV caches of any service with this cache folder."""
+    """On a full disk, the store deletes KV cache files, also other services' in this folder."""
     kv_caches = settings.kv_cache_folder.parent
     disk_space.restore_reserve(kv_caches)
     return Store(

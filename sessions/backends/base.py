@@ -1,7 +1,7 @@
 """The back-end protocol, and helpers that its implementations share.
 
 A back end has numbered slots, each with its own KV cache, and makes no scheduling or caching
-decisions. A single thread loads it and makes every call on it.
+decisions. One thread at a time uses it: the engine thread, except to load and to close it.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -88,6 +88,27 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Free the model."""
+
+
+class KeepsAllKeys:
+    """`Backend`'s rewinding, for a KV cache that drops no keys, even outside a sliding window."""
+
+    sliding_window = 0
+    _lengths: list[int]
+    """The number of tokens in each slot, which the subclass keeps up to date."""
+
+    def rewind(self, slot: int, keep: int) -> int:
+        self._lengths[slot] = min(self._lengths[slot], keep)
+        return self._lengths[slot]
+
+    def rewind_limit(self, slot: int) -> int:
+        return 0
+
+    def checkpoint(self, slot: int) -> memoryview:
+        return memoryview(b"")
+
+    def restore(self, slot: int, length: int, checkpoint: memoryview) -> None:
+        self.rewind(slot, length)
 
 
 def context_length(settings: ModelSettings, trained: int, *, learned: bool = False) -> int:

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def offered_models(settings: Settings) -> list[ModelConfig]:
-    """The default model first. Names differ in more than their case."""
+    """The default model comes first. No two names differ only in letter case."""
     tables = [from_table(settings, name, table) for name, table in settings.models.items()]
     if path := settings.embedding_model:
         tables.append(from_table(settings, model_alias(path), {"model": path, "embedding": True}))
@@ -26,7 +26,7 @@ def offered_models(settings: Settings) -> list[ModelConfig]:
         if by_name.setdefault(config.name.casefold(), config) is not config:
             raise StartError(f"Two models are named {config.name!r}. Give each its own name.")
     if settings.models_dir:
-        # Absolute, because a relative path that has gone would be taken for a hub id.
+        # Absolute, because a relative path would be taken for a hub id once its file is gone.
         for key, config in _from_folder(settings, settings.models_dir.absolute()).items():
             by_name.setdefault(key, config)  # A table of that name says how to serve it.
     default = _default(settings, by_name)

@@ -80,9 +80,7 @@ def gguf_size(file: IO[bytes]) -> int:
     """The size that a GGUF file must have. Reads its header and no more."""
     from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT
 
-    reader = _Reader(file)
-    if reader.read(4) != b"GGUF" or reader.uint32() not in (2, 3):
-        raise DamagedHeader
+    reader = _gguf_reader(file)
     tensors = reader.uint64()
     alignment = GGUF_DEFAULT_ALIGNMENT
     for _ in range(reader.uint64()):
@@ -113,9 +111,7 @@ def gguf_parameters(file: IO[bytes]) -> dict[str, str | int | None]:
 
     It stops at a vocabulary that follows the hyperparameters, as that is slow to read through.
     """
-    reader = _Reader(file)
-    if reader.read(4) != b"GGUF" or reader.uint32() not in (2, 3):
-        raise DamagedHeader
+    reader = _gguf_reader(file)
     reader.uint64()  # The number of tensors.
     found: dict[str, str | int | None] = {}
     for _ in range(reader.uint64()):
@@ -131,6 +127,14 @@ def gguf_parameters(file: IO[bytes]) -> dict[str, str | int | None]:
             found[key] = None
             _skip_values(reader, kind, 1)
     return found
+
+
+def _gguf_reader(file: IO[bytes]) -> "_Reader":
+    """A reader that has checked and passed the file's magic and version."""
+    reader = _Reader(file)
+    if reader.read(4) != b"GGUF" or reader.uint32() not in (2, 3):
+        raise DamagedHeader
+    return reader
 
 
 def _skip_values(reader: "_Reader", kind: int, count: int) -> None:

@@ -1,4 +1,4 @@
-"""Helpers shared by the two back ends that run on torch: Transformers and ExLlamaV2."""
+"""Helpers for the back ends that run on torch: finding a GPU, errors, and saving KV caches."""
 
 import re
 from collections.abc import Mapping

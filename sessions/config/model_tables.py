@@ -7,17 +7,17 @@ from typing import NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from sessions.config.loading import USED_WITH_UPSTREAM, did_you_mean, setting_name, with_values
-from sessions.config.settings import EngineSettings, Settings, UpstreamSettings
+from sessions.config.settings import PER_MODEL, EngineSettings, Settings
 from sessions.errors import StartError
 
-_TABLE_KEYS = {"template", "generation", *(field.name for field in fields(UpstreamSettings))}
+_TABLE_KEYS = set(PER_MODEL) - {"cache_dir"}
 _NOT_INHERITED = (
     *("model", "model_name", "lora", "template", "backend", "remote"),
     *("scale", "ntk_scale", "rope_base", "models", "models_dir", "embedding_model"),
     *("upstream", "upstream_command", "upstream_key", "upstream_key_file"),
 )
-"""These describe the default model. The others describe the machine, or the operator's taste."""
-_TIED_TO_A_MODEL = ("lora", "logit_bias")
+"""Top-level settings that describe only the default model. A table inherits all others."""
+_TIED_TO_A_MODEL = ("lora", "logit_bias")  # The same, within `generation`.
 _MAX_NAME_LENGTH = 200
 
 
@@ -56,7 +56,7 @@ def from_table(top: Settings, name: str, table: object) -> ModelConfig:
 
 def _key(where: str, key: str, value: object) -> str:
     name = "embedding" if key.lower() in ("embedding", "embeddings") else setting_name(key)
-    if name == "embedding" or name in _TABLE_KEYS - {"cache_dir"}:
+    if name == "embedding" or name in _TABLE_KEYS:
         return str(name)
     if name:
         raise StartError(f"{key} is a setting of the whole service. Move it above {where}.")

@@ -225,6 +225,10 @@ class UpstreamSettings(EngineSettings):
     )
 
 
+PER_MODEL = ("template", "generation", *(field.name for field in fields(UpstreamSettings)))
+"""The settings of which each model has its own values."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings(UpstreamSettings):
     """All settings. Adds those of the HTTP server and the stored conversations."""
@@ -327,13 +331,7 @@ class Settings(UpstreamSettings):
     @property
     def of_model(self) -> dict[str, Any]:
         """The settings that belong to one model, and that SIGHUP can change."""
-        names = [
-            "model_name",
-            "template",
-            "generation",
-            *(f.name for f in fields(UpstreamSettings)),
-        ]
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in ("model_name", *PER_MODEL)}
 
 
 def _from_systemd(variable: str) -> Path | None:

@@ -86,9 +86,9 @@ class Request:
     random_seed: int | None = None
     """The seed to use if `params` leave it random, so that the reply can be reproduced."""
     quotable: range = range(0)
-    """The part of the prompt that is there to be repeated. A local engine's penalties skip it."""
+    """The prompt's tokens that a reply may quote: recalled text. Local penalties skip them."""
     is_background: bool = False
-    """Nobody waits for it. It prefills in small chunks, and spares its conversation's slot."""
+    """Nobody waits for it. It prefills in small chunks, and prefers not to truncate a slot."""
     is_continuation: bool = False
     """A later step of a reply that has already started, such as a tool call's arguments.
 
@@ -105,6 +105,7 @@ class Request:
 
     @property
     def seed(self) -> int | None:
+        """The seed to sample with, or None for any."""
         return self.random_seed if self.params.seed == -1 else self.params.seed
 
 

@@ -41,7 +41,7 @@ class Sequence:
         self.has_reservation = False
         """Whether a slot is being kept free for it, as the next step of a reply."""
         self.kept: CacheEntry | None = None
-        """While it is paused: its KV cache, which so outlives an eviction from the RAM tier."""
+        """While it is paused: its KV cache. This reference outlives an eviction from RAM."""
         self._paused_at = 0.0
         self._stream = stream
         self._leader = leader
@@ -54,7 +54,7 @@ class Sequence:
         self._prompt_length = len(self.tokens)
         self._max_sampled = params.limit(model.context - len(request.prompt))
         penalised = self.tokens[: request.quotable.start] + self.tokens[request.quotable.stop :]
-        self._sampler = Sampler(params, tokenizer, penalised, request.random_seed, index)
+        self._sampler = Sampler(params, tokenizer, penalised, request.seed, index)
         self._constraint: matcher.Constraint | None = None
         self._first_token_mask: Mask | None = None
         if grammar := constraint_grammar(params):

@@ -73,7 +73,7 @@ class EngineThread:
         self._calls = _Calls()
         self._tasks: list[Task] = [self._calls]
         self._seconds_used: dict[Task, float] = {}
-        """By the tasks that have requests."""
+        """The time that each task with requests has had."""
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._lock = threading.Lock()
         self._is_closed = False

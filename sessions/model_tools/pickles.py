@@ -35,9 +35,8 @@ class PickledWeights:
             shards = self._weight_map.values()
             if not shards or not all(re.fullmatch(r"[^/]+\.bin", shard) for shard in shards):
                 raise StartError(f"{entry} should name .bin files that lie beside it.")
-        self.files = [entry.with_name(name) for name in sorted({*self._weight_map.values()})] or [
-            entry
-        ]
+        shard_names = sorted(set(self._weight_map.values()))
+        self.files = [entry.with_name(name) for name in shard_names] or [entry]
 
     @classmethod
     def find(cls, folder: Path) -> list["PickledWeights"]:

@@ -109,7 +109,8 @@ def _applies_constraints(
         max_length=min(len(FORCED_TEXT), api.context - len(request.prompt)),
         lora=request.params.lora,  # With the same adapter and owner, the prompt is cached.
     )
-    probe, report = Request(request.prompt, params, request.cache_owner), Report()
+    probe = Request(request.prompt, params, request.cache_owner)
+    report = Report()
     with connection.events(api.path, api.body(probe, 0)) as events:
         tokens = [token for token, _ in api.read(events, probe, report)]
         text = tokenizer.decode(t for t in tokens if t not in tokenizer.end_tokens).strip()

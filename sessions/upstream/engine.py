@@ -189,7 +189,8 @@ class UpstreamEngine:
             outage = None
             try:
                 self._health.check()
-                api, earlier_api = self._handshake.api(UpstreamConnection(self._settings)), api
+                earlier_api = api
+                api = self._handshake.api(UpstreamConnection(self._settings))
                 if api is not earlier_api:  # It may have restarted with other options.
                     self._probe_constraints(api)
             except SessionsError as error:

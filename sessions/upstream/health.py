@@ -25,7 +25,8 @@ class HealthProbe:
                 return connection.check("/readiness")
             except Outage:
                 raise
-            except SessionsError:  # Remembered, so that its log does not get a 404 every second.
+            except SessionsError:
+                # Remember that, or the upstream's log would get a 404 every second.
                 self._may_have_readiness = False
         try:
             connection.check("/health")

@@ -10,6 +10,7 @@ from typing import Any
 from llguidance.gbnf_to_lark import is_lark_syntax
 
 from sessions.engine.base import Request, TokenLogprob
+from sessions.engine.constraints.grammar import is_lenient
 from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 from sessions.upstream import base
@@ -44,9 +45,9 @@ class LlamaServer:
         self._adapter_ids: dict[str, int] = {}
         for adapter in connection.call("/lora-adapters"):
             name = PureWindowsPath(adapter["path"]).stem  # This takes either kind of slash.
-            self._adapter_ids[f"{name}-{adapter['id']}" if name in self._adapter_ids else name] = (
-                adapter["id"]
-            )
+            if name in self._adapter_ids:
+                name = f"{name}-{adapter['id']}"
+            self._adapter_ids[name] = adapter["id"]
         self.adapters = frozenset(self._adapter_ids)
 
     def tokenize(self, connection: UpstreamConnection, text: str) -> list[int]:
@@ -83,10 +84,7 @@ class LlamaServer:
                 {"id": id, "scale": int(name == params.lora)}
                 for name, id in self._adapter_ids.items()
             ],
-            "response_fields": [
-                "stop",
-                "stop_type",
-            ],  # Otherwise the last event repeats the prompt.
+            "response_fields": ["stop", "stop_type"],  # Or the last event repeats the prompt.
             **dict.fromkeys(("stream", "cache_prompt", "return_tokens", "return_progress"), True),
         }
         if "dry" in samplers:
@@ -123,10 +121,9 @@ class LlamaServer:
             return {"grammar": f"root ::= {' | '.join(map(_gbnf_literal, value))}"}
         if params.grammar and is_lark_syntax(value):  # Some builds would ignore it silently.
             raise base.unsupported(self.name, "grammar", "takes only GBNF")
-        if params.json_schema:
-            is_lenient = params.json_schema.get("x-guidance", {}).get("lenient")
-            if not is_lenient and (keyword := next(_ignored_keywords(value), None)):
-                raise base.unsupported(self.name, "json_schema", f"would skip {keyword}")
+        is_strict_schema = params.json_schema and not is_lenient(params.json_schema)
+        if is_strict_schema and (keyword := next(_ignored_keywords(value), None)):
+            raise base.unsupported(self.name, "json_schema", f"would skip {keyword}")
         return {params.constraint: value} if params.constraint else {}
 
     def _token_logprob(self, entry: Json, request: Request) -> TokenLogprob:

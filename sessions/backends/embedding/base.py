@@ -45,7 +45,7 @@ class Frame:
 
 
 class Embedder(Protocol):
-    """A loaded embedding model. `tokenize` may run on any thread, and the rest on one."""
+    """A loaded embedding model. `tokenize` may run on any thread, the rest on one at a time."""
 
     max_tokens: int
     """The limit for one input, with its special tokens."""

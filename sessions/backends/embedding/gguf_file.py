@@ -43,7 +43,7 @@ class GgufEmbedder:
 
             # A causal model that pools its last token can take a long input in several passes,
             # which needs far less memory. Any other must see the whole input at once.
-            is_causal = _metadata(model, "attention.causal") != "false"
+            is_causal = library.architecture_text(model, "attention.causal") != "false"
             longest = max(self.max_tokens, self.batch_size)
             can_split = is_causal and pooling == llama.LLAMA_POOLING_TYPE_LAST
             self._pass_size = self.batch_size if can_split else longest
@@ -119,12 +119,8 @@ class GgufEmbedder:
             raise RuntimeError("the embedding model is closed")
 
 
-def _metadata(model: Any, key: str) -> str | None:
-    return library.metadata(model, f"{library.metadata(model, 'general.architecture')}.{key}")
-
-
 def _pooling(path: Path, model: Any) -> int:
-    pooling = int(_metadata(model, "pooling_type") or 0)
+    pooling = int(library.architecture_text(model, "pooling_type") or 0)
     if pooling == llama.LLAMA_POOLING_TYPE_RANK or llama.llama_model_cls_label(model, 0):
         raise not_an_embedding_model(path, "it is a reranker or a classifier")
     if not llama.LLAMA_POOLING_TYPE_NONE < pooling < llama.LLAMA_POOLING_TYPE_RANK:

@@ -8,7 +8,7 @@ from sessions.backends.embedding import modules
 from sessions.backends.embedding.base import Embedder
 from sessions.backends.file_headers import DamagedHeader, check_not_truncated, gguf_parameters
 from sessions.backends.model_source import find_model
-from sessions.backends.selection import LLAMA
+from sessions.backends.selection import LLAMA, TRANSFORMERS
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 
@@ -22,7 +22,7 @@ def load_embedder(settings: ModelSettings) -> Embedder:
         raise StartError(f"The embedding model {settings.model} cannot take a LoRA adapter.")
     path = find_model(settings.model)
     check_not_truncated(path)
-    backend = "transformers" if path.is_dir() else LLAMA
+    backend = TRANSFORMERS if path.is_dir() else LLAMA
     if settings.backend not in ("auto", backend):
         raise StartError(f"The embedding model {path} runs only on the back end {backend}.")
     if backend == LLAMA:

@@ -21,7 +21,6 @@ from sessions.backends.embedding.base import not_an_embedding_model
 
 MODULES_FILE = "modules.json"
 MODEL_CONFIG = "config_sentence_transformers.json"
-ACTION = "use {} for embeddings"
 
 # Each pooling mode with its flag in older checkpoints, in the order that their vectors are joined.
 _POOLING_FLAGS = {
@@ -81,7 +80,7 @@ def has_pooling(folder: Path) -> bool:
 
 
 def read_pipeline(folder: Path) -> Pipeline:
-    with explain_errors(folder, ACTION):
+    with explain_errors(folder, "use {} for embeddings"):
         _check_purpose(folder)
         modules = _modules(folder)
         kinds = [kind for kind, _ in modules]

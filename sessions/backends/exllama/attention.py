@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+
+from sessions.backends.attention import causal_attention
 
 RESERVED_BYTES = 512 * 2**20
 """Video memory to leave free on each GPU for a block of queries and the activations."""
@@ -95,31 +96,13 @@ def _paged(
         for start in range(0, count, block):
             stop = min(start + block, count)
             seen = slice(max(past + start - reach, 0), past + stop)
-            result[row, start:stop] = _attend(
-                q[row, start:stop], keys[seen], values[seen], reach, softmax_scale, softcap
-            )
+            result[row, start:stop] = causal_attention(
+                q[row, start:stop].transpose(0, 1),
+                keys[seen].transpose(0, 1),
+                values[seen].transpose(0, 1),
+                window=reach + 1,
+                scale=softmax_scale,
+                softcap=softcap,
+                capped_dtype=torch.float32,  # The scores can overflow FP16.
+            ).transpose(0, 1)
     return result
-
-
-def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, reach: int, scale: float, softcap: float
-) -> Tensor:
-    """The queries are those of the last keys. Each sees its own key and `reach` earlier ones."""
-    count, heads, dim = queries.shape
-    length, kv_heads, _ = keys.shape
-    group = heads // kv_heads
-    # Heads that share a KV head become extra queries, so that the cache is not copied for each.
-    queries = queries.transpose(0, 1).reshape(1, kv_heads, group * count, dim)
-    keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
-    visible = None
-    if count > 1:
-        everything = torch.ones(count, length, dtype=torch.bool, device=keys.device)
-        visible = everything.tril(length - count).triu(length - count - reach).repeat(group, 1)
-    if softcap:  # SDPA cannot cap scores.
-        scores = (queries.float() @ keys.float().mT).mul_(scale / softcap).tanh_().mul_(softcap)
-        if visible is not None:
-            scores.masked_fill_(~visible, -torch.inf)
-        mixed = scores.softmax(-1).to(values.dtype) @ values
-    else:
-        mixed = scaled_dot_product_attention(queries, keys, values, visible, scale=scale)
-    return mixed.reshape(heads, count, dim).transpose(0, 1)

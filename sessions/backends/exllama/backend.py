@@ -22,6 +22,7 @@ from sessions.backends import torch_support
 from sessions.backends.base import (
     BASE_MODEL,
     Chunk,
+    KeepsAllKeys,
     Logits,
     choose_cache,
     context_length,
@@ -57,11 +58,10 @@ def _explain_library_errors(folder: Path, settings: ModelSettings) -> Iterator[N
         raise StartError(f"ExLlamaV2 cannot load {folder}: {reason}.") from error
 
 
-class ExLlamaBackend:
+class ExLlamaBackend(KeepsAllKeys):
     """A `Backend` for EXL2, GPTQ and FP16 checkpoints on NVIDIA GPUs."""
 
     kind = "exllama"
-    sliding_window = 0
 
     def __init__(self, folder: Path, adapters: Mapping[str, Path], settings: ModelSettings) -> None:
         cache_class = "ExLlamaV2Cache" + choose_cache(settings, _CACHES, "ExLlamaV2")
@@ -110,19 +110,6 @@ class ExLlamaBackend:
                 results[chunk.slot] = row[len(row) - chunk.outputs :]
                 self._lengths[chunk.slot] += len(chunk.tokens)
         return [results[chunk.slot] for chunk in chunks]
-
-    def rewind(self, slot: int, keep: int) -> int:
-        self._lengths[slot] = min(self._lengths[slot], keep)
-        return self._lengths[slot]
-
-    def rewind_limit(self, slot: int) -> int:
-        return 0
-
-    def checkpoint(self, slot: int) -> memoryview:
-        return memoryview(b"")  # Every token's keys are kept, so `rewind` needs no help.
-
-    def restore(self, slot: int, length: int, checkpoint: memoryview) -> None:
-        self.rewind(slot, length)
 
     def save(self, slot: int) -> memoryview:
         length = self._lengths[slot]

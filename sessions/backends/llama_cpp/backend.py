@@ -42,7 +42,7 @@ class LlamaBackend:
         if settings.numa != "off":
             llama.llama_numa_init(parameters.NUMA[settings.numa])
         model_params = parameters.for_model(settings)
-        # The tokenizer opens the file apart, as requests go on using it once the weights are freed.
+        # The tokenizer has its own handle on the file, because it outlives an unload.
         self.tokenizer: Tokenizer = LlamaTokenizer(path)
         self._model = model = library.open_model(path, model_params)
         self._free_model = weakref.finalize(self, llama.llama_model_free, model)

@@ -93,7 +93,11 @@ def metadata(model: Any, key: str) -> str | None:
     return buffer.value.decode(errors="replace")
 
 
+def architecture_text(model: Any, key: str) -> str | None:
+    """A hyperparameter such as `rope.freq_base`, whose key starts with the architecture's name."""
+    return metadata(model, f"{metadata(model, 'general.architecture')}.{key}")
+
+
 def architecture_number(model: Any, key: str) -> float | None:
-    """A hyperparameter such as `rope.freq_base`."""
-    value = metadata(model, f"{metadata(model, 'general.architecture')}.{key}")
+    value = architecture_text(model, key)
     return None if value is None else float(value)

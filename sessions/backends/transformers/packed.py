@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from sessions.backends.base import Chunk
+from sessions.backends.attention import causal_attention
+from sessions.backends.base import Chunk, KeepsAllKeys
 from sessions.backends.torch_support import is_out_of_memory, pack, restore, unpack
 from sessions.backends.transformers.loading import rope_tables
 from sessions.backends.transformers.probe import Probe
@@ -22,10 +22,8 @@ _ATTENTION_NAME = "sessions_packed"
 _UNHANDLED_INPUTS = ("s_aux", "position_bias", "alibi", "indices")
 
 
-class PackedSlots:
+class PackedSlots(KeepsAllKeys):
     """Holds the KV cache of all slots, and runs their chunks as one packed sequence."""
-
-    sliding_window = 0  # A window limits attention here, but no keys are dropped.
 
     def __init__(self, model: Any, slots: int, context: int) -> None:
         self._model = model
@@ -90,19 +88,6 @@ class PackedSlots:
             self._lengths[chunk.slot] += len(chunk.tokens)
         return logits[0, : len(wanted)]
 
-    def rewind(self, slot: int, keep: int) -> int:
-        self._lengths[slot] = min(self._lengths[slot], keep)
-        return self._lengths[slot]
-
-    def rewind_limit(self, slot: int) -> int:
-        return 0
-
-    def checkpoint(self, slot: int) -> memoryview:
-        return memoryview(b"")  # Every token's keys are kept, so `rewind` needs no help.
-
-    def restore(self, slot: int, length: int, checkpoint: memoryview) -> None:
-        self.rewind(slot, length)
-
     def save(self, slot: int) -> memoryview:
         return pack(self._views(slot, self._lengths[slot]))
 
@@ -130,8 +115,16 @@ class PackedSlots:
             keys[slot, :, start:stop] = key[:, begin:end]
             values[slot, :, start:stop] = value[:, begin:end]
             first = max(0, start - window + 1) if window else 0
-            past = keys[slot, :, first:stop], values[slot, :, first:stop]
-            outputs.append(_causal_attention(query[:, begin:end], *past, window, options))
+            output = causal_attention(
+                query[:, begin:end],
+                keys[slot, :, first:stop],
+                values[slot, :, first:stop],
+                window=window,
+                scale=options.get("scaling") or query.shape[-1] ** -0.5,
+                softcap=options.get("softcap"),
+                capped_dtype=query.dtype,
+            )
+            outputs.append(output)
         return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).transpose(0, 1)
 
     def _add_layer(self, module: Any, key: Tensor, value: Tensor, options: dict[str, Any]) -> None:
@@ -166,32 +159,3 @@ def _attention(
     if slots is None or mask is not None:
         raise ValueError("it makes its own attention mask, or drops further arguments")
     return slots.attend(module, query[0], key[0], value[0], **options)[None], None
-
-
-def _causal_attention(
-    query: Tensor, keys: Tensor, values: Tensor, window: int | None, options: dict[str, Any]
-) -> Tensor:
-    """Causal attention, where the queries belong to the last positions of `keys`."""
-    heads, count, size = query.shape
-    group = heads // keys.shape[0]
-    total = keys.shape[1]
-    # Grouped-query attention: stack the heads that share keys as rows, to avoid copying the keys.
-    rows = query.reshape(-1, group * count, size)
-    mask = None
-    if count > 1:
-        mask = query.new_ones(count, total, dtype=torch.bool).tril(total - count)
-        if window:
-            mask = mask.triu(total - count - window + 1)
-        mask = mask.repeat(group, 1)
-    scale = options.get("scaling") or size**-0.5
-    output: Tensor
-    if cap := options.get("softcap"):
-        scores = cap * torch.tanh(rows @ keys.mT * (scale / cap))
-        if mask is not None:
-            scores = scores.masked_fill(~mask, -torch.inf)
-        output = scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
-    else:
-        output = scaled_dot_product_attention(
-            rows[None], keys[None], values[None], mask, scale=scale
-        )
-    return output.reshape(heads, count, -1)

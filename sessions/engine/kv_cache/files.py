@@ -25,7 +25,7 @@ class CacheFiles:
             delete_file(path)
 
     def delete_unfinished(self) -> None:
-        """A crash can leave such a file, and its name does not say whose text it has."""
+        """Delete the half-written files of a crash, whose names do not say whose text they have."""
         for path in self._folder.glob("*.partial"):
             delete_file(path)
 
@@ -34,5 +34,5 @@ class CacheFiles:
 
 
 def cache_folders(default_folder: Path) -> list[Path]:
-    """The folders of all models of one service. The others' names start with the default's."""
+    """The folders of all of a service's models. Each name starts with that of `default_folder`."""
     return list(default_folder.parent.glob(f"{default_folder.name}*"))

@@ -30,11 +30,11 @@ class Sampler:
         params: SamplingParams,
         tokenizer: Tokenizer,
         prompt: Sequence[int],
-        random_seed: int | None = None,
+        seed: int | None = None,
         index: int = 0,
     ):
+        """`seed` is `Request.seed`. Each completion's `index` gives it other random numbers."""
         self._params = params
-        seed = random_seed if params.seed == -1 else params.seed
         self._random = random.Random()
         if seed is not None:
             self._random.seed(f"{seed} {index}" if index else str(seed))

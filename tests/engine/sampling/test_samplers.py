@@ -20,8 +20,8 @@ BYTES = ByteTokenizer()
 SEEDS = st.integers(0, 10**6)
 
 
-def sampler(prompt=(0,), tokenizer=BYTES, **fields):
-    return Sampler(SamplingParams(**PLAIN | fields), tokenizer, prompt)
+def sampler(prompt=(0,), tokenizer=BYTES, seed=None, **fields):
+    return Sampler(SamplingParams(**PLAIN | fields), tokenizer, prompt, seed)
 
 
 def random_row(seed, size=2000):

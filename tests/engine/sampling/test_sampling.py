@@ -7,6 +7,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sessions.engine.base import Request
 from sessions.engine.sampling.filters import top_indexes
 from sessions.engine.sampling.penalties import Dry
 from sessions.engine.sampling.sampler import Sampler
@@ -24,7 +25,8 @@ class Picker(Sampler):
 
 
 def sampler(prompt=(0,), **fields):
-    return Picker(SamplingParams(**PLAIN | fields), TOKENIZER, prompt)
+    request = Request(prompt, SamplingParams(**PLAIN | fields))
+    return Picker(request.params, TOKENIZER, prompt, request.seed)
 
 
 def logits(scores):
