@@ -53,7 +53,7 @@ def complete_chat(bot, messages, tools=None, **fields):
     params = runner.params.resolve(DEFAULT_PARAMS.replace(reasoning="separate", **fields))
     messages = [each if isinstance(each, Message) else Message(*each) for each in messages]
     options = ToolOptions(tools=tools)
-    chat = runner.prompts.for_messages(bot.conversations.format, messages, options, params)
+    chat = runner.prompts.for_messages(bot.runner.format, messages, options, params)
     *_, reply = runner.run_stateless(ReplyPlan(chat, params, CacheOwner("default")), bool)
     return reply.message(0)
 
@@ -299,7 +299,7 @@ def test_a_tool_loop_and_the_turn_after_it(make_bot, meter, chat_templates, name
         messages = [each if isinstance(each, Message) else Message(*each) for each in messages]
         options = ToolOptions(tools=TOOLS)
         prompts = bot.runner.prompts
-        return prompts.for_messages(bot.conversations.format, messages, options, DEFAULT_PARAMS)
+        return prompts.for_messages(bot.runner.format, messages, options, DEFAULT_PARAMS)
 
     for _ in range(8):
         said = rendered([*messages, example, result]).prompt.text.split("¶")[-2]
