@@ -291,5 +291,7 @@ class Engine(Protocol):
 
 
 def stopping() -> Busy:
-    """The error for a request that is refused or cut off by shutdown."""
-    return Busy("The service is stopping. Nothing was stored; send the request again shortly.")
+    """The error for a request that is refused or cut off because its engine ends."""
+    return Busy(
+        "The service or this model is stopping. Nothing was stored; send the request again shortly."
+    )
