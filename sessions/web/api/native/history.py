@@ -138,7 +138,7 @@ class HistoryRoutes:
         """List a conversation's messages, oldest first, or search them, most relevant first."""
         if body.pinned:
             with self._store.history(conversation_id(uuid)) as history:
-                pinned = [message.as_json() for message in history.pinned()]
+                pinned = [message.as_json() for message in history.pins()]
             return reply_to(body, {"messages": pinned, "next": None})
         if body.q.strip():
             return reply_to(body, self._search_messages(uuid, body))

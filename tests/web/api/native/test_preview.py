@@ -20,3 +20,18 @@ def test_free_is_how_much_more_fits_before_the_window_moves(keyed, uuid, memory)
     fits = keyed.post(uuid, "prompt", query="a" * preview["free"]).json()
     assert (fits["dropped_messages"], fits["free"]) == (0, 0)
     assert keyed.post(uuid, "prompt", query="a" * (preview["free"] + 1)).json()["dropped_messages"]
+
+
+def test_the_pins_include_the_results_that_stay_with_a_pinned_call(keyed, uuid):
+    call = {"id": "1", "function": {"name": "f"}}
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "tool_calls": [call], "pinned": True},
+        {"role": "tool", "content": "Dry.", "tool_call_id": "1"},
+    ]
+    keyed.put(uuid=uuid, messages=messages)
+    pins = keyed.get(f"/sessions/{uuid}/messages", pinned=True)["messages"]
+    assert [(each["role"], "pinned" in each) for each in pins] == [
+        ("assistant", True),
+        ("tool", False),
+    ]
