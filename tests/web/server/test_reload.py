@@ -108,9 +108,9 @@ def test_a_signal_during_the_load_and_without_a_key_file_is_harmless(tmp_path):
     with Server(tmp_path, command=SCRIPTED, wait=False) as server:
         eventually((tmp_path / "sessions.db").exists)
         server.process.send_signal(signal.SIGHUP)
-        eventually(lambda: "no --api-key-file" in server.log)
         (tmp_path / "keep-loading").unlink()
         server.wait_until_ready()
+        eventually(lambda: "Reread the models" in server.log)
         assert server.complete("a")["text"] == "ok"
 
 
