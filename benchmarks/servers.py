@@ -1,6 +1,7 @@
 """Runs this service and llama-server as subprocesses, with a chat client (a bot) for each."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -42,6 +43,7 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self._command = [*map(str, command), "--host", "127.0.0.1", "--port", str(self.port)]
+        self.variables = dict(os.environ)
 
     def __enter__(self) -> Self:
         self.start()
@@ -54,7 +56,7 @@ class Server:
         """Start the server, and return the seconds until /health succeeded."""
         began = time.perf_counter()
         quiet = subprocess.DEVNULL
-        self._process = psutil.Popen(self._command, stdout=quiet, stderr=quiet)
+        self._process = psutil.Popen(self._command, stdout=quiet, stderr=quiet, env=self.variables)
         while self._process.poll() is None:
             try:
                 self.call("GET", "/health")

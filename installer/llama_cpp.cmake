@@ -10,20 +10,28 @@ function(sessions_shorten_build)
         return()
     endif()
 
-    # ggml does the arithmetic, and keeps its flags. Most of libllama only loads models and
-    # describes their graphs, so it is compiled without optimisation and in a few large units.
-    get_target_property(cold llama SOURCES)
-    list(FILTER cold INCLUDE REGEX "^[^/]+\\.cpp$")
-    target_compile_options(llama PRIVATE -O0)
-    set_target_properties(llama PROPERTIES UNITY_BUILD_BATCH_SIZE 64)
-
-    # These parts loop over tokens, KV cache cells or the vocabulary.
+    # ggml does the arithmetic, and keeps its flags. So do the parts of libllama that loop over
+    # tokens, KV cache cells or the vocabulary.
     set(hot llama-batch.cpp llama-kv-cache.cpp llama-vocab.cpp unicode.cpp)
-    # The last file's static names clash with those of its model.
-    list(REMOVE_ITEM cold ${hot} llama-kv-cache-dsv4.cpp)
+    get_target_property(cold llama SOURCES)
+    list(REMOVE_ITEM cold ${hot})
+    set_target_properties(llama PROPERTIES SOURCES "${cold}")
     list(TRANSFORM hot PREPEND "${PROJECT_SOURCE_DIR}/src/")
+    add_library(llama-hot OBJECT ${hot})
+    set_target_properties(llama-hot PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_STANDARD 17)
+    target_include_directories(llama-hot PRIVATE $<TARGET_PROPERTY:llama,INCLUDE_DIRECTORIES>)
+    target_compile_definitions(llama-hot PRIVATE $<TARGET_PROPERTY:llama,COMPILE_DEFINITIONS>)
+    # As link options they come first, so the linker keeps their optimised copies of templates.
+    target_link_options(llama PRIVATE $<TARGET_OBJECTS:llama-hot>)
+    add_dependencies(llama llama-hot)
+
+    # The rest loads models and describes their graphs. It gets a few large, unoptimised units.
+    target_compile_options(llama PRIVATE -O0)
+    # Some files use the same static names, so check the build after changing this size.
+    set_target_properties(llama PROPERTIES UNITY_BUILD_BATCH_SIZE 64)
+    list(FILTER cold INCLUDE REGEX "^[^/]+\\.cpp$")
+    list(REMOVE_ITEM cold llama-kv-cache-dsv4.cpp)  # Its static names clash with its model's.
     list(TRANSFORM cold PREPEND "${PROJECT_SOURCE_DIR}/src/")
-    set_source_files_properties(${hot} TARGET_DIRECTORY llama PROPERTIES COMPILE_OPTIONS -O2)
     set_source_files_properties(${cold} TARGET_DIRECTORY llama PROPERTIES
         SKIP_UNITY_BUILD_INCLUSION OFF)
 endfunction()
