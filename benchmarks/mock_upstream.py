@@ -36,7 +36,10 @@ class Handler(BaseHTTPRequestHandler):
     """Serves the few llama-server routes that the service calls."""
 
     def do_GET(self) -> None:
-        self._answer(json.dumps(GET_RESPONSES[self.path]).encode())
+        if self.path in GET_RESPONSES:
+            self._answer(json.dumps(GET_RESPONSES[self.path]).encode())
+        else:
+            self.send_error(404)
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers["Content-Length"]))
