@@ -31,6 +31,7 @@ from sessions.engine.registry import Lease
 from sessions.errors import Busy
 from sessions.sampling_params import ChatFields, SamplingParams
 
+_FOLLOWED_DELTA_SECONDS = 0.2  # About as often as the web page polls.
 _CANCELLED_AT_ONCE = Finished(
     text="", tokens=0, reason="cancelled", stop_text=None, cached_tokens=0, seconds=0
 )
@@ -120,8 +121,9 @@ class ReplyRunner:
     def _stream(self, plan: ReplyPlan, lease: Lease, lock: LockRequest) -> Steps[list[Finished]]:
         """A turn that others can follow gets deltas even if its own client takes none."""
         request = _request(plan, lock.cancellation)
-        if lock.progress:
-            request = replace(request, params=plan.params.replace(stream=True))
+        if lock.progress and not plan.params.stream:
+            params = plan.params.replace(stream=True)
+            request = replace(request, params=params, delta_seconds=_FOLLOWED_DELTA_SECONDS)
         completions = []
         for event in self._completions(plan, request, partial(self._generate, lease, lock)):
             if isinstance(event, Finished):

@@ -87,6 +87,8 @@ class Request:
     """The seed to use if `params` leave it random, so that the reply can be reproduced."""
     quotable: range = range(0)
     """The prompt's tokens that a reply may quote: recalled text. Local penalties skip them."""
+    delta_seconds: float = 0
+    """The least time between deltas. Each one wakes the reader's thread, which costs speed."""
     is_background: bool = False
     """Nobody waits for it. It prefills in small chunks, and prefers not to truncate a slot."""
     is_continuation: bool = False

@@ -1,12 +1,12 @@
 """Turning one completion's tokens into events, for the local and the upstream engine."""
 
+import math
 import time
 from typing import Any
 
-from sessions.engine.base import Delta, EventStream, Finished, FinishReason, TokenLogprob
+from sessions.engine.base import Delta, EventStream, Finished, FinishReason, Request, TokenLogprob
 from sessions.engine.constraints.grammar import stop_grammars
 from sessions.engine.stops import Detokenizer, StopGate, StopPattern
-from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 
 Ending = tuple[FinishReason, str | None]
@@ -19,13 +19,14 @@ class Output:
     def __init__(
         self,
         stream: EventStream,
-        params: SamplingParams,
+        request: Request,
         tokenizer: Tokenizer,
         index: int,
         skip_bytes: int = 0,
     ) -> None:
         self._stream = stream
-        self._params = params
+        self._request = request
+        params = request.params
         self._index = index
         self._tokenizer = tokenizer
         stop_strings = [stop for stop in params.stop if isinstance(stop, str)]
@@ -36,8 +37,10 @@ class Output:
         self.ids: list[int] = []
         self.logprobs: list[TokenLogprob] = []
         self._text: list[str] = []
+        self._pieces_sent = 0
         self._ids_sent = 0
         self._logprobs_sent = 0
+        self._sent_at = -math.inf
         self._submitted_at = self.started_at = time.perf_counter()
         self._first_text_seconds: float | None = None
 
@@ -47,7 +50,7 @@ class Output:
 
     def for_retry(self) -> "Output":
         """An empty copy that keeps the submission time."""
-        output = Output(self._stream, self._params, self._tokenizer, self._index)
+        output = Output(self._stream, self._request, self._tokenizer, self._index)
         output._submitted_at = self._submitted_at
         return output
 
@@ -66,6 +69,7 @@ class Output:
     def finish(self, reason: FinishReason, stop_text: str | None, **counts: Any) -> None:
         """Emit the held-back text and `Finished`. `counts` are further fields of that event."""
         self._emit(self._gate.held)
+        self._send_delta()
         self._stream.put(
             Finished(
                 text="".join(self._text),
@@ -87,9 +91,17 @@ class Output:
         if not self._text:
             self._first_text_seconds = time.perf_counter() - self._submitted_at
         self._text.append(text)
-        if self._params.stream:
-            ids = self.ids[self._ids_sent :]
-            logprobs = self.logprobs[self._logprobs_sent :]
-            self._ids_sent = len(self.ids)
-            self._logprobs_sent = len(self.logprobs)
-            self._stream.put(Delta(text, self._index, ids, logprobs))
+        if time.perf_counter() - self._sent_at >= self._request.delta_seconds:
+            self._send_delta()
+
+    def _send_delta(self) -> None:
+        if not self._request.params.stream or self._pieces_sent == len(self._text):
+            return
+        text = "".join(self._text[self._pieces_sent :])
+        ids = self.ids[self._ids_sent :]
+        logprobs = self.logprobs[self._logprobs_sent :]
+        self._pieces_sent = len(self._text)
+        self._ids_sent = len(self.ids)
+        self._logprobs_sent = len(self.logprobs)
+        self._sent_at = time.perf_counter()
+        self._stream.put(Delta(text, self._index, ids, logprobs))

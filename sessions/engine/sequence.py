@@ -63,7 +63,7 @@ class Sequence:
         elif healed:
             self._first_token_mask = matcher.tokens_starting_with(tokenizer, healed)
         self._lookup = PromptLookup()
-        self._output = Output(stream, params, tokenizer, index, skip_bytes=len(healed))
+        self._output = Output(stream, request, tokenizer, index, skip_bytes=len(healed))
         self._scores_prompt = params.echo and params.logprobs is not None
         if self._scores_prompt:
             self._output.logprobs.append(logprobs.unscored(self.tokens[0], tokenizer))

@@ -40,7 +40,7 @@ class UpstreamRequest:
         self._index = index
         self._stream = stream
         self._retry_seconds = settings.upstream_retry
-        self._output = Output(stream, request.params, model.tokenizer, index)
+        self._output = Output(stream, request, model.tokenizer, index)
         self._report = Report()
         self._abort_error: SessionsError | None = None
 

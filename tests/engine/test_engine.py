@@ -2,9 +2,11 @@ import threading
 
 import pytest
 
+from sessions.engine.base import Request
 from sessions.engine.cancellation import Cancellation, CancelReason
 from sessions.engine.scheduler import BATCHES_PER_ADAPTER
 from sessions.errors import Busy, SessionsError
+from sessions.sampling_params import DEFAULT_PARAMS
 from tests.support.engine import cold, result, submit, together
 from tests.support.scripted import EOS, ByteTokenizer, ScriptedBackend, hashing, reciting
 
@@ -47,6 +49,14 @@ def test_how_a_reply_ends(start, pieces, fields, text, reason, stop_text, tokens
 def test_a_reply_ends_where_the_context_does(start, max_length):
     end = result(submit(start(ScriptedBackend(context=32)), b"x" * 20, max_length=max_length))
     assert (end.tokens, end.reason) == (12, "length")
+
+
+def test_deltas_that_are_held_for_a_time_are_joined_and_none_is_lost(start):
+    params = DEFAULT_PARAMS.replace(temperature=0, stream=True, max_length=20)
+    request = Request(list(b"?"), params, delta_seconds=3600)
+    *_, first, rest, end = start(ScriptedBackend()).submit(request)
+    assert (first.text, rest.text) == (cold(b"?")[0], cold(b"?")[1:])
+    assert [*first.ids, *rest.ids] == end.ids
 
 
 def test_more_requests_than_slots_are_batched_and_each_gets_its_own_text(start):

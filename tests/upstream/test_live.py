@@ -13,8 +13,8 @@ def test_a_reply_that_is_not_streamed_is_followed_and_stopped(tmp_path, checkpoi
         ) as server,
     ):
         server.put(uuid="room")
-        vllm.faults = [(2, "hang"), (2, "hang")]
-        so_far = vllm.tokenizer.decode(vllm.encode(vllm.reply)[:2])
+        vllm.faults = [(1, "hang"), (1, "hang")]
+        so_far = vllm.tokenizer.decode(vllm.encode(vllm.reply)[:1])
         with server.start("room", query="Gone"):
             pass
         eventually(lambda: vllm.left and not server.live("room")["turns"], 20)
