@@ -10,9 +10,10 @@ function(sessions_shorten_build)
         return()
     endif()
 
-    # ggml does the arithmetic, and keeps its flags. So do the parts of libllama that loop over
-    # tokens, KV cache cells or the vocabulary.
-    set(hot llama-batch.cpp llama-kv-cache.cpp llama-vocab.cpp unicode.cpp)
+    # ggml does the arithmetic, and keeps its flags. So do the parts of libllama that run in every
+    # step, or that loop over the vocabulary.
+    set(hot llama-batch.cpp llama-context.cpp llama-graph.cpp llama-hparams.cpp llama-kv-cache.cpp
+        llama-vocab.cpp unicode.cpp)
     get_target_property(cold llama SOURCES)
     list(REMOVE_ITEM cold ${hot})
     set_target_properties(llama PROPERTIES SOURCES "${cold}")
