@@ -5,18 +5,21 @@ constraint apply only to the answer. Every family's thought comes out between `<
 """
 
 from collections.abc import Collection
+from typing import Any
 
 from sessions.conversation.events import CompletionEvents
 from sessions.conversation.prompt.builder import ChatPrompt
 from sessions.conversation.prompt.think_syntax import THINK
 from sessions.conversation.steps import CutShort, Steps, StepWriter
-from sessions.conversation.tools.calling import ToolCallRunner
+from sessions.conversation.tools.calling import GAPS, ToolCallRunner
 from sessions.engine.base import Finished, FinishReason
 from sessions.sampling_params import NO_CONSTRAINT, SamplingParams
 
 _ANSWER_TOKENS = 256
 """Without a `think_budget`, the answer keeps this many tokens, or half of `max_length` if less."""
 _MAX_BLANK_STOPS = 4
+_PROSE = r'root ::= " "? [^\x00-\x20\x3C\x5B\x60\x7B] [^\x00]*'
+"""Any text that starts with none of < [ ` {. It is GBNF, which the upstreams take too."""
 
 
 def needs_steps(chat: ChatPrompt, params: SamplingParams) -> bool:
@@ -35,8 +38,13 @@ class ChatReply:
         self._syntax = chat.start.syntax
         self._params = params = writer.params
         self._tools = None
-        if chat.syntax:
+        if chat.syntax and not chat.tool_options.forbids_calls:
             self._tools = ToolCallRunner(writer, chat.syntax, chat.tool_options)
+        self._markup_stops: list[str] = []
+        if chat.syntax and not params.constraint:
+            markup = chat.syntax.markup(chat.tool_options.names())
+            markup = [text for text in markup if text not in params.stop]
+            self._markup_stops = [gap + text for gap in GAPS for text in markup]
         self._is_forced = chat.tool_options.must_call or bool(params.constraint)
         self._answer_opening = "" if chat.start.thought == "over" else self._syntax.answer_opening
         # An inline thought would break a constraint on the text.
@@ -145,22 +153,34 @@ class ChatReply:
         if tools and said.stop_text in tools.stops:
             yield from tools.call_after_stop(said.stop_text)
             return "tool_calls"
-        return "eos" if said.stop_text == self._syntax.answer_closing else said.reason
+        is_over = said.stop_text in (self._syntax.answer_closing, *self._markup_stops)
+        return "eos" if is_over else said.reason
 
     def _generate_answer(self, call_stops: Collection[str]) -> Steps[Finished]:
-        """Generate text up to its end or a tool call. It may turn out to start with a thought."""
+        """Generate text up to its end or tool markup. It may turn out to start with a thought.
+
+        If it starts with markup that leads to no call, it is generated again as prose.
+        """
         writer, opening = self._writer, self._syntax.opening
         text_before = len(writer.text)
         blank_stops = 0
+        as_prose: dict[str, Any] = {}
         while True:
-            stops = [*self._params.stop, *call_stops]
+            stops = [*self._params.stop, *dict.fromkeys([*call_stops, *self._markup_stops])]
             if self._may_think:
                 stops.append(opening)
             if self._syntax.answer_closing:
                 stops.append(self._syntax.answer_closing)
-            said = yield from writer.generate_text(heal=self._take_healing(), stop=stops)
+            said = yield from writer.generate_text(
+                heal=self._take_healing(), stop=stops, **as_prose
+            )
             stop = said.stop_text or ""
-            is_blank = not (writer.text[text_before:].strip() or self._chat.start.thought == "over")
+            has_text = bool(writer.text[text_before:].strip())
+            is_stray = stop in self._markup_stops and stop not in call_stops
+            if is_stray and not (has_text or as_prose or self._prefix_answers()):
+                as_prose = {"grammar": _PROSE, "ignore_eos": False}
+                continue
+            is_blank = not (has_text or self._chat.start.thought == "over")
             if self._may_think and stop == opening:
                 if is_blank:
                     yield from self._open_and_think()
@@ -176,6 +196,10 @@ class ChatReply:
                 return said
             writer.written += stop
             yield from writer.show(stop)
+
+    def _prefix_answers(self) -> bool:
+        """Whether the given start of the reply reaches into the answer."""
+        return self._chat.start.thought == "over" and bool(self._chat.prefix.text)
 
     def _take_healing(self) -> bool:
         """Only the first step needs token healing."""

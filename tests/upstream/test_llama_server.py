@@ -164,6 +164,20 @@ def test_a_tool_is_called(server):
     assert call["name"] in names and json.loads(call["arguments"])["city"] in ("Oslo", "Rome")
 
 
+def test_a_reply_that_may_call_no_tool_is_generated_again_without_markup(server):
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+    call = {"id": "1", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    exchange = [
+        {"role": "user", "content": "Weather in Oslo?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
+    server.put(uuid="no tools", messages=exchange * 3, tools=tools)
+    fields = GREEDY | {"max_length": 16, "repetition_penalty": 1}
+    assert server.chat("no tools", "Weather in Oslo?", **fields | {"max_length": 60})["tool_calls"]
+    reply = server.http.post("/sessions/no tools/regenerate", json=fields | {"tool_choice": "none"})
+    assert reply.json()["text"].strip() and "<tool" not in reply.json()["text"]
+
+
 def test_the_openai_package_works_through_it(server):
     client = OpenAI(base_url=f"{server.http.base_url}/v1", api_key="-", max_retries=0)
     asked = {"model": server.get("/health")["model"], "max_tokens": 24, "temperature": 0}

@@ -14,7 +14,7 @@ from sessions.conversation.prompt.response_fields import instructions_of, tools_
 from sessions.conversation.prompt.summary_step import SummaryStep, backlog_end, next_step
 from sessions.conversation.records import Affixes, Conversation, Format, Message, Window
 from sessions.conversation.store.history import History, leading_system
-from sessions.conversation.tools.syntax import CallSyntax, ToolOptions
+from sessions.conversation.tools.syntax import CallSyntax, ToolOptions, has_tools
 from sessions.engine.base import ModelInfo, Prefix
 from sessions.errors import InvalidRequest
 from sessions.memory_params import Memory
@@ -54,7 +54,7 @@ class ChatPrompt:
     dropped_messages: int
     tool_options: ToolOptions
     syntax: CallSyntax | None
-    """How tool calls are written. None if there are no tools."""
+    """How tool calls are written. None if the reply need not be watched for them."""
     model_thinks: bool
     """The model's template or vocabulary has markup for a thought."""
     prefix: ReplyPrefix
@@ -258,13 +258,15 @@ class PromptBuilder:
         if self._needs_checkpoints:
             build = partial(self._renderer.render, frame)
             checkpoints = self._divergence(frame).in_prompt(prompt.tokens, view.messages, build)
+        # Even without tools, the model may copy the calls of the history.
+        may_call = frame.tools or (tool_options.forbids_calls and has_tools(view.messages))
         return ChatPrompt(
             prompt=prompt,
             stops=template.stops,
             window=window,
             dropped_messages=dropped,
             tool_options=tool_options,
-            syntax=template.syntax if frame.tools else None,
+            syntax=template.syntax if may_call else None,
             model_thinks=self.think_syntax is not None,
             prefix=frame.prefix,
             start=prompt.reply_start,

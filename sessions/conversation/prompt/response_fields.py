@@ -11,9 +11,7 @@ def instructions_of(body: Json) -> str:
 
 def tools_of(body: Json) -> list[Json] | None:
     """The tools that the prompt showed. None if the request left that to its conversation."""
-    choice, tools = body.get("tool_choice"), body.get("tools")
-    if choice == "none" or (isinstance(choice, dict) and choice.get("tools") == []):
-        return []
+    tools = body.get("tools")
     if not (tools and isinstance(tools, list)):
         return None
     functions = (

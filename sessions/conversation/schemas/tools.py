@@ -133,13 +133,14 @@ class ToolFields(Fields):
         choice = self.tool_choice
         if isinstance(choice, AllowedTools):
             return ToolOptions(
-                tools=tools if choice.tools else [],
+                tools=tools,
                 must_call=choice.mode == "required",
                 allowed=frozenset(tool.name for tool in choice.tools),
                 several=self.parallel_tool_calls,
             )
         return ToolOptions(
-            tools=[] if choice == "none" else tools,
+            tools=tools,
+            allowed=frozenset() if choice == "none" else None,
             must_call=choice not in ("auto", "none"),
             only=choice[0] if isinstance(choice, list) else None,
             several=self.parallel_tool_calls,

@@ -19,6 +19,8 @@ from sessions.conversation.tools.syntax import (
 )
 
 _MAX_CALLS = 16
+GAPS = ("", "\n", "\n\n")
+"""The white space before markup, which is not part of the reply's text either."""
 
 
 class ToolCallRunner:
@@ -37,11 +39,7 @@ class ToolCallRunner:
             for variant in (syntax, *syntax.variants)
             for trigger, name_start in variant.triggers(options.names()).items()
         }
-        self.stops = {
-            gap + trigger: (gap, trigger)
-            for gap in ("", "\n", "\n\n")
-            for trigger in self._triggers
-        }
+        self.stops = {gap + trigger: (gap, trigger) for gap in GAPS for trigger in self._triggers}
         """The stop strings at which free text turns into a call."""
 
     def call_if_next(self, answer_opening: str = "") -> Steps[bool]:

@@ -21,6 +21,8 @@ from sessions.validation import whole_characters
 # Placeholders in a `CallSyntax`. They are lone surrogates, which cannot occur in valid text.
 NAME, ID, NEXT_ID, INDEX, NEXT_INDEX = map(chr, range(0xD801, 0xD806))
 
+_RESULT_OPENING, _RESULT_CLOSING = "<tool_response>", "</tool_response>"
+
 _OTHER_PROPERTIES = {
     *("additionalProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf"),
     *("if", "dependentSchemas", "dependencies"),
@@ -41,6 +43,10 @@ class ToolOptions:
     """The names of the tools that may be called. The others stay in the prompt, and so cached."""
     several: bool = True
     """A reply may hold more than one call."""
+
+    @property
+    def forbids_calls(self) -> bool:
+        return self.allowed == frozenset()
 
     def with_declared(self, declared: Sequence[Json]) -> Self:
         """Use the conversation's tools, `declared`, unless the request brought its own."""
@@ -166,6 +172,13 @@ class CallSyntax:
         """See `trigger_strings`."""
         return {self.trigger: ""} if self.trigger else trigger_strings(self.opening, names)
 
+    def markup(self, names: Sequence[str]) -> list[str]:
+        """The texts by which a reply turns into a call, or into a result that it makes up."""
+        found = [trigger for each in (self, *self.variants) for trigger in each.triggers(names)]
+        if self.is_plain_text:  # A model that was not trained on these tags copies any of them.
+            found += [_RESULT_OPENING, _RESULT_CLOSING, "</tool_call>"]
+        return found
+
     def escaped(self, escape: Callable[[str], str]) -> "CallSyntax":
         """The same syntax as plain text, for a model that has no tokens for its markup."""
         between = self.between and escape(self.between)
@@ -237,7 +250,7 @@ def _with_calls_as_text(message: Message, syntax: CallSyntax) -> Message:
 
 
 def result_in_plain_words(result: Message) -> str:
-    return f"<tool_response>\n{result.content}\n</tool_response>"
+    return f"{_RESULT_OPENING}\n{result.content}\n{_RESULT_CLOSING}"
 
 
 def describe_tools(tools: Sequence[Json], syntax: CallSyntax, *, tags_results: bool = True) -> str:
@@ -246,7 +259,7 @@ def describe_tools(tools: Sequence[Json], syntax: CallSyntax, *, tags_results: b
     arguments = '{"PARAMETER": "VALUE"}' if syntax.parameters else '{"PARAMETER": VALUE}'
     example = syntax.write([new_call("NAME", arguments, "a1b2c3d4e")])
     text = f"You can call these tools:\n{listed}\n\nTo call one, answer in this form:\n{example}\n"
-    return text + "Its result then comes in <tool_response>.\n" if tags_results else text
+    return text + f"Its result then comes in {_RESULT_OPENING}.\n" if tags_results else text
 
 
 def escaped(value: Any, escape: Callable[[str], str]) -> Any:

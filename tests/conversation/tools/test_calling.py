@@ -32,6 +32,7 @@ def template(calls, reply=""):
 
 
 TOOLS = [tool("add", a={"type": "integer"}), tool("add_all", b={"enum": ["x", "y"]})]
+NO_CALLS = ToolOptions(allowed=frozenset())
 EACH = "{% for call in m.tool_calls %}{% set f = call.function %}"
 LISTED = template(
     "[CALLS][" + EACH + '{"fn": "{{ f.name }}", "with": {{ f.arguments | tojson }}}'
@@ -160,6 +161,8 @@ def test_system_text_stays_where_a_template_drops_it_after_a_result(saying):
         (ToolOptions(must_call=True, several=False), {}, "", ["add_all"], "tool_calls"),
         (ToolOptions(must_call=True, only="add_all"), {}, "", ["add_all"], "tool_calls"),
         (ToolOptions(tools=[]), {}, PLAIN_CALLS, [], "eos"),
+        (NO_CALLS, {}, "Sure.", [], "eos"),
+        (NO_CALLS, {"choices": ["no"]}, "no", [], "eos"),
         (ToolOptions(), {"max_length": 22}, "Sure.", [], "length"),
         (ToolOptions(), {"choices": ["no"]}, "no", [], "eos"),
     ],
@@ -175,6 +178,38 @@ def test_a_call_of_a_tool_that_is_not_allowed_never_comes_out_as_text(saying):
     bot = saying('{"name": "add", "parameters": {"a": 1}}', SINGLE, tools=[TOOLS[0], tool("sub")])
     finished = bot.say("Go", tool_options=ToolOptions(allowed=frozenset({"sub"}))).finished
     assert (finished.text, called(finished)) == ("", [("sub", {})])
+
+
+@pytest.mark.parametrize(
+    "chat_template, markup, tool_options",
+    [
+        *((source, text.removeprefix("Sure."), NO_CALLS) for source, text in SPOKEN.values()),
+        (SINGLE, '{"name": "add", "parameters": {"a": 1}}', NO_CALLS),
+        (None, "<tool_response>\n3", NO_CALLS),
+        (None, "<tool_response>\n3", ToolOptions()),
+        (None, "<tool_call>", ToolOptions(tools=[], allowed=frozenset())),
+    ],
+)
+@pytest.mark.parametrize("thought", ["", "<think>Hm.</think>"])
+def test_markup_that_leads_to_no_call_gives_way_to_prose(
+    make_bot, chat_template, markup, tool_options, thought
+):
+    tokenizer = ByteTokenizer(chat_template=chat_template)
+    first_choice = reciting(tokenizer.encode(thought + markup))
+
+    def model(tokens, adapter):
+        return EOS if tokens[-1] == ord("!") else {first_choice(tokens, adapter): 9, ord("!"): 5}
+
+    bot = make_bot(ScriptedBackend(model, tokenizer))
+    bot.put(tools=TOOLS, settings={"temperature": 0, "repetition_penalty": 1})
+    call = {"id": "a" * 9, "function": {"name": "add", "arguments": '{"a": 1}'}}
+    result = Message("tool", "3", tool_call_id=call["id"])
+    append(bot, Message("user", "Add"), Message("assistant", "", tool_calls=[call]), result)
+    fields = {"stream": True, "reasoning": "separate", "think_budget": 50}
+    finished = bot.say("Go", tool_options=tool_options, **fields).finished
+    assert (finished.text, finished.tool_calls, finished.reason) == ("!", [], "eos")
+    assert "".join(event.text for event in bot.events if isinstance(event, Delta)) == "!"
+    assert finished.reasoning == ("Hm." if thought else "")
 
 
 def test_a_model_that_would_only_end_still_makes_a_valid_call(make_bot):

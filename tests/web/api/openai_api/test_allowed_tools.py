@@ -49,3 +49,11 @@ def test_chat_completions_and_the_native_api_take_it_too(client, server):
 def test_a_choice_that_cannot_hold_is_refused(client, choice):
     with pytest.raises(openai.BadRequestError, match="tool_choice"):
         respond(client, "Hi", choice)
+
+
+@pytest.mark.parametrize("choice", ["none", allowed()])
+def test_forbidding_calls_keeps_the_prompt_cached_and_their_markup_out(client, choice):
+    free = respond(client, TWO_CALLS, "auto")
+    limited = respond(client, TWO_CALLS, choice)
+    assert (limited.output_text, called(limited)) == ("Sure.", [])
+    assert limited.usage.input_tokens_details.cached_tokens == free.usage.input_tokens - 1
