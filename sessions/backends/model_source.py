@@ -1,6 +1,7 @@
 """Resolves `--model` to a local GGUF file or checkpoint folder, downloading it if needed."""
 
 import os
+import re
 from pathlib import Path
 
 from sessions.backends import gguf_names
@@ -9,6 +10,11 @@ from sessions.backends.hub.name import HubName
 from sessions.errors import StartError
 
 _HINT = "Give --model a checkpoint folder, a .gguf file, OWNER/REPO or OWNER/REPO:Q4_K_M."
+_OLLAMA_NAME = re.compile(r"\w[\w.-]*(:[\w.-]+)?")
+_OLLAMA_HINT = (
+    "Ollama's registry is not supported. To use a model that Ollama has downloaded, give the file "
+    "after FROM in `ollama show --modelfile {}`."
+)
 
 
 def find_model(name: str, *, weights: bool = True) -> Path:
@@ -24,7 +30,10 @@ def find_model(name: str, *, weights: bool = True) -> Path:
             return _local_model(path.absolute())
         hub_name = HubName.parse(name)
         if not hub_name:
-            raise StartError(f"The model {str(path) if name else name!r} does not exist. {_HINT}")
+            problem = f"The model {str(path) if name else name!r} does not exist. {_HINT}"
+            if _OLLAMA_NAME.fullmatch(name) and not gguf_names.is_gguf(name):
+                problem += f" {_OLLAMA_HINT.format(name)}"
+            raise StartError(problem)
         if name == hub_name.repo and path.parent.is_dir():
             raise StartError(
                 f"The folder {path.parent.absolute()} holds no {path.name}. Check the name; "

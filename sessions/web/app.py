@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote, urlsplit
 from bottle import Bottle, HTTPError, HTTPResponse, request
 
 from sessions.config.settings import Settings
-from sessions.errors import Busy, InvalidRequest, MethodNotAllowed, SessionsError
+from sessions.errors import Busy, InvalidRequest, SessionsError
 from sessions.service import Service
 from sessions.web import page
 from sessions.web.api.guidance import GuidanceRoutes
@@ -126,7 +126,7 @@ class Application(Bottle):  # type: ignore[misc]
             return error_reply(error.exception)
         if error.status_code == 405:
             allowed = error.get_header("Allow")
-            return error_reply(MethodNotAllowed(f"This route takes {allowed} only."))
+            return error_reply(unknown_routes.no_such_method(request.path, allowed))
         return error_reply(unknown_routes.no_such_route(request.path))
 
     def _callback(self, route: Route) -> Callable[..., Any]:

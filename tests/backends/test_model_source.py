@@ -81,6 +81,9 @@ def test_a_local_model(files, name, expected, here, tmp_path):
             ([], name, "does not exist")
             for name in ["", "m", "./m", "../no/m", "~/m", "~nobody-here/m", "m/a.gguf", "a/b/c"]
         ),
+        ([], "llama3.2:3b", "OWNER/REPO:Q4_K_M.*`ollama show --modelfile llama3.2:3b`"),
+        ([], "llama3.2", "Ollama's registry is not supported"),
+        ([], "typo.gguf", "OWNER/REPO:Q4_K_M.$"),
         ([], "m" * 300, "Cannot read"),
         (["models/a.gguf"], "models/typo", "holds no typo"),
         (["m/notes.txt"], "m", "neither a config.json nor"),
