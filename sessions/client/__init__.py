@@ -1,6 +1,7 @@
 """The Python client, blocking and for asyncio. Only the names in `__all__` are public."""
 
-from sessions.client._api import AsyncClient, AsyncConversation, Client, Conversation
+from sessions.client._client import AsyncClient, Client
+from sessions.client._conversation import AsyncConversation, Conversation
 from sessions.client._errors import (
     Conflict,
     ContextExceeded,

@@ -6,11 +6,13 @@ import json
 import os
 import random
 import ssl
+import string
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property
+from urllib.parse import quote
 from uuid import uuid4
 
 import httpx
@@ -26,6 +28,10 @@ _MAX_PAUSE = 2.0
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20)
 
 NextLine = Callable[[], Awaitable[str | None]]
+Key = str | int | None
+"""The caller's idempotency key. None stands for a random one."""
+
+_UNESCAPED_IN_KEY = string.punctuation.replace("%", "")
 
 
 class Endpoint:
@@ -52,12 +58,19 @@ class Endpoint:
         return {"verify": tls, "trust_env": use_proxy, "limits": _LIMITS}
 
     def request(
-        self, method: str, target: str, body: Json | None = None, timeout: float | None = None
+        self,
+        method: str,
+        target: str,
+        body: Json | None = None,
+        key: Key = None,
+        *,
+        timeout: float | None = None,
     ) -> httpx.Request:
         """Build a request that is safe to resend: all attempts share one idempotency key."""
         headers = dict(self._headers)
         if method != "GET":
-            headers["Idempotency-Key"] = uuid4().hex
+            text = uuid4().hex if key is None else str(key)  # A header holds only ASCII.
+            headers["Idempotency-Key"] = quote(text, _UNESCAPED_IN_KEY, errors="surrogatepass")
         content = None
         if body is not None:
             headers["Content-Type"] = "application/json"
@@ -106,8 +119,10 @@ class Transport(ABC):
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
 
-    async def call(self, method: str, target: str, body: Json | None = None) -> Json:
-        request = self.endpoint.request(method, target, body)
+    async def call(
+        self, method: str, target: str, body: Json | None = None, key: Key = None
+    ) -> Json:
+        request = self.endpoint.request(method, target, body, key)
         backoff = Backoff(self)
         while True:
             response = None

@@ -9,7 +9,7 @@ import httpx
 
 from sessions.client._errors import Diverged, SessionsError, Unavailable, from_json
 from sessions.client._records import Delta, Json, Reply
-from sessions.client._transport import Backoff, NextLine, Transport
+from sessions.client._transport import Backoff, Key, NextLine, Transport
 
 _CANCEL_SECONDS = 5
 _CANCEL_PAUSES = (0, 0.1, 0.3)
@@ -41,11 +41,16 @@ class Turn:
     """
 
     def __init__(
-        self, transport: Transport, target: str, body: Json, cancel_target: str | None
+        self,
+        transport: Transport,
+        target: str,
+        body: Json,
+        cancel_target: str | None,
+        key: Key = None,
     ) -> None:
         self._transport = transport
         self._cancel_target = cancel_target
-        self._request = transport.endpoint.request("POST", target, body | {"stream": True})
+        self._request = transport.endpoint.request("POST", target, body | {"stream": True}, key)
         self._backoff = Backoff(transport)
         self._response: httpx.Response | None = None
         self._next_line: NextLine | None = None
@@ -170,7 +175,9 @@ class Turn:
             for pause in _CANCEL_PAUSES:  # The cancel can overtake a turn that was just sent.
                 time.sleep(pause)
                 try:
-                    request = endpoint.request("POST", self._cancel_target, body, _CANCEL_SECONDS)
+                    request = endpoint.request(
+                        "POST", self._cancel_target, body, timeout=_CANCEL_SECONDS
+                    )
                     response = http.send(request)
                     if response.is_success and (has_arrived or response.json().get("cancelled")):
                         return

@@ -165,3 +165,23 @@ def test_update_changes_only_what_it_names(client, uuid):
     assert chat.info()["settings"] == {"top_k": 1, "min_p": 0.5}
     assert [message.content for message in chat.messages()] == ["New"]
     assert [each.uuid for each in client.search(uuid, everywhere=True)] == [uuid]
+
+
+def test_a_call_that_repeats_its_own_key_stores_nothing(connect, url, scripted, uuid):
+    def deliver():
+        chat = connect(url).open(uuid)
+        (line,) = chat.append("Psst", idempotency_key=f"{uuid} é\n")
+        reply = chat.say("Hi", idempotency_key=hash(uuid))
+        stream = chat.stream("FOREVER", max_length=2, idempotency_key=f"{uuid}-1")
+        assert "".join(stream) == "xx" and "ignored" not in reply.raw
+        more = chat.continue_reply(max_length=1, idempotency_key=f"{uuid}-2")
+        return line.id, reply.reply_id, stream.reply.reply_id, more.content
+
+    assert deliver() == deliver()
+    assert scripted.said(uuid) == ["Psst", "Hi", "ok", "FOREVER", "xxx"]
+    chat = connect(url).conversation(uuid)
+    assert len({chat.regenerate(max_length=1, idempotency_key=uuid).reply_id for _ in "ab"}) == 1
+    with pytest.raises(SessionsError, match="used for another request"):
+        chat.say("Other", idempotency_key=hash(uuid))
+    with pytest.raises(InvalidRequest, match="1 to 256"):
+        chat.say("Hi", idempotency_key="")

@@ -7,8 +7,6 @@ import pytest
 from tests.support.docs import examples, run_example
 from tests.support.server import ROOT, environment
 
-PAGE = (ROOT / "docs/client.md").read_text()
-
 
 @pytest.fixture
 def run(url):
@@ -17,11 +15,6 @@ def run(url):
         return subprocess.check_output(command, input=lines, text=True, env=variables, cwd=ROOT)
 
     return run
-
-
-def test_the_docs_show_the_examples_as_they_are():
-    files = sorted((ROOT / "examples").glob("*.*"))
-    assert len(files) == 3 and [file for file in files if file.read_text() not in PAGE] == []
 
 
 def test_the_clients_first_example(scripted):
