@@ -3,8 +3,6 @@
 The versions are read from the rows themselves, so they cover every writer, also another process.
 """
 
-from typing import Any
-
 from sessions.conversation.locks import ConversationLocks
 from sessions.conversation.records import ConversationId, Json
 from sessions.conversation.store.store import Store
@@ -30,10 +28,9 @@ def live_state(store: Store, locks: ConversationLocks, owner: str, uuid: str, li
 
 
 def _turns(locks: ConversationLocks, conversation_id: ConversationId) -> list[Json]:
-    """Earliest first. A retry that waits behind its first try is the same turn."""
-    turns: dict[str, dict[str, Any]] = {}
-    for lock in locks.generating(conversation_id.key):
-        if lock.progress and lock.id not in turns:
-            is_stopping = lock.cancellation.reason is not None
-            turns[lock.id] = {"id": lock.id, "stopping": is_stopping, **lock.progress.as_json()}
-    return list(turns.values())
+    """Earliest first."""
+    return [
+        {"id": lock.id, "stopping": lock.cancellation.reason is not None, **lock.progress.as_json()}
+        for lock in locks.generating(conversation_id.key)
+        if lock.progress
+    ]

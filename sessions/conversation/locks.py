@@ -54,6 +54,8 @@ class LockRequest:
         self.id = idempotency_key.key if idempotency_key else token_hex(8)
         """Names the turn to its API key's clients. A retry has the id of its first try."""
         self.generates = generates
+        self.is_retry = False
+        """Whether an earlier try with its idempotency key was in the queue when it arrived."""
         self.progress: Progress | None = None
         """Set by a turn that will be stored in the lock's conversation."""
         self.arrived = time.monotonic()
@@ -140,7 +142,9 @@ class ConversationLocks:
             is_retry = any(each.idempotency_key == idempotency_key for each in queue)
             outlives_client = idempotency_key is not None and not is_retry
             cancellation = Cancellation() if outlives_client else Cancellation(is_disconnected)
-            return self._insert(name, len(queue), cancellation, idempotency_key, generates, lane)
+            request = self._insert(name, len(queue), cancellation, idempotency_key, generates, lane)
+            request.is_retry = idempotency_key is not None and is_retry
+            return request
 
     def enqueue_private(self, lane: Lane, is_disconnected: DisconnectCheck) -> LockRequest:
         """For a reply outside any conversation, which only counts against the limit."""

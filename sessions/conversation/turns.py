@@ -83,9 +83,11 @@ class Turns:
                 conversation_id.key, conversation_id.lane, is_disconnected, idempotency_key
             )
             with lock:
-                if options.store:
-                    lock.progress = Progress(query.action, query.messages)
+                progress = Progress(query.action, query.messages) if options.store else None
+                if not lock.is_retry:  # A waiting retry's turn may be stored already.
+                    lock.progress = progress
                 runner = yield from self._wait_for_runner(conversation_id, params, lock)
+                lock.progress = progress
                 plan = partial(
                     self._plan_turn, runner, conversation_id, query, params, lock, options
                 )

@@ -83,6 +83,22 @@ def test_a_reply_in_progress_grows_into_the_stored_one(keyed, uuid, stream):
     assert keyed.said(uuid)[1].startswith(later["text"]) and keyed.live(uuid)["turns"] == []
 
 
+def test_a_retry_that_still_waits_does_not_list_its_stored_turn(keyed, uuid):
+    keyed.put(uuid=uuid)
+    with (
+        keyed.start(uuid, uuid, **ENDLESS) as first,
+        keyed.start(uuid, f"{uuid}-bot", **ENDLESS),
+        keyed.send("/chat", {"uuid": uuid, **ENDLESS}, headers={"Idempotency-Key": uuid}) as retry,
+    ):
+        keyed.wait_for_queue(2)
+        keyed.post(uuid, "cancel")
+        keyed.turn(uuid, lambda turn: turn["text"])
+        listed = [turn["id"] for turn in keyed.live(uuid)["turns"]]
+        keyed.post(uuid, "cancel")
+        assert answer_on(retry) == answer_on(first)
+    assert listed == [f"{uuid}-bot"]
+
+
 def test_a_thought_and_the_reply_that_is_extended_or_replaced_are_shown(keyed, uuid):
     keyed.put(uuid=uuid, settings={"reasoning": "separate", "max_length": 0})
     with keyed.start(uuid, query="FOREVER", reply_prefix="<think>Hm ") as running:
