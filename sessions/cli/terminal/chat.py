@@ -37,6 +37,7 @@ class Chat:
         self._as_json = as_json
         self._last_id: int | None = None
         """The last message that the user knows of. Commands change nothing beyond it."""
+        self._known_ids: set[int | None] = set()
 
     def run(self) -> None:
         # The server finishes a turn whose client dies. Exiting by exception cancels the turn.
@@ -58,7 +59,7 @@ class Chat:
 
         on_screen = sys.stdout.isatty()
         note(f"Conversation {one_line(self._conversation.uuid)}. Type /help for the commands.")
-        self._catch_up(show=on_screen)
+        self._catch_up(on_screen)
         while True:
             try:
                 self._run_line(input("> " if on_screen else ""), on_screen)
@@ -79,15 +80,23 @@ class Chat:
         except Conflict as error:
             if error.raw.get("field") != "if_last":
                 raise
-            self._catch_up(show=on_screen)
+            self._catch_up(on_screen)
             note("[Another client has changed the conversation. Repeat the command to go ahead.]")
 
-    def _catch_up(self, *, show: bool) -> None:
-        """Take note of the last message, and show the newest ones."""
+    def _catch_up(self, on_screen: bool) -> None:
+        """Take note of the stored messages, and show the newest ones."""
         messages = self._conversation.messages()
-        if show and not self._as_json:
+        if on_screen and not self._as_json:
             write_messages(messages[-_MESSAGES_SHOWN:])
+        self._known_ids = {message.id for message in messages}
         self._last_id = messages[-1].id if messages else None
+
+    def _note_last_message(self) -> None:
+        """After a command. If that message is another client's, the next command first shows it."""
+        newest = self._conversation.info()["messages"]
+        last_id = newest[-1]["id"] if newest else None
+        if last_id is None or last_id in self._known_ids or self._last_id is None:
+            self._last_id = last_id
 
     def _handle_line(self, line: str) -> None:
         command, _, rest = line.strip().partition(" ")
@@ -102,10 +111,10 @@ class Chat:
             case "/undo" if not rest:
                 count = len(self._conversation.undo(if_last=self._last_id))
                 note(f"Removed {_count_phrase(count)}." if count else "There is nothing to undo.")
-                self._catch_up(show=False)
+                self._note_last_message()
             case "/retry" if not rest:
                 self._write_reply(self._conversation.stream_regenerate(**guarded))
-                self._catch_up(show=False)
+                self._note_last_message()
             case "/continue" if not rest:
                 self._write_reply(self._conversation.stream_continue(**guarded))
             case "/prompt":
@@ -141,6 +150,7 @@ class Chat:
             if not self._as_json:
                 note("[The server restarted and wrote this reply instead.]")
                 write(reply.text.strip())
+        self._known_ids |= {reply.query_id, reply.reply_id}
         if self._as_json:
             write_json(reply.raw)
         elif reply.finish_reason == "length":

@@ -172,3 +172,13 @@ def test_a_command_first_shows_what_another_client_has_added(server, variables, 
         assert server.get(f"/sessions/{uuid}") == before
         terminal.type(f"{command}\r")
         assert server.get(f"/sessions/{uuid}") != before
+
+
+def test_a_second_undo_does_not_remove_a_turn_that_was_never_shown(server, variables, uuid):
+    with Terminal(uuid, **variables) as terminal:
+        terminal.type("")
+        server.chat(uuid, "From a bot")
+        terminal.type("Hi\r")
+        assert "Removed 2" in terminal.type("/undo\r")
+        assert "user: From a bot" in terminal.type("/undo\r")
+    assert server.said(uuid)[0] == "From a bot"
