@@ -10,7 +10,7 @@ from sessions.conversation.store.store import Store
 
 def live_state(store: Store, locks: ConversationLocks, owner: str, uuid: str, limit: int) -> Json:
     """The state of the `limit` newest conversations, and of the conversation `uuid`."""
-    # The turns are read first. One that ends meanwhile is then in the rows, and never in neither.
+    # Read the turns before the rows, so that a turn which is stored meanwhile is not missed.
     turns = _turns(locks, ConversationId(uuid, owner))
     replying = [
         each

@@ -103,7 +103,7 @@ class Models:
         raise InvalidRequest.about("model", problem)
 
     def for_compatible_api(self, name: str) -> tuple[Model, SamplingParams]:
-        """The inverse of `Model.name_with`. The adapter is a layer. Unknown names: the default."""
+        """The model and the `lora` for a name of `Model.name_with`, or else the default model."""
         if self.find(name):
             return self.for_chat(name), DEFAULT_PARAMS
         if name in self.default.adapters:

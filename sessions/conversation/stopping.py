@@ -28,7 +28,7 @@ class Withdrawn(Conflict):
 
 
 class _RecentTurns:
-    """Turn ids under a name, remembered for a while. One API key cannot push out another's."""
+    """A map from names to turn ids, whose entries expire. Each API key has its own size limit."""
 
     def __init__(self) -> None:
         self._mutex = threading.Lock()
@@ -75,7 +75,8 @@ class Stopper:
             self._store.check_idempotency_key(conversation_id.owner, idempotency_key)
             row_id = self._store.conversation(conversation_id).id
             target = turn_id or self._running(conversation_id, row_id, idempotency_key)
-            if withdraw and target:  # Before the search, so that an arriving turn meets either.
+            if withdraw and target:
+                # Record it first: a turn that arrives now is then either refused or found below.
                 self._withdrawn.setdefault(conversation_id.owner, (conversation_id.key, target), "")
             turns = self._with_id(conversation_id, target)
             for turn in turns:
@@ -91,7 +92,7 @@ class Stopper:
             return bool(done.answer)
 
     def raise_if_withdrawn(self, conversation_id: ConversationId, lock: LockRequest) -> None:
-        """For a turn that has no text. A retry still gets what its first try stores."""
+        """Call this while the turn has no text. A retry still gets what its first try stores."""
         if self._withdrawn.get(conversation_id.owner, (conversation_id.key, lock.id)) is None:
             return
         first = self._with_id(conversation_id, lock.id)[0]
@@ -102,7 +103,7 @@ class Stopper:
     def _running(
         self, conversation_id: ConversationId, row_id: int, idempotency_key: IdempotencyKey | None
     ) -> str:
-        """The running turn's id, or "". A retry gets the first answer, so it ends no newer turn."""
+        """The running turn's id, or "". A retried cancel request keeps its first try's target."""
         turns = self._locks.generating(conversation_id.key)
         running = turns[0].id if turns else ""
         if idempotency_key is None:

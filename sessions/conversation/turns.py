@@ -44,7 +44,7 @@ class TurnOptions(NamedTuple):
     """How a turn differs from a plain native one."""
 
     defaults: SamplingParams | None = None
-    """They replace the server's sampling parameters."""
+    """The compatible API's default sampling parameters, in place of the server's."""
     store: bool = True
     response: Callable[[Reply], Json] | None = None
     """Returns the `Message.response` of the reply."""

@@ -275,7 +275,7 @@ class PromptBuilder:
 
 
 def _with_instructions(system: Sequence[Message], instructions: str) -> Sequence[Message]:
-    """They join the last system message, as many templates take only one."""
+    """Add the instructions to the last system message, as many templates take only one."""
     if not instructions:
         return system
     *earlier, last = system or [Message("system", "")]

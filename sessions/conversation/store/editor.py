@@ -110,7 +110,7 @@ class Editor(History):
         return self.remove([query, *last] if query else last)
 
     def describe(self, conversation: Conversation, messages: Sequence[Message]) -> None:
-        """Update a resumed conversation's settings, and the opening messages among `messages`.
+        """Update a conversation's settings, and the opening messages among `messages`.
 
         An unchanged opening is left alone, so that a bot which sends it at every start keeps its
         context window and KV cache.

@@ -124,12 +124,12 @@ class History:
         return found
 
     def last_provenance(self) -> Json | None:
-        """That of the last reply which this service has generated, unless it is very far back."""
+        """The provenance of the last generated reply, unless that reply is very far back."""
         found = self._last_generated()
         return found.provenance if found else None
 
     def last_turn_response(self) -> Json:
-        """The body of that reply's response, if it was a turn from /v1."""
+        """The OpenAI response of the last generated reply, if that reply was a turn from /v1."""
         found = self._last_generated()
         return found.response["body"] if found and found.response and found.is_turn_response else {}
 

@@ -24,6 +24,7 @@ from sessions.conversation.records import (
 )
 from sessions.conversation.store.faults import UnreadableRow
 from sessions.conversation.store.words import other_words_of, words_of
+from sessions.errors import UnknownConversation
 
 PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id, reasoning, id"
 """The columns that rendering a prompt needs, in the order that `to_prompt_message` reads."""
@@ -113,7 +114,7 @@ def key_condition(key: str | int) -> str:
 
 
 def find_message(db: Database, owner: str, key: str | int) -> tuple[str, Message] | None:
-    """One of the owner's messages, after the uuid of its conversation."""
+    """The uuid of the owner's conversation that has this message, and the message."""
     columns = ", ".join(f"messages.{name}" for name in MESSAGE_COLUMNS.split(", "))
     row = db.execute(
         f"SELECT uuid, {columns} FROM messages CROSS JOIN conversations"
@@ -213,7 +214,7 @@ def to_conversation(row: Mapping[str, Any]) -> Conversation:
 
 
 def settings_columns(conversation: Conversation) -> dict[str, object]:
-    """The columns that PUT /prompt sets."""
+    """The columns that PUT /prompt and PATCH /sessions/UUID set."""
     return {
         "uuid": conversation.uuid,
         "template": conversation.format.template,
@@ -242,6 +243,12 @@ def find_conversation(db: Database, conversation_id: ConversationId) -> Conversa
     sql = "SELECT * FROM conversations WHERE owner = ? AND uuid = ?"
     rows = list(db.query(sql, conversation_id.key))
     return to_conversation(rows[0]) if rows else None
+
+
+def require_conversation(db: Database, conversation_id: ConversationId) -> Conversation:
+    if not (conversation := find_conversation(db, conversation_id)):
+        raise UnknownConversation(conversation_id.uuid)
+    return conversation
 
 
 def insert_conversation(db: Database, owner: str, conversation: Conversation) -> int:

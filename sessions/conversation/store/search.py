@@ -57,7 +57,7 @@ def list_version(db: Database, owner: str, count: int) -> str:
     """Changes when the first page of `count` conversations does. It reads only their index."""
     newest = f"SELECT id, updated FROM conversations c WHERE owner = ? {_ORDER}"
     sql = f"SELECT group_concat(id || ' ' || updated) FROM ({newest})"
-    # One more, which decides whether the page has a next one.
+    # One more row, which decides whether there is a next page.
     return digest(db.execute(sql, (owner, count + 1)).fetchone()[0])
 
 

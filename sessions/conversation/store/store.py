@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -24,9 +23,10 @@ from sessions.conversation.store.copy import Copy, numbered
 from sessions.conversation.store.database import DatabaseFile, RoomWasMade
 from sessions.conversation.store.editor import Editor
 from sessions.conversation.store.erasure import Eraser
+from sessions.conversation.store.forking import forking, require_free
 from sessions.conversation.store.history import History
 from sessions.conversation.store.idempotency import IdempotencyKey
-from sessions.errors import Busy, Conflict, NotFound, UnknownConversation
+from sessions.errors import NotFound, UnknownConversation
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -70,11 +70,11 @@ class Store:
     def history(self, conversation_id: ConversationId) -> Iterator[History]:
         """A snapshot of one conversation, readable until the block ends."""
         with self._file.reading() as db:
-            yield History(db, _require_conversation(db, conversation_id))
+            yield History(db, rows.require_conversation(db, conversation_id))
 
     def conversation(self, conversation_id: ConversationId) -> Conversation:
         with self._file.reading() as db:
-            return _require_conversation(db, conversation_id)
+            return rows.require_conversation(db, conversation_id)
 
     def recent(
         self, owner: str, count: int, before: search.Cursor | None = None
@@ -135,7 +135,7 @@ class Store:
     ) -> bool:
         """Returns False if the conversation has changed since it was `read`."""
         with self._file.writing_if_free(conversation_id.owner) as db:
-            now = _require_conversation(db, conversation_id)
+            now = rows.require_conversation(db, conversation_id)
             is_unchanged = now == read and now.revision == read.revision
             if is_unchanged:
                 Editor(db, now).set_next_summary(summary)
@@ -185,7 +185,7 @@ class Store:
                 else:
                     idempotency.free_erased(db, conversation_id)
                 Copy(conversation_id.owner, describe(None)).write(db, numbered(messages))
-            check(History(db, _require_conversation(db, conversation_id)))
+            check(History(db, rows.require_conversation(db, conversation_id)))
             return result
 
     @_repeated_with_room
@@ -199,7 +199,7 @@ class Store:
         """Run `apply` on a conversation. Under an idempotency key, its result is stored too."""
         with self._file.writing(conversation_id.owner, arrived) as db:
             idempotency.check(db, conversation_id.owner, idempotency_key)
-            result = apply(Editor(db, _require_conversation(db, conversation_id)))
+            result = apply(Editor(db, rows.require_conversation(db, conversation_id)))
             idempotency.keep(db, conversation_id, idempotency_key, result)
             return result
 
@@ -218,12 +218,12 @@ class Store:
         """
         with self._file.reading() as db:
             idempotency.check(db, conversation_id.owner, idempotency_key)
-            source = History(db, _require_conversation(db, conversation_id))
-            _require_free(db, to)
+            source = History(db, rows.require_conversation(db, conversation_id))
+            require_free(db, to)
             if at is not None:
                 source = source.before(source.message(at).position + 1)
         result = {"uuid": to.uuid}
-        with self._forking(source, to, new_revision(), arrived) as db:
+        with forking(self._file, source, to, new_revision(), arrived) as db:
             idempotency.keep(db, conversation_id, idempotency_key, result)
         return result
 
@@ -238,7 +238,7 @@ class Store:
         """Delete a conversation, but only if it was last updated before the time `before`."""
         with self._file.writing(conversation_id.owner) as db:
             idempotency.check(db, conversation_id.owner, idempotency_key)
-            conversation = _require_conversation(db, conversation_id)
+            conversation = rows.require_conversation(db, conversation_id)
             if conversation.updated >= before:
                 raise UnknownConversation(conversation_id.uuid)
             bulk.delete(db, conversation.id)
@@ -285,8 +285,8 @@ class Store:
                 editor.append(messages)
                 return
             source = editor.before(last.position + 1)
-        with self._forking(source, own, revision, arrived) as db:
-            Editor(db, _require_conversation(db, own)).append(messages)
+        with forking(self._file, source, own, revision, arrived) as db:
+            Editor(db, rows.require_conversation(db, own)).append(messages)
 
     @_repeated_with_room
     def delete_response(self, owner: str, id: str) -> ConversationId | None:
@@ -300,46 +300,10 @@ class Store:
             idempotency.erase_all_quotes(db, conversation_id)
             return conversation_id
 
-    @contextmanager
-    def _forking(
-        self, source: History, to: ConversationId, revision: str, arrived: float | None
-    ) -> Iterator[Database]:
-        """Copy `source` in batches, and yield the transaction that makes the copy visible.
-
-        The copy keeps the context window, so its prompts reuse the original's KV cache.
-        """
-        original = source.conversation
-        copy = replace(original, uuid=str(to.uuid), created="", updated="", revision=revision)
-        messages = bulk.read_in_batches(self._file, original.id, source.end)
-        with bulk.staging(self._file) as staging:
-            staging.add(to.owner, copy, (m._replace(response=None) for m in messages))
-            with self._file.writing(to.owner, arrived) as db:
-                _require_free(db, to)
-                staging.finish(db)
-                staging.publish(db)
-                idempotency.free_erased(db, to)
-                # Deletions and imports do not wait for the conversation's lock.
-                now = _require_conversation(db, ConversationId(original.uuid, to.owner))
-                copied = _require_conversation(db, to).message_count
-                if now.id != original.id or copied != original.message_count:
-                    raise Busy("The conversation changed while it was being copied. Try again.")
-                yield db
-
 
 def _find_response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:
     """The conversation that holds a stored response, and the response's last message."""
     uuid, last = rows.find_message(db, owner, id) or ("", None)
     if not (last and last.response) or last.response["body"].get("deleted"):
         raise NotFound("There is no stored response with that id.")
-    return Editor(db, _require_conversation(db, ConversationId(uuid, owner))), last
-
-
-def _require_free(db: Database, conversation_id: ConversationId) -> None:
-    if rows.find_conversation(db, conversation_id):
-        raise Conflict("That uuid is taken. Choose another, or leave it out.", field="uuid")
-
-
-def _require_conversation(db: Database, conversation_id: ConversationId) -> Conversation:
-    if not (conversation := rows.find_conversation(db, conversation_id)):
-        raise UnknownConversation(conversation_id.uuid)
-    return conversation
+    return Editor(db, rows.require_conversation(db, ConversationId(uuid, owner))), last

@@ -4,12 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BeforeValidator,
-    Field,
-)
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from sessions.conversation.precondition import Precondition
 from sessions.conversation.prompt.affix_template import EDITABLE_AFFIXES

@@ -38,7 +38,7 @@ Json = dict[str, Any]
 
 
 class HistoryRoutes:
-    """The routes under /sessions, except the one that regenerates a reply."""
+    """DELETE /messages, and the routes under /sessions that generate nothing."""
 
     def __init__(self, service: Service) -> None:
         self._store = service.store
@@ -208,7 +208,7 @@ class HistoryRoutes:
         return reply_to(body, forked)
 
     def cancel(self, uuid: str, body: CancelBody, idempotency_key: IdempotencyKey | None) -> bytes:
-        """Stop the running turn and store its partial reply."""
+        """Stop a turn and store its partial reply, or withdraw a turn that has no text."""
         cancelled = self._turns.stopper.cancel(
             conversation_id(uuid), body.turn, idempotency_key, withdraw=body.withdraw
         )
