@@ -1,21 +1,24 @@
-// The API client. Calls are retried until the service responds, and changes carry an idempotency
-// key so that a retry never applies them twice.
+// The API client. A call is repeated until the service responds, or until its signal aborts.
 
-import { $ } from "./dom.js";
+import { $, setText } from "./dom.js";
 import { currentKey, replaceKey } from "./key.js";
+import { sleep, unlessAborted } from "./timing.js";
 
 const LONGEST_WAIT_MS = 1000;
 const UNREACHABLE_MESSAGE = "The service does not answer. Trying again…";
 
-export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 export const isReachable = () => !$("#connection").textContent;
 
 // crypto.randomUUID is unavailable when the page is served over plain HTTP to another machine.
 export const newIdempotencyKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
+/** An error in the shape of the API's: `error` is its code, and `field` the field at fault. */
+export const failure = (message, details) => Object.assign(new Error(message), details);
+
 export function sessionPath(uuid, rest = "") {
   if (uuid === "." || uuid === "..") {
-    throw new Error(`A browser cannot put the name “${uuid}” in an address. Use another name.`);
+    const message = `A browser cannot put the name “${uuid}” in an address. Use another name.`;
+    throw failure(message, { error: "unaddressable" });
   }
   return `sessions/${encodeURIComponent(uuid)}${rest}`;
 }
@@ -27,10 +30,12 @@ const keepBigIntegers = (_, value, context) =>
     : value;
 
 const json = async (response) => JSON.parse(await response.text(), keepBigIntegers);
-const apiError = (body) => Object.assign(new Error(body.message), body);
 
-async function call(method, path, { body, idempotencyKey, signal, read = json }) {
+/** `before` runs ahead of each attempt, and may throw. An attempt ends after `timeoutMs`. */
+export async function call(method, path, options = {}) {
+  const { body, idempotencyKey, signal, before, timeoutMs, read = json } = options;
   for (let wait = 250; ; wait = Math.min(2 * wait, LONGEST_WAIT_MS)) {
+    if (before) await unlessAborted(before(), signal);
     const key = currentKey();
     const headers = {
       ...(key && { Authorization: `Bearer ${key}` }),
@@ -38,43 +43,39 @@ async function call(method, path, { body, idempotencyKey, signal, read = json })
     };
     let reason = UNREACHABLE_MESSAGE;
     try {
-      const options = { method, headers, signal, body: JSON.stringify(body), cache: "no-store" };
-      const response = await fetch(path, options);
+      const response = await fetch(path, {
+        method,
+        headers,
+        body: JSON.stringify(body),
+        cache: "no-store",
+        signal: AbortSignal.any(
+          [signal, timeoutMs && AbortSignal.timeout(timeoutMs)].filter(Boolean),
+        ),
+      });
       const isTransient = [502, 503, 504].includes(response.status);
-      if (!isTransient) $("#connection").textContent = "";
+      if (!isTransient) setText($("#connection"), "");
       if (response.ok) return await read(response);
       if (response.status === 401) {
         await replaceKey(key);
         continue;
       }
-      const failure = await response.json().catch(() => ({})); // A proxy's errors are not JSON.
-      if (response.status === 503 && failure.message) reason = failure.message;
-      else if (failure.message) throw apiError(failure);
+      const error = await response.json().catch(() => ({})); // A proxy's errors are not JSON.
+      if (response.status === 503 && error.message) reason = error.message;
+      else if (error.message) throw failure(error.message, error);
       else if (!isTransient) throw new Error(`The request failed with status ${response.status}.`);
     } catch (error) {
-      if (!(error instanceof TypeError)) throw error; // fetch's network errors are TypeErrors.
+      // fetch's network errors are TypeErrors.
+      if (!(error instanceof TypeError || error.name === "TimeoutError")) throw error;
     }
-    $("#connection").textContent = reason;
-    await sleep(wait);
+    setText($("#connection"), reason);
+    await sleep(wait, signal);
   }
 }
 
 export const get = (path, signal) => call("GET", path, { signal });
-export const change = (method, path, body) =>
-  call(method, path, { body, idempotencyKey: newIdempotencyKey() });
-
-/** The model that a conversation's settings name. If that fails, a turn will say why. */
-export const modelOf = (conversation) => {
-  const name = conversation?.details.settings.model;
-  if (!name) return get("model");
-  return get(`model?model=${encodeURIComponent(name)}`).catch(() => get("model"));
-};
-
-export const preview = (uuid, query, signal) =>
-  call("POST", sessionPath(uuid, "/prompt"), { body: { query, parts: true }, signal });
 
 /** Resolves to the final reply. `onText` gets text and reasoning so far. A retry resets both. */
-export function stream(path, body, { idempotencyKey, signal, onText }) {
+export function stream(path, body, { onText, ...options }) {
   async function read(response) {
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let text = "";
@@ -86,7 +87,7 @@ export function stream(path, body, { idempotencyKey, signal, onText }) {
       for (const line of lines.filter((each) => each.startsWith("data: "))) {
         const event = JSON.parse(line.slice("data: ".length));
         if (event.error === "busy") throw new TypeError("The service is restarting.");
-        if (event.error) throw apiError(event);
+        if (event.error) throw failure(event.message, event);
         if (event.done) return event;
         text += event.delta ?? "";
         reasoning += event.reasoning ?? "";
@@ -95,5 +96,5 @@ export function stream(path, body, { idempotencyKey, signal, onText }) {
     }
     throw new TypeError("The stream broke off.");
   }
-  return call("POST", path, { body: { ...body, stream: true }, idempotencyKey, signal, read });
+  return call("POST", path, { ...options, body: { ...body, stream: true }, read });
 }

@@ -1,171 +1,160 @@
-// The entry point: opens the conversation in the URL, and handles the message box and keyboard.
+// The entry point: opens the conversation in the URL, and redraws the views when it changes.
 
-import * as api from "./api.js";
-import { Conversation } from "./conversation.js";
-import { $, element, fitHeight, isTouch, showProblem, submitOnEnter } from "./dom.js";
+import * as actions from "./actions.js";
+import * as catalog from "./catalog.js";
+import * as composer from "./composer.js";
+import { onChange, open, opened } from "./conversation.js";
+import { confirmDeletion, leaveDialogs } from "./dialog.js";
+import { $, element, fitHeight, guardButtons, setEnabled, setItems, setText } from "./dom.js";
+import { followForever, poll, pollSoon } from "./follow.js";
+import { drawForm } from "./form.js";
+import { number, pluralize } from "./format.js";
 import * as inspector from "./inspector.js";
 import * as list from "./list.js";
-import { confirmDeletion } from "./message.js";
-import { openSettings } from "./settings.js";
+import { openSummaryEditor } from "./memory.js";
+import { refreshPreview } from "./preview.js";
+import { hasUnsavedCreation, openCreation, openSettings } from "./settings.js";
+import { setOwner } from "./storage.js";
 import * as transcript from "./transcript.js";
-import { number } from "./format.js";
 
-const query = $("#query");
-let model, modelName, current, listeners, inspectTimer;
-let latestNavigation = 0; // Lets a slow load see that the user has navigated elsewhere since.
+const FORMS = { settings: openSettings, "summary-editor": openSummaryEditor };
+
+/** The conversation that the views show: the open one, unless that does not exist. */
+let shown = null;
+let shownDetails = null;
+let wasBusy = false;
 
 function showPane(name) {
-  const wasHidden = ["#transcript", "#prompt"]
-    .map((id) => $(id))
-    .filter((view) => !view.clientHeight);
+  const wasHidden = [$("#transcript"), $("#prompt")].filter((view) => !view.clientHeight);
   document.body.dataset.pane = name;
   for (const tab of $("#tabs").children) tab.ariaPressed = String(tab.dataset.pane === name);
   for (const view of wasHidden) view.scrollTop = view.scrollHeight;
+  fitHeight($("#query"));
 }
 
-async function openFromUrl() {
+function openFromUrl() {
   const params = new URLSearchParams(location.hash.slice(1));
-  const uuid = params.get("uuid");
-  const navigation = ++latestNavigation;
-  showProblem(null);
-  list.markOpen(uuid);
-  let conversation = uuid ? Conversation.named(uuid) : null;
-  try {
-    await conversation?.load();
-  } catch (error) {
-    conversation = null;
-    const message =
-      error.error === "not_found" ? `There is no conversation named “${uuid}”.` : error.message;
-    if (navigation === latestNavigation) showProblem({ message });
+  open(params.get("uuid"));
+  opened?.load().then(pollSoon);
+  showPane(shown ? "chat" : "list");
+  if (!shown) return;
+  transcript.show(shown, Number(params.get("message")));
+  composer.focus();
+}
+
+function draw() {
+  const existing = opened?.isGone ? null : opened;
+  if (existing !== shown) switchTo(existing);
+  composer.drawProblem(opened?.problem ?? opened?.loadProblem);
+  drawModel();
+  refreshPreview();
+  if (shown) {
+    composer.draw(shown);
+    transcript.draw();
+    inspector.draw(shown);
+    for (const each of [$("#open-settings"), $("#delete")]) setEnabled(each, shown.details);
+    if (shown.details !== shownDetails) drawLoaded();
+    if (wasBusy && !shown.isBusy) pollSoon(); // The user's own change has reordered the list.
+    wasBusy = shown.isBusy;
   }
-  if (navigation !== latestNavigation) return;
-
-  listeners?.abort();
-  const { signal } = (listeners = new AbortController());
-  current = conversation;
-  document.body.classList.toggle("open", Boolean(current));
-  document.title = current ? `${uuid} · Sessions` : "Sessions";
-  showPane(current ? "chat" : "list");
-  inspector.clear();
-  if (!current) return inspect();
-  $("#title").textContent = $("#title").title = uuid;
-  current.addEventListener("change", drawChange, { signal });
-  current.addEventListener("turn", drawTurn, { signal });
-  current.addEventListener("text", transcript.drawText, { signal });
-  drawComposer();
-  if (!isTouch) query.focus();
-  await transcript.show(current, Number(params.get("message")));
-  inspect();
 }
 
-function inspect() {
-  if (current) inspector.inspect(current, model);
-  const name = current?.details.settings.model || undefined;
-  if (name === modelName) return;
-  modelName = name;
-  api.modelOf(current).then((found) => {
-    if (name !== modelName) return;
-    showModel(found);
-    inspect();
-  }, showProblem);
+function switchTo(conversation) {
+  if (shown) leaveDialogs();
+  shown = conversation;
+  shownDetails = null;
+  document.body.classList.toggle("open", Boolean(shown));
+  document.title = shown ? `${shown.uuid} · Sessions` : "Sessions";
+  $("#title").textContent = $("#title").title = shown?.uuid ?? "";
+  showPane(shown ? "chat" : "list");
+  list.draw();
+  if (shown) transcript.show(shown);
 }
 
-function showModel(found) {
-  model = found;
-  $("#model").replaceChildren(
-    element("b", {}, model.model),
-    `${model.type} · ${number(model.context_length)} tokens`,
-  );
+function drawLoaded() {
+  const { details, last, unsaved } = shown;
+  const before = shownDetails;
+  shownDetails = details;
+  if (before && before.created !== details.created) leaveDialogs(); // It was replaced.
+  drawForm();
+  if (before) {
+    // Announce the complete reply to screen readers, not each streamed piece.
+    setText($("#announcer"), last?.role === "assistant" ? last.content : "");
+  } else if (!$("dialog[open]")) {
+    FORMS[unsaved.form?.id]?.(shown);
+  }
 }
 
-function drawComposer() {
-  if (query.value !== current.draft) query.value = current.draft;
-  fitHeight(query);
-  const hadFocus = $("#composer").contains(document.activeElement);
-  $("#send").hidden = Boolean(current.turn);
-  $("#stop").hidden = !current.turn;
-  if (hadFocus && !isTouch) query.focus();
+function drawModel() {
+  const name = shown?.details?.settings.model;
+  catalog.requestInfo(name);
+  const info = catalog.infoOf(name);
+  const about = info ? `${info.type} · ${number(info.context_length)} tokens` : "";
+  const parts = [
+    ["b", info?.model ?? name],
+    ["span", about],
+  ];
+  setItems($("#model"), parts, ([tag, text]) => element(tag, {}, text));
 }
 
-function drawTurn() {
-  drawComposer();
-  transcript.show(current);
-  inspect();
-}
-
-function drawChange() {
-  // Announce the complete reply to screen readers, not each streamed piece.
-  const last = current.messages.at(-1);
-  const spoken = last?.role === "assistant" ? last.content : "";
-  if ($("#announcer").textContent !== spoken) $("#announcer").textContent = spoken;
-  drawComposer();
-  transcript.draw();
-  inspect();
-  list.refresh();
-}
-
-$("#composer").onsubmit = (event) => {
-  event.preventDefault();
-  const line = query.value;
-  if (current.turn || !line.trim()) return;
-  showProblem(null);
-  Object.assign(current, { draft: "", loadsAllMessages: false });
-  current.say(line).catch(showProblem);
-};
-submitOnEnter(query);
-query.oninput = () => {
-  current.draft = query.value;
-  fitHeight(query);
-  clearTimeout(inspectTimer);
-  inspectTimer = setTimeout(inspect, 200);
-};
-
-const stop = () => current?.stop().catch(showProblem);
-$("#stop").onclick = stop;
-$("#new").onclick = $("#start").onclick = () => openSettings().catch(showProblem);
-$("#open-settings").onclick = () => openSettings(current).catch(showProblem);
-$("#problem button").onclick = () => showProblem(null);
-$("#delete").onclick = () =>
-  confirmDeletion(`Delete “${current.uuid}”?`, async () => {
-    await current.remove();
-    location.hash = "";
+function askToDelete(conversation) {
+  const seen = conversation.details;
+  let isWarned = false;
+  function check() {
+    if (isWarned || conversation.details?.updated === seen.updated) return;
+    isWarned = true; // Once, or a conversation with a busy bot could never be deleted.
+    throw new Error("The conversation has changed since you chose this. Delete it all the same?");
+  }
+  const detail = `It has ${pluralize(seen.message_count, "message")}.`;
+  confirmDeletion(`Delete “${conversation.uuid}”?`, detail, async (signal) => {
+    await actions.deleteConversation(conversation, { check, signal });
+    pollSoon();
+    if (conversation === opened) location.hash = "";
   });
-for (const tab of $("#tabs").children) tab.onclick = () => showPane(tab.dataset.pane);
-// A link to the open conversation fires no hashchange, but a phone must still switch to the chat.
-$("#list").onclick = ({ target }) => {
-  if (target.closest("a")?.href === location.href) openFromUrl().catch(showProblem);
-};
+}
 
-addEventListener("keydown", (event) => {
+function onKey(event) {
+  const { key, target } = event;
   if ($("dialog[open]") || event.ctrlKey || event.metaKey || event.altKey || event.isComposing)
     return;
-  if (event.key === "Escape") {
-    if (current?.turn) stop();
-    else if (event.target === query) $("#transcript").focus();
-  } else if (event.key === "/" && !event.target.matches("input, textarea")) {
+  if (key === "Escape" && shown && !event.repeat && !target.closest("#list-pane")) {
+    if (shown.turn) composer.stop();
+    else if (target === $("#query")) $("#transcript").focus();
+  } else if (key === "/" && !target.matches("input, textarea")) {
     event.preventDefault();
     showPane("list");
     $("#search").focus();
     $("#search").select();
-  } else if (event.key === "ArrowUp" && event.target === query && !query.value) {
-    event.preventDefault();
-    transcript.editLastQuery();
   }
-});
+}
 
-await api.get("model").then(showModel, (error) => {
-  showProblem(error);
+guardButtons();
+try {
+  setOwner((await poll({ limit: 1 })).owner);
+  await catalog.refresh();
+} catch (error) {
+  composer.drawProblem(error);
   throw error;
-});
+}
 
-addEventListener("hashchange", () => {
-  openFromUrl().catch(showProblem);
-  list.refresh();
-});
-// Other clients may have added messages while this window was in the background.
-addEventListener("focus", () => {
-  if (current && !current.turn) current.refresh().catch(showProblem);
-  else list.refresh();
-});
-list.refresh();
-openFromUrl().catch(showProblem);
+onChange(draw);
+catalog.onChange(drawModel);
+catalog.onChange(drawForm);
+addEventListener("keydown", onKey);
+addEventListener("hashchange", openFromUrl);
+for (const tab of $("#tabs").children) tab.onclick = () => showPane(tab.dataset.pane);
+for (const each of [$("#new"), $("#start")]) {
+  each.onclick = openCreation;
+  setEnabled(each, true);
+}
+$("#open-settings").onclick = () => openSettings(shown);
+$("#delete").onclick = () => askToDelete(shown);
+// A link to the open conversation fires no hashchange, but a phone must still switch to the chat.
+$("#list").onclick = ({ target }) => {
+  if (target.closest("a")?.href === location.href) openFromUrl();
+};
+
+actions.resumeTurns();
+openFromUrl();
+if (hasUnsavedCreation()) openCreation();
+followForever();

@@ -1,158 +1,253 @@
-// The client-side state of a conversation: its messages, draft and running turn. No DOM code.
+// The model of a conversation: what the server holds, what is in progress, and the user's unsaved
+// work. The views only read it. follow.js keeps it in step, and actions.js changes it.
 
 import * as api from "./api.js";
+import { readUnsaved, writeUnsaved } from "./storage.js";
+import { serialized } from "./timing.js";
+
+const TIME_TO_NOTICE_MS = 700;
+const LOAD_TIMEOUT_MS = 60_000; // A dead connection would otherwise hold up all later loads.
+
+/** The conversation that the page shows, or null. */
+export let opened = null;
 
 const instances = new Map();
+const listeners = [];
 
-export class Conversation extends EventTarget {
-  /** One instance per uuid, so that a draft or a stream survives switching conversations. */
-  static named(uuid) {
-    if (!instances.has(uuid)) instances.set(uuid, Object.assign(new Conversation(), { uuid }));
-    return instances.get(uuid);
+/** `listener` gets the open conversation whenever that has changed, or another was opened. */
+export const onChange = (listener) => listeners.push(listener);
+
+function announce() {
+  for (const listener of listeners) listener(opened);
+}
+
+export function conversationNamed(uuid) {
+  if (!instances.has(uuid)) instances.set(uuid, new Conversation(uuid));
+  return instances.get(uuid);
+}
+
+/** Takes effect at once, before anything is loaded, so no action can reach the previous one. */
+export function open(uuid) {
+  opened = uuid ? conversationNamed(uuid) : null;
+  for (const each of instances.values()) {
+    if (each !== opened && !(each.turn || each.pending || each.problem))
+      instances.delete(each.uuid);
   }
+  announce();
+}
 
+export const linkTo = (uuid, message) =>
+  `#${new URLSearchParams({ uuid, ...(message && { message }) })}`;
+
+const nothingUnsaved = () => ({ draft: "", turn: null, edits: {}, form: null });
+
+class Conversation {
+  // What the server holds.
   details = null;
   system = [];
   messages = [];
-  draft = "";
+  pins = [];
+  summary = "";
+  /** The turns in progress, of any client, as GET /live lists them. */
+  liveTurns = [];
+  /** The next prompt, from preview.js. */
+  preview = null;
+  isGone = false;
+
+  /** This page's own turn. */
   turn = null;
+  /** The id of the turn before that, which `liveTurns` may still list. */
+  endedTurnId = null;
+  /** This page's change that has not been answered yet. There is at most one. */
+  pending = null;
+  /** The error of the last action, and that of the last load. */
+  problem = null;
+  loadProblem = null;
+  /** Another client has just changed the last message, and the user cannot have seen that yet. */
+  hasJustMoved = false;
   /** By default only the newest 1,000 messages are loaded. */
   loadsAllMessages = false;
-  #loads = 0;
+
+  /**
+   * What survives a reload. `draft` is the message box, and `turn` the request of the own turn.
+   * `edits` has the open editors by message id, and `form` the edited fields of a dialog.
+   */
+  unsaved;
+  #noticeTimer;
+
+  constructor(uuid) {
+    this.uuid = uuid;
+    this.unsaved = readUnsaved(uuid) ?? nothingUnsaved();
+  }
+
+  update(fields) {
+    Object.assign(this, fields);
+    if (this === opened) announce();
+  }
+
+  keep(fields) {
+    const unsaved = { ...this.unsaved, ...fields };
+    unsaved.created = this.details?.created ?? unsaved.created;
+    const { draft, turn, edits, form } = unsaved;
+    writeUnsaved(this.uuid, draft || turn || form || Object.keys(edits).length ? unsaved : null);
+    this.update({ unsaved });
+  }
+
+  /** Null closes the message's editor. */
+  keepEdit(id, edit) {
+    const edits = { ...this.unsaved.edits, [id]: edit };
+    if (!edit) delete edits[id];
+    this.keep({ edits });
+  }
+
+  path(rest) {
+    return api.sessionPath(this.uuid, rest);
+  }
 
   get unloaded() {
-    return this.details.message_count - this.system.length - this.messages.length;
+    return (this.details?.message_count ?? 0) - this.system.length - this.messages.length;
   }
 
-  /** The ids of the pinned messages. A tool call and its results are pinned together. */
-  get pinnedIds() {
-    const groups = [];
-    for (const message of this.messages) {
-      const last = groups.at(-1);
-      if (message.role === "tool" && last?.[0].tool_calls) last.push(message);
-      else groups.push([message]);
-    }
-    const pins = groups.filter((group) => group.some((message) => message.pinned)).flat();
-    return new Set(pins.map((message) => message.id));
+  get last() {
+    return this.messages.at(-1);
   }
 
-  /** The index in `messages` at which a preview's window starts. -1: at an unloaded message. */
-  windowIndex({ window_start: id, dropped_messages: dropped }) {
-    const index = this.messages.findIndex((message) => message.id === id);
-    if (index >= 0) return index;
-    return id !== null && dropped <= this.unloaded ? -1 : this.messages.length;
+  get awaitsReply() {
+    return ["user", "tool"].includes(this.messages.findLast(({ role }) => role !== "system")?.role);
+  }
+
+  /** Whether this page is waiting for a turn or a change of its own. */
+  get isBusy() {
+    return Boolean(this.turn || this.pending);
+  }
+
+  /** The turns in progress, in their order, without any that `messages` holds already. */
+  get turns() {
+    const isCurrent = (turn) => !turn.since || turn.since === this.details?.updated;
+    const others = this.liveTurns.filter((turn) => isCurrent(turn) && turn.id !== this.endedTurnId);
+    if (!this.turn) return others;
+    const { id, request, text, reasoning, stopping } = this.turn;
+    const listed = this.liveTurns.find((turn) => turn.id === id);
+    const hasBegun = text || reasoning || (!others.length && api.isReachable());
+    const own = {
+      id,
+      action: request.action,
+      messages: request.body.query ? [{ role: "user", content: request.body.query }] : [],
+      state: hasBegun ? "running" : "waiting",
+      ...listed,
+      // The stream is ahead of the poll. After a reload, the stream is silent until the end.
+      ...((text || reasoning) && { text, reasoning, state: "running" }),
+      message_id: request.body.if_last,
+      stopping,
+      isOwn: true,
+    };
+    return listed ? others.map((turn) => (turn === listed ? own : turn)) : [...others, own];
+  }
+
+  find(id) {
+    const hasId = (message) => message.id === id;
+    return this.system.find(hasId) ?? this.messages.find(hasId);
   }
 
   /** Resolves to null if the message was deleted. */
-  async fetchMessage(id, signal) {
+  async fetchMessage(id) {
     try {
-      return await api.get(api.sessionPath(this.uuid, `/messages/${id}`), signal);
+      return await this.#get(`/messages/${id}`);
     } catch (error) {
       if (error.error === "not_found") return null;
       throw error;
     }
   }
 
-  async load() {
-    const load = ++this.#loads;
-    const details = await api.get(api.sessionPath(this.uuid));
-    let all = details.messages;
-    if (this.loadsAllMessages && all.length < details.message_count)
-      all = await this.#allMessages();
-    if (load < this.#loads && this.details) return;
-    const firstNonSystem = all.findIndex((message) => message.role !== "system");
-    this.details = details;
-    this.system = firstNonSystem < 0 ? all : all.slice(0, firstNonSystem);
-    this.messages = all.slice(this.system.length);
-  }
-
-  async refresh() {
-    await this.load();
-    this.#emit("change");
-  }
-
-  async change(method, rest, body) {
-    await api.change(method, api.sessionPath(this.uuid, rest), body);
-    await this.refresh();
-  }
-
-  async remove() {
-    await api.change("DELETE", api.sessionPath(this.uuid));
-    instances.delete(this.uuid);
-  }
-
-  /** Runs a turn. Without a query, the model answers the stored history. */
-  say(query) {
-    return this.#run("chat", { uuid: this.uuid, query }, { query });
-  }
-
-  regenerate(reply) {
-    return this.#run(api.sessionPath(this.uuid, "/regenerate"), {}, { replaces: reply.id });
-  }
-
-  async stop() {
-    const turn = this.turn;
-    if (!turn || turn.stopping) return;
-    turn.stopping = true;
-    if (!api.isReachable()) turn.controller.abort();
-    const cancel = () =>
-      api.change("POST", api.sessionPath(this.uuid, "/cancel"), { turn: turn.key });
-    // The cancel request can arrive before the turn that it targets, so repeat it until it hits.
-    while (!(await cancel()).cancelled && this.turn === turn) await api.sleep(200);
-    // The server may have stored the turn after the page stopped listening.
-    if (turn.controller.signal.aborted) await this.refresh();
-  }
-
-  async #run(path, body, turnFields) {
-    if (this.turn) return;
-    const turn = {
-      ...turnFields,
-      text: "",
-      reasoning: "",
-      key: api.newIdempotencyKey(),
-      controller: new AbortController(),
-    };
-    const onText = (soFar) => {
-      Object.assign(turn, soFar);
-      this.#emit("text");
-    };
-    this.turn = turn;
-    this.#emit("turn");
-    const request = { ...body, reasoning: "separate" };
-    let reply;
+  /** Resolves once the model holds what the server held at some time after the call. */
+  load = serialized(async () => {
     try {
-      reply = await api.stream(path, request, {
-        idempotencyKey: turn.key,
-        signal: turn.controller.signal,
-        onText,
-      });
-      await this.load();
+      const details = await this.#get();
+      const [all, pins, summary] = await Promise.all([
+        this.#withOlderMessages(details),
+        this.#get("/messages?pinned=true"),
+        this.#get("/summary"),
+      ]);
+      this.#apply(details, all, { pins: pins.messages, summary: summary.text });
     } catch (error) {
-      if (error.name !== "AbortError") throw error;
-    } finally {
-      // Put a query that was not stored back into the message box.
-      if (turn.query && !reply?.query_id)
-        this.draft = `${turn.query}\n${this.draft}`.replace(/\n$/, "");
-      this.turn = null;
-      this.#emit("change");
+      if (error.error === "not_found") this.markDeleted();
+      else this.update({ loadProblem: error, isGone: error.error === "unaddressable" });
     }
+  });
+
+  async loadAll() {
+    if (this.details && this.unloaded <= 0) return;
+    this.loadsAllMessages = true;
+    await this.load();
   }
 
-  async #allMessages() {
+  /** Drops everything, the unsaved work too. */
+  markDeleted() {
+    if (this.isGone) return;
+    const message = this.details
+      ? `“${this.uuid}” was deleted.`
+      : `There is no conversation named “${this.uuid}”.`;
+    this.#dropWork();
+    const empty = { details: null, system: [], messages: [], pins: [], summary: "", liveTurns: [] };
+    this.update({ ...empty, isGone: true, preview: null, problem: null, loadProblem: { message } });
+  }
+
+  #get(rest) {
+    return api.call("GET", this.path(rest), { timeoutMs: LOAD_TIMEOUT_MS });
+  }
+
+  #dropWork() {
+    this.unsaved = nothingUnsaved();
+    writeUnsaved(this.uuid, null);
+    this.turn?.controller.abort();
+    this.pending?.controller.abort();
+  }
+
+  #apply(details, all, more) {
+    const firstOther = all.findIndex((message) => message.role !== "system");
+    const system = firstOther < 0 ? all : all.slice(0, firstOther);
+    const messages = all.slice(system.length);
+    const created = this.details?.created ?? this.unsaved.created;
+    if (created && created !== details.created) {
+      // Another conversation has taken the name. A line that is being typed right now stays.
+      const { draft } = this.unsaved;
+      this.#dropWork();
+      if (this.details && this === opened) this.unsaved.draft = draft;
+    }
+    if (this.details) this.#noteMove(messages.at(-1)?.id ?? 0);
+    Object.assign(this, { details, system, messages, ...more, isGone: false, loadProblem: null });
+    this.keep({});
+  }
+
+  #noteMove(lastId) {
+    const oldId = this.last?.id ?? 0;
+    const isOwn = lastId === this.turn?.replyId || (this.pending && lastId < oldId);
+    if (lastId === oldId || isOwn) return;
+    this.hasJustMoved = true;
+    clearTimeout(this.#noticeTimer);
+    this.#noticeTimer = setTimeout(() => this.update({ hasJustMoved: false }), TIME_TO_NOTICE_MS);
+  }
+
+  async #withOlderMessages({ messages: newest, message_count: count, revision, version }) {
+    const ids = new Set(newest.map(({ id }) => id));
+    const isEditingOlder = Object.keys(this.unsaved.edits).some((id) => !ids.has(Number(id)));
+    if (newest.length === count || !(this.loadsAllMessages || isEditingOlder)) return newest;
+    // The older messages are kept while bots only add new ones. Removing text changes the revision.
+    const old = this.details;
+    const hasOnlyGrown = revision === old?.revision && count > old.message_count;
+    const older = this.messages.filter(({ id }) => !ids.has(id));
+    if ((hasOnlyGrown || version === old?.version) && older.length + newest.length === count)
+      return [
+        ...newest.slice(0, this.system.length),
+        ...older,
+        ...newest.slice(this.system.length),
+      ];
     const all = [];
     for (let cursor = ""; cursor !== null;) {
-      const query = new URLSearchParams({ limit: 1000, cursor });
-      const page = await api.get(api.sessionPath(this.uuid, `/messages?${query}`));
+      const page = await this.#get(`/messages?limit=1000&cursor=${cursor}`);
       all.push(...page.messages);
       cursor = page.next;
     }
-    return all;
-  }
-
-  #emit(type) {
-    this.dispatchEvent(new Event(type));
+    return all.slice(0, count); // Any that came since `count` was read belong to the next load.
   }
 }
-
-export const linkTo = (uuid, message) =>
-  `#${new URLSearchParams({ uuid, ...(message && { message }) })}`;

@@ -3,11 +3,18 @@
 import { element } from "./dom.js";
 
 const ROLES = { system: "System", user: "User", assistant: "Assistant", tool: "Tool" };
+const EXCERPT_LENGTH = 200;
 
 export const speaker = (message) => message.name ?? ROLES[message.role] ?? message.role;
-export const formatName = (template) => (template === "model" ? "the model’s own" : template);
 export const number = (value) => Math.round(value).toLocaleString("en");
 export const pluralize = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+/** Takes the details of a conversation. */
+export function formatName({ template, custom_affixes: custom = [] }) {
+  if (template === "model") return "the model’s own";
+  if (!custom.length) return template;
+  return template === "default" ? "custom affixes" : `${template} with custom affixes`;
+}
 
 export function time(stamp) {
   const date = new Date(stamp);
@@ -21,12 +28,14 @@ export function speed({ tokens, seconds }) {
   return seconds ? (tokens / seconds).toFixed(1) : "–";
 }
 
-const EXCERPT_LENGTH = 200;
-
-export function excerpt(message) {
-  const rest = message.content.length > EXCERPT_LENGTH ? "…" : "";
-  const text = ` ${message.content.slice(0, EXCERPT_LENGTH)}${rest}`;
-  return element("span", {}, element("b", {}, speaker(message)), text);
+/** The start of a message's text and of its tool calls. */
+export function gist({ content, tool_calls: calls = [] }) {
+  const written = calls.map((call) => `${call.function.name}(${call.function.arguments})`);
+  const text = [content.trim(), ...written].filter(Boolean).join(" ");
+  return text.length > EXCERPT_LENGTH ? `${text.slice(0, EXCERPT_LENGTH).toWellFormed()}…` : text;
 }
+
+export const excerpt = (message) =>
+  element("span", {}, element("b", {}, speaker(message)), ` ${gist(message)}`);
 
 export const messageLine = (message) => element("li", {}, excerpt(message));

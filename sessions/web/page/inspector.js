@@ -1,49 +1,37 @@
 // The prompt inspector: the next prompt, its use of the context, and recent replies' statistics.
 
-import * as api from "./api.js";
-import { $, element, keepScrolledToEnd } from "./dom.js";
+import { $, button, element, EndFollower, setItems, setText } from "./dom.js";
+import { formatName, gist, messageLine, number, pluralize, speed } from "./format.js";
 import * as memory from "./memory.js";
-import { whyButton } from "./provenance.js";
-import { markWindow } from "./transcript.js";
-import { pluralize, formatName, messageLine, number, speed } from "./format.js";
+import { windowIndex } from "./preview.js";
+import { explain } from "./provenance.js";
 
 const LISTED_DROPPED = 20;
 const LISTED_REPLIES = 4;
 const view = $("#prompt");
-let request, prompt;
+const end = new EndFollower(view);
+let drawn = {};
 
-export function clear() {
-  request?.abort();
-  prompt = null;
-  view.replaceChildren();
-  $("#context").hidden = true;
-  $("#recalled").hidden = true;
-}
-
-export async function inspect(conversation, model) {
-  request?.abort();
-  request = new AbortController();
-  $("#format").textContent = `Format: ${formatName(conversation.details.template)}`;
-  drawReplies(conversation);
-  memory.draw(conversation, request.signal);
-  try {
-    const query = conversation.turn?.query ?? conversation.draft;
-    prompt = await api.preview(conversation.uuid, query, request.signal);
-  } catch (error) {
-    if (error.name === "AbortError") return;
-    clear();
-    $("#prompt-problem").textContent = error.message;
+export function draw(conversation) {
+  const { details, preview } = conversation;
+  if (conversation === drawn.conversation && details === drawn.details && preview === drawn.preview)
     return;
-  }
-  $("#prompt-problem").textContent = "";
-  const windowIndex = prompt.dropped_messages ? conversation.windowIndex(prompt) : -1;
-  keepScrolledToEnd(view, () => {
-    drawContext(Number(conversation.details.settings.max_length ?? model.defaults.max_length));
-    drawDropped(conversation, windowIndex);
-    memory.drawRecalled(conversation, prompt.recalled, request.signal);
+  drawn = { conversation, details, preview };
+  const prompt = preview?.prompt;
+  $("#format").hidden = !details;
+  $("#context").hidden = !prompt;
+  setText($("#format"), details ? `Format: ${formatName(details)}` : "");
+  setText($("#prompt-problem"), preview?.problem?.message ?? "");
+  setText($("#prompt-title"), preview?.isAnswer ? "Prompt of Answer" : "Next prompt");
+  end.during(() => {
+    if (prompt) {
+      drawContext(prompt);
+      drawDropped(conversation, prompt.dropped_messages);
+    }
+    memory.draw(conversation);
+    drawReplies(conversation);
     drawPrompt();
   });
-  markWindow(windowIndex);
 }
 
 function setBarWidth(bar, part, whole) {
@@ -51,81 +39,75 @@ function setBarWidth(bar, part, whole) {
   return bar;
 }
 
-function drawContext(maxLength) {
-  const used = prompt.tokens.length;
-  const length = prompt.context_length;
-  // The tokens reserved for the reply, by the server's rule in docs/templates.md.
-  const reserved = Math.min(
-    maxLength > 0 ? maxLength : length,
-    Math.floor(length / 4),
-    length - used,
-  );
-  $("#context").hidden = false;
-  $("#used").textContent = number(used);
-  $("#length").textContent = number(length);
-  $("#percent").textContent = `${number((100 * used) / length)}% full`;
-  $("#reserved").textContent = `${number(reserved)} kept for the reply`;
-  $("#free").textContent = `${number(length - used - reserved)} free`;
+function drawContext({ tokens, context_length: length, reserved, free }) {
+  const used = tokens.length;
+  const forReply = Math.min(reserved, length - used);
+  const forMemory = Math.max(length - used - forReply - free, 0);
+  setText($("#used"), number(used));
+  setText($("#length"), number(length));
+  setText($("#percent"), `${number((100 * used) / length)}% full`);
+  setText($("#reserved"), `${number(forReply)} kept for the reply`);
+  setText($("#set-aside"), `${number(forMemory)} kept for memory`);
+  setText($("#free"), `${number(free)} free`);
+  $("#set-aside").parentElement.hidden = !forMemory;
   Object.assign($("#meter"), { ariaValueNow: used, ariaValueMax: length });
   setBarWidth($("#meter .used"), used, length);
-  setBarWidth($("#meter .reserved"), reserved, length);
+  setBarWidth($("#meter .set-aside"), forMemory, length);
+  setBarWidth($("#meter .reserved"), forReply, length);
 }
 
-function drawDropped({ messages, pinnedIds }, windowIndex) {
-  const count = prompt.dropped_messages;
-  const newest = messages
-    .slice(0, Math.max(windowIndex, 0))
-    .filter((message) => !pinnedIds.has(message.id))
+function drawDropped(conversation, count) {
+  const pinned = new Set(conversation.pins.map(({ id }) => id));
+  const newest = conversation.messages
+    .slice(0, Math.max(windowIndex(conversation), 0))
+    .filter(({ id }) => !pinned.has(id))
     .slice(-LISTED_DROPPED);
   $("#dropped").hidden = !count;
-  $("#dropped summary").textContent = `${pluralize(count, "message")} fell out of the window`;
+  setText($("#dropped summary"), `${pluralize(count, "message")} fell out of the window`);
   $("#dropped ol").start = count - newest.length + 1;
-  $("#dropped ol").replaceChildren(...newest.map(messageLine));
+  setItems($("#dropped ol"), newest, messageLine);
 }
 
 function drawPrompt() {
-  if (!prompt) return;
-  if ($("#show-ids").checked) return view.replaceChildren(prompt.tokens.join(" "));
-  const marked = new DocumentFragment();
-  for (const { text, control } of prompt.parts) {
-    if (control) {
-      marked.append(element("mark", { title: "Control token" }, text));
-      continue;
-    }
+  const { parts = [], tokens = [] } = drawn.preview?.prompt ?? {};
+  // A node for each line, so that a selection survives while the prompt grows.
+  const pieces = $("#show-ids").checked
+    ? [{ text: tokens.join(" ") }]
+    : parts.flatMap((part) =>
+        part.control
+          ? [part]
+          : part.text
+              .split(/(\n)/)
+              .filter(Boolean)
+              .map((text) => ({ text })),
+      );
+  setItems(view, [...pieces.entries()], ([, { text, control }]) => {
+    if (control) return element("mark", { title: "Control token" }, text);
     // CSS draws the line break symbol, so copying a selection gives the exact text.
-    for (const piece of text.split(/(\n)/)) {
-      marked.append(piece === "\n" ? element("span", { className: "break" }, piece) : piece);
-    }
-  }
-  view.replaceChildren(marked);
+    return element("span", text === "\n" ? { className: "break" } : {}, text);
+  });
 }
 
 function drawReplies(conversation) {
-  const row = ({ content, stats, provenance }) =>
-    element(
-      "tr",
-      {},
-      element("td", {}, content.slice(0, 80)),
-      element("td", {}, speed(stats)),
+  function row(reply) {
+    const { stats, provenance } = reply;
+    const cached = element("i", { className: "used" });
+    const cells = [
+      gist(reply),
+      speed(stats),
       element(
-        "td",
-        {},
-        element(
-          "div",
-          { className: "bar" },
-          setBarWidth(
-            element("i", { className: "used" }),
-            stats.cached_tokens,
-            stats.prompt_tokens,
-          ),
-        ),
+        "div",
+        { className: "bar" },
+        setBarWidth(cached, stats.cached_tokens, stats.prompt_tokens),
       ),
-      element("td", {}, `${number(stats.cached_tokens)} / ${number(stats.prompt_tokens)}`),
-      element("td", {}, provenance && whyButton(conversation, provenance)),
-    );
+      `${number(stats.cached_tokens)} / ${number(stats.prompt_tokens)}`,
+      provenance && button("Why?", () => explain(drawn.conversation, provenance)),
+    ];
+    return element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
+  }
   const replies = conversation.messages.filter((message) => message.stats).slice(-LISTED_REPLIES);
   $("#replies").hidden = !replies.length;
-  $("#replies tbody").replaceChildren(...replies.map(row));
+  setItems($("#replies tbody"), replies, row);
 }
 
 $("#show-ids").onchange = drawPrompt;

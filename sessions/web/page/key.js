@@ -1,54 +1,50 @@
-// Asks for the API key, and stores it for this tab or this device.
+// Asks for the API key.
 
-import { $, openDialog } from "./dom.js";
+import { openDialog } from "./dialog.js";
+import { $ } from "./dom.js";
+import * as storage from "./storage.js";
 
-const STORAGE_NAME = "sessions-key";
-let key = "";
+let key = storage.readKey();
 let pendingDialog;
 
-function withStorage(use) {
-  try {
-    use();
-  } catch {
-    // A browser that blocks storage throws. The key then lasts until a reload.
-  }
-}
+export const currentKey = () => key;
 
 function storeKey(value, remember) {
   key = value;
-  withStorage(() => {
-    for (const storage of [localStorage, sessionStorage]) storage.removeItem(STORAGE_NAME);
-    if (key) (remember ? localStorage : sessionStorage).setItem(STORAGE_NAME, key);
-  });
+  storage.writeKey(key, remember);
   $("#forget-key").hidden = !key;
 }
-
-export const currentKey = () => key;
 
 /** Asks for a key to replace a rejected one. Concurrent callers share one dialog. */
 export async function replaceKey(rejectedKey) {
   if (rejectedKey !== key) return;
-  pendingDialog ??= new Promise((resolve) => {
-    const dialog = $("#key");
-    dialog.onclose = () => {
-      pendingDialog = undefined;
-      resolve();
-    };
-    openDialog(dialog, (fields) => {
-      const typed = fields.key.value.trim().replace(/^Bearer\s+/i, "");
-      if (!/^[ -~]+$/.test(typed))
-        throw new Error("A key has only ASCII letters, digits and punctuation.");
-      storeKey(typed, fields.remember.checked);
-      fields.key.value = "";
-    });
-    if (rejectedKey) $(".error", dialog).textContent = "The service does not know that key.";
-  });
+  pendingDialog ??= askForKey(rejectedKey).finally(() => (pendingDialog = undefined));
   await pendingDialog;
 }
 
-withStorage(
-  () => (key = sessionStorage.getItem(STORAGE_NAME) ?? localStorage.getItem(STORAGE_NAME) ?? ""),
-);
+function askForKey(rejectedKey) {
+  return new Promise((resolve) => {
+    function submit(fields) {
+      const typed = fields.key.value.trim().replace(/^Bearer\s+/i, "");
+      if (!/^[ -~]+$/.test(typed))
+        throw new Error("A key has only ASCII letters, digits and punctuation.");
+      fields.key.value = "";
+      if (storage.owner === null) {
+        storeKey(typed, fields.remember.checked);
+        resolve();
+      } else {
+        // The new key may be another owner's, so no waiting request may be sent with it.
+        storage.writeKey(typed, fields.remember.checked);
+        location.reload();
+      }
+    }
+    openDialog($("#key"), submit, { isPageWide: true });
+    if (rejectedKey) $("#key .error").textContent = "The service does not know that key.";
+  });
+}
+
+// A browser without `closedby` lets Esc close the dialog.
+$("#key").addEventListener("cancel", (event) => event.preventDefault());
 $("#forget-key").hidden = !key;
 $("#forget-key").onclick = () => {
   storeKey("");

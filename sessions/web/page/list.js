@@ -1,16 +1,96 @@
 // The list of conversations, and the search.
 
 import * as api from "./api.js";
-import { linkTo } from "./conversation.js";
-import { $, element, setChildren } from "./dom.js";
+import { linkTo, opened } from "./conversation.js";
+import { $, element, Recycler, setChildren, setItems, setText } from "./dom.js";
 import { pluralize, time } from "./format.js";
+import { isAbort } from "./timing.js";
 
 const PAGE_SIZE = 50;
+const MAX_PAGE_SIZE = 1000;
+const REST_PER_LOAD_TIME = 4; // A slow search must not keep the server busy while bots talk.
 const list = $("#list");
 const search = $("#search");
 const more = $("#more");
-let request, nextCursor, openUuid, searchTimer;
-let drawn = new Map();
+const rows = new Recycler();
+
+let shown = { sessions: [], query: "", hasMore: false };
+let wanted = PAGE_SIZE;
+let replying = [];
+let request, searchTimer, loadedVersion;
+let restUntil = 0;
+
+export const size = () => wanted;
+
+export function showProblem(error) {
+  setText($("#list-note"), error.message);
+  loadedVersion = null; // The next poll tries again.
+}
+
+/** Takes a response of GET /live. */
+export function follow(live) {
+  replying = live.replying;
+  draw();
+  if (live.list === loadedVersion || request || performance.now() < restUntil) return;
+  loadedVersion = live.list;
+  load();
+}
+
+async function load() {
+  request?.abort();
+  const { signal } = (request = new AbortController());
+  const query = search.value.trim();
+  const began = performance.now();
+  const found = new Map();
+  let cursor = "";
+  try {
+    // A search that reaches its time limit can return an empty page with a cursor.
+    while (cursor !== null && found.size < wanted) {
+      const limit = Math.min(wanted - found.size, MAX_PAGE_SIZE);
+      const params = new URLSearchParams({ limit, cursor, q: query, everywhere: true });
+      const page = await api.get(`sessions?${params}`, signal);
+      for (const session of page.sessions) found.set(String(session.uuid), session);
+      cursor = page.next;
+    }
+    shown = { sessions: [...found.values()], query, hasMore: cursor !== null };
+    const none = query ? "Nothing has all of these words." : "No conversations yet.";
+    setText($("#list-note"), found.size ? "" : none);
+    draw();
+  } catch (error) {
+    if (isAbort(error)) return;
+    showProblem(error);
+  }
+  request = null;
+  const now = performance.now();
+  restUntil = query ? now + Math.min(REST_PER_LOAD_TIME * (now - began), 30_000) : 0;
+}
+
+export function draw() {
+  setChildren(
+    list,
+    shown.sessions.map((session) => drawRow(session, String(session.uuid))),
+  );
+  rows.endDrawing();
+  more.hidden = !shown.hasMore;
+}
+
+function drawRow(session, uuid) {
+  const row = rows.get(uuid, () => element("li", {}, element("a")));
+  const link = row.firstChild;
+  link.href = linkTo(uuid, session.message_id);
+  link.title = pluralize(session.message_count, "message");
+  link.ariaCurrent = uuid === opened?.uuid ? "page" : null;
+  link.classList.toggle("replying", replying.includes(uuid));
+  const parts = [
+    ["b", uuid, shown.query],
+    ["time", session.updated],
+    ["span", session.excerpt ?? "", shown.query],
+  ];
+  setItems(link, parts, ([tag, text, query]) =>
+    tag === "time" ? time(text) : element(tag, { dir: "auto" }, ...highlighted(text, query)),
+  );
+  return row;
+}
 
 function highlighted(text, query) {
   const words = query.match(/[\p{L}\p{N}]+/gu);
@@ -19,65 +99,18 @@ function highlighted(text, query) {
   return pieces.map((piece, n) => (n % 2 ? element("mark", {}, piece) : piece));
 }
 
-function entry(session, query) {
-  const link = element(
-    "a",
-    {
-      href: linkTo(session.uuid, session.message_id),
-      title: pluralize(session.message_count, "message"),
-    },
-    element("b", { dir: "auto" }, String(session.uuid)),
-    time(session.updated),
-    element("span", { dir: "auto" }, ...highlighted(session.excerpt ?? "", query)),
-  );
-  link.dataset.uuid = session.uuid;
-  return element("li", {}, link);
-}
-
 const links = () => [...list.querySelectorAll("a")];
 
-async function load(limit, cursor = "") {
-  request?.abort();
-  request = new AbortController();
-  const q = search.value.trim();
-  try {
-    // A search that reaches its time limit can return an empty page with a cursor.
-    let page = { sessions: [], next: cursor };
-    while (!page.sessions.length && page.next !== null) {
-      const query = new URLSearchParams({ limit, cursor: page.next, q });
-      page = await api.get(`sessions?${query}`, request.signal);
-    }
-    const before = drawn;
-    drawn = new Map(cursor ? before : []);
-    for (const session of page.sessions) {
-      // Reuse an unchanged entry's node, so that a refresh cannot swallow a click on it.
-      const key = JSON.stringify([session, q]);
-      drawn.set(key, before.get(key) ?? entry(session, q));
-    }
-    setChildren(list, [...drawn.values()]);
-    if (cursor) links()[before.size]?.focus();
-    nextCursor = page.next;
-    more.hidden = !nextCursor;
-    const none = q ? "No message has all of these words." : "No conversations yet.";
-    $("#list-note").textContent = list.children.length ? "" : none;
-    markOpen(openUuid);
-  } catch (error) {
-    if (error.name !== "AbortError") $("#list-note").textContent = error.message;
-  }
-}
-
-export const refresh = () => load(Math.max(PAGE_SIZE, list.children.length));
-
-export function markOpen(uuid) {
-  openUuid = uuid;
-  for (const link of links()) link.ariaCurrent = link.dataset.uuid === uuid ? "page" : null;
-}
-
-more.onclick = () => load(PAGE_SIZE, nextCursor);
+more.onclick = async () => {
+  const before = shown.sessions.length;
+  wanted = before + PAGE_SIZE;
+  await load();
+  if ([more, document.body].includes(document.activeElement)) links()[before]?.focus();
+};
 search.oninput = () => {
-  more.hidden = true; // Its cursor belongs to the previous search.
+  wanted = PAGE_SIZE;
   clearTimeout(searchTimer);
-  searchTimer = setTimeout(() => load(PAGE_SIZE), 150);
+  searchTimer = setTimeout(load, 150);
 };
 $("#list-pane").onkeydown = (event) => {
   const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];

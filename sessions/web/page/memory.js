@@ -1,76 +1,69 @@
-// The inspector's memory section: the settings, the pins, the summary and the recalled messages.
+// The inspector's memory section: the budgets, the pins, the summary and the recalled messages.
 
-import * as api from "./api.js";
-import { $, element, openDialog, showProblem } from "./dom.js";
+import * as actions from "./actions.js";
+import { opened } from "./conversation.js";
+import { confirmDeletion } from "./dialog.js";
+import { $, element, setItems, setText } from "./dom.js";
+import { openForm } from "./form.js";
 import { messageLine, pluralize } from "./format.js";
-import { confirmDeletion } from "./message.js";
 import { messageLink } from "./provenance.js";
 
-let drawnFor;
+const recalled = $("#recalled");
 
-function report(error) {
-  if (error.name !== "AbortError") showProblem(error);
-}
-
-const fetchSummary = async ({ uuid }, signal) =>
-  (await api.get(api.sessionPath(uuid, "/summary"), signal)).text;
-
-export function draw(conversation, signal) {
-  const { recall, summary } = conversation.details.memory;
+export function draw(conversation) {
+  const { details, pins, summary, preview } = conversation;
+  $("#memory").hidden = !details;
+  if (!details) return;
   const budget = (tokens) => (tokens ? pluralize(tokens, "token") : "off");
-  $("#memory-settings").textContent = `Recall: ${budget(recall)} · Summary: ${budget(summary)}`;
-  drawPins(conversation, signal).catch(report);
-  if (conversation !== drawnFor) $("#summary").hidden = true;
-  drawnFor = conversation;
-  drawSummary(conversation, signal).catch(report);
-}
+  const budgets = `Recall: ${budget(details.memory.recall)} · Summary: ${budget(details.memory.summary)}`;
+  setText($("#memory-settings"), budgets);
 
-/** The texts are fetched only while the list is open, as every pause in typing changes them. */
-export function drawRecalled(conversation, ids, signal) {
-  const details = $("#recalled");
-  async function fill() {
-    if (!details.open) return $("ul", details).replaceChildren();
-    const links = await Promise.all(ids.map((id) => messageLink(conversation, id, signal)));
-    $("ul", details).replaceChildren(...links.map((link) => element("li", {}, link)));
-  }
-  details.hidden = !ids.length;
-  $("summary", details).textContent = `${pluralize(ids.length, "message")} recalled`;
-  details.ontoggle = () => fill().catch(report);
-  fill().catch(report);
-}
-
-async function drawPins({ uuid }, signal) {
-  const { messages: pins } = await api.get(api.sessionPath(uuid, "/messages?pinned=true"), signal);
   $("#pins").hidden = !pins.length;
-  $("#pins summary").textContent = pluralize(pins.length, "pin");
-  $("#pins ul").replaceChildren(...pins.map(messageLine));
-}
+  setText($("#pins summary"), pluralize(pins.length, "pin"));
+  setItems($("#pins ul"), pins, messageLine);
 
-async function drawSummary(conversation, signal) {
-  const text = await fetchSummary(conversation, signal);
   // A stored summary can be read and cleared even after summaries were turned off.
-  $("#summary").hidden = !(text || conversation.details.memory.summary);
-  $("#summary-text").textContent = text || "None yet.";
-  $("#clear-summary").hidden = !text;
-  $("#edit-summary").onclick = () => editSummary(conversation).catch(showProblem);
-  $("#clear-summary").onclick = () =>
-    confirmDeletion("Delete the summary?", () => conversation.change("DELETE", "/summary"));
+  $("#summary").hidden = !(summary || details.memory.summary);
+  setText($("#summary-text"), summary || "None yet.");
+  $("#clear-summary").hidden = !summary;
+
+  const ids = preview?.prompt?.recalled ?? [];
+  recalled.hidden = !ids.length;
+  setText($("summary", recalled), `${pluralize(ids.length, "message")} recalled`);
+  // The texts are fetched only while the list is open, as every pause in typing changes them.
+  const listed = recalled.open ? ids.map((id) => [id, details.revision]) : [];
+  setItems($("ul", recalled), listed, ([id]) => element("li", {}, messageLink(conversation, id)));
 }
 
-async function editSummary(conversation) {
-  const { text, instruction } = $("#summary-editor form").elements;
-  text.value = await fetchSummary(conversation);
-  instruction.value = conversation.details.memory.instruction;
-  const original = { text: text.value, instruction: instruction.value };
-  // Only edits are sent, so that a newer summary stays, and a default instruction stays a default.
-  openDialog($("#summary-editor"), async () => {
-    const { uuid } = conversation;
-    if (text.value !== original.text)
-      await api.change("PUT", api.sessionPath(uuid, "/summary"), { text: text.value });
-    if (instruction.value !== original.instruction) {
-      const memory = { instruction: instruction.value };
-      await api.change("PUT", "prompt", { uuid, resume: true, memory });
-    }
-    await conversation.refresh();
+export function openSummaryEditor(conversation) {
+  openForm($("#summary-editor"), conversation, {
+    stored: () => ({
+      text: conversation.summary,
+      instruction: conversation.details.memory.instruction,
+    }),
+    async save({ text, instruction }, options) {
+      if (text !== undefined) await actions.saveSummary(conversation, text, options);
+      if (instruction !== undefined)
+        await actions.saveSettings(
+          conversation,
+          { memory: { instruction } },
+          { signal: options.signal },
+        );
+    },
   });
 }
+
+function askToClearSummary(conversation) {
+  const seen = conversation.summary;
+  function check() {
+    if (![seen, ""].includes(conversation.summary))
+      throw new Error("A newer summary has replaced this one, so nothing was deleted.");
+  }
+  confirmDeletion("Delete the summary?", seen, (signal) =>
+    actions.saveSummary(conversation, "", { check, signal }),
+  );
+}
+
+recalled.ontoggle = () => opened && draw(opened);
+$("#edit-summary").onclick = () => openSummaryEditor(opened);
+$("#clear-summary").onclick = () => askToClearSummary(opened);

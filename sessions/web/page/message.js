@@ -1,72 +1,154 @@
-// Renders one message, with its actions.
+// The views of one message: a stored one with its actions, and a reply in progress.
 
-import * as api from "./api.js";
+import * as actions from "./actions.js";
+import { sessionPath } from "./api.js";
+import { drawContent, splitThought } from "./content.js";
 import { linkTo } from "./conversation.js";
-import { $, button, element, fitHeight, openDialog, showProblem, submitOnEnter } from "./dom.js";
-import { pluralize, number, speaker, speed, time } from "./format.js";
-import { whyButton } from "./provenance.js";
+import { confirmDeletion, openDialog } from "./dialog.js";
+import { $, asTyped, button, element, setChildren, setEnabled, setItems, setText } from "./dom.js";
+import { Editor } from "./editor.js";
+import { excerpt, number, pluralize, speaker, speed, time } from "./format.js";
+import { explain } from "./provenance.js";
 
 const FINISH_REASON_LABELS = { length: "cut at the token limit", cancelled: "stopped" };
 
-const collapsible = (title, text) =>
-  element("details", {}, element("summary", {}, title), element("div", { dir: "auto" }, text));
+const collapsible = (title, body) => element("details", {}, element("summary", {}, title), body);
 
-export function bubble(message) {
-  return element(
-    "article",
-    { className: `message ${message.role}`, tabIndex: -1 },
-    element(
+/** What every message has. `draw` updates it in place. */
+export class Bubble {
+  #text;
+
+  constructor(message) {
+    this.header = element(
       "header",
       {},
       element("b", {}, speaker(message)),
       message.created && time(message.created),
-      message.pinned && element("span", { className: "tag" }, "Pinned"),
-    ),
-    message.reasoning && collapsible("Reasoning", message.reasoning),
-    element("p", { className: "content", dir: "auto" }, message.content?.trim()),
-    ...(message.tool_calls ?? []).map((call) =>
-      collapsible(`Calls ${call.function.name}`, call.function.arguments),
-    ),
+    );
+    this.reasoning = collapsible("Reasoning", element("div", { dir: "auto" }));
+    this.content = element("div", { className: "content" });
+    this.calls = element("div");
+    this.footer = element("footer");
+    this.node = element("article", { className: `message ${message.role}`, tabIndex: -1 });
+  }
+
+  /** `body` has the nodes that take the place of the text, if any. */
+  draw(message, { footer = "", body = [this.content] } = {}) {
+    const { thought, answer } = splitThought(message);
+    setText(this.reasoning.lastChild, thought);
+    if (answer !== this.#text) drawContent(this.content, (this.#text = answer));
+    const calls = (message.tool_calls ?? []).map((call, n) => [n, call.function]);
+    setItems(this.calls, calls, ([, call]) =>
+      collapsible(`Calls ${call.name}`, element("pre", {}, call.arguments)),
+    );
+    setText(this.footer, footer);
+    setChildren(this.node, [
+      this.header,
+      thought && this.reasoning,
+      ...body,
+      calls.length && this.calls,
+      footer && this.footer,
+    ]);
+    return this.node;
+  }
+}
+
+/** The reply of a turn in progress. Its reasoning is open until the answer starts. */
+export class LiveReply {
+  #bubble = new Bubble({ role: "assistant" });
+  #wasThinking;
+
+  constructor(conversation, turn) {
+    this.#bubble.node.ariaBusy = "true";
+    if (turn.isOwn) return;
+    const stop = () => actions.attempt(conversation, actions.stop, turn.id);
+    this.#bubble.header.append(button("Stop this reply", stop, "quiet stop"));
+  }
+
+  /** `extended` is the stored reply that the turn continues. */
+  draw(turn, extended) {
+    const message = {
+      role: "assistant",
+      content: (extended?.content ?? "") + (turn.text ?? ""),
+      reasoning: (extended?.reasoning ?? "") + (turn.reasoning ?? ""),
+      tool_calls: turn.tool_calls,
+    };
+    // Open or close it only when the phase changes, so that the user's own choice stays.
+    const isThinking = !splitThought(message).answer.trim();
+    if (isThinking !== this.#wasThinking) this.#bubble.reasoning.open = isThinking;
+    this.#wasThinking = isThinking;
+    const waiting = turn.state === "waiting" ? "Waiting…" : "";
+    return this.#bubble.draw(message, { footer: turn.stopping ? "Stopping…" : waiting });
+  }
+}
+
+/** A stored message, or a deleted one whose editor is still open. */
+export class StoredMessage {
+  #conversation;
+  #message;
+  #bubble;
+  #editor = null;
+  #drawn = [];
+  #isPinned;
+  #tag = element("span", { className: "tag" }, "Pinned");
+  #buttons = element("span", { className: "actions" });
+  #why = button("Why?", () => explain(this.#conversation, this.#message.provenance));
+  #edit = button("Edit", () => this.edit(), "quiet edit");
+  #fork = button("Fork", () => askToFork(this.#conversation, this.#message));
+  #delete = button("Delete", () => askToDelete(this.#conversation, this.#message));
+  #pin = button("Pin", () =>
+    actions.attempt(this.#conversation, actions.setPinned, this.#message, !this.#isPinned),
   );
-}
 
-/** Updates the bubble of a streaming reply. Its reasoning is open until the answer starts. */
-export function updateStreaming(node, { text, reasoning }) {
-  const content = $(".content", node);
-  content.textContent = text.trimStart();
-  if (!reasoning) return $("details", node)?.remove();
-  if (!$("details", node)) content.before(collapsible("Reasoning"));
-  const details = $("details", node);
-  $("div", details).textContent = reasoning;
-  // Open or close it only when the phase changes, so that the user's own choice stays.
-  const phase = text ? "answer" : "thought";
-  if (details.dataset.phase !== phase) details.open = phase === "thought";
-  details.dataset.phase = phase;
-}
+  constructor(conversation, message) {
+    this.#conversation = conversation;
+    this.#bubble = new Bubble(message);
+    this.#bubble.header.append(this.#tag, this.#buttons);
+    this.#bubble.node.dataset.id = message.id;
+  }
 
-export function storedMessage(conversation, message) {
-  const node = bubble(message);
-  const actions = element(
-    "span",
-    { className: "actions" },
-    message.provenance && whyButton(conversation, message.provenance),
-    button("Edit", () => edit(conversation, message, node), "quiet edit"),
-    button("Fork", () => fork(conversation, message)),
-    button("Delete", () => confirmDeletion("Delete this message?", remove)),
-  );
-  const remove = () => conversation.change("DELETE", `/messages/${message.id}`);
-  $("header", node).append(actions);
-  if (message.stats) node.append(element("footer", {}, formatStats(message.stats)));
-  node.dataset.id = message.id;
-  return node;
-}
+  edit() {
+    const { id, role, name, created, content } = this.#message;
+    if (!this.#editor) {
+      const edit = {
+        message: { id, role, name, created },
+        original: content,
+        text: asTyped(content),
+      };
+      this.#conversation.keepEdit(id, edit);
+    }
+    this.#editor.focus();
+  }
 
-export function confirmDeletion(question, remove) {
-  $("#confirm-title").textContent = question;
-  openDialog($("#confirm"), remove);
+  /** `pin` is the message's entry in the pins, which also hold the rest of a pinned tool call. */
+  draw(message, pin, isDeleted) {
+    const { pending, unsaved, system } = this.#conversation;
+    const edit = unsaved.edits[message.id];
+    const inputs = [message, pin, pending, edit];
+    if (inputs.every((input, n) => input === this.#drawn[n])) return this.#bubble.node;
+    this.#drawn = inputs;
+    this.#message = message;
+    this.#isPinned = Boolean(pin?.pinned);
+
+    this.#tag.hidden = !pin;
+    setText(this.#pin, this.#isPinned ? "Unpin" : "Pin");
+    for (const each of [this.#pin, this.#fork, this.#delete]) setEnabled(each, !pending);
+    const why = message.provenance && this.#why;
+    const pinButton = !system.includes(message) && this.#pin;
+    const buttons = [why, this.#edit, pinButton, this.#fork, this.#delete];
+    setChildren(this.#buttons, isDeleted ? [] : buttons);
+
+    const hadFocus = this.#editor?.node.contains(document.activeElement);
+    this.#editor = edit ? (this.#editor ?? new Editor(this.#conversation, edit)) : null;
+    const body = this.#editor?.draw(isDeleted ? null : message, this.#bubble.content);
+    const node = this.#bubble.draw(message, { footer: formatStats(message.stats), body });
+    if (hadFocus && !edit) this.#edit.focus({ preventScroll: true });
+    return node;
+  }
 }
 
 function formatStats(stats) {
+  if (!stats) return "";
   const parts = [
     pluralize(stats.tokens, "token"),
     `${speed(stats)} tokens/s`,
@@ -76,56 +158,19 @@ function formatStats(stats) {
   return parts.filter(Boolean).join(" · ");
 }
 
-function edit(conversation, message, node) {
-  if ($("form", node)) return $("textarea", node).focus();
-  const text = element("textarea", {
-    value: message.content,
-    ariaLabel: "Edit message",
-    dir: "auto",
-    rows: 1,
-  });
-  const original = text.value; // A textarea normalizes CRLF, which must not count as an edit.
-  const buttons = [
-    button("Cancel", close, ""),
-    element("button", { className: "primary" }, "Save"),
-  ];
-  const form = element("form", {}, text, element("footer", {}, ...buttons));
-
-  function close() {
-    form.remove();
-    $(`[data-id="${message.id}"] .edit`)?.focus();
-  }
-
-  form.onkeydown = (event) => {
-    if (event.key !== "Escape") return;
-    event.stopPropagation();
-    close();
-  };
-  form.onsubmit = (event) => {
-    event.preventDefault();
-    if (text.value === original) return close();
-    showProblem(null);
-    conversation
-      .change("PATCH", `/messages/${message.id}`, { content: text.value })
-      .then(close, showProblem);
-  };
-  text.oninput = () => fitHeight(text);
-  submitOnEnter(text);
-  $(".content", node).after(form);
-  fitHeight(text);
-  text.focus();
+function askToDelete(conversation, message) {
+  confirmDeletion("Delete this message?", excerpt(message), (signal) =>
+    actions.deleteMessage(conversation, message, signal),
+  );
 }
 
-function fork(conversation, message) {
+function askToFork(conversation, message) {
   const name = $("#fork input");
   name.value = `${conversation.uuid}-fork`;
-  openDialog($("#fork"), async () => {
+  openDialog($("#fork"), async (_, signal) => {
     const uuid = name.value.trim() || null;
-    if (uuid) api.sessionPath(uuid); // Throws for a name that the page could not open.
-    const copy = await api.change("POST", api.sessionPath(conversation.uuid, "/fork"), {
-      at: message.id,
-      uuid,
-    });
+    if (uuid) sessionPath(uuid); // Throws for a name that the page could not open.
+    const copy = await actions.fork(conversation, message, uuid, signal);
     location.hash = linkTo(copy.uuid);
   });
   name.select();

@@ -1,117 +1,166 @@
-// The form for a conversation's persona, format, adapter and sampling.
+// The form for a conversation's persona, model, format, sampling, thinking and memory.
 
-import * as api from "./api.js";
+import * as actions from "./actions.js";
+import * as affixes from "./affixes.js";
+import * as catalog from "./catalog.js";
 import { linkTo } from "./conversation.js";
-import { $, element, openDialog } from "./dom.js";
-import { formatName } from "./format.js";
+import { $, element, setChildren, setText } from "./dom.js";
+import { openForm, setOptions } from "./form.js";
+import { readUnsaved, writeUnsaved } from "./storage.js";
 
-const fields = $("#settings form").elements;
-const sampling = [...$("#sampling").querySelectorAll("input")];
+const dialog = $("#settings");
+const fields = $("form", dialog).elements;
+const numbers = [...dialog.querySelectorAll("[data-number]")];
+const MEMORY = ["recall", "summary"];
+const EFFORTS = ["minimal", "low", "medium", "high", "xhigh", "max"];
+/** The settings that are chosen from a list. Their options' values are JSON. Null: not set. */
+const CHOICES = ["model", "lora", "think"];
+const PERSONA = /^system\[(\d+)\]$/;
+const GROUPED_DIGITS = /^-?[1-9]\d{0,2}([,. ]\d{3})+$/;
 
-/** Opens the settings of a conversation. Without an argument, the form creates a conversation. */
-export async function openSettings(conversation) {
-  const [{ templates }] = await Promise.all([api.get("templates"), conversation?.refresh()]);
-  const model = await api.modelOf(conversation);
-  const { template, settings } = conversation?.details ?? {
-    template: model.template,
-    settings: {},
+export function openSettings(conversation) {
+  open(conversation, {
+    title: "Settings",
+    detailsOf: () => conversation.details,
+    personaOf: () => conversation.system.map(({ content }) => content),
+    async save(edited, options) {
+      if (Object.keys(edited).length)
+        await actions.saveSettings(conversation, changes(edited), options);
+    },
+  });
+}
+
+export const hasUnsavedCreation = () => Boolean(readUnsaved(""));
+
+export function openCreation() {
+  const holder = {
+    unsaved: { form: readUnsaved("") },
+    keep: ({ form }) => writeUnsaved("", form),
   };
-  const system = conversation?.system.length
-    ? conversation.system
-    : [{ role: "system", content: "" }];
-
-  $("#settings-title").textContent = conversation ? "Settings" : "New conversation";
-  $("#settings [type=submit]").textContent = conversation ? "Save" : "Create";
-  $("#name-field").hidden = Boolean(conversation);
-  fields.uuid.value = "";
-  const readPersona = fillPersonaFields(system);
-  const readFormat = fillSelect(
-    fields.template,
-    ["model", ...templates.map(({ name }) => name)],
-    template,
-    formatName,
-  );
-  const readAdapter = fillSelect(
-    fields.lora,
-    [null, "", ...model.adapters],
-    settings.lora ?? null,
-    adapterName,
-  );
-  for (const input of sampling) {
-    const value = settings[input.name];
-    input.value = value?.rawJSON ?? value ?? "";
-    input.placeholder =
-      input.name === "seed" && model.defaults.seed === -1 ? "random" : model.defaults[input.name];
+  function detailsOf(edited) {
+    const { template } = catalog.infoOf(JSON.parse(edited.model ?? "null")) ?? catalog.infoOf("");
+    const named = catalog.templates.find(({ name }) => name === template);
+    return { ...named, template, settings: {}, stored_memory: {} };
   }
+  async function save(edited, { signal }) {
+    const { system: [persona] = [], unset, ...body } = changes(edited);
+    // Without a format's name, PUT /prompt would take the other affixes from `default`.
+    if (Object.keys(affixes.changes(edited)).length) body.template ??= detailsOf(edited).template;
+    body.messages = [{ role: "system", content: persona ?? "" }];
+    body.uuid = edited.uuid?.trim() || null;
+    location.hash = linkTo(await actions.create(body, signal));
+  }
+  open(holder, { title: "New conversation", isNew: true, detailsOf, personaOf: () => [], save });
+}
 
-  openDialog($("#settings"), async () => {
-    const uuid = conversation?.uuid ?? (await checkNameIsFree(fields.uuid.value.trim()));
-    const put = await api.change("PUT", "prompt", {
-      uuid,
-      resume: true,
-      messages: readPersona(),
-      // Sending an unchanged format name would reset affixes that another client has overridden.
-      template: readFormat() === template ? null : readFormat(),
-      // A PUT replaces all settings, so send back those that the form does not show.
-      settings: {
-        ...settings,
-        ...Object.fromEntries(sampling.map(readNumber)),
-        lora: readAdapter(),
-      },
-    });
-    if (conversation) await conversation.refresh();
-    else location.hash = linkTo(put.uuid);
+function open(holder, { title, isNew, detailsOf, personaOf, save }) {
+  setText($("#settings-title"), title);
+  setText($("[type=submit]", dialog), isNew ? "Create" : "Save");
+  $("#name-field").hidden = !isNew;
+  openForm(dialog, holder, {
+    stored: (edited) => ({
+      uuid: "",
+      ...storedValues(detailsOf(edited), personaOf()),
+      ...affixes.stored(detailsOf(edited), edited),
+    }),
+    draw(values, edited) {
+      drawPersonaFields(values);
+      drawChoices(values, storedValues(detailsOf(edited), []));
+      drawDefaults(JSON.parse(values.model), detailsOf(edited));
+      affixes.draw(detailsOf(edited), values);
+    },
+    follow: (name, edited) => affixes.follow(detailsOf(edited), name, edited),
+    save,
   });
+  dialog.scrollTop = 0;
+  catalog.refresh().catch(() => {}); // The offer from before will do.
 }
 
-const adapterName = (name) =>
-  name === null ? "the server’s default" : name || "none (base model)";
-
-function readNumber({ name, value, inputMode }) {
-  return [name, (inputMode === "decimal" ? value.replace(",", ".") : value).trim() || null];
+function storedValues({ settings, stored_memory: memory }, persona) {
+  const values = { "system[0]": "" };
+  persona.forEach((text, n) => (values[`system[${n}]`] = text));
+  for (const name of CHOICES) values[name] = JSON.stringify(settings[name] ?? null);
+  for (const { name } of numbers) {
+    const value = (MEMORY.includes(name) ? memory : settings)[name];
+    values[name] = String(value?.rawJSON ?? value ?? ""); // A large seed is raw JSON.
+  }
+  return values;
 }
 
-/** Fills a select element, and returns a function that reads the chosen value. */
-function fillSelect(select, choices, current, label) {
-  const values = choices.includes(current) ? choices : [current, ...choices];
-  select.replaceChildren(...values.map((value) => new Option(label(value))));
-  select.selectedIndex = values.indexOf(current);
-  return () => values[select.selectedIndex];
+/** The body of PATCH /sessions/UUID. */
+function changes(edited) {
+  const body = { ...affixes.changes(edited), settings: {}, memory: {}, unset: [] };
+  function set(name, value) {
+    const group = MEMORY.includes(name) ? "memory" : "settings";
+    if (value === null) body.unset.push(`${group}.${name}`);
+    else body[group][name] = value;
+  }
+  for (const [name, text] of Object.entries(edited)) {
+    const part = PERSONA.exec(name);
+    if (part) (body.system ??= [])[part[1]] = text;
+    else if (CHOICES.includes(name)) set(name, JSON.parse(text));
+    else if (numbers.includes(fields.namedItem(name))) set(name, readNumber(name, text.trim()));
+  }
+  return body;
 }
 
-/**
- * Adds a field for each leading system message.
- * Returns a function that reads the messages, or gives null if none was edited.
- */
-function fillPersonaFields(system) {
+/** The number stays a string, which keeps a seed exact. In a whole number, 1,024 is 1024. */
+function readNumber(name, text) {
+  if (fields.namedItem(name).dataset.number === "whole" && GROUPED_DIGITS.test(text))
+    return text.replace(/[,. ]/g, "");
+  return text.replace(",", ".") || null;
+}
+
+/** There is a field for each leading system message. */
+function drawPersonaFields(values) {
   const placeholder = "You are a ship’s cook. Be brief.";
-  const texts = system.map(({ content }) =>
-    element("textarea", { value: content, rows: 4, dir: "auto", placeholder }),
-  );
-  const originals = texts.map((text) => text.value);
-  const isEdited = (text, n) => text.value !== originals[n];
-  $("#personas").replaceChildren(
-    ...texts.map((text, n) => element("label", {}, n ? `Persona, part ${n + 1}` : "Persona", text)),
-  );
-  const edited = ({ role, name, metadata, pinned, content }, n) => ({
-    role,
-    name,
-    metadata,
-    pinned,
-    content: isEdited(texts[n], n) ? texts[n].value : content,
-  });
-  return () => (texts.some(isEdited) ? system.map(edited) : null);
+  const labels = Object.keys(values)
+    .filter((name) => PERSONA.test(name))
+    .map(
+      (name, n) =>
+        fields.namedItem(name)?.parentElement ??
+        element(
+          "label",
+          {},
+          n ? `Persona, part ${n + 1}` : "Persona",
+          element("textarea", { name, rows: 4, dir: "auto", placeholder }),
+        ),
+    );
+  setChildren($("#personas"), labels);
 }
 
-async function checkNameIsFree(uuid) {
-  if (!uuid) return null;
-  try {
-    await api.get(api.sessionPath(uuid, "/messages?limit=1"));
-  } catch (error) {
-    if (error.error === "not_found") return uuid;
-    throw error;
+function drawChoices(values, stored) {
+  const model = JSON.parse(values.model);
+  const offers = {
+    model: catalog.models().map(({ id }) => id),
+    lora: ["", ...catalog.adaptersOf(model)],
+    think: [true, false, ...EFFORTS],
+  };
+  for (const name of CHOICES) {
+    // A stored value stays on offer, even if the server no longer has it.
+    const inUse = [stored[name], values[name]].map((value) => JSON.parse(value));
+    const choices = new Set([null, ...offers[name], ...inUse]);
+    const options = [...choices].map((each) => [JSON.stringify(each), choiceLabel(name, each)]);
+    setOptions(fields.namedItem(name), options);
   }
-  throw Object.assign(new Error("A conversation has that name already. Choose another."), {
-    field: "uuid",
-  });
+}
+
+function choiceLabel(name, value) {
+  if (value === null) return name === "think" ? "default" : "the server’s default";
+  if (typeof value === "boolean") return value ? "on" : "off";
+  if (value === "") return name === "lora" ? "none (base model)" : "the default model";
+  return name === "think" ? `${value} effort` : value;
+}
+
+/** An empty field shows the server's default, where that is known. */
+function drawDefaults(model, { memory, stored_memory: storedMemory }) {
+  if (catalog.entryOf(model)?.meta) catalog.requestInfo(model); // Never load a model for this.
+  const defaults = catalog.infoOf(model)?.defaults ?? {};
+  for (const input of numbers) {
+    const { name } = input;
+    let value = defaults[name];
+    if (MEMORY.includes(name)) value = name in storedMemory ? null : memory?.[name];
+    if (name === "seed" && value === -1) value = "random";
+    input.placeholder = value?.rawJSON ?? value ?? "";
+  }
 }

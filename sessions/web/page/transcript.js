@@ -1,51 +1,90 @@
 // The messages of the open conversation. Only part of a long conversation is rendered.
 
-import { $, button, element, keepScrolledToEnd, setChildren, showProblem } from "./dom.js";
-import { bubble, storedMessage, updateStreaming } from "./message.js";
+import * as actions from "./actions.js";
+import {
+  $,
+  button,
+  element,
+  EndFollower,
+  Recycler,
+  setChildren,
+  setEnabled,
+  setText,
+} from "./dom.js";
 import { pluralize } from "./format.js";
+import { Bubble, LiveReply, StoredMessage } from "./message.js";
+import { windowIndex } from "./preview.js";
 
 const PAGE_SIZE = 100;
 const view = $("#transcript");
+const end = new EndFollower(view);
 const windowEdge = element("p", { className: "window-edge" }, "The model’s window starts here");
-let conversation, range, windowStart, streamingReply;
-let drawn = new Map();
+const note = element("p", { className: "note" });
+const earlier = button("", showEarlier, "quiet wide");
+const later = button("", showLater, "quiet wide");
+
+// These buttons stay on the page, so that they keep the focus.
+const act = (action) => () => actions.attempt(conversation, action);
+const lastButtons = {
+  generate: button("", () => act(hasReply() ? actions.regenerate : actions.answer)(), ""),
+  extend: button("Continue", act(actions.continueReply), ""),
+  undo: button("Undo", act(actions.undo), ""),
+};
+const lastActions = element("p", { className: "last-actions" }, ...Object.values(lastButtons));
+
+let conversation, views;
+/** The rendered messages, counted from the oldest. `start` is null until the next drawing. */
+let range;
+/** The id of a message to scroll to, once it has been loaded. */
+let wantedId;
+
+const hasReply = () => conversation.last?.role === "assistant";
+const total = () => conversation.unloaded + conversation.messages.length;
 
 /** Shows the end of a conversation, or the message with that id. */
-export async function show(opened, messageId) {
-  if (opened !== conversation) {
-    drawn = new Map();
-    windowStart = -1;
-  }
-  conversation = opened;
-  const messageIndex = () => opened.messages.findIndex((message) => message.id === messageId);
-  const isSystem = opened.system.some((message) => message.id === messageId);
-  if (messageId && !isSystem && messageIndex() < 0) await loadAll();
-  if (opened !== conversation) return;
-  // Both ends of the range count back from the newest message, so loading older ones keeps them.
-  const after = messageIndex() < 0 ? 0 : opened.messages.length - 1 - messageIndex();
-  range = {
-    from: Math.max(after + PAGE_SIZE / 2, PAGE_SIZE),
-    to: Math.max(after - PAGE_SIZE / 2, 0),
-  };
+export async function show(shown, messageId) {
+  if (shown !== conversation) views = new Recycler();
+  conversation = shown;
+  range = { start: null, end: Infinity };
+  wantedId = messageId;
+  $(".found", view)?.classList.remove("found");
   draw();
   view.scrollTop = view.scrollHeight;
-  $(".found", view)?.classList.remove("found");
-  const found = messageId && $(`[data-id="${messageId}"]`, view);
-  if (!found) return;
-  found.classList.add("found");
-  found.scrollIntoView({ block: "center" });
+  if (!messageId) return;
+  if (!shown.find(messageId)) await shown.load();
+  if (!shown.find(messageId)) await shown.loadAll();
+  if (shown === conversation && messageId === wantedId) scrollTo(messageId);
 }
 
-/** Marks the window's start, at this index of the loaded messages. -1: nowhere. */
-export function markWindow(index) {
-  windowStart = index < 0 ? -1 : conversation.unloaded + index; // Survives loading older messages.
+function scrollTo(messageId) {
+  const index = conversation.messages.findIndex(({ id }) => id === messageId);
+  if (index >= 0) {
+    const after = conversation.unloaded + index + 1;
+    setRange(after - PAGE_SIZE / 2, after + PAGE_SIZE / 2);
+  }
+  const found = $(`[data-id="${messageId}"]`, view);
+  found?.classList.add("found");
+  found?.scrollIntoView({ block: "center" });
+}
+
+function setRange(start, stop) {
+  range = { start, end: stop < total() ? stop : Infinity };
   draw();
 }
 
-export function drawText() {
-  keepScrolledToEnd(view, () => {
-    if (streamingReply) updateStreaming(streamingReply, conversation.turn);
-  });
+async function showEarlier() {
+  const [shown, start] = [conversation, range.start - PAGE_SIZE];
+  if (start < shown.unloaded) await shown.loadAll();
+  if (shown !== conversation) return;
+  const fromEnd = view.scrollHeight - view.scrollTop;
+  setRange(start, range.end);
+  view.scrollTop = view.scrollHeight - fromEnd;
+}
+
+function showLater() {
+  const top = view.scrollTop;
+  setRange(range.start, range.end + PAGE_SIZE);
+  view.scrollTop = top;
 }
 
 export function editLastQuery() {
@@ -53,85 +92,86 @@ export function editLastQuery() {
 }
 
 export function draw() {
-  if (!conversation) return;
-  const { system, messages, turn, unloaded, pinnedIds } = conversation;
-  const edge = windowStart - unloaded;
-  const isDropped = (message, index) => index < edge && !pinnedIds.has(message.id);
-  const before = drawn;
-  drawn = new Map();
-  const cached = (key, make) => drawn.set(key, before.get(key) ?? make()).get(key);
-  const stored = (message) =>
-    cached(JSON.stringify(message), () => storedMessage(conversation, message));
-  const wideButton = (label, action) =>
-    cached(label, () => button(label, () => action().catch(showProblem), "quiet wide"));
+  const { details, messages, unloaded } = conversation;
+  if (details) fitRange();
+  const start = (range.start ?? 0) - unloaded;
+  const following = Math.max(total() - range.end, 0);
+  const turns = following ? [] : conversation.turns;
+  setText(earlier, `Show earlier (${pluralize(start + unloaded, "message")})`);
+  setText(later, `Show later (${pluralize(following, "message")})`);
+  setText(note, details ? "Nothing has been said yet." : "Loading…");
 
-  const start = Math.max(messages.length - range.from, 0);
-  const nodes = system.filter((message) => message.content).map(stored);
-  if (start + unloaded > 0)
-    nodes.push(wideButton(`Show earlier (${pluralize(start + unloaded, "message")})`, showEarlier));
-  messages.slice(start, messages.length - range.to).forEach((message, n) => {
-    if (start + n === edge) nodes.push(windowEdge);
-    if (message.id === turn?.replaces) return;
-    nodes.push(stored(message));
-    nodes.at(-1).classList.toggle("dropped", isDropped(message, start + n));
-  });
-  streamingReply = null;
-  if (range.to) {
-    nodes.push(wideButton(`Show later (${pluralize(range.to, "message")})`, showLater));
-  } else if (turn) {
-    if (turn.query)
-      nodes.push(cached(`query ${turn.key}`, () => bubble({ role: "user", content: turn.query })));
-    streamingReply = cached(`reply ${turn.key}`, () => bubble({ role: "assistant" }));
-    streamingReply.ariaBusy = "true";
-    updateStreaming(streamingReply, turn);
-    nodes.push(streamingReply);
-  } else if (messages.length) {
-    nodes.push(cached(`after ${messages.at(-1).id}`, () => lastActions(messages.at(-1))));
-  } else {
-    nodes.push(element("p", { className: "note" }, "Nothing has been said yet."));
-  }
   const hadFocus = view.contains(document.activeElement);
-  keepScrolledToEnd(view, () => setChildren(view, nodes));
+  end.during(() => {
+    const { system, rest } = storedNodes(start, range.end - unloaded, turns);
+    const keepsActions = messages.length || lastActions.contains(document.activeElement);
+    setChildren(view, [
+      ...system,
+      start + unloaded > 0 && earlier,
+      ...rest,
+      following && later,
+      ...turns.flatMap(turnNodes),
+      !(messages.length || turns.length) && note,
+      !following && keepsActions && drawLastActions(),
+    ]);
+  });
+  views.endDrawing();
   if (hadFocus && !view.contains(document.activeElement)) view.focus({ preventScroll: true });
 }
 
-function lastActions(last) {
-  const action = (label, run) =>
-    button(
-      label,
-      () => {
-        showProblem(null);
-        run().catch(showProblem);
-      },
-      "",
-    );
-  return element(
-    "p",
-    { className: "last-actions" },
-    last.role === "assistant"
-      ? action("Regenerate", () => conversation.regenerate(last))
-      : action("Answer", () => conversation.say()),
-    action("Undo", () => conversation.change("POST", "/undo", {})),
+/** The range grows as bots talk, and is cut back only while the user is at the end. */
+function fitRange() {
+  const lastPage = Math.min(range.end, total()) - PAGE_SIZE;
+  const isLong = range.end === Infinity && lastPage - range.start > 2 * PAGE_SIZE;
+  if (range.start === null || (isLong && end.isFollowing)) range.start = lastPage;
+  range.start = Math.max(Math.min(range.start, lastPage), conversation.unloaded);
+}
+
+function storedNodes(start, stop, turns) {
+  const { details, system, messages, pins, unsaved } = conversation;
+  const pinOf = new Map(pins.map((pin) => [pin.id, pin]));
+  const edge = windowIndex(conversation);
+  const rewritten = turns.find((turn) => turn.state === "running")?.message_id;
+  const isEdited = (message) => message.id in unsaved.edits;
+  const nodeOf = (message, isDeleted) =>
+    views
+      .get(message.id, () => new StoredMessage(conversation, message))
+      .draw(message, pinOf.get(message.id), isDeleted);
+
+  // An editor stays open wherever its message is, and also once the message has been deleted.
+  const orphans = Object.values(unsaved.edits)
+    .filter(({ message }) => details && !conversation.find(message.id))
+    .map(({ message }) => message);
+  const rest = [];
+  messages.forEach((message, index) => {
+    if ((index < start || index >= stop) && !isEdited(message)) return;
+    while (orphans[0]?.id < message.id) rest.push(nodeOf(orphans.shift(), true));
+    if (index === edge) rest.push(windowEdge);
+    if (message.id === rewritten && !isEdited(message)) return;
+    rest.push(nodeOf(message));
+    rest.at(-1).classList.toggle("dropped", index < edge && !pinOf.has(message.id));
+  });
+  rest.push(...orphans.map((message) => nodeOf(message, true)));
+  const persona = system.filter((message) => message.content || isEdited(message));
+  return { system: persona.map((message) => nodeOf(message)), rest };
+}
+
+function turnNodes(turn) {
+  const queries = turn.messages.map((message, n) =>
+    views.get(`query ${n} ${turn.id}`, () => new Bubble(message)).draw(message),
   );
+  const extended = turn.action === "continue" ? conversation.find(turn.message_id) : null;
+  const reply = views.get(`reply ${turn.id}`, () => new LiveReply(conversation, turn));
+  return [...queries, reply.draw(turn, turn.state === "running" ? extended : null)];
 }
 
-async function loadAll() {
-  if (conversation.unloaded <= 0) return;
-  conversation.loadsAllMessages = true;
-  await conversation.load();
-}
-
-async function showEarlier() {
-  if (range.from + PAGE_SIZE > conversation.messages.length) await loadAll();
-  const fromEnd = view.scrollHeight - view.scrollTop;
-  range.from += PAGE_SIZE;
-  draw();
-  view.scrollTop = view.scrollHeight - fromEnd;
-}
-
-async function showLater() {
-  const top = view.scrollTop;
-  range.to = Math.max(range.to - PAGE_SIZE, 0);
-  draw();
-  view.scrollTop = top;
+function drawLastActions() {
+  const { last, turns, isBusy, hasJustMoved, awaitsReply } = conversation;
+  const { generate, extend, undo } = lastButtons;
+  const isAtRest = last && !(isBusy || turns.length || hasJustMoved);
+  setText(generate, hasReply() ? "Regenerate" : "Answer");
+  setEnabled(generate, isAtRest && (hasReply() || awaitsReply));
+  setEnabled(extend, isAtRest && hasReply() && !last.tool_calls);
+  setEnabled(undo, isAtRest);
+  return lastActions;
 }

@@ -1,0 +1,306 @@
+"""The page while the service is busy, hangs or crashes, and with two API keys."""
+
+import os
+import re
+import signal
+import sqlite3
+from contextlib import closing, contextmanager, suppress
+from datetime import datetime, timedelta
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import (
+    KEY,
+    dialogue,
+    failing,
+    field,
+    launch,
+    message,
+    page_server,
+    press,
+    replying,
+    said,
+    send,
+    settle,
+    tab,
+    visit,
+)
+from tests.support.server import SCRIPTED, Server, eventually, free_port
+from tests.support.two_keys import BOB, ENDLESS
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with launch() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with page_server(tmp_path_factory.mktemp("page")) as server:
+        yield server
+
+
+@pytest.fixture
+def page(browser, server):
+    server.put(uuid="a", messages=dialogue("one", "two", "three", "four"))
+    server.put(uuid="b", messages=[{"role": "system", "content": "Of b."}])
+    with tab(browser, server.port, KEY) as page:
+        visit(page, "a")
+        yield page
+
+
+@contextmanager
+def hung(server, page):
+    """The kernel still accepts requests, and the service reads them when it wakes."""
+    worker = server.worker_pid
+    os.kill(worker, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(worker, signal.SIGCONT)
+
+
+def unreachable(server, page):
+    return failing(page)
+
+
+def enter_key(page, key):
+    page.get_by_label("API key").fill(key)
+    press(page.locator("#key"), "Continue")
+
+
+@pytest.mark.parametrize("outage", [hung, unreachable])
+def test_cancel_calls_off_a_waiting_change(page, server, outage):
+    before = server.get("/sessions/a")
+    with outage(server, page):
+        for within, name in [(message(page, "one"), "Delete"), (page, "Delete conversation")]:
+            press(within, name)
+            press(page.locator("#confirm"), "Delete")
+            expect(page.locator("#confirm .waiting")).to_contain_text("Waiting")
+            press(page.locator("#confirm"), "Cancel")
+
+        press(message(page, "two"), "Edit")
+        page.get_by_label("Edit message").fill("edited")
+        page.keyboard.press("Enter")
+        press(page.locator(".message form"), "Cancel")
+
+        press(page, "Settings")
+        field(page, "Persona").fill("Never.")
+        press(page.locator("#settings"), "Save")
+        page.keyboard.press("Escape")
+
+        press(page, "Undo")
+        press(page.locator("#pending"), "Cancel")
+
+        expect(page.locator("#connection")).to_contain_text("does not answer")
+        send(page, "never")
+        press(page, "Stop")
+        expect(page.locator("#query")).to_have_value("never")
+    settle(page)
+    assert server.get("/sessions/a") == before
+
+
+def test_what_waits_behind_a_bots_reply_can_be_called_off(page, server):
+    with server.start("a", **ENDLESS):
+        expect(replying(page)).to_contain_text("xxx")
+        expect(page.get_by_role("button", name="Undo")).to_be_disabled()
+        page.locator("#query").press("Escape")
+        send(page, "mine")
+        server.wait_for_queue(1)
+        press(page, "Stop")
+        expect(page.locator("#query")).to_have_value("mine")
+        server.wait_for_queue(0)
+
+        press(message(page, "one"), "Delete")
+        press(page.locator("#confirm"), "Delete")
+        server.wait_for_queue(1)
+        press(page.locator("#confirm"), "Cancel")
+        server.wait_for_queue(0)
+        assert server.post("a", "cancel").json()["cancelled"]
+    server.chat("a", "after")
+    assert server.said("a")[::2] == ["one", "three", "FOREVER", "after"]
+
+
+def test_undo_is_disabled_at_the_moment_when_a_bots_message_appears(page, server):
+    page.evaluate(
+        """() => new MutationObserver(() => {
+            const undo = document.querySelector(".last-actions").lastChild;
+            if (document.querySelectorAll(".message[data-id]").length === 5)
+                window.atArrival ??= String(undo.ariaDisabled);
+        }).observe(document.querySelector("#transcript"), { childList: true })"""
+    )
+    server.post("a", "messages", messages=dialogue("five")).raise_for_status()
+    expect(said(page)).to_have_count(5)
+    assert page.evaluate("window.atArrival") == "true"
+    expect(page.get_by_role("button", name="Undo")).to_be_enabled()
+
+
+def test_an_old_unsent_line_is_given_back_instead_of_sent(page, server):
+    with failing(page):
+        send(page, "stale")
+        page.clock.install(time=datetime.now() + timedelta(days=2))
+        page.reload()
+    expect(page.locator("#query")).to_have_value("stale")
+    settle(page)
+    assert len(server.said("a")) == 4
+
+
+def test_clicks_do_not_pile_up(page, server):
+    with failing(page):
+        for name in ["Undo", "Undo", "Regenerate", "Undo", "Continue"]:
+            page.locator(".last-actions").get_by_role("button", name=name).click(force=True)
+        message(page, "one").get_by_role("button", name="Pin").click(force=True)
+    expect(said(page)).to_have_text(["one", "two", "three"])
+    settle(page)
+    assert server.said("a") == ["one", "two", "three"]
+    expect(page.locator("#pins")).to_be_hidden()
+
+
+def test_a_waiting_deletion_asks_again_if_a_bot_spoke_meanwhile(page, server):
+    with failing(page):
+        press(page, "Delete conversation")
+        press(page.locator("#confirm"), "Delete")
+        server.chat("a", "five")
+    expect(page.locator("#confirm .error")).to_contain_text("has changed")
+    assert len(server.said("a")) == 6
+    press(page.locator("#confirm"), "Delete")
+    expect(page.locator("#welcome")).to_be_visible()
+
+
+def test_a_line_goes_to_the_conversation_on_screen_and_survives_a_reload(page, server):
+    expect(page.locator("#list a")).to_have_count(2)
+    with failing(page):
+        press(page, "Settings")
+        field(page, "Persona").fill("Of a.")
+        press(page.locator("#settings"), "Save")
+        page.goto("/#uuid=b")
+        expect(page.locator("#title")).to_have_text("b")
+        expect(page.locator("#settings")).to_be_hidden()
+        expect(page.locator("#open-settings")).to_be_disabled()
+        expect(page.locator(".message")).to_have_count(0)
+        send(page, "for b")
+        page.reload()
+    expect(said(page)).to_have_text(["for b", "ok"])
+    assert server.get("/sessions/b")["messages"][0]["content"] == "Of b."
+    assert len(server.get("/sessions/a")["messages"]) == 4
+
+    visit(page, "a")
+    press(page.locator("#settings"), "Save")
+    expect(page.locator(".message.system")).to_contain_text("Of a.")
+
+
+def test_stop_acts_while_the_database_is_locked(page, server):
+    server.put(uuid="a", resume=True, settings={"max_length": 0})
+    send(page, "FOREVER")
+    expect(replying(page)).to_contain_text("xxx")
+    with closing(sqlite3.connect(server.folder / "sessions.db", timeout=60)) as other_program:
+        other_program.execute("BEGIN IMMEDIATE")
+        press(page, "Stop")
+        expect(page.locator("[aria-busy] footer")).to_have_text("Stopping…")
+        server.turn("a", lambda turn: turn["stopping"])
+        assert len(server.said("a")) == 4
+    expect(page.locator(".assistant footer")).to_contain_text("stopped")
+
+
+def test_a_hidden_tab_does_not_poll(page, server):
+    def set_hidden(is_hidden):
+        page.evaluate(
+            """value => {
+                Object.defineProperty(document, "hidden", { value, configurable: true });
+                document.dispatchEvent(new Event("visibilitychange"));
+            }""",
+            is_hidden,
+        )
+
+    page.clock.install()
+    page.reload()
+    expect(page.locator("#used")).not_to_be_empty()
+    set_hidden(True)
+    polls = []
+    page.on("request", lambda request: "/live" in request.url and polls.append(request))
+    for line in range(5):
+        server.chat("a", f"line {line}")
+        page.clock.run_for(2000)
+    assert len(polls) <= 1  # One may have been on its way.
+    set_hidden(False)
+    expect(said(page)).to_have_count(14)
+
+
+def test_two_keys_never_see_each_others_drafts(browser, server):
+    server.put(uuid="shared")
+    server.http.put("/prompt", json={"uuid": "shared"}, headers=BOB).raise_for_status()
+
+    def sign_in(key):
+        page.goto("/#uuid=shared")
+        enter_key(page, key)
+        expect(page.locator("#open-settings")).to_be_enabled()
+
+    def forget_key():
+        with page.expect_event("load"):
+            press(page, "Forget key")
+
+    with tab(browser, server.port) as page:
+        sign_in(KEY)
+        page.locator("#query").fill("of ann")
+        forget_key()
+        sign_in("secret-of-bob")
+        expect(page.locator("#list b")).to_have_text(["shared"])
+        expect(page.locator("#query")).to_be_empty()
+
+        # Bob's key is revoked while his line waits, and Ann enters hers.
+        page.route("**/chat", lambda route: route.fulfill(status=401), times=1)
+        send(page, "of bob")
+        with page.expect_event("load"):
+            enter_key(page, KEY)
+        expect(page.locator("#query")).to_have_value("of ann")
+        settle(page)
+        assert server.said("shared") == []
+
+
+def test_it_asks_for_the_key_and_waits_out_loading_and_a_crash(browser, tmp_path):
+    port = free_port()
+    flags = ["--api-key", KEY, "--port", port]
+    (tmp_path / "keep-loading").touch()
+
+    def serves_the_page():
+        with suppress(httpx.TransportError):
+            return first.http.get(f"http://127.0.0.1:{port}/").is_success
+
+    with (
+        Server(tmp_path, *flags, command=SCRIPTED, wait=False) as first,
+        tab(browser, port) as page,
+    ):
+        eventually(serves_the_page)
+        page.goto("/")
+        for key, problem in [("ключ", "ASCII"), ("wrong", "does not know"), (f" {KEY} ", None)]:
+            enter_key(page, key)
+            if problem:
+                expect(page.locator("#key .error")).to_contain_text(problem)
+        expect(page.locator("#connection")).to_contain_text("still loading")
+        (tmp_path / "keep-loading").unlink()
+        press(page, "Start a conversation")
+        page.get_by_label("Name", exact=True).fill("kept")
+        page.get_by_label("Reply tokens").fill("0")
+        press(page, "Create")
+        expect(page.locator("#title")).to_have_text("kept")
+        page.reload()
+        expect(page.locator("#title")).to_have_text("kept")
+        assert page.evaluate("localStorage.length") == 0
+
+        send(page, "FOREVER")
+        expect(replying(page)).to_contain_text("xxx")
+        os.kill(first.worker_pid, signal.SIGKILL)
+        first.process.wait(60)
+        expect(page.locator("#connection")).to_contain_text("does not answer")
+        with Server(tmp_path, *flags, command=SCRIPTED) as second:
+            second.http.headers["Authorization"] = f"Bearer {KEY}"
+            eventually(lambda: any(t["text"] for t in second.get("/live", uuid="kept")["turns"]))
+            expect(page.locator("#connection")).to_be_empty()
+            press(page, "Stop")
+            expect(said(page)).to_have_text(["FOREVER", re.compile("^x+$")])
+            expect(said(page)).to_have_text(second.said("kept"))
+            press(page, "Forget key")
+            expect(page.get_by_label("API key")).to_be_visible()
