@@ -1,5 +1,6 @@
 // Formats numbers, times and names for display.
 
+import { splitThought } from "./content.js";
 import { element } from "./dom.js";
 
 const ROLES = { system: "System", user: "User", assistant: "Assistant", tool: "Tool" };
@@ -28,10 +29,12 @@ export function speed({ tokens, seconds }) {
   return seconds ? (tokens / seconds).toFixed(1) : "–";
 }
 
-/** The start of a message's text and of its tool calls. */
-export function gist({ content, tool_calls: calls = [] }) {
+/** The start of a message's answer and of its tool calls. If it has neither, of its thought. */
+export function gist(message) {
+  const { thought, answer } = splitThought(message);
+  const calls = message.tool_calls ?? [];
   const written = calls.map((call) => `${call.function.name}(${call.function.arguments})`);
-  const text = [content.trim(), ...written].filter(Boolean).join(" ");
+  const text = [answer.trim(), ...written].filter(Boolean).join(" ") || thought;
   return text.length > EXCERPT_LENGTH ? `${text.slice(0, EXCERPT_LENGTH).toWellFormed()}…` : text;
 }
 

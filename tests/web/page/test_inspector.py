@@ -148,3 +148,11 @@ def test_the_summary_is_edited_and_settings_keep_the_memory(page, server, uuid):
     press(page.locator("#confirm"), "Delete")
     expect(page.locator("#summary-text")).to_have_text("None yet.")
     assert server.get(f"/sessions/{uuid}/summary")["text"] == ""
+
+
+def test_an_excerpt_has_the_answer_and_not_an_inline_thought(page, server, uuid):
+    server.put(uuid=uuid)
+    server.chat(uuid, "«<think>Hm.</think>Yes.»")
+    server.chat(uuid, "«<think>Cut short»")
+    visit(page, uuid)
+    expect(page.locator("#replies tbody td:first-child")).to_have_text(["Yes.", "Cut short"])
