@@ -130,3 +130,13 @@ def test_a_new_conversation_gets_its_model_adapter_and_thinking(page, server):
     stored = server.get("/sessions/made")
     assert stored["settings"] == {"model": "second", "lora": "", "think_budget": 40}
     assert stored["messages"][-1]["provenance"]["model"] == "second"
+
+
+def test_thinking_and_memory_are_in_view_when_the_form_opens(page, server, uuid):
+    server.put(uuid=uuid)
+    visit(page, uuid)
+    press(page, "Settings")
+    footer = page.locator("#settings footer").bounding_box()
+    for label in ["Think", "Recall tokens"]:
+        box = field(page, label).bounding_box()
+        assert box["y"] + box["height"] <= footer["y"]
