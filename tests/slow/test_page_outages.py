@@ -159,6 +159,28 @@ def test_clicks_do_not_pile_up(page, server):
     expect(page.locator("#pins")).to_be_hidden()
 
 
+def test_an_undo_whose_response_was_lost_is_not_reported_as_refused(page, server):
+    def lose_response(route):
+        route.fetch()
+        route.abort()
+
+    page.route("**/undo", lose_response, times=1)
+    with page.expect_response(lambda response: response.status == 409):
+        press(page, "Undo")
+    expect(page.get_by_role("button", name="Undo")).to_be_enabled()
+    expect(page.locator("#problem")).to_be_hidden()
+    assert server.said("a") == ["one", "two", "three"]
+
+
+def test_a_bots_long_reply_keeps_its_stop_button_in_view(page, server):
+    with server.start("a", query="«" + "a\n" * 60 + "» FOREVER", max_length=0):
+        expect(replying(page)).to_contain_text("x")
+        expect(page.locator(".message.user").last).not_to_be_in_viewport()
+        expect(page.get_by_role("button", name="Stop this reply")).to_be_in_viewport()
+        press(page, "Stop this reply")
+        expect(said(page)).to_have_count(6)
+
+
 def test_a_waiting_deletion_asks_again_if_a_bot_spoke_meanwhile(page, server):
     with failing(page):
         press(page, "Delete conversation")

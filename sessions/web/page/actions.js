@@ -133,9 +133,15 @@ async function change(conversation, { label, method, rest, body, check, signal, 
 
 export const cancelChange = (conversation) => conversation.pending?.controller.abort();
 
-export function undo(conversation) {
+export async function undo(conversation) {
   const body = ifUnchanged(conversation);
-  return change(conversation, { label: "Undo", method: "POST", rest: "/undo", body });
+  try {
+    await change(conversation, { label: "Undo", method: "POST", rest: "/undo", body });
+  } catch (error) {
+    // If the response was lost, the repeat is refused although the message is gone.
+    const isUndone = (conversation.last?.id ?? 0) < body.if_last;
+    if (!(error.error === "conflict" && isUndone)) throw error;
+  }
 }
 
 const changeMessage = (conversation, { id }, request) =>
@@ -154,8 +160,8 @@ export const setPinned = (conversation, message, pinned) =>
   changeMessage(conversation, message, { label: pinned ? "Pin" : "Unpin", body: { pinned } });
 
 export async function saveEdit(conversation, message) {
-  const { text: content, original } = conversation.unsaved.edits[message.id];
-  if (content !== asTyped(original)) {
+  const content = conversation.unsaved.edits[message.id].text;
+  if (content !== asTyped(message.content)) {
     await changeMessage(conversation, message, {
       label: "Your edit",
       body: { content },

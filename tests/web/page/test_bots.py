@@ -114,3 +114,15 @@ def test_unsaved_work_survives_a_switch_and_a_reload(page, server, uuid):
     server.http.delete(f"/sessions/{uuid}").raise_for_status()
     is_dropped = "uuid => !Object.keys(sessionStorage).some(name => name.endsWith(uuid))"
     page.wait_for_function(is_dropped, arg=uuid)
+
+
+def test_an_untouched_editor_can_put_back_the_text_that_a_bot_replaced(page, server, uuid):
+    server.put(uuid=uuid, messages=dialogue("one"))
+    path = f"/sessions/{uuid}/messages/{server.get(f'/sessions/{uuid}')['messages'][-1]['id']}"
+    visit(page, uuid)
+    press(message(page, "one"), "Edit")
+    server.http.patch(path, json={"content": "the bot's"}).raise_for_status()
+    expect(page.locator(".message .warning")).to_contain_text("Save replaces that")
+    press(page, "Save")
+    expect(page.get_by_label("Edit message")).to_be_hidden()
+    assert server.said(uuid) == ["one"]
