@@ -16,7 +16,13 @@ from sessions.conversation.records import ConversationId
 from sessions.conversation.store.history import History
 from sessions.conversation.store.store import Store
 from sessions.engine.base import CacheOwner, Prefix
-from sessions.errors import Busy, InvalidRequest, SessionsError, UnknownConversation
+from sessions.errors import (
+    Busy,
+    DatabaseDamaged,
+    InvalidRequest,
+    SessionsError,
+    UnknownConversation,
+)
 from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 
 log = logging.getLogger(__name__)
@@ -158,6 +164,8 @@ class IdleWork:
             return self._work(conversation_id, requested)
         except (UnknownConversation, Busy, InvalidRequest):
             pass  # The model is being unloaded, or the next turn will get this error too.
+        except DatabaseDamaged:
+            pass  # The store has logged it.
         except SessionsError as error:
             log.warning("A summary could not be written: %s", error)
         except Exception:

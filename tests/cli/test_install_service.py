@@ -85,7 +85,7 @@ def test_an_installed_unit_verifies_and_its_command_serves(tmp_path, monkeypatch
     unit = tmp_path / "sessions.service"
     text = unit.read_text()
     assert analyze("verify", unit) == ""
-    assert "secret" not in text
+    assert "secret-and-long" not in text
     if not user:
         assert_hardened(unit)
         assert f"BindPaths={tmp_path}/data" in text

@@ -6,21 +6,25 @@ import unicodedata
 
 from sqlite_utils import Database
 
+from sessions.conversation.reasoning import with_reasoning_apart
+from sessions.conversation.records import Message
 from sessions.conversation.store.words import calls_text
 
 LENGTH = 160
 _CHARACTERS_BEFORE_MATCH = 40
+_LONGEST_THOUGHT = 100_000
 
 
 def of_last_message(db: Database, conversation_row_id: int) -> str:
-    """The start of its text, or of its tool calls if it has no text."""
+    """The start of its text after any thought, or of its tool calls if it has no text."""
     row = db.execute(
-        f"SELECT substr(content, 1, {LENGTH}), tool_calls FROM messages"
+        f"SELECT role, substr(content, 1, {_LONGEST_THOUGHT}), tool_calls FROM messages"
         " WHERE conversation_id = ? ORDER BY position DESC LIMIT 1",
         (conversation_row_id,),
     ).fetchone()
-    text, calls = row or ("", None)
-    return str(text) if text.strip() or not calls else calls_text(json.loads(calls))[:LENGTH]
+    role, content, calls = row or ("user", "", None)
+    text = with_reasoning_apart(Message(role, content)).content
+    return (text if text.strip() or not calls else calls_text(json.loads(calls)))[:LENGTH]
 
 
 def around(db: Database, message_id: int, word: str, *, everywhere: bool) -> str:

@@ -33,7 +33,8 @@ def test_an_export_round_trips_whole_into_a_running_server(tmp_path):
             assert json.loads(report) == {"imported": 2, "skipped": 0}
             assert run(new.folder, "export").stdout == (tmp_path / "all.jsonl").read_text()
             for path in ("?q=line", "/7", "/%23a%2Fé", "/7/prompt?query=a"):
-                assert new.get("/sessions" + path) == old.get("/sessions" + path)
+                imported, original = (each.get("/sessions" + path) for each in (new, old))
+                assert imported | {"revision": ""} == original | {"revision": ""}  # It is random.
             assert new.chat(7, "On")["reply_id"] == old.chat(7, "On")["reply_id"]
     assert (tmp_path / "all.jsonl").read_text().replace("\n", "").isprintable()
 

@@ -3,6 +3,7 @@
 import pytest
 
 from sessions.config.settings import Settings
+from sessions.conversation.items import joined
 from sessions.web.api.openai.completion_bodies import ChatCompletionBody
 from sessions.web.api.openai.response_body import ResponseBody
 from tests.support.openai_client import RECITING, THOUGHT, connect, user
@@ -65,7 +66,7 @@ def test_a_reasoning_item_goes_with_the_reply_that_follows_it():
     encrypted = {"type": "reasoning", "summary": [], "encrypted_content": "x"}
     call = {"type": "function_call", "call_id": "a", "name": "f"}
     items = [*user("Hi"), thought, call, *user("More"), encrypted, call]
-    messages = ResponseBody.parse({"input": items}, Settings()).messages()
+    messages = joined(ResponseBody.parse({"input": items}, Settings()).input)
     assert [message.reasoning for message in messages] == [None, "Hm.", None, None]
 
 

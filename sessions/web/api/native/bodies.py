@@ -106,13 +106,19 @@ class PatchBody(SetupFields):
     """The changes to a conversation. `settings` and `memory` join the stored ones."""
 
     system: Annotated[list[Text | None], at_most(MAX_FIELDS), BeforeValidator(as_list)] = Field(
-        default_factory=list, description="The text of each leading system message. null keeps one."
+        default_factory=list,
+        fail_fast=True,
+        description="The text of each leading system message. null keeps one.",
     )
     unset: Annotated[
         list[Annotated[str, AfterValidator(_clearable)]],
         at_most(MAX_FIELDS),
         BeforeValidator(as_list),
-    ] = Field(default_factory=list, description="`settings.NAME`, `memory.NAME` or an affix.")
+    ] = Field(
+        default_factory=list,
+        fail_fast=True,
+        description="`settings.NAME`, `memory.NAME` or an affix.",
+    )
 
     def patch(self) -> Patch:
         return Patch(self.setup(), self.system, frozenset(self.unset))

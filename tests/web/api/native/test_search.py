@@ -56,6 +56,14 @@ def test_a_tool_call_is_the_excerpt_of_a_reply_without_text(keyed, ids):
     assert found(keyed, "", limit=1000) == [(SHOWN, None)]
 
 
+@pytest.mark.parametrize(
+    "role, excerpt", [("assistant", "Yes."), ("user", "<think>Hm.</think> Yes.")]
+)
+def test_a_replys_excerpt_starts_after_its_thought(keyed, uuid, role, excerpt):
+    keyed.put(uuid=uuid, messages=[{"role": role, "content": "<think>Hm.</think> Yes."}])
+    assert keyed.get("/sessions", limit=1)["sessions"][0]["excerpt"] == excerpt
+
+
 def test_the_index_follows_edits_and_forks(keyed, uuid):
     keyed.put(uuid=uuid)
     said = keyed.chat(uuid, "Hi", name="Quentin")["query_id"]
