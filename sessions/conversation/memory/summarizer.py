@@ -21,6 +21,10 @@ _PARAMS = DEFAULT_PARAMS.replace(
     think_budget=0,
     reasoning="separate",
 )
+# A small model lists the facts first, and then pads without end. One step's padding must not push
+# out all earlier facts, so a step adds at most a third of the budget.
+_STEPS_KEPT = 3
+_MIN_ADDITION = 32
 _MAX_NAME_CHARACTERS = 64
 _SENTENCE_END = re.compile(r"[.!?]\s+|[。！？\n]\s*")
 
@@ -31,14 +35,14 @@ class _Draft:
 
     conversation_id: ConversationId
     prompt: Sequence[int]
-    text: str = ""
-    tokens: int = 0
+    text: str
+    tokens_left: int
     is_complete: bool = False
 
     def continue_with(self, finished: Finished) -> None:
         """The text of `finished` starts with the draft's."""
         self.text = finished.text.rstrip("\ufffd")  # It may have stopped within a character.
-        self.tokens += finished.tokens
+        self.tokens_left -= finished.tokens
         self.is_complete = finished.reason != "cancelled"
         if finished.reason == "length" and (ends := list(_SENTENCE_END.finditer(self.text))):
             self.text = self.text[: ends[-1].end()]
@@ -74,9 +78,12 @@ class Summarizer:
         draft = self._draft
         if not (draft and draft.conversation_id == conversation_id and draft.prompt == prompt):
             given = runner.prompts.for_summary(step, params, start).prompt.size - len(prompt)
-            draft = self._draft = _Draft(conversation_id, prompt, start, tokens=given)
+            room = step.max_length - given
+            if start:
+                room = min(room, max(layout.memory.summary // _STEPS_KEPT, _MIN_ADDITION))
+            draft = self._draft = _Draft(conversation_id, prompt, start, room)
         if not draft.is_complete:
-            params = params.replace(max_length=max(step.max_length - draft.tokens, 1))
+            params = params.replace(max_length=max(draft.tokens_left, 1))
             chat = runner.prompts.for_summary(step, params, draft.text)
             cache_owner = CacheOwner(*conversation_id.key)
             plan = ReplyPlan(chat, params, cache_owner, revision=conversation.revision)

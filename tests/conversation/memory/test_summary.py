@@ -270,6 +270,21 @@ def test_with_the_default_instruction_the_model_adds_to_the_earlier_summary(star
     assert earlier and all(line.startswith("- Ann mentioned that ") for line in earlier)
 
 
+def test_a_model_that_pads_without_end_does_not_push_out_its_first_fact(start):
+    written = " cats purr." + "".join(f"\n- Padding {n}." for n in range(99))
+
+    def padding(tokens, adapter):
+        return written.encode()[len(bytes(tokens).rpartition(b"mentioned that")[2])]
+
+    bot = start(backend(model=padding, context=2048), draft=False)
+    bot.put(SYSTEM, *lines(range(60), "Ann"), memory={"summary": 150})
+    rest(bot)
+    assert stored(bot).next_summary.text.splitlines() == [
+        "- Ann mentioned that cats purr.",
+        *(f"- Padding {n}." for n in range(2)),
+    ]
+
+
 def test_it_keeps_the_adapter_and_tools_but_not_the_constraint_or_stops(start):
     bot = start(backend(adapters=["x"], context=2048))
     settings = {"lora": "x", "choices": ["Fine."], "stop": ["line"]}
