@@ -59,7 +59,7 @@ test-gpu:
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
-# Compiles ExLlamaV2's extension with pip's toolkit. It needs no GPU, but 5 GB and 30 CPU-minutes.
+# Compiles ExLlamaV2's extension with pip's toolkit. It needs no GPU, but 5 GB and 20 CPU-minutes.
 check-cuda-build:
 	$(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/pip install --constraint requirements.txt --constraint requirements-dev.txt \
