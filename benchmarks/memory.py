@@ -81,7 +81,9 @@ def prefill(model: str, seed: int) -> None:
             extra.append(reply["prompt_tokens"] - reply["cached_tokens"] - own)
             window_starts.add(preview["window_start"])
         assert server.call("GET", f"/sessions/{bot.uuid}/summary")["text"]
-    print(f"{len(extra)} turns in {len(window_starts)} windows: at most {max(extra)} more tokens.")
+    # The first request's `max_length` is news to the service, and can change the window's start.
+    print(f"{len(extra)} turns in {len(window_starts)} windows.")
+    print(f"The first computed {extra[0]} more tokens, and the others at most {max(extra[1:])}.")
 
 
 @main.command()
