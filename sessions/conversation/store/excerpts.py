@@ -22,7 +22,9 @@ def of_last_message(db: Database, conversation_row_id: int) -> str:
         " WHERE conversation_id = ? ORDER BY position DESC LIMIT 1",
         (conversation_row_id,),
     ).fetchone()
-    role, content, calls = row or ("user", "", None)
+    if not row:
+        return ""
+    role, content, calls = row
     text = with_reasoning_apart(Message(role, content)).content
     return (text if text.strip() or not calls else calls_text(json.loads(calls)))[:LENGTH]
 
