@@ -32,7 +32,7 @@ def source(tmp_path, monkeypatch):
             monkeypatch.delitem(sys.modules, name)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "build"))
-    monkeypatch.setenv("PATH", library._search_path())
+    monkeypatch.setenv("PATH", compiling._search_path())
     monkeypatch.setattr(library, "problem", lambda: None)
     monkeypatch.setattr(cpp_extension.JIT_EXTENSION_VERSIONER, "entries", {})
     return package / "extension.cpp"
