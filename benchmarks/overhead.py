@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.harness import Harness
 from benchmarks.results import Result
-from benchmarks.servers import OurBot
+from benchmarks.servers import OurBot, OurServer
 
 _TURNS_PER_ROUND = 2
 
@@ -40,9 +40,19 @@ def turn_overhead(harness: Harness) -> Iterator[Result]:
         yield Result("… in the default affix format", "ms", milliseconds(affixed))
         long = OurBot(server, harness.texts.history(250_000)[:9999])
         _duplicate_messages(server.data, long.uuid, messages=200)
+        _fill_window(harness, server, long)
         yield Result("… with 10,000 messages outside the window", "ms", milliseconds(long))
         _add_conversations(server.data, 100_000)
         yield Result("… with 100,000 conversations", "ms", milliseconds(OurBot(server, history)))
+
+
+def _fill_window(harness: Harness, server: OurServer, bot: OurBot) -> None:
+    """Bring the prompt up to 4,000 tokens. A new window may fill only a third of the context."""
+    bot.say("Yes?", 2)  # A turn stores the window's start.
+    path = f"/sessions/{bot.uuid}"
+    while len(server.call("POST", f"{path}/prompt", {"query": "Yes?"})["tokens"]) < 4000:
+        _system, *turn = harness.texts.history(50)
+        server.call("POST", f"{path}/messages", {"messages": turn})
 
 
 def _database(folder: Path) -> closing[sqlite3.Connection]:
