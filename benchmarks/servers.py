@@ -40,9 +40,7 @@ class Server:
     """A server subprocess on a free loopback port, with a minimal HTTP client for it."""
 
     def __init__(self, *command: object) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
-        self._command = [*map(str, command), "--host", "127.0.0.1", "--port", str(self.port)]
+        self._command = [*map(str, command), "--host", "127.0.0.1"]
         self.variables = dict(os.environ)
 
     def __enter__(self) -> Self:
@@ -54,16 +52,20 @@ class Server:
 
     def start(self) -> float:
         """Start the server, and return the seconds until /health succeeded."""
+        # Chosen only now: servers that are not yet listening could all be given the same port.
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        command = [*self._command, "--port", str(self.port)]
         began = time.perf_counter()
         quiet = subprocess.DEVNULL
-        self._process = psutil.Popen(self._command, stdout=quiet, stderr=quiet, env=self.variables)
+        self._process = psutil.Popen(command, stdout=quiet, stderr=quiet, env=self.variables)
         while self._process.poll() is None:
             try:
                 self.call("GET", "/health")
                 return time.perf_counter() - began
             except (OSError, RequestFailed):
                 time.sleep(0.02)
-        sys.exit(f"This did not start: {' '.join(self._command)}")
+        sys.exit(f"This did not start: {' '.join(command)}")
 
     def stop(self) -> None:
         self._process.terminate()
