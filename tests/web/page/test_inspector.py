@@ -33,7 +33,9 @@ def test_the_inspector_shows_the_exact_prompt_and_what_fell_out(page, server, uu
     cached = f"{reply['cached_tokens']:,} / {reply['prompt_tokens']:,}"
     expect(page.locator("#replies tr").last).to_contain_text(cached)
     speed = page.locator("#replies tr").last.locator("td").nth(1).text_content()
-    assert float(speed) == pytest.approx(reply["rate"], rel=0.05, abs=0.1)
+    # Not the reply's `rate`: the stored seconds are rounded, and a scripted reply takes under 1 ms.
+    stats = server.get(f"/sessions/{uuid}")["messages"][-1]["stats"]
+    assert float(speed) == pytest.approx(stats["tokens"] / stats["seconds"], abs=0.06)
     page.get_by_label("Token ids").check()
     assert page.locator("#prompt").text_content().split() == list(map(str, tokens))
     page.get_by_label("Token ids").uncheck()
