@@ -187,6 +187,11 @@ class Finished:
     reasoning: str = ""
     tool_calls: Sequence[Mapping[str, Any]] = ()
 
+    @property
+    def tokens_per_second(self) -> float:
+        """0 for a completion that was cancelled before its model had loaded."""
+        return self.tokens / self.seconds if self.seconds else 0.0
+
 
 class EventStream:
     """A queue that carries one request's events from the engine to the thread that reads them."""

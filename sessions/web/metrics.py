@@ -81,7 +81,7 @@ class Metrics:
             self._generated.inc(each.tokens)
             self._drafted.inc(each.drafted)
             self._accepted.inc(each.accepted)
-        self._rate.observe(finished.tokens / finished.seconds)
+        self._rate.observe(finished.tokens_per_second)
         if finished.first_text_seconds is not None:
             self._first_text.observe(finished.first_text_seconds)
 

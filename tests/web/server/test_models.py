@@ -150,3 +150,22 @@ def test_sighup_brings_a_new_adapter_and_model_without_losing_a_turn_or_its_cach
     assert "third" not in states(server)
     error = server.http.post("/chat", json={"uuid": uuid, "query": "Hi", "lora": "new"}).json()
     assert "no adapter of first: 'new'" in error["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_turn_that_waits_for_its_model_can_be_cancelled(server, stream):
+    uuid = server.put()["uuid"]
+    server.chat(uuid, "Hi", model="second")
+    server.http.post("/models/unload", json={"model": "second"}).raise_for_status()
+    (server.folder / "keep-loading").touch()
+    try:
+        body = {"uuid": uuid, "query": "Still there?", "model": "second", "stream": stream}
+        with server.send("/chat", body) as connection:
+            eventually(lambda: states(server)["second"] == "loading")
+            assert server.http.post(f"/sessions/{uuid}/cancel").json()["cancelled"]
+            response = response_on(connection)
+            last = json.loads(response.read().split(b"data: ")[-1])
+    finally:
+        (server.folder / "keep-loading").unlink()
+    assert (response.status, last["finish_reason"], last["rate"]) == (200, "cancelled", 0)
+    assert "Still there?" in server.said(uuid)

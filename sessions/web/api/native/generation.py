@@ -124,7 +124,7 @@ class _NativeFormatter(Formatter):
         finished = reply.finished
         result = _completion(finished) | {
             "ctx": reply.prompt_tokens + finished.tokens,
-            "rate": round(finished.tokens / finished.seconds, 2),
+            "rate": round(finished.tokens_per_second, 2),
             "model": reply.model,
             "type": reply.kind,
             "prompt_tokens": reply.prompt_tokens,
