@@ -52,9 +52,13 @@ bench: .venv/dev-installed
 # The GPU targets install nothing and need no network. Without .venv they use PYTHON's packages.
 GPU_PYTHON = $(if $(wildcard .venv/dev-installed),$(BIN)/python,$(PYTHON))
 
+GPU_TESTS = tests/slow/test_exllama_cases.py $(addprefix tests/backends/test_,conformance.py \
+	exllama.py exllama_quantised.py transformers.py video_memory.py) \
+	tests/backends/embedding/test_on_gpu.py
+
 # The time limit allows for compiling ExLlamaV2's extension.
 test-gpu:
-	PYTEST_TIMEOUT=3600 $(GPU_PYTHON) -m pytest --gpu $(addprefix tests/backends/test_,conformance.py exllama.py transformers.py) $(ARGS)
+	PYTEST_TIMEOUT=3600 $(GPU_PYTHON) -m pytest --gpu $(GPU_TESTS) $(ARGS)
 
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)

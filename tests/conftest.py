@@ -48,6 +48,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.slow)
         if item.path.is_relative_to(SLOW_CHECKS):
             item.add_marker(pytest.mark.timeout(SLOW_CHECK_SECONDS))
+        if item.get_closest_marker("gpu") and not config.getoption("--gpu"):
+            item.add_marker(pytest.mark.skip(reason="This needs a GPU: run `make test-gpu`."))
+        if item.get_closest_marker("stand_in") and config.getoption("--gpu"):
+            item.add_marker(pytest.mark.skip(reason="This needs a simulated GPU."))
     if config.getoption("--fast"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -59,6 +60,10 @@ ON_GPU = {
     "transformers": Runtime("transformers", {"device": "cuda", "quantize": "none"}),
     "exllamav2": Runtime("exllamav2"),
 }
+if find_spec("llama_cpp"):
+    ON_GPU["llama.cpp"] = Runtime(
+        "llama.cpp", {"convert_to": "f16", "device": "cuda"}, None, NOT_CONVERTED
+    )
 
 
 def pytest_generate_tests(metafunc):
@@ -75,6 +80,17 @@ def pytest_generate_tests(metafunc):
     }
     for name in cases.keys() & metafunc.fixturenames:
         metafunc.parametrize(name, cases[name].values(), ids=cases[name], scope="module")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _fp16_on_a_gpu():
+    """BF16 rounds these random models' logits by more than a fault would change them.
+
+    tests/on_demand/test_gpu_service.py runs a real model in BF16.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch.cuda.is_bf16_supported", lambda *_: False)
+        yield
 
 
 @pytest.fixture(scope="session")

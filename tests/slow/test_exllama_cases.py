@@ -1,4 +1,6 @@
-"""Models that ExLlamaV2 gets wrong by itself, on stand-in kernels, against transformers."""
+"""Models that ExLlamaV2 gets wrong by itself, against transformers. They also run with --gpu."""
+
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -20,10 +22,15 @@ from tests.support.logits import ROUNDING, TOKENS, gap, run
 from tests.support.tiny import QWEN2, build_adapter, build_model, edit_json
 
 
-def load(folder, *, paged=False, capability=(8, 6), **settings):
-    given = {"backend": "exllamav2", "length": 300, "cache_dir": folder.parent} | settings
-    with exllama_on_cpu.card(paged=paged, capability=capability):
-        return load_backend(ModelSettings(model=str(folder), **given))
+@pytest.fixture
+def load(request):
+    def load(folder, *, paged=False, capability=(8, 6), **settings):
+        given = {"backend": "exllamav2", "length": 300, "cache_dir": folder.parent} | settings
+        card = exllama_on_cpu.card(paged=paged, capability=capability)
+        with nullcontext() if request.config.getoption("--gpu") else card:
+            return load_backend(ModelSettings(model=str(folder), **given))
+
+    return load
 
 
 @torch.no_grad()
@@ -44,7 +51,7 @@ def fill_weights(folder, suffixes, value):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
-def test_attention_scores_beyond_fp16_do_not_overflow(tmp_path):
+def test_attention_scores_beyond_fp16_do_not_overflow(load, tmp_path):
     folder = build_model(tmp_path / "model", **QWEN2, hidden_size=128, head_dim=64)
     fill_weights(folder, ("q_proj.bias", "k_proj.bias"), 40)
     # Rounding keys of this size to FP16 would by itself change the scores.
@@ -53,7 +60,7 @@ def test_attention_scores_beyond_fp16_do_not_overflow(tmp_path):
 
 
 @pytest.mark.parametrize("block_values", [2**24, 2000])
-def test_a_sliding_window_in_a_batch_across_pages(tmp_path, monkeypatch, block_values):
+def test_a_sliding_window_in_a_batch_across_pages(load, tmp_path, monkeypatch, block_values):
     monkeypatch.setattr(attention, "_BLOCK_VALUES", block_values)
     folder = build_model(tmp_path / "model", model_type="mistral", sliding_window=16)
     backend, expected = load(folder), oracle(folder, TOKENS)
@@ -63,7 +70,18 @@ def test_a_sliding_window_in_a_batch_across_pages(tmp_path, monkeypatch, block_v
     assert gap(run(backend, 0, TOKENS[270:271]), expected[270:271]) < ROUNDING
 
 
-def test_soft_capping_beside_a_model_on_flash_attn(tmp_path):
+def test_soft_capping_with_a_window_in_every_other_layer(load, tmp_path):
+    sizes = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 16}
+    folder = build_model(
+        tmp_path / "model", model_type="gemma2", attn_logit_softcapping=2.0, **sizes
+    )
+    backend = load(folder)
+    steps = [run(backend, 0, TOKENS[:39]), run(backend, 0, TOKENS[39:40])]
+    assert gap(np.concatenate(steps), oracle(folder, TOKENS[:40])) < ROUNDING
+
+
+@pytest.mark.stand_in
+def test_soft_capping_beside_a_model_on_flash_attn(load, tmp_path):
     """The stand-in for flash-attn has no soft-capping, as before its release 2.6."""
     plain = build_model(tmp_path / "plain")
     sizes = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 16}
@@ -76,11 +94,12 @@ def test_soft_capping_beside_a_model_on_flash_attn(tmp_path):
         backend.close()
 
 
-def test_flash_attn_is_not_used_before_ampere(tmp_path):
+@pytest.mark.stand_in
+def test_flash_attn_is_not_used_before_ampere(load, tmp_path):
     assert not load(build_model(tmp_path / "model"), paged=True, capability=(7, 5)).uses_flash_attn
 
 
-def test_a_model_that_overflows_is_refused_at_the_start(tmp_path):
+def test_a_model_that_overflows_is_refused_at_the_start(load, tmp_path):
     folder = build_model(tmp_path / "model")
     fill_weights(folder, ("model.norm.weight",), 1e5)
     with pytest.raises(StartError, match="logits are not finite"):
@@ -108,7 +127,7 @@ LONGROPE = {
         (LONGROPE, 100),
     ],
 )
-def test_scaled_rope_at_any_context_length(tmp_path, rope, length):
+def test_scaled_rope_at_any_context_length(load, tmp_path, rope, length):
     folder = build_model(tmp_path / "model", rope_parameters=rope | {"rope_theta": 1e4})
     backend = load(folder, length=length)
     assert backend.context == (length or 64)
@@ -116,7 +135,7 @@ def test_scaled_rope_at_any_context_length(tmp_path, rope, length):
     assert gap(run(backend, 0, tokens), oracle(folder, tokens)) < ROUNDING
 
 
-def test_one_models_rope_does_not_reach_the_next(tmp_path):
+def test_one_models_rope_does_not_reach_the_next(load, tmp_path):
     scaled, plain = build_model(tmp_path / "scaled"), build_model(tmp_path / "plain")
     edit_json(scaled / "config.json", rope_parameters=YARN | {"rope_theta": 1e4})
     for folder, backend in [(each, load(each)) for each in (scaled, plain)]:
@@ -124,7 +143,7 @@ def test_one_models_rope_does_not_reach_the_next(tmp_path):
 
 
 @pytest.mark.parametrize("as_minicpm", [False, True])
-def test_an_adapter_gets_the_residual_multiplier(tmp_path, as_minicpm):
+def test_an_adapter_gets_the_residual_multiplier(load, tmp_path, as_minicpm):
     """transformers lacks MiniCPM, which is Granite with other names for the multipliers."""
     multipliers = {"residual_multiplier": 0.25, "attention_multiplier": 0.25}
     folder = build_model(tmp_path / "model", model_type="granite", **multipliers)
@@ -137,7 +156,7 @@ def test_an_adapter_gets_the_residual_multiplier(tmp_path, as_minicpm):
     assert gap(run(backend, 0, TOKENS[:20], "a"), expected) < ROUNDING
 
 
-def test_glm4_takes_an_adapter_before_a_norm_only_when_unquantised(tmp_path):
+def test_glm4_takes_an_adapter_before_a_norm_only_when_unquantised(load, tmp_path):
     folder = build_model(tmp_path / "model", model_type="glm4", head_dim=16, pad_token_id=None)
     inner = build_adapter(folder, tmp_path / "inner", target_modules=["q_proj", "v_proj"])
     outer = build_adapter(folder, tmp_path / "outer", target_modules=["o_proj", "down_proj"])
@@ -149,7 +168,7 @@ def test_glm4_takes_an_adapter_before_a_norm_only_when_unquantised(tmp_path):
         load(folder, lora=(f"a={outer}",))
 
 
-def test_three_bit_gptq_is_refused_by_the_start_and_the_doctor(tmp_path):
+def test_three_bit_gptq_is_refused_by_the_start_and_the_doctor(load, tmp_path):
     folder = build_model(tmp_path / "model")
     (folder / "quantize_config.json").write_text('{"bits": 3}')
     with pytest.raises(StartError, match=r"this is 3-bit\. Use a GGUF"):
@@ -158,13 +177,14 @@ def test_three_bit_gptq_is_refused_by_the_start_and_the_doctor(tmp_path):
     assert "this is 3-bit" in report and "No back end can serve it" in report
 
 
-def test_a_quantised_cache_needs_whole_groups_in_each_head(tmp_path):
+def test_a_quantised_cache_needs_whole_groups_in_each_head(load, tmp_path):
     folder = build_model(tmp_path / "model", head_dim=80)
     with pytest.raises(StartError, match=r"this model's is 80\. Use --cache-type f16"):
         load(folder, cache_type="q8")
     assert gap(run(load(folder), 0, TOKENS[:20]), oracle(folder, TOKENS[:20])) < ROUNDING
 
 
+@pytest.mark.stand_in
 def test_gemma3_gets_the_defaults_that_its_config_leaves_out(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
     folder, staged = build_model(tmp_path / "model"), tmp_path / "staged"
