@@ -4,21 +4,23 @@ import argparse
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from benchmarks.results import HEADER, paired
+from benchmarks.texts import PASSAGE
 from sessions.config.settings import EngineSettings
 from sessions.engine.base import Request
 from sessions.errors import StartError
 from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 
-_CONTEXT = 1024
+_CONTEXT = 4096
 _SLOTS = 8
+_LONG_PROMPT = 2000
 
-
-def _prompts(streams: int, round: int) -> list[str]:
-    return [f"Story {round}.{n}, about a lighthouse and its keeper:" for n in range(streams)]
+Generate = Callable[[list[str], int], object]
+"""Completes the prompts at the same time, each with this many tokens."""
 
 
 class LibraryGenerator:
@@ -26,11 +28,13 @@ class LibraryGenerator:
 
     def __init__(self, folder: Path, paged: bool) -> None:
         import exllamav2 as exllama
+        import torch
         from exllamav2.generator import ExLlamaV2DynamicGenerator, ExLlamaV2Sampler
 
+        torch.set_num_threads(1)  # As the library's import had set it.
         config = exllama.ExLlamaV2Config(str(folder))
         config.arch_compat_overrides(quiet=True)
-        config.max_seq_len = config.max_input_len = _CONTEXT
+        config.max_seq_len = _CONTEXT
         config.no_sdpa = True
         model = exllama.ExLlamaV2(config)
         model.load()
@@ -46,37 +50,42 @@ class LibraryGenerator:
             token_repetition_penalty=DEFAULT_PARAMS.repetition_penalty,
         )
 
-    def rate(self, streams: int, length: int, round: int) -> float:
-        began = time.perf_counter()
-        self._generator.generate(_prompts(streams, round), length, gen_settings=self._sampling)
-        return streams * length / (time.perf_counter() - began)
+    def generate(self, prompts: list[str], length: int) -> None:
+        self._generator.generate(prompts, length, gen_settings=self._sampling)
 
 
-def _engine_rate(engine, streams: int, length: int, round: int) -> float:
+def _generate(engine, prompts: list[str], length: int) -> None:
     params = SamplingParams(max_length=length, ignore_eos=True)
     encode = engine.model.tokenizer.encode
+    running = [engine.submit(Request(encode(prompt), params)) for prompt in prompts]
+    assert all(list(stream)[-1].tokens == length for stream in running)
+
+
+def _decoding(generate: Generate, streams: int, length: int, round: int) -> float:
+    prompts = [f"Story {round}.{n}, about a lighthouse and its keeper:" for n in range(streams)]
     began = time.perf_counter()
-    running = [engine.submit(Request(encode(p), params)) for p in _prompts(streams, round)]
-    return sum(list(stream)[-1].tokens for stream in running) / (time.perf_counter() - began)
+    generate(prompts, length)
+    return streams * length / (time.perf_counter() - began)
 
 
-def measure(model: Path | None, scratch: Path, rounds: int, length: int) -> None:
+def _prefill(generate: Generate, text: str, round: int) -> float:
+    began = time.perf_counter()
+    generate([f"{round}: {text}"], 1)  # Each round begins differently, so nothing is cached.
+    return 1000 * (time.perf_counter() - began)
+
+
+def measure(model: str, scratch: Path, rounds: int, length: int) -> None:
+    from benchmarks import random_models
     from sessions.backends.exllama import library
     from sessions.backends.loader import load_backend
     from sessions.engine.engine import LocalEngine
 
     if problem := library.problem():
         sys.exit(f"This benchmark runs ExLlamaV2, but {problem}.")
-    if model is None:
-        from tests.support.tiny import build_model
-
-        sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 16}
-        heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
-        model = build_model(
-            scratch, dtype="float16", padding=31_000, initializer_range=0.02, **sizes, **heads
-        )
+    build = {"small": random_models.small, "large": random_models.large}.get(model)
+    folder = build(scratch / "model") if build else Path(model)
     settings = EngineSettings(
-        model=str(model),
+        model=str(folder),
         cache_dir=scratch,
         draft=False,
         backend="exllamav2",
@@ -85,22 +94,31 @@ def measure(model: Path | None, scratch: Path, rounds: int, length: int) -> None
     )
     engine = LocalEngine(partial(load_backend, settings), settings)
     paged = library.load(settings).attn.has_flash_attn_with_paged
-    peer = LibraryGenerator(model, paged)
+    sides = partial(_generate, engine), LibraryGenerator(folder, paged).generate
+    tokenizer = engine.model.tokenizer
+    text = tokenizer.decode(tokenizer.encode(PASSAGE * 40)[:_LONG_PROMPT])
+    workloads = [
+        ("One stream", "tokens/s", _decoding, (1, length)),
+        # Without flash-attn, the library takes these one after another.
+        (f"{_SLOTS} streams", "tokens/s", _decoding, (_SLOTS, length // 4)),
+        (f"Prefill of {_LONG_PROMPT:,} tokens", "ms", _prefill, (text,)),
+    ]
     print(HEADER)
-    stream_counts = [1, _SLOTS] if paged else [1]  # The library batches only with paged attention.
-    for streams in stream_counts:
-        sides = partial(_engine_rate, engine, streams, length), partial(peer.rate, streams, length)
-        for side in sides:
-            side(-1)  # Warm up.
-        print(paired(f"ExLlamaV2: {streams} at once", "tokens/s", rounds, *sides).row(), flush=True)
+    for name, unit, workload, arguments in workloads:
+        runs = [partial(workload, side, *arguments) for side in sides]
+        for run in runs:
+            run(-1)  # Warm up.
+        print(paired(name, unit, rounds, *runs).row(), flush=True)
     engine.close()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", type=Path, help="a folder; default: a random model")
+    parser.add_argument(
+        "model", nargs="?", default="small", help="a folder, or a random model: small or large"
+    )
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--length", type=int, default=256, help="tokens in each reply")
+    parser.add_argument("--length", type=int, default=256, help="tokens in one stream's reply")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         try:
