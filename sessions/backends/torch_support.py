@@ -12,8 +12,11 @@ from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 
 
-def set_threads(settings: ModelSettings) -> None:
+def configure_torch(settings: ModelSettings) -> None:
+    """These settings hold for the whole process."""
     torch.set_num_threads(settings.threads or hardware.usable_cores())
+    # cuDNN's attention plans anew for each length of the KV cache, and so for every token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def cuda_problem() -> str | None:

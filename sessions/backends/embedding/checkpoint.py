@@ -27,7 +27,7 @@ class CheckpointEmbedder:
     """An `Embedder` that gives the vectors of sentence-transformers' `encode`, in float32."""
 
     def __init__(self, pipeline: Pipeline, settings: ModelSettings) -> None:
-        torch_support.set_threads(settings)
+        torch_support.configure_torch(settings)
         self._pipeline = pipeline
         self._device = loading.choose_device(settings)
         self.batch_size = settings.batch_size

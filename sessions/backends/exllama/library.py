@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from sessions.backends.exllama import compiling
-from sessions.backends.torch_support import cuda_problem, set_threads
+from sessions.backends.torch_support import configure_torch, cuda_problem
 from sessions.config.settings import ModelSettings
 from sessions.errors import RetryableStartError, StartError
 
@@ -29,7 +29,7 @@ def load(settings: ModelSettings) -> Any:
         kind = RetryableStartError if cuda_problem() else StartError
         raise kind(f"ExLlamaV2 cannot start: {reason}.")
     exllamav2 = import_library()
-    set_threads(settings)  # The import sets torch's thread count to 1.
+    configure_torch(settings)  # The import sets torch's thread count to 1.
     return exllamav2
 
 

@@ -18,7 +18,7 @@ from sessions.backends.base import (
     fingerprints,
     folder_stamps,
 )
-from sessions.backends.torch_support import is_out_of_memory, set_threads, too_little_memory
+from sessions.backends.torch_support import configure_torch, is_out_of_memory, too_little_memory
 from sessions.backends.transformers import loading
 from sessions.backends.transformers.packed import PackedSlots
 from sessions.backends.transformers.probe import Probe
@@ -36,7 +36,7 @@ class TransformersBackend:
 
     def __init__(self, folder: Path, adapters: Mapping[str, Path], settings: ModelSettings) -> None:
         choose_cache(settings, {"f16": None}, "Transformers")
-        set_threads(settings)
+        configure_torch(settings)
         self.adapters = frozenset(adapters)
         self.slots = settings.slots
         self.batch_size = max(settings.batch_size, self.slots)
