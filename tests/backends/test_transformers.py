@@ -184,6 +184,10 @@ def test_a_models_own_code_runs_only_with_remote(load, tiny, tmp_path, monkeypat
     assert load(folder, remote=True).batches and trace.exists()
 
 
+def test_no_kernels_come_from_the_hub(load, tiny):
+    assert not load(tiny("llama"))._runner._model.use_kernels
+
+
 def test_a_tokenizer_in_the_older_files(load, tiny, tmp_path):
     from tokenizers import Tokenizer
 

@@ -91,6 +91,7 @@ def _load_model(pipeline: Pipeline, settings: ModelSettings) -> Any:
         config=config,
         dtype=torch.float32,
         output_loading_info=True,
+        use_kernels=False,  # Otherwise it may download compiled code from the hub.
         trust_remote_code=settings.remote,
     )
     # A missing tensor would keep its random values. BERT's own pooler is never used.

@@ -66,6 +66,7 @@ def load_model(
             folder,
             config=config,
             output_loading_info=True,
+            use_kernels=False,  # On a GPU, it would download compiled code, or fail when offline.
             **remote,
             **_placement(config, settings, device, quantize) | options,
         )
