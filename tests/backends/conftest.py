@@ -83,13 +83,14 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _fp16_on_a_gpu():
-    """BF16 rounds these random models' logits by more than a fault would change them.
+def _little_rounding_on_a_gpu():
+    """BF16, and llama.cpp's sums in FP16, change a random model's logits as much as a fault does.
 
-    tests/on_demand/test_gpu_service.py runs a real model in BF16.
+    tests/on_demand/test_gpu_service.py runs a real model with both.
     """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("torch.cuda.is_bf16_supported", lambda *_: False)
+        patch.setenv("GGML_CUDA_CUBLAS_COMPUTE_TYPE", "f32")
         yield
 
 

@@ -142,6 +142,7 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(library, "find_spec", lambda name: None)
     monkeypatch.setattr("torch.version.cuda", "99.0")
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
     assert "needs nvcc of CUDA 99.0; run `make install`" in library.problem()
     monkeypatch.setenv("CUDA_HOME", str(fake_toolkit(tmp_path / "cuda", "99.1")))
     assert library.problem() == "compiling its extension needs c++; install g++"

@@ -14,7 +14,7 @@ from tests.support.tiny import QWEN2, QWEN3, build_adapter, build_model
 
 pytestmark = pytest.mark.gpu
 
-SIZES = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.06}
+SIZES = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 512, "initializer_range": 0.06}
 WINDOW = {"sliding_window": 16, "head_dim": 64}
 CASES = {
     "exl2-llama": (to_exl2, {}),

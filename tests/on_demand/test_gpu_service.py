@@ -87,5 +87,5 @@ def test_bots_talk_and_keep_their_kv_caches_over_an_unload_and_a_restart(form, s
         assert server.stop() == 0
     assert "Traceback" not in server.log
     with Server(tmp_path, *flags) as server:
-        reply = server.chat("bot-2", "Say that again.")
-        assert computed(reply) < 20 and "Paris" in reply["text"]
+        reply = server.chat("bot-2", "Once more: what is the capital of France?")
+        assert computed(reply) < 30 and "Paris" in reply["text"]

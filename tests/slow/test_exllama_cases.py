@@ -5,16 +5,14 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
-from click.testing import CliRunner
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sessions.backends.base import Chunk
-from sessions.backends.exllama import attention
+from sessions.backends.exllama import attention, flash
 from sessions.backends.exllama.config import stage, supported_config
 from sessions.backends.loader import load_backend
-from sessions.cli import main
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from tests.support import exllama_on_cpu
@@ -59,15 +57,30 @@ def test_attention_scores_beyond_fp16_do_not_overflow(load, tmp_path):
     assert gap(run(load(folder), 0, TOKENS[:40]), oracle(folder, TOKENS[:40])) < ROUNDING
 
 
-@pytest.mark.parametrize("block_values", [2**24, 2000])
-def test_a_sliding_window_in_a_batch_across_pages(load, tmp_path, monkeypatch, block_values):
-    monkeypatch.setattr(attention, "_BLOCK_VALUES", block_values)
-    folder = build_model(tmp_path / "model", model_type="mistral", sliding_window=16)
+@pytest.fixture(params=["flash", "row by row", "in small blocks"])
+def kernel(request, monkeypatch):
+    """Each way in which attention runs without flash-attn."""
+    if request.param == "in small blocks":
+        monkeypatch.setattr(attention, "_BLOCK_VALUES", 2000)
+    if request.param != "flash":
+        monkeypatch.setattr(flash, "supports", lambda queries: False)
+    needs_stand_in = request.param == "flash" and not request.config.getoption("--gpu")
+    with exllama_on_cpu.flash_kernel() if needs_stand_in else nullcontext():
+        yield
+
+
+@pytest.mark.parametrize("window", [16, None])
+def test_rows_of_any_length_and_order_across_pages(load, tmp_path, kernel, window):
+    folder = build_model(tmp_path / "model", model_type="mistral", sliding_window=window)
     backend, expected = load(folder), oracle(folder, TOKENS)
     backend.forward([Chunk(0, TOKENS[:250], 0), Chunk(2, TOKENS[:5], 0)])
     long, short = backend.forward([Chunk(0, TOKENS[250:270], 20), Chunk(2, TOKENS[5:25], 20)])
     assert gap(long, expected[250:270]) < ROUNDING and gap(short, expected[5:25]) < ROUNDING
     assert gap(run(backend, 0, TOKENS[270:271]), expected[270:271]) < ROUNDING
+    positions = {2: 25, 3: 0, 0: 271}
+    rows = backend.forward([Chunk(slot, [TOKENS[at]]) for slot, at in positions.items()])
+    assert gap(np.concatenate(rows), expected[[*positions.values()]]) < ROUNDING
+    assert gap(run(backend, 2, TOKENS[26:60]), expected[26:60]) < ROUNDING
 
 
 def test_soft_capping_with_a_window_in_every_other_layer(load, tmp_path):
@@ -168,7 +181,12 @@ def test_glm4_takes_an_adapter_before_a_norm_only_when_unquantised(load, tmp_pat
         load(folder, lora=(f"a={outer}",))
 
 
+@pytest.mark.stand_in
 def test_three_bit_gptq_is_refused_by_the_start_and_the_doctor(load, tmp_path):
+    from click.testing import CliRunner
+
+    from sessions.cli import main  # The GPU tests run without the web dependencies.
+
     folder = build_model(tmp_path / "model")
     (folder / "quantize_config.json").write_text('{"bits": 3}')
     with pytest.raises(StartError, match=r"this is 3-bit\. Use a GGUF"):

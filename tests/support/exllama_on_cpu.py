@@ -160,6 +160,42 @@ def _paged_attention(
     return out
 
 
+def _flash_attention(q, k, v, q_starts, k_starts, most_q, most_k, dropout, causal, debug, **named):
+    """Stands in for torch's own FlashAttention kernel, behind the real operator's signature."""
+    assert causal and not dropout
+    left = named.get("window_size_left")
+
+    def attend(q, k, v):
+        assert len(q) <= most_q and len(k) <= most_k
+        behind = torch.arange(len(k))[-len(q) :, None] - torch.arange(len(k))
+        visible = (behind >= 0) & (behind <= (len(k) if left is None else left))
+        heads_first = (t.transpose(0, 1).float() for t in (q, k, v))
+        return torch.nn.functional.scaled_dot_product_attention(
+            *heads_first, visible, scale=named["scale"], enable_gqa=True
+        ).transpose(0, 1)
+
+    if q_starts is None:
+        output = attend(q[0], k[0], v[0])[None]
+    else:
+        assert q_starts.dtype == k_starts.dtype == named["seqused_k"].dtype == torch.int32
+        assert len(q_starts) == len(k_starts) == len(named["seqused_k"]) + 1
+        cells = [slice(a, a + n) for a, n in zip(k_starts, named["seqused_k"], strict=False)]
+        rows = q.tensor_split(q_starts[1:-1].tolist())
+        output = torch.cat([attend(row, k[c], v[c]) for row, c in zip(rows, cells, strict=True)])
+    return output.to(q.dtype).contiguous(), *[torch.empty(0)] * 4
+
+
+@contextmanager
+def flash_kernel():
+    """Run forward passes inside this to use the path that a card since Ampere takes."""
+    with (
+        torch.library._scoped_library("aten", "IMPL") as library,
+        patch("sessions.backends.exllama.flash._runs_on", lambda device: True),
+    ):
+        library.impl("_flash_attention_forward", _flash_attention, "CPU")
+        yield
+
+
 def _install():
     """Lasts for the life of the process. A kernel without a stand-in raises AttributeError."""
     if getattr(sys.modules.get("exllamav2_ext"), "rope_", None) is _rope:
