@@ -52,9 +52,9 @@ bench: .venv/dev-installed
 # The GPU targets install nothing and need no network. Without .venv they use PYTHON's packages.
 GPU_PYTHON = $(if $(wildcard .venv/dev-installed),$(BIN)/python,$(PYTHON))
 
-GPU_TESTS = tests/slow/test_exllama_cases.py $(addprefix tests/backends/test_,conformance.py \
-	exllama.py exllama_quantised.py transformers.py video_memory.py) \
-	tests/backends/embedding/test_on_gpu.py
+GPU_TESTS = $(addprefix tests/backends/test_,conformance.py exllama.py exllama_quantised.py \
+	transformers.py video_memory.py) tests/backends/embedding/test_on_gpu.py \
+	$(addprefix tests/slow/test_exllama_,architectures.py cases.py)
 
 # The time limit allows for compiling ExLlamaV2's extension.
 test-gpu:

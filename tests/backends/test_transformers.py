@@ -71,7 +71,7 @@ def load(request, cache_dir):
         ("bloom", {}, False, True),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False, False),
         ("falcon_h1", FALCON_H1, False, False),  # Each layer has both attention and a state.
-        ("mamba", {}, False, False),
+        ("mamba", {"initializer_range": 0.06}, False, False),  # Larger weights magnify rounding.
         ("rwkv", {"context_length": 512}, False, False),
         ("openai-gpt", {}, False, True),
     ],

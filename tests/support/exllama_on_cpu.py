@@ -33,9 +33,14 @@ def _softcap(x: Tensor, cap: float):
 
 
 def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, eps: float):
-    out.copy_(
-        torch.nn.functional.layer_norm(x.float(), weight.shape, weight.float(), bias.float(), eps)
-    )
+    shift = None if bias.is_meta else bias.float()
+    out.copy_(torch.nn.functional.layer_norm(x.float(), weight.shape, weight.float(), shift, eps))
+
+
+def _head_norm(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, eps: float, rms: bool):
+    norm = torch.nn.functional.rms_norm if rms else torch.nn.functional.layer_norm
+    assert bias.is_meta
+    out.copy_(norm(x.float(), x.shape[-1:], eps=eps) * weight)
 
 
 def _rope(
@@ -115,6 +120,7 @@ KERNELS = {
     "stloader_read": _read_tensor,
     "rms_norm": _rms_norm,
     "layer_norm": _layer_norm,
+    "head_norm": _head_norm,
     "rope_": _rope,
     "softcap_": _softcap,
     "fp16_to_q_kv": partial(_convert_cache, _pack),

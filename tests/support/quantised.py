@@ -75,7 +75,7 @@ def _write(source, folder, modules, quantise, stated):
     plain = load_file(source / "model.safetensors")
     packed = {}
     for key, weight in plain.items():
-        if key.endswith(tuple(f"{module}.weight" for module in modules)):
+        if key.endswith(tuple(f"{module}.weight" for module in modules)) and "vision" not in key:
             tensors, rounded = quantise(key.removesuffix(".weight"), weight.float())
             packed |= {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
             plain[key] = rounded.float().cpu().contiguous()

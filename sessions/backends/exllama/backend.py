@@ -94,7 +94,8 @@ class ExLlamaBackend(KeepsAllKeys):
         positions = (settings.scale, settings.ntk_scale, settings.rope_base, self.context)
         kernel = "flash-attn" if self.uses_flash_attn else "SDPA"
         log.info("Attention runs on %s.", kernel)
-        facts = (version("exllamav2"), folder_stamps(folder), cache_class, kernel, positions)
+        runtime = (version("exllamav2"), kernel, config.arch.lm.headnorm)
+        facts = (runtime, folder_stamps(folder), cache_class, positions)
         self._fingerprints = fingerprints(facts, adapters)
 
     @torch.inference_mode()
@@ -136,6 +137,8 @@ class ExLlamaBackend(KeepsAllKeys):
     def _configure(self, config: Any, settings: ModelSettings) -> None:
         config.arch_compat_overrides(quiet=True)
         config.no_sdpa = True  # The library calls SDPA without a causal mask.
+        if config.architecture.startswith("Qwen3"):
+            config.arch.lm.headnorm = "rmsnorm"  # The library would use LayerNorm on q and k.
         if settings.cache_type != "f16" and config.head_dim % 32:
             # The kernels would write more scales than the library allocates.
             raise UnsupportedModel(

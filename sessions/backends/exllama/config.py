@@ -44,6 +44,8 @@ def supported_config(folder: Path) -> Json:
         text = config.get("text_config") or config
         if names == ["Gemma3ForConditionalGeneration"]:
             text |= _GEMMA3_DEFAULTS | text
+        if "norm_epsilon" in config:  # StarCoder2's, which the library reads under another name.
+            config["layer_norm_epsilon"] = config["norm_epsilon"]
         rope = stated_rope(text)
         # The library has its own values for the sliding-window layers.
         rope |= rope.pop("full_attention", None) or {}
