@@ -5,7 +5,7 @@ INSTALLER = @$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 	"Python 3.11 or later is needed. Name one: make PYTHON=python3.12")' && $(PYTHON) -u -m installer
 
 .PHONY: run install llama-cpp test test-fast lint soak test-smollm3 bench test-gpu bench-gpu \
-	check-cuda-build
+	test-gpu-service check-cuda-build
 
 # torch takes gigabytes, so it is installed only once a card or a model calls for it.
 run: .venv/service-installed
@@ -49,7 +49,10 @@ test-smollm3: .venv/dev-installed
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# The GPU targets install nothing and need no network. Without .venv they use PYTHON's packages.
+test-gpu-service: .venv/dev-installed
+	PYTEST_TIMEOUT=3600 $(BIN)/pytest --gpu --capture=no tests/on_demand/test_gpu_service.py $(ARGS)
+
+# The next two targets install nothing and need no network. Without .venv they use PYTHON's packages.
 GPU_PYTHON = $(if $(wildcard .venv/dev-installed),$(BIN)/python,$(PYTHON))
 
 GPU_TESTS = $(addprefix tests/backends/test_,conformance.py exllama.py exllama_quantised.py \
