@@ -78,7 +78,7 @@ def pytest_generate_tests(metafunc):
             if model not in each.unsupported
         },
     }
-    for name in cases.keys() & metafunc.fixturenames:
+    for name in sorted(cases.keys() & metafunc.fixturenames):  # All workers need one order.
         metafunc.parametrize(name, cases[name].values(), ids=cases[name], scope="module")
 
 
