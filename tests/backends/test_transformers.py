@@ -71,18 +71,22 @@ def load(request, cache_dir):
         ("bloom", {}, False, True),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False, False),
         ("falcon_h1", FALCON_H1, False, False),  # Each layer has both attention and a state.
-        ("mamba", {"initializer_range": 0.06}, False, False),  # Larger weights magnify rounding.
+        ("mamba", {}, False, False),
         ("rwkv", {"context_length": 512}, False, False),
         ("openai-gpt", {}, False, True),
     ],
 )
 def test_any_architecture_is_right_whether_or_not_it_can_batch(
-    load, oracle, tmp_path, model_type, config, batches, rewinds
+    request, load, oracle, tmp_path, model_type, config, batches, rewinds
 ):
+    tolerance = ROUNDING
+    if request.config.getoption("--gpu"):  # A GPU computes in FP16, and a CPU in float32.
+        if model_type == "gemma4_text":
+            tolerance *= 2  # Rounding alone takes this model just past the limit.
+        if model_type == "mamba":
+            config = config | {"initializer_range": 0.06}  # Larger weights magnify rounding.
     folder = build_model(tmp_path, model_type=model_type, **config)
     backend, expected = load(folder), oracle(folder, TOKENS[:50])
-    # In a GPU's FP16, rounding alone takes Gemma 4 just past the usual limit.
-    tolerance = 2 * ROUNDING if model_type == "gemma4_text" else ROUNDING
     assert backend.batches == batches
     first, _ = backend.forward([Chunk(2, TOKENS[:30], 2), Chunk(0, TOKENS[60:70], 0)])
     assert gap(first, expected[28:30]) < tolerance
