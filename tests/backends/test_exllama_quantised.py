@@ -9,12 +9,11 @@ from sessions.backends.base import Chunk
 from sessions.backends.loader import load_backend
 from sessions.config.settings import ModelSettings
 from tests.support.logits import ROUNDING, TOKENS, gap, run
-from tests.support.quantised import to_exl2, to_gptq
+from tests.support.quantised import SIZES, to_exl2, to_gptq
 from tests.support.tiny import QWEN2, QWEN3, build_adapter, build_model
 
 pytestmark = pytest.mark.gpu
 
-SIZES = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 512, "initializer_range": 0.06}
 WINDOW = {"sliding_window": 16, "head_dim": 64}
 CASES = {
     "exl2-llama": (to_exl2, {}),

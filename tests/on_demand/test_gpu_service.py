@@ -13,7 +13,7 @@ from sessions.backends.loader import load_backend
 from sessions.config.settings import ModelSettings
 from tests.support.logits import run
 from tests.support.quantised import to_exl2, to_gptq
-from tests.support.server import Server
+from tests.support.server import Server, computed
 
 pytestmark = pytest.mark.gpu
 
@@ -50,10 +50,6 @@ def settings(form, checkpoint, cache_dir, tmp_path_factory):
         root = tmp_path_factory.mktemp(form)
         model = quantise(shutil.copytree(checkpoint, root / "plain"), root / "quantised")
     return {"model": str(model), "device": "cuda", "cache_dir": cache_dir} | FORMS[form][0]
-
-
-def computed(reply):
-    return reply["prompt_tokens"] - reply["cached_tokens"]
 
 
 def test_the_logits_are_close_to_float32(form, settings, reference_model, reference_tokenizer):

@@ -13,10 +13,9 @@ from sessions.backends.loader import load_backend
 from sessions.config.settings import ModelSettings
 from tests.support import exllama_on_cpu
 from tests.support.logits import ROUNDING, TOKENS, gap, run
-from tests.support.quantised import to_gptq
+from tests.support.quantised import SIZES, to_gptq
 from tests.support.tiny import build_model, edit_json
 
-SIZES = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 512, "initializer_range": 0.06}
 GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": 16}
 # Every expert is used, because rounding could otherwise change which ones are chosen.
 EXPERTS = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 4}

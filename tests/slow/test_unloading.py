@@ -3,7 +3,7 @@
 import psutil
 
 from tests.support import MODEL
-from tests.support.server import Server, eventually
+from tests.support.server import Server, computed, eventually
 
 HISTORY = [{"role": "system", "content": "You keep the lighthouse, and answer briefly. " * 30}]
 
@@ -16,10 +16,6 @@ def unload(server):
 def usage(server):
     worker = psutil.Process(server.worker_pid)
     return worker.memory_info().rss / 1e6, worker.num_threads(), worker.num_fds()
-
-
-def computed(reply):
-    return reply["prompt_tokens"] - reply["cached_tokens"]
 
 
 def test_an_idle_model_returns_its_memory_and_50_cycles_leak_nothing(tmp_path, cache_dir):

@@ -128,6 +128,17 @@ KERNELS = {
 }
 
 
+def _attend(q, k, v, scale, window_left):
+    """Causal attention of one sequence, whose tensors are (tokens, heads, dim)."""
+    positions = torch.arange(len(k))
+    behind = positions[-len(q) :, None] - positions
+    visible = (behind >= 0) & (behind <= (len(k) if window_left is None else window_left))
+    heads_first = (t.transpose(0, 1).float() for t in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(
+        *heads_first, visible, scale=scale, enable_gqa=True
+    ).transpose(0, 1)
+
+
 def _paged_attention(
     *,
     q,
@@ -156,29 +167,19 @@ def _paged_attention(
         if k is not None:
             k_cache[pages[cached:], cells[cached:]] = k[row]
             v_cache[pages[cached:], cells[cached:]] = v[row]
-        qkv = (q[row], k_cache[pages, cells], v_cache[pages, cells])
-        query, keys, values = (t.transpose(0, 1).float() for t in qkv)
-        behind = positions[-count:, None] - positions
-        visible = (behind >= 0) & (behind <= (window_size[0] if window_size else len(positions)))
-        out[row] = torch.nn.functional.scaled_dot_product_attention(
-            query, keys, values, visible, scale=softmax_scale, enable_gqa=True
-        ).transpose(0, 1)
+        keys, values = k_cache[pages, cells], v_cache[pages, cells]
+        window_left = window_size[0] if window_size else None
+        out[row] = _attend(q[row], keys, values, softmax_scale, window_left)
     return out
 
 
 def _flash_attention(q, k, v, q_starts, k_starts, most_q, most_k, dropout, causal, debug, **named):
     """Stands in for torch's own FlashAttention kernel, behind the real operator's signature."""
     assert causal and not dropout
-    left = named.get("window_size_left")
 
     def attend(q, k, v):
         assert len(q) <= most_q and len(k) <= most_k
-        behind = torch.arange(len(k))[-len(q) :, None] - torch.arange(len(k))
-        visible = (behind >= 0) & (behind <= (len(k) if left is None else left))
-        heads_first = (t.transpose(0, 1).float() for t in (q, k, v))
-        return torch.nn.functional.scaled_dot_product_attention(
-            *heads_first, visible, scale=named["scale"], enable_gqa=True
-        ).transpose(0, 1)
+        return _attend(q, k, v, named["scale"], named.get("window_size_left"))
 
     if q_starts is None:
         output = attend(q[0], k[0], v[0])[None]
@@ -193,7 +194,7 @@ def _flash_attention(q, k, v, q_starts, k_starts, most_q, most_k, dropout, causa
 
 @contextmanager
 def flash_kernel():
-    """Run forward passes inside this to use the path that a card since Ampere takes."""
+    """Run forward passes inside this to use the flash kernel, as Ampere and newer cards do."""
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
         patch("sessions.backends.exllama.flash._runs_on", lambda device: True),

@@ -12,7 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.tiny import PROJECTIONS, edit_json
 
-GPTQ_GROUP = 32
+SIZES = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 512, "initializer_range": 0.06}
+"""Options of `build_model`. ExLlamaV2's quantiser needs sizes that are multiples of 32."""
+
+_GPTQ_GROUP = 32
 _GPTQ_ZERO = 8
 
 
@@ -23,8 +26,8 @@ def to_gptq(source, folder, *, act_order=False):
     def quantise(name, weight):
         inputs = weight.shape[1]
         order = torch.randperm(inputs, generator=generator) if act_order else torch.arange(inputs)
-        groups = order.argsort() // GPTQ_GROUP
-        scales = (weight.T[order].unflatten(0, (-1, GPTQ_GROUP)).abs().amax(1) / 7).half()
+        groups = order.argsort() // _GPTQ_GROUP
+        scales = (weight.T[order].unflatten(0, (-1, _GPTQ_GROUP)).abs().amax(1) / 7).half()
         levels = (weight.T / scales[groups]).round().clamp(-7, 7)
         # The format stores each zero point minus one.
         zeros = torch.full(scales.shape, _GPTQ_ZERO - 1)
@@ -36,7 +39,7 @@ def to_gptq(source, folder, *, act_order=False):
         }
         return tensors, (levels * scales[groups]).T
 
-    stated = {"quant_method": "gptq", "bits": 4, "group_size": GPTQ_GROUP, "desc_act": act_order}
+    stated = {"quant_method": "gptq", "bits": 4, "group_size": _GPTQ_GROUP, "desc_act": act_order}
     return _write(source, folder, PROJECTIONS, quantise, stated)
 
 

@@ -39,6 +39,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def computed(reply):
+    """The number of prompt tokens that were prefilled for a reply."""
+    return reply["prompt_tokens"] - reply["cached_tokens"]
+
+
 def events(response):
     """The objects of a stream of server-sent events."""
     assert response.headers["content-type"].startswith("text/event-stream")
