@@ -91,7 +91,7 @@ def _load_model(pipeline: Pipeline, settings: ModelSettings) -> Any:
         config=config,
         dtype=torch.float32,
         output_loading_info=True,
-        use_kernels=False,  # Otherwise it may download compiled code from the hub.
+        use_kernels=False,  # On a GPU, these are downloaded from the hub, and fail offline.
         trust_remote_code=settings.remote,
     )
     # A missing tensor would keep its random values. BERT's own pooler is never used.

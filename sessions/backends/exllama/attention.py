@@ -99,16 +99,23 @@ class _Pass:
         if softcap or not flash.supports(q):
             return self._row_by_row(q, keys, values, window, softmax_scale, softcap)
         count = q.shape[1]
-        # A lone query sees all that `_visible` leaves, and the kernel is faster without a window.
-        masked = window if count > 1 else None
+        # When decoding, `_visible` has already applied the window, so the kernel need not.
+        kernel_window = window if count > 1 else None
         if len(self.spans) == 1:
             seen = _visible(self.spans[0], count, window)
-            return flash.attend(q, keys[None, seen], values[None, seen], masked, softmax_scale)
+            return flash.attend(
+                q, keys[None, seen], values[None, seen], kernel_window, softmax_scale
+            )
         rows = self._layout(q, window)[1]
-        return flash.attend(q.flatten(0, 1), keys, values, masked, softmax_scale, rows).view_as(q)
+        return flash.attend(
+            q.flatten(0, 1), keys, values, kernel_window, softmax_scale, rows
+        ).view_as(q)
 
     def _layout(self, q: Tensor, window: int | None) -> tuple[Tensor, flash.Rows]:
-        """The new tokens' cells, and each row's keys. Layers share them, as a copy stalls a GPU."""
+        """The cache cells of the new tokens, and where each row's queries and keys lie.
+
+        All layers share these tensors, because each copy to the GPU would stall the pass.
+        """
         if (q.device, window) not in self._layouts:
             count = q.shape[1]
             seen = [_visible(span, count, window) for span in self.spans]
@@ -121,7 +128,7 @@ class _Pass:
             )
             numbers = torch.tensor([*chain(*lists)], dtype=torch.int32, device=q.device)
             cells, query_starts, key_starts, key_counts = torch.split(numbers, [*map(len, lists)])
-            rows = flash.Rows(query_starts, key_starts, count, max(lengths), key_counts)
+            rows = flash.Rows(query_starts, key_starts, key_counts, count, max(lengths))
             self._layouts[q.device, window] = cells.long(), rows
         return self._layouts[q.device, window]
 
@@ -134,7 +141,7 @@ class _Pass:
         scale: float,
         softcap: float,
     ) -> Tensor:
-        """For soft-capping and for cards before Ampere. It works in blocks of bounded size."""
+        """The fallback for soft-capping and cards before Ampere. Blocks bound its memory."""
         count, heads = q.shape[1:3]
         # Fused kernels store only the mask, which the KV heads share.
         matrices = heads if softcap else heads // keys.shape[1]

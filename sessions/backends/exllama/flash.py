@@ -1,10 +1,11 @@
 """The FlashAttention kernel inside torch's SDPA.
 
-Called directly, it needs no mask and takes sequences of different lengths in one call.
+Unlike SDPA, the kernel needs no mask, and takes sequences of different lengths in one call.
+Its operator is private to torch, so the tests call a stand-in through the real signature.
 """
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,10 +16,10 @@ class Rows(NamedTuple):
 
     query_starts: Tensor
     key_starts: Tensor
-    """Both have one entry more than there are sequences."""
+    """The kernel wants one more entry in each `starts` tensor than there are sequences."""
+    key_counts: Tensor
     most_queries: int
     most_keys: int
-    key_counts: Tensor
 
 
 def supports(queries: Tensor) -> bool:
@@ -45,14 +46,16 @@ def attend(
 ) -> Tensor:
     """Tensors are FP16 (1, token, head, dimension), or with `rows`, (token, head, dimension).
 
-    The queries are those of the last keys, and each sees `window` keys, its own included.
+    The queries belong to the last tokens. Each query sees `window` keys, its own included.
     """
-    layout: Any = rows[:4] if rows else (None, None, queries.shape[1], keys.shape[1])
     output: Tensor = torch.ops.aten._flash_attention_forward.default(
         queries,
         keys,
         values,
-        *layout,
+        cum_seq_q=rows.query_starts if rows else None,
+        cum_seq_k=rows.key_starts if rows else None,
+        max_q=rows.most_queries if rows else queries.shape[1],
+        max_k=rows.most_keys if rows else keys.shape[1],
         dropout_p=0.0,
         is_causal=True,
         return_debug_mask=False,

@@ -66,7 +66,7 @@ def load_model(
             folder,
             config=config,
             output_loading_info=True,
-            use_kernels=False,  # On a GPU, it would download compiled code, or fail when offline.
+            use_kernels=False,  # On a GPU, these are downloaded from the hub, and fail offline.
             **remote,
             **_placement(config, settings, device, quantize) | options,
         )
