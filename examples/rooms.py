@@ -14,7 +14,7 @@ EXAMPLE_DIALOGUE = [  # Pinned, so that it sets the tone however long a room tal
     {"role": "user", "content": "Cook, is there any cake?", "pinned": True},
     {"role": "assistant", "content": "There is biscuit. Knock the weevils out.", "pinned": True},
 ]
-MEMORY = {"recall": 512, "summary": 256}  # Tokens for what has left the context window.
+MEMORY = {"recall": 512}  # Tokens for what has left the context window.
 room_locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
 

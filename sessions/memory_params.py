@@ -10,8 +10,9 @@ from sessions.validation import Fields, Integer
 
 # Asked for a summary in so many words, a small model retells the first lines and forgets the rest.
 SUMMARY_INSTRUCTION = (
-    "List all the facts that you have learned about me and other people, in the third person. "
-    "Include those in the earlier summary, and add the new ones. Leave out small talk."
+    "List the lasting personal facts in this chat, such as family, pets, health, home, work and "
+    "belongings. Write each in the third person, with the name of its speaker. Leave out "
+    "questions, opinions and small talk."
 )
 
 _Tokens = Annotated[Integer, Field(ge=0, le=2**24)]

@@ -1,7 +1,8 @@
 """The sampling parameters, each declared once with its default, bounds and aliases.
 
-A parameter can be set by the server's settings, by a conversation and by a request. Each of these
-layers remembers which parameters it set, and `SamplingParams.overridden_by` merges them.
+A parameter can be set by the model's files, by the server's settings, by a conversation and by a
+request. Each of these layers remembers which parameters it set, and `SamplingParams.overridden_by`
+merges them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ from pydantic import (
 from sessions.errors import InvalidRequest
 from sessions.param_types import BOUNDED, LogitBias, Regex, Schema, Texts, token_ids
 from sessions.template_params import TemplateVariables, Think
+from sessions.tokenizer import Tokenizer
 from sessions.validation import (
     Fields,
     Integer,
@@ -91,7 +93,7 @@ class SamplingFields(Fields):
     top_p: Fraction = 0.9
     typical: Fraction = aliases(0.0, "typical", "typical_p")
     min_p: Fraction = 0.0
-    repetition_penalty: RepetitionPenalty = 1.15
+    repetition_penalty: RepetitionPenalty = 1.0
     repetition_range: Count = 0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
@@ -180,8 +182,12 @@ class SamplingFields(Fields):
 
 
 class ThinkingFields(SamplingFields):
-    """Adds the parameters that control the chat template and the model's thinking."""
+    """Adds the parameters that only a reply to messages has, on every API."""
 
+    self_repeat_penalty: Annotated[Number, Field(ge=0, le=100)] = 1.0
+    """How strongly the reply is kept from repeating the wording of earlier replies."""
+    call_budget: Annotated[Integer, Field(ge=0, lt=2**31)] = 512
+    """The tokens beyond `max_length` in which the model may finish tool calls."""
     think: Think = None
     """On, off, or on with an effort level. None leaves the template's default."""
     think_budget: Count | None = None
@@ -202,7 +208,7 @@ class ThinkingFields(SamplingFields):
 class ChatFields(ThinkingFields):
     """All parameters that a turn, a conversation's settings or the server's defaults may set."""
 
-    reasoning: Annotated[Literal["inline", "separate"], BeforeValidator(fold_case)] = "inline"
+    reasoning: Annotated[Literal["inline", "separate"], BeforeValidator(fold_case)] = "separate"
     """Whether a thought is part of the text, or is returned and stored apart from it."""
 
 
@@ -216,6 +222,10 @@ class SamplingParams(ChatFields):
     """`logprobs` come from the distribution after the samplers, not from the raw logits."""
     penalize_prompt: bool = False
     """The presence and frequency penalties cover `repetition_range`, not only the reply."""
+    spares_facts: bool = False
+    """The repetition penalty skips the prompt and all digits. No caller has asked for it."""
+    may_overrun: bool = False
+    """The token that closes a JSON object may go on into the brackets of the markup around it."""
 
     @staticmethod
     def from_stored(settings: Mapping[str, Any]) -> "SamplingParams":
@@ -244,6 +254,11 @@ class SamplingParams(ChatFields):
     def limit(self, room: int) -> int:
         """The most tokens to generate, where the context has `room` for that many more."""
         return min(self.max_length, room) if self.max_length > 0 else room
+
+    def bias(self, tokenizer: Tokenizer) -> dict[int, float | Literal[False]]:
+        """`logit_bias`, with a ban on the tokens that `ignore_eos` or the model rule out."""
+        banned = tokenizer.suppressed | (tokenizer.end_tokens if self.ignore_eos else set())
+        return {**self.logit_bias, **dict.fromkeys(banned, False)}
 
     def samplers_in_use(self) -> list[str]:
         """The samplers that have an effect, in order. Mirostat replaces them all."""

@@ -19,6 +19,7 @@ from sessions.conversation.embeddings.engine import EmbeddingEngine
 from sessions.conversation.expiry import Expiry
 from sessions.conversation.idle_work import IdleWork
 from sessions.conversation.models import Models
+from sessions.conversation.open_contexts import OpenContexts
 from sessions.conversation.prompt.affix_template import Templates
 from sessions.conversation.responses import Responses
 from sessions.conversation.store.store import Store
@@ -68,7 +69,8 @@ def build_service(
             undo.callback(models.registry.close)
             sweeper = CacheSweeper(store, models)
             undo.callback(sweeper.close)
-            idle_work = IdleWork(store, models, sweeper, settings)
+            contexts = OpenContexts()
+            idle_work = IdleWork(store, models, sweeper, contexts, settings)
             undo.callback(idle_work.close)
             conversations = Conversations(store, templates, models, idle_work)
         except InvalidRequest as error:
@@ -84,7 +86,7 @@ def build_service(
             models,
             thread,
             conversations,
-            Turns(store, models, sweeper, idle_work),
+            Turns(store, models, sweeper, idle_work, contexts),
             Responses(store, models, sweeper),
             sweeper,
             idle_work,

@@ -9,7 +9,7 @@ All methods are thread-safe.
 import re
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property, lru_cache
@@ -49,7 +49,7 @@ class Place(IntEnum):
 
 
 class Tokenizer(ABC):
-    """A model's vocabulary, special tokens and chat template. Subclasses supply `_tokenize`."""
+    """A model's vocabulary, templates and advice on sampling. Subclasses supply `_tokenize`."""
 
     def __init__(
         self,
@@ -62,6 +62,9 @@ class Tokenizer(ABC):
         wants_bos: bool,
         chat_template: str | None,
         trained_context: int,
+        tool_template: str | None = None,
+        recommended: Mapping[str, float] | None = None,
+        suppressed: Iterable[int] = (),
     ) -> None:
         self.pieces = pieces
         """The bytes of each token, by id. For a control token, its text."""
@@ -72,7 +75,13 @@ class Tokenizer(ABC):
         self.eos = eos
         self.wants_bos = wants_bos and bos is not None
         self.chat_template = chat_template
+        self.tool_template = tool_template
+        """The chat template for prompts with tools, if the model has a separate one."""
         self.trained_context = trained_context
+        self.recommended = dict(recommended or {})
+        """The sampling parameters that the model's files recommend. They are not validated."""
+        self.suppressed = frozenset(token for token in suppressed if 0 <= token < len(pieces))
+        """The tokens that must never be sampled."""
 
         special = [token for token in self._added.values() if self._is_special(token)]
         special_texts = [token.text for token in special]
@@ -209,7 +218,7 @@ class Tokenizer(ABC):
         if token.control or _BARRED_TAG.fullmatch(token.text):
             return True
         is_tag = bool(_TAG.fullmatch(token.text)) and token.text not in THINK_TAGS
-        return is_tag and token.text in (self.chat_template or "")
+        return is_tag and token.text in f"{self.chat_template}{self.tool_template}"
 
 
 def _first_mark_of(marked_texts: Iterable[str]) -> re.Pattern[str]:

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from difflib import get_close_matches
 from functools import cache
 from itertools import islice
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import (
     AliasChoices,
@@ -24,6 +25,8 @@ T = TypeVar("T")
 
 MAX_FIELDS = 1000
 MAX_IGNORED = 100
+_MAX_SUGGESTIONS = 10
+_LONGEST_NAME = 40
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -105,11 +108,11 @@ class Fields(BaseModel):
 
     @classmethod
     @cache
-    def _names(cls) -> set[object]:
+    def _names(cls) -> set[str]:
         """The fields' names and aliases."""
         declared = [field.validation_alias for field in cls.model_fields.values()]
         choices = [each.choices for each in declared if isinstance(each, AliasChoices)]
-        return {*cls.model_fields, *(name for names in choices for name in names)}
+        return {*cls.model_fields, *(str(name) for names in choices for name in names)}
 
     @classmethod
     def parse(cls, body: object, settings: Settings) -> Self:
@@ -121,14 +124,44 @@ class Fields(BaseModel):
 
     def ignored(self) -> list[str]:
         """The first unknown fields, nested ones as `outer.inner`."""
-        return list(islice(dict.fromkeys(self._unknown()), MAX_IGNORED))
+        return list(self._first_unknown())
 
-    def _unknown(self) -> Iterator[str]:
-        yield from self.model_extra or ()
-        for name, value in vars(self).items():
+    def suggestions(self) -> dict[str, str]:
+        """For some of the `ignored` fields, the known field that may have been meant."""
+        found = {}
+        for path, (name, kind) in islice(self._first_unknown().items(), _MAX_SUGGESTIONS):
+            known = kind._paths()
+            if nearest := get_close_matches(name[:_LONGEST_NAME].lower(), known, 1, cutoff=0.7):
+                found[path] = path.removesuffix(name) + known[nearest[0]]
+        return found
+
+    @classmethod
+    @cache
+    def _paths(cls) -> dict[str, str]:
+        """Where each name belongs, also if that is one level down, as in `memory.recall`."""
+        paths: dict[str, str] = {}
+        for outer, field in cls.model_fields.items():
+            for kind in get_args(field.annotation):
+                if isinstance(kind, type) and issubclass(kind, Fields):
+                    paths |= {name: f"{outer}.{name}" for name in kind._names()}
+        return paths | {name: name for name in cls._names()}
+
+    def _first_unknown(self) -> dict[str, tuple[str, type["Fields"]]]:
+        """By its path: each unknown field's own name, and the class that does not know it."""
+        found: dict[str, tuple[str, type[Fields]]] = {}
+        for path, name, kind in self._unknown():
+            found[path] = (name, kind)
+            if len(found) == MAX_IGNORED:
+                break
+        return found
+
+    def _unknown(self) -> Iterator[tuple[str, str, type["Fields"]]]:
+        yield from ((name, name, type(self)) for name in self.model_extra or ())
+        for outer, value in vars(self).items():
             for item in value if isinstance(value, list) else [value]:
                 if isinstance(item, Fields):
-                    yield from (f"{name}.{inner}" for inner in item._unknown())
+                    for path, name, kind in item._unknown():
+                        yield f"{outer}.{path}", name, kind
 
 
 def first_problem(error: ValidationError) -> tuple[str, str]:

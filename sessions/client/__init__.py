@@ -14,6 +14,7 @@ from sessions.client._errors import (
 )
 from sessions.client._records import Delta, Message, Reply, Summary
 from sessions.client._streams import AsyncStream, Stream
+from sessions.client._warnings import SessionsWarning
 
 __all__ = [
     "AsyncClient",
@@ -30,6 +31,7 @@ __all__ = [
     "NotFound",
     "Reply",
     "SessionsError",
+    "SessionsWarning",
     "Stream",
     "Summary",
     "Unauthorized",

@@ -26,6 +26,8 @@ class Reply(_Record):
     finish_reason: str = ""
     query_id: int | None = None
     reply_id: int | None = None
+    name: str | None = None
+    """The character who replied, in a conversation whose replies have names."""
     reasoning: str = ""
     tool_calls: list[Json] = field(default_factory=list)
     content: str | None = None

@@ -19,6 +19,7 @@ import httpx
 
 from sessions.client._errors import InvalidRequest, SessionsError, Unavailable, from_json
 from sessions.client._records import Json
+from sessions.client._warnings import warn_about
 
 DEFAULT_URL = "http://127.0.0.1:8013"
 _CONNECT_SECONDS = 5
@@ -128,9 +129,12 @@ class Transport(ABC):
             response = None
             try:
                 response = await self.send(request)
-                return await self.read_json(response)
+                answer = await self.read_json(response)
             except (httpx.RequestError, Unavailable) as error:
                 await backoff.wait(error, response)
+            else:
+                warn_about(answer)
+                return answer
 
     async def read_json(self, response: httpx.Response) -> Json:
         try:

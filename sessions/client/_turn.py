@@ -10,6 +10,7 @@ import httpx
 from sessions.client._errors import Diverged, SessionsError, Unavailable, from_json
 from sessions.client._records import Delta, Json, Reply
 from sessions.client._transport import Backoff, Key, NextLine, Transport
+from sessions.client._warnings import warn_about
 
 _CANCEL_SECONDS = 5
 _CANCEL_PAUSES = (0, 0.1, 0.3)
@@ -151,6 +152,7 @@ class Turn:
             while self._next_line and await self._next_line() is not None:
                 pass
         await self._disconnect()
+        warn_about(event)
         if not self._has_caught_up():
             error = Diverged("The retried reply does not continue the text already received.")
             error.reply = self.reply

@@ -11,6 +11,7 @@ from sessions.conversation.cache_sweeper import CacheSweeper
 from sessions.conversation.memory.summarizer import Summarizer
 from sessions.conversation.model import Model
 from sessions.conversation.models import Models
+from sessions.conversation.open_contexts import OpenContexts
 from sessions.conversation.provenance import prompt_params
 from sessions.conversation.records import ConversationId
 from sessions.conversation.store.history import History
@@ -39,13 +40,19 @@ class IdleWork:
     """
 
     def __init__(
-        self, store: Store, models: Models, sweeper: CacheSweeper, settings: Settings
+        self,
+        store: Store,
+        models: Models,
+        sweeper: CacheSweeper,
+        contexts: OpenContexts,
+        settings: Settings,
     ) -> None:
         self._store = store
         self._models = models
         self._sweeper = sweeper
         self._settings = settings
         self._summarizer = Summarizer(store)
+        self._contexts = contexts
         self._changed = threading.Condition()
         self._pending: dict[tuple[str, str], SamplingParams | None] = {}
         """By `ConversationId.key`, oldest first."""
@@ -87,6 +94,8 @@ class IdleWork:
                     model, layer = self._next_turn(history, requested)
                     if model is not hinted or not (runner := model.runner):
                         return []
+                    if self._contexts.of(conversation_id, history):
+                        return []  # The next round extends the last prompt, with its context.
                     params = runner.params.for_conversation(conversation, layer)
                     prefixes = runner.prompts.next_prefixes(history, params)
             except SessionsError:  # The next request will get the same error.

@@ -7,6 +7,7 @@ from secrets import token_hex
 from typing import Any, Literal, NamedTuple
 
 from sessions.config.api_keys import DEFAULT_OWNER
+from sessions.conversation.summary import Summary
 from sessions.engine.base import Finished, Lane
 from sessions.hashing import digest
 
@@ -136,18 +137,6 @@ class Window:
     """A hash of the format and model. The window is valid only while they are unchanged."""
 
 
-@dataclass(frozen=True)
-class Summary:
-    """A rolling summary of the messages before the position `end`."""
-
-    text: str
-    """Empty once the user has cleared it. Those messages are then not summarised again."""
-    end: int
-
-    def if_before(self, position: int) -> "Summary | None":
-        return self if self.end <= position else None
-
-
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
     """A stored conversation without its messages. `settings` holds its sampling parameters."""
@@ -175,8 +164,8 @@ class Conversation:
 
     @property
     def version(self) -> str:
-        """Changes with all that the API shows. Only `next_summary` changes without `updated`."""
-        return digest(self.id, self.updated, self.next_summary)
+        """Changes with all that the API shows. Only the summaries change without `updated`."""
+        return digest(self.id, self.updated, self.summary, self.next_summary)
 
     def as_json(self) -> dict[str, Any]:
         """The conversation as the native API lists it."""
@@ -235,6 +224,7 @@ class Reply:
         return Message(
             "assistant",
             self.finished.text,
+            self.finished.name,
             position=position,
             tool_calls=self.finished.tool_calls or None,
             query_id=self.query_id,

@@ -161,6 +161,7 @@ class ReplyRunner:
             params=chat.with_stops(request.params),
             checkpoints=chat.checkpoints,
             quotable=chat.quotable,
+            transcript=chat.transcript,
         )
         if needs_steps(chat, request.params):
             events = self._in_steps(chat, request, generate)

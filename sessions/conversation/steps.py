@@ -4,10 +4,11 @@ Between the steps, the server inserts markup and changes the stop strings or the
 step continues from the KV cache of the step before, on the local engine and on an upstream alike.
 """
 
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Collection, Generator, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from sessions.conversation.answer_start import AnswerStart
 from sessions.conversation.events import Generate
 from sessions.conversation.prompt.builder import PromptBuilder
 from sessions.conversation.prompt.context_window import Prompt
@@ -30,6 +31,7 @@ _HIDDEN_STEP: dict[str, Any] = {
     "ignore_eos": False,
     "repetition_penalty": 1.0,
     "dry_multiplier": 0.0,
+    "self_repeat_penalty": 0.0,
 }
 """The sampling parameters of a step whose text is not part of the reply's text."""
 
@@ -68,6 +70,8 @@ class StepWriter:
         self.text = ""
         """The completion's text so far."""
         self.calls: list[Json] = []
+        self.answer_start: AnswerStart | None = None
+        """Filters the deltas, while the answer is being generated."""
         self._steps: list[Finished] = []
         self._last_prompt: Sequence[int] = prompt.tokens
         self._sampled_as: tuple[Sequence[int], Sequence[int]] = ((), ())
@@ -80,7 +84,7 @@ class StepWriter:
         """Add text to the completion that the model did not generate in this form."""
         self.text += text
         if text and self.params.stream:
-            yield Delta(text, self._index)
+            yield from self._send(Delta(text, self._index))
 
     def add_call(self, call: Json) -> Steps[None]:
         self.calls.append(call)
@@ -116,6 +120,22 @@ class StepWriter:
         changes: dict[str, Any] = _HIDDEN_STEP | {"stop": [*triggers]}
         step = yield from self._step(longest + _WHITE_SPACE_TOKENS, True, **changes)
         return None if step.text.strip() else step.stop_text
+
+    def glance(self, triggers: Collection[str]) -> Steps[str]:
+        """What the model would write next, up to the first token that decides on the triggers.
+
+        Unlike `peek`, it costs a single token if the model begins no trigger.
+        """
+        tokens: list[int] = []
+        while True:
+            step = yield from self.generate_tokens(tokens, (), 1)
+            tokens += step.ids
+            written = self.tokenizer.decode(tokens)
+            text = written.lstrip()
+            is_open = any(each != text and each.startswith(text) for each in triggers)
+            is_only_space = not text and len(tokens) >= _WHITE_SPACE_TOKENS
+            if step.reason != "length" or is_only_space or not is_open:
+                return written
 
     def keep_sampled_tokens(self) -> None:
         """Let later prompts keep the last step's tokens as they were sampled.
@@ -161,6 +181,9 @@ class StepWriter:
             tool_calls=self.calls,
         )
 
+    def _send(self, delta: Delta) -> Iterable[Delta]:
+        return self.answer_start.feed(delta) if self.answer_start else [delta]
+
     def _plain_text(self, tokens: Sequence[int]) -> str:
         """Without control tokens and broken characters, which a step's text leaves out."""
         pieces, control = self.tokenizer.pieces, self.tokenizer.control
@@ -193,7 +216,7 @@ class StepWriter:
             n=1,
             max_length=min(left, max_tokens or left),
             seed=self.params.seed if self.params.seed == -1 else abs(self.params.seed) + number,
-            token_healing=heal and self._model.heals,
+            token_healing=heal and self._model.samples_locally,
             **changes,
         )
         random_seed = self._request.random_seed
@@ -209,7 +232,7 @@ class StepWriter:
             if isinstance(event, Finished):
                 self._steps.append(event)
             elif isinstance(event, Delta):
-                yield replace(event, index=self._index)
+                yield from self._send(replace(event, index=self._index))
             else:
                 yield event
         return self._steps[-1]

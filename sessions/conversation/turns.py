@@ -12,6 +12,7 @@ from sessions.conversation.idle_work import IdleWork
 from sessions.conversation.locks import LockRequest
 from sessions.conversation.model import Model
 from sessions.conversation.models import Models
+from sessions.conversation.open_contexts import OpenContexts
 from sessions.conversation.precondition import NO_PRECONDITION, Precondition
 from sessions.conversation.progress import Progress
 from sessions.conversation.prompt.builder import ChatPrompt, Query
@@ -58,13 +59,19 @@ class Turns:
     """Plans each turn from the stored history, and stores its outcome."""
 
     def __init__(
-        self, store: Store, models: Models, sweeper: CacheSweeper, idle_work: IdleWork
+        self,
+        store: Store,
+        models: Models,
+        sweeper: CacheSweeper,
+        idle_work: IdleWork,
+        contexts: OpenContexts,
     ) -> None:
         self._store = store
         self._models = models
         self._locks = models.locks
         self._sweeper = sweeper
         self._idle_work = idle_work
+        self._contexts = contexts
         self.stopper = Stopper(store, self._locks)
 
     def chat(
@@ -112,6 +119,7 @@ class Turns:
         runner = self._model_for(conversation_id, params).require_runner(is_disconnected)
         with self._indexed_history(runner, conversation_id) as history:
             params = runner.params.for_conversation(history.conversation, params)
+            query = self._with_open_context(conversation_id, history, query)
             chat = runner.prompts.for_turn(history, query, params)
             first = history.first_in(chat.window)
         ReplyPlan(chat, params, CacheOwner(*conversation_id.key)).compile()
@@ -140,6 +148,14 @@ class Turns:
 
     def _model_for(self, conversation_id: ConversationId, params: SamplingParams) -> Model:
         return self._models.for_chat(params.model, self._store.conversation(conversation_id))
+
+    def _with_open_context(
+        self, conversation_id: ConversationId, history: History, query: Query
+    ) -> Query:
+        """A later round of a tool loop keeps the turn's context, unless it brings its own."""
+        if query.message or query.context:
+            return query
+        return replace(query, context=self._contexts.of(conversation_id, history))
 
     @contextmanager
     def _indexed_history(
@@ -172,7 +188,10 @@ class Turns:
             old = None if query.action == "add" else history.last_reply()
             if old and query.action == "continue":
                 query, resolved = _continuing(old, query, resolved)
+            elif old and not query.prefix.name:
+                query = replace(query, prefix=replace(query.prefix, name=old.name))
             visible = history.before(old.position) if old else history
+            query = self._with_open_context(conversation_id, visible, query)
             chat = runner.prompts.for_turn(visible, query, resolved)
         if lock.progress:
             lock.progress.message_id = old.id if old else None
@@ -213,6 +232,8 @@ class Turns:
             stored = self._store.change(
                 conversation_id, lambda e: store_reply(e, reply), key, lock.arrived
             )
+            if stored.reply_id:
+                self._contexts.record(conversation_id, query.context, stored)
             self._idle_work.prepare(conversation_id, params)
             return stored
 

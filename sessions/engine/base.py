@@ -72,6 +72,14 @@ It is called in idle time, if at all, and never on the engine thread, so it may 
 """
 
 
+class Transcript(NamedTuple):
+    """The text of a chat prompt by who wrote it, for `self_repeat_penalty`."""
+
+    replies: Sequence[str]
+    others: Sequence[str]
+    """The system prompt, users' messages, tool results, recalled text and `context`."""
+
+
 @dataclass(frozen=True)
 class Request:
     """A prompt to continue, with its sampling parameters."""
@@ -87,6 +95,8 @@ class Request:
     """The seed to use if `params` leave it random, so that the reply can be reproduced."""
     quotable: range = range(0)
     """The prompt's tokens that a reply may quote: recalled text. Local penalties skip them."""
+    transcript: Transcript | None = None
+    """None for a raw prompt."""
     delta_seconds: float = 0
     """The least time between deltas. Each one wakes the reader's thread, which costs speed."""
     is_background: bool = False
@@ -186,6 +196,10 @@ class Finished:
     logprobs: Sequence[TokenLogprob] = ()
     reasoning: str = ""
     tool_calls: Sequence[Mapping[str, Any]] = ()
+    name: str | None = None
+    """The character who speaks."""
+    warning: str = ""
+    """Why a tool call that the model began is missing."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -227,15 +241,18 @@ class ModelInfo:
     tokenizer: Tokenizer
     context: int
     adapters: frozenset[str]
-    heals: bool = True
-    """Whether the engine supports `token_healing`."""
+    samples_locally: bool = True
+    """An upstream lacks `token_healing`, `self_repeat_penalty` and `spares_facts`."""
     needs_checkpoints: bool = False
     """Whether a prefix of a cached prompt is reusable only up to a checkpoint."""
 
     def is_like(self, other: "ModelInfo") -> bool:
         """Whether the same prompts suit both, as they do for two loads of the same files."""
         ours, theirs = self.tokenizer, other.tokenizer
-        facts = ("pieces", "chat_template", "end_tokens", "wants_bos")
+        facts = (
+            *("pieces", "end_tokens", "wants_bos"),
+            *("chat_template", "tool_template", "recommended", "suppressed"),
+        )
         is_same_tokenizer = all(getattr(ours, name) == getattr(theirs, name) for name in facts)
         return is_same_tokenizer and self == replace(other, tokenizer=ours)
 

@@ -54,12 +54,16 @@ class Sequence:
         self._prompt_length = len(self.tokens)
         self._max_sampled = params.limit(model.context - len(request.prompt))
         penalised = self.tokens[: request.quotable.start] + self.tokens[request.quotable.stop :]
-        self._sampler = Sampler(params, tokenizer, penalised, request.seed, index)
+        self._sampler = Sampler(
+            params, tokenizer, penalised, request.seed, index, request.transcript
+        )
         self._constraint: matcher.Constraint | None = None
         self._first_token_mask: Mask | None = None
         if grammar := constraint_grammar(params):
             field = str(params.constraint)
-            self._constraint = matcher.Constraint(grammar, field, tokenizer, healed)
+            self._constraint = matcher.Constraint(
+                grammar, field, tokenizer, healed, params.may_overrun
+            )
         elif healed:
             self._first_token_mask = matcher.tokens_starting_with(tokenizer, healed)
         self._lookup = PromptLookup()

@@ -54,6 +54,8 @@ class UpstreamApi(Protocol):
 def reject_unsupported(server: str, params: SamplingParams, **uses: object) -> None:
     """Each keyword names a field that `server` lacks, and is true if the request uses it."""
     never_supported = {"token_healing": params.token_healing, "skew": params.skew}
+    if "self_repeat_penalty" in params.model_fields_set:  # Its default is simply left out.
+        never_supported["self_repeat_penalty"] = params.self_repeat_penalty
     for field, is_used in (never_supported | uses).items():
         if is_used:
             raise unsupported(server, field, "cannot do that. Leave it out")

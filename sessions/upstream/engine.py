@@ -59,7 +59,7 @@ class UpstreamEngine:
             tokenizer=tokenizer,
             context=handshake.context,
             adapters=handshake.adapters,
-            heals=False,
+            samples_locally=False,
         )
         adapters = ", ".join(sorted(handshake.adapters)) or "none"
         log.info(

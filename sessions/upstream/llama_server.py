@@ -68,7 +68,6 @@ class LlamaServer:
             """Our 0 and -1 mean the whole context. Some builds refuse -1."""
             return count if 0 < count < self.context else self.context
 
-        banned = dict.fromkeys(self._tokenizer.end_tokens if params.ignore_eos else (), False)
         body = {name: getattr(params, name) for name in _SAME_NAME} | {
             "prompt": list(request.prompt),
             "n_predict": params.max_length,
@@ -78,7 +77,7 @@ class LlamaServer:
             "repeat_penalty": params.repetition_penalty,
             "repeat_last_n": window(params.repetition_range),
             "seed": -1 if seed is None else seed,
-            "logit_bias": list((dict(params.logit_bias) | banned).items()),
+            "logit_bias": list(params.bias(self._tokenizer).items()),
             "n_probs": 0 if params.logprobs is None else max(params.logprobs, 1),
             "lora": [
                 {"id": id, "scale": int(name == params.lora)}
@@ -124,6 +123,8 @@ class LlamaServer:
         is_strict_schema = params.json_schema and not is_lenient(params.json_schema)
         if is_strict_schema and (keyword := next(_ignored_keywords(value), None)):
             raise base.unsupported(self.name, "json_schema", f"would skip {keyword}")
+        if params.constraint == "json_schema":
+            value = _without_key_patterns(value)
         return {params.constraint: value} if params.constraint else {}
 
     def _token_logprob(self, entry: Json, request: Request) -> TokenLogprob:
@@ -139,6 +140,17 @@ class LlamaServer:
 
 def _gbnf_literal(text: str) -> str:
     return '"{}"'.format(re.sub(r'["\\\x00-\x1f]', lambda c: f"\\x{ord(c[0]):02x}", text))
+
+
+def _without_key_patterns(schema: Any) -> Any:
+    """llama-server skips `patternProperties`, so it must not forbid the keys that they allow."""
+    if isinstance(schema, list):
+        return [*map(_without_key_patterns, schema)]
+    if not isinstance(schema, dict):
+        return schema
+    if "patternProperties" in schema and "type" in schema:
+        return schema | {"additionalProperties": True}
+    return {key: _without_key_patterns(value) for key, value in schema.items()}
 
 
 def _ignored_keywords(schema: Any) -> Iterator[str]:

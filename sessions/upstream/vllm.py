@@ -45,11 +45,9 @@ class Vllm:
     def body(self, request: Request, index: int) -> Json:
         params = request.params
         end_tokens = sorted(self._tokenizer.end_tokens)
-        bias = {
-            token: _BAN if value is False else value for token, value in params.logit_bias.items()
-        }
-        if params.ignore_eos:  # vLLM's ignore_eos would still sample end tokens, so ban them.
-            bias |= dict.fromkeys(end_tokens, _BAN)
+        # vLLM's own ignore_eos would still sample end tokens.
+        biased = params.bias(self._tokenizer).items()
+        bias = {token: _BAN if value is False else value for token, value in biased}
         body = self._sampling(params) | {
             "model": params.lora or self._base_model,
             "prompt": list(request.prompt),

@@ -16,7 +16,8 @@ from tests.support.server import ROOT
 
 
 def test_a_conversation_is_resumed_by_name(client, scripted, uuid):
-    reply = client.open(uuid, "Be brief.").say("Hi", name="Ann", metadata={"n": 1}, tpyo=1)
+    with pytest.warns(UserWarning, match="tpyo"):
+        reply = client.open(uuid, "Be brief.").say("Hi", name="Ann", metadata={"n": 1}, tpyo=1)
     assert (str(reply), reply.finish_reason, reply.raw["ignored"]) == ("ok", "eos", ["tpyo"])
     chat = client.open(uuid, "Be kind.", settings={"stream": False})
     stream = chat.stream("FOREVER", max_length=3)
@@ -185,3 +186,24 @@ def test_a_call_that_repeats_its_own_key_stores_nothing(connect, url, scripted, 
         chat.say("Other", idempotency_key=hash(uuid))
     with pytest.raises(InvalidRequest, match="1 to 256"):
         chat.say("Hi", idempotency_key="")
+
+
+@pytest.mark.parametrize(
+    "fields, message",
+    [
+        ({"memory": {"recal": 5}}, "'memory.recal'. Did you mean 'memory.recall'?"),
+        ({"temperature": 1}, "'temperature'. Did you mean 'settings.temperature'?"),
+        ({"messages": [{"role": "user", "nmae": "a"}]}, "Did you mean 'messages.name'?"),
+        ({"zzz": 1}, "unknown field 'zzz'."),
+    ],
+)
+def test_an_ignored_field_is_a_warning(client, uuid, fields, message):
+    with pytest.warns(sessions.client.SessionsWarning) as seen:
+        client.open(uuid, **fields)
+    assert [str(each.message).endswith(message) for each in seen] == [True]
+
+
+def test_a_warning_points_at_the_callers_line(url, uuid):
+    with Client(url) as client, pytest.warns(UserWarning, match="mean 'max_length'") as seen:
+        client.open(uuid).say("Hi", max_lenght=3)
+    assert seen[0].filename == __file__

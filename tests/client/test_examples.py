@@ -50,7 +50,7 @@ def test_the_bot_in_many_rooms(run, scripted):
     ]
     deck = scripted.get("/sessions/%23deck")
     pins = [message["content"] for message in deck["messages"] if message.get("pinned")]
-    assert len(pins) == 2 and deck["memory"]["recall"] and deck["memory"]["summary"]
+    assert len(pins) == 2 and deck["memory"]["recall"]
     assert scripted.said("%23deck") == [*pins, "Land!", "Tell us, cook", "ok"]
     assert scripted.said("%23mast") == []
 

@@ -48,9 +48,21 @@ class Bot:
         setup = Setup(messages=[Message(*message) for message in messages], **setup)
         return self.conversations.put(self.conversation_id, setup, lambda: False).created
 
-    def say(self, text, context="", tool_options=PLAIN, action="add", prefix="", **fields):
+    def say(
+        self,
+        text,
+        context="",
+        tool_options=PLAIN,
+        action="add",
+        prefix="",
+        reply_name=None,
+        **fields,
+    ):
         query = replace(
-            _query(text, context, None, prefix), tool_options=tool_options, action=action
+            _query(text, context, None, prefix),
+            tool_options=tool_options,
+            action=action,
+            prefix=ReplyPrefix(prefix, name=reply_name),
         )
         params = DEFAULT_PARAMS.replace(**fields)
         *self.events, reply = self.service.turns.chat(self.conversation_id, query, params, bool)

@@ -254,7 +254,16 @@ def test_a_thought_that_would_tokenize_differently_is_not_prefilled_again(
     path = write_gguf(tmp_path / "model.gguf", "qwen35")
     bot = make_bot(load_backend(ModelSettings(model=str(path), flash_attention="on", threads=1)))
     bot.put(PERSONA)
-    bot.say("Well?", max_length=120, think_budget=100, seed=seed, temperature=1, top_k=0, top_p=1)
+    bot.say(
+        "Well?",
+        max_length=120,
+        think_budget=100,
+        seed=seed,
+        temperature=1,
+        top_k=0,
+        top_p=1,
+        repetition_penalty=1.15,
+    )
     thought, answer = meter.seen
     assert answer.sequence.cached_tokens >= len(thought.sequence.tokens) - 1 - ALLOWANCE
     assert thought.sequence.sampled > 2 * ALLOWANCE

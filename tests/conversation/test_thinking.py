@@ -92,7 +92,7 @@ def test_every_family_gives_its_thought_apart_or_between_think_tags(thinker, nam
         finished = bot.say("¶", think=True, reasoning="separate", stream=stream).finished
         assert (finished.reasoning, finished.text, finished.reason) == ("Easy one.", "Soup.", "eos")
     assert streamed(bot) == ("Easy one.", "Soup.")
-    text = bot.say("¶", think=True, stream=True).finished.text
+    text = bot.say("¶", think=True, stream=True, reasoning="inline").finished.text
     assert "".join(text.split()) == "<think>Easyone.</think>Soup."
     assert streamed(bot) == ("", text) and bot.stored()[-1].content == text
 

@@ -23,6 +23,14 @@ VARYING = {
     *("cached_tokens", "build_info", "message"),
 }
 
+# From CHANGELOG.md: the defaults that have changed, and the fields that restore the old sampling.
+NEW_DEFAULTS = {"repetition_penalty": 1, "reasoning": "separate"}
+UNFILTERED = {"temperature": 1, "top_k": 0, "top_p": 1}
+UPGRADE_STEPS = {
+    "/complete": {"repetition_penalty": 1.15},
+    **dict.fromkeys(("/v1/completions", "/v1/chat/completions", "/v1/responses"), UNFILTERED),
+}
+
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda folder: folder.name)
 def release(request):
@@ -79,6 +87,11 @@ def test_every_variable_is_still_read(release, caplog):
 def test_each_api_keeps_its_defaults_names_and_errors(release, server):
     for exchange in lines((release / "stateless.jsonl").read_text()):
         request = exchange["request"]
+        if request["path"] == "/model":
+            exchange["reply"]["body"]["defaults"] |= NEW_DEFAULTS
+        elif request["body"]:
+            steps = UPGRADE_STEPS.get(request["path"], {})
+            request["body"] = steps | request["body"]
         assert_holds(send(server, request), exchange["reply"], str(request)[:200], VARYING)
 
 

@@ -54,7 +54,7 @@ def test_sampling_is_passed_on_in_its_order(server, llama):
     same |= {"typical_p": 0.9, "logit_bias": [[260, False]]}
     direct(llama, "Once upon a time", n_predict=1)  # Both then start from the same cache.
     theirs = direct(llama, "Once upon a time", n_predict=12, repeat_penalty=1.15, **same)
-    ours = server.complete("Once upon a time", max_length=12, **same)
+    ours = server.complete("Once upon a time", max_length=12, repetition_penalty=1.15, **same)
     assert (ours["text"], ours["tokens"], ours["finish_reason"]) == (
         theirs["content"],
         12,
@@ -272,3 +272,18 @@ def test_the_child_gets_the_key_and_its_adapters_have_names(tmp_path, tiny):
 
 def test_no_turn_is_lost_or_doubled_when_it_is_killed(tmp_path, tiny):
     hold_conversations_through_kills(tmp_path, tiny[0], bots=4, kills=2)
+
+
+def test_a_calls_arguments_are_valid_whatever_their_order(server):
+    span = {"type": "object", "properties": {"to": {"enum": [2]}, "fro": {"enum": [1]}}}
+    tool = {"name": "read", "parameters": span | {"required": ["to", "fro"]}}
+    server.put(uuid="order", tools=[{"type": "function", "function": tool}])
+    reply = server.chat("order", "Read fro 1 to 2.", tool_choice="required", temperature=0)
+    assert json.loads(reply["tool_calls"][0]["function"]["arguments"]) == {"fro": 1, "to": 2}
+
+
+def test_the_default_penalty_is_off_and_refused_if_asked_for(server):
+    assert server.get("/model")["defaults"]["self_repeat_penalty"] == 0
+    server.put(uuid="penalty")
+    body = {"uuid": "penalty", "query": "Hi", "self_repeat_penalty": 1}
+    assert server.http.post("/chat", json=body).json()["field"] == "self_repeat_penalty"

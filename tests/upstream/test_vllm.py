@@ -82,7 +82,7 @@ def test_no_runtime_is_loaded(server):
 @pytest.mark.parametrize(
     "fields, sent",
     [
-        ({}, {"model": "base", "temperature": 0.5, "top_k": 40, "repetition_penalty": 1.15}),
+        ({}, {"model": "base", "temperature": 0.5, "top_k": 40, "repetition_penalty": 1}),
         ({"lora": "pirate", "seed": 7}, {"model": "pirate", "seed": 7}),
         ({"top_p": 0, "top_k": -1, "min_p": 0.1}, {"top_p": 1, "top_k": 0, "min_p": 0.1}),
         ({"samplers": ["top_k"]}, {"temperature": 1, "top_p": 1, "repetition_penalty": 1}),
@@ -110,7 +110,8 @@ def test_fields_are_passed_on(server, vllm, fields, sent):
     }.items(),
 )
 def test_what_it_cannot_do_is_refused_by_name(server, vllm, field, value):
-    response = server.http.post("/complete", json={"query": "Hi", "stream": True, field: value})
+    body = {"query": "Hi", "stream": True, "repetition_penalty": 1.1, field: value}
+    response = server.http.post("/complete", json=body)
     assert response.status_code == 400
     assert (response.json()["error"], response.json()["field"]) == ("unsupported", field)
     assert not vllm.seen

@@ -30,6 +30,10 @@ class _ModelConfig(TypedDict, total=False):
     text_config: "_ModelConfig"
 
 
+class _GenerationConfig(TypedDict, total=False):
+    suppress_tokens: list[int]
+
+
 class _Token(TypedDict, total=False):
     content: Required[str]
     single_word: bool
@@ -86,7 +90,7 @@ SCHEMAS: dict[str, Any] = {
     "adapter_config.json": _AdapterConfig,
     "added_tokens.json": dict[str, int],
     "config.json": _ModelConfig,
-    "generation_config.json": dict[str, Any],
+    "generation_config.json": _GenerationConfig,
     "model.safetensors.index.json": _ShardIndex,
     "pytorch_model.bin.index.json": _ShardIndex,
     "quantize_config.json": dict[str, Any],

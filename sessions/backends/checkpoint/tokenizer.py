@@ -41,6 +41,9 @@ class CheckpointTokenizer(Tokenizer):
             wants_bos=bool(leading),
             chat_template=source.chat_template,
             trained_context=trained_context,
+            tool_template=source.tool_template,
+            recommended=source.recommended,
+            suppressed=source.suppressed,
         )
 
     def _tokenize(self, text: str, place: Place) -> Sequence[int]:

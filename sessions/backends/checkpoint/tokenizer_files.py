@@ -13,6 +13,7 @@ from sessions.backends.checkpoint.files import (
     read_json,
     read_text,
 )
+from sessions.backends.recommended import numbers_among
 
 # The transformers classes that add no rules of their own, and their default special tokens.
 PLAIN_CLASSES: dict[str, Json] = {
@@ -48,8 +49,11 @@ class TokenizerFiles:
         if self.settings["tokenizer_class"] == "LlamaTokenizer":
             self.spec = _as_llama_tokenizer(self.spec, self.settings)
         self.tokenizer = _tokenizer(self.spec, self.settings)
-        self.chat_template = _chat_template(files, self.settings)
+        self.chat_template = _chat_template(files, self.settings, "default")
+        self.tool_template = _chat_template(files, self.settings, "tool_use")
         generation = read_json(folder / "generation_config.json", optional=True)
+        self.recommended = numbers_among(generation)
+        self.suppressed: list[int] = generation.get("suppress_tokens") or []
         stated = generation.get("eos_token_id", config.get("eos_token_id"))
         ends = [self.special("eos_token"), *(stated if isinstance(stated, list) else [stated])]
         self.ends = list(dict.fromkeys(end for end in ends if type(end) is int and end >= 0))
@@ -137,14 +141,13 @@ def _text(token: Any) -> str:
     return text
 
 
-def _chat_template(folder: Path, settings: Json) -> str | None:
-    """The default chat template, which transformers uses when none is named."""
-    if (file := folder / "chat_template.jinja").exists():
-        template: Any = read_text(file)
-    else:
-        template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}
-    if isinstance(template, dict):
-        template = template.get("default")
-    return template or None
+def _chat_template(folder: Path, settings: Json, name: str) -> str | None:
+    """The chat template of this name. A file goes before tokenizer_config.json."""
+    file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
+    if (folder / file).exists():
+        return read_text(folder / file) or None
+    stated = settings.get("chat_template")
+    if isinstance(stated, list):
+        stated = {entry["name"]: entry["template"] for entry in stated}
+    named = stated if isinstance(stated, dict) else {"default": stated}
+    return named.get(name) or None

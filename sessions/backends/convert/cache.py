@@ -16,7 +16,7 @@ from sessions.hashing import digest
 
 log = logging.getLogger(__name__)
 
-CONVERTER_VERSION = 2
+CONVERTER_VERSION = 3
 """Increment this whenever the converters' output changes."""
 
 

@@ -8,7 +8,13 @@ from sessions.backends.checkpoint.files import Json, UnsupportedFeature
 from sessions.backends.checkpoint.tokenizer_files import PLAIN_CLASSES, TokenizerFiles
 from sessions.backends.convert import pipelines
 from sessions.backends.convert.writer import Metadata
-from sessions.backends.llama_cpp.tokenizer import ADDED_TOKENS_KEY, END_TOKENS_KEY, HAS_BOS_KEY
+from sessions.backends.llama_cpp.tokenizer import (
+    ADDED_TOKENS_KEY,
+    END_TOKENS_KEY,
+    HAS_BOS_KEY,
+    TOOL_TEMPLATE_KEY,
+)
+from sessions.backends.recommended import GGUF_KEYS
 
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _NEVER_MERGED = -1e9
@@ -39,6 +45,11 @@ class SourceTokenizer:
         self.metadata[ADDED_TOKENS_KEY] = " ".join(map(str, added))
         if source.chat_template:
             self.metadata["tokenizer.chat_template"] = source.chat_template
+        if source.tool_template:
+            self.metadata[TOOL_TEMPLATE_KEY] = source.tool_template
+        self.metadata |= {GGUF_KEYS[name]: value for name, value in source.recommended.items()}
+        if suppressed := [token for token in source.suppressed if 0 <= token < size]:
+            self.metadata["tokenizer.ggml.suppress_tokens"] = suppressed
         if (unknown := source.special("unk_token")) is not None:
             self.metadata["tokenizer.ggml.unknown_token_id"] = unknown
 

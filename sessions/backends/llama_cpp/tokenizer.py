@@ -10,6 +10,7 @@ from typing import Any
 import llama_cpp as llama
 
 from sessions.backends.llama_cpp import library
+from sessions.backends.recommended import GGUF_KEYS, numbers_among
 from sessions.errors import StartError
 from sessions.tokenizer import AddedToken, Place, Tokenizer
 
@@ -20,6 +21,8 @@ NFC_KEY = "tokenizer.ggml.normalizer.nfc"  # llama.cpp itself ignores it in a BP
 ADDED_TOKENS_KEY = "sessions.added_token_ids"
 END_TOKENS_KEY = "sessions.end_token_ids"
 HAS_BOS_KEY = "sessions.has_bos_token"
+
+TOOL_TEMPLATE_KEY = "tokenizer.chat_template.tool_use"
 
 _CONTROL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 _ADDED = _CONTROL | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
@@ -70,6 +73,11 @@ class LlamaTokenizer(Tokenizer):
             wants_bos=llama.llama_vocab_get_add_bos(vocab),
             chat_template=library.metadata(model, "tokenizer.chat_template"),
             trained_context=int(library.architecture_number(model, "context_length") or 0),
+            tool_template=library.metadata(model, TOOL_TEMPLATE_KEY),
+            recommended=numbers_among(
+                {name: library.metadata(model, key) for name, key in GGUF_KEYS.items()}
+            ),
+            suppressed=_suppressed_tokens(vocab),
         )
 
     def _tokenize(self, text: str, place: Place) -> Sequence[int]:
@@ -109,6 +117,12 @@ def safe_parts(text: str) -> list[str]:
 def _stated_ids(model: Any, key: str, valid: range) -> list[int]:
     words = (library.metadata(model, key) or "").split()
     return [int(word) for word in words if word.isdecimal() and int(word) in valid]
+
+
+def _suppressed_tokens(vocab: Any) -> list[int]:
+    count = ctypes.c_int32()
+    tokens: Any = llama.llama_vocab_get_suppress_tokens(vocab, ctypes.pointer(count))
+    return [tokens[at] for at in range(count.value)]
 
 
 def _to_nfc(text: str) -> str:

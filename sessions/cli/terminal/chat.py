@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +15,16 @@ from sessions.cli.terminal.output import (
     write_json,
     write_messages,
 )
-from sessions.client import Conflict, Conversation, Delta, Diverged, Reply, SessionsError, Stream
+from sessions.client import (
+    Conflict,
+    Conversation,
+    Delta,
+    Diverged,
+    Reply,
+    SessionsError,
+    SessionsWarning,
+    Stream,
+)
 
 _MESSAGES_SHOWN = 6
 _HELP = """\
@@ -34,6 +44,7 @@ class Chat:
         self._fields = dict(fields)
         if "reasoning" not in map(str.lower, fields):  # The server ignores the case of a name.
             self._fields["reasoning"] = "separate"
+        warnings.simplefilter("ignore", SessionsWarning)  # The chat has its own notes for these.
         self._as_json = as_json
         self._last_id: int | None = None
         """The last message that the user knows of. Commands change nothing beyond it."""
@@ -134,7 +145,9 @@ class Chat:
         self._last_id = reply.reply_id
         # Only here: /retry and /continue also ignore valid fields of a turn, such as `name`.
         for name in reply.raw.get("ignored", ()):
-            note(f"[The server does not know the field {one_line(name)}.]")
+            meant = reply.raw.get("did_you_mean", {}).get(name)
+            hint = f" Did you mean {one_line(meant)}?" if meant else ""
+            note(f"[The server does not know the field {one_line(name)}.{hint}]")
             self._fields.pop(name, None)
 
     def _write_reply(self, stream: Stream) -> Reply:

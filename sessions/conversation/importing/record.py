@@ -26,12 +26,12 @@ from sessions.conversation.records import (
     Message,
     Overflow,
     Role,
-    Summary,
     Window,
     time_text,
 )
 from sessions.conversation.schemas.messages import Labels, MessageBody, Text, Uuid
 from sessions.conversation.schemas.tools import Tools
+from sessions.conversation.summary import Part, Summary
 from sessions.errors import InvalidRequest
 from sessions.memory_params import MemoryFields
 from sessions.sampling_params import ChatFields
@@ -173,13 +173,26 @@ class _Window(Fields):
         return Window(start=self.start, date=self.date, key=self.key)
 
 
+class _SummaryPart(Fields):
+    text: str | None = None
+    source: tuple[_SafeInteger, _SafeInteger] | None = None
+
+    def stored(self) -> Part:
+        return Part(self.text, range(*self.source) or None if self.source else None)
+
+
 class _Summary(Fields):
     text: str
     end: _SafeInteger
+    parts: list[_SummaryPart] = Field([], fail_fast=True)
 
     def stored(self, next_position: int) -> Summary:
         """Messages may have been cut from the file, and later ones must be summarised again."""
-        return Summary(text=self.text, end=min(self.end, next_position))
+        end = min(self.end, next_position)
+        parts = tuple(part.stored() for part in self.parts if part.text is not None or part.source)
+        summary = Summary(parts, end)
+        is_edited = summary.text != self.text  # Or it is from a release without parts.
+        return Summary.of_unknown_origin(self.text, end) if is_edited else summary
 
 
 class _Record(Fields):

@@ -6,6 +6,7 @@ from datetime import date
 from itertools import islice
 from typing import NamedTuple
 
+from sessions.conversation.prompt.speakers import one_line, transcript_label
 from sessions.conversation.records import Message
 from sessions.conversation.store.named_days import MONTHS
 from sessions.conversation.store.recall_blocks import MAX_MESSAGE_BYTES
@@ -19,7 +20,6 @@ _MAX_EXCERPTS = 4
 _EXCERPT_TOKENS = 96  # With less room left, whole short messages are of more use.
 _MIN_LINE_TOKENS = 6
 _MAX_TOKEN_CHARACTERS = 12  # On average. A longer text is taken not to fit, without counting.
-_MAX_NAME_CHARACTERS = 64
 _PIECE = re.compile(r"\S{1,24} ?")  # A word, or a part of a text that has no spaces.
 
 
@@ -52,12 +52,12 @@ def recall(
         return count_tokens(f"\n{line}")
 
     for message in islice(ranked, _MAX_MESSAGES):
-        content = _one_line(message.content[:MAX_MESSAGE_BYTES])
+        content = one_line(message.content[:MAX_MESSAGE_BYTES])
         if not content:
             continue
         day = _date_line(message.created)
         day_tokens = 0 if day in days else tokens(day)
-        label = f"{_speaker(message)}: "
+        label = f"{transcript_label(message)} "
         text = label + content
         cost = day_tokens + tokens(text)
         fits = cost <= room and len(message.content) <= MAX_MESSAGE_BYTES
@@ -77,28 +77,12 @@ def recall(
             break
     # Tokens can merge across lines, so the sum was an estimate.
     while lines:
-        in_order = _reading_order(lines)
+        in_order = sorted(lines)  # By time, so that a correction follows what it corrects.
         text = "\n".join(_with_dates(in_order))
         if count_tokens(text) <= budget:
             return Recalled(text, [line.id for line in in_order])
         lines.pop()
     return Recalled()
-
-
-def _reading_order(lines: Sequence[_Line]) -> list[_Line]:
-    """The best match first, as small models overlook it among the others in the order of time.
-
-    A day's messages stay under one date line, and a match is followed by the message after it,
-    which often answers it.
-    """
-    by_day: dict[str, list[_Line]] = {}
-    left = {line.position: line for line in lines}
-    for line in lines:
-        if line.position in left:
-            for position in (line.position, line.position + 1):
-                if taken := left.pop(position, None):
-                    by_day.setdefault(taken.day, []).append(taken)
-    return [line for day in by_day.values() for line in day]
 
 
 def _with_dates(lines: Iterable[_Line]) -> Iterator[str]:
@@ -111,20 +95,9 @@ def _with_dates(lines: Iterable[_Line]) -> Iterator[str]:
         yield line.text
 
 
-def _one_line(text: str) -> str:
-    """Every kind of line break counts as white space for `split`."""
-    return " ".join(text.split())
-
-
 def _date_line(created: str) -> str:
     day = date.fromisoformat(created[:10])
     return f"{day.day} {MONTHS[day.month - 1][:3]} {day.year}"
-
-
-def _speaker(message: Message) -> str:
-    # With a colon, a name could pass for another speaker and the start of their message.
-    name = _one_line((message.name or "")[:_MAX_NAME_CHARACTERS].replace(":", " "))
-    return name or message.role.capitalize()
 
 
 def _excerpt(label: str, content: str, query: str, room: int, tokens: Callable[[str], int]) -> str:

@@ -10,6 +10,8 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from sessions.config.loading import read_toml
+from sessions.conversation.prompt.role_markers import RoleMarkers
+from sessions.conversation.prompt.speakers import prompt_text
 from sessions.conversation.records import Affixes, Format, Json, Message
 from sessions.conversation.tools.syntax import CallSyntax, escaped, in_plain_words
 from sessions.errors import InvalidRequest, StartError
@@ -25,14 +27,6 @@ EDITABLE_AFFIXES = ("prefix", "infix", "suffix", "end")
 """The affixes that a conversation can override."""
 
 
-def prompt_text(message: Message) -> str:
-    """A message's text in the prompt: a named user's message starts with that name."""
-    if message.role == "user" and message.name:
-        # After a line break, the rest of a name would read as another speaker's.
-        return f"{' '.join(message.name.splitlines())}: {message.content}"
-    return message.content
-
-
 class AffixTemplate:
     """Renders a conversation by wrapping each message in the affixes of its role."""
 
@@ -41,6 +35,12 @@ class AffixTemplate:
         self._enough_characters = tokenizer.most_characters(context + 1)
         self._affixes = affixes
         self._escape = tokenizer.escape
+        separators = (
+            *(affixes.prefix, affixes.infix, affixes.suffix, affixes.end),
+            *(affixes.system_prefix, affixes.system_suffix),
+        )
+        self.markers = RoleMarkers(separators, tokenizer)
+        self.labels_replies = affixes.suffix.rstrip().endswith(":")
         self.stops = (*affixes.stop, affixes.prefix.rstrip(), "<|im_end|>")
 
     @property
@@ -63,7 +63,9 @@ class AffixTemplate:
         pending_system = ""  # With `system_in_user`: system text that waits for a user turn.
         for message in messages:
             trusted = trusted and message.role == "system"
-            text = message.content if trusted else self._escape(prompt_text(message))
+            text = self.markers.defuse(prompt_text(message), message.role)
+            if not trusted:
+                text = self._escape(text)
             if message.role == "user":
                 parts += [affixes.prefix, pending_system, text, affixes.infix]
                 pending_system = ""

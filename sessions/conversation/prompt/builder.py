@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
+from sessions.conversation.prompt.cast import Cast
 from sessions.conversation.prompt.context_window import ContextBudget, Prompt
 from sessions.conversation.prompt.divergence import Divergence, common_prefix
 from sessions.conversation.prompt.layout import Layout, Room, View
@@ -12,10 +13,11 @@ from sessions.conversation.prompt.renderer import NO_PREFIX, NO_QUERY, Frame, Re
 from sessions.conversation.prompt.reply_start import ReplyPrefix, ReplyStart
 from sessions.conversation.prompt.response_fields import instructions_of, tools_of
 from sessions.conversation.prompt.summary_step import SummaryStep, backlog_end, next_step
+from sessions.conversation.reasoning import with_reasoning_apart
 from sessions.conversation.records import Affixes, Conversation, Format, Message, Window
 from sessions.conversation.store.history import History, leading_system
 from sessions.conversation.tools.syntax import CallSyntax, ToolOptions, has_tools
-from sessions.engine.base import ModelInfo, Prefix
+from sessions.engine.base import ModelInfo, Prefix, Transcript
 from sessions.errors import InvalidRequest
 from sessions.memory_params import Memory
 from sessions.sampling_params import SamplingParams
@@ -60,6 +62,10 @@ class ChatPrompt:
     prefix: ReplyPrefix
     start: ReplyStart
     """The part of the reply that `prompt` already ends with."""
+    transcript: Transcript
+    cast: Cast
+    speaker: str | None
+    """Whose label is written before the answer."""
     checkpoints: Sequence[int] = ()
     """See `Request.checkpoints`."""
     has_moved: bool = False
@@ -198,13 +204,10 @@ class PromptBuilder:
     def summary_step(self, history: History, layout: Layout) -> SummaryStep | None:
         return next_step(self._renderer, history, layout)
 
-    def for_summary(self, step: SummaryStep, params: SamplingParams, start: str = "") -> ChatPrompt:
-        """The tools stay in the prompt, as they are in the cached one, but cannot be called."""
-        frame = replace(step.view.frame, params=params, prefix=ReplyPrefix(start))
-        view = step.view._replace(frame=frame)
+    def for_summary(self, view: View, params: SamplingParams, start: str = "") -> ChatPrompt:
+        view = view._replace(frame=replace(view.frame, params=params, prefix=ReplyPrefix(start)))
         prompt = self._checked(self._renderer.render(*view))
-        chat = self._chat_prompt(prompt, view, Window(None, view.frame.date, ""), 0, ToolOptions())
-        return replace(chat, syntax=None)
+        return self._chat_prompt(prompt, view, Window(None, view.frame.date, ""), 0, ToolOptions())
 
     def layout(self, history: History, params: SamplingParams) -> Layout:
         """The layout that the next turn is expected to have.
@@ -248,7 +251,7 @@ class PromptBuilder:
         self, prompt: Prompt, view: View, window: Window, dropped: int, tool_options: ToolOptions
     ) -> ChatPrompt:
         frame = view.frame
-        template = self._renderer.template(frame.format)
+        template = self._renderer.template(frame)
         assert prompt.reply_start
         if frame.prefix.text and (constraint := frame.params.constraint):
             problem = "cannot apply to a reply that starts with given text. Leave one of them out."
@@ -260,6 +263,8 @@ class PromptBuilder:
             checkpoints = self._divergence(frame).in_prompt(prompt.tokens, view.messages, build)
         # Even without tools, the model may copy the calls of the history.
         may_call = frame.tools or (tool_options.forbids_calls and has_tools(view.messages))
+        said = [*frame.pins_outside(view.messages), *view.messages]
+        cast = Cast.of(frame.system, said)
         return ChatPrompt(
             prompt=prompt,
             stops=template.stops,
@@ -270,8 +275,17 @@ class PromptBuilder:
             model_thinks=self.think_syntax is not None,
             prefix=frame.prefix,
             start=prompt.reply_start,
+            transcript=_transcript(frame, said),
+            cast=cast,
+            speaker=frame.prefix.name or self._renderer.speaker(frame, cast),
             checkpoints=checkpoints,
         )
+
+
+def _transcript(frame: Frame, said: Sequence[Message]) -> Transcript:
+    replies = [with_reasoning_apart(each).content for each in said if each.role == "assistant"]
+    others = [each.content for each in (*frame.system, *said) if each.role != "assistant"]
+    return Transcript(replies, [*others, frame.summary, frame.context])
 
 
 def _with_instructions(system: Sequence[Message], instructions: str) -> Sequence[Message]:

@@ -5,8 +5,9 @@ from contextlib import suppress
 from datetime import datetime
 from functools import cache, cached_property, partial
 
-from sessions.conversation.prompt.affix_template import prompt_text
 from sessions.conversation.prompt.jinja_sandbox import compile_template, template_value
+from sessions.conversation.prompt.role_markers import RoleMarkers
+from sessions.conversation.prompt.speakers import prompt_text
 from sessions.conversation.prompt.think_syntax import THINK, find_think_syntax, think_variables
 from sessions.conversation.prompt.turns import (
     Turn,
@@ -32,6 +33,7 @@ from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 from sessions.tokenizer import Tokenizer
 
 _PROBE_VARIABLES: Json = {"strftime_now": datetime(2000, 1, 1).strftime}
+_PROBE_TEXT = "The probe"
 
 
 class JinjaTemplate:
@@ -69,6 +71,9 @@ class JinjaTemplate:
         self._supports_later_system = self._renders_every_message(
             [*opening, user, reply, second, user]
         )
+        separators = self._separators()
+        self.markers = RoleMarkers(separators, tokenizer)
+        self.labels_replies = "".join(separators).rstrip().endswith(":")
 
     @property
     def syntax(self) -> CallSyntax:
@@ -151,7 +156,8 @@ class JinjaTemplate:
         turns: list[Turn] = []
         tool_name_by_call_id: dict[str, str] = {}
         for message in messages:
-            turn = new_turn(message.role, escape(prompt_text(message)))
+            text = self.markers.defuse(prompt_text(message), message.role)
+            turn = new_turn(message.role, escape(text))
             if message.reasoning and message.role == "assistant":
                 turn["reasoning_content"] = escape(message.reasoning)
             if calls := message.tool_calls:
@@ -177,7 +183,7 @@ class JinjaTemplate:
         # Mistral's templates write the system text only into a final user turn, so it is lost
         # when the conversation ends with a tool result.
         if turns and turns[0]["role"] == "system" and turns[-1]["role"] == "tool":
-            is_lost = turns[0]["content"].strip() not in text
+            is_lost = not _shows(text, turns[0])
             if is_lost:
                 return self._render_with_fallback(leading_system_as_user(turns), variables, tools)
         return text
@@ -186,10 +192,24 @@ class JinjaTemplate:
         self, turns: list[Turn], variables: Json, tools: Sequence[Json] = ()
     ) -> str:
         """Render the turns as they are, or in strict alternation if the template fails on them."""
-        try:
-            return self._render(turns, variables, tools)
-        except Exception:
-            return self._render(strictly_alternating(turns), variables, tools)
+        with suppress(Exception):
+            text = self._render(turns, variables, tools)
+            # Some templates write the system text only into a user turn.
+            if len(turns) != 1 or turns[0]["role"] != "system" or _shows(text, turns[0]):
+                return text
+        return self._render(strictly_alternating(turns), variables, tools)
+
+    def _separators(self) -> list[str]:
+        """What the template writes between the texts of an exchange, and after them."""
+        roles = ["user", "assistant", "user"]
+        if self._supports_later_system:
+            roles.insert(2, "system")
+        with suppress(Exception):
+            text = self._render_with_fallback(
+                [new_turn(role, _PROBE_TEXT) for role in roles], _PROBE_VARIABLES
+            )
+            return text.split(_PROBE_TEXT)[1:]
+        return []
 
     def _place_system_messages(self, turns: list[Turn]) -> list[Turn]:
         """Merge system messages, or make them user messages, where the template lacks support."""
@@ -251,6 +271,10 @@ class JinjaTemplate:
             except Exception:
                 return think_variables(True)
         return variables
+
+
+def _shows(text: str, turn: Turn) -> bool:
+    return turn["content"].strip() in text
 
 
 def _with_parsed_arguments(call: Json) -> Json:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from sessions.conversation.memory.recall import Recalled, recall
+from sessions.conversation.memory.topic import topic_of
 from sessions.conversation.prompt.context_window import Build, ContextBudget, Prompt, window_key
 from sessions.conversation.prompt.divergence import common_prefix
 from sessions.conversation.prompt.renderer import (
@@ -24,8 +25,9 @@ from sessions.conversation.prompt.renderer import (
     now,
 )
 from sessions.conversation.reasoning import with_reasoning_apart
-from sessions.conversation.records import Message, Summary, Window
+from sessions.conversation.records import Message, Window
 from sessions.conversation.store.history import History
+from sessions.conversation.summary import Summary
 from sessions.errors import Conflict, ContextExceeded, InvalidRequest
 from sessions.memory_params import Memory
 
@@ -228,8 +230,9 @@ class Layout:
             return Recalled()
         query = view.messages[at]
         pins = {pin.id for pin in view.frame.pins}
-        ranked = self._history.ranked(query.content, query.name, view.messages[0].position)
+        topic = topic_of(view.frame.system, view.messages[: at + 1])
+        ranked = self._history.ranked(topic, query.name, view.messages[0].position, for_recall=True)
         unpinned = (message for message in ranked if message.id not in pins)
         # An inline thought would fill the budget, and hide the answer that follows it.
         shown = map(with_reasoning_apart, unpinned)
-        return recall(shown, query.content, tokens, self._renderer.count)
+        return recall(shown, topic, tokens, self._renderer.count)

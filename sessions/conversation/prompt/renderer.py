@@ -4,16 +4,20 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import lru_cache, partial
 
-from sessions.conversation.prompt.affix_template import AffixTemplate, prompt_text
+from sessions.conversation.prompt.affix_template import AffixTemplate
+from sessions.conversation.prompt.cast import Cast
 from sessions.conversation.prompt.context_window import Prompt
 from sessions.conversation.prompt.jinja_template import JinjaTemplate
 from sessions.conversation.prompt.reply_start import ReplyPrefix, start_reply
+from sessions.conversation.prompt.speakers import in_room, prompt_text
 from sessions.conversation.prompt.think_syntax import THINK, find_think_syntax
 from sessions.conversation.records import Affixes, Format, Json, Message
 from sessions.engine.base import ModelInfo
 from sessions.hashing import digest
 from sessions.sampling_params import SamplingParams
+from sessions.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -57,32 +61,37 @@ class Renderer:
         self.context = model.context
         self.model_key = digest(tokenizer.chat_template, len(tokenizer), model.context)
         self.think_syntax = find_think_syntax(tokenizer)
-        self.chat_template = None
-        if tokenizer.chat_template:
-            try:
-                self.chat_template = JinjaTemplate(tokenizer.chat_template, tokenizer)
-            except ValueError as error:
-                log.warning("The model's chat template fails (%s); using default affixes.", error)
+        self.chat_template = _compiled(tokenizer.chat_template, tokenizer, "chat template")
+        self._tool_template = _compiled(tokenizer.tool_template, tokenizer, "tool_use template")
+        self._affix_template = lru_cache(maxsize=16)(
+            partial(AffixTemplate, tokenizer=tokenizer, context=model.context)
+        )
 
     def render(self, frame: Frame, window: Sequence[Message]) -> Prompt:
-        messages = [
-            *self._system_with_summary(frame),
-            *map(self._as_pin, frame.pins_outside(window)),
-            *_with_context(window, frame.context),
-        ]
-        if too_long := self.far_too_long(_characters(messages)):
+        system = self._system_with_summary(frame)
+        pins = [*map(self._as_pin, frame.pins_outside(window))]
+        said, prefix = [*pins, *window], frame.prefix
+        if too_long := self.far_too_long(_characters([*system, *said]) + len(frame.context)):
             return too_long
-        text = self.template(frame.format).render(messages, frame.date, frame.tools, frame.params)
+        if (cast := Cast.of(frame.system, said)).is_in_room:
+            speaker = self.speaker(frame, cast)
+            said = in_room(said, speaker, cast.names)
+            prefix = replace(prefix, name=prefix.name or speaker)
+        messages = [*system, *said[: len(pins)], *_with_context(said[len(pins) :], frame.context)]
+        text = self.template(frame).render(messages, frame.date, frame.tools, frame.params)
         syntax = self.think_syntax or THINK
-        start = start_reply(text, frame.prefix.text, syntax, self.tokenizer.escape)
+        start = start_reply(text, prefix, syntax, self.tokenizer.escape)
         prompt = self.encode(text + start.markup, self.tokenizer.wants_bos)
         return replace(prompt, reply_start=start)
 
-    def template(self, format: Format) -> AffixTemplate | JinjaTemplate:
-        affixes = format.affixes or self._own_affixes
-        if affixes is None and self.chat_template:
-            return self.chat_template
-        return AffixTemplate(affixes or Affixes(), self.tokenizer, self.context)
+    def template(self, frame: Frame) -> AffixTemplate | JinjaTemplate:
+        affixes = frame.format.affixes or self._own_affixes
+        own = (self._tool_template if frame.tools else None) or self.chat_template
+        return own if own and affixes is None else self._affix_template(affixes or Affixes())
+
+    def speaker(self, frame: Frame, cast: Cast) -> str | None:
+        """`Cast.speaker`, unless the format has a label of its own, such as `ASSISTANT:`."""
+        return None if self.template(frame).labels_replies else cast.speaker
 
     def far_too_long(self, characters: int) -> Prompt | None:
         """A prompt without tokens, if so many characters cannot fit however they are tokenized."""
@@ -117,8 +126,17 @@ class Renderer:
             return frame.system
         *earlier, last = frame.system or [Message("system", "")]
         # An affix format may leave the system prompt unescaped, but users have shaped the summary.
-        summary = f"{SUMMARY_HEADING}\n{self.tokenizer.escape(frame.summary)}\n"
+        text = self.tokenizer.escape(self.template(frame).markers.defuse(frame.summary))
+        summary = f"{SUMMARY_HEADING}\n{text}\n"
         return [*earlier, last._replace(content=before(last.content, summary))]
+
+
+def _compiled(source: str | None, tokenizer: Tokenizer, kind: str) -> JinjaTemplate | None:
+    try:
+        return JinjaTemplate(source, tokenizer) if source else None
+    except ValueError as error:
+        log.warning("The model's %s fails (%s), and is not used.", kind, error)
+        return None
 
 
 def before(first: str, second: str) -> str:

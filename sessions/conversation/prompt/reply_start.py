@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from sessions.conversation.prompt.speakers import label_of
 from sessions.conversation.prompt.think_syntax import THINK, ThinkSyntax
 from sessions.conversation.records import Message
 
@@ -23,6 +24,8 @@ class ReplyPrefix:
     text: str = ""
     is_returned: bool = True
     """False if the client has this text already, and gets only what follows it."""
+    name: str | None = None
+    """The character who speaks. Its label starts the answer, and is never returned."""
 
     @classmethod
     def continuing(cls, message: Message) -> "ReplyPrefix":
@@ -30,7 +33,7 @@ class ReplyPrefix:
         if message.reasoning:
             answer = f"\n{THINK.to_answer}{text}" if text else ""
             text = f"{THINK.opening}\n{message.reasoning}{answer}"
-        return cls(text, is_returned=not text)
+        return cls(text, is_returned=not text, name=message.name)
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,17 @@ class ReplyStart:
 
 
 def start_reply(
-    rendered: str, prefix: str, syntax: ThinkSyntax, escape: Callable[[str], str]
+    rendered: str, given: ReplyPrefix, syntax: ThinkSyntax, escape: Callable[[str], str]
 ) -> ReplyStart:
-    """Work out how the reply to the prompt `rendered` begins, with an optional `prefix`."""
+    """Work out how the reply to the prompt `rendered` begins."""
+
+    def answer_markup(answer: str) -> str:
+        if not given.name:
+            return escape(answer)
+        gap = answer[: len(answer) - len(answer.lstrip("\n"))]
+        return gap + escape(f"{label_of(given.name)} {answer.lstrip()}")
+
+    prefix = given.text
     syntax = syntax.for_prompt(rendered)
     start = partial(ReplyStart, syntax=syntax)
     tail = rendered.rstrip()
@@ -60,9 +71,9 @@ def start_reply(
         return start("", "", "over" if is_over else "possible")
     if not prefix.lstrip().startswith(THINK.opening):  # The prefix begins the answer.
         if is_over:
-            return start(escape(prefix), prefix, "over")
+            return start(answer_markup(prefix), prefix, "over")
         markup = syntax.to_answer if is_open else syntax.answer_opening
-        return start(markup + escape(prefix), prefix, "over")
+        return start(markup + answer_markup(prefix), prefix, "over")
     thought, closing, answer = prefix.lstrip().removeprefix(THINK.opening).partition(THINK.closing)
     if is_open:
         markup = escape(thought.removeprefix(rendered[len(tail) :]))
@@ -71,5 +82,5 @@ def start_reply(
     if not closing:
         return start(markup, prefix, "open")
     if syntax is THINK:
-        return start(markup + closing + escape(answer), prefix, "over")
-    return start(markup + syntax.to_answer + escape(answer.lstrip("\n")), prefix, "over")
+        return start(markup + closing + answer_markup(answer), prefix, "over")
+    return start(markup + syntax.to_answer + answer_markup(answer.lstrip("\n")), prefix, "over")

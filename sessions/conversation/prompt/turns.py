@@ -45,6 +45,7 @@ def strictly_alternating(turns: list[Turn]) -> list[Turn]:
 
     The result has at most one system message. User and assistant then alternate, starting with the
     user, and the assistant replies to tool results. Every assistant turn has some text or a call.
+    There is at least one user turn.
     """
     system, rest = split_leading_system([turn for turn in turns if not _is_empty_reply(turn)])
     rest = system_to_user(rest)
@@ -56,6 +57,8 @@ def strictly_alternating(turns: list[Turn]) -> list[Turn]:
         elif turn["role"] == "assistant" and before in ("system", "assistant"):
             reshaped.append(new_turn("user", ""))
         reshaped.append(turn)
+    if not any(turn["role"] == "user" for turn in reshaped):
+        reshaped.append(new_turn("user", ""))
     return reshaped
 
 

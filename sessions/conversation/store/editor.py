@@ -1,6 +1,6 @@
 """Changing one conversation inside a transaction."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,13 +9,13 @@ from sessions.conversation.records import (
     Json,
     Message,
     Reply,
-    Summary,
     Window,
     new_revision,
     timestamp,
 )
 from sessions.conversation.store import idempotency, rows
 from sessions.conversation.store.history import History, opening_of, window_start
+from sessions.conversation.summary import Summary, edited_summary
 
 
 class Editor(History):
@@ -137,12 +137,21 @@ class Editor(History):
         else:
             first = self.first_in(self.conversation.window)
             end = first.position if first else self.next_position()
-        self._update(**rows.summary_columns(Summary(text, end), None), revision=new_revision())
+        summary = edited_summary(text, end, [self.conversation.next_summary, old])
+        self._update(**rows.summary_columns(summary, None), revision=new_revision())
 
-    def set_next_summary(self, summary: Summary) -> None:
-        """No user has changed anything, so `updated` stays as it is."""
-        sql = "UPDATE conversations SET next_summary = ? WHERE id = ?"
-        self._db.execute(sql, (rows.to_json(rows.summary_json(summary)), self.conversation.id))
+    def set_summaries(self, summary: Summary | None, next_summary: Summary | None) -> None:
+        """This is no user's change, so `updated` stays as it is."""
+        self._db.execute(
+            "UPDATE conversations SET summary = :summary, next_summary = :next_summary"
+            " WHERE id = :id",
+            {"id": self.conversation.id, **rows.summary_columns(summary, next_summary)},
+        )
+
+    def change_summaries(self, change: Callable[[Summary], Summary]) -> None:
+        if self.conversation.summary or self.conversation.next_summary:
+            now = self.reread().conversation
+            self.set_summaries(*(each and change(each) for each in (now.summary, now.next_summary)))
 
     def adopt_next_summary(self) -> None:
         if self.conversation.next_summary:
@@ -203,23 +212,9 @@ class Editor(History):
         self._update(window_key=None)
 
     def _withdraw_summaries(self, changed: Sequence[Message]) -> None:
-        """Drop the summaries that cover one of these messages. None covers the system prompt."""
+        """Take out of the summaries what the model wrote from one of these messages."""
         positions = [each.position for each in changed if each.position >= self._after_system]
-        if not positions:
-            return
-        for column in ("summary", "next_summary"):
-            self._db.execute(
-                f"UPDATE conversations SET {column} = NULL"
-                f" WHERE id = ? AND json_extract({column}, '$.end') > ?"
-                f" AND json_extract({column}, '$.text') != ''",
-                (self.conversation.id, min(positions)),
-            )
-            # A cleared summary stays, but must not cover new messages at the freed positions.
-            self._db.execute(
-                f"UPDATE conversations SET {column} = json_set({column}, '$.end', :end)"
-                f" WHERE id = :id AND json_extract({column}, '$.end') > :end",
-                {"id": self.conversation.id, "end": self.next_position()},
-            )
+        self.change_summaries(lambda summary: summary.after_change(positions, self.next_position()))
 
     def _note_change(self, messages: Sequence[Message]) -> None:
         """Mark the conversation as updated, after `messages` were edited or removed.

@@ -92,12 +92,22 @@ class History:
         return pins
 
     def ranked(
-        self, text: str, speaker: str | None = None, end: int = MAX_POSITION
+        self,
+        text: str,
+        speaker: str | None = None,
+        end: int = MAX_POSITION,
+        *,
+        for_recall: bool = False,
     ) -> Iterator[Message]:
-        """The messages before position `end` that match `text`, most relevant first."""
+        """The messages before position `end` that match `text`, most relevant first.
+
+        With `for_recall`, there are none unless more than small talk matches.
+        """
         end = min(end, self.end)
         row_id = self.conversation.id
-        return recall_index.ranked(self._db, row_id, self._after_system, end, text, speaker)
+        return recall_index.ranked(
+            self._db, row_id, self._after_system, end, text, speaker, for_recall
+        )
 
     def first_in(self, window: Window | None) -> Message | None:
         """The oldest message in `window`, not counting the leading system messages."""
@@ -122,6 +132,10 @@ class History:
         if not (found := self._find("role = ? ORDER BY position DESC", "assistant")):
             raise Conflict("This conversation has no reply yet. Use /chat.")
         return found
+
+    def last_reply_id(self) -> int | None:
+        found = self._find("role = 'assistant' AND position < ? ORDER BY position DESC", self.end)
+        return found.id if found else None
 
     def last_provenance(self) -> Json | None:
         """The provenance of the last generated reply, unless that reply is very far back."""

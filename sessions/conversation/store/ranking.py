@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from sessions import stop_words
 from sessions.conversation.store.named_days import days_named
 from sessions.conversation.store.recall_blocks import (
     HASH,
@@ -32,6 +33,7 @@ _NAMED_SPEAKER_BOOST = 2.0
 _ASKER_BOOST = 1.5
 _MIN_SHARE_OF_BEST = 0.2  # Weaker matches are not worth their tokens.
 
+_SMALL_TALK = frozenset(terms_of(stop_words.SMALL_TALK))
 _MAX_QUERY_TERMS = 64
 _MAX_SCORED_TERMS = 24
 _MAX_SCORED_OCCURRENCES = 200_000
@@ -75,7 +77,9 @@ class Postings:
         return numbers
 
 
-def best_positions(blocks: Iterable[Block], text: str, speaker: str | None) -> Iterator[int]:
+def best_positions(
+    blocks: Iterable[Block], text: str, speaker: str | None, for_recall: bool = False
+) -> Iterator[int]:
     """The positions of the messages that match `text`, the best first. Of equals, the newest."""
     text = clipped_query(text)
     if not (terms := _query_terms(text)):
@@ -92,8 +96,12 @@ def best_positions(blocks: Iterable[Block], text: str, speaker: str | None) -> I
             return _NAME_WEIGHT
         return _PREFIX_WEIGHT if term.endswith(PREFIX_MARK) else 1
 
+    days = days_named(text, int(postings.messages["day"].max()))
+    informative = (term for term in terms if term not in _SMALL_TALK)
+    if for_recall and not (days or any(map(postings.count, informative))):
+        return
     scores = bm25(postings, {term: weight(term) for term in terms}, _CONTEXT)
-    if days := days_named(text, int(postings.messages["day"].max())):
+    if days:
         is_on_day = np.isin(postings.messages["day"], days)
         scores[is_on_day] += _DATE_WEIGHT * _idf(len(scores), int(is_on_day.sum()))
     if named:

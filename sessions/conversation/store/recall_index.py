@@ -28,13 +28,14 @@ def ranked(
     end: int,
     text: str,
     speaker: str | None = None,
+    for_recall: bool = False,
 ) -> Iterator[Message]:
     """The messages from position `start` to before `end` that match `text`, the best first.
 
     `speaker` is the name of whoever asks. The order depends only on the messages in the range.
     """
     blocks = recall_blocks.read(db, conversation_row_id, start, end)
-    for position in ranking.best_positions(blocks, text, speaker):
+    for position in ranking.best_positions(blocks, text, speaker, for_recall):
         yield from list(rows.read_messages(db, conversation_row_id, position, position + 1))
 
 

@@ -18,12 +18,12 @@ from sessions.conversation.records import (
     ConversationId,
     Format,
     Message,
-    Summary,
     Window,
     timestamp,
 )
 from sessions.conversation.store.faults import UnreadableRow
 from sessions.conversation.store.words import other_words_of, words_of
+from sessions.conversation.summary import Part, Summary
 from sessions.errors import UnknownConversation
 
 PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id, reasoning, id"
@@ -183,11 +183,24 @@ def _to_affixes(stored: Mapping[str, Any] | None) -> Affixes | None:
 
 def summary_json(summary: Summary | None) -> dict[str, object] | None:
     """The stored form of `summary`, in the database and in an export."""
-    return {"text": summary.text, "end": summary.end} if summary else None
+    if not summary:
+        return None
+    stored: dict[str, object] = {"text": summary.text, "end": summary.end}
+    if summary != Summary.of_unknown_origin(summary.text, summary.end):
+        stored["parts"] = [
+            {"text": text, "source": [source.start, source.stop] if source else None}
+            for text, source in summary.parts
+        ]
+    return stored
 
 
 def _to_summary(stored: Mapping[str, Any] | None) -> Summary | None:
-    return Summary(text=stored["text"], end=stored["end"]) if stored else None
+    if not stored:
+        return None
+    if "parts" not in stored:
+        return Summary.of_unknown_origin(stored["text"], stored["end"])
+    parts = (Part(p["text"], range(*p["source"]) if p["source"] else None) for p in stored["parts"])
+    return Summary(tuple(parts), stored["end"])
 
 
 def to_conversation(row: Mapping[str, Any]) -> Conversation:

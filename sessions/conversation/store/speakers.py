@@ -35,7 +35,10 @@ def remove_batch(db: Database, editor: Editor, name: str) -> list[int]:
                 size += bulk.size_of(each)
             if size >= bulk.BATCH_BYTES:
                 break
-    return editor.remove(list(batch.values())) if batch else []
+    if not batch:
+        return []
+    editor.change_summaries(lambda summary: summary.without_mentions(name))
+    return editor.remove(list(batch.values()))
 
 
 def _replies_to(editor: Editor, query: Message) -> list[Message]:

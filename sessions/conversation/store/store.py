@@ -15,7 +15,6 @@ from sessions.conversation.records import (
     Json,
     Message,
     PutResult,
-    Summary,
     new_revision,
 )
 from sessions.conversation.store import bulk, idempotency, recall_index, rows, search, speakers
@@ -26,6 +25,7 @@ from sessions.conversation.store.erasure import Eraser
 from sessions.conversation.store.forking import forking, require_free
 from sessions.conversation.store.history import History
 from sessions.conversation.store.idempotency import IdempotencyKey
+from sessions.conversation.summary import Summary
 from sessions.errors import NotFound, UnknownConversation
 
 T = TypeVar("T")
@@ -130,15 +130,19 @@ class Store:
                 idempotency.check(db, owner, idempotency_key)
 
     @_repeated_with_room
-    def set_next_summary(
-        self, conversation_id: ConversationId, read: Conversation, summary: Summary
+    def set_summaries(
+        self,
+        conversation_id: ConversationId,
+        read: Conversation,
+        summary: Summary | None,
+        next_summary: Summary | None,
     ) -> bool:
         """Returns False if the conversation has changed since it was `read`."""
         with self._file.writing_if_free(conversation_id.owner) as db:
             now = rows.require_conversation(db, conversation_id)
             is_unchanged = now == read and now.revision == read.revision
             if is_unchanged:
-                Editor(db, now).set_next_summary(summary)
+                Editor(db, now).set_summaries(summary, next_summary)
             return is_unchanged
 
     @_repeated_with_room

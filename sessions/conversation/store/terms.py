@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from Stemmer import Stemmer, version
 
-from sessions.conversation.store import stop_words
+from sessions import stop_words
 
 VERSION = zlib.crc32(f"4 {version()} {unicodedata.unidata_version}".encode())
 """Identifies the analyser. Raise the number whenever a text's terms or a block's layout change."""

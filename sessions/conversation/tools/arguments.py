@@ -12,6 +12,7 @@ from typing import Any
 
 from sessions.conversation.records import Json
 from sessions.conversation.steps import CutShort, Steps, StepWriter
+from sessions.conversation.tools.json_arguments import generate_json
 from sessions.conversation.tools.parameters import ParameterSyntax, Reading
 from sessions.conversation.tools.syntax import escaped, parse_json
 from sessions.engine.constraints.validation import conforms
@@ -117,7 +118,7 @@ class ParameterGenerator:
 
     def _generate_json(self, schema: Json) -> Steps[dict[str, Any]]:
         self._writer.written += _REPAIR_PROMPT
-        text = yield from self._writer.generate_constrained(json_schema=schema)
+        text = yield from generate_json(self._writer, schema)
         self._writer.written += self._writer.tokenizer.escape(text)
         try:
             arguments = dict(parse_json(text))

@@ -5,10 +5,13 @@ their schemas. The server inserts the markup around them, so a call is always va
 """
 
 import json
+from collections.abc import Sequence
 
 from sessions.conversation.steps import CutShort, Steps, StepWriter
 from sessions.conversation.tools.arguments import ParameterGenerator
+from sessions.conversation.tools.json_arguments import generate_json, valid_json
 from sessions.conversation.tools.parameters import rest_of
+from sessions.conversation.tools.stray_calls import StrayCall
 from sessions.conversation.tools.syntax import (
     CallSyntax,
     ToolOptions,
@@ -41,6 +44,8 @@ class ToolCallRunner:
         }
         self.stops = {gap + trigger: (gap, trigger) for gap in GAPS for trigger in self._triggers}
         """The stop strings at which free text turns into a call."""
+        self.unfinished: str | None = None
+        """While a call is being generated: as much of its tool's name as is known."""
 
     def call_if_next(self, answer_opening: str = "") -> Steps[bool]:
         """Generate calls if they are required, or if the model would start one right here.
@@ -55,12 +60,40 @@ class ToolCallRunner:
             yield from self._call_tools(*self._triggers[trigger])
         return bool(self._writer.calls)
 
+    def call_before_label(self) -> Steps[str]:
+        """Generate calls if the model would start one. Otherwise, return how it would start."""
+        start = yield from self._writer.glance(self._triggers)
+        if trigger := next(filter(start.lstrip().startswith, self._triggers), None):
+            yield from self._call_tools(*self._triggers[trigger])
+        return start
+
+    def begins_markup(self, text: str) -> bool:
+        return len(text) > 2 and any(trigger.startswith(text) for trigger in self._triggers)
+
     def call_after_stop(self, stop: str) -> Steps[None]:
         """Generate calls, after free text has ended with one of `stops`."""
         gap, trigger = self.stops[stop]
         syntax, name_start = self._triggers[trigger]
         self._writer.written += gap
         yield from self._call_tools(syntax, name_start, has_gap=True)
+
+    def make_stray_calls(self, calls: Sequence[StrayCall]) -> Steps[None]:
+        """Take the calls as the model wrote them. If one is invalid, it writes them again."""
+        calls = calls[: _MAX_CALLS if self._may_call_several else 1]
+        schemas = self._schemas
+        texts = [
+            valid_json(each, schemas[name]) if name in schemas else None for name, each in calls
+        ]
+        if None in texts:
+            name = calls[0].name
+            yield from self._call_tools(self._syntax, name if name in schemas else "")
+            return
+        for call, text in zip(calls, texts, strict=True):
+            yield from self._writer.add_call(new_call(call.name, str(text)))
+
+    @property
+    def _may_call_several(self) -> bool:
+        return self._options.several and not self._options.only
 
     def _call_tools(
         self, syntax: CallSyntax, name_start: str, *, has_gap: bool = False
@@ -70,13 +103,16 @@ class ToolCallRunner:
         With `has_gap`, it has also chosen the white space before the call.
         """
         writer = self._writer
+        writer.limit += writer.params.call_budget
         opening = fill(syntax.opening, self._ids, 0)
         if has_gap or writer.written.endswith("\n"):
             opening = opening.lstrip()
         writer.written += opening + name_start
         for index, id in enumerate(self._ids):
-            name = yield from self._generate_name(syntax, name_start)
+            self.unfinished = name_start
+            name = self.unfinished = yield from self._generate_name(syntax, name_start)
             arguments, said = yield from self._generate_arguments(syntax, name, index)
+            self.unfinished = None
             yield from writer.add_call(new_call(name, arguments, id))
             after_call, next_call = (fill(m, self._ids, index, name) for m in syntax.after_call)
             if not (yield from self._opens_another_call(after_call, next_call, said)):
@@ -95,14 +131,14 @@ class ToolCallRunner:
             values, said = yield from generator.run()
             return json.dumps(values, ensure_ascii=False), said
         writer.written += middle
-        arguments = yield from writer.generate_constrained(json_schema=schema)
+        arguments = yield from generate_json(writer, schema)
         writer.written += writer.tokenizer.escape(arguments)
         return arguments, ""
 
     def _opens_another_call(self, after_call: str, next_call: str, said: str) -> Steps[bool]:
         """Close the call, and open the next if the model wants one. It has written `said`."""
-        writer, options = self._writer, self._options
-        may_call = options.several and not options.only and len(writer.calls) < _MAX_CALLS
+        writer = self._writer
+        may_call = self._may_call_several and len(writer.calls) < _MAX_CALLS
         rest = rest_of(after_call + next_call, said)
         if not (may_call and next_call.strip()) or rest is None:
             return False

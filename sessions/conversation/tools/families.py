@@ -3,29 +3,27 @@
 from dataclasses import replace
 from typing import Any
 
-from sessions.conversation.tools.parameters import ParameterSyntax
+from sessions.conversation.tools.parameters import PYTHON_ARGUMENTS
 from sessions.conversation.tools.syntax import INDEX, CallSyntax
+from sessions.tokenizer import ESCAPE_MARK
 
 _R1_CALL = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>"
 _KIMI_CALL = "<|tool_call_begin|>functions."
 
 _UNRENDERED = {
-    # SmolLM3
-    "named SmolLM, trained by Hugging Face. Your role": CallSyntax(),
+    # SmolLM3 stops calling once its history has the token <tool_call>, so the tags are plain text.
+    # Its template shows a result as a user's message, to which it replies with the same call.
+    "named SmolLM, trained by Hugging Face. Your role": replace(
+        CallSyntax().escaped(lambda markup: markup.replace("<", f"<{ESCAPE_MARK}")),
+        around_result=("<tool_result>\n", "\n</tool_result>"),
+    ),
     # LFM2
     "List of tools: ": CallSyntax(
         "<|tool_call_start|>[",
         "(",
         "), ",
         ")]<|tool_call_end|>",
-        ParameterSyntax(
-            first_key="",
-            next_key=", ",
-            before_string='="',
-            after_string='"',
-            before_other="=",
-            after_other="",
-        ),
+        PYTHON_ARGUMENTS,
     ),
     # DeepSeek R1
     "<｜tool▁outputs▁begin｜>": CallSyntax(

@@ -114,6 +114,16 @@ class ParameterSyntax:
         return _meanings(value, is_string=is_string), found.end()
 
 
+PYTHON_ARGUMENTS = ParameterSyntax(
+    first_key="",
+    next_key=", ",
+    before_string='="',
+    after_string='"',
+    before_other="=",
+    after_other="",
+)
+
+
 def _meanings(text: str, *, is_string: bool) -> list[Any]:
     """`7` can be a number or a string, and only the schema can tell which."""
     with suppress(ValueError):

@@ -32,6 +32,12 @@ class ToolSupport:
         messages = well_formed(
             messages, short_ids=not self.takes_any_id, parallel=self.takes_parallel_calls
         )
+        opening, closing = self.syntax.around_result
+        if opening:
+            messages = [
+                m._replace(content=opening + m.content + closing) if m.role == "tool" else m
+                for m in messages
+            ]
         return [*map(_text_as_thought, messages)] if self.misplaces_text else messages
 
 

@@ -129,6 +129,8 @@ class CallSyntax:
     """Other ways in which the model may write a call."""
     is_plain_text: bool = False
     """The model knows this syntax only from the prompt, and writes it as part of its answer."""
+    around_result: tuple[str, str] = ("", "")
+    """Markup for a tool's result, where the template has none."""
 
     @property
     def name(self) -> str:
@@ -177,7 +179,7 @@ class CallSyntax:
         found = [trigger for each in (self, *self.variants) for trigger in each.triggers(names)]
         if self.is_plain_text:  # A model that was not trained on these tags copies any of them.
             found += [_RESULT_OPENING, _RESULT_CLOSING, "</tool_call>"]
-        return found
+        return [*found, *filter(None, map(str.strip, self.around_result))]
 
     def escaped(self, escape: Callable[[str], str]) -> "CallSyntax":
         """The same syntax as plain text, for a model that has no tokens for its markup."""

@@ -12,14 +12,24 @@ from sessions.engine.constraints.grammar import MatcherGuard, new_matcher
 from sessions.engine.sampling.sampler import Mask
 from sessions.tokenizer import Tokenizer
 
+_OVERRUN = r"/[\]}),\s]{1,8}/?"
+
 
 class Constraint:
     """Follows one sequence through a grammar, and gives the mask for its next token."""
 
-    def __init__(self, grammar: str, field: str, tokenizer: Tokenizer, healed: bytes) -> None:
+    def __init__(
+        self,
+        grammar: str,
+        field: str,
+        tokenizer: Tokenizer,
+        healed: bytes,
+        may_overrun: bool = False,
+    ) -> None:
         """`healed` is text that token healing removed, to be generated before the grammar's."""
-        if healed:
-            grammar = _with_prefix(healed.decode(), grammar)
+        if healed or may_overrun:
+            grammar = _framed(healed.decode(), grammar, _OVERRUN if may_overrun else "")
+        self._may_overrun = may_overrun
         self._matcher = new_matcher(_llguidance_tokenizer(tokenizer), grammar, field)
         self._size = len(tokenizer)
         self._guard = MatcherGuard(field, self._matcher)
@@ -28,7 +38,7 @@ class Constraint:
 
     @property
     def is_complete(self) -> bool:
-        return self._matcher.is_stopped()
+        return self._matcher.is_stopped() or (self._may_overrun and self._matcher.is_accepting())
 
     def allowed(self) -> Mask:
         with self._guard:
@@ -56,11 +66,11 @@ def tokens_starting_with(tokenizer: Tokenizer, start: bytes) -> Mask:
     return mask
 
 
-def _with_prefix(text: str, grammar: str) -> str:
-    """A grammar for `text` followed by whatever `grammar` accepts."""
+def _framed(text: str, grammar: str, ending: str) -> str:
+    """A grammar for `text`, then whatever `grammar` accepts, then the Lark expression `ending`."""
     is_json = grammar.startswith("{")
     rest = json.loads(grammar)["grammars"][0] if is_json else {"lark_grammar": grammar}
-    opening = {"lark_grammar": f"start: {lark_string(text)} @rest"}
+    opening = {"lark_grammar": f"start: {lark_string(text) if text else ''} @rest {ending}"}
     return json.dumps({"grammars": [opening, rest | {"name": "rest"}]})
 
 

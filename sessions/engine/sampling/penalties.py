@@ -28,6 +28,9 @@ class Penalties:
     def __init__(self, params: SamplingParams, tokenizer: Tokenizer, prompt: Sequence[int]):
         self._params = params
         self._exempt = tokenizer.control | tokenizer.end_tokens
+        if params.spares_facts and params.repetition_penalty != 1:
+            self._exempt |= _digit_tokens(tokenizer)
+            prompt = ()
         self._tokens = list(prompt)
         span = params.repetition_range
         self._in_range: Counter[int]
@@ -69,6 +72,13 @@ class Penalties:
             ids = np.fromiter(counted_ids, np.intp)
             counts = np.fromiter(map(counted.__getitem__, counted_ids), np.float32)
             logits[ids] -= counts * params.frequency_penalty + params.presence_penalty
+
+
+@lru_cache(maxsize=4)
+def _digit_tokens(tokenizer: Tokenizer) -> frozenset[int]:
+    """The tokens that numbers, times and addresses are made of."""
+    pieces = enumerate(tokenizer.pieces)
+    return frozenset(token for token, piece in pieces if not piece.strip(b" 0123456789.,:-"))
 
 
 class Dry:

@@ -8,15 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sessions.backends.base import Logits
+from sessions.engine.base import Transcript
 from sessions.engine.sampling import filters
 from sessions.engine.sampling.filters import Candidates
 from sessions.engine.sampling.penalties import Dry, Penalties
+from sessions.engine.sampling.self_repeat import SelfRepeat
 from sessions.errors import InvalidRequest
 from sessions.sampling_params import SamplingParams
 from sessions.tokenizer import Tokenizer
 
 Mask = NDArray[np.bool_]
 Step = Callable[[Candidates], None]
+_Penalty = Penalties | Dry | SelfRepeat
 
 _PENALTIES: dict[str, type[Penalties | Dry]] = {"penalties": Penalties, "dry": Dry}
 _ZIPF_SAMPLE = 100  # The likeliest tokens, from which Mirostat 1 estimates the distribution.
@@ -32,6 +35,7 @@ class Sampler:
         prompt: Sequence[int],
         seed: int | None = None,
         index: int = 0,
+        transcript: Transcript | None = None,
     ):
         """`seed` is `Request.seed`. Each completion's `index` gives it other random numbers."""
         self._params = params
@@ -39,16 +43,18 @@ class Sampler:
         if seed is not None:
             self._random.seed(f"{seed} {index}" if index else str(seed))
         order = params.samplers_in_use()
-        self._penalties = {
+        self._penalties: dict[str, _Penalty] = {
             name: kind(params, tokenizer, prompt)
             for name, kind in _PENALTIES.items()
             if name in order
         }
+        has_penalties = "penalties" in params.samplers and not params.mirostat
+        if transcript and params.self_repeat_penalty and has_penalties and not params.constraint:
+            self._penalties["self"] = SelfRepeat(params.self_repeat_penalty, tokenizer, transcript)
+            order.insert(0, "self")
         self._max_surprise = 2 * params.mirostat_tau
         self._steps = self._steps_for(order)
-        bias = params.logit_bias
-        if params.ignore_eos:
-            bias = {**bias, **dict.fromkeys(tokenizer.end_tokens, False)}
+        bias = params.bias(tokenizer)
         self._biased = np.fromiter(bias, np.intp)
         values = [-math.inf if value is False else value for value in bias.values()]
         self._bias = np.array(values, np.float32)
@@ -148,7 +154,7 @@ class Sampler:
         candidates.keep(weights >= min(least, 1))
 
 
-def _penalty_step(penalty: Penalties | Dry) -> Step:
+def _penalty_step(penalty: _Penalty) -> Step:
     def step(candidates: Candidates) -> None:
         penalty.apply(candidates.row)
         candidates.ranked = False

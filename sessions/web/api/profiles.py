@@ -52,7 +52,7 @@ class ApiProfile:
     paths: tuple[str, ...] = ()
     """Its routes. A path that ends in a slash stands for all below it."""
     defaults: SamplingParams = DEFAULT_PARAMS
-    """A compatible API's clients expect these in place of the server's defaults."""
+    """Its clients expect these in place of the server's defaults. OpenAI's go below those."""
     field_names: Mapping[str, str] = field(default_factory=dict)
     """Its name for each of our fields that it names differently."""
     nested_error: Callable[[SessionsError], dict[str, object]] | None = None
@@ -69,15 +69,7 @@ NATIVE = ApiProfile()
 
 OPENAI = ApiProfile(
     paths=("/v1/",),
-    defaults=SamplingParams(
-        max_length=-1,
-        temperature=1,
-        top_k=0,
-        top_p=1,
-        repetition_penalty=1,
-        think_budget=-1,
-        reasoning="separate",
-    ),
+    defaults=SamplingParams(max_length=-1, think_budget=-1, call_budget=0),
     nested_error=_openai_error,
 )
 

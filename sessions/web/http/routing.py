@@ -20,7 +20,7 @@ from sessions.hashing import digest
 from sessions.validation import Fields
 from sessions.web.http.context import current_request
 from sessions.web.http.json_body import read_json
-from sessions.web.http.streaming import disconnect_check, json_reply
+from sessions.web.http.streaming import disconnect_check, json_reply, present
 
 _LONGEST_KEY = 256
 
@@ -90,7 +90,9 @@ def runner_of(model: Model) -> ReplyRunner:
 
 def with_ignored(body: Fields, result: Mapping[str, Any]) -> dict[str, Any]:
     """Add the names of the body's unknown fields, so that a typing error gets noticed."""
-    return {**result, "ignored": ignored} if (ignored := body.ignored()) else dict(result)
+    if not (ignored := body.ignored()):
+        return dict(result)
+    return {**result, "ignored": ignored, **present(did_you_mean=body.suggestions())}
 
 
 def reply_to(body: Fields, result: Mapping[str, Any]) -> bytes:

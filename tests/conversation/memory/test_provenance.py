@@ -45,7 +45,7 @@ def test_it_names_what_shaped_the_reply_and_follows_it_into_a_fork(start):
                 "top_k": 7,
                 "top_p": 0.9,
                 "min_p": 0,
-                "repetition_penalty": 1.15,
+                "repetition_penalty": 1.0,
                 "stop": ["END"],
                 "logit_bias": "(too long to store)",
             },

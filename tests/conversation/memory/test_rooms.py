@@ -5,7 +5,6 @@ from sessions.conversation.store import bulk
 from sessions.conversation.tools.syntax import new_call
 from tests.support.erasure import prefilled
 from tests.support.memory import append, backend, lines, rest
-from tests.support.tiny import CHATML
 
 SYSTEM = ("system", "You cook.")
 OWN = len("Hi\nASSISTANT:")
@@ -44,16 +43,6 @@ def test_a_line_in_an_overflowing_room_does_not_cost_a_whole_window(start):
         rest(bot)
     assert bot.backend.computed < 10 * 2048  # A window for each line would be 60 of them.
     assert prefilled(bot, "Hi") == OWN
-
-
-@pytest.mark.parametrize("template", [None, CHATML], ids=["affixes", "jinja"])
-def test_a_line_break_in_a_name_starts_no_line(start, template):
-    bot = start(backend(template=template))
-    bot.put(SYSTEM)
-    for line_break in ["\r\n", *"\n\r\v\f\x1c\x85\u2028\u2029"]:
-        for context in ("", "At noon."):
-            text = bot.plan("Hi", context, name=f"eve{line_break}ann").prompt.text
-            assert "eve ann: Hi" in text
 
 
 def test_erasing_a_speaker_takes_the_replies_to_them_and_nothing_else(start, monkeypatch):

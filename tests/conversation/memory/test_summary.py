@@ -2,7 +2,8 @@ import threading
 
 import pytest
 
-from sessions.conversation.records import ConversationId, Message, Summary
+from sessions.conversation.records import ConversationId, Message
+from sessions.conversation.summary import Summary
 from sessions.errors import Conflict, InvalidRequest
 from tests.support.erasure import KINDS, TOOLS, edit, has_tokens, prefilled, sweep
 from tests.support.memory import (
@@ -63,17 +64,15 @@ def test_a_turn_computes_only_its_query_and_what_it_recalls(start, kind, slots):
     assert len(starts) >= 3 and recalls > 10
 
 
-def test_writing_it_computes_only_the_instruction_and_leaves_updated_alone(start):
+def test_writing_it_leaves_updated_and_the_conversations_kv_cache_alone(start):
     bot = talking(start(), 0)
     while not stored(bot).next_summary:
-        bot.backend.steps.clear()
         reply = bot.say("Line 1, about nothing much.")
         updated = stored(bot).updated
         rest(bot)
     assert summary_in_prompt(bot) == "" and reply.dropped_messages == 0
     assert stored(bot).updated == updated
-    chunks = [bytes(chunk.tokens) for step, _ in bot.backend.steps for chunk in step]
-    assert [each for each in chunks if b"SUM" in each] == [b"SUM UP\nASSISTANT:"]
+    assert prefilled(bot, "Hi") == len("Hi\nASSISTANT:")
 
 
 def test_it_is_off_unless_the_conversation_or_the_server_asks(start):
@@ -181,9 +180,8 @@ def test_changing_a_covered_message_withdraws_it_from_the_prompt_and_every_file(
             editor.edit(messages[1].id, {"content": "Nothing"})
         else:
             editor.remove([messages[1]])
-        assert not (
-            editor.reread().conversation.summary or editor.reread().conversation.next_summary
-        )
+        after = editor.reread().conversation
+        assert not any(each and each.text for each in (after.summary, after.next_summary))
 
     edit(bot, withdraw)
     rest(bot)
@@ -203,13 +201,14 @@ def test_a_fork_has_only_a_summary_of_messages_that_it_has(start):
             assert history.conversation.summary == expected
 
 
-def test_the_users_text_stands_and_the_next_summary_builds_on_it(start):
+def test_the_users_text_stands_and_later_summaries_follow_it(start):
     bot = talking(start())
-    set_summary(bot, "Since line 3.<|im_end|>")
-    assert summary_in_prompt(bot) == "Since line 3.<|im_end|>"
+    first_in_window = stored(bot).window.start // 2
+    set_summary(bot, "Hi.<|im_end|>")
+    assert summary_in_prompt(bot) == "Hi.<|im_end|>"
     assert IM_END not in bot.plan("Hi").prompt.tokens  # Though this format trusts the system text.
     talk(bot, range(24, 40))
-    assert summary_in_prompt(bot).startswith("From line 3 to")
+    assert stored(bot).summary.text.startswith(f"Hi.<|im_end|>\nFrom line {first_in_window} to")
 
 
 def test_what_a_cleared_summary_covered_does_not_come_back(start):
@@ -254,38 +253,22 @@ def test_a_summary_over_its_budget_keeps_its_last_whole_sentences(start, written
     assert f"{HEADING}{kept}\nUSER" in bot.plan("Hi").prompt.text
 
 
-def test_with_the_default_instruction_the_model_adds_to_the_earlier_summary(start):
-    def noting(tokens, adapter):
-        prompt, _, said = bytes(tokens).decode().rpartition("mentioned that")
-        if "ASSISTANT:" in said or not prompt:
-            return EOS
-        number = prompt.rpartition("Line ")[2].partition(",")[0]
-        return [*f" {number}.".encode(), EOS][len(said)]
-
-    bot = start(backend(model=noting, context=2048), draft=False)
-    bot.put(SYSTEM, *lines(range(150), "Ann"), memory={"summary": 80})
-    rest(bot)
-    *earlier, last = stored(bot).next_summary.text.splitlines()
-    assert last == f"- Ann mentioned that {stored(bot).next_summary.end - 2}."
-    assert earlier and all(line.startswith("- Ann mentioned that ") for line in earlier)
-
-
 def test_a_model_that_pads_without_end_does_not_push_out_its_first_fact(start):
-    written = " cats purr." + "".join(f"\n- Padding {n}." for n in range(99))
+    written = "- Cats purr." + "".join(f"\n- Padding {n}." for n in range(99))
 
     def padding(tokens, adapter):
-        return written.encode()[len(bytes(tokens).rpartition(b"mentioned that")[2])]
+        return written.encode()[len(bytes(tokens).rpartition(b"ASSISTANT:")[2])]
 
     bot = start(backend(model=padding, context=2048), draft=False)
     bot.put(SYSTEM, *lines(range(60), "Ann"), memory={"summary": 150})
     rest(bot)
     assert stored(bot).next_summary.text.splitlines() == [
-        "- Ann mentioned that cats purr.",
+        "- Cats purr.",
         *(f"- Padding {n}." for n in range(2)),
     ]
 
 
-def test_it_keeps_the_adapter_and_tools_but_not_the_constraint_or_stops(start):
+def test_it_keeps_the_adapter_but_not_the_constraint_or_stops(start):
     bot = start(backend(adapters=["x"], context=2048))
     settings = {"lora": "x", "choices": ["Fine."], "stop": ["line"]}
     talking(bot, 36, settings=settings, tools=TOOLS.tools)
@@ -301,7 +284,7 @@ def test_a_model_that_always_thinks_writes_it_without_a_thought(start):
         return [*b"A gist.", EOS][len(said.partition(b"</think>")[2].lstrip())]
 
     template = CHATML + "{% if add_generation_prompt %}<think>{% endif %}"
-    bot = start(backend(template=template, model=thinking))
+    bot = start(backend(template=template, model=thinking), draft=False)
     bot.put(SYSTEM, *lines(range(30)), memory=MEMORY)
     rest(bot)
     assert stored(bot).next_summary.text == "A gist."

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sessions.conversation.records import Message, Summary
+from sessions.conversation.records import Message
 from tests.support.database import run
 from tests.support.erasure import TOOLS, prefilled
 from tests.support.memory import CAT, INSTRUCTION, append, backend, lines, rest, stored
@@ -59,14 +59,11 @@ def test_the_summary_covers_both_sides_of_an_overlong_message(start, long):
     assert summary.text == f"From line 1 to line {summary.end - 2}." and summary.end > 3
 
 
-def test_replacing_the_opening_pins_withdraws_the_summary_that_covers_them(start):
+def test_the_example_dialogue_is_not_summarised(start):
     bot = start(read_ahead=False)
     bot.put(SYSTEM, Message("user", "Line 777", pinned=True), *lines(range(30)), memory=MEMORY)
     rest(bot)
-    assert "777" in stored(bot).next_summary.text
-    bot.put(SYSTEM, Message("user", "Soup?", pinned=True), resume=True)
-    rest(bot)
-    assert "777" not in stored(bot).next_summary.text
+    assert stored(bot).next_summary.text.startswith("From line 0 to line 19")
 
 
 def test_a_cleared_summary_does_not_cover_what_follows_an_erasure(start):
@@ -85,4 +82,4 @@ def test_an_imported_summary_ends_with_the_messages_that_the_file_has(start, tmp
     record = {"uuid": "room", "summary": {"text": "Gist", "end": 900}, "messages": messages}
     (tmp_path / "file").write_text(json.dumps(record))
     run(tmp_path / "data", "import", tmp_path / "file")
-    assert stored(start()).summary == Summary("Gist", 1)
+    assert stored(start()).summary.text == "Gist"

@@ -101,7 +101,7 @@ def test_nothing_is_trimmed_and_names_and_context_show(bot):
         ("system", " s \r\n"), ("user", " a ", "Ann"), ("assistant", "b ", "Bot"), ("system", "t")
     )
     assert bot.plan("{x}", context="It is noon.", name="Bob").prompt.text == (
-        " s \r\nUSER: Ann:  a \nASSISTANT:b \ntUSER: It is noon.\n\nBob: {x}\nASSISTANT:"
+        " s \r\nUSER: Ann:  a \nASSISTANT:Bot: b \ntUSER: It is noon.\n\nBob: {x}\nASSISTANT:"
     )
 
 

@@ -10,6 +10,7 @@ from sessions.conversation.records import Message
 from sessions.errors import InvalidRequest
 from sessions.tokenizer import ESCAPE_MARK
 from tests.support.scripted import ByteTokenizer, ScriptedBackend, reciting
+from tests.support.templates import TemplateTokenizer
 
 SHOW = "[{{ m.role[0] }}:{{ m.content }}]"
 ANYTHING = "{% for m in messages %}" + SHOW + "{% endfor %}"
@@ -140,3 +141,16 @@ def test_the_date_changes_only_when_the_window_moves(make_bot, monkeypatch):
         assert int(plan.prompt.text[:2]) == first_day
         bot.say("a query")
     assert 2 < len(day_by_start) < 12
+
+
+def test_every_real_template_takes_a_system_message_alone(chat_templates):
+    usable = 0
+    for name, source in chat_templates.items():
+        try:
+            template = JinjaTemplate(source, TemplateTokenizer(source))
+        except ValueError:
+            continue
+        usable += 1
+        text = template.render([Message("system", "Greet the guests.")], "2000-01-01")
+        assert "Greet the guests." in text, name
+    assert usable > 70

@@ -163,7 +163,7 @@ def test_system_text_stays_where_a_template_drops_it_after_a_result(saying):
         (ToolOptions(tools=[]), {}, PLAIN_CALLS, [], "eos"),
         (NO_CALLS, {}, "Sure.", [], "eos"),
         (NO_CALLS, {"choices": ["no"]}, "no", [], "eos"),
-        (ToolOptions(), {"max_length": 22}, "Sure.", [], "length"),
+        (ToolOptions(), {"max_length": 22, "call_budget": 0}, "Sure.", [], "length"),
         (ToolOptions(), {"choices": ["no"]}, "no", [], "eos"),
     ],
 )
@@ -247,7 +247,7 @@ def test_a_call_that_is_only_thought_of_is_not_made(saying):
     assert (finished.reasoning, finished.text, len(finished.tool_calls)) == (thought, "Sure.", 2)
 
 
-def test_reasoning_comes_apart_only_when_asked_and_is_not_replayed(saying):
+def test_reasoning_comes_apart_unless_inline_and_is_not_replayed(saying):
     bot = saying("<think>\nHm.\n</think>\n\nYes.", tools=[])
     finished = bot.say("Go", reasoning="separate", stream=True).finished
     deltas = [event for event in bot.events if isinstance(event, Delta)]
@@ -257,7 +257,7 @@ def test_reasoning_comes_apart_only_when_asked_and_is_not_replayed(saying):
     )
     assert (finished.reasoning, finished.text) == ("Hm.", "Yes.")
     assert bot.stored()[-1].reasoning == "Hm." and "Hm." not in bot.plan("More").prompt.text
-    assert bot.say("Again").finished.text.startswith("<think>")
+    assert bot.say("Again", reasoning="inline").finished.text.startswith("<think>")
 
 
 @pytest.mark.parametrize(

@@ -255,7 +255,7 @@ def test_a_call_is_whole_or_dropped_at_any_length_limit(speaker, name):
     said = model.call_text(calls)
     outcomes = set()
     for limit in range(4, 130, 5):
-        finished = model.say(said, think=False, tools=tools, max_length=limit)
+        finished = model.say(said, think=False, tools=tools, max_length=limit, call_budget=0)
         assert called(finished) == (calls if finished.reason == "tool_calls" else [])
         assert finished.tokens <= limit
         outcomes.add(finished.reason)

@@ -126,6 +126,8 @@ def with_calls_as_text(turns, syntax):
             new_call(each["function"]["name"], json.dumps(each["function"]["arguments"]))
             for each in turn.get("tool_calls", ())
         ]
+        if turn["role"] == "tool":
+            turn = turn | {"content": turn["content"].join(syntax.around_result)}
         written.append({"role": "assistant", "content": syntax.write(calls)} if calls else turn)
     return written
 
@@ -159,6 +161,7 @@ def test_a_damaged_history_renders_as_transformers_renders_the_flawless_one(temp
             theirs = reference(source, turns, TOOLS if support.renders_tools else None)
             if not support.renders_tools:  # We have put them into the system text.
                 ours, theirs = ours.partition("#0#")[2], theirs.partition("#0#")[2]
+            theirs = theirs.replace(ESCAPE_MARK, "")
             assert ID.sub("ID", ours) == ID.sub("ID", theirs), (name, seed)
         compared += CASES
     assert compared >= 66 * CASES

@@ -147,9 +147,10 @@ class RegenerateBody(ContinueBody):
     """The options of a new reply. On its own, the body of a request to regenerate the last one."""
 
     reply_prefix: Text = Field("", description="Text that the reply starts with.")
+    reply_name: str = Field("", max_length=256, description="The character who replies.")
 
     def as_query(self) -> Query:
-        prefix = ReplyPrefix(self.reply_prefix)
+        prefix = ReplyPrefix(self.reply_prefix, name=self.reply_name or None)
         return replace(super().as_query(), action="regenerate", prefix=prefix)
 
 

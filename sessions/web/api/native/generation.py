@@ -168,6 +168,8 @@ def _completion(finished: Finished) -> dict[str, object]:
             logprobs=LazyList(finished.logprobs, _logprob_entry),
             reasoning=finished.reasoning,
             tool_calls=finished.tool_calls,
+            name=finished.name,
+            warning=finished.warning,
         ),
     }
 

@@ -7,11 +7,11 @@ from itertools import islice
 from typing import Any
 from uuid import uuid4
 
-from sessions.conversation.records import Summary
 from sessions.conversation.store.editor import Editor
 from sessions.conversation.store.history import History
 from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.conversation.store.search import Listed
+from sessions.conversation.summary import Summary
 from sessions.errors import InvalidRequest, NotFound
 from sessions.service import Service
 from sessions.validation import Fields

@@ -58,7 +58,7 @@ class StatusRoutes:
         )
 
     def model(self, body: ModelQuery) -> bytes:
-        """Get a model's context length, LoRA adapters and defaults."""
+        """Get a model's context length, LoRA adapters, and defaults with their sources."""
         runner = runner_of(self._service.models.for_chat(body.model))
         defaults = runner.params.resolve()
         names = [name for name in ChatFields.model_fields if name != "model"]
@@ -66,6 +66,7 @@ class StatusRoutes:
             "adapters": sorted(runner.model.adapters),
             "template": runner.format.template,
             "defaults": {name: getattr(defaults, name) for name in names},
+            "sources": {name: runner.params.source_of(name) for name in names},
         }
         return json_reply(_about(runner) | details)
 

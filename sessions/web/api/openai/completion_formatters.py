@@ -169,7 +169,9 @@ class ChatFormatter(_ChoicesFormatter):
     def _choice(self, finished: Finished) -> Json:
         content = None if finished.tool_calls and not finished.text else finished.text
         message = {"role": "assistant", "content": content, "refusal": None}
-        more = present(reasoning_content=finished.reasoning, tool_calls=finished.tool_calls)
+        more = present(
+            reasoning_content=finished.reasoning, tool_calls=finished.tool_calls, name=finished.name
+        )
         logprobs = self._logprobs(content_logprobs(finished, self._tokenizer))
         return {"message": message | more, "logprobs": logprobs}
 
@@ -182,7 +184,7 @@ class ChatFormatter(_ChoicesFormatter):
         return {"delta": piece, "logprobs": self._logprobs(delta.logprobs)}
 
     def _last_chunk_choice(self, finished: Finished) -> Json:
-        return {"delta": {}, "logprobs": None}
+        return {"delta": present(name=finished.name), "logprobs": None}
 
     def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json | None:
         if not self._wants_logprobs:

@@ -96,7 +96,7 @@ class ResponseRoutes:
         def response(reply: Reply) -> Json:
             return {"id": formatter.id, "window_start": None, "body": formatter.stored(reply)}
 
-        options = TurnOptions(api_defaults(service.settings), body.store, response)
+        options = TurnOptions(api_defaults(runner, service.settings), body.store, response)
         events = service.turns.chat(
             id, query, requested, disconnect_check(), idempotency_key, options
         )

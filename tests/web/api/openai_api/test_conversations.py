@@ -102,7 +102,7 @@ def test_a_streamed_turn_with_a_thought_and_tools_is_a_native_turn(client, serve
     assert server.chat(id, "«Bye»")["text"] == "Bye"
     _, query, reply, *_ = server.get(f"/sessions/{id}")["messages"]
     assert (reply["query_id"], reply["reasoning"]) == (query["id"], "Hm.")
-    assert reply["provenance"]["params"]["temperature"] == 1
+    assert reply["provenance"]["params"]["temperature"] == 0.5
     assert server.said(id)[1:] == ["Sure.", "3", "3", "3", "«Bye»", "Bye"]
     assert "Be brief" not in server.get(f"/sessions/{id}/prompt", query="a")["text"]
 

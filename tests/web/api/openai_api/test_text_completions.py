@@ -64,8 +64,9 @@ def test_several_prompts_are_numbered_through(client, lenient):
     assert complete(client, prompts[1]).choices[0].text == "bc"
 
 
-def test_by_default_nothing_is_filtered_or_penalised(client):
-    choice = complete(client, "DICE", max_tokens=500, seed=1, logprobs=2).choices[0]
+def test_without_filters_the_text_follows_the_logprobs(client):
+    unfiltered = {"temperature": 1, "top_p": 1}
+    choice = complete(client, "DICE", max_tokens=500, seed=1, logprobs=2, **unfiltered).choices[0]
     total = sum(map(math.exp, DICE.values()))
     chances = {chr(token): math.exp(logit) / total for token, logit in DICE.items()}
     shares = {letter: choice.text.count(letter) / 500 for letter in chances}

@@ -1,4 +1,4 @@
-"""Words too common to say what a message is about.
+"""Words too common to say what a message is about, and two lists that refine them.
 
 The language of a text is unknown, so a word is left out here if it has a meaning of its own in
 another of these languages, such as the German "die", "war" and "hat". IDF discounts those.
@@ -49,6 +49,21 @@ _KOREAN = (
 
 SPACED = " ".join([_ENGLISH, _GERMAN, _SPANISH, _FRENCH, _RUSSIAN, _HINDI, _ARABIC, _KOREAN])
 """Stop words that stand between spaces."""
+
+SMALL_TALK = """
+afternoon agree amazing anyone awesome bad best better brb cheers come day evening everybody
+everyone fine folks fun funny give glad go going good guys hah heh hehe help kind know later like
+lmao lot love luck make mean morning need never night np one plz right said say see soon sound still
+talk tell thing think thx time today tomorrow tonight true try ty want way welcome wonderful
+"""
+"""English words that help to rank messages, but that alone are no reason to recall any."""
+
+DECISIVE = """
+above after aren before below can cannot didn doesn don down false few hasn haven he her him his in
+isn more most never no nor not off on out over she true under up wasn weren won yes
+zero one two three four five six seven eight nine ten eleven twelve
+"""
+"""English words that no other word can replace without changing what a sentence claims."""
 
 UNSPACED = """
 你好 您好 好的 谢谢 謝謝 再见 再見 什么 什麼 怎么 怎麼
