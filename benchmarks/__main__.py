@@ -20,12 +20,13 @@ from benchmarks import (
     upstream,
 )
 from benchmarks.harness import Harness
+from benchmarks.replies.workload import replies
 from benchmarks.results import HEADER
 from sessions.backends.llama_cpp.kernels import loading
 from sessions.config.settings import ModelSettings
 
 # These download larger models and take long, so they run only when they are named.
-ON_DEMAND = (other_models.larger_model, other_models.four_bits)
+ON_DEMAND = (other_models.larger_model, other_models.four_bits, replies)
 WORKLOADS = {
     workload.__name__.replace("_", "-"): workload
     for workload in (

@@ -16,6 +16,7 @@ from sessions.errors import StartError
 from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
 
 _CONTEXT = 4096
+_PENALTY = 1.15  # Without one, a reply that may not end loops, which flatters prompt lookup.
 _SLOTS = 8
 _LONG_PROMPT = 2000
 
@@ -47,7 +48,7 @@ class LibraryGenerator:
             temperature=DEFAULT_PARAMS.temperature,
             top_k=DEFAULT_PARAMS.top_k,
             top_p=DEFAULT_PARAMS.top_p,
-            token_repetition_penalty=DEFAULT_PARAMS.repetition_penalty,
+            token_repetition_penalty=_PENALTY,
         )
 
     def generate(self, prompts: list[str], length: int) -> None:
@@ -55,7 +56,7 @@ class LibraryGenerator:
 
 
 def _generate(engine, prompts: list[str], length: int) -> None:
-    params = SamplingParams(max_length=length, ignore_eos=True)
+    params = SamplingParams(max_length=length, ignore_eos=True, repetition_penalty=_PENALTY)
     encode = engine.model.tokenizer.encode
     running = [engine.submit(Request(encode(prompt), params)) for prompt in prompts]
     assert all(list(stream)[-1].tokens == length for stream in running)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks.servers import Json, OurBot, OurServer
+from benchmarks.servers import SAMPLING, Json, OurBot, OurServer
 from benchmarks.small_talk import SmallTalk
 from sessions.config.settings import Settings
 
@@ -52,7 +52,7 @@ def facts(model: str, seed: int, budgets: list[int], quiz: bool) -> None:
             bot = OurBot(server, [SYSTEM, *told], memory={"recall": budget})
             right = 0
             for number, fact in enumerate(talk.facts):
-                answer = bot.say(fact.question, 40, seed=number).text
+                answer = bot.say(fact.question, 40, seed=number, **dict.fromkeys(SAMPLING)).text
                 right += fact.answer.lower() in answer.lower()
                 click.echo(f"{fact.question} [{fact.answer}] {answer.strip()!r}", err=True)
                 if not quiz:  # Small talk takes their place, so that the trials are independent.

@@ -1,16 +1,13 @@
 """The workloads with history, on a larger model and on a 4-bit file."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import llama_cpp as llama
-
 from benchmarks.harness import Harness
 from benchmarks.latency import next_turn_ms
+from benchmarks.quantised import quantised
 from benchmarks.results import Result
 from benchmarks.throughput import speed_with_history
-from sessions.backends.llama_cpp import library
 
 _REPLY_TOKENS = 48
 
@@ -21,13 +18,7 @@ def larger_model(harness: Harness) -> Iterator[Result]:
 
 
 def four_bits(harness: Harness) -> Iterator[Result]:
-    source = harness.convert("HuggingFaceTB/SmolLM2-360M-Instruct", "f16")
-    model = harness.folder() / "q4_0.gguf"
-    # K-quants need a width that is a multiple of 256, which the small SmolLM2 models lack.
-    params = llama.llama_model_quantize_default_params()
-    params.ftype = llama.LLAMA_FTYPE_MOSTLY_Q4_0
-    if llama.llama_model_quantize(os.fsencode(source), os.fsencode(model), params):
-        raise RuntimeError(f"Cannot quantise {source}: {library.failure_reason()}")
+    model = quantised("HuggingFaceTB/SmolLM2-360M-Instruct", "Q4_0")
     yield from _with_history(harness, "SmolLM2-360M at Q4_0", model)
 
 

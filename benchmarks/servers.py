@@ -17,9 +17,11 @@ from uuid import uuid4
 
 import psutil
 
-from sessions.sampling_params import DEFAULT_PARAMS
-
 Json = dict[str, Any]
+
+SAMPLING = {"temperature": 0.5, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.15}
+"""For every side of a timing. Without a penalty, a reply that may not end loops, and prompt lookup
+then makes this service look faster than it is."""
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,7 @@ class OurBot:
         server.call("PUT", "/prompt", {"uuid": self.uuid, "messages": messages, **setup})
 
     def say(self, query: str, max_length: int, **fields: object) -> Turn:
-        body = {"uuid": self.uuid, "query": query, "max_length": max_length, **fields}
+        body = {"uuid": self.uuid, "query": query, "max_length": max_length} | SAMPLING | fields
         text, arrivals, last = self._server.stream(
             "/chat", body, methodcaller("get", "delta"), time.perf_counter()
         )
@@ -176,11 +178,9 @@ class PeerBot:
         body = {
             "n_predict": max_length,
             "samplers": ["penalties", "top_k", "temperature", "top_p"],
-            "repeat_penalty": fields.pop("repetition_penalty", DEFAULT_PARAMS.repetition_penalty),
+            "repeat_penalty": fields.pop("repetition_penalty", SAMPLING["repetition_penalty"]),
             "repeat_last_n": 4096,
-            "top_k": DEFAULT_PARAMS.top_k,
-            "temperature": DEFAULT_PARAMS.temperature,
-            "top_p": DEFAULT_PARAMS.top_p,
+            **{name: SAMPLING[name] for name in ("top_k", "temperature", "top_p")},
         } | fields
         while True:
             turns = (f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in self._messages)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from benchmarks.harness import MODEL, Harness
 from benchmarks.results import Result, paired
+from benchmarks.servers import SAMPLING
 from benchmarks.throughput import STORYTELLER, story_query, tokens_per_second
 from sessions.backends.model_source import find_model
-from sessions.sampling_params import DEFAULT_PARAMS
 
 _LENGTH = 48
 
@@ -19,8 +19,7 @@ def transformers(harness: Harness) -> Iterator[Result]:
     folder = find_model(MODEL)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
-    names = ("temperature", "top_k", "top_p", "repetition_penalty")
-    sampling = {name: getattr(DEFAULT_PARAMS, name) for name in names} | {"do_sample": True}
+    sampling = SAMPLING | {"do_sample": True}
     flags = ["--backend", "transformers", "--device", "cpu"]
     with harness.ours(4096, 8, *flags, model=MODEL) as server:
 

@@ -1,0 +1,41 @@
+"""GGUF files as people download them: converted and quantised by llama.cpp's own tools."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import llama_cpp as llama
+
+from benchmarks.llama_cpp_source import RELEASE, llama_cpp_source
+from sessions.backends.llama_cpp import library
+from sessions.backends.model_source import find_model
+from sessions.config.settings import Settings
+
+
+def quantised(hub_id: str, file_type: str = "Q4_K_M") -> Path:
+    """The file is kept in the cache folder, as making it takes minutes."""
+    folder = Settings().cache_folder / f"benchmarks-{RELEASE}"
+    result = folder / f"{hub_id.split('/')[1]}-{file_type}.gguf"
+    if result.exists():
+        return result
+    print(f"Making {result.name}, once.", file=sys.stderr)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        converted, partial = Path(scratch, "f16.gguf"), Path(scratch, "quantised.gguf")
+        converter = [sys.executable, llama_cpp_source() / "convert_hf_to_gguf.py"]
+        arguments = [find_model(hub_id), "--outtype", "f16", "--outfile", converted]
+        run = subprocess.run([*converter, *arguments], capture_output=True, text=True)
+        if run.returncode:
+            sys.exit(f"{run.stderr[-2000:]}\nCould not convert {hub_id}.")
+        quantise(converted, partial, file_type)
+        return partial.replace(result)
+
+
+def quantise(source: Path, target: Path, file_type: str) -> None:
+    library.initialise()
+    params = llama.llama_model_quantize_default_params()
+    params.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{file_type}")
+    if llama.llama_model_quantize(os.fsencode(source), os.fsencode(target), params):
+        sys.exit(f"Cannot quantise {source}: {library.failure_reason()}")

@@ -1,0 +1,1 @@
+"""What a bot says in scripted rooms, judged by program."""
