@@ -11,7 +11,7 @@ from sessions.client import AsyncClient, SessionsError
 
 PERSONA = "You are Cook, a ship's cook in a group chat. Be brief."
 EXAMPLE_DIALOGUE = [  # Pinned, so that it sets the tone however long a room talks.
-    {"role": "user", "content": "Cook, is there any cake?", "pinned": True},
+    {"role": "user", "name": "tom", "content": "Cook, is there any cake?", "pinned": True},
     {"role": "assistant", "content": "There is biscuit. Knock the weevils out.", "pinned": True},
 ]
 MEMORY = {"recall": 512}  # Tokens for what has left the context window.

@@ -69,7 +69,7 @@ def test_the_guide_to_writing_a_bot(server):
     first, again = shown("Reply id")
     assert first == again and shown("Erased") == ["3"]
     deck = server.get("/sessions/%23deck")["messages"]
-    assert [message["name"] for message in deck if message.get("name")] == ["bob", "bob"]
+    assert [message["name"] for message in deck if message.get("name")] == ["tom", "bob", "bob"]
     assert sum(bool(message.get("pinned")) for message in deck) == 2
     assert not any("should we buy" in message["content"] for message in deck)
     assert server.http.get("/sessions/%23galley").status_code == 404
