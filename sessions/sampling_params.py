@@ -223,7 +223,7 @@ class SamplingParams(ChatFields):
     penalize_prompt: bool = False
     """The presence and frequency penalties cover `repetition_range`, not only the reply."""
     spares_facts: bool = False
-    """The repetition penalty skips the prompt and all digits. No caller has asked for it."""
+    """The repetition penalty skips the prompt and all digits. Set when the penalty is a default."""
     may_overrun: bool = False
     """The token that closes a JSON object may go on into the brackets of the markup around it."""
 

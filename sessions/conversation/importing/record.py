@@ -178,7 +178,9 @@ class _SummaryPart(Fields):
     source: tuple[_SafeInteger, _SafeInteger] | None = None
 
     def stored(self) -> Part:
-        return Part(self.text, range(*self.source) or None if self.source else None)
+        if self.source is None:
+            return Part(self.text, None)
+        return Part(self.text, range(*self.source) or None)
 
 
 class _Summary(Fields):

@@ -12,7 +12,7 @@ _MATCHED_CHARACTERS = 4000
 
 
 class Attribution:
-    """A small model often takes the first name that it sees. The messages know better."""
+    """Corrects the speaker of a summary's line: small models often name the wrong person."""
 
     def __init__(self, messages: Sequence[Message]) -> None:
         self._said = [

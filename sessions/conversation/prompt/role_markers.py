@@ -27,7 +27,10 @@ class RoleMarkers:
         self._line_start = re.compile(rf"^([^\S\n]*)(?={others})", re.M) if others else None
 
     def defuse(self, text: str, role: Role = "user") -> str:
-        """Break each marker with a backslash. The bot would copy those in its own replies."""
+        """Break each marker with a backslash.
+
+        System and assistant text is left alone: the bot would copy the backslashes from there.
+        """
         if role in ("system", "assistant"):
             return text
         for marker in self._anywhere:

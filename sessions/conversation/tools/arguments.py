@@ -48,7 +48,7 @@ class ParameterGenerator:
         writer.written += _escape_except(markup, text, writer.tokenizer)
         writer.keep_sampled_tokens()
         if reading.end is not None:
-            arguments = {key: meanings[0] for key, meanings in reading.values.items()}
+            arguments = reading.best_values()
             if not conforms(arguments, self._schema):
                 arguments = self._valid_values(reading)
             if len(arguments) == len(reading.values) and conforms(arguments, self._schema):

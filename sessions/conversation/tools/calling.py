@@ -13,6 +13,7 @@ from sessions.conversation.tools.json_arguments import generate_json, valid_json
 from sessions.conversation.tools.parameters import rest_of
 from sessions.conversation.tools.stray_calls import StrayCall
 from sessions.conversation.tools.syntax import (
+    MAX_CALLS,
     CallSyntax,
     ToolOptions,
     fill,
@@ -21,7 +22,6 @@ from sessions.conversation.tools.syntax import (
     trigger_strings,
 )
 
-_MAX_CALLS = 16
 GAPS = ("", "\n", "\n\n")
 """The white space before markup, which is not part of the reply's text either."""
 
@@ -35,7 +35,7 @@ class ToolCallRunner:
         self._options = options
         self._schemas = options.schemas()
         # Some syntaxes have a call's id in the markup before the call.
-        self._ids = [new_call_id() for _ in range(_MAX_CALLS)]
+        self._ids = [new_call_id() for _ in range(MAX_CALLS)]
         # A call of a tool that is not allowed must not come out as text. Its name is chosen again.
         self._triggers = {
             trigger: (variant, name_start if name_start in self._schemas else "")
@@ -68,6 +68,7 @@ class ToolCallRunner:
         return start
 
     def begins_markup(self, text: str) -> bool:
+        """Whether the text is the first three or more characters of a call's opening markup."""
         return len(text) > 2 and any(trigger.startswith(text) for trigger in self._triggers)
 
     def call_after_stop(self, stop: str) -> Steps[None]:
@@ -79,7 +80,7 @@ class ToolCallRunner:
 
     def make_stray_calls(self, calls: Sequence[StrayCall]) -> Steps[None]:
         """Take the calls as the model wrote them. If one is invalid, it writes them again."""
-        calls = calls[: _MAX_CALLS if self._may_call_several else 1]
+        calls = calls[: MAX_CALLS if self._may_call_several else 1]
         schemas = self._schemas
         texts = [
             valid_json(each, schemas[name]) if name in schemas else None for name, each in calls
@@ -138,7 +139,7 @@ class ToolCallRunner:
     def _opens_another_call(self, after_call: str, next_call: str, said: str) -> Steps[bool]:
         """Close the call, and open the next if the model wants one. It has written `said`."""
         writer = self._writer
-        may_call = self._may_call_several and len(writer.calls) < _MAX_CALLS
+        may_call = self._may_call_several and len(writer.calls) < MAX_CALLS
         rest = rest_of(after_call + next_call, said)
         if not (may_call and next_call.strip()) or rest is None:
             return False

@@ -124,7 +124,7 @@ class _Detector:
         if syntax.parameters:
             text = self._call_text(_EVERY_KIND_OF_VALUE).partition(NAMES[0])[2]
             reading = syntax.parameters.read(text, syntax.middle, syntax.after_parameters, ())
-            values = {key: meanings[0] for key, meanings in reading.values.items()}
+            values = reading.best_values()
             if reading.end is None or values != _EVERY_KIND_OF_VALUE:
                 raise ValueError("some values cannot be read back")
 

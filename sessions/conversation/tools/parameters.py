@@ -26,6 +26,10 @@ class Reading:
     end: int | None
     """Where the call's closing markup starts. None if the text is unfinished or malformed."""
 
+    def best_values(self) -> dict[str, Any]:
+        """The best meaning of each value. Every value must be readable."""
+        return {key: meanings[0] for key, meanings in self.values.items()}
+
 
 @dataclass(frozen=True, kw_only=True)
 class ParameterSyntax:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sessions.conversation.records import Json
 from sessions.conversation.tools.parameters import PYTHON_ARGUMENTS, Reading
-from sessions.conversation.tools.syntax import CallSyntax, fill, parse_json
+from sessions.conversation.tools.syntax import MAX_CALLS, CallSyntax, fill, parse_json
 from sessions.tokenizer import ESCAPE_MARK
 from sessions.validation import whole_characters
 
@@ -26,7 +26,6 @@ _MARKUP_LENGTH = 80  # The most characters of markup before a call's name, and a
 _OPENING_TAIL = 10
 _START_LENGTH = 200
 _MAX_MENTIONS = 64
-_MAX_CALLS = 16
 
 
 class StrayCall(NamedTuple):
@@ -58,7 +57,7 @@ def calls_in_answer(answer: str, names: Sequence[str]) -> list[StrayCall]:
     read = _json_call if text.startswith("{") else _python_call
     calls: list[StrayCall] = []
     call, at = read(text, 0)
-    while call and call.name in names and len(calls) < _MAX_CALLS:
+    while call and call.name in names and len(calls) < MAX_CALLS:
         calls.append(call)
         call, at = read(text, at)
     if not calls and (broken := _JSON_START.match(text)) and broken[1] in names:
@@ -141,4 +140,4 @@ def _as_call(value: Any) -> StrayCall | None:
 def _values(reading: Reading) -> Json | None:
     if reading.end is None:
         return None
-    return {key: meanings[0] for key, meanings in reading.values.items()}
+    return reading.best_values()

@@ -21,6 +21,9 @@ from sessions.validation import whole_characters
 # Placeholders in a `CallSyntax`. They are lone surrogates, which cannot occur in valid text.
 NAME, ID, NEXT_ID, INDEX, NEXT_INDEX = map(chr, range(0xD801, 0xD806))
 
+MAX_CALLS = 16
+"""The most calls in one reply."""
+
 _RESULT_OPENING, _RESULT_CLOSING = "<tool_response>", "</tool_response>"
 
 _OTHER_PROPERTIES = {

@@ -20,7 +20,7 @@ _RECENT_REPLIES = 10
 _LINE_BYTES = 400
 _LONGEST_MATCH = 5  # Words. A longer repeat counts as this long.
 _USUAL_OPENINGS = 4
-"""So many of the recent replies may start with one word."""
+"""How many of the recent replies may start with the same word."""
 
 _LINE_START = "\n"  # Counts as a word, so that a repeated opening is a longer match.
 _NEXT_WORD = re.compile(r' ([^\W\d_]+|(?<=\n )["(])')
@@ -70,7 +70,7 @@ class SelfRepeat:
         """For each earlier place with the line's last two words: the next word, and the match."""
         text = self._earlier + line
         endings = [" ".join(words[-n:]) for n in range(1, min(len(words), _LONGEST_MATCH) + 1)]
-        shortest = endings[:2][-1]
+        shortest = " ".join(words[-2:])
         at = text.find(shortest)
         while at >= 0:
             end = at + len(shortest)

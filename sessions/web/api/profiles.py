@@ -52,7 +52,7 @@ class ApiProfile:
     paths: tuple[str, ...] = ()
     """Its routes. A path that ends in a slash stands for all below it."""
     defaults: SamplingParams = DEFAULT_PARAMS
-    """Its clients expect these in place of the server's defaults. OpenAI's go below those."""
+    """The sampling defaults that the API's clients expect, in place of the server's."""
     field_names: Mapping[str, str] = field(default_factory=dict)
     """Its name for each of our fields that it names differently."""
     nested_error: Callable[[SessionsError], dict[str, object]] | None = None

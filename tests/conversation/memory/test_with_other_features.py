@@ -82,4 +82,5 @@ def test_an_imported_summary_ends_with_the_messages_that_the_file_has(start, tmp
     record = {"uuid": "room", "summary": {"text": "Gist", "end": 900}, "messages": messages}
     (tmp_path / "file").write_text(json.dumps(record))
     run(tmp_path / "data", "import", tmp_path / "file")
-    assert stored(start()).summary.text == "Gist"
+    summary = stored(start()).summary
+    assert (summary.text, summary.end) == ("Gist", 1)
