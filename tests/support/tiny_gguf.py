@@ -35,6 +35,8 @@ class Shape:
     full_attention_interval: int = 3
     recurrent_heads: int = 2
     state_size: int = 32
+    experts: int = 0
+    """For `llama`. Each token uses all but one."""
 
 
 TINY = Shape()
@@ -101,6 +103,8 @@ def _add_hyperparameters(writer, architecture, shape):
         writer.add_array("qwen35.rope.dimension_sections", [6, 5, 5, 0])
     elif architecture == "gemma3":
         numbers["attention.sliding_window"] = shape.sliding_window
+    elif shape.experts:
+        numbers |= {"expert_count": shape.experts, "expert_used_count": shape.experts - 1}
     for key, value in numbers.items():
         writer.add_uint32(f"{architecture}.{key}", value)
     writer.add_layer_norm_rms_eps(1e-6)
@@ -115,6 +119,10 @@ def _layer_tensors(architecture, shape, layer):
         "ffn_up": [shape.feed_forward, width],
         "ffn_down": [width, shape.feed_forward],
     }
+    if shape.experts:
+        for name in ("ffn_gate", "ffn_up", "ffn_down"):
+            tensors[f"{name}_exps"] = [shape.experts, *tensors.pop(name)]
+        tensors["ffn_gate_inp"] = [shape.experts, width]
     if architecture == "qwen35" and (layer + 1) % shape.full_attention_interval:
         heads = shape.recurrent_heads
         inner = heads * shape.state_size

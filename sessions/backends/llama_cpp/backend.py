@@ -44,7 +44,10 @@ class LlamaBackend:
         model_params = parameters.for_model(settings)
         # The tokenizer has its own handle on the file, because it outlives an unload.
         self.tokenizer: Tokenizer = LlamaTokenizer(path)
-        self._model = model = library.open_model(path, model_params)
+        self.kernels = loading.choose(settings)
+        log.info("CPU kernels: %s.", self.kernels.description)
+        with self.kernels.in_use():  # They decide which weights llama.cpp repacks.
+            self._model = model = library.open_model(path, model_params)
         self._free_model = weakref.finalize(self, llama.llama_model_free, model)
         self._free_model.atexit = False
         self._batch: Any = None
@@ -74,8 +77,6 @@ class LlamaBackend:
         self._lengths = [0] * self.slots
         self._adapter = BASE_MODEL
         self.sliding_window: int = llama.llama_model_n_swa(model)
-        self.kernels = loading.choose(settings)
-        log.info("CPU kernels: %s.", self.kernels.description)
 
         layout = (params.flash_attn_type, params.kv_unified, settings.cache_type, self.slots)
         rope = (params.rope_freq_base, params.rope_freq_scale, self.context)

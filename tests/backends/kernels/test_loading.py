@@ -1,5 +1,6 @@
 """Building the kernels once, and each way of falling back to the stock ones."""
 
+import json
 import logging
 import os
 import sys
@@ -18,12 +19,6 @@ from tests.support.kernels import SHARED_BUILD
 from tests.support.logits import TOKENS, run
 from tests.support.tiny_gguf import write_gguf
 
-STUB = """
-extern "C" void kernels_install() { %s }
-extern "C" void kernels_enable(bool) {}
-extern "C" long kernels_accepted_ops() { return 0; }
-"""
-
 
 class FirstStart:
     """A new process with an empty cache folder. To save time, its compiler copies a library."""
@@ -31,7 +26,7 @@ class FirstStart:
     def __init__(self, folder, monkeypatch):
         self.folder = folder / "kernels"
         self.model = write_gguf(folder / "model.gguf", "gemma3", q8=True)
-        self.library = loading.checked_library(SHARED_BUILD, build.instruction_set())
+        self.library, _ = loading.checked_library(SHARED_BUILD, build.instruction_set())
         self._compiler = folder / "compiler"
         self._calls = folder / "calls"
         self._calls.touch()
@@ -40,18 +35,22 @@ class FirstStart:
         monkeypatch.setenv("CXX", str(self._compiler))
         monkeypatch.setattr(loading, "build_folder", lambda settings: self.folder)
         # Each copy of the library would stay loaded for the rest of the run.
-        monkeypatch.setattr(loading, "Plugin", lambda library: None)
+        monkeypatch.setattr(loading, "Plugin", self._load)
+        program = build.program
+        monkeypatch.setattr(
+            build,
+            "program",
+            lambda *a: [sys.executable, "-c", ""] if a[0] == "compiler" else program(*a),
+        )
+
+    def _load(self, library, kernels):
+        self.loaded = [kernel.name for kernel in kernels]
 
     def compile_with(self, command):
         last_argument = "for output; do :; done"
         script = f'#!/bin/sh\necho >> "{self._calls}"\n{last_argument}\n{command}\n'
         self._compiler.write_text(script)
         self._compiler.chmod(0o755)
-
-    def compile_stub(self, statement):
-        source = self._compiler.with_suffix(".cpp")
-        source.write_text(STUB % statement)
-        self.compile_with(f'c++ -shared -fPIC "{source}" -o "$output"')
 
     @property
     def compilations(self):
@@ -77,7 +76,7 @@ def test_a_second_start_needs_no_compiler_and_runs_no_check(start, monkeypatch):
 def test_two_starts_at_once_build_once(start):
     with ThreadPoolExecutor() as pool:
         both = pool.map(loading.checked_library, [start.folder] * 2, [build.instruction_set()] * 2)
-        assert [library.read_bytes() for library in both] == [start.library.read_bytes()] * 2
+        assert [library.read_bytes() for library, _ in both] == [start.library.read_bytes()] * 2
     assert start.compilations == 1
 
 
@@ -102,6 +101,19 @@ def test_a_failure_is_remembered_but_not_for_ever(start):
     assert start.choose().startswith("ours")
 
 
+def test_a_faulty_kernel_is_left_out_alone_and_gets_another_chance(start):
+    start.choose()
+    everything = start.loaded
+    [verdict] = start.folder.glob("*.json")
+    faults = {"Q4_K product": "is slower, by 9%"}
+    verdict.write_text(json.dumps(json.loads(verdict.read_text()) | {"faults": faults}))
+    assert start.choose().endswith("; not the Q4_K product kernel, which is slower, by 9%")
+    assert set(everything) - set(start.loaded) == {"Q4_K product"}
+    earlier = time.time() - loading.RETRY_SECONDS
+    os.utime(verdict, (earlier, earlier))
+    assert ";" not in start.choose() and start.loaded == everything
+
+
 def no_compiler(start, patch):
     patch.delenv("CXX")
     patch.setenv("PATH", str(start.folder))
@@ -121,9 +133,8 @@ FALLBACKS = {
     "File exists": lambda start, _: start.folder.touch(),
     "another user can write": open_to_others,
     "exit status 3": lambda start, _: start.compile_with("exit 3"),
-    "self-check of ours failed (OSError": lambda start, _: start.compile_with('echo > "$output"'),
-    "crashed with signal 4": lambda start, _: start.compile_stub("__builtin_trap();"),
-    "does not call the attention kernel": lambda start, _: start.compile_stub(""),
+    "checking ours failed (OSError": lambda start, _: start.compile_with('echo > "$output"'),
+    "crashed with signal 4": lambda start, _: start.compile_with("kill -4 $$"),
 }
 
 
@@ -148,5 +159,5 @@ def test_the_doctor_says_which_are_in_use(cpu_kernels, tmp_path):
         return CliRunner().invoke(main, ["doctor", "-m", str(model), *flags]).output
 
     model = write_gguf(tmp_path / "model.gguf", "gemma3")
-    assert f"CPU kernels: ours, for {cpu_kernels.name}\n" in doctor()
+    assert f"CPU kernels: ours, for {build.instruction_set().name}\n" in doctor()
     assert "CPU kernels: llama.cpp's own, as --no-cpu-kernels" in doctor("--no-cpu-kernels")

@@ -1,4 +1,4 @@
-"""Faster CPU kernels for llama.cpp: C++ sources, and the code that builds, checks and loads them.
+"""Faster CPU kernels for llama.cpp, and the code that builds, checks and loads them.
 
 docs/cpu-kernels.md describes them. `loading.choose` is the entry point.
 """

@@ -7,23 +7,26 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
+import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import llama_cpp as llama
 
 from sessions.backends.base import file_stamps
+from sessions.backends.llama_cpp.kernels.instruction_sets import INSTRUCTION_SETS, InstructionSet
 from sessions.hashing import digest
 
-# The build whose internal interface ggml_internal.h declares. Compare them before changing these.
+# The build whose internal interface ggml_internal.h and ggml.py declare.
+# Compare them with its source before changing these.
 RELEASE = "0.3.38"
 COMMIT = "f5e6915"
 
 SOURCES = Path(__file__).parent
 _SUFFIXES = (".cpp", ".h", ".py")
 _HEADERS = Path(llama.__file__).parents[1] / "include"
-_FLAGS = "-std=c++17 -O2 -ffp-contract=fast -fno-strict-aliasing -fvisibility=hidden -fPIC -shared"
+_FLAGS = "-std=c++17 -O2 -fvisibility=hidden -fPIC -shared"
 _COMPILE_SECONDS = 300
 
 
@@ -31,30 +34,10 @@ class Unavailable(Exception):
     """The kernels cannot be used. The message says why, as a clause."""
 
 
-@dataclass(frozen=True)
-class InstructionSet:
-    name: str
-    vector_bits: int
-    features: tuple[str, ...]
-    """As /proc/cpuinfo names them."""
-
-    @property
-    def flags(self) -> list[str]:
-        enabled = [f"-m{feature.replace('_', '')}" for feature in self.features]
-        # A CPU without PREFETCHW but with AVX2 ignores that instruction.
-        return [f"-DVECTOR_BITS={self.vector_bits}", *enabled, "-mprfchw"]
-
-
-AVX2 = InstructionSet("AVX2", 256, ("avx2", "fma", "f16c"))
-AVX512 = InstructionSet(
-    "AVX-512 with VNNI", 512, (*AVX2.features, "avx512f", "avx512bw", "avx512vl", "avx512_vnni")
-)
-
-
 def instruction_set() -> InstructionSet:
     if (platform.system(), platform.machine()) == ("Linux", "x86_64"):
         features = _cpu_info("flags").split()
-        for candidate in (AVX512, AVX2):
+        for candidate in INSTRUCTION_SETS:
             if all(feature in features for feature in candidate.features):
                 return candidate
     raise Unavailable("ours need Linux on an x86-64 CPU with AVX2")
@@ -81,9 +64,9 @@ def ggml_library(part: str) -> Path:
 
 def build_key(target: InstructionSet) -> str:
     """A digest of all that the compiled library and the result of its self-check depend on."""
-    sources = [file.read_bytes() for file in sorted(SOURCES.iterdir()) if file.suffix in _SUFFIXES]
+    sources = [file.read_bytes() for file in sorted(SOURCES.rglob("*")) if file.suffix in _SUFFIXES]
     ggml = file_stamps([ggml_library("base"), ggml_library("cpu")])
-    return digest(sources, ggml, target.flags, _cpu_info("model name"))
+    return digest(sources, ggml, target.name, _cpu_info("model name"))
 
 
 def find_compiler() -> list[str]:
@@ -94,16 +77,29 @@ def find_compiler() -> list[str]:
     raise Unavailable("there is no C++ compiler to build ours with; install g++")
 
 
-def compile_library(output: Path, flags: Sequence[str]) -> None:
-    files = map(
-        str, [SOURCES / "plugin.cpp", ggml_library("cpu"), ggml_library("base"), "-o", output]
-    )
+def compile_library(output: Path, target: InstructionSet) -> None:
+    with tempfile.TemporaryDirectory() as objects:
+        run_step("compiling ours", program("compiler", objects, target.name), _COMPILE_SECONDS)
+        link(output, Path(objects))
+
+
+def link(output: Path, objects: Path, flags: Sequence[str] = ()) -> None:
+    """Compile the hook, and join it with the object files in a folder."""
+    libraries = ggml_library("cpu"), ggml_library("base")
+    files = map(str, [SOURCES / "plugin.cpp", *sorted(objects.iterdir()), *libraries, "-o", output])
     command = [*find_compiler(), *_FLAGS.split(), *flags, f"-I{_HEADERS}", *files]
-    run_step("compiling ours", command, _COMPILE_SECONDS)
+    run_step("linking ours", command, _COMPILE_SECONDS)
 
 
-def run_step(name: str, command: Sequence[str], seconds: float) -> None:
-    """Run a program. If it fails, raise `Unavailable` with the line that best says why."""
+def program(module: str, *arguments: str) -> list[str]:
+    """The command that runs `main` of a module of this package, however this process found it."""
+    set_path = f"import sys; sys.path[:] = {sys.path!a}"
+    run_main = f"from {__package__}.{module} import main; main()"
+    return [sys.executable, "-c", f"{set_path}; {run_main}", *arguments]
+
+
+def run_step(name: str, command: Sequence[str], seconds: float) -> str:
+    """Return a program's output, or raise `Unavailable` with the line that best says why not."""
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=seconds
@@ -116,6 +112,7 @@ def run_step(name: str, command: Sequence[str], seconds: float) -> None:
         lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
         cause = next((line for line in lines if "error: " in line), lines[-1])
         raise Unavailable(f"{name} failed ({cause})")
+    return done.stdout
 
 
 def _cpu_info(field: str) -> str:

@@ -1,4 +1,4 @@
-// The parts of ggml's internal interface that the kernels use. Its headers are not installed, and
+// The parts of ggml's internal interface that the hook uses. Its headers are not installed, and
 // these layouts hold only for the release that build.py names.
 #pragma once
 
@@ -6,20 +6,7 @@
 
 #include "ggml-cpu.h"
 
-// From ggml-cpu-impl.h.
-struct ggml_compute_params {
-    int ith, nth;
-    size_t wsize;
-    void* wdata;
-    ggml_threadpool* threadpool;
-    bool use_ref;
-};
-
-extern "C" {
-void ggml_barrier(ggml_threadpool*);
-void ggml_threadpool_chunk_set(ggml_threadpool*, int value);
-int ggml_threadpool_chunk_add(ggml_threadpool*, int value);
-}
+struct ggml_compute_params;
 
 // From ggml-backend-impl.h.
 struct ggml_backend_buffer_type {

@@ -9,7 +9,6 @@ import json
 import logging
 import os
 import stat
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -18,7 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sessions.backends.llama_cpp.kernels import build
-from sessions.backends.llama_cpp.kernels.build import InstructionSet, Unavailable
+from sessions.backends.llama_cpp.kernels.build import Unavailable
+from sessions.backends.llama_cpp.kernels.catalogue import KERNELS
+from sessions.backends.llama_cpp.kernels.instruction_sets import InstructionSet
 from sessions.backends.llama_cpp.kernels.plugin import Plugin
 from sessions.config.settings import ModelSettings
 
@@ -27,10 +28,9 @@ log = logging.getLogger(__name__)
 # A failure may be due to a busy machine or a full disk, so a later start tries again.
 RETRY_SECONDS = 3600
 _CHECK_SECONDS = 120
-# The child must find this same package, however this process found it.
-_SELF_CHECK = (
-    f"import sys; sys.path[:] = sys.argv[2:]; import {__package__}.self_check as c; c.main()"
-)
+
+Faults = dict[str, str]
+"""What is wrong with each kernel that failed the self-check, by its name."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,13 @@ class Kernels:
     """The kernels that one model uses."""
 
     name: str
+    """Models with the same name here give the same results."""
     description: str
     plugin: Plugin | None = None
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Use them for the forward passes that this thread runs within the block."""
+        """Use them for the models that this thread loads or runs within the block."""
         if self.plugin:
             self.plugin.enable(True)
         try:
@@ -66,8 +67,7 @@ def choose(settings: ModelSettings) -> Kernels:
             if not _loaded:
                 target = build.instruction_set()
                 build.check_llama_cpp()
-                plugin = Plugin(checked_library(build_folder(settings), target))
-                _loaded.append(Kernels(target.name, f"ours, for {target.name}", plugin))
+                _loaded.append(_load(target, *checked_library(build_folder(settings), target)))
         return _loaded[0]
     except Unavailable as reason:
         return Kernels("stock", f"llama.cpp's own, as {reason}")
@@ -75,39 +75,49 @@ def choose(settings: ModelSettings) -> Kernels:
         return Kernels("stock", f"llama.cpp's own, as ours cannot be built or loaded ({error})")
 
 
+def _load(target: InstructionSet, library: Path, faults: Faults) -> Kernels:
+    passed = [kernel for kernel in KERNELS if kernel.name not in faults]
+    name = ", ".join([target.name, *(kernel.name for kernel in passed)])
+    description = f"ours, for {target.name}"
+    for kernel, fault in faults.items():
+        description += f"; not the {kernel} kernel, which {fault}"
+    return Kernels(name, description, Plugin(library, passed))
+
+
 def build_folder(settings: ModelSettings) -> Path:
     return settings.cache_folder / "kernels"
 
 
-def checked_library(folder: Path, target: InstructionSet) -> Path:
-    """The library, which is first built and checked unless a verdict on it is cached."""
+def checked_library(folder: Path, target: InstructionSet) -> tuple[Path, Faults]:
+    """The library is first built and checked, unless a verdict on it is cached."""
     library = folder / f"{build.build_key(target)}.so"
-    if not _has_passed(library):
+    if (faults := _cached_faults(library)) is None:
         from filelock import FileLock
 
         build.find_compiler()  # Its absence is not cached, so that installing one helps at once.
         folder.mkdir(mode=0o755, parents=True, exist_ok=True)
         _check_ownership(folder)
         with FileLock(folder / "lock"):
-            if not _has_passed(library):
-                _build_and_check(library, target)
+            if (faults := _cached_faults(library)) is None:
+                faults = _build_and_check(library, target)
     _check_ownership(folder)
-    return library
+    return library, faults
 
 
-def _has_passed(library: Path) -> bool:
-    """False if there is no usable verdict. A recent failure is raised again."""
+def _cached_faults(library: Path) -> Faults | None:
+    """None if there is no usable verdict. A recent failure of the build is raised again."""
     record = library.with_suffix(".json")
     with suppress(OSError, ValueError, KeyError, TypeError):
         verdict = json.loads(record.read_text())
-        if "failure" not in verdict:
-            return bool(verdict["sha256"] == _sha256(library))
-        if 0 <= time.time() - record.stat().st_mtime < RETRY_SECONDS:
+        is_recent = 0 <= time.time() - record.stat().st_mtime < RETRY_SECONDS
+        if "failure" in verdict and is_recent:
             raise Unavailable(verdict["failure"])
-    return False
+        if verdict["sha256"] == _sha256(library) and (is_recent or not verdict["faults"]):
+            return dict(verdict["faults"])
+    return None
 
 
-def _build_and_check(library: Path, target: InstructionSet) -> None:
+def _build_and_check(library: Path, target: InstructionSet) -> Faults:
     log.info("Compiling and checking the CPU kernels, once.")
     record = library.with_suffix(".json")
     # The compiler of a killed start may still be writing, so each start has its own file.
@@ -115,10 +125,9 @@ def _build_and_check(library: Path, target: InstructionSet) -> None:
         abandoned.unlink()
     partial = library.with_suffix(f".{os.getpid()}.partial")
     try:
-        build.compile_library(partial, target.flags)
-        # In another process, which may crash.
-        command = [sys.executable, "-c", _SELF_CHECK, str(partial), *sys.path]
-        build.run_step("the self-check of ours", command, _CHECK_SECONDS)
+        build.compile_library(partial, target)
+        command = build.program("self_check", str(partial))
+        faults: Faults = json.loads(build.run_step("checking ours", command, _CHECK_SECONDS))
         partial.chmod(0o755)
         partial.replace(library)
     except Unavailable as failure:
@@ -126,7 +135,8 @@ def _build_and_check(library: Path, target: InstructionSet) -> None:
         raise
     finally:
         partial.unlink(missing_ok=True)
-    record.write_text(json.dumps({"sha256": _sha256(library)}))
+    record.write_text(json.dumps({"sha256": _sha256(library), "faults": faults}))
+    return faults
 
 
 def _check_ownership(folder: Path) -> None:

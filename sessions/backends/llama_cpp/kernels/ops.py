@@ -4,72 +4,59 @@ NumPy lists dimensions in the opposite order to ggml. The arrays' strides are pa
 """
 
 import ctypes
-from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_float, c_int64, c_size_t, c_void_p
 from functools import cache
-from typing import Any
 
 import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from sessions.backends.llama_cpp.kernels.build import ggml_library
+from sessions.backends.llama_cpp.kernels import ggml
 
-Q8_0 = np.dtype([("scale", np.float16), ("weights", np.int8, 32)])
-_TYPES = {np.dtype("f4"): 0, np.dtype("f2"): 1, Q8_0: 8, np.dtype("i4"): 26}  # ggml_type
+_PLAIN_TYPES = {np.dtype("f4"): "F32", np.dtype("f2"): "F16", np.dtype("i4"): "I32"}
 _CONTEXT_BYTES = 2**20
+
+
+@cache
+def block_type(type_name: str) -> np.dtype:
+    """An element is one block of this type, in a field that has the type's name."""
+    return np.dtype([(type_name, np.uint8, GGML_QUANT_SIZES[GGMLQuantizationType[type_name]][1])])
+
+
+def quantised(values: np.ndarray, type_name: str) -> np.ndarray:
+    """The blocks that ggml makes of these F32 values."""
+    code = GGMLQuantizationType[type_name]
+    *outer, columns = values.shape
+    blocks = np.empty([*outer, columns // GGML_QUANT_SIZES[code][0]], block_type(type_name))
+    addresses = (c_void_p(array.ctypes.data) for array in (values, blocks))
+    sizes = map(c_int64, (0, values.size // columns, columns))
+    ggml.call("quantize_chunk", code, *addresses, *sizes, None)
+    return blocks
 
 
 class _InitParams(ctypes.Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
 
 
-class _Tensor(ctypes.Structure):
-    """The start of `ggml_tensor`."""
-
-    _fields_ = (
-        ("type", c_int),
-        ("buffer", c_void_p),
-        ("ne", c_int64 * 4),
-        ("nb", c_size_t * 4),
-        ("op", c_int),
-        ("op_params", c_int * 16),
-        ("flags", c_int),
-        ("src", c_void_p * 10),
-        ("view_src", c_void_p),
-        ("view_offs", c_size_t),
-        ("data", c_void_p),
-    )
-
-
-@cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(str(ggml_library("cpu")))
-
-
-def _call(name: str, *arguments: Any) -> c_void_p:
-    function = _library()[f"ggml_{name}"]
-    function.restype = c_void_p
-    return c_void_p(function(*arguments))
-
-
 class Op:
-    """A graph of one op. Use it in a `with` block, and call `matmul` or `attention` once."""
+    """A graph of one op. Use it in a `with` block, and define the op once."""
 
     def __init__(self) -> None:
-        self._backend = _call("backend_cpu_init")
-        self._context = _call("init", _InitParams(_CONTEXT_BYTES, None, True))
-        self._graph = _call("new_graph", self._context)
+        self._backend = ggml.call("backend_cpu_init")
+        self._context = ggml.call("init", _InitParams(_CONTEXT_BYTES, None, True))
+        self._graph = ggml.call("new_graph", self._context)
         self._inputs: list[np.ndarray] = []  # Keeps them alive.
 
     def __enter__(self) -> "Op":
         return self
 
     def __exit__(self, *_: object) -> None:
-        _call("free", self._context)
-        _call("backend_free", self._backend)
+        ggml.call("free", self._context)
+        ggml.call("backend_free", self._backend)
 
-    def matmul(self, weights: np.ndarray, activations: np.ndarray) -> None:
-        """(rows, blocks) and (..., tokens, columns) give (..., tokens, rows)."""
-        inputs = self._tensor(weights), self._tensor(activations)
-        self._set_result(_call("mul_mat", self._context, *inputs))
+    def define(self, name: str, *inputs: np.ndarray | int) -> None:
+        """The op that `ggml_NAME` makes of these tensors and 64-bit integers."""
+        arguments = [c_int64(x) if isinstance(x, int) else self._tensor(x) for x in inputs]
+        self._set_result(ggml.call(name, self._context, *arguments))
 
     def attention(
         self,
@@ -89,14 +76,14 @@ class Op:
         """
         inputs = [self._tensor(array) for array in (q, k, v, mask, cell_lists)]
         numbers = c_float(scale), c_float(alibi), c_float(softcap)
-        result = _call("flash_attn_ext_rows", self._context, *inputs, *numbers)
-        _call("flash_attn_ext_add_sinks", result, self._tensor(sinks))
+        result = ggml.call("flash_attn_ext_rows", self._context, *inputs, *numbers)
+        ggml.call("flash_attn_ext_add_sinks", result, self._tensor(sinks))
         self._set_result(result)
 
     def run(self, threads: int) -> np.ndarray:
         self._result.fill(np.nan)
-        _call("backend_cpu_set_n_threads", self._backend, threads)
-        _call("backend_graph_compute", self._backend, self._graph)
+        ggml.call("backend_cpu_set_n_threads", self._backend, threads)
+        ggml.call("backend_graph_compute", self._backend, self._graph)
         return self._result.copy()
 
     def _tensor(self, array: np.ndarray | None) -> c_void_p | None:
@@ -104,17 +91,17 @@ class Op:
             return None
         self._inputs.append(array)
         shape = list(reversed(array.shape))
-        if array.dtype == Q8_0:
-            shape[0] *= 32
+        code = GGMLQuantizationType[_PLAIN_TYPES.get(array.dtype) or (array.dtype.names or ())[0]]
+        shape[0] *= GGML_QUANT_SIZES[code][0]
         sizes = (c_int64 * array.ndim)(*shape)
-        address = _call("new_tensor", self._context, _TYPES[array.dtype], array.ndim, sizes)
-        tensor = ctypes.cast(address, ctypes.POINTER(_Tensor)).contents
+        address = ggml.call("new_tensor", self._context, code, array.ndim, sizes)
+        tensor = ctypes.cast(address, ctypes.POINTER(ggml.Tensor)).contents
         tensor.nb[: array.ndim] = array.strides[::-1]
         tensor.data = array.ctypes.data
         return address
 
     def _set_result(self, address: c_void_p) -> None:
-        tensor = ctypes.cast(address, ctypes.POINTER(_Tensor)).contents
+        tensor = ctypes.cast(address, ctypes.POINTER(ggml.Tensor)).contents
         self._result = np.empty(tensor.ne[::-1], np.float32)
         tensor.data = self._result.ctypes.data
-        _call("build_forward_expand", self._graph, address)
+        ggml.call("build_forward_expand", self._graph, address)

@@ -1,0 +1,1 @@
+"""The kernels, in the language of `..language`. Only the compiler's process imports them."""
