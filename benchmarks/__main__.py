@@ -1,5 +1,7 @@
 """Runs the workloads and prints a Markdown table."""
 
+import shlex
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from benchmarks import (
     archive,
     constrained,
     embeddings,
+    four_bits,
     hybrid,
     latency,
     other_models,
@@ -21,15 +24,18 @@ from benchmarks import (
 )
 from benchmarks.harness import Harness
 from benchmarks.replies.workload import replies
-from benchmarks.results import HEADER
+from benchmarks.results import header
 from sessions.backends.llama_cpp.kernels import loading
 from sessions.config.settings import ModelSettings
 
-# These download larger models and take long, so they run only when they are named.
-ON_DEMAND = (other_models.larger_model, other_models.four_bits, replies)
+# These take long, so they run only when they are named.
+ON_DEMAND = (other_models.larger_model, replies)
 WORKLOADS = {
     workload.__name__.replace("_", "-"): workload
     for workload in (
+        four_bits.four_bits,
+        four_bits.four_bit_mixture,
+        four_bits.four_bit_hybrid,
         latency.restart,
         latency.persona,
         latency.overflow,
@@ -65,15 +71,42 @@ WORKLOADS = {
     type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
     help="A llama-server to use instead of building one from the same source.",
 )
-def main(names: tuple[str, ...], rounds: int, recording: bool, peer: Path | None) -> None:
+@click.option(
+    "--further-peer",
+    "further_peers",
+    type=(str, str),
+    multiple=True,
+    metavar="NAME COMMAND",
+    help="For the four-bit rows, a program with llama-server's flags and API. Repeat a NAME with "
+    "other flags in COMMAND, and the better result counts.",
+)
+@click.option(
+    "--ollama",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+    default=shutil.which("ollama"),
+    help="Ollama's program, for the four-bit rows. By default, any that is on PATH.",
+)
+def main(
+    names: tuple[str, ...],
+    rounds: int,
+    recording: bool,
+    peer: Path | None,
+    further_peers: list[tuple[str, str]],
+    ollama: Path | None,
+) -> None:
     usual = [workload for workload in WORKLOADS.values() if workload not in ON_DEMAND]
     workloads = [WORKLOADS[name] for name in names] or usual
+    commands = [(name, shlex.split(command)) for name, command in further_peers]
     with tempfile.TemporaryDirectory() as scratch:
-        harness = Harness(Path(scratch), rounds, peer)
+        harness = Harness(Path(scratch), rounds, peer, commands, ollama)
         kernels = loading.choose(ModelSettings(cache_dir=harness.scratch / "cache"))
-        print(f"CPU kernels: {kernels.description}.\n\n{HEADER}")
+        print(f"CPU kernels: {kernels.description}.")
+        peers = None
         for workload in workloads:
             for result in workload(harness):
+                if result.peers != peers:
+                    peers = result.peers
+                    print(f"\n{header(peers)}")
                 print(result.row(), flush=True)
                 if recording:
                     record.update(result)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks.results import HEADER, paired
+from benchmarks.results import header, paired
 from benchmarks.texts import PASSAGE
 from sessions.config.settings import EngineSettings
 from sessions.engine.base import Request
@@ -104,7 +104,7 @@ def measure(model: str, scratch: Path, rounds: int, length: int) -> None:
         (f"{_SLOTS} streams", "tokens/s", _decoding, (_SLOTS, length // 4)),
         (f"Prefill of {_LONG_PROMPT:,} tokens", "ms", _prefill, (text,)),
     ]
-    print(HEADER)
+    print(header())
     for name, unit, workload, arguments in workloads:
         runs = [partial(workload, side, *arguments) for side in sides]
         for run in runs:

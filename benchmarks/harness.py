@@ -1,12 +1,14 @@
 """The setup that the HTTP workloads share."""
 
+import copy
 import math
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+from benchmarks.chat_peers import ChatServer, OllamaServer
 from benchmarks.peer import llama_server
 from benchmarks.results import Result, paired
 from benchmarks.servers import OurServer, PeerServer
@@ -27,9 +29,17 @@ Measure = Callable[[OurServer | PeerServer], float]
 class Harness:
     """Provides the model and test texts, starts the servers, and runs paired comparisons."""
 
-    def __init__(self, scratch: Path, rounds: int, peer: Path | None = None) -> None:
+    def __init__(
+        self,
+        scratch: Path,
+        rounds: int,
+        peer: Path | None = None,
+        further_peers: Sequence[tuple[str, Sequence[str]]] = (),
+        ollama: Path | None = None,
+    ) -> None:
+        """`further_peers` has the name and the command of programs like llama-server."""
         self.scratch = scratch
-        self._peer = peer
+        self._peer, self._further_peers, self._ollama = peer, further_peers, ollama
         self.rounds = rounds
         self.long_rounds = math.ceil(rounds / 3)
         """For workloads in which one measurement takes many seconds."""
@@ -40,6 +50,11 @@ class Harness:
     def peer(self) -> Path:
         """The llama-server program."""
         return self._peer or llama_server()
+
+    def with_model(self, gguf: Path) -> "Harness":
+        other = copy.copy(self)
+        other.gguf, other.texts = gguf, Texts(LlamaTokenizer(gguf))
+        return other
 
     def convert(self, hub_id: str, number_format: NumberFormat) -> Path:
         return checkpoint_to_gguf(find_model(hub_id), self.scratch / "cache", number_format)
@@ -52,10 +67,11 @@ class Harness:
         slots: int = 4,
         model: Path | None = None,
         tuned: bool = True,
+        peer_type: type[PeerServer] = PeerServer,
     ) -> Iterator[Sides]:
         """Run the servers for the duration of the block."""
         model = model or self.gguf
-        peer = partial(PeerServer, self.peer, model, context, slots)
+        peer = partial(peer_type, self.peer, model, context, slots)
         servers = [self.ours(context, slots, model=model), peer()]
         # On a CPU, flash attention is faster for some workloads and slower for others.
         for attention in ("on", "off") if tuned else ():
@@ -63,6 +79,22 @@ class Harness:
             servers.append(peer(*_OPT_IN_FLAGS, *flags))
         with ExitStack() as running:
             yield tuple(map(running.enter_context, servers))
+
+    @contextmanager
+    def all_peers(self, context: int, slots: int) -> Iterator[tuple[list[str], Sides]]:
+        """Run this service and each peer, with thinking off. Also yields the peers' names."""
+        ours = self.ours(context, slots)
+        ours.bot_settings = {"think": False}
+        commands = [("llama-server", [self.peer]), *self._further_peers]
+        names = [name for name, _ in commands]
+        peers = [
+            ChatServer(path, self.gguf, context, slots, *rest) for _, (path, *rest) in commands
+        ]
+        if self._ollama:
+            names.append("Ollama")
+            peers.append(OllamaServer(self._ollama, self.gguf, context, slots, self.folder()))
+        with ExitStack() as running:
+            yield names, tuple(map(running.enter_context, [ours, *peers]))
 
     def ours(self, context: int, slots: int, *flags: object, model: object = None) -> OurServer:
         return OurServer(
@@ -81,6 +113,12 @@ class Harness:
         *,
         long: bool = False,
     ) -> Result:
+        rounds = self.long_rounds if long else self.rounds
+        return self.measure(workload, unit, sides, measure, rounds).with_best_peer()
+
+    def measure(
+        self, workload: str, unit: str, sides: Sides, measure: Measure, rounds: int
+    ) -> Result:
         def side(server: OurServer | PeerServer, round: int) -> float:
             # Every server gets the same text in a round, and none has it cached.
             self.texts.reseed(f"{workload} {round}")
@@ -88,6 +126,4 @@ class Harness:
                 each.wait_until_idle()
             return measure(server)
 
-        rounds = self.long_rounds if long else self.rounds
-        result = paired(workload, unit, rounds, *(partial(side, server) for server in sides))
-        return result.with_best_peer()
+        return paired(workload, unit, rounds, *(partial(side, server) for server in sides))

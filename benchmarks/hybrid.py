@@ -1,13 +1,17 @@
 """Turns on a hybrid model, whose recurrent layers cannot be rewound."""
 
-import time
+import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
+from benchmarks.chat_peers import ChatBot, ChatServer
 from benchmarks.harness import Harness
 from benchmarks.latency import after_restart_ms, first_text_ms
 from benchmarks.llama_cpp_source import llama_cpp_source
+from benchmarks.quantised import FOLDER, quantise
 from benchmarks.results import Result
-from benchmarks.servers import Json, OurBot, OurServer, PeerServer, Turn
+from benchmarks.servers import OurBot, OurServer, PeerServer
 from tests.support.tiny_gguf import Shape, write_gguf
 
 _SHAPE = Shape(
@@ -24,47 +28,34 @@ _SHAPE = Shape(
 """Qwen3.5's architecture, at the width of a small real model but with fewer layers."""
 
 
-class _ChatCompletionsBot:
-    """A llama-server client that sends messages, so that the server can checkpoint between them.
-
-    With thinking off, the template ends each prompt with an empty thought that the next one lacks.
-    """
-
-    slot = 0
-
-    def __init__(self, server: PeerServer, messages: list[Json]) -> None:
-        self._server = server
-        self._messages = list(messages)
-
-    def say(self, query: str, max_length: int, **fields: object) -> Turn:
-        self._messages.append({"role": "user", "content": query})
-        body = {
-            "messages": self._messages,
-            "max_tokens": max_length,
-            "id_slot": self.slot,
-            "chat_template_kwargs": {"enable_thinking": False},
-        }
-        text, arrivals, last = self._server.stream(
-            "/v1/chat/completions", body | fields, _content, time.perf_counter()
-        )
-        self._messages.append({"role": "assistant", "content": text})
-        return Turn(text, last["timings"]["predicted_n"], arrivals)
+def _template() -> str:
+    return (llama_cpp_source() / "models/templates/Qwen3.5-4B.jinja").read_text()
 
 
-def _content(event: Json) -> str | None:
-    return event["choices"][0]["delta"].get("content") if "choices" in event else None
+def four_bit_hybrid_file() -> Path:
+    """Random weights in the shape of Qwen3.5-0.8B, with its vocabulary, at Q4_K_M."""
+    result = FOLDER / "hybrid-Q4_K_M.gguf"
+    if not result.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+            exact, partial = Path(scratch, "f32.gguf"), Path(scratch, "quantised.gguf")
+            vocabulary = llama_cpp_source() / "models/ggml-vocab-qwen35.gguf"
+            write_gguf(exact, "qwen35", _template(), replace(_SHAPE, layers=24), vocabulary)
+            quantise(exact, partial, "Q4_K_M")
+            partial.replace(result)
+    return result
 
 
 def hybrid(harness: Harness) -> Iterator[Result]:
-    template = (llama_cpp_source() / "models/templates/Qwen3.5-4B.jinja").read_text()
     path = harness.folder() / "hybrid.gguf"
-    write_gguf(path, "qwen35", template, _SHAPE, vocabulary=harness.gguf, q8=True)
-    with harness.sides(model=path) as sides:
+    write_gguf(path, "qwen35", _template(), _SHAPE, vocabulary=harness.gguf, q8=True)
+    with harness.sides(model=path, peer_type=ChatServer) as sides:
         history = harness.texts.history(2000)
         query = harness.texts.sentence()
         ours, *peers = sides
         bots = {ours: OurBot(ours, history, settings={"think": False})}
-        bots |= {peer: _ChatCompletionsBot(peer, history) for peer in peers}
+        # A peer that gets messages can keep checkpoints between them.
+        bots |= {peer: ChatBot(peer, history, id_slot=ChatBot.slot) for peer in peers}
         for bot in bots.values():
             bot.say(query, 8, ignore_eos=True)
 

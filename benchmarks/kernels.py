@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import click
 
-from sessions.backends.base import Chunk
+from sessions.backends.base import Backend, Chunk
 from sessions.backends.loader import load_backend
 from sessions.config.settings import ModelSettings
 
@@ -34,38 +34,36 @@ SHAPES = (
 def main(model: str, seconds: float, shapes: list[tuple[int, int, int]]) -> None:
     slots = max(streams for streams, _, _ in shapes)
     length = max(tokens + history for _, tokens, history in shapes)
-    backend = load_backend(ModelSettings(model=model, slots=slots, length=length, device="cpu"))
-    ours = backend.kernels
-    if not ours.plugin:
-        raise click.ClickException(f"The kernels are {ours.description}.")
-    stock = replace(ours, plugin=None)
+    settings = ModelSettings(model=model, slots=slots, length=length, device="cpu")
+    ours, stock = load_backend(settings), load_backend(replace(settings, cpu_kernels=False))
+    if not ours.kernels.plugin:
+        raise click.ClickException(f"The kernels are {ours.kernels.description}.")
 
-    def fill(streams: int, history: int) -> None:
-        backend.kernels = ours
-        for start in range(backend.rewind(0, history), history, 256):
-            backend.forward([Chunk(0, range(start, min(start + 256, history)))])
-        for slot in range(1, streams):
-            backend.load(slot, backend.save(0))
+    def prefilled(history: int) -> memoryview:
+        for start in range(ours.rewind(0, 0), history, 256):
+            ours.forward([Chunk(0, range(start, min(start + 256, history)))])
+        return ours.save(0)
 
-    def milliseconds(kernels: object, streams: int, tokens: int, history: int) -> float:
-        backend.kernels = kernels
-        chunks = [Chunk(slot, range(100, 100 + tokens)) for slot in range(streams)]
+    def milliseconds(backend: Backend, streams: int, tokens: int, kv_cache: memoryview) -> float:
+        for slot in range(streams):
+            backend.load(slot, kv_cache)
+        # Each stream has its own tokens, or a mixture would choose the same experts for all.
+        chunks = [Chunk(slot, range(100 + slot, 100 + slot + tokens)) for slot in range(streams)]
         began = time.perf_counter()
         backend.forward(chunks)
         elapsed = time.perf_counter() - began
         for slot in range(streams):
-            backend.rewind(slot, history)
+            backend.rewind(slot, 0)
         return 1000 * elapsed
 
     print("| Streams | New tokens | History | Stock, ms | Ours, ms | Speed-up |")
     print("| --- | --- | --- | --- | --- | --- |")
-    for shape in shapes:
-        streams, tokens, history = shape
-        fill(streams, history)
+    for streams, tokens, history in shapes:
+        batch = streams, tokens, prefilled(history)
         pairs = []
         deadline = time.monotonic() + seconds
         while len(pairs) < 3 or time.monotonic() < deadline:
-            pairs.append((milliseconds(stock, *shape), milliseconds(ours, *shape)))
+            pairs.append((milliseconds(stock, *batch), milliseconds(ours, *batch)))
         times = " | ".join(f"{statistics.median(side):.1f}" for side in zip(*pairs, strict=True))
         ratio = statistics.median(before / after for before, after in pairs)
         print(f"| {streams} | {tokens} | {history:,} | {times} | {ratio:.2f}× |", flush=True)

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 
 from benchmarks.harness import Harness, Measure, Sides
@@ -30,8 +31,8 @@ def _warmed_up_bots(
     return bots
 
 
-def next_turn_ms(harness: Harness, sides: Sides) -> Measure:
-    [history] = harness.texts.histories(1, 2000)
+def next_turn_ms(harness: Harness, sides: Sides, history_tokens: int = 2000) -> Measure:
+    [history] = harness.texts.histories(1, history_tokens)
     bots = _warmed_up_bots(harness, sides, history)
     return lambda server: first_text_ms(harness, bots[server])
 
@@ -94,15 +95,16 @@ def next_turn(harness: Harness) -> Iterator[Result]:
         yield harness.compare(name, "ms", sides, next_turn_ms(harness, sides))
 
 
-def prefill(harness: Harness) -> Iterator[Result]:
+def prefill_ms(harness: Harness, tokens: int, server: OurServer | PeerServer) -> float:
     """The new text is the query, so that this service cannot prefetch any of it."""
+    bot, query = server.bot(STORYTELLER), harness.texts.paragraph(tokens)
+    server.wait_until_idle()
+    return 1000 * bot.say(query, 1, ignore_eos=True).arrivals[0]
 
-    def measure(server: OurServer | PeerServer) -> float:
-        bot = server.bot(STORYTELLER)
-        server.wait_until_idle()
-        return 1000 * bot.say(harness.texts.paragraph(2000), 1, ignore_eos=True).arrivals[0]
 
+def prefill(harness: Harness) -> Iterator[Result]:
     with harness.sides() as sides:
+        measure = partial(prefill_ms, harness, 2000)
         yield harness.compare("Prefill of 2,000 new tokens", "ms", sides, measure, long=True)
 
 

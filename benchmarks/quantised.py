@@ -13,16 +13,17 @@ from sessions.backends.llama_cpp import library
 from sessions.backends.model_source import find_model
 from sessions.config.settings import Settings
 
+FOLDER = Settings().cache_folder / f"benchmarks-{RELEASE}"
+"""The files are kept, as making them takes minutes."""
+
 
 def quantised(hub_id: str, file_type: str = "Q4_K_M") -> Path:
-    """The file is kept in the cache folder, as making it takes minutes."""
-    folder = Settings().cache_folder / f"benchmarks-{RELEASE}"
-    result = folder / f"{hub_id.split('/')[1]}-{file_type}.gguf"
+    result = FOLDER / f"{hub_id.split('/')[1]}-{file_type}.gguf"
     if result.exists():
         return result
     print(f"Making {result.name}, once.", file=sys.stderr)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
         converted, partial = Path(scratch, "f16.gguf"), Path(scratch, "quantised.gguf")
         converter = [sys.executable, llama_cpp_source() / "convert_hf_to_gguf.py"]
         arguments = [find_model(hub_id), "--outtype", "f16", "--outfile", converted]

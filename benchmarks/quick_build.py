@@ -13,7 +13,7 @@ import click
 
 from benchmarks import latency, throughput
 from benchmarks.harness import Harness, Sides
-from benchmarks.results import HEADER
+from benchmarks.results import header
 
 
 class TwoBuilds(Harness):
@@ -34,7 +34,7 @@ def main(folder: Path, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         harness = TwoBuilds(Path(scratch), rounds)
         harness.other_build = folder
-        print(HEADER)
+        print(header())
         for workload in (throughput.one_stream, latency.next_turn, throughput.eight_bots):
             for result in workload(harness):
                 print(result.row(), flush=True)

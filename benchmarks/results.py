@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from statistics import median
 
-HEADER = (
-    "| Workload | chat-sessions | Peer | Ratio (range) | Peer, best settings | Ratio (range) |\n"
-    "| --- | --- | --- | --- | --- | --- |"
-)
+_USUAL_PEERS = ("Peer", "Peer, best settings")
+
+
+def header(peers: Sequence[str] = _USUAL_PEERS) -> str:
+    cells = ["Workload", "chat-sessions", *chain(*((peer, "Ratio (range)") for peer in peers))]
+    return f"| {' | '.join(cells)} |\n|{' --- |' * len(cells)}"
 
 
 @dataclass(frozen=True)
@@ -21,21 +23,31 @@ class Result:
     """This service's value, then each peer's."""
     ratios: Sequence[Sequence[float]] = ()
     """For each peer, the ratio in each round. Above 1 means that this service is faster."""
+    peers: Sequence[str] = _USUAL_PEERS
 
     def with_best_peer(self) -> "Result":
         """Reduce several peers to two: the first, and whichever leaves the lowest ratio."""
         if len(self.ratios) < 2:
             return self
-        best = min(range(len(self.ratios)), key=lambda peer: median(self.ratios[peer]))
-        ours, *peers = self.values
-        ratios = [self.ratios[0], self.ratios[best]]
-        return replace(self, values=[ours, peers[0], peers[best]], ratios=ratios)
+        return self._with_only([0, self._best(range(len(self.ratios)))])
+
+    def named(self, names: Sequence[str]) -> "Result":
+        """Name each peer. Of those with one name, only the best stays."""
+        groups = {name: [i for i, own in enumerate(names) if own == name] for name in names}
+        return replace(self._with_only(list(map(self._best, groups.values()))), peers=list(groups))
+
+    def _best(self, peers: Sequence[int]) -> int:
+        return min(peers, key=lambda peer: median(self.ratios[peer])) if self.ratios else peers[0]
+
+    def _with_only(self, peers: Sequence[int]) -> "Result":
+        values = [self.values[0], *(self.values[1 + peer] for peer in peers)]
+        return replace(self, values=values, ratios=[self.ratios[p] for p in peers if self.ratios])
 
     def row(self) -> str:
         ours, *peers = (f"{_format_number(value)} {self.unit}" for value in self.values)
         ratios = map(_format_ratios, self.ratios)
         cells = [self.workload, ours, *chain(*zip_longest(peers, ratios, fillvalue=""))]
-        return f"| {' | '.join(cells + [''] * (6 - len(cells)))} |"
+        return f"| {' | '.join(cells + [''] * (2 + 2 * len(self.peers) - len(cells)))} |"
 
 
 def paired(workload: str, unit: str, rounds: int, *sides: Callable[[int], float]) -> Result:

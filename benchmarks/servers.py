@@ -41,8 +41,10 @@ class RequestFailed(Exception):
 class Server:
     """A server subprocess on a free loopback port, with a minimal HTTP client for it."""
 
+    health = "/health"
+
     def __init__(self, *command: object) -> None:
-        self._command = [*map(str, command), "--host", "127.0.0.1"]
+        self._command = list(map(str, command))
         self.variables = dict(os.environ)
 
     def __enter__(self) -> Self:
@@ -57,17 +59,21 @@ class Server:
         # Chosen only now: servers that are not yet listening could all be given the same port.
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
-        command = [*self._command, "--port", str(self.port)]
+        command = [*self._command, *self.listen_on(self.port)]
         began = time.perf_counter()
         quiet = subprocess.DEVNULL
         self._process = psutil.Popen(command, stdout=quiet, stderr=quiet, env=self.variables)
         while self._process.poll() is None:
             try:
-                self.call("GET", "/health")
+                self.call("GET", self.health)
                 return time.perf_counter() - began
             except (OSError, RequestFailed):
                 time.sleep(0.02)
         sys.exit(f"This did not start: {' '.join(command)}")
+
+    def listen_on(self, port: int) -> list[str]:
+        """Returns the flags that this takes."""
+        return ["--host", "127.0.0.1", "--port", str(port)]
 
     def stop(self) -> None:
         self._process.terminate()
@@ -90,7 +96,7 @@ class Server:
         return HTTPConnection("127.0.0.1", self.port, timeout=600)
 
     def call(self, method: str, path: str, body: Json | None = None) -> Json:
-        return dict(json.loads(b"".join(self._lines(method, path, body))))
+        return dict(json.loads(b"".join(self.lines(method, path, body))))
 
     def stream(
         self, path: str, body: Json, text_of: Callable[[Json], str | None], began: float
@@ -98,7 +104,7 @@ class Server:
         """Returns the streamed text, the arrival time of each piece, and the last event."""
         parts = []
         arrivals = []
-        for line in self._lines("POST", path, body | {"stream": True}):
+        for line in self.lines("POST", path, body | {"stream": True}):
             if line.startswith(b"data: {"):
                 event = json.loads(line[6:])
                 if text := text_of(event):
@@ -108,7 +114,7 @@ class Server:
             raise RequestFailed(event)
         return "".join(parts), arrivals or [time.perf_counter() - began], event
 
-    def _lines(self, method: str, path: str, body: Json | None) -> Iterator[bytes]:
+    def lines(self, method: str, path: str, body: Json | None) -> Iterator[bytes]:
         with closing(self.connect()) as connection:
             headers = {"Content-Type": "application/json"}
             connection.request(method, path, body and json.dumps(body), headers)
@@ -118,7 +124,7 @@ class Server:
             yield from response
 
     def _processes(self) -> list[psutil.Process]:
-        return [self._process, *self._process.children()]
+        return [self._process, *self._process.children(recursive=True)]
 
 
 class OurServer(Server):
@@ -128,6 +134,7 @@ class OurServer(Server):
         self, model: object, data: Path, cache: Path, context: int, slots: int, *flags: object
     ):
         self.data = data
+        self.bot_settings: Json = {}
         folders = ["--data-dir", data, "--cache-dir", cache]
         program = Path(sys.executable).with_name("sessions")
         super().__init__(
@@ -135,7 +142,7 @@ class OurServer(Server):
         )
 
     def bot(self, messages: list[Json]) -> "OurBot":
-        return OurBot(self, messages)
+        return OurBot(self, messages, settings=self.bot_settings)
 
 
 class PeerServer(Server):
