@@ -10,6 +10,7 @@ from sessions.backends.llama_cpp.kernels.language import (
     I32,
     Number,
     Pointer,
+    Type,
     Value,
     maximum,
     target,
@@ -20,13 +21,23 @@ from sessions.backends.llama_cpp.kernels.source.weight_types import WeightType
 LARGEST = 127
 
 
+def quant_type(kind: WeightType) -> Type:
+    """Without VNNI, products of two whole bytes overflow, so both factors are widened."""
+    return I16 if kind.largest > 127 and not target().has_vnni else I8
+
+
+def words(kind: WeightType) -> int:
+    """How many words of 32 bits the quants of a group fill."""
+    return kind.group * quant_type(kind).size // I32.size
+
+
 def block_bytes(kind: WeightType) -> int:
-    return kind.block + F32.size + kind.groups * I32.size
+    return kind.groups * words(kind) * I32.size + F32.size + kind.groups * I32.size
 
 
 @dataclass(frozen=True)
 class InputBlock:
-    """Signed bytes, their scale, and what each group's sum contributes to a dot product."""
+    """Signed quants, their scale, and what each group's sum contributes to a dot product."""
 
     kind: WeightType
     start: Pointer
@@ -35,12 +46,12 @@ class InputBlock:
         return InputBlock(self.kind, self.start + blocks * block_bytes(self.kind))
 
     def quants(self, group: Number) -> Pointer:
-        """Four at a time."""
-        return (self.start + group * self.kind.group).to(I32)
+        """A word at a time."""
+        return self.start.to(I32) + group * words(self.kind)
 
     @property
     def scale(self) -> Pointer:
-        return (self.start + self.kind.block).to(F32)
+        return self.quants(self.kind.groups).to(F32)
 
     @property
     def sums(self) -> Pointer:
@@ -63,7 +74,7 @@ class InputBlock:
             quants: list[Value] = []
             for i in range(group * kind.group, (group + 1) * kind.group, lanes):
                 quants.append(rounded(inputs.vector(i) * inverse))
-                self.start[i] = quants[-1].astype(I8)
+                self.start.to(quant_type(kind))[i] = quants[-1].astype(quant_type(kind))
             total = add_up(quants).sum().astype(I16)
             if kind.has_minima:
                 self.sums[group] = total

@@ -3,7 +3,7 @@
 The softmax is online. Scores are in units of log2, as a power of 2 is the cheapest exponential.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
@@ -39,6 +39,8 @@ _STRIP_VECTORS = 4
 """A strip is the part of a matrix product whose sums fit in registers."""
 _STEP = 8
 """Turns of a loop between two steps of the prefetcher."""
+_PIECE = 16
+"""The dimensions that are copied at once."""
 _NO_SCORE = -1e30  # Not -infinity, which cannot be subtracted from itself.
 
 
@@ -112,16 +114,23 @@ class Tile:
 
     def fill(self, cells: Cells, key_offset: Value, value_offset: Value, ahead: Prefetcher) -> None:
         """The offsets lead from a cell's address to this head."""
+
         # Cells are often a multiple of 4 KiB apart, and then evict each other from the CPU's
         # first-level cache. So each is read only once, to the place where the values will go.
-        size, at_once = self.key_size, 2 * target().lanes
-        self._copy(cells.keys, key_offset, size, size, ahead)
-        for first in loop(TILE, step=at_once):
-            for d in loop(size, step=8):
-                rows = (self._values + first * size + d).to(I16).spaced(size, at_once)
+        def waiting(cell: Number, d: Number) -> Pointer:
+            return self._values + d * TILE + cell * _PIECE
+
+        def value(cell: Number, d: Number) -> Pointer:
+            return self._values + cell * self.value_width + d
+
+        self._copy(cells.keys, key_offset, self.key_size, waiting, ahead)
+        at_once = 2 * target().lanes
+        for d in loop(self.key_size, step=_PIECE):
+            for first, part in product(range(0, TILE, at_once), range(0, _PIECE, 8)):
+                rows = [waiting(first + i, d).to(I16) + part for i in range(at_once)]
                 for i, column in enumerate(transpose(rows)):
-                    self._keys[(d + i) * TILE + first] = column
-        self._copy(cells.values, value_offset, self.value_size, self.value_width, ahead)
+                    self._keys[(d + part + i) * TILE + first] = column
+        self._copy(cells.values, value_offset, self.value_size, value, ahead)
 
     def attend(
         self, queries: Pointer, first: Sums, masks: Sequence[Pointer], ahead: Prefetcher
@@ -142,24 +151,29 @@ class Tile:
             _multiply_strip(scores, TILE, self._values + d, self.value_width, results, True, ahead)
 
     def _copy(
-        self, cells: Pointer, offset: Value, size: Value, width: Value, ahead: Prefetcher
+        self,
+        cells: Pointer,
+        offset: Value,
+        size: Value,
+        place: Callable[[Value, Value], Pointer],
+        ahead: Prefetcher,
     ) -> None:
-        """Copy `size` elements from each cell to the values' place, `width` apart, as F16."""
+        """Copy `size` elements of each cell. A piece goes to `place(cell, its first dimension)`."""
         for first in loop(TILE, step=_STEP):
             ahead.step()
-            for cell in loop(first + _STEP, start=first):
-                source, copy = Pointer(cells[cell]) + offset, self._values + cell * width
-                if self._type_name == "F16":
-                    for d in loop(size, step=16):
-                        copy[d] = source.to(I16).vector(d, 16)
-                else:
-                    kind = WEIGHT_TYPES["Q8_0"]
-                    for index in loop(size // kind.block):
-                        block = source + index * kind.block_bytes
-                        scale = block.to(F16)[0].astype(F32)
-                        for i in range(0, kind.block, target().lanes):
-                            exact = block.vector(F16.size + i).astype(F32) * scale
-                            copy[index * kind.block + i] = exact.astype(F16)
+            sources = [Pointer(cells[first + i]) + offset for i in range(_STEP)]
+            for d in loop(size, step=_PIECE):
+                for i, source in enumerate(sources):
+                    place(first + i, d)[0] = self._piece(source, d)
+
+    def _piece(self, head: Pointer, d: Value) -> Value:
+        """The elements from dimension `d` on, as F16."""
+        if self._type_name == "F16":
+            return head.to(F16).vector(d, _PIECE)
+        kind = WEIGHT_TYPES["Q8_0"]
+        block = head + d // kind.block * kind.block_bytes
+        quants = block.vector(F16.size + d % kind.block, _PIECE)
+        return (quants.astype(F32) * block.to(F16)[0].astype(F32)).astype(F16)
 
     def _cap(self, count: int) -> None:
         """Replace each score with limit * tanh(score / limit)."""

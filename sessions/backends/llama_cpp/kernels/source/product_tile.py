@@ -5,7 +5,7 @@ block of those rows into a stream of vectors, and `add_block` reads streams in t
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice, product
+from itertools import islice
 
 from sessions.backends.llama_cpp.kernels.language import (
     F32,
@@ -18,12 +18,17 @@ from sessions.backends.llama_cpp.kernels.language import (
     target,
     vector,
 )
-from sessions.backends.llama_cpp.kernels.source import activations
-from sessions.backends.llama_cpp.kernels.source.activations import InputBlock
+from sessions.backends.llama_cpp.kernels.source.activations import (
+    LARGEST,
+    InputBlock,
+    quant_type,
+    words,
+)
 from sessions.backends.llama_cpp.kernels.source.simd import (
     add_byte_products,
     multiply_byte_pairs,
     multiply_pairs,
+    widen_byte_pair,
     zeros,
 )
 from sessions.backends.llama_cpp.kernels.source.weight_types import Bytes, WeightType
@@ -32,8 +37,6 @@ Stream = Iterator[Value]
 Grid = dict[tuple[int, int], Value]
 """A vector for each input and each stream of weights."""
 Totals = dict[tuple[int, int], Variable]
-
-_NIBBLES = 0x0F0F0F0F
 
 
 def unpack(kind: WeightType, rows: Sequence[Pointer]) -> Stream:
@@ -44,19 +47,17 @@ def unpack(kind: WeightType, rows: Sequence[Pointer]) -> Stream:
         yield from (first | next(minima) << 16 for first in minima)
         yield -block.minimum_scale
     quants, group_scales = iter(block.quants), iter(block.group_scales)
+    if quant_type(kind) == I16:
+        quants = (widen_byte_pair(four, pair) for four in block.quants for pair in (0, 1))
     for _ in range(kind.groups):
-        group: Iterable[Value] = islice(quants, kind.group // 4)
-        if _is_split(kind):
-            whole = list(group)
-            group = (each >> shift & _NIBBLES for shift in (0, 4) for each in whole)
-        yield from group
+        yield from islice(quants, words(kind))
         yield block.scale * next(group_scales).astype(F32) if kind.groups > 1 else block.scale
 
 
 def unpacked_length(kind: WeightType) -> int:
     """How many vectors `unpack` yields."""
     minima = kind.groups // 2 + 1 if kind.has_minima else 0
-    return minima + kind.block // 4 * (2 if _is_split(kind) else 1) + kind.groups
+    return minima + kind.groups * (words(kind) + 1)
 
 
 def add_block(
@@ -77,8 +78,7 @@ def add_block(
     for group in repeat(kind.groups) if kind.groups > 1 else [0]:
         starts = [vector(x.corrections[group] if kind.zero else 0, I32) for x in inputs]
         dots = {at: starts[at[0]] for at in totals}
-        add_dots = _add_dots_with_vnni if target().has_vnni else _add_dots_in_16_bits
-        add_dots(kind, dots, weights, [block.quants(group) for block in inputs])
+        _add_dots(kind, dots, weights, [block.quants(group) for block in inputs])
         _add_scaled(sums, dots, weights)
     for at, total in totals.items():
         total.value += sums[at].value * inputs[at[0]].scale[0]
@@ -96,33 +96,29 @@ def _operands(
     """At each step, pairs the next vector of each stream with the next word of each input."""
     for step in steps:
         vectors = [next(stream) for stream in weights]
-        for i, words in enumerate(inputs):
-            word = vector(words[step], I32)
+        for i, input in enumerate(inputs):
+            word = vector(input[step], I32)
             for j, each in enumerate(vectors):
                 yield (i, j), each, word
 
 
-def _add_dots_with_vnni(
+def _add_dots(
     kind: WeightType, dots: Grid, weights: Sequence[Stream], inputs: Sequence[Pointer]
 ) -> None:
-    for at, quants, x in _operands(weights, inputs, range(kind.group // 4)):
-        dots[at] = add_byte_products(dots[at], quants, x)
-
-
-def _add_dots_in_16_bits(
-    kind: WeightType, dots: Grid, weights: Sequence[Stream], inputs: Sequence[Pointer]
-) -> None:
-    """Sums stay in the halves of their lanes for as many steps as cannot overflow."""
-    factors, largest = ((1, 16), 15) if _is_split(kind) else ((1,), kind.largest)
-    steps, run = range(kind.group // 4), 32767 // (2 * largest * activations.LARGEST)
-    for factor, first in product(factors, steps[::run]):
-        halves = dict.fromkeys(dots, vector(0, I16))
-        for at, quants, x in _operands(weights, inputs, steps[first : first + run]):
-            halves[at] += multiply_byte_pairs(quants, x)
-        for at in dots:
-            dots[at] += multiply_pairs(halves[at], vector(factor, I16))
-
-
-def _is_split(kind: WeightType) -> bool:
-    """Without VNNI, products of whole bytes overflow, so their nibbles are multiplied in turn."""
-    return kind.largest > 127 and not target().has_vnni
+    """Add the dot products of one group's quants."""
+    steps = range(words(kind))
+    if target().has_vnni:
+        for at, quants, x in _operands(weights, inputs, steps):
+            dots[at] = add_byte_products(dots[at], quants, x)
+    elif quant_type(kind) == I16:
+        for at, quants, x in _operands(weights, inputs, steps):
+            dots[at] += multiply_pairs(quants, x)
+    else:
+        # Sums stay in the halves of their lanes for as many steps as cannot overflow.
+        run = 32767 // (2 * kind.largest * LARGEST)
+        for first in steps[::run]:
+            halves = dict.fromkeys(dots, vector(0, I16))
+            for at, quants, x in _operands(weights, inputs, steps[first : first + run]):
+                halves[at] += multiply_byte_pairs(quants, x)
+            for at in dots:
+                dots[at] += multiply_pairs(halves[at], vector(1, I16))

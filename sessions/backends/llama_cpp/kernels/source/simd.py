@@ -78,6 +78,14 @@ def look_up(table: Sequence[int], indices: Value) -> Value:
     return call(name, I8, len(entries), entries, indices.view(I8)).view(I32)
 
 
+def widen_byte_pair(four: Value, pair: int) -> Value:
+    """In each lane, the first or the second two unsigned bytes, as 16-bit integers."""
+    size = 4 * len(four)
+    taken = [lane + 2 * pair + i for lane in range(0, size, 4) for i in (0, 1)]
+    with_zeros = [index for i in taken for index in (i, size)]
+    return four.view(I8).shuffle(vector(0, I8), with_zeros).view(I32)
+
+
 def multiply_pairs(a: Value, b: Value) -> Value:
     """In each lane, the dot product of two pairs of 16-bit integers."""
     name = {256: "llvm.x86.avx2.pmadd.wd", 512: "llvm.x86.avx512.pmaddw.d.512"}
