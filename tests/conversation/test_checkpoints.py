@@ -40,6 +40,8 @@ ANSWER = "The weather is fair, and the lamp is lit."
 
 @pytest.fixture
 def meter(monkeypatch):
+    # Requests skip no checkpoint here, so that one in the wrong place shows.
+    monkeypatch.setattr("sessions.engine.kv_cache.checkpoints._SLACK_FOR_REQUESTS", 4)
     return Meter(monkeypatch)
 
 

@@ -6,9 +6,9 @@ full attention are not copied, so a checkpoint is valid only together with a KV 
 with the same tokens.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
-from sessions.engine.base import PROMPT_TAIL
+from sessions.engine.base import PROMPT_TAIL, Prefix
 
 States = Mapping[int, memoryview]
 """Checkpoints by position. The data is never changed, so slots and tiers share it."""
@@ -19,11 +19,13 @@ MAX_SAVED = 6
 
 _MIN_POSITION = 12  # Prefilling fewer tokens is quicker than copying a checkpoint.
 _SLACK = 4  # A checkpoint up to this many tokens before a wanted position is close enough.
+# A checkpoint splits a forward pass and is copied, which takes as long as prefilling this many.
+_SLACK_FOR_REQUESTS = 32
 _MISS = 16  # If more shared tokens than this were computed again, a checkpoint was missing.
 
 # The tokens between periodic checkpoints. Large ones are taken less often, as copying takes time.
 _DECODE_INTERVAL = 16
-_DECODE_BYTES_PER_TOKEN = 500_000
+_DECODE_BYTES_PER_TOKEN = 125_000
 _PREFILL_INTERVAL = 512
 _PREFILL_BYTES_PER_TOKEN = 25_000
 
@@ -44,6 +46,7 @@ class Checkpoints:
         self.states: dict[int, memoryview] = {}
         self._planned: list[int] = []
         """Most important first. Includes those that are already taken."""
+        self._slack = _SLACK
         self._prompt_length = 0
         self._last_taken = 0
         self._last_size = 0
@@ -52,18 +55,20 @@ class Checkpoints:
     def size(self) -> int:
         return sum(state.nbytes for state in self.states.values())
 
-    def plan(self, positions: Sequence[int], start: int, prompt_length: int) -> None:
-        """Replace the plan, for a new prompt of which the slot already holds `start` tokens."""
-        self._planned = []
-        self._prompt_length = prompt_length
-        self._last_taken = latest(self.states, start)
-        for position in positions:
-            self._want(position, start)
+    def plan(self, prompt: Prefix, start: int, *, is_request: bool) -> None:
+        """Replace the plan, for a new prompt of which the slot already holds `start` tokens.
 
-    def plan_prompt_end(self, start: int) -> None:
-        """Prepare for the same prompt again, or one that differs only in its last tokens."""
-        last = self._prompt_length - 1
-        self._want(max(self._prompt_length - PROMPT_TAIL, start), start, up_to=last)
+        Nobody waits for a prefetch, so it takes the checkpoints that a request skipped.
+        """
+        self._planned = []
+        self._slack = _SLACK_FOR_REQUESTS if is_request else _SLACK
+        self._prompt_length = len(prompt.tokens)
+        self._last_taken = latest(self.states, start)
+        for position in prompt.checkpoints:
+            self._want(position, start)
+        if is_request:  # The same prompt may come again, or one that differs in its last tokens.
+            last = self._prompt_length - 1
+            self._want(max(self._prompt_length - PROMPT_TAIL, start), start, up_to=last)
 
     def plan_divergence(self, shared: int, start: int) -> None:
         """Plan a checkpoint where this prompt left a cached one, as the next may do the same.
@@ -132,11 +137,12 @@ class Checkpoints:
         An existing one is used instead if it is just before `position`, or between it and `up_to`.
         """
         near = latest([*self.states, *self._planned], max(position, up_to))
-        if near and near >= position - _SLACK:
+        # At the slot's present end, a checkpoint splits no forward pass.
+        if near >= position - (self._slack if position > start else _SLACK):
             position = near
         elif position < max(start, _MIN_POSITION):
             return
-        if position not in self._planned:
+        if position and position not in self._planned:
             self._planned.append(position)
 
     def _ranked(self) -> list[int]:

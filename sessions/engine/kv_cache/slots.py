@@ -67,7 +67,7 @@ class Slots:
                 self._copier.offload(slot)
             self._copier.load(slot, kept)
             reusable = self.reusable(key)
-        self._fill_and_plan(slot, key, reusable, prompt, is_whole_prompt=True)
+        self._fill_and_plan(slot, key, reusable, prompt, is_request=True)
         slot.conversations = {conversation: prompt.revision}
         slot.prefetched = False
         self.free.remove(slot)
@@ -116,7 +116,7 @@ class Slots:
             slot = self._spare_slot(keep_current)
         if slot is None:
             return None
-        self._fill_and_plan(slot, key, reusable, prefix, is_whole_prompt=False)
+        self._fill_and_plan(slot, key, reusable, prefix, is_request=False)
         if slot is not extendable:
             slot.prefetched = True
             slot.last_used = time.time() - _PREFETCHED_AGE_SECONDS
@@ -234,7 +234,7 @@ class Slots:
         reusable: dict[Slot, int],
         prompt: Prefix,
         *,
-        is_whole_prompt: bool,
+        is_request: bool,
     ) -> None:
         """Fill the slot, and decide where the rest of its prefill takes checkpoints."""
         if not self._rewinder.takes_checkpoints:
@@ -243,8 +243,6 @@ class Slots:
         shared = self._longest_shared(key)
         self._copier.fill(slot, key, reusable)
         start = len(slot.tokens)
-        slot.checkpoints.plan(prompt.checkpoints, start, len(prompt.tokens))
-        if is_whole_prompt:
-            slot.checkpoints.plan_prompt_end(start)
+        slot.checkpoints.plan(prompt, start, is_request=is_request)
         slot.checkpoints.plan_divergence(shared, start)
         self.checkpoint_if_due(slot)

@@ -44,6 +44,16 @@ def test_a_raw_prompt_can_be_repeated_or_have_its_end_changed(start, backend):
     assert computed(engine, text("a")[:-4] + b"more") <= 6
 
 
+def test_a_short_turn_is_one_batch_and_can_be_repeated_from_an_earlier_checkpoint(start, backend):
+    engine = start(scripted := backend(slots=1))
+    computed(engine, text("a"), "a", checkpoints=[296])
+    turn = text("a") + b"A short query, and no more."
+    scripted.steps.clear()
+    computed(engine, turn, "a", checkpoints=[len(turn) - 4])
+    assert len(scripted.steps) == 1
+    assert computed(engine, turn, "a") <= 32
+
+
 def test_completions_share_the_prompt_while_the_first_is_running(start, backend):
     engine = start(backend(slots=3), state_ram=0, state_disk=0)
     ends = list(submit(engine, text("a"), n=3, max_length=100, stream=False))
