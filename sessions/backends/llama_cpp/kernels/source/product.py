@@ -101,16 +101,17 @@ class Product:
     def _multiply(self, expert: Value, row: Value, next_panel: Pointer) -> None:
         first, end = self._routing.entries(expert)
         lanes, most = target().lanes, self._most_streamed
+        while_copying = most // 2  # As many as are multiplied in the wait for memory.
         for offset in loop(self._panel_rows, step=lanes):
             rows, following = (self._weights.bytes(row + offset + i, expert) for i in (0, lanes))
             ahead = choose(offset + lanes < self._panel_rows, following, next_panel)
             for count in as_constant(end - first, most):
                 self._store(self._stream(rows, ahead, first, count), first, row + offset)
             with when(end - first > most):
-                totals = self._stream(rows, ahead, first, most, copy=self._copy + offset)
+                totals = self._stream(rows, ahead, first, while_copying, copy=self._copy + offset)
                 self._store(totals, first, row + offset)
         with when(end - first > most):
-            self._multiply_copy(row, first + most, end)
+            self._multiply_copy(row, first + while_copying, end)
 
     def _stream(
         self, rows: Pointer, ahead: Pointer, first: Value, count: int, copy: Pointer | None = None
