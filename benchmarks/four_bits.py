@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import bandwidth
-from benchmarks.harness import Harness
+from benchmarks.harness import Harness, Measure
 from benchmarks.hybrid import four_bit_hybrid_file
 from benchmarks.latency import next_turn_ms, prefill_ms
 from benchmarks.quantised import quantised
@@ -40,9 +40,9 @@ def _compare(harness: Harness, label: str, model: Path) -> Iterator[Result]:
     harness = harness.with_model(model)
     with harness.all_peers(context=2048, slots=4) as (names, sides):
 
-        def compare(workload: str, unit: str, measure: object) -> Result:
-            result = harness.measure(f"{label}: {workload}", unit, sides, measure, harness.rounds)
-            return result.named(names)
+        def compare(workload: str, unit: str, measure: Measure) -> Result:
+            name, rounds = f"{label}: {workload}", harness.long_rounds
+            return harness.measure(name, unit, sides, measure, rounds).named(names)
 
         for server in sides:  # Ollama loads its model for the first request.
             tokens_per_second(server, harness, bots=1, length=8)

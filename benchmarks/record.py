@@ -3,24 +3,31 @@
 import re
 from pathlib import Path
 
-from benchmarks.results import Result
+from benchmarks.results import Result, header
 
 _DOCS = Path(__file__).parents[1] / "docs"
 # A row with both llama-server ratios. The groups are the workload and the two ratios.
 _COMPARED = re.compile(
     r"^\| (?!Transformers)([^|]+) \|[^|]+\|[^|]+\| ([\d.]+)×[^|]+\|[^|]+\| ([\d.]+)×", re.M
 )
+_TABLE = re.compile(r"^\| Workload \| chat-sessions .*\n.*\n((?:\|.*\n)*)", re.M)
 
 
 def update(result: Result) -> None:
-    """Replace the workload's row, or append it if it is new."""
+    """Replace the workload's row and its table's header. A new row goes at the end."""
     page = _DOCS / "benchmarks.md"
     row = re.compile(rf"^\| {re.escape(result.workload)} \|.*$", re.M)
-    text, replaced = row.subn(lambda _: result.row(), page.read_text())
-    if not replaced:
+
+    def updated(table: re.Match[str]) -> str:
+        rows, replaced = row.subn(lambda _: result.row(), table[1])
+        return f"{header(result.peers)}\n{rows}" if replaced else table[0]
+
+    text = _TABLE.sub(updated, page.read_text())
+    if not row.search(text):
         text += result.row() + "\n"
     page.write_text(text)
-    if rows := _COMPARED.findall(text):
+    charted = [table[1] for table in _TABLE.finditer(text) if table[0].startswith(header())]
+    if rows := _COMPARED.findall("".join(charted)):
         _draw(rows)
 
 

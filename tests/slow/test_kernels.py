@@ -55,7 +55,7 @@ def test_each_kernel_gets_its_own_verdict(tmp_path, monkeypatch):
     assert faults == {
         "Q5_0 product": "gives wrong results",
         "F32 delta rule": "is never called",
-        "F32 weighting": "crashes",
+        "F32 weighting": "crashes or hangs",
     }
 
 

@@ -135,6 +135,7 @@ class Checkpoints:
         """Plan a checkpoint at `position`, unless the slot, at `start`, is already past it.
 
         An existing one is used instead if it is just before `position`, or between it and `up_to`.
+        Position 0, the empty slot, counts as one.
         """
         near = latest([*self.states, *self._planned], max(position, up_to))
         # At the slot's present end, a checkpoint splits no forward pass.

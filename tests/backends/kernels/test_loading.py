@@ -101,7 +101,7 @@ def test_a_failure_is_remembered_but_not_for_ever(start):
     assert start.choose().startswith("ours")
 
 
-def test_a_faulty_kernel_is_left_out_alone_and_gets_another_chance(start):
+def test_a_faulty_kernel_is_left_out_alone(start):
     start.choose()
     everything = start.loaded
     [verdict] = start.folder.glob("*.json")
@@ -109,9 +109,8 @@ def test_a_faulty_kernel_is_left_out_alone_and_gets_another_chance(start):
     verdict.write_text(json.dumps(json.loads(verdict.read_text()) | {"faults": faults}))
     assert start.choose().endswith("; not the Q4_K product kernel, which is slower, by 9%")
     assert set(everything) - set(start.loaded) == {"Q4_K product"}
-    earlier = time.time() - loading.RETRY_SECONDS
-    os.utime(verdict, (earlier, earlier))
-    assert ";" not in start.choose() and start.loaded == everything
+    os.utime(verdict, (0, 0))
+    assert "not the Q4_K" in start.choose() and start.compilations == 1
 
 
 def no_compiler(start, patch):

@@ -25,7 +25,7 @@ from sessions.config.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
-# A failure may be due to a busy machine or a full disk, so a later start tries again.
+# A failed build may be due to a busy machine or a full disk, so a later start tries again.
 RETRY_SECONDS = 3600
 _CHECK_SECONDS = 120
 
@@ -112,7 +112,7 @@ def _cached_faults(library: Path) -> Faults | None:
         is_recent = 0 <= time.time() - record.stat().st_mtime < RETRY_SECONDS
         if "failure" in verdict and is_recent:
             raise Unavailable(verdict["failure"])
-        if verdict["sha256"] == _sha256(library) and (is_recent or not verdict["faults"]):
+        if verdict["sha256"] == _sha256(library):
             return dict(verdict["faults"])
     return None
 

@@ -23,6 +23,13 @@ struct Kernel {
     Run run;
 };
 
+// ggml plans each run of a graph on the thread that starts it. The other threads learn the choice
+// from the result's `extra`, a pointer that the CPU back end uses only for weights.
+struct Choice {
+    int32_t kernel;
+    int32_t threads;  // 0 leaves the op to ggml.
+};
+
 // The kernels for one kind of op.
 struct Kernels : tensor_traits {
     std::vector<Kernel> all;
@@ -36,12 +43,11 @@ struct Kernels : tensor_traits {
         return -1;
     }
 
-    // ggml plans each run of a graph on the thread that starts it. The other threads learn the
-    // plan from the result's `extra`, which the CPU back end uses only for weights.
     bool work_size(int threads, const ggml_tensor* op, size_t& size) override {
         int64_t scratch;
-        intptr_t index = choose(op, threads, scratch);
-        const_cast<ggml_tensor*>(op)->extra = index < 0 ? nullptr : (void*)(index << 32 | threads);
+        int index = choose(op, threads, scratch);
+        Choice choice = index < 0 ? Choice{} : Choice{index, threads};
+        memcpy(&const_cast<ggml_tensor*>(op)->extra, &choice, sizeof choice);
         if (index < 0) return false;
         accepted_ops++;
         size = scratch;
@@ -49,37 +55,30 @@ struct Kernels : tensor_traits {
     }
 
     bool compute_forward(ggml_compute_params* params, ggml_tensor* op) override {
-        intptr_t plan = (intptr_t)op->extra;
-        if (plan) all[plan >> 32].run(op, (int32_t)plan, params);
-        return plan;
+        Choice choice;
+        memcpy(&choice, &op->extra, sizeof choice);
+        if (choice.threads) all[choice.kernel].run(op, choice.threads, params);
+        return choice.threads;
     }
 };
 
 Kernels* const kernels = new Kernels[GGML_OP_COUNT];
 
+// Stands in for the buffer type into which ggml repacks weights while a model loads.
 struct Hook : extra_buffer_type {
-    // Asked only about tensors in buffers of this type, and there are none.
-    bool supports_op(ggml_backend_dev_t, const ggml_tensor*) override { return false; }
+    extra_buffer_type* repacker;
 
-    tensor_traits* get_tensor_traits(const ggml_tensor* op) override {
-        return kernels[op->op].all.empty() ? nullptr : &kernels[op->op];
-    }
-};
+    explicit Hook(void* repacker) : repacker((extra_buffer_type*)repacker) {}
 
-// While a model loads, ggml copies some weights into a layout of its own. This wrapper keeps it
-// from those that a kernel accepts, so they stay in the mapped file.
-struct Repacker : extra_buffer_type {
-    extra_buffer_type* original;
-
-    explicit Repacker(void* original) : original((extra_buffer_type*)original) {}
-
+    // Weights that a kernel accepts are not repacked, so they stay in the mapped file.
     bool supports_op(ggml_backend_dev_t device, const ggml_tensor* op) override {
         int64_t scratch;
-        return kernels[op->op].choose(op, 1, scratch) < 0 && original->supports_op(device, op);
+        return kernels[op->op].choose(op, 1, scratch) < 0 && repacker->supports_op(device, op);
     }
 
     tensor_traits* get_tensor_traits(const ggml_tensor* op) override {
-        return original->get_tensor_traits(op);
+        if (tensor_traits* of_repacked = repacker->get_tensor_traits(op)) return of_repacked;
+        return kernels[op->op].all.empty() ? nullptr : &kernels[op->op];
     }
 };
 
@@ -89,20 +88,12 @@ struct Repacker : extra_buffer_type {
 
 EXPORT void kernels_add(int op, Plan plan, Run run) { kernels[op].all.push_back({plan, run}); }
 
-// Call it once, after adding the kernels, while no graph is running.
+// Call it once, after adding the kernels. It changes one pointer, so graphs may be running.
 EXPORT void kernels_install() {
-    // Models choose buffers for their weights from a copy of the list, made at its first use. The
-    // hook cannot allocate, so have the copy made without it.
-    ggml_backend_reg_t cpu = ggml_backend_cpu_reg();
-    void* copy_list = ggml_backend_reg_get_proc_address(cpu, "ggml_backend_dev_get_extra_bufts");
-    auto copy = ((ggml_backend_dev_get_extra_bufts_t)copy_list)(ggml_backend_reg_dev_get(cpu, 0));
-    for (; *copy; copy++) {
-        bool repacks = !strcmp(ggml_backend_buft_name(*copy), "CPU_REPACK");
-        if (repacks) (*copy)->context = new Repacker((*copy)->context);
+    for (ggml_backend_buffer_type_t type : ggml_backend_cpu_get_extra_buffer_types()) {
+        if (strcmp(ggml_backend_buft_name(type), "CPU_REPACK")) continue;
+        __atomic_store_n(&type->context, new Hook(type->context), __ATOMIC_RELEASE);
     }
-
-    static ggml_backend_buffer_type entry = {{}, nullptr, new Hook};
-    ggml_backend_cpu_get_extra_buffer_types().push_back(&entry);
 }
 
 EXPORT void kernels_enable(bool enable) { is_enabled = enable; }

@@ -1,6 +1,7 @@
 """The program that compares each new kernel with llama.cpp's, for results and for speed."""
 
 import json
+import signal
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -14,12 +15,13 @@ from sessions.backends.llama_cpp.kernels.catalogue import KERNELS, Kernel
 from sessions.backends.llama_cpp.kernels.ops import Op, quantised
 from sessions.backends.llama_cpp.kernels.plugin import Plugin
 
-# Each path of the kernels runs with one of these batch sizes.
+# One token, a batch whose weights are streamed, and a batch for which they are copied.
 _TOKEN_COUNTS = (1, 5, 43)
 _THREAD_COUNTS = (1, 3)
 # A share of the result's spread. The stock kernels' 8-bit activations alone account for 0.005.
 _TOLERANCE = 0.02
 _TIMING_ROUNDS = 7
+_KERNEL_SECONDS = 60
 
 
 def main() -> None:
@@ -33,10 +35,11 @@ def _fault_in_a_child(library: Path, kernel: Kernel) -> str | None:
         try:
             return child.submit(_fault, library, kernel).result()
         except BrokenProcessPool:
-            return "crashes"
+            return "crashes or hangs"
 
 
 def _fault(library: Path, kernel: Kernel) -> str | None:
+    signal.alarm(_KERNEL_SECONDS)
     plugin = Plugin(library, [kernel])
     our_seconds = stock_seconds = 0.0
     for tokens in _TOKEN_COUNTS:
@@ -84,9 +87,13 @@ def _attention(op: Op, type_name: str, tokens: int, random: np.random.Generator)
 
 
 def _product(op: Op, type_name: str, tokens: int, random: np.random.Generator) -> None:
-    rows, columns = 250, 1024
-    weights = quantised(random.standard_normal((rows, columns), np.float32), type_name)
-    op.define("mul_mat", weights, random.standard_normal((tokens, columns), np.float32))
+    experts, rows, columns = 2, 250, 1024
+    weights = quantised(random.standard_normal((experts, rows, columns), np.float32), type_name)
+    inputs = random.standard_normal((tokens, 1, columns), np.float32)
+    if tokens == _TOKEN_COUNTS[1]:
+        op.define("mul_mat_id", weights, inputs, random.integers(0, experts, (tokens, 1), np.int32))
+    else:
+        op.define("mul_mat", weights[0], inputs[:, 0])
 
 
 def _delta_rule(op: Op, type_name: str, tokens: int, random: np.random.Generator) -> None:

@@ -28,6 +28,7 @@ class Routing:
         self.chosen = scratch.own(self._experts + 1, I64)
         """The experts that have entries."""
         self._ends = scratch.own(self._experts + 2, I64) + 2
+        """By expert. Before the first come the end for `NO_EXPERT`, and the 0 where that starts."""
 
     def entries(self, expert: Value | int) -> tuple[Value, Value]:
         """The start and the end of the expert's entries."""
@@ -63,5 +64,8 @@ class Routing:
             for choice in loop(choices):
                 expert = Variable(0)
                 with when(is_mixture):
-                    expert.value = op.source(2).row(token, type=I32)[choice].astype(I64)
+                    ids = op.source(2)
+                    expert.value = (
+                        (ids.bytes(token) + choice * ids.strides[0]).to(I32)[0].astype(I64)
+                    )
                 yield expert.value, token * choices + choice, token * inputs + choice % inputs
