@@ -2,7 +2,7 @@
 
     python -m tests.released.record tests/data/releases/COMMIT
 
-A recording is never changed afterwards.
+A recording is never changed afterwards. That of an unreleased format has only the stored data.
 """
 
 import json
@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.released.surface import public_surface
+from tests.released.surface import documented_surface
 from tests.support.openai_client import RECITING, THOUGHT, TWO_CALLS, user
 from tests.support.server import BIN, Server
 
@@ -111,8 +111,27 @@ def _store(call):
     tools = [{"type": "function", **_ADD["function"]}]
     ids.append(call("POST /v1/responses", {"input": TWO_CALLS, "tools": tools})["id"])
 
-    paths = ["/sessions", "/sessions?q=edited", *(f"/v1/responses/{id}" for id in ids)]
-    for uuid in ("room", "copy", "7", "long"):
+    rule = {"role": "user", "content": "No running.", "name": "Ann", "pinned": True}
+    memory = {"recall": 64, "summary": 64}
+    call("PUT /prompt", {"uuid": "mind", "messages": [*persona, rule], "memory": memory})
+    call("POST /chat", {"uuid": "mind", "query": "«आज का दिन»", "name": "Åse"}, key="named")
+    call("PUT /sessions/mind/summary", {"text": "Åse came by."}, key="summary")
+    call("PATCH /sessions/mind", {"settings": {"top_k": 5}}, key="patch")
+
+    opening = {"items": user("Hello"), "metadata": {"topic": "sums"}}
+    conversation = call("POST /v1/conversations", opening, key="open")["id"]
+    turn = {
+        "input": TWO_CALLS,
+        "conversation": conversation,
+        "tools": tools,
+        "instructions": "Add.",
+    }
+    ids.append(call("POST /v1/responses", turn, key="turn")["id"])
+
+    paths = ["/sessions", "/sessions?q=edited", "/sessions?q=दिन", "/sessions/mind/summary"]
+    paths += [f"/v1/conversations/{conversation}", f"/v1/conversations/{conversation}/items"]
+    paths += [f"/v1/responses/{id}" for id in ids]
+    for uuid in ("room", "copy", "7", "long", "mind"):
         paths += [f"/sessions/{uuid}", f"/sessions/{uuid}/prompt?query=Next"]
     return paths
 
@@ -175,7 +194,9 @@ def record(target):
         for name, exchanges in files.items():
             lines = [json.dumps(each) + "\n" for each in exchanges]
             (target / f"{name}.jsonl").write_text("".join(lines))
-        (target / "surface.json").write_text(json.dumps(public_surface(server), indent=0) + "\n")
+        (target / "surface.json").write_text(
+            json.dumps(documented_surface(server), indent=0) + "\n"
+        )
         (target / "export.jsonl").write_bytes(export(folder))
         backup = [BIN / "sessions", "backup", target / "sessions.db", "--data-dir", folder]
         subprocess.run(backup, check=True)

@@ -7,6 +7,10 @@ import click
 
 from sessions import client
 from sessions.cli import main
+from tests.support.server import ROOT
+
+_GRAMMAR = {"argument", "keyword_only", "var_keyword", "init__", "counter", "gauge", "histogram"}
+"""Words that state a fact, and name nothing."""
 
 
 def public_surface(server):
@@ -18,6 +22,23 @@ def public_surface(server):
         "variables": sorted(_variables()),
         "client": sorted(_client()),
     }
+
+
+def documented_surface(server):
+    """The facts all of whose names the user docs show. Only these are promised."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    text = " ".join(page.read_text() for page in pages if page.name != "architecture.md")
+    shown = _names(text) | _GRAMMAR
+    return {
+        kind: [fact for fact in facts if _names(fact) <= shown]
+        for kind, facts in public_surface(server).items()
+    }
+
+
+def _names(text):
+    """A flag, its variable and its key in the file are one name."""
+    words = re.findall(r"[a-z][\w-]*", text.lower())
+    return {word.replace("-", "_").removeprefix("sessions_") for word in words}
 
 
 def _routes(document):

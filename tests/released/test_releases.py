@@ -15,7 +15,10 @@ from tests.released.record import export, send, start_server
 from tests.released.surface import public_surface
 from tests.support.server import BIN, ROOT
 
-RELEASES = sorted((ROOT / "tests/data/releases").iterdir())
+FORMATS = sorted((ROOT / "tests/data/releases").iterdir())
+RELEASES = [folder for folder in FORMATS if (folder / "surface.json").exists()]
+_BY_NAME = {"indirect": True, "ids": lambda folder: folder.name}
+each_release = pytest.mark.parametrize("release", RELEASES, **_BY_NAME)
 
 # These differ from run to run, or are prose for a person.
 VARYING = {
@@ -32,7 +35,7 @@ UPGRADE_STEPS = {
 }
 
 
-@pytest.fixture(scope="module", params=RELEASES, ids=lambda folder: folder.name)
+@pytest.fixture(scope="module", params=FORMATS, ids=lambda folder: folder.name)
 def release(request):
     return request.param
 
@@ -68,13 +71,15 @@ def assert_holds(now, then, where, varying=()):
         assert now == then, where
 
 
-def test_the_public_surface_has_lost_nothing(release, server):
+@each_release
+def test_all_that_the_docs_showed_is_still_there(release, server):
     server.complete("Hi")
     now = public_surface(server)
     for kind, facts in json.loads((release / "surface.json").read_text()).items():
         assert set(facts) - set(now[kind]) == set(), kind
 
 
+@each_release
 def test_every_variable_is_still_read(release, caplog):
     for variable in json.loads((release / "surface.json").read_text())["variables"]:
         with caplog.at_level(logging.WARNING), suppress(StartError):
@@ -84,6 +89,7 @@ def test_every_variable_is_still_read(release, caplog):
     assert "is no setting" in caplog.text
 
 
+@each_release
 def test_each_api_keeps_its_defaults_names_and_errors(release, server):
     for exchange in lines((release / "stateless.jsonl").read_text()):
         request = exchange["request"]
