@@ -13,7 +13,7 @@ from benchmarks.texts import PASSAGE
 from sessions.config.settings import EngineSettings
 from sessions.engine.base import Request
 from sessions.errors import StartError
-from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
+from sessions.params.sampling import DEFAULT_PARAMS, SamplingParams
 
 _CONTEXT = 4096
 _PENALTY = 1.15  # Without one, a reply that may not end loops, which flatters prompt lookup.

@@ -13,10 +13,10 @@ from benchmarks.peer import llama_server
 from benchmarks.results import Result, paired
 from benchmarks.servers import OurServer, PeerServer
 from benchmarks.texts import Texts
-from sessions.backends.checkpoint.files import NumberFormat
 from sessions.backends.convert import checkpoint_to_gguf
 from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
-from sessions.backends.model_source import find_model
+from sessions.model_files.checkpoint.files import NumberFormat
+from sessions.model_files.source import find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _OPT_IN_FLAGS = ("--cache-reuse", 32, "--spec-type", "ngram-simple")

@@ -11,8 +11,8 @@ from human_eval.data import read_problems, write_jsonl
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks.results import paired
-from sessions.backends.model_source import find_model
 from sessions.config.settings import ModelSettings
+from sessions.model_files.source import find_model
 from sessions.model_tools.humaneval import function_end
 
 _EVERY = 8  # The paired comparison uses every 8th problem.

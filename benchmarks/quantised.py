@@ -10,8 +10,8 @@ import llama_cpp as llama
 
 from benchmarks.llama_cpp_source import RELEASE, llama_cpp_source
 from sessions.backends.llama_cpp import library
-from sessions.backends.model_source import find_model
 from sessions.config.settings import Settings
+from sessions.model_files.source import find_model
 
 FOLDER = Settings().cache_folder / f"benchmarks-{RELEASE}"
 """The files are kept, as making them takes minutes."""

@@ -22,9 +22,9 @@ from benchmarks.harness import Harness
 from benchmarks.servers import Json, Server
 from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.conversation.memory.recall import recall
-from sessions.conversation.records import Conversation, ConversationId, Format, Message
-from sessions.conversation.store import recall_blocks
-from sessions.conversation.store.store import Store
+from sessions.records import Conversation, ConversationId, Format, Message
+from sessions.store.search import recall_blocks
+from sessions.store.store import Store
 
 _CONTEXT = 2048
 _BUDGET = 512

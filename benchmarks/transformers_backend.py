@@ -7,7 +7,7 @@ from benchmarks.harness import MODEL, Harness
 from benchmarks.results import Result, paired
 from benchmarks.servers import SAMPLING
 from benchmarks.throughput import STORYTELLER, story_query, tokens_per_second
-from sessions.backends.model_source import find_model
+from sessions.model_files.source import find_model
 
 _LENGTH = 48
 

@@ -12,9 +12,7 @@ from pathlib import Path
 import click
 
 from sessions.backends import hardware
-from sessions.backends.catalog import offered_models
 from sessions.backends.loader import find_adapters
-from sessions.backends.model_source import find_model
 from sessions.backends.selection import LLAMA, choices
 from sessions.cli import serve
 from sessions.cli.options import given_flags
@@ -22,6 +20,8 @@ from sessions.config.loading import load_settings
 from sessions.config.model_tables import ModelConfig
 from sessions.config.settings import Settings
 from sessions.errors import SessionsError, StartError
+from sessions.model_files.source import find_model
+from sessions.models.catalog import offered_models
 
 
 def reason(arguments: list[str]) -> str | None:

@@ -8,27 +8,27 @@ from functools import partial
 from pathlib import Path
 
 from sessions.backends.base import Backend
-from sessions.backends.catalog import offered_models
 from sessions.backends.embedding.loader import load_embedder
 from sessions.backends.loader import load_backend, load_tokenizer
 from sessions.config.model_tables import ModelConfig
 from sessions.config.settings import Settings
-from sessions.conversation.cache_sweeper import CacheSweeper
 from sessions.conversation.conversations import Conversations
-from sessions.conversation.embeddings.engine import EmbeddingEngine
-from sessions.conversation.expiry import Expiry
-from sessions.conversation.idle_work import IdleWork
-from sessions.conversation.models import Models
 from sessions.conversation.open_contexts import OpenContexts
-from sessions.conversation.prompt.affix_template import Templates
-from sessions.conversation.responses import Responses
-from sessions.conversation.store.store import Store
+from sessions.conversation.responses.chains import Responses
 from sessions.conversation.turns import Turns
+from sessions.conversation.upkeep.cache_sweeper import CacheSweeper
+from sessions.conversation.upkeep.expiry import Expiry
+from sessions.conversation.upkeep.idle_work import IdleWork
+from sessions.engine.embedding import EmbeddingEngine
 from sessions.engine.engine import LocalEngine
 from sessions.engine.kv_cache import disk_space
-from sessions.engine.registry import Loadable
 from sessions.engine.thread import EngineThread
 from sessions.errors import DatabaseDamaged, InvalidRequest, StartError
+from sessions.models.catalog import offered_models
+from sessions.models.names import Models
+from sessions.models.pool import Loadable
+from sessions.prompt.affix_template import Templates
+from sessions.store.store import Store
 from sessions.upstream.engine import UpstreamEngine
 
 

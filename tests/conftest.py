@@ -1,3 +1,4 @@
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -73,10 +74,42 @@ def quick_idle(monkeypatch):
     monkeypatch.setattr("sessions.engine.engine._QUIET_SECONDS", 0.001)
 
 
+@pytest.fixture
+def make_bot(tmp_path):
+    """Each call is a restart on the same data folder."""
+    from tests.support.bot import Bot
+
+    bots = []
+
+    def make_bot(backend=None, **settings):
+        for bot in bots:
+            bot.service.close()
+        bots[:] = [Bot(tmp_path / "data", backend, **settings)]
+        return bots[0]
+
+    yield make_bot
+    for bot in bots:
+        bot.service.close()
+
+
+@pytest.fixture
+def bot(make_bot):
+    return make_bot()
+
+
+@pytest.fixture
+def on_disk(tmp_path, monkeypatch):
+    """Whether a bot's cache folder has a text's tokens."""
+    from tests.support import erasure, scripted
+
+    monkeypatch.setattr(scripted, "_checkpoint_of", erasure.telling_checkpoint)
+    return partial(erasure.has_tokens, tmp_path)
+
+
 @pytest.fixture(scope="session")
 def checkpoint():
     """The folder of the real model."""
-    from sessions.backends.model_source import find_model
+    from sessions.model_files.source import find_model
 
     return find_model(MODEL)
 

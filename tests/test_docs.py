@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from sessions.cli import main
-from sessions.sampling_params import ChatFields
+from sessions.params.sampling import ChatFields
 from tests.support.server import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -12,10 +12,10 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from sessions.backends import gguf_names
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from sessions.hashing import digest
+from sessions.model_files import gguf_names
 from sessions.tokenizer import Tokenizer
 
 T = TypeVar("T")

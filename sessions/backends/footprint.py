@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sessions.backends.checkpoint.files import Json, count
+from sessions.model_files.checkpoint.files import Json, count
 
 
 @dataclass(frozen=True, kw_only=True)

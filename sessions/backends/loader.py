@@ -11,12 +11,12 @@ from pathlib import Path
 
 from sessions.backends import convert
 from sessions.backends.base import Backend
-from sessions.backends.checkpoint.files import UnsupportedModel, count, explain_errors, read_json
-from sessions.backends.file_headers import check_not_truncated
-from sessions.backends.model_source import find_model
 from sessions.backends.selection import EXLLAMA, LLAMA, Choice, choices
 from sessions.config.settings import DEFAULT_ADAPTER, ModelSettings
 from sessions.errors import StartError
+from sessions.model_files.checkpoint.files import UnsupportedModel, count, explain_errors, read_json
+from sessions.model_files.headers import check_not_truncated
+from sessions.model_files.source import find_model
 from sessions.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -62,8 +62,8 @@ def load_tokenizer(settings: ModelSettings) -> Tokenizer:
 
 
 def checkpoint_tokenizer(path: Path) -> Tokenizer:
-    from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
-    from sessions.backends.checkpoint.tokenizer_files import TokenizerFiles
+    from sessions.model_files.checkpoint.tokenizer import CheckpointTokenizer
+    from sessions.model_files.checkpoint.tokenizer_files import TokenizerFiles
 
     with explain_errors(path, "take the tokenizer from {}"):
         config = read_json(path / "config.json")

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sessions.backends import hardware
-from sessions.backends.checkpoint.files import (
+from sessions.backends.exllama.config import QUANTISATIONS, supported_config
+from sessions.config.settings import ModelSettings
+from sessions.errors import StartError
+from sessions.model_files.checkpoint.files import (
     UnsupportedModel,
     explain_errors,
     quantisation,
     read_json,
 )
-from sessions.backends.exllama.config import QUANTISATIONS, supported_config
-from sessions.config.settings import ModelSettings
-from sessions.errors import StartError
 
 LLAMA, EXLLAMA, TRANSFORMERS = "llama.cpp", "exllamav2", "transformers"
 

@@ -40,8 +40,8 @@ def doctor(settings: Settings) -> None:
 
 def backup(settings: Settings, file: Path, force: bool) -> None:
     """Copy the conversation database to FILE, and check the copy. The service may be running."""
-    from sessions.conversation.outdated_files import erase_outdated_files
-    from sessions.conversation.store.backup import back_up
+    from sessions.transfer.backup import back_up
+    from sessions.transfer.outdated_files import erase_outdated_files
 
     count = back_up(settings.data_folder, file, force=force)
     erase_outdated_files(settings.kv_cache_folder, settings.data_folder)
@@ -53,8 +53,8 @@ def check(settings: Settings, file: Path | None) -> None:
 
     The database is only read, so this is safe while the service runs.
     """
-    from sessions.conversation.store import faults
-    from sessions.conversation.store.database import FILE_NAME
+    from sessions.store.sqlite import faults
+    from sessions.store.sqlite.database import FILE_NAME
 
     path = file or settings.data_folder / FILE_NAME
     if damage := faults.find_damage_at(path):
@@ -65,8 +65,8 @@ def check(settings: Settings, file: Path | None) -> None:
 
 def export_(settings: Settings, file: Path | None, owner: str | None, force: bool) -> None:
     """Write the conversations as JSON Lines, to FILE or to standard output."""
-    from sessions.conversation.store.backup import atomic_output
-    from sessions.conversation.store.export import export
+    from sessions.transfer.backup import atomic_output
+    from sessions.transfer.export import export
 
     if file is None or file == Path("-"):
         export(settings.data_folder, sys.stdout.buffer, owner)
@@ -87,8 +87,8 @@ def import_(
     FILE is an export, OpenAI or ShareGPT data, or chats from Open WebUI, SillyTavern,
     text-generation-webui or ChatGPT. - is standard input.
     """
-    from sessions.conversation.importing.reading import read_conversations
-    from sessions.conversation.store.export import import_all
+    from sessions.transfer.export import import_all
+    from sessions.transfer.reading import read_conversations
 
     try:
         records = read_conversations(file, settings, owner)

@@ -6,11 +6,11 @@ from importlib import metadata
 from importlib.util import find_spec
 
 from sessions.backends import hardware
-from sessions.backends.catalog import offered_models
-from sessions.backends.model_source import find_model
 from sessions.backends.selection import LLAMA, choices
 from sessions.cli.doctor_model import exllama_problem, model_report
 from sessions.config.settings import ModelSettings, Settings
+from sessions.model_files.source import find_model
+from sessions.models.catalog import offered_models
 
 _PACKAGES = (
     "chat-sessions llama-cpp-python torch transformers peft bitsandbytes exllamav2 flash-attn"

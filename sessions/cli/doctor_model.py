@@ -5,24 +5,24 @@ from collections.abc import Generator, Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from sessions.backends import gguf_names
-from sessions.backends.checkpoint import lora
-from sessions.backends.checkpoint.files import UnsupportedModel, explain_errors, weight_files
 from sessions.backends.convert.checkpoint import write_outline
 from sessions.backends.exllama.config import supported_config
-from sessions.backends.file_headers import check_not_truncated
 from sessions.backends.footprint import Footprint
-from sessions.backends.hub import preview
-from sessions.backends.hub.name import HubName
 from sessions.backends.loader import checkpoint_tokenizer, find_adapters, load_tokenizer
-from sessions.backends.model_source import find_model, on_hub
 from sessions.backends.selection import EXLLAMA, LLAMA, choices
 from sessions.config.settings import UpstreamSettings
-from sessions.conversation.prompt.jinja_template import JinjaTemplate
-from sessions.conversation.prompt.think_switch import find_think_switch
-from sessions.conversation.prompt.think_syntax import find_think_syntax
 from sessions.engine.kv_cache.tiers import ram_bytes
 from sessions.errors import StartError
+from sessions.model_files import gguf_names
+from sessions.model_files.checkpoint import lora
+from sessions.model_files.checkpoint.files import UnsupportedModel, explain_errors, weight_files
+from sessions.model_files.headers import check_not_truncated
+from sessions.model_files.hub import preview
+from sessions.model_files.hub.name import HubName
+from sessions.model_files.source import find_model, on_hub
+from sessions.prompt.jinja_template import JinjaTemplate
+from sessions.prompt.think_switch import find_think_switch
+from sessions.prompt.think_syntax import find_think_syntax
 from sessions.tokenizer import Tokenizer
 
 
@@ -162,7 +162,7 @@ def conversion_problem(
 
 def _has_weights(settings: UpstreamSettings) -> bool:
     """Whether the weights should be on the disk, as opposed to not downloaded yet."""
-    from sessions.backends.hub.cache import complete_model
+    from sessions.model_files.hub.cache import complete_model
 
     hub_name = on_hub(settings.model)
     return not hub_name or complete_model(hub_name, weights=True) is not None

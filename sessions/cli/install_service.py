@@ -12,14 +12,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from sessions.backends import cuda_toolkit
-from sessions.backends.catalog import offered_models
 from sessions.backends.loader import find_adapters
-from sessions.backends.model_source import find_model, names_hub_model
 from sessions.cli.doctor import device_in_use
 from sessions.config.loading import names_in_environ, names_in_file, setting_name
 from sessions.config.model_tables import from_table
 from sessions.config.settings import Settings, flag_of
 from sessions.errors import StartError
+from sessions.model_files.source import find_model, names_hub_model
+from sessions.models.catalog import offered_models
 from sessions.shipped import shipped
 
 # The system unit's ProtectHome and PrivateTmp hide these from the service.

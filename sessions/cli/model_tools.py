@@ -121,7 +121,7 @@ def humaneval(
     """
     with _one_line_errors():
         from sessions.model_tools import humaneval, humaneval_files, humaneval_scoring
-        from sessions.sampling_params import SamplingFields
+        from sessions.params.sampling import SamplingFields
 
         given = SamplingFields.parse(sampling, settings).given()
         all_problems = humaneval_files.read_problems(problems, plus=plus)

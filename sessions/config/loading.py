@@ -19,9 +19,9 @@ from pydantic import TypeAdapter, ValidationError
 from sessions.config.api_keys import ApiKeys, KeyFromFile
 from sessions.config.settings import EngineSettings, Settings, flag_of
 from sessions.errors import InvalidRequest, StartError
-from sessions.memory_params import MemoryFields
-from sessions.sampling_params import ChatFields
-from sessions.validation import Fields, first_problem, fold_case
+from sessions.params.memory import MemoryFields
+from sessions.params.sampling import ChatFields
+from sessions.params.validation import Fields, first_problem, fold_case
 
 log = logging.getLogger(__name__)
 

@@ -4,31 +4,31 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from sessions.conversation.idle_work import IdleWork
-from sessions.conversation.model import Model
-from sessions.conversation.models import Models
-from sessions.conversation.params import compile_constraints
-from sessions.conversation.prompt.affix_template import MODEL, Templates
-from sessions.conversation.prompt.layout import Layout
-from sessions.conversation.records import (
+from sessions.conversation.layout import Layout
+from sessions.conversation.setup import Patch, Setup
+from sessions.conversation.upkeep.idle_work import IdleWork
+from sessions.engine.base import CacheOwner
+from sessions.engine.cancellation import CancelReason, DisconnectCheck
+from sessions.engine.constraints.compile_queues import compiling_for
+from sessions.errors import InvalidRequest, UnknownConversation
+from sessions.models.model import Model
+from sessions.models.names import Models
+from sessions.params.sampling import DEFAULT_PARAMS, SamplingParams
+from sessions.prompt.affix_template import MODEL, Templates
+from sessions.prompt.tools.syntax import ToolOptions
+from sessions.records import (
     Conversation,
     ConversationId,
     Format,
     Json,
     PutResult,
 )
-from sessions.conversation.runner import ReplyRunner
-from sessions.conversation.setup import Patch, Setup
-from sessions.conversation.store.editor import Editor
-from sessions.conversation.store.history import History
-from sessions.conversation.store.idempotency import AlreadyDone, IdempotencyKey
-from sessions.conversation.store.store import Store
-from sessions.conversation.tools.syntax import ToolOptions
-from sessions.engine.base import CacheOwner
-from sessions.engine.cancellation import CancelReason, DisconnectCheck
-from sessions.engine.constraints.compile_queues import compiling_for
-from sessions.errors import InvalidRequest, UnknownConversation
-from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
+from sessions.reply.generate import ReplyRunner
+from sessions.reply.params import compile_constraints
+from sessions.store.editor import Editor
+from sessions.store.history import History
+from sessions.store.idempotency import AlreadyDone, IdempotencyKey
+from sessions.store.store import Store
 
 
 class Conversations:

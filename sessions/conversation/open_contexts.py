@@ -3,8 +3,8 @@
 import threading
 from typing import NamedTuple
 
-from sessions.conversation.records import ConversationId, Reply
-from sessions.conversation.store.history import History
+from sessions.records import ConversationId, Reply
+from sessions.store.history import History
 
 _MAX_CONVERSATIONS = 1024
 

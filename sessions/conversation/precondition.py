@@ -3,8 +3,8 @@
 from contextlib import closing
 from typing import NamedTuple
 
-from sessions.conversation.store.history import History
 from sessions.errors import Conflict
+from sessions.store.history import History
 
 
 class Precondition(NamedTuple):

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
-from sessions.conversation.prompt.affix_template import Templates
-from sessions.conversation.records import Conversation, Json, Message, Overflow
-from sessions.sampling_params import NO_CONSTRAINT, SamplingParams
+from sessions.params.sampling import NO_CONSTRAINT, SamplingParams
+from sessions.prompt.affix_template import Templates
+from sessions.records import Conversation, Json, Message, Overflow
 
 
 @dataclass(frozen=True, kw_only=True)

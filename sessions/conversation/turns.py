@@ -6,31 +6,31 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from sessions.conversation.cache_sweeper import CacheSweeper
-from sessions.conversation.events import ReplyEvents, Started
-from sessions.conversation.idle_work import IdleWork
-from sessions.conversation.locks import LockRequest
-from sessions.conversation.model import Model
-from sessions.conversation.models import Models
 from sessions.conversation.open_contexts import OpenContexts
 from sessions.conversation.precondition import NO_PRECONDITION, Precondition
-from sessions.conversation.progress import Progress
-from sessions.conversation.prompt.builder import ChatPrompt, Query
-from sessions.conversation.prompt.reply_start import ReplyPrefix
-from sessions.conversation.provenance import Origin, new_seed
-from sessions.conversation.records import ConversationId, Json, Message, Reply, new_revision
-from sessions.conversation.runner import ReplyPlan, ReplyRunner
-from sessions.conversation.steps import Steps
-from sessions.conversation.stopping import Stopper
-from sessions.conversation.store.editor import Editor
-from sessions.conversation.store.history import History
-from sessions.conversation.store.idempotency import AlreadyDone, IdempotencyKey
-from sessions.conversation.store.store import Store
-from sessions.conversation.store.stored_reply import reply_from_json
+from sessions.conversation.queue.places import LockRequest
+from sessions.conversation.queue.progress import Progress
+from sessions.conversation.queue.stopping import Stopper
+from sessions.conversation.upkeep.cache_sweeper import CacheSweeper
+from sessions.conversation.upkeep.idle_work import IdleWork
 from sessions.engine.base import CacheOwner, Delta, Finished, ModelInfo, Waiting
 from sessions.engine.cancellation import CancelReason, DisconnectCheck
 from sessions.errors import Conflict, ConversationDeleted, UnknownConversation
-from sessions.sampling_params import SamplingParams
+from sessions.models.model import Model
+from sessions.models.names import Models
+from sessions.params.sampling import SamplingParams
+from sessions.prompt.builder import ChatPrompt, Query
+from sessions.prompt.reply_start import ReplyPrefix
+from sessions.provenance import Origin, new_seed
+from sessions.records import ConversationId, Json, Message, Reply, new_revision
+from sessions.reply.events import ReplyEvents, Started
+from sessions.reply.generate import ReplyPlan, ReplyRunner
+from sessions.reply.steps import Steps
+from sessions.store.editor import Editor
+from sessions.store.history import History
+from sessions.store.idempotency import AlreadyDone, IdempotencyKey
+from sessions.store.store import Store
+from sessions.store.stored_reply import reply_from_json
 
 
 class Preview(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from sessions.engine.cancellation import Cancellation
 from sessions.errors import Busy, SessionsError
 from sessions.hashing import digest
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
 from sessions.tokenizer import Tokenizer
 
 HEARTBEAT_SECONDS = 1.0

@@ -16,14 +16,14 @@ from typing import Any
 
 from sessions.backends.loader import load_backend
 from sessions.config.settings import Settings
-from sessions.conversation.params import ParamResolver
 from sessions.engine.base import Delta, Engine, Request
 from sessions.engine.cancellation import CancelReason
 from sessions.engine.engine import LocalEngine
 from sessions.errors import StartError
 from sessions.model_tools.humaneval_files import Problems, resume
 from sessions.model_tools.progress import bars
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
+from sessions.reply.params import ParamResolver
 
 _MIN_CONTEXT = 1024
 _CHARACTERS_PER_TOKEN = 2.2  # A low estimate for code, under any tokenizer.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sessions.errors import StartError
-from sessions.validation import whole_characters
+from sessions.params.validation import whole_characters
 
 Problems = dict[str, dict[str, Any]]
 

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from sessions.backends.checkpoint import lora
-from sessions.backends.checkpoint.files import explain_errors, quantisation, read_json
-from sessions.backends.hub.files import TOKENIZER_FILES
-from sessions.backends.model_source import find_model, model_alias
 from sessions.backends.torch_support import one_line
 from sessions.backends.transformers import loading
 from sessions.config.settings import DEFAULT_ADAPTER, ModelSettings
 from sessions.errors import StartError
+from sessions.model_files.checkpoint import lora
+from sessions.model_files.checkpoint.files import explain_errors, quantisation, read_json
+from sessions.model_files.hub.files import TOKENIZER_FILES
+from sessions.model_files.source import find_model, model_alias
 from sessions.model_tools.progress import bars
 
 log = logging.getLogger(__name__)

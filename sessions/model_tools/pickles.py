@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from sessions.backends.checkpoint.files import explain_errors, read_json
 from sessions.backends.torch_support import one_line
 from sessions.errors import StartError
+from sessions.model_files.checkpoint.files import explain_errors, read_json
 
 Tensors = dict[str, torch.Tensor]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sessions.backends.checkpoint.files import explain_errors, read_json
+from sessions.model_files.checkpoint.files import explain_errors, read_json
 from sessions.model_tools.pickles import ADAPTER_FILE, PickledWeights, Tensors
 
 

@@ -10,8 +10,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from sessions.backends.checkpoint.files import sync
 from sessions.errors import StartError
+from sessions.model_files.checkpoint.files import sync
 from sessions.model_tools.pickles import PickledWeights, Tensors
 from sessions.model_tools.progress import bars
 from sessions.model_tools.ties import TiedWeights

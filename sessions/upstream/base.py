@@ -9,7 +9,7 @@ from sessions.engine.constraints.grammar import enforced_schema
 from sessions.engine.sampling.logprobs import IMPOSSIBLE
 from sessions.errors import Unsupported
 from sessions.hashing import digest
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
 from sessions.tokenizer import Tokenizer
 from sessions.upstream.http import Json, UpstreamConnection
 

@@ -17,7 +17,7 @@ from sessions.engine.constraints.grammar import (
     new_matcher,
 )
 from sessions.errors import InvalidRequest, SessionsError, Unsupported
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
 from sessions.tokenizer import THINK_TAGS, Tokenizer
 from sessions.upstream.base import Report, UpstreamApi
 from sessions.upstream.http import Outage, UpstreamConnection

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from sessions.engine.base import TokenLogprob, pack_top
 from sessions.engine.sampling.logprobs import IMPOSSIBLE
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
 
 _GREEDY_SKEW = -100
 

@@ -11,7 +11,7 @@ from llguidance.gbnf_to_lark import is_lark_syntax
 
 from sessions.engine.base import Request, TokenLogprob
 from sessions.engine.constraints.grammar import is_lenient
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
 from sessions.tokenizer import Tokenizer
 from sessions.upstream import base
 from sessions.upstream.base import Report, Sampled

@@ -12,7 +12,7 @@ from sessions.config.settings import UpstreamSettings
 from sessions.engine.base import CacheOwner, PrefixHint, Request
 from sessions.engine.kv_cache.prefetch import HintQueue
 from sessions.errors import SessionsError
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
 from sessions.upstream.base import Report
 from sessions.upstream.handshake import Handshake
 from sessions.upstream.http import UpstreamConnection

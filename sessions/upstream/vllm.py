@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sessions.engine.base import FinishReason, Request, TokenLogprob
 from sessions.engine.sampling import logprobs
 from sessions.hashing import digest
-from sessions.sampling_params import LLAMA_SAMPLERS, SAMPLERS, SamplingParams
+from sessions.params.sampling import LLAMA_SAMPLERS, SAMPLERS, SamplingParams
 from sessions.tokenizer import Tokenizer
 from sessions.upstream import base
 from sessions.upstream.base import Report, Sampled

@@ -11,7 +11,7 @@ from prometheus_client import (
     generate_latest,
 )
 
-from sessions.conversation.records import Reply
+from sessions.records import Reply
 from sessions.service import Service
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)

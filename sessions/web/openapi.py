@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from sessions.validation import Fields
+from sessions.params.validation import Fields
 from sessions.web.api.profiles import profile_of
 from sessions.web.http.routing import Route
 

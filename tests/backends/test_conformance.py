@@ -9,7 +9,7 @@ from sessions.config.settings import EngineSettings
 from sessions.engine.base import Request
 from sessions.engine.engine import LocalEngine
 from sessions.engine.sampling.sampler import Sampler
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
 from tests.support.logits import ROUNDING, TOKENS, gap, run
 
 

@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-from sessions.backends.checkpoint import tokenizer_files
-from sessions.backends.checkpoint.files import InvalidFile, explain_errors, read_json
 from sessions.backends.convert.architecture import Architecture
 from sessions.backends.convert.tokenizer import SourceTokenizer
 from sessions.backends.convert.weights import checkpoint_tensors
@@ -14,6 +12,8 @@ from sessions.backends.loader import load_tokenizer
 from sessions.backends.selection import choices
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
+from sessions.model_files.checkpoint import tokenizer_files
+from sessions.model_files.checkpoint.files import InvalidFile, explain_errors, read_json
 from tests.support.tiny import build_tokenizer, edit_json
 
 TOKEN = {"content": "<|im_end|>", "special": True, "lstrip": False}

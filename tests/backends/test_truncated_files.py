@@ -7,11 +7,11 @@ import pytest
 from click.testing import CliRunner
 
 from sessions.backends.convert import adapter_to_gguf, checkpoint_to_gguf
-from sessions.backends.file_headers import check_not_truncated, gguf_size
 from sessions.backends.loader import load_backend
 from sessions.cli import main
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
+from sessions.model_files.headers import check_not_truncated, gguf_size
 from tests.support.tiny import build_model
 
 

@@ -5,9 +5,9 @@ from datetime import timedelta
 
 import pytest
 
-from sessions.backends.catalog import offered_models
 from sessions.config.loading import load_settings
 from sessions.errors import StartError
+from sessions.models.catalog import offered_models
 
 
 @pytest.fixture

@@ -6,11 +6,11 @@ import pytest
 
 from sessions.backends.loader import load_backend
 from sessions.config.settings import ModelSettings
-from sessions.conversation.cache_sweeper import CacheSweeper
-from sessions.conversation.records import ConversationId, Message
-from sessions.conversation.responses import ResponseRequest
+from sessions.conversation.responses.chains import ResponseRequest
+from sessions.conversation.upkeep.cache_sweeper import CacheSweeper
 from sessions.engine.kv_cache import slots
-from sessions.sampling_params import DEFAULT_PARAMS
+from sessions.params.sampling import DEFAULT_PARAMS
+from sessions.records import ConversationId, Message
 from tests.support.engine import settle
 from tests.support.erasure import (
     DELETIONS,

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sessions.conversation import cache_sweeper
-from sessions.conversation.records import ConversationId
+from sessions.conversation.upkeep import cache_sweeper
 from sessions.engine.cancellation import Cancellation, CancelReason
 from sessions.engine.kv_cache import file_format
 from sessions.errors import UnknownConversation
+from sessions.records import ConversationId
 from tests.support.database import run
 from tests.support.engine import settle, submit
 from tests.support.erasure import (

@@ -8,11 +8,11 @@ import pytest
 from sessions.backends.base import Chunk
 from sessions.backends.loader import load_backend
 from sessions.config.settings import ModelSettings
-from sessions.conversation.records import ConversationId, Message
-from sessions.conversation.runner import ReplyPlan
-from sessions.conversation.tools.syntax import ToolOptions, new_call
 from sessions.engine.base import CacheOwner
-from sessions.sampling_params import DEFAULT_PARAMS
+from sessions.params.sampling import DEFAULT_PARAMS
+from sessions.prompt.tools.syntax import ToolOptions, new_call
+from sessions.records import ConversationId, Message
+from sessions.reply.generate import ReplyPlan
 from tests.support.cache_meter import Meter
 from tests.support.engine import settle
 from tests.support.logits import ROUNDING, gap

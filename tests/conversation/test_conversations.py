@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from sessions.conversation.records import ConversationId
 from sessions.errors import DiskFull, InvalidRequest, SessionsError
+from sessions.records import ConversationId
 from tests.support.scripted import EOS, ScriptedBackend, reciting
 from tests.support.server import BIN
 

@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
-from sessions.conversation.records import ConversationId
 from sessions.engine.kv_cache.prefetch import MAX_HINTS
+from sessions.records import ConversationId
 from tests.support.engine import settle
 from tests.support.scripted import ByteTokenizer, ScriptedBackend, reciting
 from tests.support.tiny import CHATML

@@ -2,10 +2,10 @@
 
 import pytest
 
-from sessions.conversation.prompt.builder import Query
-from sessions.conversation.records import Message
 from sessions.conversation.turns import TurnOptions
-from sessions.sampling_params import DEFAULT_PARAMS
+from sessions.params.sampling import DEFAULT_PARAMS
+from sessions.prompt.builder import Query
+from sessions.records import Message
 from tests.support.erasure import FUNCTION, TOOLS, sweep, undo
 from tests.support.memory import INSTRUCTION, append, backend, lines, rest, stored
 

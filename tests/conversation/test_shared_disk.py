@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from sessions.conversation.records import ConversationId
-from sessions.conversation.store import database
-from sessions.conversation.store.database import DatabaseFile
 from sessions.engine.kv_cache import disk_space, file_format
 from sessions.errors import DiskFull
+from sessions.records import ConversationId
+from sessions.store.sqlite import database
+from sessions.store.sqlite.database import DatabaseFile
 from tests.support.engine import settle
 
 pytestmark = pytest.mark.usefixtures("quick_idle")

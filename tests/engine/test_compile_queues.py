@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from sessions.conversation.params import compile_constraints
-from sessions.conversation.tools import syntax
 from sessions.engine.base import Lane
 from sessions.engine.constraints import compile_queues, compile_worker, grammar
 from sessions.engine.constraints.compile_queues import (
@@ -19,7 +17,9 @@ from sessions.engine.constraints.compile_queues import (
     compiling_for,
 )
 from sessions.errors import Busy, InvalidRequest
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
+from sessions.prompt.tools import syntax
+from sessions.reply.params import compile_constraints
 from tests.support.server import SCRIPTED, Server, eventually
 
 HANG = '"%s"' % ("a?b?" * 15000)

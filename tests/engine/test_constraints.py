@@ -15,7 +15,7 @@ from sessions.engine.constraints.grammar import stop_grammars
 from sessions.engine.stops import StopGate, StopPattern
 from sessions.errors import InvalidRequest
 from sessions.hashing import digest
-from sessions.sampling_params import SamplingFields, SamplingParams
+from sessions.params.sampling import SamplingFields, SamplingParams
 from tests.support.engine import cold, result, submit, together
 from tests.support.scripted import EOS, IM_END, ByteTokenizer, ScriptedBackend, reciting
 

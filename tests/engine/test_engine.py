@@ -6,7 +6,7 @@ from sessions.engine.base import Request
 from sessions.engine.cancellation import Cancellation, CancelReason
 from sessions.engine.scheduler import BATCHES_PER_ADAPTER
 from sessions.errors import Busy, SessionsError
-from sessions.sampling_params import DEFAULT_PARAMS
+from sessions.params.sampling import DEFAULT_PARAMS
 from tests.support.engine import cold, result, submit, together
 from tests.support.scripted import EOS, ByteTokenizer, ScriptedBackend, hashing, reciting
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sessions.conversation.tools.syntax import ToolOptions, leniently
 from sessions.engine.constraints.grammar import constraint_grammar
 from sessions.engine.constraints.validation import conforms
 from sessions.errors import InvalidRequest
-from sessions.sampling_params import DEFAULT_PARAMS
+from sessions.params.sampling import DEFAULT_PARAMS
+from sessions.prompt.tools.syntax import ToolOptions, leniently
 from sessions.upstream.base import constraint_of
 
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9\-]+\.)+[A-Za-z]{2,}$"

@@ -16,9 +16,9 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from sessions.backends.embedding.loader import is_embedding_model, load_embedder
-from sessions.backends.model_source import find_model
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
+from sessions.model_files.source import find_model
 from tests.support.embeddings import MINILM, TINY_BERT, VOCABULARY, convert_bert
 from tests.support.llama_server import LlamaServer
 from tests.support.openai_client import connect

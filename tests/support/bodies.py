@@ -2,14 +2,14 @@
 
 import sessions.web.api.exllama_ws.messages
 import sessions.web.app  # noqa: F401 - defines the bodies of all routes
-from sessions.validation import Fields
+from sessions.params.validation import Fields
 
 
 def every_field():
     """Each field with one of its models, under a name that a client would use."""
     seen = set()
     for model in _subclasses(Fields):
-        if model.__module__.startswith("sessions.conversation.importing"):
+        if model.__module__.startswith("sessions.transfer"):
             continue
         for name, field in model.model_fields.items():
             validators = model.__pydantic_decorators__.field_validators.values()

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sessions.conversation.prompt.divergence import common_prefix
 from sessions.engine.sequence import Sequence
+from sessions.prompt.divergence import common_prefix
 
 
 @dataclass

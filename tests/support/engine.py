@@ -5,7 +5,7 @@ import threading
 
 from sessions.engine.base import CacheOwner, Delta, Finished, Request
 from sessions.engine.cancellation import Cancellation
-from sessions.sampling_params import DEFAULT_PARAMS
+from sessions.params.sampling import DEFAULT_PARAMS
 from tests.support.scripted import hashing
 
 NOBODY = CacheOwner()

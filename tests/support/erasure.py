@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 
-from sessions.conversation.tools.syntax import ToolOptions
+from sessions.prompt.tools.syntax import ToolOptions
 from tests.support.engine import settle
 from tests.support.scripted import ScriptedBackend, reciting
 

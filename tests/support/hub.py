@@ -16,7 +16,7 @@ SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 SMALL = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "own.py"]
 FIND = """
 import sys
-from sessions.backends.model_source import StartError, find_model
+from sessions.model_files.source import StartError, find_model
 try:
     print(find_model(sys.argv[1], weights=sys.argv[2] == "True"))
 except StartError as error:

@@ -2,7 +2,7 @@
 
 import re
 
-from sessions.conversation.records import Message
+from sessions.records import Message
 from tests.support.engine import settle
 from tests.support.erasure import KINDS
 from tests.support.scripted import EOS, ByteTokenizer, ScriptedBackend

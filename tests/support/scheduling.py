@@ -9,7 +9,7 @@ from sessions.engine.kv_cache.slots import Slots
 from sessions.engine.kv_cache.tiers import CacheTiers
 from sessions.engine.scheduler import Scheduler
 from sessions.engine.sequence import Sequence
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
 from tests.support.engine import NOBODY
 from tests.support.scripted import ByteTokenizer, ScriptedBackend
 

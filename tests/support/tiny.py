@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
-from sessions.backends.checkpoint.tokenizer_files import LLAMA3_WORDS, QWEN2_WORDS
+from sessions.model_files.checkpoint.tokenizer_files import LLAMA3_WORDS, QWEN2_WORDS
 
 CHATML = (
     "{% for message in messages %}"

@@ -3,10 +3,10 @@
 from contextlib import closing
 
 from sessions.config.loading import load_settings
-from sessions.conversation.prompt.builder import Query
-from sessions.conversation.records import ConversationId, Message
 from sessions.conversation.setup import Setup
-from sessions.sampling_params import DEFAULT_PARAMS
+from sessions.params.sampling import DEFAULT_PARAMS
+from sessions.prompt.builder import Query
+from sessions.records import ConversationId, Message
 from sessions.service import build_service
 from tests.support.memory import INSTRUCTION, lines
 from tests.support.server import eventually

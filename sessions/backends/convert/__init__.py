@@ -5,8 +5,8 @@ The converters are imported only on a cache miss, because their libraries are sl
 
 from pathlib import Path
 
-from sessions.backends.checkpoint.files import NumberFormat, UnsupportedModel
 from sessions.backends.convert.cache import converted
+from sessions.model_files.checkpoint.files import NumberFormat, UnsupportedModel
 
 __all__ = ["UnsupportedModel", "adapter_to_gguf", "checkpoint_to_gguf"]
 

@@ -8,8 +8,6 @@ from typing import Any
 
 from gguf import GGMLQuantizationType as GgmlType
 
-from sessions.backends.checkpoint import lora
-from sessions.backends.checkpoint.files import InvalidFile, Json, UnsupportedFeature, explain_errors
 from sessions.backends.convert.architecture import Dimensions, Weight, layer_weights
 from sessions.backends.convert.families import BY_GGUF_ARCHITECTURE, Family
 from sessions.backends.convert.weights import Block, StoredTensor, tensors_in
@@ -17,6 +15,13 @@ from sessions.backends.convert.writer import Tensor, write_gguf
 from sessions.backends.llama_cpp import library
 from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.errors import StartError
+from sessions.model_files.checkpoint import lora
+from sessions.model_files.checkpoint.files import (
+    InvalidFile,
+    Json,
+    UnsupportedFeature,
+    explain_errors,
+)
 
 # An alpha of 0 turns off llama.cpp's scaling. Each module's scale is multiplied into its B matrix.
 _METADATA = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 0.0}

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sessions.backends.checkpoint.files import (
+from sessions.backends.convert.families import FAMILIES, Family
+from sessions.backends.convert.weights import Block
+from sessions.backends.convert.writer import Metadata
+from sessions.model_files.checkpoint.files import (
     InvalidFile,
     Json,
     UnsupportedFeature,
@@ -13,9 +16,6 @@ from sessions.backends.checkpoint.files import (
     positive,
     stated_rope,
 )
-from sessions.backends.convert.families import FAMILIES, Family
-from sessions.backends.convert.weights import Block
-from sessions.backends.convert.writer import Metadata
 
 _UNSUPPORTED_FEATURES = {
     "auto_map": "it brings its own code",

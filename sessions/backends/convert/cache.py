@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sessions.backends.base import folder_stamps, gguf_stamps
-from sessions.backends.checkpoint.files import sync
 from sessions.errors import StartError
 from sessions.hashing import digest
+from sessions.model_files.checkpoint.files import sync
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,12 @@ from pathlib import Path
 import gguf
 from gguf import GGMLQuantizationType as GgmlType
 
-from sessions.backends.checkpoint.files import (
+from sessions.backends.convert.architecture import Architecture
+from sessions.backends.convert.probes import check_tokenisation
+from sessions.backends.convert.tokenizer import SourceTokenizer
+from sessions.backends.convert.weights import StoredTensor, checkpoint_tensors
+from sessions.backends.convert.writer import Metadata, Tensor, write_gguf, write_sparse_gguf
+from sessions.model_files.checkpoint.files import (
     InvalidFile,
     Json,
     NumberFormat,
@@ -13,11 +18,6 @@ from sessions.backends.checkpoint.files import (
     explain_errors,
     read_json,
 )
-from sessions.backends.convert.architecture import Architecture
-from sessions.backends.convert.probes import check_tokenisation
-from sessions.backends.convert.tokenizer import SourceTokenizer
-from sessions.backends.convert.weights import StoredTensor, checkpoint_tensors
-from sessions.backends.convert.writer import Metadata, Tensor, write_gguf, write_sparse_gguf
 
 _FILE_TYPES = {"q8_0": gguf.LlamaFileType.MOSTLY_Q8_0, "f16": gguf.LlamaFileType.MOSTLY_F16}
 _Q8_0_BLOCK = gguf.GGML_QUANT_SIZES[GgmlType.Q8_0][0]

@@ -1,15 +1,15 @@
 """Recognises the tokenizers that llama.cpp supports by their structure in tokenizer.json."""
 
-from sessions.backends.checkpoint.files import Json, UnsupportedFeature
-from sessions.backends.checkpoint.tokenizer_files import (
+from sessions.backends.convert.writer import Metadata
+from sessions.backends.llama_cpp.library import SPACE_PREFIX_KEY
+from sessions.backends.llama_cpp.tokenizer import NFC_KEY, PREPEND_SCHEME_KEY
+from sessions.model_files.checkpoint.files import Json, UnsupportedFeature
+from sessions.model_files.checkpoint.tokenizer_files import (
     LLAMA3_WORDS,
     METASPACE,
     QWEN2_WORDS,
     pipeline_steps,
 )
-from sessions.backends.convert.writer import Metadata
-from sessions.backends.llama_cpp.library import SPACE_PREFIX_KEY
-from sessions.backends.llama_cpp.tokenizer import NFC_KEY, PREPEND_SCHEME_KEY
 
 _WORDS = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 _DIGITS = {"type": "Digits", "individual_digits": True}

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from sessions.backends.checkpoint.files import UnsupportedFeature
 from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.errors import StartError
+from sessions.model_files.checkpoint.files import UnsupportedFeature
 
 PROBES = (
     "Hello, world! It's the dog's; they'RE here, I'd've said so.",

@@ -4,8 +4,6 @@ from pathlib import Path
 
 from gguf import TokenType
 
-from sessions.backends.checkpoint.files import Json, UnsupportedFeature
-from sessions.backends.checkpoint.tokenizer_files import PLAIN_CLASSES, TokenizerFiles
 from sessions.backends.convert import pipelines
 from sessions.backends.convert.writer import Metadata
 from sessions.backends.llama_cpp.tokenizer import (
@@ -14,7 +12,9 @@ from sessions.backends.llama_cpp.tokenizer import (
     HAS_BOS_KEY,
     TOOL_TEMPLATE_KEY,
 )
-from sessions.backends.recommended import GGUF_KEYS
+from sessions.model_files.checkpoint.files import Json, UnsupportedFeature
+from sessions.model_files.checkpoint.tokenizer_files import PLAIN_CLASSES, TokenizerFiles
+from sessions.model_files.recommended import GGUF_KEYS
 
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _NEVER_MERGED = -1e9

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from sessions.backends.checkpoint.files import InvalidFile, UnsupportedFeature, read_json
+from sessions.model_files.checkpoint.files import InvalidFile, UnsupportedFeature, read_json
 
 Block = NDArray[np.float32]
 

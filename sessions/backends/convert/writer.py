@@ -14,8 +14,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as GgmlType
 
-from sessions.backends.checkpoint.files import UnsupportedFeature
 from sessions.backends.convert.weights import Block
+from sessions.model_files.checkpoint.files import UnsupportedFeature
 
 log = logging.getLogger(__name__)
 logging.getLogger("gguf").setLevel(logging.WARNING)  # It logs every file that it opens.

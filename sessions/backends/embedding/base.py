@@ -8,8 +8,8 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sessions.backends.checkpoint.files import UnsupportedModel
 from sessions.config.settings import ModelSettings
+from sessions.model_files.checkpoint.files import UnsupportedModel
 
 Vectors = NDArray[np.float32]
 """One row for each input."""

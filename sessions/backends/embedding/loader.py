@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from sessions.backends import gguf_names
-from sessions.backends.checkpoint.files import InvalidFile
 from sessions.backends.embedding import modules
 from sessions.backends.embedding.base import Embedder
-from sessions.backends.file_headers import DamagedHeader, check_not_truncated, gguf_parameters
-from sessions.backends.model_source import find_model
 from sessions.backends.selection import LLAMA, TRANSFORMERS
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
+from sessions.model_files import gguf_names
+from sessions.model_files.checkpoint.files import InvalidFile
+from sessions.model_files.headers import DamagedHeader, check_not_truncated, gguf_parameters
+from sessions.model_files.source import find_model
 
 _SENTENCE_POOLING = (1, 2, 3)  # llama.cpp's numbers for mean, CLS and last. 4 is for rerankers.
 _DIFFUSION_MODELS = ("dream", "llada", "rnd1")  # They are not causal either, but generate text.

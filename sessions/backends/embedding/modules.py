@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from sessions.backends.checkpoint.files import (
+from sessions.backends.embedding.base import not_an_embedding_model
+from sessions.model_files.checkpoint.files import (
     InvalidFile,
     Json,
     UnsupportedFeature,
@@ -17,7 +18,6 @@ from sessions.backends.checkpoint.files import (
     read_json,
     read_text,
 )
-from sessions.backends.embedding.base import not_an_embedding_model
 
 MODULES_FILE = "modules.json"
 MODEL_CONFIG = "config_sentence_transformers.json"

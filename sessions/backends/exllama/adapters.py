@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from sessions.backends.checkpoint import lora
-from sessions.backends.checkpoint.files import UnsupportedFeature, explain_errors
 from sessions.backends.torch_support import one_line
 from sessions.errors import StartError
+from sessions.model_files.checkpoint import lora
+from sessions.model_files.checkpoint.files import UnsupportedFeature, explain_errors
 
 # The projections whose output joins the residual stream.
 _OUTPUTS = (".o_proj", ".down_proj")

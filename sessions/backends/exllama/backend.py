@@ -29,14 +29,14 @@ from sessions.backends.base import (
     fingerprints,
     folder_stamps,
 )
-from sessions.backends.checkpoint.files import UnsupportedModel, explain_errors, quantisation
-from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
-from sessions.backends.checkpoint.tokenizer_files import TokenizerFiles
 from sessions.backends.exllama import attention, library, rope
 from sessions.backends.exllama.adapters import load_adapter
 from sessions.backends.exllama.config import stage, supported_config
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
+from sessions.model_files.checkpoint.files import UnsupportedModel, explain_errors, quantisation
+from sessions.model_files.checkpoint.tokenizer import CheckpointTokenizer
+from sessions.model_files.checkpoint.tokenizer_files import TokenizerFiles
 from sessions.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from sessions.backends.checkpoint.files import (
+from sessions.model_files.checkpoint.files import (
     Json,
     UnsupportedFeature,
     count,

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from sessions.backends.base import choose_cache, context_length
-from sessions.backends.checkpoint.files import InvalidFile, UnsupportedModel, count
 from sessions.backends.exllama.config import supported_config
 from sessions.backends.footprint import Footprint, kv_values_per_token
 from sessions.config.settings import ModelSettings
+from sessions.model_files.checkpoint.files import InvalidFile, UnsupportedModel, count
 
 # Bytes for each cached value. A quantised cache has an FP16 scale for every 32 values.
 _CACHE_SIZES = {"f16": 2.0, "q8": 1 + 2 / 32, "q6": 0.75 + 2 / 32, "q4": 0.5 + 2 / 32}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sessions.backends.checkpoint.files import Json
+from sessions.model_files.checkpoint.files import Json
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import llama_cpp as llama
 
-from sessions.backends.file_headers import check_not_truncated
 from sessions.errors import StartError
+from sessions.model_files.headers import check_not_truncated
 
 log = logging.getLogger(__name__)
 

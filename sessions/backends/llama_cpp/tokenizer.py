@@ -10,8 +10,8 @@ from typing import Any
 import llama_cpp as llama
 
 from sessions.backends.llama_cpp import library
-from sessions.backends.recommended import GGUF_KEYS, numbers_among
 from sessions.errors import StartError
+from sessions.model_files.recommended import GGUF_KEYS, numbers_among
 from sessions.tokenizer import AddedToken, Place, Tokenizer
 
 PREPEND_SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"

@@ -8,10 +8,10 @@ import transformers
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from sessions.backends.base import context_length
-from sessions.backends.checkpoint.files import UnsupportedModel, explain_errors
 from sessions.backends.footprint import Footprint, kv_values_per_token
 from sessions.backends.transformers import loading
 from sessions.config.settings import ModelSettings
+from sessions.model_files.checkpoint.files import UnsupportedModel, explain_errors
 
 # Bytes for each weight of a linear layer. NF4 has a float32 scale for every 64 weights.
 _QUANTISED_SIZES = {"nf4": 0.5 + 4 / 64, "int8": 1.0}

@@ -13,13 +13,13 @@ import transformers
 
 from sessions.backends import hardware
 from sessions.backends.base import BASE_MODEL, ntk_base
-from sessions.backends.checkpoint import lora
-from sessions.backends.checkpoint.files import explain_errors, quantisation, read_json
-from sessions.backends.checkpoint.tokenizer import CheckpointTokenizer
-from sessions.backends.checkpoint.tokenizer_files import TokenizerFiles
 from sessions.backends.torch_support import cuda_problem, is_out_of_memory, one_line
 from sessions.config.settings import ModelSettings
 from sessions.errors import RetryableStartError, StartError
+from sessions.model_files.checkpoint import lora
+from sessions.model_files.checkpoint.files import explain_errors, quantisation, read_json
+from sessions.model_files.checkpoint.tokenizer import CheckpointTokenizer
+from sessions.model_files.checkpoint.tokenizer_files import TokenizerFiles
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from sessions.conversation.prompt.speakers import one_line, transcript_label
-from sessions.conversation.records import Message
-from sessions.conversation.store.terms import terms_of
+from sessions.prompt.speakers import one_line, transcript_label
+from sessions.records import Message
+from sessions.store.search.terms import terms_of
 
 _QUOTED_CHARACTERS = 200
 _MATCHED_CHARACTERS = 4000

@@ -6,11 +6,11 @@ from datetime import date
 from itertools import islice
 from typing import NamedTuple
 
-from sessions.conversation.prompt.speakers import one_line, transcript_label
-from sessions.conversation.records import Message
-from sessions.conversation.store.named_days import MONTHS
-from sessions.conversation.store.recall_blocks import MAX_MESSAGE_BYTES
-from sessions.conversation.store.terms import clipped_query, terms_of
+from sessions.prompt.speakers import one_line, transcript_label
+from sessions.records import Message
+from sessions.store.search.named_days import MONTHS
+from sessions.store.search.recall_blocks import MAX_MESSAGE_BYTES
+from sessions.store.search.terms import clipped_query, terms_of
 
 _HEADING = "Earlier in this conversation:"
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from sessions.conversation.layout import Layout
 from sessions.conversation.memory.attribution import Attribution
-from sessions.conversation.prompt.layout import Layout
-from sessions.conversation.prompt.summary_step import SummaryStep
-from sessions.conversation.records import Conversation, ConversationId
-from sessions.conversation.runner import ReplyPlan, ReplyRunner
-from sessions.conversation.store.store import Store
-from sessions.conversation.summary import SENTENCE_END, Part, Summary
+from sessions.conversation.memory.summary_step import SummaryStep
 from sessions.engine.base import CacheOwner, Engine, Finished
-from sessions.sampling_params import DEFAULT_PARAMS, SamplingParams
+from sessions.params.sampling import DEFAULT_PARAMS, SamplingParams
+from sessions.records import Conversation, ConversationId
+from sessions.reply.generate import ReplyPlan, ReplyRunner
+from sessions.store.store import Store
+from sessions.summary import SENTENCE_END, Part, Summary
 
 _PARAMS = DEFAULT_PARAMS.replace(temperature=0, self_repeat_penalty=0, think=False)
 

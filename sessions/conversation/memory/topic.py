@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
-from sessions.conversation.prompt.cast import Cast
-from sessions.conversation.records import Message
-from sessions.conversation.store.terms import clipped_query
+from sessions.prompt.cast import Cast
+from sessions.records import Message
+from sessions.store.search.terms import clipped_query
 
 _FIRST_WORD = re.compile(r"\W{0,4}(\w+)")
 _FEWEST_QUERIES = 3

@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from sessions.engine.constraints.compile_queues import TOO_COSTLY, Compiled, compile_in_worker
 from sessions.engine.constraints.compile_worker import Skip
 from sessions.errors import InvalidRequest
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
 
 MAX_COMPILE_SECONDS = 3
 """The CPU time for all tools of a request, or for the copies of a grammar in its completions."""

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from sessions.engine.constraints.grammar import byte_tokenizer, constraint_grammar, new_matcher
-from sessions.sampling_params import DEFAULT_PARAMS
+from sessions.params.sampling import DEFAULT_PARAMS
 
 
 def conforms(value: Any, schema: Mapping[str, Any]) -> bool:

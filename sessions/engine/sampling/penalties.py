@@ -9,7 +9,7 @@ import numpy as np
 
 from sessions.backends.base import Logits
 from sessions.engine.sampling.filters import Ids
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
 from sessions.tokenizer import Tokenizer
 
 _MAX_REPEAT = 1024  # A longer repeat counts as this long.

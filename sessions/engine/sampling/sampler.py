@@ -14,7 +14,7 @@ from sessions.engine.sampling.filters import Candidates
 from sessions.engine.sampling.penalties import Dry, Penalties
 from sessions.engine.sampling.self_repeat import SelfRepeat
 from sessions.errors import InvalidRequest
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
 from sessions.tokenizer import Tokenizer
 
 Mask = NDArray[np.bool_]

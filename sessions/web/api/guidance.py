@@ -5,13 +5,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from sessions.conversation.records import Reply
-from sessions.conversation.runner import ReplyPlan
 from sessions.engine.base import CacheOwner, Finished, TokenLogprob
-from sessions.param_types import Regex
-from sessions.sampling_params import Amount, CompletionCount, SamplingFields, SamplingParams
+from sessions.params.sampling import Amount, CompletionCount, SamplingFields, SamplingParams
+from sessions.params.types import Regex
+from sessions.params.validation import Fields, Integer, aliases
+from sessions.records import Reply
+from sessions.reply.generate import ReplyPlan
 from sessions.service import Service
-from sessions.validation import Fields, Integer, aliases
 from sessions.web.api.profiles import GUIDANCE
 from sessions.web.api.tokenize import BoundedTokenizer, TokenIds
 from sessions.web.http.context import current_request

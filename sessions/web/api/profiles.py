@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from sessions.errors import ContextExceeded, InvalidBody, SessionsError, UnknownConversation
-from sessions.sampling_params import DEFAULT_PARAMS, LLAMA_SAMPLERS, SamplingParams
+from sessions.params.sampling import DEFAULT_PARAMS, LLAMA_SAMPLERS, SamplingParams
 from sessions.web.http.errors import status_of
 
 LLAMA_RANDOM_SEED = 2**32 - 1

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from sessions.engine.base import ModelInfo
 from sessions.errors import InvalidRequest, TooLarge
-from sessions.validation import Integer, as_list
+from sessions.params.validation import Integer, as_list
 
 _MAX_TOKEN_IDS = 2**21
 _MAX_TEXT_PARTS = 10_000  # Each is a call to the tokenizer.

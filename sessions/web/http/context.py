@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from bottle import request
 
 from sessions.config.api_keys import DEFAULT_OWNER
-from sessions.conversation.records import Reply
+from sessions.records import Reply
 
 ENVIRON_KEY = "sessions.context"
 

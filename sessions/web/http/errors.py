@@ -4,7 +4,7 @@ import logging
 import traceback
 
 from sessions import errors
-from sessions.conversation.locks import ClientDisconnected
+from sessions.conversation.queue.places import ClientDisconnected
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from gunicorn.http.errors import ParseException
 
 from sessions.config.settings import Settings
 from sessions.errors import InvalidRequest, TooLarge
-from sessions.validation import whole_characters
+from sessions.params.validation import whole_characters
 
 # The limits on the number of values grow with --max-body-bytes.
 _BYTES_PER_ITEM = 16  # A string, an array or an object.

@@ -11,13 +11,13 @@ from urllib.parse import parse_qsl
 from bottle import request
 
 from sessions.config.settings import Settings
-from sessions.conversation.model import Model
-from sessions.conversation.records import ConversationId
-from sessions.conversation.runner import ReplyRunner
-from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.errors import InvalidRequest
 from sessions.hashing import digest
-from sessions.validation import Fields
+from sessions.models.model import Model
+from sessions.params.validation import Fields
+from sessions.records import ConversationId
+from sessions.reply.generate import ReplyRunner
+from sessions.store.idempotency import IdempotencyKey
 from sessions.web.http.context import current_request
 from sessions.web.http.json_body import read_json
 from sessions.web.http.streaming import disconnect_check, json_reply, present

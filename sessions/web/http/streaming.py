@@ -11,11 +11,11 @@ from typing import NamedTuple
 from bottle import request, response
 
 from sessions import errors
-from sessions.conversation.events import ReplyEvents, Started
-from sessions.conversation.locks import ClientDisconnected
-from sessions.conversation.records import Reply
+from sessions.conversation.queue.places import ClientDisconnected
 from sessions.engine.base import Delta
 from sessions.engine.cancellation import DisconnectCheck
+from sessions.records import Reply
+from sessions.reply.events import ReplyEvents, Started
 from sessions.web.api.profiles import profile_of
 from sessions.web.http.context import current_request
 from sessions.web.http.errors import public_error, status_of

@@ -5,7 +5,7 @@ import resource
 from dataclasses import dataclass
 
 from sessions.config.settings import Settings
-from sessions.conversation.locks import RESERVED_REQUESTS
+from sessions.conversation.queue.places import RESERVED_REQUESTS
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from sessions.conversation.fair_limit import FairLimit
+from sessions.conversation.queue.fair_limit import FairLimit
 from sessions.engine.base import Lane
 from sessions.web.server.client_socket import ClientSocket
 

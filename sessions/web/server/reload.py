@@ -7,15 +7,15 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from sessions.backends.catalog import offered_models
 from sessions.backends.loader import find_adapters
-from sessions.backends.model_source import find_model, on_hub
 from sessions.config.api_keys import ApiKeys
 from sessions.config.loading import with_keys_from_file
 from sessions.config.model_tables import ModelConfig
 from sessions.config.settings import Settings
-from sessions.conversation.model import Model
 from sessions.errors import Busy, ModelFailed, SessionsError, StartError
+from sessions.model_files.source import find_model, on_hub
+from sessions.models.catalog import offered_models
+from sessions.models.model import Model
 from sessions.service import Service
 from sessions.web.api.exllama_ws.server import WebsocketServer
 from sessions.web.app import Application

@@ -9,10 +9,10 @@ from gguf import PoolingType
 
 from sessions.backends.embedding.base import Frame
 from sessions.backends.embedding.loader import is_embedding_model, load_embedder
-from sessions.backends.hub.files import model_files
-from sessions.backends.hub.name import HubName
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
+from sessions.model_files.hub.files import model_files
+from sessions.model_files.hub.name import HubName
 from tests.support.embeddings import CLS, SEP, write_tiny_gguf
 from tests.support.tiny_gguf import write_gguf
 

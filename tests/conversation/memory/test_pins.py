@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from sessions.conversation.records import ConversationId, Message
-from sessions.conversation.tools.syntax import new_call
 from sessions.errors import ContextExceeded
+from sessions.prompt.tools.syntax import new_call
+from sessions.records import ConversationId, Message
 from tests.support.erasure import edit, prefilled
 from tests.support.memory import append, backend, lines, rest, stored
 from tests.support.tiny import CHATML

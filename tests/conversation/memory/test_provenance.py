@@ -1,6 +1,6 @@
 import pytest
 
-from sessions.conversation.records import ConversationId
+from sessions.records import ConversationId
 from tests.support.erasure import TOOLS
 from tests.support.memory import CAT, backend, lines
 

@@ -5,7 +5,7 @@ from itertools import count
 import pytest
 
 from sessions.conversation.memory.recall import Recalled, recall
-from sessions.conversation.records import Message
+from sessions.records import Message
 
 BREAKS = ["\n", "\r", "\r\n", "\v", "\f", "\x1c", "\x1d", "\x1e", "\x85", "\u2028", "\u2029"]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from sessions.conversation.memory.topic import topic_of
-from sessions.conversation.records import Message
+from sessions.records import Message
 from tests.support.memory import append, backend, lines
 
 CHATTER = [

@@ -1,8 +1,8 @@
 import pytest
 
-from sessions.conversation.records import ConversationId, Message
-from sessions.conversation.store import bulk
-from sessions.conversation.tools.syntax import new_call
+from sessions.prompt.tools.syntax import new_call
+from sessions.records import ConversationId, Message
+from sessions.store.sqlite import bulk
 from tests.support.erasure import prefilled
 from tests.support.memory import append, backend, lines, rest
 

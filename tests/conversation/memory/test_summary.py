@@ -2,9 +2,9 @@ import threading
 
 import pytest
 
-from sessions.conversation.records import ConversationId, Message
-from sessions.conversation.summary import Summary
 from sessions.errors import Conflict, InvalidRequest
+from sessions.records import ConversationId, Message
+from sessions.summary import Summary
 from tests.support.erasure import KINDS, TOOLS, edit, has_tokens, prefilled, sweep
 from tests.support.memory import (
     CAT,

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sessions.conversation.memory.attribution import Attribution
-from sessions.conversation.records import Message
-from sessions.conversation.summary import Part, Summary, edited_summary
+from sessions.records import Message
+from sessions.summary import Part, Summary, edited_summary
 from tests.support.database import run
 from tests.support.erasure import edit
 from tests.support.memory import append, backend, lines, rest, stored

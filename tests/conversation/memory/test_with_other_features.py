@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sessions.conversation.records import Message
+from sessions.records import Message
 from tests.support.database import run
 from tests.support.erasure import TOOLS, prefilled
 from tests.support.memory import CAT, INSTRUCTION, append, backend, lines, rest, stored

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sessions.backends.convert import checkpoint_to_gguf
 from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.engine.sampling.sampler import Sampler
-from sessions.sampling_params import SAMPLERS, SamplingParams
+from sessions.params.sampling import SAMPLERS, SamplingParams
 from tests.support.scripted import ByteTokenizer
 
 PLAIN = {"temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1}

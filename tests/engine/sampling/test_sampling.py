@@ -12,7 +12,7 @@ from sessions.engine.sampling.filters import top_indexes
 from sessions.engine.sampling.penalties import Dry
 from sessions.engine.sampling.sampler import Sampler
 from sessions.errors import InvalidRequest
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
 from tests.support.scripted import EOS, IM_END, ByteTokenizer
 
 TOKENIZER = ByteTokenizer()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sessions.engine.base import Transcript
 from sessions.engine.sampling.sampler import Sampler
 from sessions.engine.sampling.self_repeat import SelfRepeat
-from sessions.sampling_params import DEFAULT_PARAMS
+from sessions.params.sampling import DEFAULT_PARAMS
 from tests.support.scripted import ByteTokenizer
 
 WORDS = "Glad glad to be of service the ferry leaves at nine Pickle is not soup we have"

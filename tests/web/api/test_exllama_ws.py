@@ -11,9 +11,9 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from sessions.config.settings import Settings
-from sessions.conversation.params import ParamResolver
 from sessions.engine.base import ModelInfo
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
+from sessions.reply.params import ParamResolver
 from sessions.web.api.exllama_ws.messages import InferMessage
 from sessions.web.api.profiles import EXLLAMA_WEBSOCKET
 from sessions.web.server.capacity import MAX_WEBSOCKETS

@@ -3,7 +3,7 @@
 import pytest
 
 from sessions.config.settings import Settings
-from sessions.conversation.items import joined
+from sessions.conversation.responses.items import joined
 from sessions.web.api.openai.completion_bodies import ChatCompletionBody
 from sessions.web.api.openai.response_body import ResponseBody
 from tests.support.openai_client import RECITING, THOUGHT, connect, user

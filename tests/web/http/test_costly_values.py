@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from sessions.config.settings import Settings
 from sessions.errors import SessionsError
+from sessions.params.validation import whole_characters
 from sessions.tokenizer import ESCAPE_MARK, AddedToken, Tokenizer
-from sessions.validation import whole_characters
 from sessions.web.http.json_body import _marks_outside_strings
 from tests.support.bodies import every_field
 

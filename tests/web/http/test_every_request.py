@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sessions.sampling_params import SamplingFields
+from sessions.params.sampling import SamplingFields
 from sessions.web.api.native.bodies import ChatBody, CompleteBody, PromptBody
 from tests.support.server import SCRIPTED, Server, events, eventually
 

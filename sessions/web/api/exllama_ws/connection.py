@@ -9,12 +9,12 @@ from websockets.exceptions import ConnectionClosed
 from websockets.protocol import State
 from websockets.sync.server import ServerConnection
 
-from sessions.conversation.events import ReplyEvents
-from sessions.conversation.locks import ClientDisconnected, LockRequest
-from sessions.conversation.records import Reply
-from sessions.conversation.runner import ReplyPlan
+from sessions.conversation.queue.places import ClientDisconnected, LockRequest
 from sessions.engine.base import CacheOwner, Delta
 from sessions.engine.cancellation import CancelReason
+from sessions.records import Reply
+from sessions.reply.events import ReplyEvents
+from sessions.reply.generate import ReplyPlan
 from sessions.service import Service
 from sessions.web.api.exllama_ws import messages
 from sessions.web.api.exllama_ws.messages import (

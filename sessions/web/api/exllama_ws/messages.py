@@ -9,8 +9,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
 from sessions.config.settings import Settings
 from sessions.engine.base import Finished
 from sessions.errors import SessionsError, TooLarge
-from sessions.param_types import MAX_BIASED_TOKENS, token_ids
-from sessions.sampling_params import (
+from sessions.params.sampling import (
     Amount,
     Count,
     Fraction,
@@ -18,7 +17,8 @@ from sessions.sampling_params import (
     SamplingFields,
     SamplingParams,
 )
-from sessions.validation import Fields, Integer, Number, as_list, at_most, fold_case
+from sessions.params.types import MAX_BIASED_TOKENS, token_ids
+from sessions.params.validation import Fields, Integer, Number, as_list, at_most, fold_case
 from sessions.web.api.profiles import EXLLAMA_WEBSOCKET
 
 Json = dict[str, Any]

@@ -14,7 +14,7 @@ from weakref import WeakSet
 from websockets.http11 import Request, Response
 from websockets.sync.server import ServerConnection, serve
 
-from sessions.conversation.fair_limit import FairLimit
+from sessions.conversation.queue.fair_limit import FairLimit
 from sessions.engine.base import Lane
 from sessions.errors import Busy, SessionsError, Unauthorized
 from sessions.web.api.exllama_ws.connection import Connection, RunningInfers

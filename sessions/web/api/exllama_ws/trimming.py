@@ -2,9 +2,9 @@
 
 from itertools import dropwhile
 
-from sessions.conversation.prompt.context_window import ContextBudget, Prompt
 from sessions.engine.base import ModelInfo
 from sessions.errors import ContextExceeded, InvalidRequest, TooLarge
+from sessions.prompt.context_window import ContextBudget, Prompt
 from sessions.web.api.tokenize import max_text_bytes
 
 _CHARACTERS_PER_TOKEN = 8  # An overestimate, so one attempt is nearly always enough.

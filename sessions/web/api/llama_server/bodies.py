@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from sessions.sampling_params import (
+from sessions.params.sampling import (
     MAX_LOGPROBS,
     MAX_SAMPLER_NAMES,
     SAMPLERS,
@@ -16,7 +16,7 @@ from sessions.sampling_params import (
     sampler_name,
     split_sampler_names,
 )
-from sessions.validation import Fields, Integer, Number, aliases, check_count
+from sessions.params.validation import Fields, Integer, Number, aliases, check_count
 from sessions.web.api.profiles import LLAMA_RANDOM_SEED, LLAMA_SERVER
 from sessions.web.api.tokenize import PromptParts, TokenIds
 

@@ -5,8 +5,8 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from sessions.conversation.records import Reply
 from sessions.engine.base import Delta, Finished, ModelInfo, TokenLogprob
+from sessions.records import Reply
 from sessions.web.api.llama_server.bodies import CompletionBody
 from sessions.web.http.json_writer import LazyList
 from sessions.web.http.streaming import Event, Formatter, JsonBody

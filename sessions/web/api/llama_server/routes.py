@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from importlib.metadata import version
 
-from sessions.conversation.runner import ReplyPlan
 from sessions.engine.base import CacheOwner, ModelInfo
+from sessions.reply.generate import ReplyPlan
 from sessions.service import Service
 from sessions.web.api.llama_server.bodies import CompletionBody, DetokenizeBody, TokenizeBody
 from sessions.web.api.llama_server.formatter import CompletionFormatter

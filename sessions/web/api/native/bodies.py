@@ -7,16 +7,16 @@ from typing import Annotated
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from sessions.conversation.precondition import Precondition
-from sessions.conversation.prompt.affix_template import EDITABLE_AFFIXES
-from sessions.conversation.prompt.builder import Query
-from sessions.conversation.prompt.reply_start import ReplyPrefix
-from sessions.conversation.records import Message, Overflow
-from sessions.conversation.schemas.messages import Messages, Metadata, Text, Uuid
-from sessions.conversation.schemas.tools import ToolFields, Tools
 from sessions.conversation.setup import Patch, Setup
-from sessions.memory_params import MemoryFields
-from sessions.sampling_params import ChatFields, CompletionCount, SamplingFields
-from sessions.validation import MAX_FIELDS, Fields, Integer, as_list, at_most, fold_case
+from sessions.params.memory import MemoryFields
+from sessions.params.sampling import ChatFields, CompletionCount, SamplingFields
+from sessions.params.validation import MAX_FIELDS, Fields, Integer, as_list, at_most, fold_case
+from sessions.prompt.affix_template import EDITABLE_AFFIXES
+from sessions.prompt.builder import Query
+from sessions.prompt.reply_start import ReplyPrefix
+from sessions.records import Message, Overflow
+from sessions.schemas.messages import Messages, Metadata, Text, Uuid
+from sessions.schemas.tools import ToolFields, Tools
 
 MAX_PAGE_SIZE = 1000
 

@@ -6,14 +6,14 @@ from uuid import uuid4
 
 from bottle import response
 
-from sessions.conversation.records import Reply
-from sessions.conversation.runner import ReplyPlan
-from sessions.conversation.store.idempotency import IdempotencyKey
 from sessions.conversation.turns import TurnOptions
 from sessions.engine.base import CacheOwner, Delta, Finished, TokenLogprob
 from sessions.errors import SessionsError, UnknownConversation
-from sessions.sampling_params import SamplingFields
+from sessions.params.sampling import SamplingFields
+from sessions.records import Reply
+from sessions.reply.generate import ReplyPlan
 from sessions.service import Service
+from sessions.store.idempotency import IdempotencyKey
 from sessions.web.api.native.bodies import (
     ChatBody,
     CompleteBody,

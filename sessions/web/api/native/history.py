@@ -7,14 +7,14 @@ from itertools import islice
 from typing import Any
 from uuid import uuid4
 
-from sessions.conversation.store.editor import Editor
-from sessions.conversation.store.history import History
-from sessions.conversation.store.idempotency import IdempotencyKey
-from sessions.conversation.store.search import Listed
-from sessions.conversation.summary import Summary
 from sessions.errors import InvalidRequest, NotFound
+from sessions.params.validation import Fields
 from sessions.service import Service
-from sessions.validation import Fields
+from sessions.store.editor import Editor
+from sessions.store.history import History
+from sessions.store.idempotency import IdempotencyKey
+from sessions.store.search.listing import Listed
+from sessions.summary import Summary
 from sessions.web.api.native.bodies import (
     MAX_PAGE_SIZE,
     AppendBody,

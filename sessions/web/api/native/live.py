@@ -2,9 +2,9 @@
 
 from pydantic import Field
 
-from sessions.conversation.live import live_state
+from sessions.conversation.queue.live import live_state
+from sessions.params.validation import Fields
 from sessions.service import Service
-from sessions.validation import Fields
 from sessions.web.api.native.bodies import PageSize
 from sessions.web.http.context import current_request
 from sessions.web.http.routing import Route, reply_to

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from bottle import response
 from pydantic import Field
 
-from sessions.conversation.runner import ReplyRunner
 from sessions.errors import Busy
-from sessions.sampling_params import ChatFields
+from sessions.params.sampling import ChatFields
+from sessions.params.validation import Fields
+from sessions.reply.generate import ReplyRunner
 from sessions.service import Service
-from sessions.validation import Fields
 from sessions.web.http.routing import Route, runner_of
 from sessions.web.http.streaming import json_reply
 from sessions.web.metrics import Metrics

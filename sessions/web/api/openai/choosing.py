@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from sessions.config.settings import Settings
-from sessions.conversation.records import Conversation
-from sessions.conversation.runner import ReplyRunner
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
+from sessions.records import Conversation
+from sessions.reply.generate import ReplyRunner
 from sessions.service import Service
 from sessions.web.api.openai.completion_bodies import OpenAIBody
 from sessions.web.api.profiles import OPENAI

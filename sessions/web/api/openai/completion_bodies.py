@@ -12,19 +12,19 @@ from pydantic import (
     model_validator,
 )
 
-from sessions.conversation.schemas.messages import Messages
-from sessions.conversation.schemas.tools import ToolFields
-from sessions.conversation.tools.syntax import leniently
 from sessions.errors import InvalidRequest, Unsupported
-from sessions.param_types import Schema
-from sessions.sampling_params import (
+from sessions.params.sampling import (
     CompletionCount,
     Count,
     SamplingFields,
     SamplingParams,
     TopCount,
 )
-from sessions.validation import Fields, Integer, aliases, fold_case, limits
+from sessions.params.types import Schema
+from sessions.params.validation import Fields, Integer, aliases, fold_case, limits
+from sessions.prompt.tools.syntax import leniently
+from sessions.schemas.messages import Messages
+from sessions.schemas.tools import ToolFields
 from sessions.web.api.openai.thinking import OpenAIThinking
 
 

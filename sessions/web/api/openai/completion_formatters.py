@@ -6,10 +6,10 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from sessions.conversation.prompt.context_window import Prompt
-from sessions.conversation.records import Json, Reply
 from sessions.engine.base import Delta, Finished, TokenLogprob
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
+from sessions.prompt.context_window import Prompt
+from sessions.records import Json, Reply
 from sessions.tokenizer import Tokenizer
 from sessions.web.api.openai.completion_bodies import ChoicesBody, TextCompletionBody
 from sessions.web.api.openai.logprobs import TextLogprobs, content_logprobs, message_logprobs

@@ -7,15 +7,15 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from sessions.conversation.items import joined
-from sessions.conversation.records import Json, Message
-from sessions.conversation.schemas.messages import Labels
+from sessions.conversation.responses import stored_items
+from sessions.conversation.responses.items import joined
 from sessions.conversation.setup import Setup
-from sessions.conversation.store import items
-from sessions.conversation.store.editor import Editor
-from sessions.conversation.store.idempotency import IdempotencyKey
+from sessions.params.validation import Fields, Integer, fold_case
+from sessions.records import Json, Message
+from sessions.schemas.messages import Labels
 from sessions.service import Service
-from sessions.validation import Fields, Integer, fold_case
+from sessions.store.editor import Editor
+from sessions.store.idempotency import IdempotencyKey
 from sessions.web.api.openai.items import InputItems, item_json
 from sessions.web.http.context import current_request
 from sessions.web.http.routing import Route, conversation_id
@@ -116,7 +116,7 @@ class ConversationRoutes:
         parts = self._resolved(body.items)
 
         def apply(editor: Editor) -> Json:
-            added = items.append(editor, parts)
+            added = stored_items.append(editor, parts)
             # By these ids, an idempotency record is erased with the text that it quotes.
             quoted = [{"id": message.id} for message, _ in added]
             return {"messages": quoted, "items": [item_json(item) for _, item in added]}
@@ -129,7 +129,7 @@ class ConversationRoutes:
     def list_items(self, uuid: str, body: ItemsQuery) -> bytes:
         """OpenAI: list a conversation's items, newest first unless `order` is asc."""
         with self._store.history(conversation_id(uuid)) as history:
-            found = items.page(
+            found = stored_items.page(
                 history, body.after, body.limit + 1, newest_first=body.order == "desc"
             )
         page = [item_json(item) for item in found[: body.limit]]
@@ -138,7 +138,7 @@ class ConversationRoutes:
     def retrieve_item(self, uuid: str, id: str) -> bytes:
         """OpenAI: get one item."""
         with self._store.history(conversation_id(uuid)) as history:
-            _, item = items.find(history, id)
+            _, item = stored_items.find(history, id)
         return json_reply(item_json(item))
 
     def delete_item(
@@ -147,7 +147,7 @@ class ConversationRoutes:
         """OpenAI: delete one item."""
 
         def apply(editor: Editor) -> Json:
-            items.remove(editor, id)
+            stored_items.remove(editor, id)
             return {}
 
         self._conversations.change(
@@ -157,7 +157,7 @@ class ConversationRoutes:
 
     def _resolved(self, entries: Sequence[Message | str]) -> list[Message]:
         limit = self._settings.max_body_bytes
-        return items.resolve(self._store, current_request().owner, entries, limit)
+        return stored_items.resolve(self._store, current_request().owner, entries, limit)
 
 
 def _list_reply(page: Sequence[Json], *, has_more: bool) -> bytes:

@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from sessions.backends.embedding.base import Vectors, normalized
-from sessions.conversation.embeddings import inputs
-from sessions.conversation.embeddings.engine import EmbeddingEngine
-from sessions.conversation.locks import disconnect_guard
-from sessions.conversation.model import Model
+from sessions.conversation.queue.places import disconnect_guard
 from sessions.engine.base import stopping
+from sessions.engine.embedding import EmbeddingEngine
 from sessions.errors import InvalidRequest, NotFound
+from sessions.models.model import Model
+from sessions.params.validation import Fields, Integer, check_count, fold_case
 from sessions.service import Service
-from sessions.validation import Fields, Integer, check_count, fold_case
+from sessions.web.api.openai import embedding_inputs
 from sessions.web.http.context import current_request
 from sessions.web.http.json_writer import LazyList
 from sessions.web.http.routing import Route
@@ -32,7 +32,7 @@ def _as_inputs(value: Any) -> Inputs:
     if value == []:
         raise ValueError("should not be an empty list")
     is_single = not isinstance(value, list) or type(value[0]) is int
-    entries: list[Any] = check_count([value] if is_single else value, inputs.MAX_INPUTS)
+    entries: list[Any] = check_count([value] if is_single else value, embedding_inputs.MAX_INPUTS)
     kinds = set(map(type, entries))
     if kinds == {str} or (kinds == {list} and all({*map(type, ids)} <= {int} for ids in entries)):
         return entries
@@ -116,9 +116,9 @@ class EmbeddingRoutes:
                 problem = f"should be at most {embedder.dimensions}, the size of the model's own."
                 raise InvalidRequest.about("dimensions", problem)
             if isinstance(body.input[0], str):
-                tokens = inputs.from_texts(embedder, body.input, raise_if_dropped)
+                tokens = embedding_inputs.from_texts(embedder, body.input, raise_if_dropped)
             else:
-                tokens = inputs.from_token_ids(
+                tokens = embedding_inputs.from_token_ids(
                     embedder,
                     body.input,
                     raise_if_dropped,

@@ -4,13 +4,13 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
 
-from sessions.conversation.items import Item
-from sessions.conversation.records import Json, Message
-from sessions.conversation.schemas.messages import MESSAGE_COUNT_LIMIT, MessageBody, Text
-from sessions.conversation.schemas.tools import Arguments, ToolName
-from sessions.conversation.tools.syntax import new_call
+from sessions.conversation.responses.items import Item
 from sessions.errors import Unsupported
-from sessions.validation import Fields, fold_case
+from sessions.params.validation import Fields, fold_case
+from sessions.prompt.tools.syntax import new_call
+from sessions.records import Json, Message
+from sessions.schemas.messages import MESSAGE_COUNT_LIMIT, MessageBody, Text
+from sessions.schemas.tools import Arguments, ToolName
 
 
 class _FunctionCall(Fields):

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
-from sessions.conversation.prompt.context_window import Prompt
-from sessions.conversation.records import Json
-from sessions.conversation.store.stored_reply import logprobs_from_json, logprobs_to_json
 from sessions.engine.base import Finished, TokenLogprob
+from sessions.prompt.context_window import Prompt
+from sessions.records import Json
+from sessions.store.stored_reply import logprobs_from_json, logprobs_to_json
 from sessions.tokenizer import Tokenizer
 from sessions.web.http.json_writer import LazyList
 

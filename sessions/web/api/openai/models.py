@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import Field
 
-from sessions.conversation.locks import disconnect_guard
-from sessions.conversation.model import Model
+from sessions.conversation.queue.places import disconnect_guard
 from sessions.errors import NotFound
+from sessions.models.model import Model
+from sessions.params.validation import Fields
 from sessions.service import Service
-from sessions.validation import Fields
 from sessions.web.http.routing import Route, reply_to
 from sessions.web.http.streaming import disconnect_check, json_reply
 

@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from sessions.conversation.records import Json
-from sessions.conversation.schemas.messages import Labels, Text, Uuid
-from sessions.conversation.schemas.tools import AllowedTools, ToolFields
 from sessions.errors import InvalidRequest
-from sessions.param_types import Texts
-from sessions.sampling_params import SamplingParams, TopCount
-from sessions.validation import Fields, fold_case
+from sessions.params.sampling import SamplingParams, TopCount
+from sessions.params.types import Texts
+from sessions.params.validation import Fields, fold_case
+from sessions.records import Json
+from sessions.schemas.messages import Labels, Text, Uuid
+from sessions.schemas.tools import AllowedTools, ToolFields
 from sessions.web.api.openai.completion_bodies import (
     OpenAIBody,
     TextFormat,

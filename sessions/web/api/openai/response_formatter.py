@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
-from sessions.conversation.items import call_item_id, item_id
-from sessions.conversation.records import Json, Reply
+from sessions.conversation.responses.items import call_item_id, item_id
 from sessions.engine.base import Delta, TokenLogprob
 from sessions.errors import SessionsError
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
+from sessions.records import Json, Reply
 from sessions.tokenizer import Tokenizer
 from sessions.web.api.openai.logprobs import (
     content_logprobs,

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from contextlib import closing
 
-from sessions.conversation.events import ReplyEvents, Started
-from sessions.conversation.items import joined
-from sessions.conversation.prompt.builder import Query
-from sessions.conversation.records import ConversationId, Json, Message, Reply
-from sessions.conversation.responses import ResponseRequest
-from sessions.conversation.store import items
-from sessions.conversation.store.idempotency import IdempotencyKey
+from sessions.conversation.responses import stored_items
+from sessions.conversation.responses.chains import ResponseRequest
+from sessions.conversation.responses.items import joined
 from sessions.conversation.turns import TurnOptions
 from sessions.errors import InvalidRequest
+from sessions.prompt.builder import Query
+from sessions.records import ConversationId, Json, Message, Reply
+from sessions.reply.events import ReplyEvents, Started
 from sessions.service import Service
+from sessions.store.idempotency import IdempotencyKey
 from sessions.web.api.openai.choosing import api_defaults, choose, choose_for_turn
 from sessions.web.api.openai.response_body import ResponseBody, RetrieveQuery
 from sessions.web.api.openai.response_formatter import ResponseFormatter, from_stored
@@ -40,7 +40,7 @@ class ResponseRoutes:
         """OpenAI: create a response, which may continue a stored one or a conversation."""
         owner = current_request().owner
         limit = self._service.settings.max_body_bytes
-        messages = joined(items.resolve(self._store, owner, body.input, limit))
+        messages = joined(stored_items.resolve(self._store, owner, body.input, limit))
         if body.conversation is not None:
             key = idempotency_key if body.store else None
             return self._turn(conversation_id(body.conversation), body, messages, key)

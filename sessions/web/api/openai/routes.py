@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from sessions.conversation.prompt.context_window import Prompt
-from sessions.conversation.records import Reply
-from sessions.conversation.runner import ReplyPlan
 from sessions.engine.base import CacheOwner
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
+from sessions.prompt.context_window import Prompt
+from sessions.records import Reply
+from sessions.reply.generate import ReplyPlan
 from sessions.service import Service
 from sessions.web.api.openai.choosing import choose
 from sessions.web.api.openai.completion_bodies import (

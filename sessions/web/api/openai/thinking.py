@@ -3,8 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
-from sessions.sampling_params import ThinkingFields
-from sessions.template_params import parse_think
+from sessions.params.sampling import ThinkingFields
+from sessions.params.template import parse_think
 
 
 class OpenAIThinking(ThinkingFields):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from sessions.conversation.params import ParamResolver
 from sessions.engine.base import ModelInfo
-from sessions.sampling_params import SamplingParams
+from sessions.params.sampling import SamplingParams
+from sessions.reply.params import ParamResolver
 from tests.support.scripted import ByteTokenizer
 from tests.support.server import events
 

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from sessions.conversation.prompt.context_window import Prompt
 from sessions.engine.sampling.logprobs import unscored
+from sessions.prompt.context_window import Prompt
 from sessions.web.api.openai.logprobs import TextLogprobs
 from tests.support.openai_client import connect
 from tests.support.reciting_server import DICE

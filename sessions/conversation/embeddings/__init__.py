@@ -1,1 +1,0 @@
-"""Serving embedding models: checking the inputs, and computing them in small batches."""

@@ -1,1 +1,0 @@
-"""Reading files for `sessions import`. `reading.py` is the entry, and `kinds.py` the formats."""

@@ -1,1 +1,0 @@
-"""Building a prompt from a conversation: templates and the context window."""

@@ -1,0 +1,1 @@
+"""The requests in progress: their order and limits, and following or stopping them."""

@@ -1,0 +1,1 @@
+"""OpenAI's stored responses, and messages seen as its items."""

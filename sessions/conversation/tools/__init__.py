@@ -1,1 +1,0 @@
-"""Tool calling: the syntax of calls in a prompt, and generating valid calls."""

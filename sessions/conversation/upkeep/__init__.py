@@ -1,0 +1,1 @@
+"""What runs between requests: prefetch, memory, expiry and the erasure of KV cache files."""

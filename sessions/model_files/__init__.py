@@ -1,0 +1,1 @@
+"""Finding, downloading and reading a model's files, with no runtime."""

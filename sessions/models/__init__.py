@@ -1,0 +1,1 @@
+"""The models that the service offers: their names, their loads and their unloads."""

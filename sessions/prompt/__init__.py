@@ -1,0 +1,1 @@
+"""From messages to a prompt's tokens. Nothing here knows the database."""

@@ -1,0 +1,186 @@
+"""The context window: the newest messages of a conversation that fit in the model's context.
+
+The window's start moves rarely and by a large step, so the prompts between two moves share a prefix
+and reuse the KV cache. The new start does not depend on the query that causes the move, so the next
+window can be prefetched.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from sessions.errors import ContextExceeded
+from sessions.hashing import digest_text
+from sessions.prompt.reply_start import ReplyStart
+from sessions.records import Affixes, Message, Overflow
+from sessions.tokenizer import ESCAPE_MARK
+
+_CHARACTERS_PER_TOKEN = 8  # An overestimate, so one database read is nearly always enough.
+_SHORT_QUERY_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A rendered prompt and its tokens."""
+
+    escaped_text: str
+    """The text, with the marks that escape special tokens in messages still in it."""
+    tokens: Sequence[int]
+    at_least: int = 0
+    """A lower bound on the size of a prompt too long to tokenize. `tokens` is then empty."""
+    reply_start: ReplyStart | None = None
+    """Of a chat prompt: the part of the reply that it ends with."""
+
+    @property
+    def text(self) -> str:
+        return self.escaped_text.replace(ESCAPE_MARK, "")
+
+    @property
+    def size(self) -> int:
+        return self.at_least or len(self.tokens)
+
+    def too_long(self, context: int, advice: str) -> ContextExceeded:
+        return ContextExceeded(self.size, context, advice, exact=not self.at_least)
+
+
+Build = Callable[[list[Message]], Prompt]
+"""Renders a window's messages as a whole prompt, with the system messages."""
+
+
+def window_key(model_key: str, affixes: Affixes | None, overflow: Overflow) -> str:
+    """A hash of what a window's start was computed for. A window with another key is recomputed.
+
+    Keys are stored, so the hashed text is spelled out here and must not follow a rename.
+    """
+    affixes_text = "None"
+    if affixes is not None:
+        affixes_text = (
+            f"Affixes(prefix={affixes.prefix!r}, infix={affixes.infix!r}, "
+            f"suffix={affixes.suffix!r}, end={affixes.end!r}, "
+            f"system_prefix={affixes.system_prefix!r}, system_suffix={affixes.system_suffix!r}, "
+            f"system_in_user={affixes.system_in_user!r}, stop={affixes.stop!r})"
+        )
+    return digest_text(f"({model_key!r}, {affixes_text}, {overflow!r})")
+
+
+class ContextBudget:
+    """Divides the context between the prompt and the reply, and picks the messages that fit."""
+
+    def __init__(self, context: int, max_length: int, set_aside: int = 0) -> None:
+        """`set_aside` is for text that is added to the prompt once the window has been chosen."""
+        quarter = max(context // 4, 1)
+        self.context = context
+        self.reserve = min(max_length, quarter) if max_length > 0 else quarter
+        """The tokens kept free for the reply."""
+        self._set_aside = set_aside
+        self.limit = context - self.reserve - set_aside
+        """The longest prompt that does not move the window."""
+
+    def read_window(
+        self, read: Callable[[int], tuple[list[Message], bool]], build: Build
+    ) -> tuple[list[Message], Prompt]:
+        """The current window's messages and prompt. Reading stops once they exceed the limit.
+
+        `read` is `History.newest`: given a number of characters, it returns about that much of the
+        newest messages, and whether they are the whole window.
+        """
+        characters = _CHARACTERS_PER_TOKEN * self.limit
+        while True:
+            messages, is_whole_window = read(characters)
+            prompt = build(messages)
+            if is_whole_window:
+                return messages, prompt
+            if prompt.size > self.limit:
+                return messages, Prompt("", (), at_least=prompt.size)
+            characters = 2 * characters + 1
+
+    def is_nearly_full(self, size: int) -> bool:
+        """Whether a prompt is within two short turns, or an eighth of the context, of the limit."""
+        two_turns = 2 * (self.reserve + _SHORT_QUERY_TOKENS)
+        return self.limit - size < max(two_turns, self.context // 8)
+
+    def is_full_after_short_query(self, size: int) -> bool:
+        return size + _SHORT_QUERY_TOKENS > self.limit
+
+    def next_start(self, stored: list[Message], build_with_empty_query: Build) -> int | None:
+        """The index of the user message at which the next window starts, if there is one.
+
+        Drop about half a window from the front. Measuring from the front keeps the cut stable as
+        turns are added. A history far over the limit is measured from its end instead.
+        """
+
+        def size(messages: list[Message]) -> int:
+            return build_with_empty_query(messages).size
+
+        starts = _user_indices(stored)
+        fixed_size = size([])
+        target = self._target_size(fixed_size)
+        tokens_to_drop = self.limit - target
+        if size(stored) > self.limit + tokens_to_drop // 2:
+            first = _first(starts, lambda start: size(stored[start:]) <= target)
+            if first is None:
+                return None
+            smallest = target - (target - fixed_size) // 3
+            last = _first(starts, lambda start: size(stored[start:]) < smallest) or len(stored)
+            return _anchor(stored, starts, range(first, max(last, first + 1)))
+        return _first(starts, lambda start: size(stored[:start]) - fixed_size >= tokens_to_drop)
+
+    def move_window(
+        self,
+        stored: list[Message],
+        pending: list[Message],
+        build: Build,
+        build_with_empty_query: Build,
+    ) -> tuple[list[Message], Prompt]:
+        """Move the window, and return its new messages and their prompt.
+
+        They fill about half of the space after the system messages. `pending` holds this turn's
+        query, which is not stored yet.
+        """
+        messages = stored + pending
+        starts = _user_indices(messages) or [0]
+        smallest = build(messages[starts[-1] :])
+        if smallest.size >= self.context:
+            advice = "Shorten the query or the system messages, or serve a longer --length."
+            raise smallest.too_long(self.context, advice)
+        start = self.next_start(stored, build_with_empty_query)
+        if start is None or build(messages[start:]).size > self.limit:
+            # The query does not fit after the usual cut, so measure from the end.
+            target = self._target_size(build_with_empty_query([]).size)
+            start = _first(starts[:-1], lambda index: build(messages[index:]).size <= target)
+        if start is None:
+            start = starts[-1]
+        return messages[start:], build(messages[start:])
+
+    def _target_size(self, fixed_size: int) -> int:
+        """The prompt size to aim for after a move. `fixed_size` is that of an empty window."""
+        half_of_free_context = (self.context - self._set_aside - fixed_size) // 2
+        # Under a long system prompt, this bound leaves room for some turns before the next move.
+        two_thirds_of_free_limit = (self.limit - fixed_size) * 2 // 3
+        return fixed_size + min(half_of_free_context, two_thirds_of_free_limit)
+
+
+def _user_indices(messages: list[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message.role == "user"]
+
+
+def _anchor(stored: list[Message], starts: list[int], among: range) -> int:
+    """The start at which the highest bit of the position changes, as at 64 between 50 and 70.
+
+    That choice holds while appended lines shift the range. So a busy room's next window can be
+    prefetched line by line, instead of whole after each line.
+    """
+
+    def changed_bits(pair: tuple[int, int]) -> int:
+        before, start = pair
+        return (stored[before].position ^ stored[start].position).bit_length()
+
+    pairs = [pair for pair in pairwise([starts[0], *starts]) if pair[1] in among]
+    return max(pairs, key=changed_bits)[1]
+
+
+def _first(indices: list[int], holds: Callable[[int], bool]) -> int | None:
+    """Binary search for the first index that satisfies `holds`, as all later ones must too."""
+    found = bisect_left(indices, True, key=holds)
+    return indices[found] if found < len(indices) else None

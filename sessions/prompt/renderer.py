@@ -1,0 +1,168 @@
+"""Turning messages into a prompt's text and tokens, with one model's template and tokenizer."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import lru_cache, partial
+
+from sessions.engine.base import ModelInfo
+from sessions.hashing import digest
+from sessions.params.sampling import SamplingParams
+from sessions.prompt.affix_template import AffixTemplate
+from sessions.prompt.cast import Cast
+from sessions.prompt.context_window import Prompt
+from sessions.prompt.jinja_template import JinjaTemplate
+from sessions.prompt.reply_start import ReplyPrefix, start_reply
+from sessions.prompt.speakers import in_room, prompt_text
+from sessions.prompt.think_syntax import THINK, find_think_syntax
+from sessions.records import Affixes, Format, Json, Message
+from sessions.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+NO_PREFIX = ReplyPrefix()
+NO_QUERY = Message("user", "")
+SUMMARY_HEADING = "Summary of the earlier conversation:"
+
+
+def now() -> str:
+    return datetime.now().isoformat(timespec="seconds")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The parts of a prompt around the messages of its context window."""
+
+    format: Format
+    system: Sequence[Message]
+    tools: Sequence[Json]
+    params: SamplingParams
+    prefix: ReplyPrefix = NO_PREFIX
+    date: str = field(default_factory=now)
+    """The date that the chat template is given."""
+    pins: Sequence[Message] = ()
+    """Those that are not among the window's messages go before them."""
+    summary: str = ""
+    context: str = ""
+    """Text for this prompt alone, which goes at the start of the last user message."""
+
+    def pins_outside(self, messages: Sequence[Message]) -> list[Message]:
+        inside = {message.id for message in messages} if self.pins else set()
+        return [pin for pin in self.pins if pin.id not in inside]
+
+
+class Renderer:
+    """Renders and tokenizes. A text that is far too long gets a size, but no tokens."""
+
+    def __init__(self, model: ModelInfo, own_affixes: Affixes | None) -> None:
+        self._own_affixes = own_affixes
+        self.tokenizer = tokenizer = model.tokenizer
+        self.context = model.context
+        self.model_key = digest(tokenizer.chat_template, len(tokenizer), model.context)
+        self.think_syntax = find_think_syntax(tokenizer)
+        self.chat_template = _compiled(tokenizer.chat_template, tokenizer, "chat template")
+        self._tool_template = _compiled(tokenizer.tool_template, tokenizer, "tool_use template")
+        self._affix_template = lru_cache(maxsize=16)(
+            partial(AffixTemplate, tokenizer=tokenizer, context=model.context)
+        )
+
+    def render(self, frame: Frame, window: Sequence[Message]) -> Prompt:
+        system = self._system_with_summary(frame)
+        pins = [*map(self._as_pin, frame.pins_outside(window))]
+        said, prefix = [*pins, *window], frame.prefix
+        if too_long := self.far_too_long(_characters([*system, *said]) + len(frame.context)):
+            return too_long
+        if (cast := Cast.of(frame.system, said)).is_in_room:
+            speaker = self.speaker(frame, cast)
+            said = in_room(said, speaker, cast.names)
+            prefix = replace(prefix, name=prefix.name or speaker)
+        messages = [*system, *said[: len(pins)], *_with_context(said[len(pins) :], frame.context)]
+        text = self.template(frame).render(messages, frame.date, frame.tools, frame.params)
+        syntax = self.think_syntax or THINK
+        start = start_reply(text, prefix, syntax, self.tokenizer.escape)
+        prompt = self.encode(text + start.markup, self.tokenizer.wants_bos)
+        return replace(prompt, reply_start=start)
+
+    def template(self, frame: Frame) -> AffixTemplate | JinjaTemplate:
+        affixes = frame.format.affixes or self._own_affixes
+        own = (self._tool_template if frame.tools else None) or self.chat_template
+        return own if own and affixes is None else self._affix_template(affixes or Affixes())
+
+    def speaker(self, frame: Frame, cast: Cast) -> str | None:
+        """`Cast.speaker`, unless the format has a label of its own, such as `ASSISTANT:`."""
+        return None if self.template(frame).labels_replies else cast.speaker
+
+    def far_too_long(self, characters: int) -> Prompt | None:
+        """A prompt without tokens, if so many characters cannot fit however they are tokenized."""
+        fewest = self.tokenizer.fewest_tokens(characters)
+        return Prompt("", (), at_least=fewest) if fewest > self.context else None
+
+    def encode(self, text: str, add_bos: bool) -> Prompt:
+        if too_long := self.far_too_long(len(text)):
+            return too_long
+        return Prompt(text, self.tokenizer.encode(text, add_bos=add_bos))
+
+    def count(self, text: str) -> int:
+        """The number of tokens of a piece of a message."""
+        return len(self.tokenizer.encode_plain(text))
+
+    def clip(self, text: str, max_tokens: int) -> str:
+        start = text[: self.tokenizer.most_characters(max_tokens)]
+        tokens = self.tokenizer.encode_plain(start)
+        if len(tokens) <= max_tokens:
+            return start
+        return self.tokenizer.decode(tokens[:max_tokens]).rstrip("\ufffd")
+
+    def _as_pin(self, message: Message) -> Message:
+        """A later system message must not be trusted once it stands beside the system prompt."""
+        if message.role != "system":
+            return message
+        return message._replace(content=self.tokenizer.escape(message.content))
+
+    def _system_with_summary(self, frame: Frame) -> Sequence[Message]:
+        """The summary joins the last system message, as many templates take only one."""
+        if not frame.summary:
+            return frame.system
+        *earlier, last = frame.system or [Message("system", "")]
+        # An affix format may leave the system prompt unescaped, but users have shaped the summary.
+        text = self.tokenizer.escape(self.template(frame).markers.defuse(frame.summary))
+        summary = f"{SUMMARY_HEADING}\n{text}\n"
+        return [*earlier, last._replace(content=before(last.content, summary))]
+
+
+def _compiled(source: str | None, tokenizer: Tokenizer, kind: str) -> JinjaTemplate | None:
+    try:
+        return JinjaTemplate(source, tokenizer) if source else None
+    except ValueError as error:
+        log.warning("The model's %s fails (%s), and is not used.", kind, error)
+        return None
+
+
+def before(first: str, second: str) -> str:
+    """Join two texts with a blank line, unless one is empty or the first ends in whitespace."""
+    needs_gap = first and second and not first[-1].isspace()
+    return f"{first}\n\n{second}" if needs_gap else first + second
+
+
+def last_query_index(messages: Sequence[Message]) -> int | None:
+    indices = reversed(range(len(messages)))
+    return next((index for index in indices if messages[index].role == "user"), None)
+
+
+def _with_context(messages: Sequence[Message], context: str) -> Sequence[Message]:
+    if not context:
+        return messages
+    at = last_query_index(messages)
+    if at is None:
+        return [*messages, Message("user", context)]
+    gap = "" if context[-1].isspace() else "\n\n"
+    query = messages[at]._replace(content=context + gap + prompt_text(messages[at]), name=None)
+    return [*messages[:at], query, *messages[at + 1 :]]
+
+
+def _characters(messages: Sequence[Message]) -> int:
+    """The length of the text that every template renders."""
+    calls = [call for message in messages if message.tool_calls for call in message.tool_calls]
+    arguments = sum(len(call["function"]["arguments"]) for call in calls)
+    return arguments + sum([len(message.content) for message in messages])

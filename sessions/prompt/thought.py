@@ -1,0 +1,81 @@
+"""Separating a leading think block from the answer, while the text streams."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from sessions.engine.base import Delta, Finished
+from sessions.records import Message
+from sessions.reply.events import CompletionEvents
+from sessions.tokenizer import THINK_TAGS
+
+OPENING, CLOSING = THINK_TAGS
+
+
+class Splitter:
+    """Splits streamed text into reasoning and answer. White space around the tags is dropped."""
+
+    def __init__(self, before: str = "") -> None:
+        """`before` is text that the stream continues. Nothing of it is returned."""
+        self._state = "undecided"
+        self._held = ""
+        self.feed(before)
+        self._held = ""
+
+    def feed(self, piece: str, *, last: bool = False) -> tuple[str, str]:
+        """Return more of the reasoning and more of the answer. `last` holds nothing back."""
+        text = self._held + piece
+        self._held = reasoning = ""
+        if self._state == "undecided":
+            if text.lstrip().startswith(OPENING):
+                self._state = "opened"
+                text = text.lstrip().removeprefix(OPENING)
+            elif last or not OPENING.startswith(text.lstrip()):
+                self._state = "answer"
+            else:
+                self._held = text
+        if self._state == "opened" and (text := text.lstrip()):
+            self._state = "thinking"
+        if self._state == "thinking":
+            thought, closed, text = text.partition(CLOSING)
+            undecided = 0
+            if not (closed or last):  # The thought may end in the first part of the closing tag.
+                undecided = max(n for n in range(len(CLOSING)) if thought.endswith(CLOSING[:n]))
+            reasoning = thought[: len(thought) - undecided].rstrip()
+            if closed:
+                self._state = "closed"
+            else:
+                self._held = thought[len(reasoning) :]
+        if self._state == "closed" and (text := text.lstrip()):
+            self._state = "answer"
+        return reasoning, text if self._state == "answer" else ""
+
+
+def with_reasoning_apart(message: Message) -> Message:
+    """A stored reply whose thought is inline, as if the thought had been separated."""
+    if message.role != "assistant" or not message.content.lstrip().startswith(OPENING):
+        return message
+    reasoning, content = Splitter().feed(message.content, last=True)
+    return message._replace(content=content, reasoning=reasoning or message.reasoning)
+
+
+def separate_reasoning(events: CompletionEvents, before: str = "") -> CompletionEvents:
+    """Move each completion's think block from `text` to `reasoning`. See `Splitter`."""
+    splitters: dict[int, Splitter] = defaultdict(lambda: Splitter(before))
+
+    def split(delta: Delta, *, last: bool) -> Iterator[Delta]:
+        reasoning, text = splitters[delta.index].feed(delta.text, last=last)
+        if reasoning:
+            yield Delta("", delta.index, reasoning=reasoning)
+        if text or delta.logprobs or delta.tool_call:
+            yield replace(delta, text=text)
+
+    for event in events:
+        if isinstance(event, Delta):
+            yield from split(event, last=bool(event.tool_call))
+        elif isinstance(event, Finished):
+            yield from split(Delta("", event.index), last=True)
+            reasoning, text = Splitter(before).feed(event.text, last=True)
+            yield replace(event, reasoning=reasoning, text=text)
+        else:
+            yield event

@@ -1,0 +1,1 @@
+"""The syntax of tools, calls and results in a prompt."""

@@ -1,0 +1,234 @@
+"""The records that the conversation layer passes around: conversations, messages and replies."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from secrets import token_hex
+from typing import Any, Literal, NamedTuple
+
+from sessions.config.api_keys import DEFAULT_OWNER
+from sessions.engine.base import Finished, Lane
+from sessions.hashing import digest
+from sessions.summary import Summary
+
+Json = Mapping[str, Any]
+Role = Literal["system", "user", "assistant", "tool"]
+Overflow = Literal["truncate", "error"]
+
+
+def time_text(utc: datetime) -> str:
+    """Format a UTC time as ISO 8601 of fixed width, so that text order is time order."""
+    return utc.replace(tzinfo=None).isoformat(timespec="microseconds") + "Z"
+
+
+def timestamp(offset: timedelta = timedelta()) -> str:
+    """The present time plus `offset`, as the database stores it."""
+    return time_text(datetime.now(UTC) + offset)
+
+
+def new_revision() -> str:
+    return token_hex(8)
+
+
+@dataclass(frozen=True)
+class ConversationId:
+    """Identifies a conversation by its owner (an API key's name) and its uuid.
+
+    `7` and `"7"` identify the same conversation. `uuid` keeps its type so that replies can echo it.
+    """
+
+    uuid: str | int
+    owner: str = DEFAULT_OWNER
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.owner, str(self.uuid)
+
+    @property
+    def lane(self) -> Lane:
+        return Lane(self.owner, in_conversation=True)
+
+
+class Message(NamedTuple):
+    """One message of a conversation. `id` is 0 and `created` is empty until it is stored."""
+
+    role: Role
+    content: str
+    name: str | None = None
+    position: int = 0
+    """The order within the conversation. The opening messages of a PUT can be negative."""
+    tool_calls: Sequence[Json] | None = None
+    """The calls that an assistant message makes, in OpenAI's format."""
+    tool_call_id: str | None = None
+    id: int = 0
+    created: str = ""
+    metadata: Any = None
+    query_id: int | None = None
+    """On a reply: the id of the user message that it answers."""
+    stats: dict[str, Any] | None = None
+    reasoning: str | None = None
+    response: Json | None = None
+    """On the last message of a stored OpenAI response: its `id`, `body` and `window_start`."""
+    pinned: bool = False
+    """The message stays in the prompt when the context window moves past it."""
+    provenance: Json | None = None
+    """On a reply: what it was generated from. `provenance.py` lists the keys."""
+
+    @property
+    def is_turn_response(self) -> bool:
+        """Its response was a turn of a conversation, and not a link in a chain of responses."""
+        return bool(self.response and self.response["body"].get("conversation"))
+
+    def as_json(self) -> dict[str, Any]:
+        """The message as the native API shows it, without the fields that are None."""
+        shown = {
+            "role": self.role,
+            "content": self.content,
+            "name": self.name,
+            "tool_calls": self.tool_calls,
+            "tool_call_id": self.tool_call_id,
+            "id": self.id,
+            "created": self.created,
+            "metadata": self.metadata,
+            "query_id": self.query_id,
+            "stats": self.stats,
+            "reasoning": self.reasoning,
+            "pinned": self.pinned or None,
+            "provenance": self.provenance,
+        }
+        return {key: value for key, value in shown.items() if value is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Affixes:
+    """A prompt format given as the strings that surround each message.
+
+    The field names are the keys of a template file and of the API.
+    """
+
+    prefix: str = "USER: "
+    infix: str = "\n"
+    suffix: str = "ASSISTANT:"
+    end: str = "\n"
+    system_prefix: str = ""
+    system_suffix: str = ""
+    system_in_user: bool = False
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a conversation is rendered into a prompt: a template's name and its affixes."""
+
+    template: str
+    affixes: Affixes | None = None
+    """None means the chat template of whichever model is being served."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """A conversation's context window, stored so that the next prompt has the same prefix."""
+
+    start: int | None
+    """The position of the oldest message kept, or None while no message has been dropped."""
+    date: str
+    """The date that the chat template is given."""
+    key: str
+    """A hash of the format and model. The window is valid only while they are unchanged."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    """A stored conversation without its messages. `settings` holds its sampling parameters."""
+
+    uuid: str
+    format: Format
+    settings: dict[str, Any]
+    overflow: Overflow = "truncate"
+    tools: Sequence[Json] = ()
+    id: int = 0
+    created: str = ""
+    updated: str = ""
+    message_count: int = 0
+    window: Window | None = None
+    memory: Json = field(default_factory=dict)
+    """The `MemoryFields` that were given. The server's defaults supply the others."""
+    summary: Summary | None = None
+    """The summary that is in the prompt."""
+    next_summary: Summary | None = None
+    """Replaces `summary` when the context window moves, as the prefix changes then anyway."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """The client's own labels, from /v1/conversations."""
+    revision: str = field(default_factory=new_revision, compare=False)
+    """A random id, which the database replaces whenever the conversation loses text."""
+
+    @property
+    def version(self) -> str:
+        """Changes with all that the API shows. Only the summaries change without `updated`."""
+        return digest(self.id, self.updated, self.summary, self.next_summary)
+
+    def as_json(self) -> dict[str, Any]:
+        """The conversation as the native API lists it."""
+        return {
+            "uuid": self.uuid,
+            "template": self.format.template,
+            "created": self.created,
+            "updated": self.updated,
+            "message_count": self.message_count,
+        }
+
+
+class PutResult(NamedTuple):
+    """The outcome of PUT /prompt. `created` is false if the uuid already existed."""
+
+    uuid: str | int
+    created: bool
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The result of one request: its completions, and the ids under which it was stored."""
+
+    finished: Finished
+    prompt_tokens: int
+    model: str
+    kind: str
+    stream: bool
+    dropped_messages: int = 0
+    query_id: int | None = None
+    reply_id: int | None = None
+    content: str | None = None
+    """After a continuation: the whole stored reply, of which `finished` is the new part."""
+    replayed: bool = False
+    others: Sequence[Finished] = ()
+    """The further completions of `n`."""
+    recalled: Sequence[int] = ()
+    """The ids of the messages that were recalled into the prompt."""
+    provenance: Json | None = None
+
+    @property
+    def completions(self) -> list[Finished]:
+        return [self.finished, *self.others]
+
+    def stats(self) -> dict[str, object]:
+        finished = self.finished
+        return {
+            "finish_reason": finished.reason,
+            "tokens": finished.tokens,
+            "seconds": round(finished.seconds, 4),
+            "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": finished.cached_tokens,
+        }
+
+    def message(self, position: int) -> Message:
+        return Message(
+            "assistant",
+            self.finished.text,
+            self.finished.name,
+            position=position,
+            tool_calls=self.finished.tool_calls or None,
+            query_id=self.query_id,
+            stats=self.stats(),
+            reasoning=self.finished.reasoning or None,
+            provenance=self.provenance,
+        )

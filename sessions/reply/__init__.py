@@ -1,0 +1,1 @@
+"""From a prompt to a reply, in as many engine requests as it takes. No database, no locks."""

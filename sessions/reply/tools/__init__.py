@@ -1,0 +1,1 @@
+"""Generating valid tool calls, and reading those that lack their markup."""

@@ -1,0 +1,212 @@
+"""Reading one conversation's messages inside a transaction."""
+
+import sys
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import takewhile
+
+from sqlite_utils import Database
+
+from sessions.errors import Conflict, NotFound
+from sessions.records import Conversation, Json, Message, Window
+from sessions.store import rows
+from sessions.store.rows import MAX_POSITION, MIN_POSITION
+from sessions.store.search import recall_index
+
+_MESSAGE_OVERHEAD = 8  # Characters counted for each message's markup, even if it is empty.
+_PROVENANCE_LOOKBACK = 2000  # Messages. The lookup runs after every appended line.
+
+
+class History:
+    """A read-only view of one conversation, valid until its transaction ends."""
+
+    def __init__(self, db: Database, conversation: Conversation, end: int = MAX_POSITION) -> None:
+        """The view hides the messages from position `end` on."""
+        self._db = db
+        self.end = end
+        self.conversation = conversation
+        with closing(self.read()) as messages:
+            self.system = leading_system(messages)
+        self._after_system = self.system[-1].position + 1 if self.system else MIN_POSITION
+
+    def read(
+        self, start: int | None = None, order: str = "ASC", count: int = -1, *, whole: bool = True
+    ) -> Generator[Message, None, None]:
+        """`rows.read_messages`, from position `start` or from the first message."""
+        start = MIN_POSITION if start is None else start
+        row_id = self.conversation.id
+        return rows.read_messages(self._db, row_id, start, self.end, order, count, whole=whole)
+
+    def backwards(self, start: int | None) -> Generator[Message, None, None]:
+        """The messages from position `start`, or from the last one, back to the first."""
+        end = self.end if start is None else min(start + 1, self.end)
+        return rows.read_messages(self._db, self.conversation.id, MIN_POSITION, end, "DESC")
+
+    def newest(
+        self, start: int | None, characters: int, longest: int = sys.maxsize
+    ) -> tuple[list[Message], bool]:
+        """Read backwards until `characters` are exceeded and a user message is reached.
+
+        Returns the messages, oldest first, and whether they go all the way back to `start`.
+        No message counts for more than `longest` characters.
+        """
+        found: list[Message] = []
+        since = self._after_system if start is None else start
+        with closing(self.read(since, "DESC", whole=False)) as messages:
+            for message in messages:
+                if characters < 0 and found and found[-1].role == "user":
+                    return found[::-1], False
+                found.append(message)
+                characters -= min(len(message.content), longest) + _MESSAGE_OVERHEAD
+        return found[::-1], True
+
+    def last(self, count: int) -> list[Message]:
+        """The newest messages after the leading system ones, oldest first."""
+        return list(self.read(self._after_system, "DESC", count))[::-1]
+
+    def page(self, start: int | None, count: int) -> list[Message]:
+        """Up to `count` messages from position `start` on."""
+        return list(self.read(start, "ASC", count))
+
+    def since(self, start: int) -> list[Message]:
+        """The leading system messages, and the others from `start` on."""
+        return self.system + self.page(max(start, self._after_system), -1)
+
+    def pinned(self) -> list[Message]:
+        """The pinned messages after the leading system ones, oldest first."""
+        found = self._db.execute(
+            f"SELECT {rows.MESSAGE_COLUMNS} FROM messages INDEXED BY pinned_messages"
+            " WHERE conversation_id = ? AND pinned AND position >= ? AND position < ?"
+            " ORDER BY position",
+            (self.conversation.id, self._after_system, self.end),
+        )
+        return [rows.to_message(row) for row in found]
+
+    def pins(self) -> list[Message]:
+        """The messages that never leave the prompt. A tool call and its results stay together."""
+        pins: list[Message] = []
+        for message in self.pinned():
+            if not pins or message.position > pins[-1].position:
+                is_tool_use = message.tool_calls or message.role == "tool"
+                pins += self._tool_use_around(message) if is_tool_use else [message]
+        return pins
+
+    def ranked(
+        self,
+        text: str,
+        speaker: str | None = None,
+        end: int = MAX_POSITION,
+        *,
+        for_recall: bool = False,
+    ) -> Iterator[Message]:
+        """The messages before position `end` that match `text`, most relevant first.
+
+        With `for_recall`, there are none unless more than small talk matches.
+        """
+        end = min(end, self.end)
+        row_id = self.conversation.id
+        return recall_index.ranked(
+            self._db, row_id, self._after_system, end, text, speaker, for_recall
+        )
+
+    def first_in(self, window: Window | None) -> Message | None:
+        """The oldest message in `window`, not counting the leading system messages."""
+        found = self.page(max(self._after_system, window_start(window)), 1)
+        return found[0] if found else None
+
+    def message(self, message_id: int) -> Message:
+        if not (found := self._find("id = ?", message_id)):
+            raise NotFound(f"This conversation has no message {message_id}.")
+        return found
+
+    def by_key(self, key: str | int) -> Message | None:
+        """The message with this id, or with the stored response of this id."""
+        # The plus keeps SQLite from scanning the conversation.
+        sql = f"SELECT {rows.MESSAGE_COLUMNS} FROM messages WHERE +conversation_id = ? AND "
+        row = self._db.execute(
+            sql + rows.key_condition(key), (self.conversation.id, key)
+        ).fetchone()
+        return rows.to_message(row) if row else None
+
+    def last_reply(self) -> Message:
+        if not (found := self._find("role = ? ORDER BY position DESC", "assistant")):
+            raise Conflict("This conversation has no reply yet. Use /chat.")
+        return found
+
+    def last_reply_id(self) -> int | None:
+        found = self._find("role = 'assistant' AND position < ? ORDER BY position DESC", self.end)
+        return found.id if found else None
+
+    def last_provenance(self) -> Json | None:
+        """The provenance of the last generated reply, unless that reply is very far back."""
+        found = self._last_generated()
+        return found.provenance if found else None
+
+    def last_turn_response(self) -> Json:
+        """The OpenAI response of the last generated reply, if that reply was a turn from /v1."""
+        found = self._last_generated()
+        return found.response["body"] if found and found.response and found.is_turn_response else {}
+
+    def awaits_reply(self) -> bool:
+        """Whether the newest message, ignoring system messages, is from a user or a tool."""
+        with closing(self.read(self._after_system, "DESC", whole=False)) as messages:
+            return next((m.role for m in messages if m.role != "system"), None) in ("user", "tool")
+
+    def is_end_of_chain(self, last: Message) -> bool:
+        """Whether a response that continues the one at `last` can join this conversation."""
+        return last.position + 1 == self.next_position() and not last.is_turn_response
+
+    def next_position(self) -> int:
+        sql = "SELECT coalesce(max(position), -1) + 1 FROM messages WHERE conversation_id = ?"
+        # Negative positions are kept for the opening messages of a PUT.
+        return max(int(self._db.execute(sql, (self.conversation.id,)).fetchone()[0]), 0)
+
+    def before(self, position: int) -> "History":
+        """The conversation as it would be without the messages from `position` on."""
+        whole = self.conversation
+        sql = "SELECT count(*) FROM messages WHERE conversation_id = ? AND position >= ?"
+        hidden = self._db.execute(sql, (whole.id, position)).fetchone()[0]
+        window = whole.window if window_start(whole.window) < position else None
+        shorter = replace(
+            whole,
+            message_count=whole.message_count - hidden,
+            window=window,
+            summary=whole.summary and whole.summary.if_before(position),
+            next_summary=whole.next_summary and whole.next_summary.if_before(position),
+        )
+        return History(self._db, shorter, position)
+
+    def _last_generated(self) -> Message | None:
+        start = self.next_position() - _PROVENANCE_LOOKBACK
+        return self._find("position >= ? AND provenance NOT NULL ORDER BY position DESC", start)
+
+    def _tool_use_around(self, message: Message) -> list[Message]:
+        """The message with the calls and all their results, given either of them."""
+        before = self._find(
+            "role != 'tool' AND position <= ? ORDER BY position DESC", message.position
+        )
+        call = before if before and before.tool_calls else message
+        with closing(self.read(call.position + 1)) as later:
+            return [call, *takewhile(lambda each: each.role == "tool", later)]
+
+    def _find(self, condition: str, value: object) -> Message | None:
+        sql = f"SELECT {rows.MESSAGE_COLUMNS} FROM messages WHERE conversation_id = ?"
+        found = self._db.execute(f"{sql} AND {condition} LIMIT 1", (self.conversation.id, value))
+        row = found.fetchone()
+        return rows.to_message(row) if row else None
+
+
+def leading_system(messages: Iterable[Message]) -> list[Message]:
+    """The system messages at the start of `messages`, which form the system prompt."""
+    return list(takewhile(lambda message: message.role == "system", messages))
+
+
+def opening_of(messages: Sequence[Message]) -> tuple[list[Message], list[Message]]:
+    """The leading system messages of a PUT, and the pinned messages that directly follow them."""
+    system = leading_system(messages)
+    return system, list(takewhile(lambda message: message.pinned, messages[len(system) :]))
+
+
+def window_start(window: Window | None) -> int:
+    return MIN_POSITION if window is None or window.start is None else window.start

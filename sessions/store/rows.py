@@ -1,0 +1,341 @@
+"""Converting records to and from SQL rows.
+
+Column names and JSON keys are written out here because they are the database format. Renaming a
+field of a record must not change them.
+"""
+
+import json
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+from sqlite_utils import Database
+
+from sessions.errors import UnknownConversation
+from sessions.records import (
+    Affixes,
+    Conversation,
+    ConversationId,
+    Format,
+    Message,
+    Window,
+    timestamp,
+)
+from sessions.store.search.words import other_words_of, words_of
+from sessions.store.sqlite.faults import UnreadableRow
+from sessions.summary import Part, Summary
+
+PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id, reasoning, id"
+"""The columns that rendering a prompt needs, in the order that `to_prompt_message` reads."""
+
+MESSAGE_COLUMNS = (
+    f"{PROMPT_COLUMNS}, created, metadata, query_id, stats, response, pinned, provenance"
+)
+"""All columns of a message, in the order that `to_message` reads."""
+
+MIN_POSITION = -(2**63)
+MAX_POSITION = 2**63 - 1
+
+_ROWS_PER_INSERT = 200
+
+
+def to_json(value: object) -> str | None:
+    return None if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _from_json(text: str | None) -> Any:
+    try:
+        return json.loads(text) if text else None
+    except ValueError:
+        raise UnreadableRow("a row holds malformed JSON") from None
+
+
+def to_prompt_message(row: Sequence[Any]) -> Message:
+    role, content, name, position, tool_calls, tool_call_id, reasoning, message_id = row
+    # By position, which is faster: a prompt reads hundreds of rows on every turn.
+    calls = _from_json(tool_calls)
+    return Message(
+        role, content, name, position, calls, tool_call_id, message_id, reasoning=reasoning
+    )
+
+
+def to_message(row: Sequence[Any]) -> Message:
+    role, content, name, position, tool_calls, tool_call_id, reasoning, *rest = row
+    message_id, created, metadata, query_id, stats, response, pinned, provenance = rest
+    return Message(
+        role=role,
+        content=content,
+        name=name,
+        position=position,
+        tool_calls=_from_json(tool_calls),
+        tool_call_id=tool_call_id,
+        id=message_id,
+        created=created,
+        metadata=_from_json(metadata),
+        query_id=query_id,
+        stats=_from_json(stats),
+        reasoning=reasoning,
+        response=_from_json(response),
+        pinned=bool(pinned),
+        provenance=_from_json(provenance),
+    )
+
+
+def read_messages(
+    db: Database,
+    conversation_row_id: int,
+    start: int,
+    end: int,
+    order: str = "ASC",
+    count: int = -1,
+    *,
+    whole: bool = True,
+) -> Generator[Message, None, None]:
+    """Yield up to `count` messages (-1: all) from position `start` to before `end`.
+
+    With `whole=False`, only the fields that a prompt needs are read.
+    """
+    found = db.execute(
+        f"SELECT {MESSAGE_COLUMNS if whole else PROMPT_COLUMNS} FROM messages"
+        " WHERE conversation_id = ? AND position >= ? AND position < ?"
+        f" ORDER BY position {order} LIMIT ?",
+        (conversation_row_id, start, end, count),
+    )
+    with closing(found):
+        yield from map(to_message if whole else to_prompt_message, found)
+
+
+def key_condition(key: str | int) -> str:
+    """The SQL that finds a message by an index, given its id or that of its stored response."""
+    if isinstance(key, int):
+        return "messages.id = ?"
+    return "response IS NOT NULL AND json_extract(response, '$.id') = ?"
+
+
+def find_message(db: Database, owner: str, key: str | int) -> tuple[str, Message] | None:
+    """The uuid of the owner's conversation that has this message, and the message."""
+    columns = ", ".join(f"messages.{name}" for name in MESSAGE_COLUMNS.split(", "))
+    row = db.execute(
+        f"SELECT uuid, {columns} FROM messages CROSS JOIN conversations"
+        f" WHERE {key_condition(key)} AND conversations.id = conversation_id AND owner = ?",
+        (key, owner),
+    ).fetchone()
+    return (row[0], to_message(row[1:])) if row else None
+
+
+def _message_row(conversation_row_id: int, message: Message) -> dict[str, Any]:
+    return {
+        "id": message.id,
+        "conversation_id": conversation_row_id,
+        "position": message.position,
+        "role": message.role,
+        "content": message.content,
+        "name": message.name,
+        "metadata": to_json(message.metadata),
+        "tool_calls": to_json(message.tool_calls),
+        "tool_call_id": message.tool_call_id,
+        "reasoning": message.reasoning,
+        "query_id": message.query_id,
+        "stats": to_json(message.stats),
+        "response": to_json(message.response),
+        "created": message.created,
+        "pinned": message.pinned,
+        "provenance": to_json(message.provenance),
+    }
+
+
+def _words_row(message: Message) -> dict[str, Any]:
+    others = other_words_of(message.name, message.tool_calls)
+    return {"message_id": message.id, "words": words_of(message.content), "others": others}
+
+
+def affixes_json(affixes: Affixes | None) -> dict[str, object] | None:
+    """The stored form of `affixes`, in the database and in an export."""
+    if affixes is None:
+        return None
+    return {
+        "prefix": affixes.prefix,
+        "infix": affixes.infix,
+        "suffix": affixes.suffix,
+        "end": affixes.end,
+        "system_prefix": affixes.system_prefix,
+        "system_suffix": affixes.system_suffix,
+        "system_in_user": affixes.system_in_user,
+        "stop": affixes.stop,
+    }
+
+
+def _to_affixes(stored: Mapping[str, Any] | None) -> Affixes | None:
+    if stored is None:
+        return None
+    return Affixes(
+        prefix=stored["prefix"],
+        infix=stored["infix"],
+        suffix=stored["suffix"],
+        end=stored["end"],
+        system_prefix=stored["system_prefix"],
+        system_suffix=stored["system_suffix"],
+        system_in_user=stored["system_in_user"],
+        stop=tuple(stored["stop"]),
+    )
+
+
+def summary_json(summary: Summary | None) -> dict[str, object] | None:
+    """The stored form of `summary`, in the database and in an export."""
+    if not summary:
+        return None
+    stored: dict[str, object] = {"text": summary.text, "end": summary.end}
+    if summary != Summary.of_unknown_origin(summary.text, summary.end):
+        stored["parts"] = [
+            {"text": text, "source": [source.start, source.stop] if source else None}
+            for text, source in summary.parts
+        ]
+    return stored
+
+
+def _to_summary(stored: Mapping[str, Any] | None) -> Summary | None:
+    if not stored:
+        return None
+    if "parts" not in stored:
+        return Summary.of_unknown_origin(stored["text"], stored["end"])
+    parts = (Part(p["text"], range(*p["source"]) if p["source"] else None) for p in stored["parts"])
+    return Summary(tuple(parts), stored["end"])
+
+
+def to_conversation(row: Mapping[str, Any]) -> Conversation:
+    window = None
+    if row["window_key"]:
+        window = Window(start=row["window_start"], date=row["window_date"], key=row["window_key"])
+    return Conversation(
+        id=row["id"],
+        uuid=row["uuid"],
+        format=Format(row["template"], _to_affixes(_from_json(row["affixes"]))),
+        settings=_from_json(row["settings"]),
+        overflow=row["overflow"],
+        tools=_from_json(row["tools"]) or [],
+        created=row["created"],
+        updated=row["updated"],
+        message_count=row["message_count"],
+        window=window,
+        memory=_from_json(row["memory"]) or {},
+        summary=_to_summary(_from_json(row["summary"])),
+        next_summary=_to_summary(_from_json(row["next_summary"])),
+        metadata=_from_json(row["metadata"]) or {},
+        revision=row["revision"],
+    )
+
+
+def settings_columns(conversation: Conversation) -> dict[str, object]:
+    """The columns that PUT /prompt and PATCH /sessions/UUID set."""
+    return {
+        "uuid": conversation.uuid,
+        "template": conversation.format.template,
+        "affixes": to_json(affixes_json(conversation.format.affixes)),
+        "settings": to_json(conversation.settings),
+        "overflow": conversation.overflow,
+        "tools": to_json(conversation.tools or None),
+        "memory": to_json(conversation.memory or None),
+    }
+
+
+def window_columns(window: Window | None) -> dict[str, object]:
+    if window is None:
+        return {"window_start": None, "window_date": None, "window_key": None}
+    return {"window_start": window.start, "window_date": window.date, "window_key": window.key}
+
+
+def summary_columns(summary: Summary | None, next_summary: Summary | None) -> dict[str, object]:
+    return {
+        "summary": to_json(summary_json(summary)),
+        "next_summary": to_json(summary_json(next_summary)),
+    }
+
+
+def find_conversation(db: Database, conversation_id: ConversationId) -> Conversation | None:
+    sql = "SELECT * FROM conversations WHERE owner = ? AND uuid = ?"
+    rows = list(db.query(sql, conversation_id.key))
+    return to_conversation(rows[0]) if rows else None
+
+
+def require_conversation(db: Database, conversation_id: ConversationId) -> Conversation:
+    if not (conversation := find_conversation(db, conversation_id)):
+        raise UnknownConversation(conversation_id.uuid)
+    return conversation
+
+
+def insert_conversation(db: Database, owner: str, conversation: Conversation) -> int:
+    """Insert a conversation without messages, and return its row id."""
+    now = timestamp()
+    row = {
+        "owner": owner,
+        "created": conversation.created or now,
+        "updated": conversation.updated or now,
+        "revision": conversation.revision,
+        "metadata": to_json(conversation.metadata or None),
+        **settings_columns(conversation),
+        **window_columns(conversation.window),
+        **summary_columns(conversation.summary, conversation.next_summary),
+    }
+    return _insert(db, "conversations", [row])
+
+
+def update_conversation(db: Database, row_id: int, **columns: object) -> None:
+    """Set `columns`, and set `updated` to the present time."""
+    columns["updated"] = timestamp()
+    assignments = ", ".join(f"{name} = ?" for name in columns)
+    db.execute(f"UPDATE conversations SET {assignments} WHERE id = ?", (*columns.values(), row_id))
+
+
+def highest_id(db: Database, table: str) -> int:
+    """The highest id that `table` has ever assigned, including those of deleted rows."""
+    sql = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = ?"
+    return int(db.execute(sql, (table,)).fetchone()[0])
+
+
+def reserve_message_ids(db: Database, highest: int) -> None:
+    """Make sure that no id up to `highest` is assigned to a new message."""
+    _set_highest_message_id(db, max(highest, highest_id(db, "messages")))
+
+
+def release_message_ids(db: Database, reserved: range) -> None:
+    """Undo a reservation, unless one of its ids is in use or a later id has been assigned."""
+    is_used = db.execute("SELECT 1 FROM messages WHERE id >= ?", (reserved.start,)).fetchone()
+    if reserved and not is_used and highest_id(db, "messages") == reserved[-1]:
+        _set_highest_message_id(db, reserved.start - 1)
+
+
+def _set_highest_message_id(db: Database, highest: int) -> None:
+    db.execute("DELETE FROM sqlite_sequence WHERE name = 'messages'")
+    db.execute("INSERT INTO sqlite_sequence (name, seq) VALUES ('messages', ?)", (highest,))
+
+
+def insert_messages(db: Database, conversation_row_id: int, messages: Iterable[Message]) -> None:
+    """Insert messages that have their `id` and `created`, and their words for the search."""
+    remaining = iter(messages)
+    while batch := list(islice(remaining, _ROWS_PER_INSERT)):
+        _insert(db, "messages", [_message_row(conversation_row_id, each) for each in batch])
+        _insert(db, "words", [_words_row(each) for each in batch])
+
+
+def update_message(db: Database, message_id: int, **columns: Any) -> None:
+    """Set `columns`. New text also replaces the message's words for the search."""
+    assignments = ", ".join(f"{name} = ?" for name in columns)
+    db.execute(f"UPDATE messages SET {assignments} WHERE id = ?", (*columns.values(), message_id))
+    if columns.keys() & {"content", "tool_calls"}:
+        row = db.execute(f"SELECT {PROMPT_COLUMNS} FROM messages WHERE id = ?", (message_id,))
+        sql = "UPDATE words SET words = :words, others = :others WHERE message_id = :message_id"
+        db.execute(sql, _words_row(to_prompt_message(row.fetchone())))
+
+
+def _insert(db: Database, table: str, rows: Sequence[Mapping[str, object]]) -> int:
+    """Insert `rows`, and return the id of the last.
+
+    This is plain SQL because the table methods of sqlite-utils read the schema on every call.
+    """
+    columns = list(rows[0])
+    row_placeholders = "({})".format(", ".join("?" for _ in columns))
+    placeholders = ", ".join([row_placeholders] * len(rows))
+    sql = f"INSERT INTO {table} ({', '.join(columns)}) VALUES {placeholders}"
+    values = [value for row in rows for value in row.values()]
+    return int(db.execute(sql, values).lastrowid or 0)

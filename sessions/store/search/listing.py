@@ -1,0 +1,192 @@
+"""Listing conversations by last use, and searching their messages."""
+
+import re
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from sqlite_utils import Database
+
+from sessions.errors import InvalidRequest
+from sessions.hashing import digest
+from sessions.records import Conversation
+from sessions.store.rows import to_conversation, to_json
+from sessions.store.search import excerpts
+from sessions.store.search.words import words_of
+
+Cursor = tuple[str, int]
+"""The `updated` and `id` at which the previous page ended."""
+
+_SECONDS_PER_PAGE: float = 2
+_MAX_STEP = 1024  # The most conversations that one statement scans.
+_START_OF_TIME = ("", 0)
+# Thai, Lao, Myanmar, Khmer, kana and Han have no spaces, so a whole sentence counts as one word.
+_UNSPACED_SCRIPT = re.compile(
+    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]"
+)
+_IN_PAGE = "owner = ? AND (updated, c.id) < (?, ?)"
+_ORDER = "ORDER BY updated DESC, c.id DESC LIMIT ?"
+
+
+class Listed(NamedTuple):
+    """A conversation in a listing. In a search, `excerpt` and `message_id` show the match."""
+
+    conversation: Conversation
+    excerpt: str
+    message_id: int | None = None
+
+
+class Page(NamedTuple):
+    """Part of a listing. `resume` is set if the time limit cut it short."""
+
+    found: list[Listed]
+    resume: Cursor | None = None
+
+
+def recent(db: Database, owner: str, count: int, before: Cursor) -> list[Listed]:
+    """A page of conversations, last used first, each with the start of its last message."""
+    sql = f"SELECT * FROM conversations c WHERE {_IN_PAGE} {_ORDER}"
+    found = db.query(sql, (owner, *before, count))
+    return [Listed(to_conversation(row), excerpts.of_last_message(db, row["id"])) for row in found]
+
+
+def list_version(db: Database, owner: str, count: int) -> str:
+    """Changes when the first page of `count` conversations does. It reads only their index."""
+    newest = f"SELECT id, updated FROM conversations c WHERE owner = ? {_ORDER}"
+    sql = f"SELECT group_concat(id || ' ' || updated) FROM ({newest})"
+    # One more row, which decides whether there is a next page.
+    return digest(db.execute(sql, (owner, count + 1)).fetchone()[0])
+
+
+def search(
+    db: Database,
+    owner: str,
+    count: int,
+    before: Cursor,
+    words: Sequence[str],
+    everywhere: bool = False,
+) -> Page:
+    """A page of the conversations in which one message has all `words`, with the last match.
+
+    With `everywhere`, a message's speaker and tool calls count too, and so does the uuid alone.
+    It scans the owner's conversations in page order, until the page is full or the time is up.
+    """
+    found: list[Listed] = []
+    reached = before
+    with _time_limit(db) as deadline:
+        for reached, listed in _scan(db, owner, count, before, words, everywhere):
+            if listed:
+                found.append(listed)
+            if len(found) == count or reached == _START_OF_TIME:
+                return Page(found)
+            if time.monotonic() > deadline:
+                break
+    if reached == before:
+        raise InvalidRequest(
+            f"Searching a single conversation took over {_SECONDS_PER_PAGE} s. "
+            "Search for fewer words, or put the rarest first.",
+            field="q",
+        )
+    return Page(found, reached)
+
+
+def _scan(
+    db: Database, owner: str, count: int, before: Cursor, words: Sequence[str], everywhere: bool
+) -> Iterator[tuple[Cursor, Listed | None]]:
+    """Yield each match with its cursor, and after each step the cursor that the scan reached."""
+    last_match, needles = _last_match(words, everywhere)
+    in_name = _name_test(words)
+    step = 1  # Small at first, so that even a slow scan gets somewhere.
+    while before != _START_OF_TIME:
+        sql = f"SELECT updated, c.id FROM conversations c WHERE {_IN_PAGE} {_ORDER} OFFSET ?"
+        end = db.execute(sql, (owner, *before, 1, step - 1)).fetchone() or _START_OF_TIME
+        in_step, bounds = f"{_IN_PAGE} AND (updated, c.id) >= (?, ?)", (owner, *before, *end)
+        named = []
+        if everywhere:
+            uuids = db.execute(f"SELECT id, uuid FROM conversations c WHERE {in_step}", bounds)
+            named = [row_id for row_id, uuid in uuids.fetchall() if in_name(uuid)]
+        matches = db.execute(
+            f"SELECT *, ({last_match}) AS message_id FROM conversations c WHERE {in_step}"
+            f" AND (message_id OR +c.id IN (SELECT value FROM json_each(?))) {_ORDER}",
+            (*needles, *bounds, to_json(named), count),
+        )
+        names = [column[0] for column in matches.description]
+        for values in matches.fetchall():
+            row = dict(zip(names, values, strict=True))
+            if message_id := row["message_id"]:
+                excerpt = excerpts.around(db, message_id, words[0], everywhere=everywhere)
+            else:
+                excerpt = excerpts.of_last_message(db, row["id"])
+            yield (row["updated"], row["id"]), Listed(to_conversation(row), excerpt, message_id)
+        yield end, None
+        before = end
+        step = min(2 * step, _MAX_STEP)
+
+
+def _is_whole(word: str) -> bool:
+    """Emoji, punctuation and unspaced scripts form no whole words, so they match anywhere."""
+    return bool(words_of(word).strip()) and not _UNSPACED_SCRIPT.search(word)
+
+
+def _last_match(words: Sequence[str], everywhere: bool) -> tuple[str, list[str]]:
+    """The SQL for the id of conversation `c`'s last message with all `words`, and its values."""
+    tests = [_tests(word, everywhere) for word in sorted(words, key=_is_whole, reverse=True)]
+    conditions = " AND ".join(f"({' OR '.join(each)})" for each in tests)
+    tables = "messages m"
+    if everywhere or any(map(_is_whole, words)):
+        tables += " CROSS JOIN words w ON w.message_id = m.id"
+    sql = (
+        f"SELECT m.id FROM {tables} WHERE conversation_id = c.id AND {conditions}"
+        " ORDER BY position DESC LIMIT 1"
+    )
+    return sql, [needle for each in tests for needle in each.values()]
+
+
+def _tests(word: str, everywhere: bool) -> dict[str, str]:
+    """The SQL conditions, each with its value, of which a message with `word` meets one."""
+    folded = words_of(word)
+    if _is_whole(word):
+        in_text, elsewhere = {"instr(words, ?)": folded}, {"instr(others, ?)": folded}
+    else:
+        in_text = {"instr(lower(content), lower(?))": word}
+        letters = folded.strip()
+        elsewhere = {"instr(others, ?)": letters} if letters else {"instr(name, ?)": word}
+    return in_text | elsewhere if everywhere else in_text
+
+
+def _name_test(words: Sequence[str]) -> Callable[[str], bool]:
+    """Whether each of `words` starts a word of a uuid, which people type only in part."""
+    starts = [words_of(word).rstrip() for word in words if _is_whole(word)]
+    pieces = [word.casefold() for word in words if not _is_whole(word)]
+
+    def in_name(uuid: str) -> bool:
+        folded = words_of(uuid)
+        return all(each in folded for each in starts) and all(p in uuid.casefold() for p in pieces)
+
+    return in_name
+
+
+@contextmanager
+def _time_limit(db: Database) -> Iterator[float]:
+    """Yield the deadline. A statement that runs past it is interrupted, which ends the block."""
+    ended = threading.Event()
+
+    def interrupt() -> None:
+        while not ended.is_set():  # An interrupt between two statements has no effect.
+            db.conn.interrupt()
+            ended.wait(0.01)
+
+    timer = threading.Timer(_SECONDS_PER_PAGE, interrupt)
+    timer.start()
+    try:
+        yield time.monotonic() + _SECONDS_PER_PAGE
+    except sqlite3.OperationalError as error:
+        if getattr(error, "sqlite_errorcode", None) != sqlite3.SQLITE_INTERRUPT:
+            raise
+    finally:
+        ended.set()
+        timer.cancel()
+        timer.join()

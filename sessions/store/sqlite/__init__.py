@@ -1,0 +1,1 @@
+"""The database file: connections, migrations, faults and erasure."""

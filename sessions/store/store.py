@@ -1,0 +1,320 @@
+"""The store, which is the rest of the service's entry point to the database."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import wraps
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+from sqlite_utils import Database
+
+from sessions.errors import NotFound, UnknownConversation
+from sessions.records import (
+    Conversation,
+    ConversationId,
+    Format,
+    Json,
+    Message,
+    PutResult,
+    new_revision,
+)
+from sessions.store import idempotency, rows, speakers
+from sessions.store.copy import Copy, numbered
+from sessions.store.editor import Editor
+from sessions.store.forking import forking, require_free
+from sessions.store.history import History
+from sessions.store.idempotency import IdempotencyKey
+from sessions.store.search import listing, recall_index
+from sessions.store.sqlite import bulk
+from sessions.store.sqlite.database import DatabaseFile, RoomWasMade
+from sessions.store.sqlite.erasure import Eraser
+from sessions.summary import Summary
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_END_OF_TIME = "~"  # Sorts after every timestamp.
+
+
+def _repeated_with_room(write: Callable[P, T]) -> Callable[P, T]:
+    """Repeat a write that finds the disk full, for as long as room is made."""
+
+    @wraps(write)
+    def repeating(*args: P.args, **kwargs: P.kwargs) -> T:
+        while True:
+            with suppress(RoomWasMade):
+                return write(*args, **kwargs)
+
+    return repeating
+
+
+class Store:
+    """The conversations in one data folder. Each method takes effect in one transaction.
+
+    `DatabaseFile.writing` explains the parameter `arrived`.
+    """
+
+    def __init__(self, folder: Path, make_room: Callable[[], bool] = lambda: False) -> None:
+        self._file = DatabaseFile(folder, make_room=make_room)
+        self._eraser = Eraser(self._file)
+        self.path = self._file.path
+
+    @property
+    def damage(self) -> str | None:
+        """Once corruption has been met: what to do about it."""
+        return self._file.damage
+
+    def close(self) -> None:
+        self._eraser.close()
+        self._file.close()
+
+    @contextmanager
+    def history(self, conversation_id: ConversationId) -> Iterator[History]:
+        """A snapshot of one conversation, readable until the block ends."""
+        with self._file.reading() as db:
+            yield History(db, rows.require_conversation(db, conversation_id))
+
+    def conversation(self, conversation_id: ConversationId) -> Conversation:
+        with self._file.reading() as db:
+            return rows.require_conversation(db, conversation_id)
+
+    def recent(
+        self, owner: str, count: int, before: listing.Cursor | None = None
+    ) -> list[listing.Listed]:
+        """A page of conversations, last used first."""
+        with self._file.reading() as db:
+            return listing.recent(db, owner, count, before or (_END_OF_TIME, 0))
+
+    def matching(
+        self,
+        owner: str,
+        count: int,
+        before: listing.Cursor | None,
+        q: str,
+        everywhere: bool = False,
+    ) -> listing.Page:
+        """Like `recent`, but only the conversations in which one message has all words of `q`."""
+        words = list(dict.fromkeys(q.replace("\0", " ").split()))
+        if not words:
+            return listing.Page(self.recent(owner, count, before))
+        with self._file.scanning(owner) as db:
+            return listing.search(db, owner, count, before or (_END_OF_TIME, 0), words, everywhere)
+
+    def versions(self, followed: ConversationId, count: int) -> tuple[str, Conversation | None]:
+        """`listing.list_version` of the owner, and the conversation as of the same moment."""
+        with self._file.reading() as db:
+            version = listing.list_version(db, followed.owner, count)
+            return version, rows.find_conversation(db, followed)
+
+    def unchanged_since(self, cutoff: str = _END_OF_TIME) -> list[ConversationId]:
+        """The conversations of all owners that were last updated before the time `cutoff`."""
+        with self._file.reading() as db:
+            sql = f"SELECT uuid, owner FROM conversations WHERE updated < ? AND {bulk.VISIBLE}"
+            return [ConversationId(*row) for row in db.execute(sql, (cutoff,))]
+
+    def revisions(self, conversation_ids: Sequence[ConversationId]) -> list[str | None]:
+        """The revision of each conversation, or None for one that does not exist."""
+        sql = "SELECT revision FROM conversations WHERE owner = ? AND uuid = ?"
+        with self._file.reading() as db:
+            found = (db.conn.execute(sql, each.key).fetchone() for each in conversation_ids)
+            return [row[0] if row else None for row in found]
+
+    def with_speaker(self, owner: str, name: str) -> list[ConversationId]:
+        """The conversations that have a message from this speaker."""
+        with self._file.reading() as db:
+            return [ConversationId(uuid, owner) for uuid in speakers.uuids_with(db, owner, name)]
+
+    def index_for_recall(
+        self, conversation_id: ConversationId, should_stop: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Bring the recall index up to date. `History.ranked` is only slower without that."""
+        recall_index.update(self._file, conversation_id, should_stop)
+
+    def check_idempotency_key(self, owner: str, idempotency_key: IdempotencyKey | None) -> None:
+        """Detect a retry before any work is done. Each write checks again in its transaction."""
+        if idempotency_key:
+            with self._file.reading() as db:
+                idempotency.check(db, owner, idempotency_key)
+
+    @_repeated_with_room
+    def set_summaries(
+        self,
+        conversation_id: ConversationId,
+        read: Conversation,
+        summary: Summary | None,
+        next_summary: Summary | None,
+    ) -> bool:
+        """Returns False if the conversation has changed since it was `read`."""
+        with self._file.writing_if_free(conversation_id.owner) as db:
+            now = rows.require_conversation(db, conversation_id)
+            is_unchanged = now == read and now.revision == read.revision
+            if is_unchanged:
+                Editor(db, now).set_summaries(summary, next_summary)
+            return is_unchanged
+
+    @_repeated_with_room
+    def keep_result(self, owner: str, idempotency_key: IdempotencyKey, result: Json) -> None:
+        """Record the result of a request that spans several conversations."""
+        with self._file.writing(owner) as db:
+            idempotency.keep(db, ConversationId("", owner), idempotency_key, result)
+
+    @_repeated_with_room
+    def remove_speaker(self, conversation_id: ConversationId, name: str) -> int:
+        """Remove one batch of a speaker's messages with their replies. Returns how many."""
+        with self._file.writing_batch() as db:
+            if not (conversation := rows.find_conversation(db, conversation_id)):
+                return 0
+            return len(speakers.remove_batch(db, Editor(db, conversation), name))
+
+    @_repeated_with_room
+    def put(
+        self,
+        conversation_id: ConversationId,
+        describe: Callable[[Conversation | None], Conversation],
+        messages: Sequence[Message],
+        *,
+        resume: bool,
+        idempotency_key: IdempotencyKey | None,
+        arrived: float | None = None,
+        check: Callable[[History], None] = lambda history: None,
+    ) -> PutResult:
+        """Create, replace or resume a conversation.
+
+        `describe` receives the resumed conversation, or None, and returns the record to store.
+        `check` receives the outcome, and may raise to undo it.
+        """
+        with self._file.writing(conversation_id.owner, arrived) as db:
+            old = rows.find_conversation(db, conversation_id)
+            result = PutResult(conversation_id.uuid, created=old is None)
+            idempotency.keep(db, conversation_id, idempotency_key, result)
+            if old and resume:
+                Editor(db, old).describe(describe(old), messages)
+            else:
+                if old:
+                    bulk.delete(db, old.id)
+                    idempotency.erase_all_quotes(db, conversation_id)
+                else:
+                    idempotency.free_erased(db, conversation_id)
+                Copy(conversation_id.owner, describe(None)).write(db, numbered(messages))
+            check(History(db, rows.require_conversation(db, conversation_id)))
+            return result
+
+    @_repeated_with_room
+    def change(
+        self,
+        conversation_id: ConversationId,
+        apply: Callable[[Editor], T],
+        idempotency_key: IdempotencyKey | None,
+        arrived: float | None = None,
+    ) -> T:
+        """Run `apply` on a conversation. Under an idempotency key, its result is stored too."""
+        with self._file.writing(conversation_id.owner, arrived) as db:
+            idempotency.check(db, conversation_id.owner, idempotency_key)
+            result = apply(Editor(db, rows.require_conversation(db, conversation_id)))
+            idempotency.keep(db, conversation_id, idempotency_key, result)
+            return result
+
+    @_repeated_with_room
+    def fork(
+        self,
+        conversation_id: ConversationId,
+        to: ConversationId,
+        at: int | None,
+        idempotency_key: IdempotencyKey | None,
+        arrived: float | None = None,
+    ) -> Json:
+        """Copy a conversation, up to and including the message with the id `at` if given.
+
+        The caller holds the conversation's lock.
+        """
+        with self._file.reading() as db:
+            idempotency.check(db, conversation_id.owner, idempotency_key)
+            source = History(db, rows.require_conversation(db, conversation_id))
+            require_free(db, to)
+            if at is not None:
+                source = source.before(source.message(at).position + 1)
+        result = {"uuid": to.uuid}
+        with forking(self._file, source, to, new_revision(), arrived) as db:
+            idempotency.keep(db, conversation_id, idempotency_key, result)
+        return result
+
+    @_repeated_with_room
+    def delete(
+        self,
+        conversation_id: ConversationId,
+        idempotency_key: IdempotencyKey | None = None,
+        *,
+        before: str = _END_OF_TIME,
+    ) -> None:
+        """Delete a conversation, but only if it was last updated before the time `before`."""
+        with self._file.writing(conversation_id.owner) as db:
+            idempotency.check(db, conversation_id.owner, idempotency_key)
+            conversation = rows.require_conversation(db, conversation_id)
+            if conversation.updated >= before:
+                raise UnknownConversation(conversation_id.uuid)
+            bulk.delete(db, conversation.id)
+            idempotency.forget(db, conversation_id)
+            idempotency.keep(db, conversation_id, idempotency_key, None)
+
+    def find_message(self, owner: str, key: str | int) -> Message | None:
+        """`History.by_key`, in all of the owner's conversations."""
+        with self._file.reading() as db:
+            found = rows.find_message(db, owner, key)
+        return found[1] if found else None
+
+    @contextmanager
+    def up_to_response(self, owner: str, id: str) -> Iterator[tuple[History, Message]]:
+        """The history that ends with a stored response, and that last message."""
+        with self._file.reading() as db:
+            editor, last = _find_response(db, owner, id)
+            yield editor.before(last.position + 1), last
+
+    @_repeated_with_room
+    def add_response(
+        self,
+        own: ConversationId,
+        previous: str | None,
+        format: Format,
+        messages: Sequence[Message],
+        revision: str,
+        arrived: float | None = None,
+    ) -> None:
+        """Store the messages of an OpenAI response that continues the response `previous`.
+
+        They are appended to the conversation of `previous` if that still ends there. Otherwise they
+        go into a new conversation `own` with this `revision`, a fork if there is a `previous`.
+        """
+        with self._file.writing(own.owner, arrived) as db:
+            if previous is None:
+                new = Conversation(
+                    uuid=str(own.uuid), format=format, settings={}, revision=revision
+                )
+                Copy(own.owner, new).write(db, messages)
+                return
+            editor, last = _find_response(db, own.owner, previous)
+            if editor.is_end_of_chain(last):
+                editor.append(messages)
+                return
+            source = editor.before(last.position + 1)
+        with forking(self._file, source, own, revision, arrived) as db:
+            Editor(db, rows.require_conversation(db, own)).append(messages)
+
+    @_repeated_with_room
+    def delete_response(self, owner: str, id: str) -> ConversationId | None:
+        """Delete a stored response. Returns its conversation's id if that was deleted too."""
+        with self._file.writing(owner) as db:
+            editor, last = _find_response(db, owner, id)
+            if editor.drop_response(last):
+                return None
+            conversation_id = ConversationId(editor.conversation.uuid, owner)
+            bulk.delete(db, editor.conversation.id)
+            idempotency.erase_all_quotes(db, conversation_id)
+            return conversation_id
+
+
+def _find_response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:
+    """The conversation that holds a stored response, and the response's last message."""
+    uuid, last = rows.find_message(db, owner, id) or ("", None)
+    if not (last and last.response) or last.response["body"].get("deleted"):
+        raise NotFound("There is no stored response with that id.")
+    return Editor(db, rows.require_conversation(db, ConversationId(uuid, owner))), last

@@ -1,0 +1,1 @@
+"""Moving conversations in and out: import, export and backup."""

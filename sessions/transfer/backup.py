@@ -1,0 +1,113 @@
+"""Backing up the database, and writing a backup or an export to a file safely."""
+
+import logging
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from sqlite_utils import Database
+
+from sessions.errors import StartError
+from sessions.store import idempotency
+from sessions.store.sqlite import bulk, erasure, faults
+from sessions.store.sqlite.database import FILE_NAME, DatabaseFile
+from sessions.store.sqlite.migrations import is_from_newer_release, migrations
+
+log = logging.getLogger(__name__)
+
+
+def back_up(folder: Path, target: Path, *, force: bool) -> int:
+    """Write a checked snapshot to `target`, and return its number of conversations.
+
+    Removed text is then neither in the snapshot nor, if it has today's format, in the database.
+    """
+    source = faults.require_database(folder / FILE_NAME)
+    with (
+        atomic_output(folder, target, force=force) as partial,
+        closing(sqlite3.connect(source)) as live,
+        closing(sqlite3.connect(partial)) as copy,
+    ):
+        if damage := _copy(live, copy):
+            raise StartError(
+                f"{source} is damaged: {damage}. Nothing was written to {target}. {faults.ADVICE}"
+            )
+        db = Database(copy, execute_plugins=False)
+        if not is_from_newer_release(db):
+            _drop_removed_text(db)
+            if not migrations.pending(db):
+                _erase_in(folder)
+        db.vacuum()
+        return int(copy.execute("SELECT count(*) FROM conversations").fetchone()[0])
+
+
+def stored_revisions(folder: Path) -> set[str] | None:
+    """The revisions of all conversations. None if the database has another format than today's."""
+    with closing(Database(sqlite3.connect(folder / FILE_NAME), execute_plugins=False)) as db:
+        if migrations.pending(db) or is_from_newer_release(db):
+            return None
+        found = db.execute(f"SELECT revision FROM conversations WHERE {bulk.VISIBLE}")
+        return {revision for (revision,) in found}
+
+
+def _copy(live: sqlite3.Connection, copy: sqlite3.Connection) -> str | None:
+    """Copy every page, and return the damage that the copy has, if any."""
+    try:
+        live.backup(copy)
+        # Leave WAL mode, so that reading the backup creates no -wal and -shm files beside it.
+        copy.execute("PRAGMA journal_mode = DELETE")
+    except sqlite3.DatabaseError as error:
+        if damage := faults.damage_in(error):
+            return damage
+        raise
+    return faults.find_damage(copy)
+
+
+def _drop_removed_text(db: Database) -> None:
+    """Keep the format, so that the release which wrote the database can open its backup."""
+    tables = db.table_names()
+    db.execute("PRAGMA foreign_keys = ON")
+    db.execute(f"DELETE FROM conversations WHERE NOT {bulk.VISIBLE}")
+    if "receipts" in tables:
+        is_migrated = "first_id" in db["receipts"].columns_dict
+        idempotency.erase_rows(db, idempotency.outdated_in_format_4(db, is_migrated=is_migrated))
+    if "search" in tables:
+        db.execute("INSERT INTO search (search) VALUES ('rebuild')")
+
+
+def _erase_in(folder: Path) -> None:
+    """A failure here must not cost the backup."""
+    try:
+        with closing(DatabaseFile(folder, serving=False)) as file:
+            if not erasure.erase_now(file):
+                log.warning(erasure.DELAYED)
+    except StartError as error:
+        log.warning("Deleted text may still be in the data folder. %s", error)
+
+
+@contextmanager
+def atomic_output(folder: Path, target: Path, *, force: bool) -> Iterator[Path]:
+    """Yield a private temporary file, which is renamed to `target` if the block succeeds.
+
+    `folder` is the data folder, whose database files are never overwritten.
+    """
+    try:
+        if target.resolve().is_relative_to(folder.resolve()) and target.name.startswith(FILE_NAME):
+            raise StartError(f"{target} belongs to the database itself. Choose another name.")
+        if target.exists() and not target.is_file():
+            raise StartError(f"{target} is not a plain file. Choose another name.")
+        if target.exists() and not force:
+            raise StartError(f"{target} exists. Add --force to replace it.")
+        partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
+        partial.touch(mode=0o600)
+        try:
+            yield partial
+            with partial.open("rb") as written:  # Or a power cut could leave neither file whole.
+                os.fsync(written.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, sqlite3.Error) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise StartError(f"Cannot copy the conversations to {target}: {reason}.") from None

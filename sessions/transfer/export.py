@@ -1,0 +1,225 @@
+"""Export and import. Both work on the data folder, with or without a running server.
+
+The keys of an export are written out here and read in `importing/record.py`. They are a
+released format, so renaming a field of a record must not change them.
+"""
+
+import json
+import pickle
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import IO, Literal, NamedTuple
+
+from sqlite_utils import Database
+
+from sessions.errors import SessionsError, StartError
+from sessions.records import Conversation, ConversationId, Message, Window
+from sessions.store import idempotency, rows
+from sessions.store.history import History
+from sessions.store.sqlite import bulk, erasure, faults
+from sessions.store.sqlite.database import FILE_NAME, DatabaseFile
+from sessions.transfer.left_out import LeftOut
+from sessions.transfer.reading import Imported
+from sessions.transfer.record import VERSION
+
+IfTaken = Literal["fail", "skip", "replace"]
+"""What an import does with a conversation whose uuid already exists."""
+
+
+class ImportCounts(NamedTuple):
+    """The conversations that an import stored and skipped, and what the stored ones lack."""
+
+    stored: int
+    skipped: int
+    left_out: Counter[LeftOut]
+
+
+def export(folder: Path, out: IO[bytes], owner: str | None = None) -> int:
+    """Write a consistent snapshot as JSON Lines, and return the number of conversations."""
+    faults.require_database(folder / FILE_NAME)
+    sql = (
+        "SELECT * FROM conversations"
+        f" WHERE coalesce(?, owner) = owner AND {bulk.VISIBLE} ORDER BY id"
+    )
+    count = 0
+    with closing(DatabaseFile(folder, serving=False)) as file, file.reading() as db:
+        try:
+            for row in db.query(sql, (owner,)):
+                out.writelines(_line(row["owner"], History(db, rows.to_conversation(row))))
+                count += 1
+            out.flush()
+        except BrokenPipeError:  # A reader such as `head` has closed the pipe: click exits quietly.
+            raise
+        except OSError as error:
+            raise StartError(f"Cannot write the export: {error.strerror}.") from None
+    return count
+
+
+def _line(owner: str, history: History) -> Iterator[bytes]:
+    """One conversation's line, in pieces, so that only one message is in memory at a time."""
+    head = _encode(_conversation_json(owner, history.conversation))
+    yield head.removesuffix(b"}") + b', "messages": ['
+    separator = b""
+    for message in history.read():
+        yield separator + _encode(_message_json(message))
+        separator = b", "
+    yield b"]}\n"
+
+
+def _conversation_json(owner: str, conversation: Conversation) -> dict[str, object]:
+    if_any = {
+        "memory": conversation.memory,
+        "summary": rows.summary_json(conversation.summary),
+        "next_summary": rows.summary_json(conversation.next_summary),
+        "metadata": conversation.metadata,
+    }
+    return {
+        "version": VERSION,
+        "owner": owner,
+        "uuid": conversation.uuid,
+        "format": {
+            "template": conversation.format.template,
+            "affixes": rows.affixes_json(conversation.format.affixes),
+        },
+        "settings": conversation.settings,
+        "overflow": conversation.overflow,
+        "tools": conversation.tools,
+        "created": conversation.created,
+        "updated": conversation.updated,
+        "window": _window_json(conversation.window),
+        **{key: value for key, value in if_any.items() if value},
+    }
+
+
+def _window_json(window: Window | None) -> dict[str, object] | None:
+    if window is None:
+        return None
+    return {"start": window.start, "date": window.date, "key": window.key}
+
+
+def _message_json(message: Message) -> dict[str, object]:
+    exported = {
+        "role": message.role,
+        "content": message.content,
+        "name": message.name,
+        "position": message.position,
+        "tool_calls": message.tool_calls,
+        "tool_call_id": message.tool_call_id,
+        "id": message.id,
+        "created": message.created,
+        "metadata": message.metadata,
+        "query_id": message.query_id,
+        "stats": message.stats,
+        "reasoning": message.reasoning,
+        "response": message.response,
+        "pinned": message.pinned or None,
+        "provenance": message.provenance,
+    }
+    return {key: value for key, value in exported.items() if value is not None}
+
+
+def _encode(value: object) -> bytes:
+    # ASCII, so that no text can break a line or send an escape code to a terminal.
+    return json.dumps(value).encode()
+
+
+def import_all(folder: Path, records: Iterable[Imported], if_taken: IfTaken) -> ImportCounts:
+    """Import all conversations or none."""
+    file = DatabaseFile(folder, serving=False)
+    with closing(file), tempfile.TemporaryFile(dir=folder) as validated:
+        count, id_ranges, left_out = _validate(file, records, if_taken, validated)
+        validated.seek(0)
+        reserved = _reserve_ids(file, id_ranges)
+        try:
+            stored = _store(file, validated, id_ranges, reserved, if_taken)
+        except BaseException:
+            erasure.erase_now(file)  # What the import has staged in vain.
+            with suppress(SessionsError), file.writing() as db:
+                rows.release_message_ids(db, reserved)  # So that a second try keeps the ids too.
+            raise
+        erasure.erase_now(file)  # What the import has replaced.
+    return ImportCounts(stored, count - stored, left_out)
+
+
+def _validate(
+    file: DatabaseFile, records: Iterable[Imported], if_taken: IfTaken, out: IO[bytes]
+) -> tuple[int, list[range], Counter[LeftOut]]:
+    """Pickle the records that are not skipped.
+
+    Returns the number read, each pickled record's id range, and what was left out of those records.
+    """
+    count = 0
+    seen: set[ConversationId] = set()
+    id_ranges = []
+    left_out: Counter[LeftOut] = Counter()
+    for record in records:
+        count += 1
+        uuid = record.conversation.uuid
+        if record.conversation_id in seen:
+            raise StartError(f"{record.location} repeats the uuid {uuid!r}. Give each its own.")
+        with file.reading() as db:
+            is_taken = rows.find_conversation(db, record.conversation_id) is not None
+        if is_taken and if_taken == "fail":
+            raise _taken(record.location, uuid)
+        if not (is_taken and if_taken == "skip"):
+            seen.add(record.conversation_id)
+            id_ranges.append(_id_range(record.messages))
+            left_out.update(record.left_out)
+            pickle.dump((record.conversation_id, record.conversation, record.messages), out)
+    return count, id_ranges, left_out
+
+
+def _reserve_ids(file: DatabaseFile, id_ranges: list[range]) -> range:
+    """Messages keep only ids that were never assigned. A server must not assign them meanwhile."""
+    with file.writing() as db:
+        first = rows.highest_id(db, "messages") + 1
+        last = max((ids[-1] for ids in id_ranges if ids.start >= first), default=0)
+        rows.reserve_message_ids(db, last)
+    return range(first, last + 1)
+
+
+def _store(
+    file: DatabaseFile,
+    validated: IO[bytes],
+    id_ranges: list[range],
+    reserved: range,
+    if_taken: IfTaken,
+) -> int:
+    """Stage the pickled records and publish them. Returns how many were not skipped."""
+    with bulk.staging(file) as staging:
+        for ids in id_ranges:
+            conversation_id, conversation, messages = pickle.load(validated)
+            own_ids = [message.id for message in messages] if ids.start in reserved else []
+            staging.add(conversation_id.owner, conversation, messages, own_ids)
+        with file.writing() as db:
+            staging.finish(db)
+            _resolve_taken(db, staging.taken(db), if_taken)
+            return staging.publish(db)
+
+
+def _resolve_taken(db: Database, taken: list[bulk.Taken], if_taken: IfTaken) -> None:
+    """A server may also have taken a uuid since the validation."""
+    if taken and if_taken == "fail":
+        raise _taken("The file", str(taken[0].conversation_id.uuid))
+    if if_taken == "skip":
+        bulk.hide(db, (each.staged_row_id for each in taken))
+        return
+    bulk.hide(db, (each.visible_row_id for each in taken))
+    for each in taken:
+        idempotency.forget(db, each.conversation_id)
+
+
+def _taken(location: str, uuid: str) -> StartError:
+    return StartError(
+        f"{location} has the uuid {uuid!r}, which is taken. "
+        "Add --if-taken skip or --if-taken replace."
+    )
+
+
+def _id_range(messages: list[Message]) -> range:
+    """The range of the messages' ids. It starts at 0 if an id is missing or repeated."""
+    ids = {message.id for message in messages}
+    return range(min(ids), max(ids) + 1) if ids and len(ids) == len(messages) else range(0)

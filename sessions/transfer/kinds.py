@@ -1,0 +1,75 @@
+"""The kinds of file that can be imported, and telling which kind a record is."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from sessions.errors import StartError
+from sessions.records import Json
+from sessions.transfer.formats import (
+    chatgpt,
+    open_webui,
+    sharegpt,
+    sillytavern,
+    text_generation_webui,
+)
+from sessions.transfer.json_records import in_lower_case
+from sessions.transfer.transcript import Converted
+
+
+class Kind(NamedTuple):
+    """A format. Its tests get a record's fields, with the keys in lower case and without nulls."""
+
+    name: str
+    matches: Callable[[Json], bool]
+    read: Callable[[Any], Converted]
+    continues: Callable[[Json], bool] | None = None
+    """For a format with one line for each message: whether a line belongs to the lines before it.
+    `read` then gets the list of lines."""
+
+
+def _is_export(fields: Json) -> bool:
+    return "version" in fields and "format" in fields and "messages" in fields
+
+
+KINDS = (
+    Kind("chat-sessions exports", _is_export, lambda record: Converted(record, Counter())),
+    Kind("Open WebUI exports", open_webui.matches, open_webui.read),
+    Kind("OpenAI or ShareGPT messages", sharegpt.matches, sharegpt.read),
+    Kind("SillyTavern chats", sillytavern.matches, sillytavern.read, sillytavern.is_message),
+    Kind("text-generation-webui chats", text_generation_webui.matches, text_generation_webui.read),
+    Kind("ChatGPT's conversations.json (unzip its export first)", chatgpt.matches, chatgpt.read),
+)
+"""The first kind that matches a record reads it."""
+
+
+def unknown_kind(subject: str) -> StartError:
+    names = ", ".join(kind.name for kind in KINDS[:-1])
+    return StartError(
+        f"{subject} is of no known kind. Import reads these, as JSON or JSON Lines: "
+        f"{names} and {KINDS[-1].name}."
+    )
+
+
+def with_kinds(records: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Kind, Any]]:
+    """Each conversation's location, its kind, and the value that the kind's reader takes."""
+    unfinished: tuple[str, Kind, list[Any]] | None = None
+    for location, value in records:
+        record = {"messages": value} if isinstance(value, list) else value
+        fields = in_lower_case(record)
+        kind = next((kind for kind in KINDS if kind.matches(fields)), None)
+        if kind is None:
+            raise unknown_kind(location)
+        if unfinished:
+            _, unfinished_kind, lines = unfinished
+            if kind is unfinished_kind and kind.continues and kind.continues(fields):
+                lines.append(record)
+                continue
+            yield unfinished
+            unfinished = None
+        if kind.continues:
+            unfinished = location, kind, [record]
+        else:
+            yield location, kind, record
+    if unfinished:
+        yield unfinished

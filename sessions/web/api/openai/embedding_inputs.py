@@ -1,0 +1,115 @@
+"""Turns a request's texts or token ids into the model's tokens, within the limits."""
+
+import re
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from sessions.backends.embedding.base import Embedder
+from sessions.errors import InputTooLong, InvalidRequest, TooLarge
+from sessions.web.api.openai import cl100k
+
+MAX_INPUTS = 2048
+# OpenAI allows 300,000 tokens, and clients fill that. Our vocabularies may need more for the text.
+MAX_TOTAL_TOKENS = 1_000_000
+MAX_TOTAL_CHARACTERS = 16_000_000
+
+_OPENAI_EMBEDDINGS = re.compile(r"text-embedding-(ada-002|3-small|3-large)")
+# For these names, tiktoken chooses another vocabulary than cl100k_base.
+_OTHER_VOCABULARIES = re.compile(
+    r"(ft:|chat)?gpt-(4o|4\.\d|5|oss-).*|o[134](-.*)?|gpt-?2|ada|babbage|curie|davinci"
+    r"|(text|code)-.*(ada|babbage|curie|cushman|davinci).*-00\d|(cushman|davinci)-codex"
+)
+_SEND_TEXTS = "Send texts instead; in LangChain, set check_embedding_ctx_length=False."
+
+
+def from_texts(
+    embedder: Embedder, texts: Iterable[str], raise_if_dropped: Callable[[], None]
+) -> list[Sequence[int]]:
+    return _within_limits(embedder, _tokenized(embedder, texts, raise_if_dropped))
+
+
+def from_token_ids(
+    embedder: Embedder,
+    inputs: Sequence[list[int]],
+    raise_if_dropped: Callable[[], None],
+    *,
+    requested_name: str,
+    is_offered: bool,
+) -> list[Sequence[int]]:
+    """Token ids do not say which vocabulary they are from, so refuse them where that is in doubt.
+
+    LangChain sends OpenAI's ids whatever the model's name. They never have our special tokens.
+    """
+    if not _OPENAI_EMBEDDINGS.fullmatch(requested_name):
+        is_framed = [embedder.frame.encloses(tokens) for tokens in inputs]
+        if all(is_framed):
+            _check_range(inputs, embedder.vocab_size, "the model's vocabulary")
+            return _within_limits(embedder, inputs)
+        if is_offered or _OTHER_VOCABULARIES.fullmatch(requested_name):
+            raise _unknown_vocabulary(embedder, is_framed.index(False))
+    _check_range(inputs, cl100k.SIZE, "OpenAI's vocabulary cl100k_base")
+    return from_texts(embedder, _decoded(embedder, inputs), raise_if_dropped)
+
+
+def _max_characters(embedder: Embedder) -> int:
+    """A longer text is refused without being tokenized."""
+    return max(2**16, 32 * embedder.max_tokens)
+
+
+def _decoded(embedder: Embedder, inputs: Iterable[list[int]]) -> Iterator[str]:
+    for index, tokens in enumerate(inputs):
+        if len(tokens) > _max_characters(embedder):
+            raise InputTooLong(index, f"{len(tokens)} token ids", embedder.max_tokens)
+        yield cl100k.decode(tokens)
+
+
+def _tokenized(
+    embedder: Embedder, texts: Iterable[str], raise_if_dropped: Callable[[], None]
+) -> Iterator[list[int]]:
+    limit = _max_characters(embedder)
+    characters = 0
+    for index, text in enumerate(texts):
+        if len(text) > limit:
+            raise InputTooLong(index, f"over {limit} characters", embedder.max_tokens)
+        characters += len(text)
+        if characters > MAX_TOTAL_CHARACTERS:
+            raise _too_much(f"{MAX_TOTAL_CHARACTERS} characters")
+        raise_if_dropped()
+        yield embedder.tokenize(text)
+
+
+def _within_limits(embedder: Embedder, inputs: Iterable[list[int]]) -> list[Sequence[int]]:
+    checked: list[Sequence[int]] = []
+    total = 0
+    for index, tokens in enumerate(inputs):
+        if not tokens:
+            raise InvalidRequest.about(f"input[{index}]", "has nothing that the model can read.")
+        if len(tokens) > embedder.max_tokens:
+            raise InputTooLong(index, f"{len(tokens)} tokens", embedder.max_tokens)
+        total += len(tokens)
+        if total > MAX_TOTAL_TOKENS:
+            raise _too_much(f"{MAX_TOTAL_TOKENS} tokens")
+        checked.append(array("i", tokens))  # A list takes nine times the memory.
+    return checked
+
+
+def _check_range(inputs: Sequence[list[int]], size: int, vocabulary: str) -> None:
+    for index, tokens in enumerate(inputs):
+        if min(tokens) < 0 or max(tokens) >= size:
+            problem = f"should have token ids from 0 to {size - 1}, which is {vocabulary}."
+            raise InvalidRequest.about(f"input[{index}]", problem)
+
+
+def _unknown_vocabulary(embedder: Embedder, index: int) -> InvalidRequest:
+    frame = embedder.frame
+    shape = ", ".join(map(str, [*frame.start, "...", *frame.end]))
+    own = f" The model's own ids need its special tokens: [{shape}]." if frame else ""
+    return InvalidRequest.about(
+        f"input[{index}]",
+        f"has token ids that may be from another model's vocabulary. {_SEND_TEXTS} "
+        f"For OpenAI's ids, name the model text-embedding-3-small.{own}",
+    )
+
+
+def _too_much(limit: str) -> TooLarge:
+    return TooLarge.about("input", f"is over the limit of {limit} in all. Send less at once.")
