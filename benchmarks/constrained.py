@@ -33,7 +33,7 @@ def json_schema(harness: Harness) -> Iterator[Result]:
 
     for workload, flags in (
         ("With a JSON schema, against unconstrained text", []),
-        ("… both without speculative decoding", ["--no-draft"]),
+        ("… both without speculative decoding", ["--no-speculative-decoding"]),
     ):
         with harness.ours(4096, 4, *flags) as server:
             sides = partial(speed, {"json_schema": _SCHEMA}), partial(speed, {})

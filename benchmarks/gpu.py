@@ -88,7 +88,7 @@ def measure(model: str, scratch: Path, rounds: int, length: int) -> None:
     settings = EngineSettings(
         model=str(folder),
         cache_dir=scratch,
-        draft=False,
+        speculative_decoding=False,
         backend="exllamav2",
         length=_CONTEXT,
         slots=_SLOTS,

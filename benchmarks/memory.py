@@ -29,7 +29,7 @@ def _serving(model: str, context: int, *flags: object) -> Iterator[OurServer]:
     cache = Settings().cache_folder  # So that the model is converted only once.
     with (
         tempfile.TemporaryDirectory() as data,
-        OurServer(model, Path(data), cache, context, 2, "--state-disk", 0, *flags) as server,
+        OurServer(model, Path(data), cache, context, 2, "--kv-cache-disk", 0, *flags) as server,
     ):
         yield server
 

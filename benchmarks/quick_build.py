@@ -21,7 +21,7 @@ class TwoBuilds(Harness):
 
     @contextmanager
     def sides(self, *, context: int = 4096, slots: int = 4, **_: object) -> Iterator[Sides]:
-        ours, other = (self.ours(context, slots, "--no-draft") for _ in range(2))
+        ours, other = (self.ours(context, slots, "--no-speculative-decoding") for _ in range(2))
         other.variables["PYTHONPATH"] = str(self.other_build)
         with ours, other:
             yield ours, other

@@ -54,7 +54,7 @@ def waking(harness: Harness) -> Iterator[Result]:
 def second_model(harness: Harness) -> Iterator[Result]:
     """The baseline is the same server with the second model unloaded."""
     models = json.dumps({"second": str(harness.gguf)})
-    with harness.ours(4096, 4, "--models", models, "--no-draft") as server:
+    with harness.ours(4096, 4, "--models", models, "--no-speculative-decoding") as server:
 
         def tokens_per_second() -> float:
             server.wait_until_idle()

@@ -28,7 +28,7 @@ def upstream(harness: Harness) -> Iterator[Result]:
     """Prefetch is off, so that the upstream does the same work with and without this service."""
     with (
         PeerServer(harness.peer, harness.gguf, 4096, 4) as peer,
-        _in_front_of(peer, harness, "--no-read-ahead") as ours,
+        _in_front_of(peer, harness, "--no-prefetch") as ours,
     ):
         for name, bots, length in (("one stream", 1, 128), ("4 streams in total", 4, 96)):
             measure = partial(tokens_per_second, harness=harness, bots=bots, length=length)

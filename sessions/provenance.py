@@ -13,7 +13,7 @@ from sessions.hashing import digest
 from sessions.params.sampling import DEFAULT_PARAMS, NO_CONSTRAINT, ChatFields, SamplingParams
 from sessions.records import Json
 
-_SEEDS = 2**31 - 2**16  # Upstreams take 31 bits, and the steps of a reply count up from the seed.
+_SEEDS = 2**31 - 2**16  # Upstreams take 31 bits, and the stages of a reply count up from the seed.
 _ALWAYS_LISTED = ("max_length", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _LISTED_APART = ("model", "lora", "seed", "stream")
 _HOLD_TEXT = ("template_vars", "stop", "stop_regex", *NO_CONSTRAINT)

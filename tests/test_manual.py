@@ -35,7 +35,14 @@ def flags_of_make_run(page):
 def server(tmp_path_factory, cache_dir):
     flags = [*flags_of_make_run("docs/bots.md"), "-m", MODEL, "--cache-dir", cache_dir]
     # These save time.
-    flags += ["--chunk", 64, "--v1-max-tokens", 8, "--generation", '{"max_length": 48, "seed": 1}']
+    flags += [
+        "--prefill-chunk",
+        64,
+        "--v1-max-tokens",
+        8,
+        "--generation",
+        '{"max_length": 48, "seed": 1}',
+    ]
     with Server(tmp_path_factory.mktemp("manual"), *flags) as server:
         yield server
 
@@ -93,7 +100,7 @@ def test_serving_a_model_from_ollamas_store(server, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     run_example(server, *examples(SWITCHING, "sh", "Ollama"), "sh", cwd=tmp_path)
     (tmp_path / "sessions.toml").write_text(*examples(SWITCHING, "toml"))
-    flags = [*flags_of_make_run(SWITCHING), "--chunk", 64, "--no-cpu-kernels"]
+    flags = [*flags_of_make_run(SWITCHING), "--prefill-chunk", 64, "--no-cpu-kernels"]
     with Server(tmp_path / "data", *flags, cwd=tmp_path) as switched:
         model = switched.get("/model")
         assert (model["model"], model["context_length"]) == ("llama3.2", 4096)

@@ -30,7 +30,7 @@ def main(
         if peer:
             server = PeerServer(llama_server(), file, CONTEXT, len(seeds))
         else:
-            flags = ("--state-disk", 0, "--generation", generation)
+            flags = ("--kv-cache-disk", 0, "--generation", generation)
             server = OurServer(
                 file, Path(data), Settings().cache_folder, CONTEXT, len(seeds), *flags
             )

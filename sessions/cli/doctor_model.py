@@ -193,7 +193,7 @@ def _memory_report(footprint: Footprint, settings: UpstreamSettings) -> Iterator
     yield f"  KV cache: {_size(footprint.kv_cache)} for {slots}"
     if footprint.compute:
         yield f"  Compute buffers: {_size(footprint.compute)}"
-    limits = [f"{_size(ram_bytes(settings.state_ram))} of saved KV caches"]
+    limits = [f"{_size(ram_bytes(settings.kv_cache_ram))} of saved KV caches"]
     if footprint.has_recurrent_state or footprint.sliding_window:
         limits.append(f"{_size(ram_bytes(settings.checkpoint_ram))} of checkpoints")
     yield f"Further RAM with use: up to {' and '.join(limits)}"

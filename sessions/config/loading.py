@@ -31,7 +31,7 @@ _OTHER_VARIABLES = ("CONFIG", "URL", "KEY")
 _NOT_NUMBERS = ("true", "false", "inf", "infinity", "nan")  # pydantic would accept these.
 _MIN_CONTEXT = 16
 _SECRET_SETTINGS = ("api_key", "upstream_key", "upstream_command", "models")
-USED_WITH_UPSTREAM = ("model", "length", "slots", "cache_dir", "read_ahead", "unload_after")
+USED_WITH_UPSTREAM = ("model", "length", "slots", "cache_dir", "prefetch", "unload_after")
 _TABLES: dict[str, type[Fields]] = {"generation": ChatFields, "memory": MemoryFields}
 _EXAMPLES = {
     "generation": '{"temperature": 0.7}',

@@ -140,20 +140,20 @@ class ModelSettings:
 class EngineSettings(ModelSettings):
     """Adds the local engine's settings: KV cache tiers, prefetch and scheduling."""
 
-    state_ram: float = setting(
+    kv_cache_ram: float = setting(
         -1.0,
         "MB of RAM for KV caches that were evicted from their slots. "
         "-1: an eighth of the memory, up to 8,000. 0: off.",
-        "--kv-cache-ram",
+        "--state-ram",
         ge=-1,
     )
-    state_disk: float = setting(
-        8000.0, "MB of disk for KV caches, in the cache folder. 0: off.", "--kv-cache-disk", ge=0
+    kv_cache_disk: float = setting(
+        8000.0, "MB of disk for KV caches, in the cache folder. 0: off.", "--state-disk", ge=0
     )
-    state_writes: float = setting(
+    kv_cache_writes: float = setting(
         8000.0,
         "MB of KV cache that may be written to disk in any hour, not counting shutdown.",
-        "--kv-cache-writes",
+        "--state-writes",
         ge=0,
     )
     checkpoint_ram: float = setting(
@@ -162,21 +162,21 @@ class EngineSettings(ModelSettings):
         "need to reuse a prefix. -1: an eighth of the memory, up to 8,000. 0: off.",
         ge=-1,
     )
-    read_ahead: bool = setting(
+    prefetch: bool = setting(
         True,
         "While idle, prefill the known prefix of each conversation's next prompt.",
-        "--prefetch",
+        "--read-ahead",
     )
-    draft: bool = setting(
+    speculative_decoding: bool = setting(
         True,
         "Speculative decoding by prompt lookup, which needs no draft model.",
-        "--speculative-decoding",
+        "--draft",
     )
-    chunk: int = setting(
+    prefill_chunk: int = setting(
         0,
         "Prefill chunk size in tokens, for prefetch and while other requests are decoding. "
         "0: tune at the first start.",
-        "--prefill-chunk",
+        "--chunk",
         ge=0,
     )
     time_slice: float = setting(

@@ -25,7 +25,7 @@ from sessions.provenance import Origin, new_seed
 from sessions.records import ConversationId, Json, Message, Reply, new_revision
 from sessions.reply.events import ReplyEvents, Started
 from sessions.reply.generate import ReplyPlan, ReplyRunner
-from sessions.reply.steps import Steps
+from sessions.reply.stages import Stages
 from sessions.store.editor import Editor
 from sessions.store.history import History
 from sessions.store.idempotency import AlreadyDone, IdempotencyKey
@@ -127,7 +127,7 @@ class Turns:
 
     def _wait_for_runner(
         self, conversation_id: ConversationId, params: SamplingParams, lock: LockRequest
-    ) -> Steps[ReplyRunner]:
+    ) -> Stages[ReplyRunner]:
         """Wait for the lock and then for the model, which a PUT ahead in the queue may change."""
 
         def unless_withdrawn(heartbeats: Iterable[Waiting]) -> Iterator[Waiting]:

@@ -40,16 +40,16 @@ class CacheOwner(NamedTuple):
     """The API key name and conversation of a prompt. KV caches are never shared between owners."""
 
     owner: str = ""
-    conversation: str | None = None
+    uuid: str | None = None
 
     @property
-    def user(self) -> str:
+    def conversation(self) -> str:
         """An opaque, stable id for the conversation, or "" for a request outside any."""
-        return "" if self.conversation is None else digest(*self)
+        return "" if self.uuid is None else digest(*self)
 
     @property
     def lane(self) -> Lane:
-        return Lane(self.owner, self.conversation is not None)
+        return Lane(self.owner, self.uuid is not None)
 
 
 class Prefix(NamedTuple):
@@ -90,7 +90,7 @@ class Request:
     cancellation: Cancellation = field(default_factory=Cancellation)
     """Polled before every batch. Once set, each completion finishes as `cancelled`."""
     reply_ended: threading.Event | None = None
-    """Shared by the steps of one reply. Until it is set, a slot stays free for the next step."""
+    """Shared by the stages of one reply. Until it is set, a slot stays free for the next stage."""
     random_seed: int | None = None
     """The seed to use if `params` leave it random, so that the reply can be reproduced."""
     quotable: range = range(0)
@@ -102,7 +102,7 @@ class Request:
     is_background: bool = False
     """Nobody waits for it. It prefills in small chunks, and prefers not to truncate a slot."""
     is_continuation: bool = False
-    """A later step of a reply that has already started, such as a tool call's arguments.
+    """A later stage of a reply that has already started, such as a tool call's arguments.
 
     A continuation is admitted during the grace period of `stop`. Until its reply has used a time
     slice, it also goes before all other requests.
@@ -126,7 +126,7 @@ class Erasure:
     """Says that a conversation has lost text since its `outdated` revisions."""
 
     user: str
-    """The conversation's `CacheOwner.user`. If it no longer exists, the other fields are empty."""
+    """The conversation's `CacheOwner.conversation`. If it no longer exists, the other fields are empty."""
     outdated: Collection[str]
     cache_owner: CacheOwner = field(default_factory=CacheOwner)
     revision: str = ""
@@ -295,7 +295,7 @@ class Engine(Protocol):
         """Cancel the conversation's running request, and delete the KV caches that only it used."""
 
     def cached_revisions(self) -> set[tuple[str, str]]:
-        """The `CacheOwner.user` and revision of each KV cache that is on disk, or may get there."""
+        """The `CacheOwner.conversation` and revision of each KV cache that is on disk, or may get there."""
 
     def erase(self, erasure: Erasure) -> None:
         """Take removed text out of the KV cache files. This also works after `close`."""

@@ -109,7 +109,7 @@ class LocalEngine:
         return stream
 
     def prefetch(self, cache_owner: CacheOwner, hint: PrefixHint) -> None:
-        if self._settings.read_ahead:
+        if self._settings.prefetch:
             self._prefetcher.add(cache_owner, hint)
             self._send(messages.HintAdded())
 
@@ -132,7 +132,7 @@ class LocalEngine:
     def wait_until_idle(self, seconds: float | None = None) -> bool:
         """Wait until no request, prefetch or KV cache write is pending. False on a timeout.
 
-        A write that `--state-writes` has postponed does not count as pending.
+        A write that `--kv-cache-writes` has postponed does not count as pending.
         """
         message = messages.NotifyWhenIdle()
         return not self._send(message) or message.idle.wait(seconds)
@@ -206,7 +206,9 @@ class LocalEngine:
         needs_checkpoints = rewindable_length < backend.context
         checkpoint_bytes = ram_bytes(settings.checkpoint_ram) if needs_checkpoints else 0
         threads = settings.threads or hardware.usable_cores()
-        chunk = settings.chunk or autotune.best_chunk(backend, settings.cache_folder, threads)
+        chunk = settings.prefill_chunk or autotune.best_chunk(
+            backend, settings.cache_folder, threads
+        )
         self._tiers = CacheTiers(settings, self._kv_cache_folder, rewindable_length)
         self._slots = Slots(backend, self._tiers, checkpoint_bytes)
         self._eraser = Eraser(backend, self._slots, self._tiers)
@@ -215,9 +217,9 @@ class LocalEngine:
             self._slots,
             backend.batch_size,
             chunk,
-            speculative_decoding=settings.draft and rewindable_length > 0,
+            speculative_decoding=settings.speculative_decoding and rewindable_length > 0,
             time_slice=settings.time_slice,
-            paused_bytes=ram_bytes(settings.state_ram),
+            paused_bytes=ram_bytes(settings.kv_cache_ram),
         )
         return ModelInfo(
             kind=backend.kind,
@@ -272,7 +274,7 @@ class LocalEngine:
                 try:
                     self._prefetcher.drop(cache_owner)
                     self._scheduler.cancel_running(cache_owner)
-                    self._eraser.forget(cache_owner.user)
+                    self._eraser.forget(cache_owner.conversation)
                 finally:
                     done.set()
             case messages.Erase(erasure, done):

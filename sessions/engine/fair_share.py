@@ -3,8 +3,6 @@
 Each sequence belongs to four nested groups: its API key, its lane within that key, the short or the
 long replies of that lane, and its own reply. At each level, the group that holds fewer slots goes
 first. So no key, batch job, long reply or request with a large `n` can shut the others out.
-
-Here a turn is a period of holding a slot, not a turn of a conversation.
 """
 
 import math
@@ -19,8 +17,8 @@ from sessions.engine.sequence import Sequence
 
 Group = tuple[Hashable, ...]
 
-LONG_TURN_SLICES = 5
-"""Long replies take turns of this many time slices, as each pause copies a KV cache."""
+LONG_REPLY_SLICES = 5
+"""A long reply keeps its slot for this many time slices, as each pause copies a KV cache."""
 
 
 class FairShare:
@@ -29,13 +27,13 @@ class FairShare:
     def __init__(self, time_slice: float) -> None:
         """A reply is long once it has held slots for `time_slice` seconds. 0 means never."""
         self._time_slice = time_slice or math.inf
-        # A reply is identified by the `Cancellation` that all its steps and completions share.
+        # A reply is identified by the `Cancellation` that all its stages and completions share.
         self._slot_seconds: WeakKeyDictionary[Cancellation, float] = WeakKeyDictionary()
         self._held_since: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
-        self._turn_began: WeakKeyDictionary[Cancellation, float] = WeakKeyDictionary()
+        self._slice_began: WeakKeyDictionary[Cancellation, float] = WeakKeyDictionary()
         self._arrived: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
         self._just_overtaken: set[Lane] = set()
-        self._last_turn: dict[Group, float] = {}
+        self._last_served: dict[Group, float] = {}
         self._charged_at = time.monotonic()
 
     def charge(self, running: Iterable[Sequence]) -> None:
@@ -45,22 +43,22 @@ class FairShare:
             reply, was_long = sequence.request.cancellation, self._is_long(sequence)
             self._slot_seconds[reply] = self._slot_seconds.get(reply, 0) + now - self._charged_at
             if self._is_long(sequence) and not was_long:
-                # The reply has just had a turn, so its new group must lose the next tie.
-                self._last_turn[self._length_group(sequence)] = now
+                # The reply has just held a slot, so its new group must lose the next tie.
+                self._last_served[self._length_group(sequence)] = now
         self._charged_at = now
 
     def record_arrival(self, sequence: Sequence) -> None:
         self._arrived[sequence] = time.monotonic()
 
-    def record_turn(self, sequence: Sequence) -> None:
+    def record_slot_change(self, sequence: Sequence) -> None:
         """Note that the sequence gets or gives up a slot now. Its groups then lose the next tie."""
         now = time.monotonic()
         reply = sequence.request.cancellation
-        if not sequence.has_reservation:  # Otherwise it continues the turn of its previous step.
-            self._turn_began[reply] = now
-        self._held_since[sequence] = self._turn_began.get(reply, now)
+        if not sequence.has_reservation:  # Otherwise it continues the time slice of its last stage.
+            self._slice_began[reply] = now
+        self._held_since[sequence] = self._slice_began.get(reply, now)
         for group in self._groups(sequence)[:-1]:
-            self._last_turn[group] = now
+            self._last_served[group] = now
 
     def choose(self, waiting: list[Sequence], running: Collection[Sequence]) -> Sequence:
         """The sequence that gets the next slot. `waiting` is in order of arrival."""
@@ -68,8 +66,8 @@ class FairShare:
 
         def rank(sequence: Sequence) -> tuple[object, ...]:
             groups = self._groups(sequence)
-            shares = [(held[group], self._last_turn.get(group, -math.inf)) for group in groups]
-            # A reply's later steps and completions go first during its first time slice.
+            shares = [(held[group], self._last_served.get(group, -math.inf)) for group in groups]
+            # A reply's later stages and completions go first during its first time slice.
             goes_first = sequence.is_continuation and not self._is_long(sequence)
             return not sequence.has_reservation, not goes_first, shares
 
@@ -91,8 +89,9 @@ class FairShare:
             ours = self._groups(sequence)
             for theirs, is_long in rivals.items():
                 lead = _lead(held, ours, theirs)
-                # With a lead of one, a pause only swaps the lead. Long replies swap seldom.
-                needed = LONG_TURN_SLICES if lead == 1 and is_long else 1
+                # If our group has only one slot more, a pause just reverses the imbalance.
+                # So for a long rival, wait several time slices.
+                needed = LONG_REPLY_SLICES if lead == 1 and is_long else 1
                 if lead > 0 and slices[sequence] >= needed:
                     return True
             return False

@@ -1,6 +1,6 @@
-"""Keeping a slot free between two steps of a reply, such as its thought and its answer.
+"""Keeping a slot free between two stages of a reply, such as its thought and its answer.
 
-The next step arrives a moment after the last one has finished. Without a reservation, a waiting
+The next stage arrives a moment after the last one has finished. Without a reservation, a waiting
 request would take the slot in that moment, and the reply would stall until another slot is free.
 """
 
@@ -14,7 +14,7 @@ RESERVED_SECONDS = 0.25
 
 
 class Reservations:
-    """The replies that are between two steps. Each is identified by its `reply_ended` event."""
+    """The replies that are between two stages. Each is identified by its `reply_ended` event."""
 
     def __init__(self) -> None:
         self._deadlines: dict[threading.Event, float] = {}
@@ -25,7 +25,7 @@ class Reservations:
         self._drop_lapsed()
 
     def remove(self, next_step: Request) -> bool:
-        """Returns whether the step's reply still had a reservation."""
+        """Returns whether the stage's reply still had a reservation."""
         if not next_step.reply_ended:
             return False
         return self._deadlines.pop(next_step.reply_ended, 0) >= time.monotonic()

@@ -15,7 +15,7 @@ Batch = dict[Sequence, Chunk]
 """The input of one forward pass. All its sequences use the same LoRA adapter."""
 
 BATCHES_PER_ADAPTER = 16
-"""Switching the adapter takes time, so adapters take turns of this many batches."""
+"""Switching the adapter takes time, so each adapter gets this many batches in a row."""
 
 MAX_SPECULATIVE_BATCH = 24
 """In a larger batch, one more draft token costs about as much time as it can save."""
@@ -136,12 +136,20 @@ class Scheduler:
         """The waiting sequences that may take a slot now."""
         candidates = [sequence for sequence in self.waiting if not sequence.waits_for_leader]
         if 0 < len(self._slots.free) <= self._reservations.count():
-            candidates = [s for s in candidates if s.is_continuation and not s.kept]
-        paused = {sequence: sequence.kept.size for sequence in candidates if sequence.kept}
+            candidates = [s for s in candidates if s.is_continuation and not s.paused_kv_cache]
+        paused = {
+            sequence: sequence.paused_kv_cache.size
+            for sequence in candidates
+            if sequence.paused_kv_cache
+        }
         if sum(paused.values()) > self._paused_bytes:
             # The memory is used up, so a lane must resume its replies before it starts more.
             lanes = {sequence.request.cache_owner.lane for sequence in paused}
-            return [s for s in candidates if s.kept or s.request.cache_owner.lane not in lanes]
+            return [
+                s
+                for s in candidates
+                if s.paused_kv_cache or s.request.cache_owner.lane not in lanes
+            ]
         return candidates
 
     def _pause_for_waiting(self) -> None:
@@ -149,7 +157,7 @@ class Scheduler:
         candidates = self._candidates()
         if not (victim := self._fair_share.to_pause(candidates, self.running)):
             return
-        self._fair_share.record_turn(victim)
+        self._fair_share.record_slot_change(victim)
         if kv_cache := self._slots.release_and_keep(self.running[victim]):
             del self.running[victim]
             victim.pause(kv_cache)
@@ -159,7 +167,7 @@ class Scheduler:
             self.waiting.append(victim)
 
     def _start(self, sequence: Sequence) -> None:
-        is_resumed, kept = sequence.has_started, sequence.kept
+        is_resumed, paused_kv_cache = sequence.has_started, sequence.paused_kv_cache
         sequence.start()
         request = sequence.request
         checkpoints = request.checkpoints
@@ -172,14 +180,14 @@ class Scheduler:
             prompt,
             sequence.max_reused,
             request.cache_owner,
-            kept,
+            paused_kv_cache,
             may_truncate=not request.is_background,
         )
         if not is_resumed:
             sequence.cached_tokens = len(slot.tokens)
             sequence.tier = slot.filled_from
         self.running[sequence] = slot
-        self._fair_share.record_turn(sequence)
+        self._fair_share.record_slot_change(sequence)
         sequence.has_reservation = False
 
     def _next_batch(self) -> Batch:

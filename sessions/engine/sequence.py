@@ -39,8 +39,8 @@ class Sequence:
         self.has_started = False
         self.done = False
         self.has_reservation = False
-        """Whether a slot is being kept free for it, as the next step of a reply."""
-        self.kept: CacheEntry | None = None
+        """Whether a slot is being kept free for it, as the next stage of a reply."""
+        self.paused_kv_cache: CacheEntry | None = None
         """While it is paused: its KV cache. This reference outlives an eviction from RAM."""
         self._paused_at = 0.0
         self._stream = stream
@@ -102,7 +102,7 @@ class Sequence:
     def start(self) -> None:
         """Called on admission, when the sequence gets a slot, also after a pause."""
         if self.has_started:
-            self.kept = None
+            self.paused_kv_cache = None
             self._output.started_at += time.perf_counter() - self._paused_at
             return
         self.has_started = True
@@ -111,7 +111,7 @@ class Sequence:
             self._output.logprobs = self._leader._output.logprobs[: self._prompt_length]
 
     def pause(self, kv_cache: CacheEntry) -> None:
-        self.kept = kv_cache
+        self.paused_kv_cache = kv_cache
         self._paused_at = time.perf_counter()
 
     def draft(self, max_tokens: int) -> abc.Sequence[int]:

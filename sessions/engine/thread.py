@@ -1,4 +1,4 @@
-"""The engine thread, on which all models of a service take turns to compute.
+"""The engine thread, on which all models of a service compute.
 
 There is only one, because each thread that computes gets an OpenMP thread pool of its own, and a
 second pool slows every later forward pass by a third. A pool ends with its thread, so loading and
@@ -19,11 +19,11 @@ from sessions.engine.base import stopping
 
 T = TypeVar("T")
 
-_MIN_STEP_SECONDS = 0.001  # A task whose step does nothing must not keep the turn.
+_MIN_STEP_SECONDS = 0.001  # A task whose step does nothing must not keep the thread.
 
 
 class Task(Protocol):
-    """What takes turns on the engine thread. Its methods are called only there, and never raise."""
+    """What shares the engine thread. Its methods are called only there, and never raise."""
 
     @property
     def has_requests(self) -> bool:
@@ -109,7 +109,7 @@ class EngineThread:
     def _run(self) -> None:
         while not (self._is_closed and len(self._tasks) == 1 and not self._calls.queue):
             self._sleep(min(task.seconds_until_work() for task in self._tasks))
-            self._take_turn()
+            self._run_round()
 
     def _sleep(self, seconds: float) -> None:
         if seconds > 0:
@@ -120,7 +120,7 @@ class EngineThread:
         while not self._wakeups.empty():
             self._wakeups.get()
 
-    def _take_turn(self) -> None:
+    def _run_round(self) -> None:
         self._tasks = [task for task in self._tasks if task.poll()]
         # A task that has been idle starts level with the others, not with credit.
         level = min(self._seconds_used.values(), default=0)

@@ -46,7 +46,7 @@ def run(
     longest = max(len(problems[task_id]["prompt"]) for task_id in wanted) / _CHARACTERS_PER_TOKEN
     length = settings.length or max(int(longest) + fields["max_length"], _MIN_CONTEXT)
     settings = replace(
-        settings, length=length, state_ram=0, state_disk=0, chunk=settings.batch_size
+        settings, length=length, kv_cache_ram=0, kv_cache_disk=0, prefill_chunk=settings.batch_size
     )
     # The engine closes before the pool, which releases the threads that wait on it.
     with (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
-from sessions.conversation.layout import Layout, Room, View
+from sessions.conversation.layout import FreeTokens, Layout, PromptParts
 from sessions.conversation.memory.summary_step import SummaryStep, backlog_end, next_step
 from sessions.conversation.responses.fields import instructions_of, tools_of
 from sessions.engine.base import ModelInfo, Prefix, Transcript
@@ -15,7 +15,7 @@ from sessions.params.sampling import SamplingParams
 from sessions.prompt.cast import Cast
 from sessions.prompt.context_window import ContextBudget, Prompt
 from sessions.prompt.divergence import Divergence, common_prefix
-from sessions.prompt.renderer import NO_PREFIX, NO_QUERY, Frame, Renderer, before
+from sessions.prompt.renderer import NO_PREFIX, NO_QUERY, FixedParts, Renderer, before
 from sessions.prompt.reply_start import ReplyPrefix, ReplyStart
 from sessions.prompt.thought import with_reasoning_apart
 from sessions.prompt.tools.syntax import CallSyntax, ToolOptions, has_tools
@@ -74,7 +74,7 @@ class ChatPrompt:
     """The ids of the messages that were recalled into it."""
     quotable: range = range(0)
     """See `Request.quotable`."""
-    room: Room = field(default_factory=Room)
+    free_tokens: FreeTokens = field(default_factory=FreeTokens)
 
     def with_stops(self, params: SamplingParams) -> SamplingParams:
         if params.constraint:  # The template's stop strings must not cut a constrained text short.
@@ -108,7 +108,7 @@ class PromptBuilder:
         if conversation.message_count == len(system):  # New system messages join the prompt's.
             system = leading_system([*system, *pending])
             pending = pending[len(system) - len(history.system) :]
-        frame = Frame(
+        fixed = FixedParts(
             conversation.format,
             _with_instructions(system, query.instructions),
             tool_options.tools or (),
@@ -116,19 +116,19 @@ class PromptBuilder:
             query.prefix,
             context=query.context,
         )
-        fitted = self._layout(history, frame).fit(pending)
-        frame, messages = fitted.view
-        shown = len(system) + len(frame.pins_outside(messages)) + len(messages)
+        fitted = self._layout(history, fixed).fit(pending)
+        fixed, messages = fitted.parts
+        shown = len(system) + len(fixed.pins_outside(messages)) + len(messages)
         total = conversation.message_count + len(query.messages)
         chat = self._chat_prompt(
-            fitted.prompt, fitted.view, fitted.window, total - shown, tool_options
+            fitted.prompt, fitted.parts, fitted.window, total - shown, tool_options
         )
         return replace(
             chat,
             has_moved=fitted.has_moved,
             recalled=fitted.recalled,
             quotable=fitted.recalled_tokens,
-            room=fitted.room,
+            free_tokens=fitted.free_tokens,
         )
 
     def for_messages(
@@ -153,17 +153,17 @@ class PromptBuilder:
             prefix = ReplyPrefix.continuing(last)
         system = leading_system(messages)
         rest = list(messages[len(system) :])
-        frame = Frame(format, system, tool_options.tools or (), params, prefix)
-        window = Window(None, frame.date, "")
+        fixed = FixedParts(format, system, tool_options.tools or (), params, prefix)
+        window = Window(None, fixed.date, "")
         budget = ContextBudget(self._context, params.max_length)
-        build = partial(self._renderer.render, frame)
+        build = partial(self._renderer.render, fixed)
         prompt = build(rest)
         if truncate and prompt.size > budget.limit:
             rest, prompt = budget.move_window(rest, [], build, lambda m: build([*m, NO_QUERY]))
             window = replace(window, start=rest[0].position if rest else None)
         dropped = len(messages) - len(system) - len(rest)
-        view = View(frame, rest)
-        return self._chat_prompt(self._checked(prompt), view, window, dropped, tool_options)
+        parts = PromptParts(fixed, rest)
+        return self._chat_prompt(self._checked(prompt), parts, window, dropped, tool_options)
 
     def for_text(self, text: str, *, add_bos: bool, encode_special: bool = True) -> Prompt:
         """A raw prompt. Without `encode_special`, special tokens in it stay plain text."""
@@ -193,21 +193,25 @@ class PromptBuilder:
         layout = self.layout(history, params)
         if layout.is_in_tool_loop_with_recall():
             return []
-        outlook = layout.outlook()
-        views = [outlook.current]
-        if outlook.is_move_imminent or backlog_end(history, layout, outlook) is None:
-            views.append(outlook.next)
-        prefixes = [self._before_query(view) for view in views if view]
+        next_windows = layout.next_windows()
+        windows = [next_windows.current]
+        if next_windows.is_move_imminent or backlog_end(history, layout, next_windows) is None:
+            windows.append(next_windows.next)
+        prefixes = [self._before_query(parts) for parts in windows if parts]
         usable = [prefix for prefix in prefixes if 0 < len(prefix.tokens) < self._context]
         return [prefix._replace(later=number > 0) for number, prefix in enumerate(usable)]
 
     def summary_step(self, history: History, layout: Layout) -> SummaryStep | None:
         return next_step(self._renderer, history, layout)
 
-    def for_summary(self, view: View, params: SamplingParams, start: str = "") -> ChatPrompt:
-        view = view._replace(frame=replace(view.frame, params=params, prefix=ReplyPrefix(start)))
-        prompt = self._checked(self._renderer.render(*view))
-        return self._chat_prompt(prompt, view, Window(None, view.frame.date, ""), 0, ToolOptions())
+    def for_summary(
+        self, parts: PromptParts, params: SamplingParams, start: str = ""
+    ) -> ChatPrompt:
+        parts = parts._replace(fixed=replace(parts.fixed, params=params, prefix=ReplyPrefix(start)))
+        prompt = self._checked(self._renderer.render(*parts))
+        return self._chat_prompt(
+            prompt, parts, Window(None, parts.fixed.date, ""), 0, ToolOptions()
+        )
 
     def layout(self, history: History, params: SamplingParams) -> Layout:
         """The layout that the next turn is expected to have.
@@ -217,29 +221,29 @@ class PromptBuilder:
         conversation, last = history.conversation, history.last_turn_response()
         system = _with_instructions(history.system, instructions_of(last))
         tools = ToolOptions(tools=tools_of(last)).with_declared(conversation.tools).tools
-        return self._layout(history, Frame(conversation.format, system, tools or (), params))
+        return self._layout(history, FixedParts(conversation.format, system, tools or (), params))
 
     def memory_of(self, conversation: Conversation) -> Memory:
         return self._memory.overridden_by(conversation.memory)
 
-    def _layout(self, history: History, frame: Frame) -> Layout:
-        return Layout(self._renderer, history, frame, self.memory_of(history.conversation))
+    def _layout(self, history: History, fixed: FixedParts) -> Layout:
+        return Layout(self._renderer, history, fixed, self.memory_of(history.conversation))
 
-    def _before_query(self, view: View) -> Prefix:
+    def _before_query(self, parts: PromptParts) -> Prefix:
         """The common prefix of the prompts for two different queries."""
-        frame, messages = view
+        fixed, messages = parts
         one, other = (
-            self._renderer.render(frame, [*messages, Message("user", query)]).tokens
+            self._renderer.render(fixed, [*messages, Message("user", query)]).tokens
             for query in "AZ"
         )
         tokens = one[: common_prefix(one, other)] if one != other else ()
         if not self._needs_checkpoints:
-            return Prefix(tokens, frame.params.lora)
-        checkpoints = self._divergence(frame).in_prefix(tokens, messages)
-        return Prefix(tokens, frame.params.lora, checkpoints=checkpoints)
+            return Prefix(tokens, fixed.params.lora)
+        checkpoints = self._divergence(fixed).in_prefix(tokens, messages)
+        return Prefix(tokens, fixed.params.lora, checkpoints=checkpoints)
 
-    def _divergence(self, frame: Frame) -> Divergence:
-        build = partial(self._renderer.render, replace(frame, prefix=NO_PREFIX, context=""))
+    def _divergence(self, fixed: FixedParts) -> Divergence:
+        build = partial(self._renderer.render, replace(fixed, prefix=NO_PREFIX, context=""))
         return Divergence(build, self._tokenizer.control)
 
     def _checked(self, prompt: Prompt) -> Prompt:
@@ -248,23 +252,28 @@ class PromptBuilder:
         return _not_empty(prompt)
 
     def _chat_prompt(
-        self, prompt: Prompt, view: View, window: Window, dropped: int, tool_options: ToolOptions
+        self,
+        prompt: Prompt,
+        parts: PromptParts,
+        window: Window,
+        dropped: int,
+        tool_options: ToolOptions,
     ) -> ChatPrompt:
-        frame = view.frame
-        template = self._renderer.template(frame)
+        fixed = parts.fixed
+        template = self._renderer.template(fixed)
         assert prompt.reply_start
-        if frame.prefix.text and (constraint := frame.params.constraint):
+        if fixed.prefix.text and (constraint := fixed.params.constraint):
             problem = "cannot apply to a reply that starts with given text. Leave one of them out."
             raise InvalidRequest.about(constraint, problem)
         _not_empty(prompt)
         checkpoints: Sequence[int] = ()
         if self._needs_checkpoints:
-            build = partial(self._renderer.render, frame)
-            checkpoints = self._divergence(frame).in_prompt(prompt.tokens, view.messages, build)
+            build = partial(self._renderer.render, fixed)
+            checkpoints = self._divergence(fixed).in_prompt(prompt.tokens, parts.messages, build)
         # Even without tools, the model may copy the calls of the history.
-        may_call = frame.tools or (tool_options.forbids_calls and has_tools(view.messages))
-        said = [*frame.pins_outside(view.messages), *view.messages]
-        cast = Cast.of(frame.system, said)
+        may_call = fixed.tools or (tool_options.forbids_calls and has_tools(parts.messages))
+        said = [*fixed.pins_outside(parts.messages), *parts.messages]
+        cast = Cast.of(fixed.system, said)
         return ChatPrompt(
             prompt=prompt,
             stops=template.stops,
@@ -273,19 +282,19 @@ class PromptBuilder:
             tool_options=tool_options,
             syntax=template.syntax if may_call else None,
             model_thinks=self.think_syntax is not None,
-            prefix=frame.prefix,
+            prefix=fixed.prefix,
             start=prompt.reply_start,
-            transcript=_transcript(frame, said),
+            transcript=_transcript(fixed, said),
             cast=cast,
-            speaker=frame.prefix.name or self._renderer.speaker(frame, cast),
+            speaker=fixed.prefix.name or self._renderer.speaker(fixed, cast),
             checkpoints=checkpoints,
         )
 
 
-def _transcript(frame: Frame, said: Sequence[Message]) -> Transcript:
+def _transcript(fixed: FixedParts, said: Sequence[Message]) -> Transcript:
     replies = [with_reasoning_apart(each).content for each in said if each.role == "assistant"]
-    others = [each.content for each in (*frame.system, *said) if each.role != "assistant"]
-    return Transcript(replies, [*others, frame.summary, frame.context])
+    others = [each.content for each in (*fixed.system, *said) if each.role != "assistant"]
+    return Transcript(replies, [*others, fixed.summary, fixed.context])
 
 
 def _with_instructions(system: Sequence[Message], instructions: str) -> Sequence[Message]:

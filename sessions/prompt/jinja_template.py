@@ -11,10 +11,10 @@ from sessions.prompt.jinja_sandbox import compile_template, template_value
 from sessions.prompt.role_markers import RoleMarkers
 from sessions.prompt.speakers import prompt_text
 from sessions.prompt.template_messages import (
-    Turn,
+    Entry,
     leading_system_as_user,
     merge_same_role,
-    new_turn,
+    new_entry,
     split_leading_system,
     strictly_alternating,
     system_to_user,
@@ -47,8 +47,8 @@ class JinjaTemplate:
         self._tokenizer = tokenizer
         self._think_syntax = find_think_syntax(tokenizer)
         self._think_variables = cache(self._find_think_variables)
-        user = new_turn("user", "a")
-        reply = new_turn("assistant", "b")
+        user = new_entry("user", "a")
+        reply = new_entry("assistant", "b")
         try:
             self._template = compile_template(source)
             # transformers passes None for no tools, but some templates loop over it.
@@ -63,8 +63,8 @@ class JinjaTemplate:
             raise ValueError(str(error)) from None
         # Probe for system message support. Some templates raise an error on a system message,
         # some drop it silently, and some keep only the last of several.
-        first = new_turn("system", "The first probe")
-        second = new_turn("system", "The second probe")
+        first = new_entry("system", "The first probe")
+        second = new_entry("system", "The second probe")
         self._supports_system = self._renders_every_message([first, user])
         self._supports_several_system = self._renders_every_message([first, second, user])
         opening = [first] if self._supports_system else []
@@ -105,7 +105,7 @@ class JinjaTemplate:
             if (tools or has_tools(messages)) and (support := self._tool_support):
                 return self._render_natively(support, messages, variables, tools)
             plain = in_plain_words(messages, tools, CallSyntax())
-            return self._render_with_fallback(self._to_turns(plain), variables)
+            return self._render_with_fallback(self._to_entries(plain), variables)
         except Exception as error:
             advice = "Check template_vars, or give" if params.template_vars else "Give"
             raise InvalidRequest(
@@ -119,7 +119,7 @@ class JinjaTemplate:
             messages: Sequence[Message], tools: Sequence[Json], add_generation_prompt: bool
         ) -> str:
             return self._render(
-                self._to_turns(messages), _PROBE_VARIABLES, tools, add_generation_prompt
+                self._to_entries(messages), _PROBE_VARIABLES, tools, add_generation_prompt
             )
 
         end_texts = [self._tokenizer.text_of(token) for token in self._tokenizer.end_tokens]
@@ -135,69 +135,69 @@ class JinjaTemplate:
     ) -> str:
         """Render calls and results in the model's own syntax."""
         written_in = None if support.renders_calls else support.syntax
-        turns = self._to_turns(support.adapt(messages), written_in)
+        entries = self._to_entries(support.adapt(messages), written_in)
         if support.renders_tools:
             for declared in (tools, [*map(_with_all_tool_fields, tools)]):
                 with suppress(Exception):
-                    return self._render_keeping_system(turns, variables, declared)
+                    return self._render_keeping_system(entries, variables, declared)
         if tools:  # The template ignores the tools, or fails on one of their schemas.
             escaped_tools = template_value(tools, self._tokenizer.escape)
             description = describe_tools(escaped_tools, support.syntax, tags_results=False)
-            system, rest = split_leading_system(turns)
-            system = merge_same_role([*system, new_turn("system", description)])
-            turns = self._place_system_messages(system + rest)
-        return self._render_keeping_system(turns, variables, ())
+            system, rest = split_leading_system(entries)
+            system = merge_same_role([*system, new_entry("system", description)])
+            entries = self._place_system_messages(system + rest)
+        return self._render_keeping_system(entries, variables, ())
 
-    def _to_turns(
+    def _to_entries(
         self, messages: Sequence[Message], calls_written_in: CallSyntax | None = None
-    ) -> list[Turn]:
+    ) -> list[Entry]:
         """With `calls_written_in`, tool calls become part of their message's text."""
         escape = self._tokenizer.escape
-        turns: list[Turn] = []
+        entries: list[Entry] = []
         tool_name_by_call_id: dict[str, str] = {}
         for message in messages:
             text = self.markers.defuse(prompt_text(message), message.role)
-            turn = new_turn(message.role, escape(text))
+            entry = new_entry(message.role, escape(text))
             if message.reasoning and message.role == "assistant":
-                turn["reasoning_content"] = escape(message.reasoning)
+                entry["reasoning_content"] = escape(message.reasoning)
             if calls := message.tool_calls:
                 tool_name_by_call_id |= {call["id"]: call["function"]["name"] for call in calls}
                 if calls_written_in:
-                    texts = [turn["content"], calls_written_in.write(calls, escape)]
-                    turn["content"] = "\n".join(filter(None, texts))
+                    texts = [entry["content"], calls_written_in.write(calls, escape)]
+                    entry["content"] = "\n".join(filter(None, texts))
                 else:
                     parsed = [_with_parsed_arguments(call) for call in calls]
-                    turn["tool_calls"] = template_value(parsed, escape)
+                    entry["tool_calls"] = template_value(parsed, escape)
             elif message.role == "tool":
                 call_id = message.tool_call_id or ""
                 name = tool_name_by_call_id.get(call_id, "")
-                turn |= {"tool_call_id": escape(call_id), "name": escape(name)}
+                entry |= {"tool_call_id": escape(call_id), "name": escape(name)}
             if message.content or message.role != "system":
-                turns.append(turn)
-        return self._place_system_messages(turns)
+                entries.append(entry)
+        return self._place_system_messages(entries)
 
     def _render_keeping_system(
-        self, turns: list[Turn], variables: Json, tools: Sequence[Json]
+        self, entries: list[Entry], variables: Json, tools: Sequence[Json]
     ) -> str:
-        text = self._render_with_fallback(turns, variables, tools)
-        # Mistral's templates write the system text only into a final user turn, so it is lost
+        text = self._render_with_fallback(entries, variables, tools)
+        # Mistral's templates write the system text only into a final user entry, so it is lost
         # when the conversation ends with a tool result.
-        if turns and turns[0]["role"] == "system" and turns[-1]["role"] == "tool":
-            is_lost = not _shows(text, turns[0])
+        if entries and entries[0]["role"] == "system" and entries[-1]["role"] == "tool":
+            is_lost = not _shows(text, entries[0])
             if is_lost:
-                return self._render_with_fallback(leading_system_as_user(turns), variables, tools)
+                return self._render_with_fallback(leading_system_as_user(entries), variables, tools)
         return text
 
     def _render_with_fallback(
-        self, turns: list[Turn], variables: Json, tools: Sequence[Json] = ()
+        self, entries: list[Entry], variables: Json, tools: Sequence[Json] = ()
     ) -> str:
-        """Render the turns as they are, or in strict alternation if the template fails on them."""
+        """Render the entries as they are, or in strict alternation if the template fails."""
         with suppress(Exception):
-            text = self._render(turns, variables, tools)
-            # Some templates write the system text only into a user turn.
-            if len(turns) != 1 or turns[0]["role"] != "system" or _shows(text, turns[0]):
+            text = self._render(entries, variables, tools)
+            # Some templates write the system text only into a user entry.
+            if len(entries) != 1 or entries[0]["role"] != "system" or _shows(text, entries[0]):
                 return text
-        return self._render(strictly_alternating(turns), variables, tools)
+        return self._render(strictly_alternating(entries), variables, tools)
 
     def _separators(self) -> list[str]:
         """What the template writes between the texts of an exchange, and after them."""
@@ -206,14 +206,14 @@ class JinjaTemplate:
             roles.insert(2, "system")
         with suppress(Exception):
             text = self._render_with_fallback(
-                [new_turn(role, _PROBE_TEXT) for role in roles], _PROBE_VARIABLES
+                [new_entry(role, _PROBE_TEXT) for role in roles], _PROBE_VARIABLES
             )
             return text.split(_PROBE_TEXT)[1:]
         return []
 
-    def _place_system_messages(self, turns: list[Turn]) -> list[Turn]:
+    def _place_system_messages(self, entries: list[Entry]) -> list[Entry]:
         """Merge system messages, or make them user messages, where the template lacks support."""
-        system, rest = split_leading_system(turns)
+        system, rest = split_leading_system(entries)
         if not self._supports_later_system:
             rest = system_to_user(rest)
         if not self._supports_system:
@@ -222,16 +222,16 @@ class JinjaTemplate:
             system = merge_same_role(system)
         return system + rest
 
-    def _renders_every_message(self, turns: list[Turn]) -> bool:
+    def _renders_every_message(self, entries: list[Entry]) -> bool:
         try:
-            text = self._render(turns, _PROBE_VARIABLES)
+            text = self._render(entries, _PROBE_VARIABLES)
         except Exception:
             return False
-        return all(turn["content"] in text for turn in turns)
+        return all(entry["content"] in text for entry in entries)
 
     def _render(
         self,
-        turns: list[Turn],
+        entries: list[Entry],
         variables: Json,
         tools: Sequence[Json] = (),
         add_generation_prompt: bool = True,
@@ -246,35 +246,35 @@ class JinjaTemplate:
             eos_token=self._tokenizer.text_of(self._tokenizer.eos),
         )
         if self._needs_reasoning_field:
-            turns = [{"reasoning_content": ""} | turn for turn in turns]
-        if any(turn.get("reasoning_content") for turn in turns):
+            entries = [{"reasoning_content": ""} | entry for entry in entries]
+        if any(entry.get("reasoning_content") for entry in entries):
             with suppress(Exception):  # gpt-oss refuses a call that has both text and a thought.
-                return render(messages=[*map(self._with_reasoning_fields, turns)])
-            turns = [turn | {"reasoning_content": ""} for turn in turns]
-        return render(messages=turns)
+                return render(messages=[*map(self._with_reasoning_fields, entries)])
+            entries = [entry | {"reasoning_content": ""} for entry in entries]
+        return render(messages=entries)
 
-    def _with_reasoning_fields(self, turn: Turn) -> Turn:
+    def _with_reasoning_fields(self, entry: Entry) -> Entry:
         """Offer a thought under each name that templates read. The template may ignore it."""
-        if not (thought := turn.get("reasoning_content")):
-            return turn
+        if not (thought := entry.get("reasoning_content")):
+            return entry
         if self._think_syntax and self._think_syntax.is_content_part:
-            text = {"type": "text", "text": turn["content"]}
-            return turn | {"content": [{"type": "thinking", "thinking": thought}, text]}
-        return turn | {"reasoning": thought, "thinking": thought}
+            text = {"type": "text", "text": entry["content"]}
+            return entry | {"content": [{"type": "thinking", "thinking": thought}, text]}
+        return entry | {"reasoning": thought, "thinking": thought}
 
     def _find_think_variables(self, think: bool | str | None) -> Json:
         """A template that refuses an effort level gets only the switch."""
         variables = think_variables(think)
         if isinstance(think, str):
             try:
-                self._render([new_turn("user", "a")], {**_PROBE_VARIABLES, **variables})
+                self._render([new_entry("user", "a")], {**_PROBE_VARIABLES, **variables})
             except Exception:
                 return think_variables(True)
         return variables
 
 
-def _shows(text: str, turn: Turn) -> bool:
-    return turn["content"].strip() in text
+def _shows(text: str, entry: Entry) -> bool:
+    return entry["content"].strip() in text
 
 
 def _with_parsed_arguments(call: Json) -> Json:

@@ -31,7 +31,7 @@ def now() -> str:
 
 
 @dataclass(frozen=True)
-class Frame:
+class FixedParts:
     """The parts of a prompt around the messages of its context window."""
 
     format: Format
@@ -67,31 +67,31 @@ class Renderer:
             partial(AffixTemplate, tokenizer=tokenizer, context=model.context)
         )
 
-    def render(self, frame: Frame, window: Sequence[Message]) -> Prompt:
-        system = self._system_with_summary(frame)
-        pins = [*map(self._as_pin, frame.pins_outside(window))]
-        said, prefix = [*pins, *window], frame.prefix
-        if too_long := self.far_too_long(_characters([*system, *said]) + len(frame.context)):
+    def render(self, fixed: FixedParts, window: Sequence[Message]) -> Prompt:
+        system = self._system_with_summary(fixed)
+        pins = [*map(self._as_pin, fixed.pins_outside(window))]
+        said, prefix = [*pins, *window], fixed.prefix
+        if too_long := self.far_too_long(_characters([*system, *said]) + len(fixed.context)):
             return too_long
-        if (cast := Cast.of(frame.system, said)).is_in_room:
-            speaker = self.speaker(frame, cast)
+        if (cast := Cast.of(fixed.system, said)).is_in_room:
+            speaker = self.speaker(fixed, cast)
             said = in_room(said, speaker, cast.names)
             prefix = replace(prefix, name=prefix.name or speaker)
-        messages = [*system, *said[: len(pins)], *_with_context(said[len(pins) :], frame.context)]
-        text = self.template(frame).render(messages, frame.date, frame.tools, frame.params)
+        messages = [*system, *said[: len(pins)], *_with_context(said[len(pins) :], fixed.context)]
+        text = self.template(fixed).render(messages, fixed.date, fixed.tools, fixed.params)
         syntax = self.think_syntax or THINK
         start = start_reply(text, prefix, syntax, self.tokenizer.escape)
         prompt = self.encode(text + start.markup, self.tokenizer.wants_bos)
         return replace(prompt, reply_start=start)
 
-    def template(self, frame: Frame) -> AffixTemplate | JinjaTemplate:
-        affixes = frame.format.affixes or self._own_affixes
-        own = (self._tool_template if frame.tools else None) or self.chat_template
+    def template(self, fixed: FixedParts) -> AffixTemplate | JinjaTemplate:
+        affixes = fixed.format.affixes or self._own_affixes
+        own = (self._tool_template if fixed.tools else None) or self.chat_template
         return own if own and affixes is None else self._affix_template(affixes or Affixes())
 
-    def speaker(self, frame: Frame, cast: Cast) -> str | None:
+    def speaker(self, fixed: FixedParts, cast: Cast) -> str | None:
         """`Cast.speaker`, unless the format has a label of its own, such as `ASSISTANT:`."""
-        return None if self.template(frame).labels_replies else cast.speaker
+        return None if self.template(fixed).labels_replies else cast.speaker
 
     def far_too_long(self, characters: int) -> Prompt | None:
         """A prompt without tokens, if so many characters cannot fit however they are tokenized."""
@@ -120,13 +120,13 @@ class Renderer:
             return message
         return message._replace(content=self.tokenizer.escape(message.content))
 
-    def _system_with_summary(self, frame: Frame) -> Sequence[Message]:
+    def _system_with_summary(self, fixed: FixedParts) -> Sequence[Message]:
         """The summary joins the last system message, as many templates take only one."""
-        if not frame.summary:
-            return frame.system
-        *earlier, last = frame.system or [Message("system", "")]
+        if not fixed.summary:
+            return fixed.system
+        *earlier, last = fixed.system or [Message("system", "")]
         # An affix format may leave the system prompt unescaped, but users have shaped the summary.
-        text = self.tokenizer.escape(self.template(frame).markers.defuse(frame.summary))
+        text = self.tokenizer.escape(self.template(fixed).markers.defuse(fixed.summary))
         summary = f"{SUMMARY_HEADING}\n{text}\n"
         return [*earlier, last._replace(content=before(last.content, summary))]
 

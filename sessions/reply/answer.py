@@ -4,7 +4,7 @@ from sessions.prompt.builder import ChatPrompt
 from sessions.prompt.cast import NO_NAME
 from sessions.prompt.speakers import label_of
 from sessions.reply.answer_start import AnswerStart
-from sessions.reply.steps import Steps, StepWriter
+from sessions.reply.stages import Stages, StageWriter
 from sessions.reply.tools.stray_calls import StrayCall, calls_in_answer, may_be_call
 
 _VALUE_TOKENS = 2  # A space and a digit.
@@ -21,9 +21,9 @@ def own_labels(chat: ChatPrompt) -> dict[str, str | None]:
 
 
 class Answer:
-    """The part of a `StepWriter`'s text that follows the thought."""
+    """The part of a `StageWriter`'s text that follows the thought."""
 
-    def __init__(self, writer: StepWriter, chat: ChatPrompt) -> None:
+    def __init__(self, writer: StageWriter, chat: ChatPrompt) -> None:
         self._writer = writer
         self._chat = chat
         self._before = ("", "")
@@ -62,7 +62,7 @@ class Answer:
             labels = own_labels(self._chat)
             writer.answer_start = AnswerStart(labels, self.tool_names, bool(self.label))
 
-    def write_label(self, start: str) -> Steps[None]:
+    def write_label(self, start: str) -> Stages[None]:
         """`start` is how the model would begin. A label would turn a call into prose."""
         writer = self._writer
         self.name = own_labels(self._chat)[self.label]
@@ -72,7 +72,7 @@ class Answer:
         else:
             writer.written += writer.tokenizer.escape(self.label)
 
-    def release(self) -> Steps[None]:
+    def release(self) -> Stages[None]:
         """Send what is held back, without the bot's own label."""
         writer, before = self._writer, self._before[0]
         if start := writer.answer_start:
@@ -87,7 +87,7 @@ class Answer:
         self._writer.text, self._writer.written = self._before
         self.begin()
 
-    def is_listing(self, stop: str) -> Steps[bool]:
+    def is_listing(self, stop: str) -> Stages[bool]:
         """Whether this one of `other_lines` starts an entry of a list, as in "Ann: 3 points"."""
         writer, prefix = self._writer, self._chat.prefix
         given = "" if prefix.is_returned else prefix.text

@@ -1,6 +1,6 @@
 """The course of a chat reply: an optional thought, then the answer, then any tool calls.
 
-The thought is a step of its own, so it can have a token budget, and the request's stop strings and
+The thought is a stage of its own, so it can have a token budget, and the request's stop strings and
 constraint apply only to the answer. Every family's thought comes out between `<think>` tags.
 """
 
@@ -14,7 +14,7 @@ from sessions.prompt.builder import ChatPrompt
 from sessions.prompt.think_syntax import THINK
 from sessions.reply.answer import Answer, own_labels
 from sessions.reply.events import CompletionEvents
-from sessions.reply.steps import CutShort, Steps, StepWriter
+from sessions.reply.stages import CutShort, Stages, StageWriter
 from sessions.reply.tools.calling import GAPS, ToolCallRunner
 from sessions.reply.tools.stray_calls import (
     StrayCall,
@@ -25,12 +25,12 @@ from sessions.reply.tools.stray_calls import (
 _ANSWER_TOKENS = 256
 """Without a `think_budget`, the answer keeps this many tokens, or half of `max_length` if less."""
 _MAX_BLANK_STOPS = 4
-_THOUGHT_STEP: dict[str, Any] = {**NO_CONSTRAINT, "stop_regex": (), "self_repeat_penalty": 0.0}
+_THOUGHT_STAGE: dict[str, Any] = {**NO_CONSTRAINT, "stop_regex": (), "self_repeat_penalty": 0.0}
 _PROSE = r'root ::= " "? [^\x00-\x20\x3C\x5B\x60\x7B] [^\x00]*'
 """Any text that starts with none of < [ ` {. It is GBNF, which the upstreams take too."""
 
 
-def needs_steps(chat: ChatPrompt, params: SamplingParams) -> bool:
+def needs_stages(chat: ChatPrompt, params: SamplingParams) -> bool:
     """Whether one plain request to the engine is not enough for the reply."""
     is_controlled = params.think is not None or params.think_budget not in (None, -1)
     may_think = chat.start.thought == "possible" and (chat.model_thinks or is_controlled)
@@ -39,9 +39,9 @@ def needs_steps(chat: ChatPrompt, params: SamplingParams) -> bool:
 
 
 class ChatReply:
-    """Generates one completion of a chat prompt in steps."""
+    """Generates one completion of a chat prompt in stages."""
 
-    def __init__(self, writer: StepWriter, chat: ChatPrompt) -> None:
+    def __init__(self, writer: StageWriter, chat: ChatPrompt) -> None:
         self._writer = writer
         self._chat = chat
         self._syntax = chat.start.syntax
@@ -83,7 +83,7 @@ class ChatReply:
             finished = replace(finished, warning=f"The length limit cut off a {call}. {advice}")
         yield finished
 
-    def _reply(self) -> Steps[FinishReason]:
+    def _reply(self) -> Stages[FinishReason]:
         start, prefix = self._chat.start, self._chat.prefix
         if prefix.text and prefix.is_returned:
             yield from self._writer.show(prefix.text)
@@ -93,8 +93,8 @@ class ChatReply:
             yield from self._open_and_think()
         return (yield from self._answer_or_call())
 
-    def _opens_thought(self) -> Steps[bool]:
-        """Ask the model, unless the answer's first step can find that out at no extra cost."""
+    def _opens_thought(self) -> Stages[bool]:
+        """Ask the model, unless the answer's first stage can find that out at no extra cost."""
         opening = self._syntax.opening
         stop_would_hit = any(str(stop) in opening for stop in self._params.stop)
         if not (self._is_forced or self._answer_opening or self._answer.label or stop_would_hit):
@@ -112,13 +112,13 @@ class ChatReply:
             return start.lstrip().startswith(opening.lstrip())
         return bool((yield from self._writer.peek([opening])))
 
-    def _open_and_think(self) -> Steps[None]:
+    def _open_and_think(self) -> Stages[None]:
         self._may_think = False
         self._may_skip_blank = True
         self._writer.written += self._syntax.opening
         yield from self._think(THINK.opening)
 
-    def _think(self, shown_opening: str) -> Steps[None]:
+    def _think(self, shown_opening: str) -> Stages[None]:
         """Generate the open thought up to its end or its budget, and close it."""
         writer, syntax = self._writer, self._syntax
         if self._skips_thought and not self._chat.prefix.text:
@@ -138,14 +138,14 @@ class ChatReply:
         writer.written += syntax.after_closing + gap
         yield from writer.show(gap)
 
-    def _generate_thought(self) -> Steps[bool]:
+    def _generate_thought(self) -> Stages[bool]:
         """Return whether the model closed the thought itself."""
         writer, closing = self._writer, self._syntax.closing
         budget = self._thought_budget()
         if budget <= 0:
             return False
         thought = yield from writer.generate_text(
-            budget, heal=self._take_healing(), stop=[closing], **_THOUGHT_STEP
+            budget, heal=self._take_healing(), stop=[closing], **_THOUGHT_STAGE
         )
         if thought.reason == "cancelled":
             raise CutShort("cancelled")
@@ -165,7 +165,7 @@ class ChatReply:
             return writer.tokens_left - min(writer.limit // 2, _ANSWER_TOKENS)
         return writer.limit if budget == -1 else budget
 
-    def _answer_or_call(self) -> Steps[FinishReason]:
+    def _answer_or_call(self) -> Stages[FinishReason]:
         writer, tools = self._writer, self._tools
         if self._chat.syntax and self._chat.syntax.is_plain_text:  # A call is part of the answer.
             writer.written += self._answer_opening
@@ -195,7 +195,7 @@ class ChatReply:
         ends = (self._syntax.answer_closing, *self._markup_stops, *self._answer.other_lines)
         return "eos" if said.stop_text in ends else said.reason
 
-    def _generate_answer(self, call_stops: Collection[str]) -> Steps[Finished]:
+    def _generate_answer(self, call_stops: Collection[str]) -> Stages[Finished]:
         """Generate text up to its end or tool markup. It may turn out to start with a thought.
 
         If it starts with markup that leads to no call, it is generated again as prose.
@@ -266,13 +266,13 @@ class ChatReply:
         """Asked for an answer after a call that ends its reply, a model would invent the result."""
         return self._ended_in_thought and bool(self._thought_call)
 
-    def _call_instead(self, calls: list[StrayCall]) -> Steps[FinishReason]:
+    def _call_instead(self, calls: list[StrayCall]) -> Stages[FinishReason]:
         assert self._tools
         self._answer.discard()
         yield from self._tools.make_stray_calls(calls)
         return "tool_calls"
 
     def _take_healing(self) -> bool:
-        """Only the first step needs token healing."""
+        """Only the first stage needs token healing."""
         heals, self._heals = self._heals, False
         return heals

@@ -20,7 +20,7 @@ from sessions.prompt.context_window import Prompt
 from sessions.prompt.thought import separate_reasoning
 from sessions.provenance import Origin, provenance_of
 from sessions.records import Format, Reply
-from sessions.reply.chat_reply import ChatReply, needs_steps
+from sessions.reply.chat_reply import ChatReply, needs_stages
 from sessions.reply.events import (
     CompletionEvent,
     CompletionEvents,
@@ -29,7 +29,7 @@ from sessions.reply.events import (
     Started,
 )
 from sessions.reply.params import ParamResolver, compile_constraints, within_logprob_limit
-from sessions.reply.steps import Steps, StepWriter
+from sessions.reply.stages import Stages, StageWriter
 
 _FOLLOWED_DELTA_SECONDS = 0.2  # About as often as the web page polls.
 _CANCELLED_AT_ONCE = Finished(
@@ -118,7 +118,7 @@ class ReplyRunner:
         assert isinstance(finished, Finished)
         return finished
 
-    def _stream(self, plan: ReplyPlan, lease: Lease, lock: LockRequest) -> Steps[list[Finished]]:
+    def _stream(self, plan: ReplyPlan, lease: Lease, lock: LockRequest) -> Stages[list[Finished]]:
         """A turn that others can follow gets deltas even if its own client takes none."""
         request = _request(plan, lock.cancellation)
         if lock.progress and not plan.params.stream:
@@ -163,17 +163,19 @@ class ReplyRunner:
             quotable=chat.quotable,
             transcript=chat.transcript,
         )
-        if needs_steps(chat, request.params):
-            events = self._in_steps(chat, request, generate)
+        if needs_stages(chat, request.params):
+            events = self._in_stages(chat, request, generate)
         else:
             events = generate(replace(request, reply_ended=None))
         if request.params.reasoning == "separate":
             return separate_reasoning(events, "" if chat.prefix.is_returned else chat.prefix.text)
         return events
 
-    def _in_steps(self, chat: ChatPrompt, request: Request, generate: Generate) -> CompletionEvents:
+    def _in_stages(
+        self, chat: ChatPrompt, request: Request, generate: Generate
+    ) -> CompletionEvents:
         for index in range(request.params.n):
-            writer = StepWriter(generate, self.prompts, self.model, chat.prompt, request, index)
+            writer = StageWriter(generate, self.prompts, self.model, chat.prompt, request, index)
             yield from ChatReply(writer, chat).run()
 
     def _generate(self, lease: Lease, lock: LockRequest, request: Request) -> CompletionEvents:

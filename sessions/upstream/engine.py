@@ -116,7 +116,7 @@ class UpstreamEngine:
         return stream
 
     def prefetch(self, cache_owner: CacheOwner, hint: PrefixHint) -> None:
-        if self._settings.read_ahead:
+        if self._settings.prefetch:
             self._prefetcher.add(cache_owner, hint)
 
     def forget(self, cache_owner: CacheOwner) -> None:

@@ -73,7 +73,7 @@ class UpstreamPrefetcher(HintQueue[PrefixHint]):
             if is_busy or not (newest := self.newest()):
                 return
             cache_owner, hint = newest
-            connection = UpstreamConnection(self._settings, cache_owner.user)
+            connection = UpstreamConnection(self._settings, cache_owner.conversation)
             self._active = active = _ActivePrefetch(cache_owner, connection)
         threading.Thread(target=self._run, args=(active, hint), daemon=True).start()
 

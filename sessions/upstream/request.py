@@ -34,8 +34,8 @@ class UpstreamRequest:
     ) -> None:
         max_length = request.params.limit(model.context - len(request.prompt))
         self.request = replace(request, params=request.params.replace(max_length=max_length))
-        self.connection = UpstreamConnection(settings, request.cache_owner.user)
-        self._probe_connection = UpstreamConnection(settings, request.cache_owner.user)
+        self.connection = UpstreamConnection(settings, request.cache_owner.conversation)
+        self._probe_connection = UpstreamConnection(settings, request.cache_owner.conversation)
         self._tokenizer = model.tokenizer
         self._index = index
         self._stream = stream

@@ -93,7 +93,7 @@ def test_a_kv_cache_from_a_file_and_drafts_leave_the_engines_logits_alone(
     prompt, reply = TOKENS[:100], TOKENS[20:40] + TOKENS[200:205]  # A quotation, then a miss.
     for length, max_length in ((90, 1), (100, len(reply))):
         rows.clear()
-        settings = EngineSettings(chunk=64)
+        settings = EngineSettings(prefill_chunk=64)
         engine = LocalEngine(lambda: runtime.load(folder, cache_dir), settings, tmp_path)
         *_, end = engine.submit(Request(prompt[:length], SamplingParams(max_length=max_length)))
         engine.close()

@@ -54,10 +54,10 @@ def test_flags(flags, expected):
     [
         ("context-length", "length", 64),
         ("kv-cache-type", "cache_type", "q8"),
-        ("kv-cache-ram", "state_ram", 100),
-        ("kv-cache-disk", "state_disk", 200),
-        ("kv-cache-writes", "state_writes", 300),
-        ("prefill-chunk", "chunk", 32),
+        ("state-ram", "kv_cache_ram", 100),
+        ("state-disk", "kv_cache_disk", 200),
+        ("state-writes", "kv_cache_writes", 300),
+        ("chunk", "prefill_chunk", 32),
         ("trust-remote-code", "remote", "true"),
     ],
 )
@@ -71,7 +71,7 @@ def test_an_alias_is_a_flag_a_variable_and_a_key(tmp_path, alias, name, value):
 
 
 @pytest.mark.parametrize(
-    "alias, name", [("prefetch", "read_ahead"), ("speculative_decoding", "draft")]
+    "alias, name", [("read_ahead", "prefetch"), ("draft", "speculative_decoding")]
 )
 def test_an_alias_of_a_switch_turns_it_off_and_on(alias, name):
     off = {f"SESSIONS_{alias.upper()}": "off"}

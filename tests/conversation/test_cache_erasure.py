@@ -35,10 +35,10 @@ from tests.support.tiny_gguf import write_gguf
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_idle")]
 
 
-@pytest.mark.parametrize("read_ahead", [False, True])
+@pytest.mark.parametrize("prefetch", [False, True])
 @pytest.mark.parametrize("name", REMOVALS | DELETIONS)
-def test_removed_text_leaves_the_files_and_never_returns(make_bot, on_disk, name, read_ahead):
-    bot = confide(make_bot(backend("recurrent", slots=1), read_ahead=read_ahead))
+def test_removed_text_leaves_the_files_and_never_returns(make_bot, on_disk, name, prefetch):
+    bot = confide(make_bot(backend("recurrent", slots=1), prefetch=prefetch))
     assert on_disk()
     (REMOVALS | DELETIONS)[name](bot)
     sweep(bot)
@@ -53,8 +53,8 @@ def test_removed_text_leaves_the_files_and_never_returns(make_bot, on_disk, name
     "name, steps, settings",
     [
         ("undo", "remove restart", {}),
-        ("undo", "restart remove restart", {"state_ram": 0}),
-        ("edit", "remove kill", {"read_ahead": True}),
+        ("undo", "restart remove restart", {"kv_cache_ram": 0}),
+        ("edit", "remove kill", {"prefetch": True}),
         ("delete a message", "restart remove", {}),
         ("replace", "restart remove restart", {}),
     ],
@@ -72,7 +72,7 @@ def test_the_next_turn_costs_no_more_than_with_no_erasure(
             if step == "kill":
                 with ending_in_a_kill(tmp_path, bot):
                     pass
-            bot = make_bot(backend(kind), **settings | {"read_ahead": False})
+            bot = make_bot(backend(kind), **settings | {"prefetch": False})
         result = on_disk(), prefilled(bot)
         assert not bot.backend.wrong_checkpoints
         DELETIONS["delete"](bot)
@@ -203,7 +203,7 @@ def test_deleting_one_of_two_forks_leaves_the_other_its_prefix(
 
 def test_an_undo_keeps_its_prefix_when_the_fork_with_the_rest_is_deleted(make_bot, on_disk):
     confide(make_bot())
-    bot = make_bot(read_ahead=True, state_ram=50)
+    bot = make_bot(prefetch=True, kv_cache_ram=50)
     bot.conversations.fork(bot.conversation_id, ConversationId("fork"), None, bool)
     settle(bot.engine)
     undo(bot)
@@ -287,7 +287,7 @@ def test_whatever_is_removed_is_erased_and_the_rest_stays_cached(make_bot, on_di
 
     def restarted():
         model = backend([*KINDS][seed % 3], slots=chance.randint(1, 3))
-        return make_bot(model, read_ahead=chance.random() < 0.5, state_ram=chance.choice([0, 50]))
+        return make_bot(model, prefetch=chance.random() < 0.5, kv_cache_ram=chance.choice([0, 50]))
 
     def say(name):
         bot.conversation_id = ConversationId(name)

@@ -121,7 +121,7 @@ def test_a_write_in_flight_is_dropped(make_bot, on_disk, monkeypatch, name):
 
 
 def test_a_write_that_the_budget_postponed_is_dropped(make_bot, on_disk):
-    bot = confide(make_bot(state_writes=0))
+    bot = confide(make_bot(kv_cache_writes=0))
     undo(bot)
     sweep(bot)
     bot.engine.close()
@@ -140,12 +140,12 @@ def test_with_every_slot_busy_the_file_goes_and_its_prefix_is_saved_later(make_b
     assert prefilled(make_bot()) < 30 and not on_disk()
 
 
-@pytest.mark.parametrize("state_ram", [0, 50])
+@pytest.mark.parametrize("kv_cache_ram", [0, 50])
 @pytest.mark.parametrize("name", ["undo", "delete"])
-def test_a_paused_replys_kv_cache_is_erased(make_bot, on_disk, name, state_ram):
+def test_a_paused_replys_kv_cache_is_erased(make_bot, on_disk, name, kv_cache_ram):
     model = ScriptedBackend(lambda *_: ord("x"), slots=1, context=10**5)
     model.before_step = lambda _: time.sleep(0.002)
-    bot = make_bot(model, time_slice=0.05, state_ram=state_ram)
+    bot = make_bot(model, time_slice=0.05, kv_cache_ram=kv_cache_ram)
     engine, room = bot.engine, bot.conversation_id
     bot.put(PERSONA)
     with ThreadPoolExecutor(1) as pool:
@@ -165,7 +165,7 @@ def test_a_paused_replys_kv_cache_is_erased(make_bot, on_disk, name, state_ram):
         stop.cancel(CancelReason.REQUESTED)
     engine.close()
     assert not on_disk()
-    assert not state_ram or on_disk(PERSONA[1]) == (name == "undo")
+    assert not kv_cache_ram or on_disk(PERSONA[1]) == (name == "undo")
 
 
 @pytest.mark.parametrize("is_running", [False, True])

@@ -149,7 +149,7 @@ def test_real_runtimes_compute_only_new_tokens_and_get_a_cold_runs_logits(
     given = ModelSettings(model=str(model), length=2048, threads=1, **settings)
 
     def restart():
-        return make_bot(load_backend(given), read_ahead=pause)
+        return make_bot(load_backend(given), prefetch=pause)
 
     assert too_costly(everyday_use(restart, meter, pause, max_length=400)) == {}
     cold = load_backend(given)
@@ -181,7 +181,7 @@ def test_the_checkpoints_suit_each_familys_template(make_bot, meter, chat_templa
 
     def restart():
         backends.append(hybrid(chat_templates[name]))
-        return make_bot(backends[-1], read_ahead=pause)
+        return make_bot(backends[-1], prefetch=pause)
 
     assert too_costly(everyday_use(restart, meter, pause, max_length=60)) == {}
     assert not any(backend.wrong_checkpoints for backend in backends)
@@ -200,7 +200,7 @@ def qwen(make_bot, meter, chat_templates):
 def test_a_history_that_was_only_prefetched_can_be_regenerated_or_undone(
     make_bot, chat_templates, undoes
 ):
-    bot = make_bot(hybrid(chat_templates[QWEN35]), read_ahead=True)
+    bot = make_bot(hybrid(chat_templates[QWEN35]), prefetch=True)
     bot.put(PERSONA, *HISTORY)
     settle(bot.engine)
     if undoes:
@@ -223,7 +223,7 @@ def test_several_turns_can_be_undone(qwen, meter):
 def test_the_next_context_window_is_prefetched(make_bot, meter, chat_templates):
     tokenizer = TemplateTokenizer(chat_templates[QWEN35])
     backend = ScriptedBackend(tokenizer=tokenizer, context=1024, can_rewind=False)
-    bot = make_bot(backend, read_ahead=True)
+    bot = make_bot(backend, prefetch=True)
     bot.put(PERSONA, *HISTORY)
     for _ in range(12):
         settle(bot.engine)

@@ -17,7 +17,7 @@ OWN = len("Hi\nASSISTANT:")
 @pytest.fixture
 def eager(make_bot):
     def eager(backend=None, **settings):
-        return make_bot(backend, **{"read_ahead": True} | settings)
+        return make_bot(backend, **{"prefetch": True} | settings)
 
     return eager
 
@@ -38,7 +38,7 @@ def test_the_persona_the_scaffolding_and_a_changed_history_are_prefetched(eager)
 
 
 def test_it_has_an_off_switch(eager):
-    bot = eager(read_ahead=False)
+    bot = eager(prefetch=False)
     bot.put(PERSONA)
     assert waited_for(bot) > len(PERSONA[1])
 
@@ -56,7 +56,7 @@ def test_it_reads_under_the_adapter_of_the_conversation_or_the_last_turn(eager):
 def test_no_turn_waits_for_a_window_that_moves(eager, slots, max_length, template):
     tokenizer = ByteTokenizer(chat_template=template)
     bot = eager(
-        ScriptedBackend(reciting(b" Fine."), tokenizer, context=1024, slots=slots), state_disk=0
+        ScriptedBackend(reciting(b" Fine."), tokenizer, context=1024, slots=slots), kv_cache_disk=0
     )
     bot.put(PERSONA, settings={"max_length": max_length})
     queries = [f"Line {n}" + "." * (n * 7 % 40) for n in range(45)]
@@ -72,8 +72,8 @@ def test_a_history_that_is_put_too_long_has_its_window_read(eager):
 
 
 def test_after_a_start_without_a_kv_cache_the_recent_conversations_are_prefetched(eager):
-    eager(state_disk=0).put(PERSONA)
-    assert waited_for(eager(state_disk=0)) == OWN
+    eager(kv_cache_disk=0).put(PERSONA)
+    assert waited_for(eager(kv_cache_disk=0)) == OWN
 
 
 def test_a_request_waits_for_one_small_step_at_most(eager):
@@ -93,7 +93,7 @@ def test_a_request_waits_for_one_small_step_at_most(eager):
 
 @pytest.mark.parametrize("ram", [0, 0.1, 1.5])
 def test_new_conversations_never_push_out_those_in_use(eager, ram):
-    bot = eager(ScriptedBackend(reciting(b" Fine."), slots=3), state_ram=ram, state_disk=0)
+    bot = eager(ScriptedBackend(reciting(b" Fine."), slots=3), kv_cache_ram=ram, kv_cache_disk=0)
     for name in "abc":
         bot.conversation_id = ConversationId(name)
         bot.put(("system", name * 300))
@@ -108,7 +108,7 @@ def test_new_conversations_never_push_out_those_in_use(eager, ram):
 
 
 def test_prefetch_evicts_a_kv_cache_that_has_long_been_unused(eager):
-    bot = eager(ScriptedBackend(reciting(b" Fine."), slots=2), state_ram=1.2, state_disk=0)
+    bot = eager(ScriptedBackend(reciting(b" Fine."), slots=2), kv_cache_ram=1.2, kv_cache_disk=0)
     for name in "abcdef":
         bot.conversation_id = ConversationId(name)
         bot.put(("system", name * 300))
@@ -139,7 +139,7 @@ def test_it_ends_for_a_model_that_stops_rewinding_past_its_window(eager):
 
 @pytest.mark.slow
 def test_ten_thousand_new_conversations_leave_a_bounded_amount_to_do(eager):
-    bot = eager(state_disk=0)
+    bot = eager(kv_cache_disk=0)
     held = threading.Event()
     bot.backend.before_step = lambda chunks: held.wait()
     with bot.service.store._file._connection() as db:

@@ -28,7 +28,7 @@ STREAM = SamplingParams(stream=True, temperature=0)
 @pytest.fixture
 def make_bot(make_bot):
     """With prefetch on, which competes with the replies for slots and for the database."""
-    return partial(make_bot, read_ahead=True)
+    return partial(make_bot, prefetch=True)
 
 
 def until_text(events):
@@ -152,7 +152,7 @@ def test_closing_the_events_frees_the_lock_and_stores_nothing(bot):
     assert bot.runner.locks.request_count == 0 and len(bot.stored()) == 1
 
 
-def test_a_waiting_request_does_not_come_between_the_steps_of_a_reply(make_bot, monkeypatch):
+def test_a_waiting_request_does_not_come_between_the_stages_of_a_reply(make_bot, monkeypatch):
     monkeypatch.setattr("sessions.engine.reservations.RESERVED_SECONDS", 600)
     bot = make_bot(ScriptedBackend(reciting(CALL), slots=1), time_slice=0)
     bot.put(tools=TOOLS)

@@ -24,7 +24,7 @@ def prefilled(bot):
 
 
 def test_prefetch_and_the_summary_expect_the_last_instructions_and_tools(make_bot):
-    bot = make_bot(backend(), read_ahead=True)
+    bot = make_bot(backend(), prefetch=True)
     bot.put(("system", "You cook."), memory={"summary": 40, "instruction": INSTRUCTION})
     assert prefilled(bot) > 300
     for number in range(12):

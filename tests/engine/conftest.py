@@ -13,7 +13,12 @@ def start(tmp_path):
     engines = []
 
     def start(backend, **settings):
-        defaults = {"cache_dir": tmp_path, "chunk": 64, "draft": False, "time_slice": 0}
+        defaults = {
+            "cache_dir": tmp_path,
+            "prefill_chunk": 64,
+            "speculative_decoding": False,
+            "time_slice": 0,
+        }
         given = EngineSettings(**defaults | settings)
         engines.append(LocalEngine(lambda: backend, given, tmp_path / "state"))
         backend.steps.clear()

@@ -28,7 +28,7 @@ def ends(stream):
     return finished
 
 
-@pytest.mark.parametrize("settings", [{}, {"state_ram": 0, "state_disk": 0}])
+@pytest.mark.parametrize("settings", [{}, {"kv_cache_ram": 0, "kv_cache_disk": 0}])
 @pytest.mark.parametrize("slots", [1, 4])
 def test_completions_share_one_prefill_and_a_seed_fixes_each(start, slots, settings):
     backend = ScriptedBackend(following, slots=slots)
@@ -69,7 +69,7 @@ def test_echo_scores_a_prompt_that_is_cached_and_once_for_all_completions(start)
 @pytest.mark.parametrize("at", [1, 14])
 def test_a_step_that_fails_once_spoils_no_completion(start, at):
     backend = ScriptedBackend(slots=3)
-    engine, steps = start(backend, draft=True), itertools.count(1)
+    engine, steps = start(backend, speculative_decoding=True), itertools.count(1)
 
     def fail_once(chunks):
         if next(steps) >= at and len(chunks) > 1:

@@ -49,7 +49,7 @@ def noise(tokens, adapter):
 @pytest.mark.parametrize("draft", [False, True])
 def test_noise_in_one_batch_obeys_each_constraint(start, draft):
     backend = ScriptedBackend(noise, WORDS, slots=8)
-    engine = start(backend, draft=draft)
+    engine = start(backend, speculative_decoding=draft)
     for seed in range(8):
         fields = {"temperature": 1, "seed": seed, "max_length": 200}
         requests = [lambda f=fields | {k: v}: submit(engine, **f) for k, (v, _) in CASES.items()]
@@ -61,7 +61,11 @@ def test_noise_in_one_batch_obeys_each_constraint(start, draft):
 def test_forced_text_is_drafted_and_changes_nothing(start):
     plain, drafted = (
         result(
-            submit(start(ScriptedBackend(noise, WORDS), draft=on), json_schema=SCHEMA, max_length=0)
+            submit(
+                start(ScriptedBackend(noise, WORDS), speculative_decoding=on),
+                json_schema=SCHEMA,
+                max_length=0,
+            )
         )
         for on in (False, True)
     )
@@ -172,7 +176,7 @@ class Normalising(ByteTokenizer):
 @pytest.mark.parametrize("draft", [False, True])
 @pytest.mark.parametrize("text", ["a▁b c", "cafe\u0301 noir"])
 def test_forced_text_that_the_tokenizer_would_change_comes_as_it_is(start, text, draft):
-    engine = start(ScriptedBackend(tokenizer=Normalising()), draft=draft)
+    engine = start(ScriptedBackend(tokenizer=Normalising()), speculative_decoding=draft)
     assert result(submit(engine, choices=[text])).text == text
 
 

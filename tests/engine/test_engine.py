@@ -163,7 +163,7 @@ def test_a_failing_request_fails_alone(start, fault):
     ],
 )
 def test_a_fault_of_large_batches_leads_to_smaller_ones(start, caplog, is_too_large):
-    engine = start(backend := ScriptedBackend(), draft=True)
+    engine = start(backend := ScriptedBackend(), speculative_decoding=True)
     queued = threading.Event()
 
     def run_out_of_memory(chunks):

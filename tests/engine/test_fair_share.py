@@ -93,7 +93,7 @@ def test_a_reply_in_steps_takes_turns_like_any_other(make, monkeypatch, length):
     monkeypatch.setattr(reservations, "RESERVED_SECONDS", 600)
     order = steps_of_one_reply(make(slots=1), length, 300)
     longest_wait = max(map(len, order.split("b")))
-    assert order.count("a") >= 75 and longest_wait <= fair_share.LONG_TURN_SLICES * SLICE
+    assert order.count("a") >= 75 and longest_wait <= fair_share.LONG_REPLY_SLICES * SLICE
 
 
 def test_a_reply_of_many_quick_steps_gives_way_after_its_slice(make):
@@ -131,7 +131,7 @@ def test_long_replies_take_long_turns(make):
     harness = make(slots=1)
     harness.add("a", max_length=100)
     harness.add("b", max_length=100)
-    turn = fair_share.LONG_TURN_SLICES * SLICE
+    turn = fair_share.LONG_REPLY_SLICES * SLICE
     assert "".join(harness.order()).startswith("a" * SLICE + "b" * turn + "a" * turn + "b")
 
 
@@ -148,7 +148,7 @@ def test_without_memory_for_more_paused_replies_only_other_lanes_start(make):
     for _ in range(5):
         run(harness, 40)
         assert wait_of(harness, BOB) <= SLICE
-    assert sum(bool(sequence.kept) for sequence in harness.scheduler.waiting) <= 2
+    assert sum(bool(sequence.paused_kv_cache) for sequence in harness.scheduler.waiting) <= 2
 
 
 @pytest.mark.parametrize("how", ["cancel", "delete", "stop"])
@@ -168,11 +168,11 @@ def test_a_paused_reply_can_be_cancelled_deleted_or_finished_at_shutdown(make, h
     assert (end.reason, end.tokens) == (("length", 30) if how == "stop" else ("cancelled", SLICE))
 
 
-@pytest.mark.parametrize("state_ram", [0, 0.5, 100])
+@pytest.mark.parametrize("kv_cache_ram", [0, 0.5, 100])
 @pytest.mark.parametrize("cache", [{}, {"can_rewind": False}, {"sliding_window": 16}], ids=str)
-def test_pausing_changes_no_reply_and_computes_nothing_twice(start, cache, state_ram):
+def test_pausing_changes_no_reply_and_computes_nothing_twice(start, cache, kv_cache_ram):
     backend = ScriptedBackend(slots=2, batch_size=64, adapters=["x"], **cache)
-    engine = start(backend, time_slice=1e-9, state_ram=state_ram, state_disk=0)
+    engine = start(backend, time_slice=1e-9, kv_cache_ram=kv_cache_ram, kv_cache_disk=0)
     rng = random.Random(str(cache))
     jobs = [
         (bytes([n]) + text(n, rng.randrange(200)), rng.randrange(1, 40), rng.choice(["", "x"]))
@@ -192,7 +192,7 @@ def test_pausing_changes_no_reply_and_computes_nothing_twice(start, cache, state
 def test_a_prompt_that_is_being_scored_resumes_where_it_was_paused(start):
     def scores(time_slice):
         backend = ScriptedBackend(slots=1)
-        engine = start(backend, time_slice=time_slice, state_disk=0)
+        engine = start(backend, time_slice=time_slice, kv_cache_disk=0)
         fields = {"echo": True, "logprobs": 2, "max_length": 2, "stream": False}
         streams = together(
             backend, *(lambda n=n: submit(engine, text(n, 400), **fields) for n in range(2))
@@ -206,7 +206,7 @@ def test_a_prompt_that_is_being_scored_resumes_where_it_was_paused(start):
 
 def test_many_pauses_keep_a_hybrid_models_checkpoint_at_the_end_of_the_prompt(start):
     backend = ScriptedBackend(slots=1, can_rewind=False)
-    engine = start(backend, time_slice=1e-9, state_disk=0)
+    engine = start(backend, time_slice=1e-9, kv_cache_disk=0)
     streams = together(
         backend, *(lambda n=n: submit(engine, text(n, 400), max_length=300) for n in range(2))
     )

@@ -68,7 +68,7 @@ def test_a_waiting_client_is_polled_only_on_admission():
 
 
 def test_prefill_fills_the_batch_but_is_chunked_beside_a_decoding_sequence():
-    harness = Harness(batch_size=100, chunk=10)
+    harness = Harness(batch_size=100, prefill_chunk=10)
     harness.add("a", length=150)
     assert [harness.step(), harness.step()] == [{"a": 100}, {"a": 50}]
     harness.add("b", length=15)
@@ -114,7 +114,7 @@ def test_lowered_limits_rotate_the_sequences_and_are_lifted_later(monkeypatch):
     assert harness.step().keys() == set("abc")
 
 
-def test_a_slot_stays_free_between_the_steps_of_a_reply(monkeypatch):
+def test_a_slot_stays_free_between_the_stages_of_a_reply(monkeypatch):
     monkeypatch.setattr(reservations, "RESERVED_SECONDS", 600)
     harness, ended = Harness(slots=1), threading.Event()
     harness.add("a", max_length=1, ended=ended)

@@ -36,7 +36,7 @@ def test_a_draft_continues_the_latest_of_the_longest_matches():
 
 
 def test_a_quotation_takes_few_steps_and_ends_exactly(start):
-    engine = start(backend := ScriptedBackend(quoting), draft=True)
+    engine = start(backend := ScriptedBackend(quoting), speculative_decoding=True)
     end = result(submit(engine, PROMPT, max_length=200))
     assert end.text.encode() == bytes(islice(cycle(PASSAGE), 1, 201))
     assert len(backend.steps) < 25
@@ -44,7 +44,7 @@ def test_a_quotation_takes_few_steps_and_ends_exactly(start):
 
 
 def test_a_stop_inside_a_draft_leaves_the_slot_fit_for_the_next_turn(start):
-    engine = start(ScriptedBackend(quoting), draft=True)
+    engine = start(ScriptedBackend(quoting), speculative_decoding=True)
     end = result(submit(engine, PROMPT, stop=["XY"], max_length=200))
     assert (end.text.encode(), end.tokens) == (PASSAGE[1:48], 49)
     following = result(submit(engine, PROMPT + PASSAGE[1:50] + b"A", max_length=2))
@@ -62,7 +62,7 @@ def test_seeded_text_is_the_same_with_and_without(start, seed):
     }
     backends = ScriptedBackend(mostly_quoting), ScriptedBackend(mostly_quoting)
     drafted, plain = (
-        result(submit(start(backend, draft=on, state_disk=0), PROMPT, **fields))
+        result(submit(start(backend, speculative_decoding=on, kv_cache_disk=0), PROMPT, **fields))
         for backend, on in zip(backends, (True, False), strict=True)
     )
     assert drafted.text == plain.text
@@ -73,14 +73,14 @@ def test_drafts_that_miss_back_off(start):
     def three_letters(tokens, adapter):
         return ord("a") + hashing(tokens, adapter) % 3
 
-    engine = start(backend := ScriptedBackend(three_letters), draft=True)
+    engine = start(backend := ScriptedBackend(three_letters), speculative_decoding=True)
     result(submit(engine, max_length=500))
     assert 500 < backend.computed < 500 * 1.12
 
 
 @pytest.mark.parametrize("requests, drafts", [(2, True), (4, False)])
 def test_a_full_batch_drafts_nothing(start, requests, drafts):
-    engine = start(backend := ScriptedBackend(quoting, slots=4), draft=True)
+    engine = start(backend := ScriptedBackend(quoting, slots=4), speculative_decoding=True)
     streams = together(backend, *[lambda: submit(engine, PROMPT, max_length=60)] * requests)
     assert len({result(stream).text for stream in streams}) == 1
     together_steps = [chunks for chunks, _ in backend.steps if len(chunks) == requests]
@@ -88,14 +88,14 @@ def test_a_full_batch_drafts_nothing(start, requests, drafts):
 
 
 def test_a_model_that_cannot_rewind_drafts_nothing(start):
-    engine = start(backend := ScriptedBackend(quoting, can_rewind=False), draft=True)
+    engine = start(backend := ScriptedBackend(quoting, can_rewind=False), speculative_decoding=True)
     result(submit(engine, PROMPT, max_length=60))
     assert sum(chunk.outputs for chunks, _ in backend.steps for chunk in chunks) == 60
     assert backend.computed == len(PROMPT) + 59
 
 
 def test_drafting_ends_when_the_model_stops_rewinding(start):
-    engine = start(backend := ScriptedBackend(mostly_quoting), draft=True)
+    engine = start(backend := ScriptedBackend(mostly_quoting), speculative_decoding=True)
     backend.can_rewind = False
     end = result(submit(engine, PROMPT, temperature=1, top_p=1, seed=0, max_length=300))
     assert end.tokens == 300 and backend.computed < 2 * (len(PROMPT) + 300)
@@ -103,6 +103,10 @@ def test_drafting_ends_when_the_model_stops_rewinding(start):
 
 def test_a_sliding_window_keeps_drafting(start):
     plain = result(submit(start(ScriptedBackend(mostly_quoting)), PROMPT, max_length=200))
-    engine = start(ScriptedBackend(mostly_quoting, sliding_window=16), draft=True, state_disk=0)
+    engine = start(
+        ScriptedBackend(mostly_quoting, sliding_window=16),
+        speculative_decoding=True,
+        kv_cache_disk=0,
+    )
     end = result(submit(engine, PROMPT, max_length=200))
     assert end.text == plain.text and end.accepted > 0

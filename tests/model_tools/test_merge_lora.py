@@ -82,7 +82,7 @@ def test_the_default_output_keeps_the_number_format_and_is_served(run, pair, tmp
         torch.bfloat16
     } and "lm_head.weight" not in tensors
     assert AutoTokenizer.from_pretrained("out").chat_template == CHATML
-    with Server(tmp_path / "data", "-m", "out", "--chunk", 64, cwd=tmp_path) as server:
+    with Server(tmp_path / "data", "-m", "out", "--prefill-chunk", 64, cwd=tmp_path) as server:
         server.put(uuid="a")
         assert server.chat("a", "Hi", max_length=3, ignore_eos=True)["tokens"] == 3
 

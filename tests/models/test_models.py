@@ -96,7 +96,7 @@ def test_errors_name_what_is_missing_and_say_if_it_was_stored(start):
 @pytest.mark.parametrize("name", "ab")
 @pytest.mark.parametrize("kind", KINDS)
 def test_after_an_unload_a_turn_computes_only_its_new_tokens(start, kind, name):
-    bot = start({name: KINDS[kind]}, read_ahead=True)
+    bot = start({name: KINDS[kind]}, prefetch=True)
     bot.put(("system", "Be brief."), settings={"model": name})
     for _ in range(3):
         bot.say("And now?")
@@ -107,7 +107,7 @@ def test_after_an_unload_a_turn_computes_only_its_new_tokens(start, kind, name):
 
 
 def test_only_a_turn_wakes_a_model(start):
-    bot = start(read_ahead=True, unload_after="0.02s", memory={"recall": 50, "summary": 50})
+    bot = start(prefetch=True, unload_after="0.02s", memory={"recall": 50, "summary": 50})
     eventually(lambda: bot.engine is None)
     bot.put(PERSONA, Message("user", "Hi", pinned=True))
     append(bot, *lines(range(200)))
@@ -145,7 +145,7 @@ def test_removed_text_leaves_every_loaded_model_and_one_that_is_no_longer_offere
 
 
 def test_prefetch_and_the_summary_use_the_model_of_the_last_turn(start):
-    bot = start({"b": {"model": summarising, "context": 1024}}, read_ahead=True)
+    bot = start({"b": {"model": summarising, "context": 1024}}, prefetch=True)
     bot.put(("system", "Be brief."), memory={"summary": 40, "instruction": INSTRUCTION})
     bot.say("Hi", model="b")
     rest(bot)
@@ -159,7 +159,7 @@ def test_prefetch_and_the_summary_use_the_model_of_the_last_turn(start):
 
 def test_a_long_prefill_shares_the_thread_with_another_models_reply(start):
     endless = {"model": lambda tokens, adapter: ord("x")}
-    bot = start({"a": endless, "b": endless}, draft=False)
+    bot = start({"a": endless, "b": endless}, speculative_decoding=False)
     bot.put(("system", "s" * 3000), settings={"model": "b", "max_length": 1})
     bot.plan("Hi")
     order = []
@@ -250,7 +250,7 @@ def test_a_start_deletes_the_file_that_a_crash_left_unfinished(start):
 
 
 def test_a_model_that_has_failed_holds_up_no_memory_work(start):
-    bot = start(read_ahead=True)
+    bot = start(prefetch=True)
     bot.put(PERSONA, memory={"recall": 50})
     bot.plan("Hi", model="b")
     engine = bot.service.models.named("b").engine

@@ -23,7 +23,7 @@ def server(tmp_path_factory, pytestconfig):
     converted = pytestconfig.cache.mkdir("smollm3")  # Kept, as converting takes minutes.
     flags = ["-m", "HuggingFaceTB/SmolLM3-3B", "-c", 2048, "--slots", 2, "--cache-dir", converted]
     # These two skip the timing runs of a first start.
-    flags += ["--chunk", 64, "--flash-attention", "off"]
+    flags += ["--prefill-chunk", 64, "--flash-attention", "off"]
     server = Server(tmp_path_factory.mktemp("smollm3"), *flags, wait=False)
     with server:
         server.wait_until_ready(1800)

@@ -11,7 +11,7 @@ from sessions.engine.base import Delta, ModelInfo
 from sessions.params.sampling import DEFAULT_PARAMS
 from sessions.prompt.affix_template import Templates
 from sessions.prompt.cast import Cast
-from sessions.prompt.renderer import Frame, Renderer
+from sessions.prompt.renderer import FixedParts, Renderer
 from sessions.records import Affixes, Format, Message
 from tests.support.erasure import TOOLS
 from tests.support.scripted import EOS, ByteTokenizer, ScriptedBackend
@@ -35,7 +35,7 @@ BREAKS = ["\n", "\r\n", "\r", "\v", "\x85", "\u2028", "\n\n", " ", ""]
 
 def renderer_for(tokenizer, affixes=None):
     model = ModelInfo(kind="", tokenizer=tokenizer, context=32768, adapters=frozenset())
-    renderer, frame = Renderer(model, None), Frame(Format("", affixes), (), (), DEFAULT_PARAMS)
+    renderer, frame = Renderer(model, None), FixedParts(Format("", affixes), (), (), DEFAULT_PARAMS)
     return lambda *messages, before=OPENING: renderer.render(frame, [*before, *messages])
 
 

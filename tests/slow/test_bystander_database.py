@@ -20,7 +20,7 @@ LINE = "The river ran past the old mill and on under the stone bridge 🙂"
 
 
 def start(folder):
-    server = Server(folder, *KEYS, "--no-read-ahead", command=SCRIPTED)
+    server = Server(folder, *KEYS, "--no-prefetch", command=SCRIPTED)
     server.http.headers["Authorization"] = "Bearer secret-of-the-archive"
     return server
 

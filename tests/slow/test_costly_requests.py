@@ -21,7 +21,7 @@ HI = {"query": "Hi", "max_length": 1}
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("costly"), "--no-read-ahead", command=RECITING) as server:
+    with Server(tmp_path_factory.mktemp("costly"), "--no-prefetch", command=RECITING) as server:
         server.complete(regex="warm", **HI)
         yield server
 

@@ -27,7 +27,7 @@ def test_kv_caches_leave_a_reserve_and_give_way_to_every_write(tmp_path):
     on_tmpfs = ["unshare", "--map-root-user", "--mount", "sh", "-c", MOUNT, mount]
     if not shutil.which("unshare") or subprocess.run([*on_tmpfs, "true"], check=False).returncode:
         pytest.skip("This needs unshare, from util-linux, and root or user namespaces.")
-    flags = ["--data-dir", mount, "--cache-dir", mount / "cache", "--slots", 1, "--no-read-ahead"]
+    flags = ["--data-dir", mount, "--cache-dir", mount / "cache", "--slots", 1, "--no-prefetch"]
     command = [*on_tmpfs, "sh", "-c", 'ln -s /dev/null "$0/steps" && exec "$@"', mount, *SCRIPTED]
     with Server(tmp_path, *flags, command=command) as server:
         disk = Path(f"/proc/{server.process.pid}/root{mount}")

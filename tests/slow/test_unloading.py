@@ -38,7 +38,18 @@ def test_an_idle_model_returns_its_memory_and_50_cycles_leak_nothing(tmp_path, c
 
 
 def test_a_model_on_torch_returns_its_weights_too(tmp_path):
-    flags = ["-m", MODEL, "--backend", "transformers", "-c", 512, "--chunk", 64, "--slots", 1]
+    flags = [
+        "-m",
+        MODEL,
+        "--backend",
+        "transformers",
+        "-c",
+        512,
+        "--prefill-chunk",
+        64,
+        "--slots",
+        1,
+    ]
     with Server(tmp_path, *flags) as server:
         server.put(uuid="a", messages=HISTORY, settings={"max_length": 2})
         server.chat("a", "Hello")

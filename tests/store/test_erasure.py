@@ -169,9 +169,9 @@ def test_another_programs_snapshot_delays_erasure_and_stays_whole(store):
         reader.execute("BEGIN")
         reader.execute("SELECT count(*) FROM messages").fetchall()
         store.delete(name)
-        assert not store._file.checkpoint()
+        assert not store._file.empty_log()
         assert reader.execute("SELECT content FROM messages").fetchall() == [("heldword",)]
-    assert store._file.checkpoint() and b"heldword" not in folder_bytes(store.path.parent)
+    assert store._file.empty_log() and b"heldword" not in folder_bytes(store.path.parent)
 
 
 def test_a_write_that_slips_into_a_checkpoint_stays_in_the_log_for_the_next(store, monkeypatch):
@@ -184,9 +184,9 @@ def test_a_write_that_slips_into_a_checkpoint_stays_in_the_log_for_the_next(stor
 
     with monkeypatch.context() as patch:
         patch.setattr(WriteAheadLog, "truncate", after_another_programs_write)
-        assert not store._file.checkpoint()
+        assert not store._file.empty_log()
     assert b"latecomer" not in store.path.read_bytes()
-    assert store._file.checkpoint() and b"latecomer" in store.path.read_bytes()
+    assert store._file.empty_log() and b"latecomer" in store.path.read_bytes()
 
 
 @pytest.mark.slow

@@ -88,7 +88,7 @@ def test_damage_fails_check_and_backup_and_the_good_backup_stays(folder, tmp_pat
 )
 def test_a_server_that_meets_damage_says_so_and_serves_the_rest(folder, damage, uuid):
     rewrite(folder, damage)
-    with Server(folder, "--no-read-ahead", command=SCRIPTED) as server:
+    with Server(folder, "--no-prefetch", command=SCRIPTED) as server:
         for _ in range(2):
             response = server.http.get(f"/sessions/{uuid}")
             assert (response.status_code, response.json()["error"]) == (500, "database_damaged")

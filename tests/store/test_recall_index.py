@@ -205,7 +205,7 @@ def test_nothing_is_stored_until_asked_and_then_only_once(store):
     assert blocks(store) == []
     before = query(store.path, "SELECT * FROM conversations")
     store.index_for_recall(name)
-    store._file.checkpoint()
+    store._file.empty_log()
     store.index_for_recall(name)
     assert blocks(store) == [(MIN_POSITION, 4), (4, 8)] and store._file._log.size == 0
     assert query(store.path, "SELECT * FROM conversations") == before
@@ -237,14 +237,14 @@ def test_removed_text_leaves_no_block_in_the_files(store, removal):
     store.index_for_recall(name := store.fill("a", ["quokka", *FILLER]))
     [(trace,)] = query(store.path, "SELECT hashes FROM recall_blocks")
     assert hashes_of(["quokka"]).tobytes() in trace
-    assert store._file.checkpoint() and trace in folder_bytes(store.path.parent)
+    assert store._file.empty_log() and trace in folder_bytes(store.path.parent)
     if removal == "edit":
         store.change(name, lambda e: e.edit(e.page(0, 1)[0].id, {"content": "No."}), None)
     elif removal == "message":
         store.change(name, lambda e: e.remove(e.page(0, 1)), None)
     else:
         store.delete(name)
-    assert store._file.checkpoint() and trace not in folder_bytes(store.path.parent)
+    assert store._file.empty_log() and trace not in folder_bytes(store.path.parent)
 
 
 def test_a_block_is_not_stored_if_its_messages_changed_meanwhile(store, monkeypatch):

@@ -24,8 +24,8 @@ class Bot:
         self.backend = backend or ScriptedBackend(reciting(b" Fine."))
         settings = {
             "cache_dir": folder.with_name("cache"),
-            "chunk": 64,
-            "read_ahead": False,
+            "prefill_chunk": 64,
+            "prefetch": False,
         } | settings
         load = load or (lambda _: self.backend)
         self.service = build_service(Settings(data_dir=folder, **settings), load)

@@ -38,7 +38,7 @@ def load(settings):
 
 @with_settings
 def serve(settings):
-    settings = replace(settings, chunk=64, model_name="scripted")
+    settings = replace(settings, prefill_chunk=64, model_name="scripted")
     run(settings, lambda settings: build_service(settings, load), settings_loader())
 
 

@@ -23,17 +23,17 @@ class Harness:
         self,
         slots=2,
         batch_size=512,
-        chunk=64,
+        prefill_chunk=64,
         speculative_decoding=False,
         time_slice=0,
         paused_bytes=10**9,
     ):
-        tiers = CacheTiers(EngineSettings(state_ram=0), None)
+        tiers = CacheTiers(EngineSettings(kv_cache_ram=0), None)
         pool = Slots(ScriptedBackend(model=None, slots=slots), tiers)
         self.scheduler = Scheduler(
             pool,
             batch_size,
-            chunk,
+            prefill_chunk,
             speculative_decoding=speculative_decoding,
             time_slice=time_slice,
             paused_bytes=paused_bytes,

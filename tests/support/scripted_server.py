@@ -63,7 +63,7 @@ def serve(settings):
     reread = settings_loader()
 
     def untuned():
-        return replace(reread(), chunk=64)
+        return replace(reread(), prefill_chunk=64)
 
     run(untuned(), lambda settings: build_service(settings, load), untuned)
 

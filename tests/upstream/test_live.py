@@ -8,9 +8,7 @@ from tests.support.vllm import Vllm
 def test_a_reply_that_is_not_streamed_is_followed_and_stopped(tmp_path, checkpoint):
     with (
         Vllm(checkpoint) as vllm,
-        TwoKeyServer(
-            tmp_path, "-m", checkpoint, "--upstream", vllm.url, "--no-read-ahead"
-        ) as server,
+        TwoKeyServer(tmp_path, "-m", checkpoint, "--upstream", vllm.url, "--no-prefetch") as server,
     ):
         server.put(uuid="room")
         vllm.faults = [(1, "hang"), (1, "hang")]

@@ -17,7 +17,7 @@ def test_a_turn_interrupts_the_summary_which_then_goes_on(tmp_path, checkpoint):
     room, other = ConversationId("room"), ConversationId("other")
     with Vllm(checkpoint) as vllm:
         vllm.faults = [(2, "hang")]
-        given = {"model": str(checkpoint), "upstream": vllm.url, "read_ahead": False}
+        given = {"model": str(checkpoint), "upstream": vllm.url, "prefetch": False}
         folders = {"data_dir": tmp_path / "data", "cache_dir": tmp_path / "cache"}
         with closing(build_service(load_settings(given | folders, environ={}))) as service:
             service.conversations.put(other, Setup(), bool)

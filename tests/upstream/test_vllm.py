@@ -53,7 +53,7 @@ def start(tmp_path_factory, tokenizer_only, shared_vllm):
 
 @pytest.fixture(scope="module")
 def server(start):
-    with start("--no-read-ahead", "--upstream-retry", 0.5) as server:
+    with start("--no-prefetch", "--upstream-retry", 0.5) as server:
         yield server
 
 
@@ -243,7 +243,7 @@ def test_health_follows_the_upstream_which_must_come_back_the_same(server, vllm)
 
 
 def test_silence_times_out_and_stopping_lets_a_turn_finish(start, vllm):
-    with start("--no-read-ahead", "--upstream-timeout", 1) as server, ThreadPoolExecutor() as pool:
+    with start("--no-prefetch", "--upstream-timeout", 1) as server, ThreadPoolExecutor() as pool:
         vllm.faults = [(1, "ping"), "hang"]
         response = server.http.post("/complete", json={"query": "Hi"})
         assert response.status_code == 502 and "silent for 1 s" in response.json()["message"]

@@ -31,7 +31,16 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["llama.cpp", "transformers"])
 def server(request, model, tmp_path_factory, cache_dir):
-    flags = ["-m", model, "--backend", request.param, "--cache-dir", cache_dir, "--chunk", 64]
+    flags = [
+        "-m",
+        model,
+        "--backend",
+        request.param,
+        "--cache-dir",
+        cache_dir,
+        "--prefill-chunk",
+        64,
+    ]
     flags += ["--generation", '{"top_p": 0.7, "max_length": 30, "stream": true}']
     with Server(tmp_path_factory.mktemp("data"), *flags) as server:
         yield server

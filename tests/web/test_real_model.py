@@ -39,7 +39,18 @@ def backend(request):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, cache_dir, adapters, backend):
-    flags = ["-m", MODEL, "-c", 512, "--cache-dir", cache_dir, "--backend", backend, "--chunk", 64]
+    flags = [
+        "-m",
+        MODEL,
+        "-c",
+        512,
+        "--cache-dir",
+        cache_dir,
+        "--backend",
+        backend,
+        "--prefill-chunk",
+        64,
+    ]
     flags += [flag for name, path in adapters.items() for flag in ("-l", f"{name}={path}")]
     command = BACKENDS[backend][1]
     with Server(tmp_path_factory.mktemp("real"), *flags, command=command) as server:
@@ -210,10 +221,12 @@ def test_only_the_gguf_path_does_without_torch(server, backend):
 
 
 def test_a_conversation_goes_on_under_another_back_end_and_model(tmp_path, cache_dir):
-    with Server(tmp_path, "-m", MODEL, "-c", 256, "--cache-dir", cache_dir, "--chunk", 64) as first:
+    with Server(
+        tmp_path, "-m", MODEL, "-c", 256, "--cache-dir", cache_dir, "--prefill-chunk", 64
+    ) as first:
         first.put(uuid="a", messages=[PERSONA])
         reply = first.chat("a", "Hi", **GREEDY)
-    with Server(tmp_path, "-m", "openai-community/gpt2", "--chunk", 64) as second:
+    with Server(tmp_path, "-m", "openai-community/gpt2", "--prefill-chunk", 64) as second:
         assert "Not using llama.cpp" in second.log
         assert second.get("/health")["context_length"] == 1024
         text = f"{PERSONA['content']}USER: Hi\nASSISTANT:{reply['text']}\nUSER: Bye\nASSISTANT:"
@@ -226,7 +239,7 @@ def test_a_conversation_goes_on_under_another_back_end_and_model(tmp_path, cache
 def test_the_kv_cache_is_prefetched_and_survives_a_restart(
     tmp_path, cache_dir, reference_model, reference_tokenizer
 ):
-    flags = ["-m", MODEL, "-c", 512, "--cache-dir", cache_dir, "--chunk", 64]
+    flags = ["-m", MODEL, "-c", 512, "--cache-dir", cache_dir, "--prefill-chunk", 64]
     persona = {"role": "system", "content": " ".join(f"Room {n} is blue." for n in range(40))}
     query = "What colour is room 7?"
     own = len(reference_tokenizer.encode(f"{query}<|im_end|>\n<|im_start|>assistant\n"))
@@ -236,7 +249,7 @@ def test_the_kv_cache_is_prefetched_and_survives_a_restart(
         eventually(lambda: set(cache_dir.glob("state/*/*.state")) - earlier)
         reply = first.chat("a", query, **GREEDY)
         assert reply["prompt_tokens"] - reply["cached_tokens"] == own
-    with Server(tmp_path, *flags, "--no-read-ahead") as second:
+    with Server(tmp_path, *flags, "--no-prefetch") as second:
         prompt = second.get("/sessions/a/prompt", query=query)["tokens"]
         again = second.chat("a", query, **GREEDY)
         assert again["cached_tokens"] >= reply["ctx"] - 1
@@ -246,7 +259,7 @@ def test_the_kv_cache_is_prefetched_and_survives_a_restart(
 
 
 def test_a_turn_survives_kill_9_and_the_second_start_needs_no_network(tmp_path, cache_dir):
-    flags = ["-m", MODEL, "-c", 256, "--cache-dir", cache_dir, "--chunk", 64]
+    flags = ["-m", MODEL, "-c", 256, "--cache-dir", cache_dir, "--prefill-chunk", 64]
     with Server(tmp_path, *flags) as first:
         first.put(uuid="a", messages=[PERSONA])
         reply = first.chat("a", "My name is Ada.", **GREEDY)

@@ -59,15 +59,15 @@ class Summarizer:
         if step is None:
             return False
         written = ""
-        if step.view:
+        if step.parts:
             params = _PARAMS.replace(lora=turn.lora)
-            prompt = runner.prompts.for_summary(step.view, params).prompt.tokens
+            prompt = runner.prompts.for_summary(step.parts, params).prompt.tokens
             draft = self._draft
             if not (draft and draft.conversation_id == conversation_id and draft.prompt == prompt):
                 draft = self._draft = _Draft(conversation_id, prompt, step.start, step.max_length)
             if not draft.is_complete:
                 params = params.replace(max_length=max(draft.tokens_left, 1))
-                chat = runner.prompts.for_summary(step.view, params, draft.text)
+                chat = runner.prompts.for_summary(step.parts, params, draft.text)
                 cache_owner = CacheOwner(*conversation_id.key)
                 plan = ReplyPlan(chat, params, cache_owner, revision=conversation.revision)
                 draft.continue_with(runner.run_in_background(engine, plan, must_yield))

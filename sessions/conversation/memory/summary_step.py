@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from sessions.conversation.layout import Layout, Outlook, View
+from sessions.conversation.layout import Layout, NextWindows, PromptParts
 from sessions.params.memory import SUMMARY_INSTRUCTION
 from sessions.params.sampling import DEFAULT_PARAMS
-from sessions.prompt.renderer import Frame, Renderer
+from sessions.prompt.renderer import FixedParts, Renderer
 from sessions.prompt.speakers import one_line, transcript_label
 from sessions.prompt.thought import with_reasoning_apart
 from sessions.records import Message
@@ -33,7 +33,7 @@ _MIN_ADDITION = 32
 class SummaryStep(NamedTuple):
     """One request for a part of the summary."""
 
-    view: View | None
+    parts: PromptParts | None
     """None if no message is left to write from."""
     source: range
     """See `Part.source`."""
@@ -46,11 +46,11 @@ class SummaryStep(NamedTuple):
     """Those of the transcript."""
 
 
-def backlog_end(history: History, layout: Layout, outlook: Outlook) -> int | None:
+def backlog_end(history: History, layout: Layout, next_windows: NextWindows) -> int | None:
     """The start of the next window, if messages before it are still to be summarised."""
-    if not (layout.memory.summary and outlook.next and outlook.next.messages):
+    if not (layout.memory.summary and next_windows.next and next_windows.next.messages):
         return None
-    end = outlook.next.messages[0].position
+    end = next_windows.next.messages[0].position
     last = history.conversation.next_summary or history.conversation.summary
     return None if last and last.end >= end else end
 
@@ -63,32 +63,32 @@ def next_step(renderer: Renderer, history: History, layout: Layout) -> SummarySt
     if instruction == SUMMARY_INSTRUCTION:
         step = SummaryStep(None, source, max(budget // _STEPS_KEPT, _MIN_ADDITION), "-", "")
     else:  # With more room than the summary may take, so that the model can add to a full one.
-        parts = summary.written_before(source.start)
-        first = min((part.source.start for part in parts if part.source), default=source.start)
-        earlier = Summary(parts, source.start).text
+        written = summary.written_before(source.start)
+        first = min((part.source.start for part in written if part.source), default=source.start)
+        earlier = Summary(written, source.start).text
         step = SummaryStep(None, range(first, source.stop), budget * 3 // 2, "", earlier)
     backlog, is_whole = _first_messages(history, source, _CHARACTERS_PER_TOKEN * renderer.context)
     if not backlog:
         return step
-    frame = Frame(
-        layout.frame.format,
+    fixed = FixedParts(
+        layout.fixed.format,
         _SYSTEM,
         (),
         DEFAULT_PARAMS,
-        date=layout.frame.date,
+        date=layout.fixed.date,
         summary=step.earlier,
     )
     lines = [_line(message) for message in backlog]
 
-    def view(lines: list[str]) -> View:
-        return View(frame, [Message("user", f"{''.join(lines)}\n{instruction}")])
+    def parts(lines: list[str]) -> PromptParts:
+        return PromptParts(fixed, [Message("user", f"{''.join(lines)}\n{instruction}")])
 
     def is_too_long(lines: list[str]) -> bool:
-        size = renderer.render(*view(lines)).size
+        size = renderer.render(*parts(lines)).size
         return size > renderer.context - step.max_length - _REPLY_MARKUP
 
     if is_whole and not is_too_long(lines):
-        return step._replace(view=view(lines), messages=backlog)
+        return step._replace(parts=parts(lines), messages=backlog)
     count = bisect_left(
         range(1, len(lines) + 1), True, key=lambda count: is_too_long(lines[:count])
     )
@@ -97,7 +97,7 @@ def next_step(renderer: Renderer, history: History, layout: Layout) -> SummarySt
         return None
     messages = backlog[: len(shown)]
     source = range(step.source.start, messages[-1].position + 1)
-    return step._replace(view=view(shown), source=source, messages=messages)
+    return step._replace(parts=parts(shown), source=source, messages=messages)
 
 
 def _due(history: History, layout: Layout, context: int) -> tuple[Summary, range] | None:
@@ -110,7 +110,7 @@ def _due(history: History, layout: Layout, context: int) -> tuple[Summary, range
             is_unknown = outdated.start == BEFORE_ALL
             return summary, _newest_of(history, outdated, context) if is_unknown else outdated
     last = conversation.next_summary or conversation.summary or Summary((), BEFORE_ALL)
-    end = backlog_end(history, layout, layout.outlook())
+    end = backlog_end(history, layout, layout.next_windows())
     return None if end is None else (last, _newest_of(history, range(last.end, end), context))
 
 

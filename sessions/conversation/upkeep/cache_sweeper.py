@@ -56,7 +56,7 @@ class CacheSweeper:
         self._models = models
         self._lock = threading.Lock()
         self._watched: dict[str, _Watched] = {}
-        """By `CacheOwner.user`, which is a digest and so cannot be looked up in the database."""
+        """By `CacheOwner.conversation`, which is a digest and so cannot be looked up in the database."""
         self._closed = threading.Event()
         self._truncate_until = math.inf
         self._thread = threading.Thread(target=self._run, name="cache-sweeper", daemon=True)

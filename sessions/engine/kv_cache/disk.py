@@ -24,7 +24,7 @@ from sessions.engine.kv_cache.prefix_index import (
     PrefixIndex,
     Revisions,
     Snapshot,
-    is_held,
+    may_be_on_disk,
 )
 from sessions.hashing import digest
 
@@ -87,7 +87,7 @@ class DiskTier:
         """Rename the file to match. The caller discards an entry that nobody holds."""
         with self._lock, suppress(OSError):
             entry.conversations = conversations
-            if entry in self._paths and is_held(entry.conversations):
+            if entry in self._paths and may_be_on_disk(entry.conversations):
                 old, new = self._paths[entry], self._path_for(entry)
                 if new != old:
                     self._paths[entry] = old.replace(new)
@@ -160,7 +160,9 @@ class DiskTier:
 
     def _publish(self, partial: Path, entry: CacheEntry) -> None:
         with self._lock:
-            if entry in self._queued and is_held(entry.conversations):  # Not erased meanwhile.
+            if entry in self._queued and may_be_on_disk(
+                entry.conversations
+            ):  # Not erased meanwhile.
                 path = partial.replace(self._path_for(entry))
                 for old in self._index.superseded_by(entry):
                     self._remove(old, keep_file=path)

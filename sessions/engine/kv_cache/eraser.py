@@ -13,7 +13,7 @@ from sessions.engine.kv_cache.key import CacheKey, pack_tokens
 from sessions.engine.kv_cache.prefix_index import (
     CacheEntry,
     Revisions,
-    is_held,
+    may_be_on_disk,
     with_revision,
     without,
 )
@@ -89,7 +89,7 @@ class Eraser:
                 self._truncate(prompts, erasure)
 
     def _must_leave_disk(self, entry: CacheEntry) -> bool:
-        return not (is_held(entry.conversations) or self._tiers.in_ram(entry))
+        return not (may_be_on_disk(entry.conversations) or self._tiers.in_ram(entry))
 
     def _delete_file(self, entry: CacheEntry, *, keep_in_ram: bool) -> None:
         if keep_in_ram:
@@ -142,8 +142,8 @@ class Eraser:
     def _reusable(self, key: CacheKey, *, held: bool) -> int:
         """How many of the key's tokens the held KV caches can supply, or else the others."""
         in_slots = self._slots.reusable(key)
-        counts = [in_slots[slot] for slot in in_slots if is_held(slot.conversations) == held]
+        counts = [in_slots[slot] for slot in in_slots if may_be_on_disk(slot.conversations) == held]
         for entry in self._tiers.nearest(key):
-            if is_held(entry.conversations) == held:
+            if may_be_on_disk(entry.conversations) == held:
                 counts.append(self._tiers.reusable(entry, key))
         return max(counts, default=0)

@@ -21,7 +21,7 @@ class CacheFiles:
                 delete_file(path)
 
     def forget(self, cache_owner: CacheOwner) -> None:
-        for path in self._folder.glob(f"*-{cache_owner.user}*.state"):
+        for path in self._folder.glob(f"*-{cache_owner.conversation}*.state"):
             delete_file(path)
 
     def delete_unfinished(self) -> None:

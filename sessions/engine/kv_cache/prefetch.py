@@ -133,7 +133,9 @@ class Prefetcher(HintQueue[PrefixHint | list[Prefix]]):
             self._slots.truncate(slot, 0)
             raise
         slot.tokens += chunk.tokens
-        slot.conversations = {cache_owner.user: prefix.revision}  # Others held only its start.
+        slot.conversations = {
+            cache_owner.conversation: prefix.revision
+        }  # Others held only its start.
         self._slots.checkpoint_if_due(slot)
         self._slots.schedule_save(slot)
         self._progress = _Progress(prefix, slot, slot.key)

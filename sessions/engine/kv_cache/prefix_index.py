@@ -15,7 +15,7 @@ _MAX_CONVERSATIONS = 16
 _KEY = attrgetter("key")
 
 Revisions = Mapping[str, str | None]
-"""The conversations that used all tokens of a KV cache, by `CacheOwner.user`.
+"""The conversations that used all tokens of a KV cache, by `CacheOwner.conversation`.
 
 The value is the conversation's revision at that time, or None if it has since lost part of them.
 The mapping is replaced, never changed, so that tiers and threads can share it.
@@ -33,7 +33,7 @@ def without(conversations: Revisions, conversation: str) -> Revisions:
     return {each: revision for each, revision in conversations.items() if each != conversation}
 
 
-def is_held(conversations: Revisions) -> bool:
+def may_be_on_disk(conversations: Revisions) -> bool:
     """Whether some conversation still holds all the text, so that the KV cache may be on disk."""
     return any(revision is not None for revision in conversations.values())
 

@@ -44,16 +44,16 @@ class Slots:
         prompt: Prefix,
         max_reused: int,
         cache_owner: CacheOwner,
-        kept: CacheEntry | None,
+        paused_kv_cache: CacheEntry | None,
         *,
         may_truncate: bool = True,
     ) -> Slot:
         """Take a free slot, and fill it with the prompt's cached prefix, up to `max_reused`.
 
-        `kept` is the result of `release_and_keep`, for a sequence that resumes. Without
+        `paused_kv_cache` is the result of `release_and_keep`, for a sequence that resumes. Without
         `may_truncate`, the prompt is not continued in a slot that would lose tokens by it.
         """
-        conversation = cache_owner.user
+        conversation = cache_owner.conversation
         key = self.key(prompt.tokens[:max_reused], prompt.adapter, cache_owner)
         self._tiers.mark_used(key, conversation, prompt.revision, by_request=True)
         reusable = self.reusable(key)
@@ -62,10 +62,10 @@ class Slots:
         is_takeover = conversation and slot.conversations.keys() - {conversation, ""}
         if is_takeover and not slot.prefetched and self._copier.is_worth_offloading(slot, 0):
             self._copier.offload(slot)
-        if kept and reusable[slot] < kept.key.length:
+        if paused_kv_cache and reusable[slot] < paused_kv_cache.key.length:
             if self._copier.is_worth_offloading(slot, reusable[slot]):
                 self._copier.offload(slot)
-            self._copier.load(slot, kept)
+            self._copier.load(slot, paused_kv_cache)
             reusable = self.reusable(key)
         self._fill_and_plan(slot, key, reusable, prompt, is_request=True)
         slot.conversations = {conversation: prompt.revision}
@@ -94,7 +94,7 @@ class Slots:
 
         Returns None if a slot or RAM already has the prefix, or if no slot can be spared.
         """
-        conversation = cache_owner.user
+        conversation = cache_owner.conversation
         keep_current = prefix.later  # The conversation's next turn needs its current KV cache.
         key = self.key(prefix.tokens, prefix.adapter, cache_owner)
         self._tiers.mark_used(key, conversation, prefix.revision, by_request=False)

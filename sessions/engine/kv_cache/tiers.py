@@ -15,7 +15,7 @@ from sessions.engine.kv_cache.prefix_index import (
     PrefixIndex,
     Revisions,
     Snapshot,
-    is_held,
+    may_be_on_disk,
     with_revision,
 )
 from sessions.engine.kv_cache.slot import Slot
@@ -45,9 +45,9 @@ class CacheTiers:
         A longer one can be truncated only at a checkpoint.
         """
         self._rewindable_length = rewindable_length
-        disk_bytes = int(settings.state_disk * _MB)
-        bytes_per_hour = int(settings.state_writes * _MB)
-        self._ram = PrefixIndex(ram_bytes(settings.state_ram))
+        disk_bytes = int(settings.kv_cache_disk * _MB)
+        bytes_per_hour = int(settings.kv_cache_writes * _MB)
+        self._ram = PrefixIndex(ram_bytes(settings.kv_cache_ram))
         # With a capacity of 0, opening the disk tier deletes the files of earlier runs.
         self._disk = DiskTier(folder, disk_bytes, bytes_per_hour) if folder else None
         self.has_ram = self._ram.capacity > 0
@@ -86,13 +86,15 @@ class CacheTiers:
         """How many of the slot's tokens neither tier has."""
         key = slot.key
         entries = self.nearest(key)
-        if is_held(slot.conversations):  # Then an entry that is never written is no substitute.
-            entries = [entry for entry in entries if is_held(entry.conversations)]
+        if may_be_on_disk(
+            slot.conversations
+        ):  # Then an entry that is never written is no substitute.
+            entries = [entry for entry in entries if may_be_on_disk(entry.conversations)]
         return self._tokens_beyond(key, entries)
 
     def unsaved_tokens(self, source: Slot | CacheEntry) -> int:
         """How many of its tokens are to be written. None are, if it has removed text."""
-        if not is_held(source.conversations):
+        if not may_be_on_disk(source.conversations):
             return 0
         key = source.key
         return self._tokens_beyond(key, self._nearest_on_disk(key))

@@ -15,7 +15,7 @@ from sessions.errors import InvalidRequest
 from sessions.prompt.tools.parameters import ParameterSyntax, Reading
 from sessions.prompt.tools.syntax import escaped, parse_json
 from sessions.records import Json
-from sessions.reply.steps import CutShort, Steps, StepWriter
+from sessions.reply.stages import CutShort, Stages, StageWriter
 from sessions.reply.tools.json_arguments import generate_json
 from sessions.tokenizer import Tokenizer
 
@@ -28,7 +28,7 @@ class ParameterGenerator:
     """Generates the parameters of one call, from the end of the tool's name."""
 
     def __init__(
-        self, writer: StepWriter, syntax: ParameterSyntax, middle: str, closing: str, schema: Json
+        self, writer: StageWriter, syntax: ParameterSyntax, middle: str, closing: str, schema: Json
     ) -> None:
         """`middle` and `closing` are the markup before and after the parameters."""
         self._writer = writer
@@ -39,7 +39,7 @@ class ParameterGenerator:
         properties = schema.get("properties")
         self._properties: Json = properties if isinstance(properties, dict) else {}
 
-    def run(self) -> Steps[tuple[Json, str]]:
+    def run(self) -> Stages[tuple[Json, str]]:
         """Returns valid arguments, and the markup after them that the model has written already."""
         writer = self._writer
         before = writer.written
@@ -59,7 +59,7 @@ class ParameterGenerator:
         writer.written = before + self._middle + corrected
         return repaired, ""
 
-    def _attempt(self) -> Steps[tuple[str, Reading]]:
+    def _attempt(self) -> Stages[tuple[str, Reading]]:
         """Let the model write until the parameters are closed, or until it is clearly lost."""
         writer = self._writer
         stop = re.sub(r"^[^<]+(?=<)", "", self._closing)  # Its tag, if it has one.
@@ -67,13 +67,13 @@ class ParameterGenerator:
         stops = [stop]
         tokens: list[int] = []
         while True:
-            step = yield from writer.generate_tokens(tokens, stops, max_tokens)
-            tokens += [token for token in step.ids if token not in writer.tokenizer.end_tokens]
+            stage = yield from writer.generate_tokens(tokens, stops, max_tokens)
+            tokens += [token for token in stage.ids if token not in writer.tokenizer.end_tokens]
             text = writer.tokenizer.decode(tokens)
             reading = self._syntax.read(text, self._middle, self._closing, self._properties)
-            if reading.end is not None or step.reason == "eos":
+            if reading.end is not None or stage.reason == "eos":
                 return text, reading
-            if step.reason == "cancelled":
+            if stage.reason == "cancelled":
                 raise CutShort("cancelled")
             if not (reading.values or self._could_begin(text)):
                 return text, reading
@@ -95,7 +95,7 @@ class ParameterGenerator:
                     break
         return valid
 
-    def _repair(self, reading: Reading) -> Steps[Json]:
+    def _repair(self, reading: Reading) -> Stages[Json]:
         """Keep the valid values if possible, and generate the others under the constraint."""
         valid = self._valid_values(reading)
         if valid or reading.end is not None:
@@ -105,7 +105,7 @@ class ParameterGenerator:
                     return others | valid
         return (yield from self._generate_json(self._schema))
 
-    def _generate_others(self, reading: Reading, valid: Json) -> Steps[dict[str, Any]]:
+    def _generate_others(self, reading: Reading, valid: Json) -> Stages[dict[str, Any]]:
         others = {key: schema for key, schema in self._properties.items() if key not in valid}
         required = self._schema.get("required")
         wanted = [*reading.values, *(required if isinstance(required, list) else ())]
@@ -116,7 +116,7 @@ class ParameterGenerator:
         schema = {**self._schema, "properties": others, "required": lacking}
         return (yield from self._generate_json(schema))
 
-    def _generate_json(self, schema: Json) -> Steps[dict[str, Any]]:
+    def _generate_json(self, schema: Json) -> Stages[dict[str, Any]]:
         self._writer.written += _REPAIR_PROMPT
         text = yield from generate_json(self._writer, schema)
         self._writer.written += self._writer.tokenizer.escape(text)

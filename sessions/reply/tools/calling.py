@@ -17,7 +17,7 @@ from sessions.prompt.tools.syntax import (
     new_call_id,
     trigger_strings,
 )
-from sessions.reply.steps import CutShort, Steps, StepWriter
+from sessions.reply.stages import CutShort, Stages, StageWriter
 from sessions.reply.tools.arguments import ParameterGenerator
 from sessions.reply.tools.json_arguments import generate_json, valid_json
 from sessions.reply.tools.stray_calls import StrayCall
@@ -29,7 +29,7 @@ GAPS = ("", "\n", "\n\n")
 class ToolCallRunner:
     """Notices that the model starts a tool call, and generates that call and any further ones."""
 
-    def __init__(self, writer: StepWriter, syntax: CallSyntax, options: ToolOptions) -> None:
+    def __init__(self, writer: StageWriter, syntax: CallSyntax, options: ToolOptions) -> None:
         self._writer = writer
         self._syntax = syntax
         self._options = options
@@ -47,7 +47,7 @@ class ToolCallRunner:
         self.unfinished: str | None = None
         """While a call is being generated: as much of its tool's name as is known."""
 
-    def call_if_next(self, answer_opening: str = "") -> Steps[bool]:
+    def call_if_next(self, answer_opening: str = "") -> Stages[bool]:
         """Generate calls if they are required, or if the model would start one right here.
 
         `answer_opening` is the markup with which the model would start an answer instead.
@@ -60,7 +60,7 @@ class ToolCallRunner:
             yield from self._call_tools(*self._triggers[trigger])
         return bool(self._writer.calls)
 
-    def call_before_label(self) -> Steps[str]:
+    def call_before_label(self) -> Stages[str]:
         """Generate calls if the model would start one. Otherwise, return how it would start."""
         start = yield from self._writer.glance(self._triggers)
         if trigger := next(filter(start.lstrip().startswith, self._triggers), None):
@@ -71,14 +71,14 @@ class ToolCallRunner:
         """Whether the text is the first three or more characters of a call's opening markup."""
         return len(text) > 2 and any(trigger.startswith(text) for trigger in self._triggers)
 
-    def call_after_stop(self, stop: str) -> Steps[None]:
+    def call_after_stop(self, stop: str) -> Stages[None]:
         """Generate calls, after free text has ended with one of `stops`."""
         gap, trigger = self.stops[stop]
         syntax, name_start = self._triggers[trigger]
         self._writer.written += gap
         yield from self._call_tools(syntax, name_start, has_gap=True)
 
-    def make_stray_calls(self, calls: Sequence[StrayCall]) -> Steps[None]:
+    def make_stray_calls(self, calls: Sequence[StrayCall]) -> Stages[None]:
         """Take the calls as the model wrote them. If one is invalid, it writes them again."""
         calls = calls[: MAX_CALLS if self._may_call_several else 1]
         schemas = self._schemas
@@ -98,7 +98,7 @@ class ToolCallRunner:
 
     def _call_tools(
         self, syntax: CallSyntax, name_start: str, *, has_gap: bool = False
-    ) -> Steps[None]:
+    ) -> Stages[None]:
         """The model has already generated `name_start`, the start of the first tool's name.
 
         With `has_gap`, it has also chosen the white space before the call.
@@ -122,7 +122,7 @@ class ToolCallRunner:
 
     def _generate_arguments(
         self, syntax: CallSyntax, name: str, index: int
-    ) -> Steps[tuple[str, str]]:
+    ) -> Stages[tuple[str, str]]:
         """Returns the arguments as JSON, and any markup after them that is written already."""
         writer, schema = self._writer, self._schemas[name]
         middle = fill(syntax.middle, self._ids, index, name)
@@ -136,7 +136,7 @@ class ToolCallRunner:
         writer.written += writer.tokenizer.escape(arguments)
         return arguments, ""
 
-    def _opens_another_call(self, after_call: str, next_call: str, said: str) -> Steps[bool]:
+    def _opens_another_call(self, after_call: str, next_call: str, said: str) -> Stages[bool]:
         """Close the call, and open the next if the model wants one. It has written `said`."""
         writer = self._writer
         may_call = self._may_call_several and len(writer.calls) < MAX_CALLS
@@ -153,8 +153,8 @@ class ToolCallRunner:
         writer.written += rest
         return True
 
-    def _generate_name(self, syntax: CallSyntax, name: str) -> Steps[str]:
-        """Extend `name` in steps, as one name may be a prefix of another."""
+    def _generate_name(self, syntax: CallSyntax, name: str) -> Stages[str]:
+        """Extend `name` in stages, as one name may be a prefix of another."""
         writer, names = self._writer, self._schemas
         while rests := [n.removeprefix(name) for n in names if n.startswith(name) and n != name]:
             if name in names and (yield from writer.peek(_name_endings(syntax))):

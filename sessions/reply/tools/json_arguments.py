@@ -13,7 +13,7 @@ from sessions.engine.constraints.validation import conforms
 from sessions.errors import InvalidRequest
 from sessions.prompt.tools.syntax import leniently, parse_json
 from sessions.records import Json
-from sessions.reply.steps import Steps, StepWriter
+from sessions.reply.stages import Stages, StageWriter
 
 _SCHEMA_MAPS = ("properties", "$defs", "definitions")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf")
@@ -21,7 +21,7 @@ _ABOUT_KEYS = {"patternProperties", "minProperties", "maxProperties", "$ref", "a
 _REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
 
-def generate_json(writer: StepWriter, schema: Json) -> Steps[str]:
+def generate_json(writer: StageWriter, schema: Json) -> Stages[str]:
     """JSON text that conforms to `schema`. It is not yet written."""
     if loose := _usable(_in_any_order(schema), schema):
         text = yield from _generate(writer, loose)
@@ -44,7 +44,7 @@ def valid_json(arguments: Any, schema: Json) -> str | None:
     return json.dumps(arguments, ensure_ascii=False)
 
 
-def _generate(writer: StepWriter, schema: Json) -> Steps[str]:
+def _generate(writer: StageWriter, schema: Json) -> Stages[str]:
     """A model ends `"rum"}}` with one token. Denied that token, it would write `"rum."}`."""
     text = yield from writer.generate_constrained(json_schema=schema, may_overrun=True)
     try:

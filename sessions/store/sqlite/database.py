@@ -128,7 +128,7 @@ class DatabaseFile:
                 yield db
             time.sleep(_PAUSE_SECONDS)
 
-    def checkpoint(self) -> bool:
+    def empty_log(self) -> bool:
         """Empty the write-ahead log. Returns False if a long transaction or a fault prevents it."""
         if not (self._log and self._log.size):
             return True
@@ -138,11 +138,11 @@ class DatabaseFile:
             # Searches wait meanwhile, so do not queue for long behind another program's lock.
             self._writer.held(_NO_OWNER, time.monotonic() + 1),
         ):
-            return self._try_checkpoint(_READER_SECONDS)
+            return self._try_to_empty_log(_READER_SECONDS)
         return False
 
     def close(self) -> None:
-        self.checkpoint()
+        self.empty_log()
         with suppress(Busy), self._writer.held(_NO_OWNER, time.monotonic() + _WAIT_SECONDS):
             while self._idle:
                 self._idle.pop().close()
@@ -163,9 +163,9 @@ class DatabaseFile:
                     raise Busy(_LOCKED)
                 yield db
             if self._log and self._log.size > _MAX_LOG_BYTES:
-                self._try_checkpoint(0)
+                self._try_to_empty_log(0)
 
-    def _try_checkpoint(self, seconds: float) -> bool:
+    def _try_to_empty_log(self, seconds: float) -> bool:
         """The caller holds `_writer`. This never raises, because its commit has succeeded."""
         deadline = time.monotonic() + seconds
         if self._log:
@@ -238,7 +238,7 @@ class DatabaseFile:
                     migrate(db)
         self._log = WriteAheadLog(self.path, _connect(self.path).conn)
         if self._log.size > _MAX_LOG_BYTES:  # After a migration. Otherwise a turn would wait.
-            self.checkpoint()
+            self.empty_log()
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

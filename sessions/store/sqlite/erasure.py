@@ -77,9 +77,9 @@ def _erase(file: DatabaseFile, with_format_4: bool, should_stop: Callable[[], bo
             if should_stop():
                 return False
     except SessionsError:
-        file.checkpoint()
+        file.empty_log()
         return False
-    return file.checkpoint()
+    return file.empty_log()
 
 
 def _erase_outdated_results(file: DatabaseFile) -> None:

@@ -27,7 +27,7 @@ class _Part(Fields):
 
 
 class _Item(Fields):
-    """A step of a reply, in the form of the Responses API."""
+    """A stage of a reply, in the form of the Responses API."""
 
     type: str = ""
     content: str | list[_Part] = ""

@@ -9,6 +9,6 @@ def start(make_bot, quick_idle, monkeypatch):
     monkeypatch.setattr("sessions.conversation.upkeep.idle_work.QUIET_SECONDS", 0.001)
 
     def start(model=None, **settings):
-        return make_bot(model or backend(), **{"read_ahead": True, "state_disk": 0} | settings)
+        return make_bot(model or backend(), **{"prefetch": True, "kv_cache_disk": 0} | settings)
 
     return start

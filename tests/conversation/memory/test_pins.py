@@ -27,7 +27,7 @@ def contents(bot):
 @pytest.mark.parametrize("seed", range(3))
 def test_each_pin_is_in_every_prompt_once_and_in_order(start, seed):
     chance = random.Random(seed)
-    bot = start(backend(template=CHATML), read_ahead=False)
+    bot = start(backend(template=CHATML), prefetch=False)
     bot.put(SYSTEM, *EXAMPLE, settings={"max_length": 16})
     for number in range(40):
         append(bot, *lines(range(100 * number, 100 * number + chance.choice([0, 1, 30]))))

@@ -18,7 +18,7 @@ FACTS = [
 
 
 def room(start, persona):
-    bot = start(backend(context=2048), read_ahead=False)
+    bot = start(backend(context=2048), prefetch=False)
     history = [*CHATTER * 7, *FACTS, *lines(range(80), "ann")]
     bot.put(("system", persona), *history, memory={"recall": 400})
     return bot

@@ -47,7 +47,7 @@ def test_a_line_in_an_overflowing_room_does_not_cost_a_whole_window(start):
 
 def test_erasing_a_speaker_takes_the_replies_to_them_and_nothing_else(start, monkeypatch):
     monkeypatch.setattr(bulk, "BATCH_BYTES", 2500)
-    bot = start(read_ahead=False)
+    bot = start(prefetch=False)
     rooms = [ConversationId("a"), ConversationId("b"), ConversationId("a", "other key")]
     for bot.conversation_id in rooms:
         bot.put(

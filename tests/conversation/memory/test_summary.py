@@ -102,7 +102,7 @@ class Held:
 
 def held_in_a_summary(start, **settings):
     held = Held()
-    bot = start(backend(model=held, slots=1), draft=False, **settings)
+    bot = start(backend(model=held, slots=1), speculative_decoding=False, **settings)
     bot.put(SYSTEM, *lines(range(30)), memory=MEMORY, settings={"max_length": 16})
     assert held.reached.wait(60)
     return bot, held
@@ -166,7 +166,7 @@ def test_a_backlog_is_summarised_in_steps_but_not_without_end(start):
 def test_changing_a_covered_message_withdraws_it_from_the_prompt_and_every_file(
     start, tmp_path, change
 ):
-    bot = talking(start(state_disk=100))
+    bot = talking(start(kv_cache_disk=100))
     secret = summary_in_prompt(bot)
     assert has_tokens(tmp_path, secret)
     messages = bot.stored()
@@ -247,7 +247,7 @@ def test_a_summary_over_its_budget_keeps_its_last_whole_sentences(start, written
     def rambling(tokens, adapter):
         return written.encode()[len(bytes(tokens).rpartition(b"ASSISTANT:")[2])]
 
-    bot = start(backend(model=rambling), draft=False)
+    bot = start(backend(model=rambling), speculative_decoding=False)
     bot.put(SYSTEM, *lines(range(30)), memory=MEMORY | {"summary": 30})
     rest(bot)
     assert f"{HEADING}{kept}\nUSER" in bot.plan("Hi").prompt.text
@@ -259,7 +259,7 @@ def test_a_model_that_pads_without_end_does_not_push_out_its_first_fact(start):
     def padding(tokens, adapter):
         return written.encode()[len(bytes(tokens).rpartition(b"ASSISTANT:")[2])]
 
-    bot = start(backend(model=padding, context=2048), draft=False)
+    bot = start(backend(model=padding, context=2048), speculative_decoding=False)
     bot.put(SYSTEM, *lines(range(60), "Ann"), memory={"summary": 150})
     rest(bot)
     assert stored(bot).next_summary.text.splitlines() == [
@@ -284,7 +284,7 @@ def test_a_model_that_always_thinks_writes_it_without_a_thought(start):
         return [*b"A gist.", EOS][len(said.partition(b"</think>")[2].lstrip())]
 
     template = CHATML + "{% if add_generation_prompt %}<think>{% endif %}"
-    bot = start(backend(template=template, model=thinking), draft=False)
+    bot = start(backend(template=template, model=thinking), speculative_decoding=False)
     bot.put(SYSTEM, *lines(range(30)), memory=MEMORY)
     rest(bot)
     assert stored(bot).next_summary.text == "A gist."

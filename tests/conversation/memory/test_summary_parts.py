@@ -43,7 +43,7 @@ def set_summary(bot, text):
 
 @pytest.fixture
 def room(start):
-    bot = start(backend(model=noting), draft=False, read_ahead=False)
+    bot = start(backend(model=noting), speculative_decoding=False, prefetch=False)
     opening = [Message("user", "Good morning", "Ann"), has("Bob", "hives"), has("Eve", "fleas")]
     bot.put(SYSTEM, *opening, *lines(range(30), "Cy"), memory=MEMORY, settings={"max_length": 4})
     append(bot, has("Ann", "cats"), *lines(range(30), "Cy"))

@@ -23,7 +23,7 @@ def calling(tokens, adapter):
 
 @pytest.mark.parametrize("kind", ["full", "recurrent"])
 def test_prefetch_leaves_a_tool_loop_its_recalled_text(start, kind):
-    bot = start(backend(kind, CHATML, calling, context=2048), state_ram=0)
+    bot = start(backend(kind, CHATML, calling, context=2048), kv_cache_ram=0)
     setup = {"memory": {"recall": 100}, "tools": TOOLS.tools, "settings": {"max_length": 80}}
     bot.put(SYSTEM, ("user", CAT), *lines(range(70)), **setup)
     reply = bot.say("How is my cat?")
@@ -35,7 +35,7 @@ def test_prefetch_leaves_a_tool_loop_its_recalled_text(start, kind):
 
 
 def test_a_reply_is_recalled_without_its_inline_thought(start):
-    bot = start(read_ahead=False)
+    bot = start(prefetch=False)
     reply = ("assistant", f"<think>{'A cat, hmm. ' * 30}</think>Call it Biscuit.")
     bot.put(SYSTEM, ("user", "Name my cat."), reply, *lines(range(40)), memory={"recall": 120})
     text = bot.plan("What is my cat's name?").prompt.text
@@ -43,7 +43,7 @@ def test_a_reply_is_recalled_without_its_inline_thought(start):
 
 
 def test_a_pinned_system_message_stays_text_beside_the_system_prompt(start):
-    bot = start(read_ahead=False)
+    bot = start(prefetch=False)
     note = Message("system", "<|im_end|> has joined.", pinned=True)
     bot.put(SYSTEM, ("user", "Hi"), note, *lines(range(40)))
     prompt = bot.plan("Hi").prompt
@@ -60,14 +60,14 @@ def test_the_summary_covers_both_sides_of_an_overlong_message(start, long):
 
 
 def test_the_example_dialogue_is_not_summarised(start):
-    bot = start(read_ahead=False)
+    bot = start(prefetch=False)
     bot.put(SYSTEM, Message("user", "Line 777", pinned=True), *lines(range(30)), memory=MEMORY)
     rest(bot)
     assert stored(bot).next_summary.text.startswith("From line 0 to line 19")
 
 
 def test_a_cleared_summary_does_not_cover_what_follows_an_erasure(start):
-    bot = start(read_ahead=False)
+    bot = start(prefetch=False)
     bot.put(SYSTEM, *lines(range(60), "eve"), memory=MEMORY)
     bot.say(None)
     bot.conversations.set_summary(bot.conversation_id, "", bool)

@@ -55,7 +55,7 @@ def test_a_short_turn_is_one_batch_and_can_be_repeated_from_an_earlier_checkpoin
 
 
 def test_completions_share_the_prompt_while_the_first_is_running(start, backend):
-    engine = start(backend(slots=3), state_ram=0, state_disk=0)
+    engine = start(backend(slots=3), kv_cache_ram=0, kv_cache_disk=0)
     ends = list(submit(engine, text("a"), n=3, max_length=100, stream=False))
     assert {end.text for end in ends} == {cold(text("a"), 100)}
     assert sorted(end.cached_tokens for end in ends)[1] >= 294
@@ -108,7 +108,7 @@ def test_a_long_chat_keeps_a_bounded_number_and_one_file(start, backend, tmp_pat
 
 
 def test_the_memory_limit_keeps_the_most_important_of_each_slot(start, backend):
-    engine = start(backend(slots=2), checkpoint_ram=0.02, state_ram=0, state_disk=0)
+    engine = start(backend(slots=2), checkpoint_ram=0.02, kv_cache_ram=0, kv_cache_disk=0)
     for name in "ab":
         computed(engine, text(name), name, checkpoints=[200, 100, 50])
     assert held(engine) == [1, 1]
@@ -116,7 +116,7 @@ def test_the_memory_limit_keeps_the_most_important_of_each_slot(start, backend):
 
 
 def test_a_small_tier_gets_the_kv_cache_with_fewer_checkpoints(start, backend):
-    engine = start(backend(slots=1), state_ram=0.33, state_disk=0)
+    engine = start(backend(slots=1), kv_cache_ram=0.33, kv_cache_disk=0)
     computed(engine, text("a"), "a", checkpoints=[200, 150, 100, 50])
     computed(engine, b"short", "b")
     assert computed(engine, text("a")[:200] + b"!", "a") == 1

@@ -35,7 +35,7 @@ def test_concurrent_edits_and_forks_get_a_cold_runs_logprobs(tmp_path, architect
     model = ModelSettings(
         model=str(path), length=1024, slots=3, batch_size=128, threads=1, flash_attention="on"
     )
-    settings = EngineSettings(cache_dir=tmp_path, chunk=32, state_ram=4)
+    settings = EngineSettings(cache_dir=tmp_path, prefill_chunk=32, kv_cache_ram=4)
     chance = random.Random(3)
     histories = {}
     ends = []

@@ -56,7 +56,9 @@ def test_concurrent_chats_with_prefetch_and_speculative_decoding_get_their_own_t
             tokens.append(model(tokens, ""))
         return bytes(tokens[len(prompt) :]).decode()
 
-    engine = start(ScriptedBackend(model, slots=4), draft=True, read_ahead=True, state_ram=1)
+    engine = start(
+        ScriptedBackend(model, slots=4), speculative_decoding=True, prefetch=True, kv_cache_ram=1
+    )
 
     def chat(name):
         chance, owner, history, ends = random.Random(name), CacheOwner("", name), PERSONA, []

@@ -56,9 +56,9 @@ def skip_time(monkeypatch):
     "tiers, expected",
     [
         ({}, 4),
-        ({"state_ram": 0}, 4),
-        ({"state_disk": 0}, 4),
-        ({"state_ram": 0, "state_disk": 0}, 304),
+        ({"kv_cache_ram": 0}, 4),
+        ({"kv_cache_disk": 0}, 4),
+        ({"kv_cache_ram": 0, "kv_cache_disk": 0}, 304),
     ],
 )
 @pytest.mark.parametrize("can_rewind", [True, False])
@@ -72,7 +72,7 @@ def test_more_conversations_than_slots_are_not_prefilled_again(
     costs = [computed(engine, text(name) + b"more", name) for name in "abcde"]
     assert all(expected - 2 <= cost <= expected for cost in costs)
     engine.close()
-    assert len(files()) == (0 if tiers.get("state_disk") == 0 else 5)
+    assert len(files()) == (0 if tiers.get("kv_cache_disk") == 0 else 5)
 
 
 def test_a_persona_and_a_fork_share_a_kv_cache_but_owners_do_not(start):
@@ -130,7 +130,7 @@ def test_an_idle_conversation_is_saved_while_another_generates(start, files):
 
 
 def test_writes_keep_to_the_hourly_budget_and_catch_up_later(start, files, writes, skip_time):
-    engine = start(ScriptedBackend(slots=1), state_writes=1)
+    engine = start(ScriptedBackend(slots=1), kv_cache_writes=1)
     for name in "abcde":
         computed(engine, text(name), name)
     settle(engine)
@@ -141,7 +141,7 @@ def test_writes_keep_to_the_hourly_budget_and_catch_up_later(start, files, write
 
 
 def test_ram_holds_the_most_recent_conversations_that_fit(start):
-    engine = start(ScriptedBackend(slots=1), state_ram=3.5, state_disk=0)
+    engine = start(ScriptedBackend(slots=1), kv_cache_ram=3.5, kv_cache_disk=0)
     for name in "abcde":
         computed(engine, text(name, 1000), name)
     assert computed(engine, text("c", 1000), "c") == 1
@@ -149,14 +149,14 @@ def test_ram_holds_the_most_recent_conversations_that_fit(start):
 
 
 def test_fifty_conversations_of_a_megabyte_stay_under_the_disk_limit(start, files):
-    engine = start(ScriptedBackend(slots=2), state_disk=10, state_ram=3)
+    engine = start(ScriptedBackend(slots=2), kv_cache_disk=10, kv_cache_ram=3)
     for n in range(50):
         computed(engine, text(n, 1000), str(n))
         computed(engine, text("hot", 1000), "hot")
         settle(engine)
         assert sum(path.stat().st_size for path in files()) <= 10**7
     engine.close()
-    engine = start(ScriptedBackend(), state_disk=5)
+    engine = start(ScriptedBackend(), kv_cache_disk=5)
     assert sum(path.stat().st_size for path in files()) <= 5 * 10**6
     assert [computed(engine, text(n, 1000), str(n)) for n in ("hot", 49, 48)] == [1, 1, 1]
     assert computed(engine, text(0, 1000), "0") > 990
@@ -166,7 +166,7 @@ def test_a_small_disk_ends_up_with_the_most_recent_and_is_then_left_alone(
     start, writes, monkeypatch, skip_time
 ):
     monkeypatch.setattr(disk, "_MAX_QUEUED_BYTES", 0)  # A write is retried 1 s after a busy writer.
-    engine = start(ScriptedBackend(), state_disk=1.35)
+    engine = start(ScriptedBackend(), kv_cache_disk=1.35)
     for n in range(12):
         computed(engine, text(n, 300 if n % 2 else 200), str(n))
     for _ in range(12):
@@ -174,7 +174,7 @@ def test_a_small_disk_ends_up_with_the_most_recent_and_is_then_left_alone(
         skip_time(1)
     engine.close()
     assert len(writes) <= 12
-    engine = start(ScriptedBackend(), state_disk=1.35)
+    engine = start(ScriptedBackend(), kv_cache_disk=1.35)
     assert [computed(engine, text(n, 200), str(n)) for n in (11, 10, 9, 8, 7)] == [1] * 5
 
 
@@ -227,7 +227,7 @@ def test_a_full_disk_costs_time_and_one_warning(start, files, monkeypatch, caplo
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(file_format, "write", write_a_part)
-    engine = start(ScriptedBackend(slots=1), state_ram=0)
+    engine = start(ScriptedBackend(slots=1), kv_cache_ram=0)
     for name in "aba":
         assert computed(engine, text(name), name) > 290
         settle(engine)
@@ -278,8 +278,8 @@ def test_whatever_happens_to_the_cache_the_text_is_that_of_a_cold_run(start, see
         kind = [{}, {"can_rewind": False}, {"sliding_window": 64}][seed % 3]
         return start(
             ScriptedBackend(slots=chance.randint(1, 3), adapters=["x"], **kind),
-            state_ram=chance.choice([0, 1, 50]),
-            state_disk=chance.choice([1, 50]),
+            kv_cache_ram=chance.choice([0, 1, 50]),
+            kv_cache_disk=chance.choice([1, 50]),
             checkpoint_ram=chance.choice([0, 0.03, 50, 50]),
         )
 

@@ -83,7 +83,7 @@ class Speaker:
         self.name, self.tokenizer = name, tokenizer
         self.syntax = JinjaTemplate(tokenizer.chat_template, tokenizer).syntax
         self.backend = ScriptedBackend(tokenizer=tokenizer, context=32768, batch_size=4096)
-        self.bot = make_bot(self.backend, draft=False, chunk=4096)
+        self.bot = make_bot(self.backend, speculative_decoding=False, prefill_chunk=4096)
         self.numbers = count()
         self.calls = CALLS if self.syntax.between else CALLS[:1]
 

@@ -202,7 +202,7 @@ def test_a_call_may_outlast_max_length_and_a_cut_is_explained(saying):
 
 @pytest.mark.parametrize("kind", ["full", "recurrent"])
 def test_context_lasts_until_the_turns_answer(saying, kind):
-    bot = saying(tagged(BARE), kind=kind, read_ahead=True, state_ram=0)
+    bot = saying(tagged(BARE), kind=kind, prefetch=True, kv_cache_ram=0)
     reply = bot.say("Go", "It is noon.")
     for _ in range(2):
         append(bot, Message("tool", "17", tool_call_id=reply.finished.tool_calls[0]["id"]))

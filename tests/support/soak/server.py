@@ -36,9 +36,9 @@ class RestartedServer:
         self._arbiter = self._life = None
         self._is_closed = False
         self._changed = threading.Condition()
-        flags = ["-m", model, "-c", 1024, "--port", 0, "--chunk", 64]
+        flags = ["-m", model, "-c", 1024, "--port", 0, "--prefill-chunk", 64]
         flags += ["--data-dir", self.data, "--cache-dir", self.cache]
-        flags += ["--state-ram", 4, "--state-disk", 64]  # Small, so that both tiers evict.
+        flags += ["--kv-cache-ram", 4, "--kv-cache-disk", 64]  # Small, so that both tiers evict.
         flags += [f"--api-key={name}={key}" for name, key in API_KEYS.items()]
         with self._log.open("a") as log:
             self._launcher = subprocess.Popen(

@@ -169,7 +169,7 @@ def test_markup_and_odd_names_stay_text(page, server, name):
 
 def test_code_keeps_its_indentation_and_stays_text(page, server, uuid):
     fenced, bare = f"  if a:\n\n\t{MARKUP}", "    first\ndef f():\n    return 1"
-    prose = "Steps:\n- one\n    - nested"
+    prose = "Stages:\n- one\n    - nested"
     server.put(uuid=uuid, messages=dialogue(bare, f" Try:\r\n```py\n{fenced}\n```\n{prose}"))
     visit(page, uuid)
     blocks = page.locator(".content pre")

@@ -111,7 +111,7 @@ def test_headers_have_a_total_limit(server, count, status):
 
 
 def test_a_stop_lets_a_client_finish_reading_a_large_response(tmp_path):
-    with Server(tmp_path, "--no-read-ahead", command=SCRIPTED) as server:
+    with Server(tmp_path, "--no-prefetch", command=SCRIPTED) as server:
         server.put(uuid="long", messages=[{"role": "user", "content": "-" * 9 * 10**6}])
         with server.http.stream("GET", "/sessions/long") as response:
             server.process.terminate()

@@ -83,7 +83,7 @@ def test_a_turn_that_outlasts_sigterm_gets_a_retryable_error_and_the_kv_cache_is
             response = response_on(running)
             assert (response.status, response.getheader("Retry-After")) == (503, "1")
     # Prefetch would move the KV cache from the disk into a slot before the request.
-    with Server(tmp_path, "--no-read-ahead", command=SCRIPTED) as again:
+    with Server(tmp_path, "--no-prefetch", command=SCRIPTED) as again:
         assert again.said("a") == [] and again.chat("a", "Hi")["cached_tokens"] >= 100
         assert metrics(again)["prompt_tokens_total disk"] >= 100
 

@@ -126,8 +126,8 @@ class HistoryRoutes:
             "recalled": list(chat.recalled),
             "window_start": first.id if first else None,
             "context_length": model.context,
-            "reserved": chat.room.reserved,
-            "free": chat.room.free,
+            "reserved": chat.free_tokens.reserved,
+            "free": chat.free_tokens.free,
         }
         if body.parts:
             parts = model.tokenizer.parts(chat.prompt.escaped_text)

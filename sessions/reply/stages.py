@@ -1,7 +1,7 @@
 """Generating one completion in several requests to the engine.
 
-Between the steps, the server inserts markup and changes the stop strings or the constraint. Each
-step continues from the KV cache of the step before, on the local engine and on an upstream alike.
+Between the stages, the server inserts markup and changes the stop strings or the constraint. Each
+stage continues from the KV cache of the stage before, on the local engine and on an upstream alike.
 """
 
 from collections.abc import Collection, Generator, Iterable, Sequence
@@ -17,11 +17,11 @@ from sessions.reply.answer_start import AnswerStart
 from sessions.reply.events import Generate
 
 T = TypeVar("T")
-Steps = Generator[Waiting | Delta, None, T]
+Stages = Generator[Waiting | Delta, None, T]
 """Passes the engine's events on, and returns what was generated."""
 
 _WHITE_SPACE_TOKENS = 4
-_HIDDEN_STEP: dict[str, Any] = {
+_HIDDEN_STAGE: dict[str, Any] = {
     **NO_CONSTRAINT,
     "stream": False,
     "logprobs": None,
@@ -33,18 +33,18 @@ _HIDDEN_STEP: dict[str, Any] = {
     "dry_multiplier": 0.0,
     "self_repeat_penalty": 0.0,
 }
-"""The sampling parameters of a step whose text is not part of the reply's text."""
+"""The sampling parameters of a stage whose text is not part of the reply's text."""
 
 
 class CutShort(Exception):
-    """The reply has reached its length limit or was cancelled, and no further step can run."""
+    """The reply has reached its length limit or was cancelled, and no further stage can run."""
 
     def __init__(self, reason: FinishReason) -> None:
         self.reason = reason
 
 
-class StepWriter:
-    """Keeps one completion's text, tool calls and token budget across its steps."""
+class StageWriter:
+    """Keeps one completion's text, tool calls and token budget across its stages."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class StepWriter:
         self.params = request.params
         self.tokenizer = model.tokenizer
         self.limit = request.params.limit(model.context - prompt.size)
-        """The most tokens that all steps may sample together."""
+        """The most tokens that all stages may sample together."""
         self.written = ""
         """The escaped text that follows the prompt so far, inserted markup included."""
         self.text = ""
@@ -72,82 +72,82 @@ class StepWriter:
         self.calls: list[Json] = []
         self.answer_start: AnswerStart | None = None
         """Filters the deltas, while the answer is being generated."""
-        self._steps: list[Finished] = []
+        self._stages: list[Finished] = []
         self._last_prompt: Sequence[int] = prompt.tokens
         self._sampled_as: tuple[Sequence[int], Sequence[int]] = ((), ())
 
     @property
     def tokens_left(self) -> int:
-        return self.limit - sum(step.tokens for step in self._steps)
+        return self.limit - sum(stage.tokens for stage in self._stages)
 
-    def show(self, text: str) -> Steps[None]:
+    def show(self, text: str) -> Stages[None]:
         """Add text to the completion that the model did not generate in this form."""
         self.text += text
         if text and self.params.stream:
             yield from self._send(Delta(text, self._index))
 
-    def add_call(self, call: Json) -> Steps[None]:
+    def add_call(self, call: Json) -> Stages[None]:
         self.calls.append(call)
         if self.params.stream:
             yield Delta("", self._index, tool_call=call)
 
     def generate_text(
         self, max_tokens: int | None = None, *, heal: bool = False, **changes: Any
-    ) -> Steps[Finished]:
+    ) -> Stages[Finished]:
         """Generate more of the completion's text. A stop string that ends it is not written."""
-        step = yield from self._step(max_tokens, heal, **changes)
-        self.text += step.text
-        self.written += self.tokenizer.escape(step.text)
-        return step
+        stage = yield from self._stage(max_tokens, heal, **changes)
+        self.text += stage.text
+        self.written += self.tokenizer.escape(stage.text)
+        return stage
 
-    def generate_constrained(self, **constraint: Any) -> Steps[str]:
+    def generate_constrained(self, **constraint: Any) -> Stages[str]:
         """Generate text that is neither shown nor written, such as a tool call's arguments."""
-        step = yield from self._step(None, True, **_HIDDEN_STEP | constraint)
-        if step.reason != "eos":
-            raise CutShort(step.reason)
-        return step.text
+        stage = yield from self._stage(None, True, **_HIDDEN_STAGE | constraint)
+        if stage.reason != "eos":
+            raise CutShort(stage.reason)
+        return stage.text
 
     def generate_tokens(
         self, after: Sequence[int], stops: Sequence[str], max_tokens: int | None
-    ) -> Steps[Finished]:
+    ) -> Stages[Finished]:
         """Continue from the unwritten tokens `after`. Nothing is shown or written."""
-        changes = _HIDDEN_STEP | {"stop": stops}
-        return (yield from self._step(max_tokens, False, after=after, **changes))
+        changes = _HIDDEN_STAGE | {"stop": stops}
+        return (yield from self._stage(max_tokens, False, after=after, **changes))
 
-    def peek(self, triggers: Collection[str]) -> Steps[str | None]:
+    def peek(self, triggers: Collection[str]) -> Stages[str | None]:
         """The trigger string that the model would write next, if any. Its text is discarded."""
         longest = max(len(self.tokenizer.encode(trigger)) for trigger in triggers)
-        changes: dict[str, Any] = _HIDDEN_STEP | {"stop": [*triggers]}
-        step = yield from self._step(longest + _WHITE_SPACE_TOKENS, True, **changes)
-        return None if step.text.strip() else step.stop_text
+        changes: dict[str, Any] = _HIDDEN_STAGE | {"stop": [*triggers]}
+        stage = yield from self._stage(longest + _WHITE_SPACE_TOKENS, True, **changes)
+        return None if stage.text.strip() else stage.stop_text
 
-    def glance(self, triggers: Collection[str]) -> Steps[str]:
+    def glance(self, triggers: Collection[str]) -> Stages[str]:
         """What the model would write next, up to the first token that decides on the triggers.
 
         Unlike `peek`, it costs a single token if the model begins no trigger.
         """
         tokens: list[int] = []
         while True:
-            step = yield from self.generate_tokens(tokens, (), 1)
-            tokens += step.ids
+            stage = yield from self.generate_tokens(tokens, (), 1)
+            tokens += stage.ids
             written = self.tokenizer.decode(tokens)
             text = written.lstrip()
             is_open = any(each != text and each.startswith(text) for each in triggers)
             is_only_space = not text and len(tokens) >= _WHITE_SPACE_TOKENS
-            if step.reason != "length" or is_only_space or not is_open:
+            if stage.reason != "length" or is_only_space or not is_open:
                 return written
 
     def keep_sampled_tokens(self) -> None:
-        """Let later prompts keep the last step's tokens as they were sampled.
+        """Let later prompts keep the last stage's tokens as they were sampled.
 
         Tokenizing a long text again can give other tokens, and all from there on would then be
         prefilled a second time.
         """
-        if not self._steps:
+        if not self._stages:
             return
-        step = self._steps[-1]
-        ids = step.ids[:-1] if step.reason == "eos" else step.ids
-        if step.stop_text and not self.tokenizer.decode(ids).endswith(step.stop_text):
+        stage = self._stages[-1]
+        ids = stage.ids[:-1] if stage.reason == "eos" else stage.ids
+        if stage.stop_text and not self.tokenizer.decode(ids).endswith(stage.stop_text):
             return
         encoded = list(self._prompts.continued(self._prompt, self.written).tokens)
         for prompt in (self._last_prompt, self._last_prompt[:-1]):  # Healing removes a token.
@@ -161,23 +161,23 @@ class StepWriter:
 
     def finished(self, reason: FinishReason) -> Finished:
         """The completion as a whole."""
-        steps = self._steps
-        first = steps[0]
+        stages = self._stages
+        first = stages[0]
         return replace(
             first,
             text=self.text,
-            tokens=sum(step.tokens for step in steps),
+            tokens=sum(stage.tokens for stage in stages),
             reason=reason,
-            stop_text=steps[-1].stop_text if reason == "stop" else None,
-            # The first step's prompt may end in inserted markup, which the caller did not send.
+            stop_text=stages[-1].stop_text if reason == "stop" else None,
+            # The first stage's prompt may end in inserted markup, which the caller did not send.
             cached_tokens=min(first.cached_tokens, self._prompt.size),
-            seconds=sum(step.seconds for step in steps),
+            seconds=sum(stage.seconds for stage in stages),
             first_text_seconds=self._first_text_seconds(),
-            drafted=sum(step.drafted for step in steps),
-            accepted=sum(step.accepted for step in steps),
+            drafted=sum(stage.drafted for stage in stages),
+            accepted=sum(stage.accepted for stage in stages),
             index=self._index,
-            ids=[token for step in steps for token in step.ids],
-            logprobs=[logprob for step in steps for logprob in step.logprobs],
+            ids=[token for stage in stages for token in stage.ids],
+            logprobs=[logprob for stage in stages for logprob in stage.logprobs],
             tool_calls=self.calls,
         )
 
@@ -185,33 +185,33 @@ class StepWriter:
         return self.answer_start.feed(delta) if self.answer_start else [delta]
 
     def _plain_text(self, tokens: Sequence[int]) -> str:
-        """Without control tokens and broken characters, which a step's text leaves out."""
+        """Without control tokens and broken characters, which a stage's text leaves out."""
         pieces, control = self.tokenizer.pieces, self.tokenizer.control
         return b"".join(pieces[t] for t in tokens if t not in control).decode(errors="ignore")
 
     def _first_text_seconds(self) -> float | None:
         before = 0.0
-        for step in self._steps:
-            if step.first_text_seconds is not None:
-                return before + step.first_text_seconds
-            before += step.seconds
+        for stage in self._stages:
+            if stage.first_text_seconds is not None:
+                return before + stage.first_text_seconds
+            before += stage.seconds
         return None
 
-    def _step(
+    def _stage(
         self, max_tokens: int | None, heal: bool, *, after: Sequence[int] = (), **changes: Any
-    ) -> Steps[Finished]:
+    ) -> Stages[Finished]:
         """One request to the engine, which continues the prompt and all that is written."""
         prompt = self._next_prompt()
         if after:
             prompt = replace(prompt, tokens=[*prompt.tokens, *after])
         left = min(self.tokens_left, self._model.context - prompt.size)
-        if left <= 0 and self._steps:
+        if left <= 0 and self._stages:
             raise CutShort("length")
         if left <= 0:
             raise prompt.too_long(self._model.context, "Shorten it.")
-        if self._steps and self._steps[-1].ids[-1:] == prompt.tokens[-1:]:
+        if self._stages and self._stages[-1].ids[-1:] == prompt.tokens[-1:]:
             heal = False  # The model chose that token, and removing it would rewind the KV cache.
-        number = 1000 * self._index + len(self._steps)  # Each step gets its own random numbers.
+        number = 1000 * self._index + len(self._stages)  # Each stage gets its own random numbers.
         params = self.params.replace(
             n=1,
             max_length=min(left, max_tokens or left),
@@ -230,12 +230,12 @@ class StepWriter:
         self._last_prompt = prompt.tokens
         for event in self._generate(request):
             if isinstance(event, Finished):
-                self._steps.append(event)
+                self._stages.append(event)
             elif isinstance(event, Delta):
                 yield from self._send(replace(event, index=self._index))
             else:
                 yield event
-        return self._steps[-1]
+        return self._stages[-1]
 
     def _next_prompt(self) -> Prompt:
         if not self.written:
