@@ -53,6 +53,7 @@ WORKLOADS = {
         throughput.second_start,
         constrained.json_schema,
         overhead.turn_overhead,
+        overhead.quadratic_template,
         archive.archive,
         transformers_backend.transformers,
         upstream.upstream,

@@ -6,32 +6,22 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
+from http.client import HTTPConnection
 from pathlib import Path
 
 from benchmarks.harness import Harness
+from benchmarks.llama_cpp_source import llama_cpp_source
 from benchmarks.results import Result
 from benchmarks.servers import OurBot, OurServer
+from tests.support.tiny_gguf import Shape, write_gguf
 
 _TURNS_PER_ROUND = 2
 
 
 def turn_overhead(harness: Harness) -> Iterator[Result]:
     with harness.ours(8192, 4) as server, closing(server.connect()) as connection:
-
-        def milliseconds(bot: OurBot) -> list[float]:
-            body = json.dumps({"uuid": bot.uuid, "query": "Yes?", "max_length": 2}).encode()
-            samples = []
-            for _ in range(1 + _TURNS_PER_ROUND * harness.rounds):
-                server.wait_until_idle()
-                began = time.perf_counter()
-                connection.request("POST", "/chat", body)
-                answer = connection.getresponse().read()
-                seconds = time.perf_counter() - began
-                reply = json.loads(answer)
-                samples.append(seconds - reply["tokens"] / reply["rate"])
-            assert reply["prompt_tokens"] >= 4000, reply
-            return [1000 * statistics.median(samples[1:])]  # The first turn prefills the history.
-
+        milliseconds = partial(_milliseconds, server, connection, _TURNS_PER_ROUND * harness.rounds)
         history = harness.texts.history(4000)
         yield Result(
             "Overhead of a turn, 4,000 tokens", "ms", milliseconds(OurBot(server, history))
@@ -44,6 +34,34 @@ def turn_overhead(harness: Harness) -> Iterator[Result]:
         yield Result("… with 10,000 messages outside the window", "ms", milliseconds(long))
         _add_conversations(server.data, 100_000)
         yield Result("… with 100,000 conversations", "ms", milliseconds(OurBot(server, history)))
+
+
+def quadratic_template(harness: Harness) -> Iterator[Result]:
+    """Gemma 4's template goes through the earlier messages again for each message."""
+    template = (llama_cpp_source() / "models/templates/google-gemma-4-31B-it.jinja").read_text()
+    model = harness.folder() / "tiny.gguf"
+    write_gguf(model, "llama", template, Shape(layers=1), vocabulary=harness.gguf)
+    history = [{"role": role, "content": "Yes."} for role in ("user", "assistant") * 1000]
+    with harness.ours(65536, 1, model=model) as server, closing(server.connect()) as connection:
+        values = _milliseconds(server, connection, harness.long_rounds, OurBot(server, history))
+    yield Result("Overhead of a turn, 2,000 messages in Gemma 4's template", "ms", values)
+
+
+def _milliseconds(
+    server: OurServer, connection: HTTPConnection, turns: int, bot: OurBot
+) -> list[float]:
+    body = json.dumps({"uuid": bot.uuid, "query": "Yes?", "max_length": 2}).encode()
+    samples = []
+    for _ in range(1 + turns):
+        server.wait_until_idle()
+        began = time.perf_counter()
+        connection.request("POST", "/chat", body)
+        answer = connection.getresponse().read()
+        seconds = time.perf_counter() - began
+        reply = json.loads(answer)
+        samples.append(seconds - reply["tokens"] / reply["rate"])
+    assert reply["prompt_tokens"] >= 4000, reply
+    return [1000 * statistics.median(samples[1:])]  # The first turn prefills the history.
 
 
 def _fill_window(harness: Harness, server: OurServer, bot: OurBot) -> None:

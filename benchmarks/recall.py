@@ -146,7 +146,7 @@ def timing() -> None:
 
         first = []
         for _ in range(_ROUNDS):
-            recall_blocks.cache.clear()
+            recall_blocks._cache.clear()
             with closing(Store(folder)) as store:
                 first.append(_milliseconds(ask, store, text(10)))
         _report("First query after opening the database", first)

@@ -13,7 +13,8 @@ import click
 
 from sessions.backends import hardware
 from sessions.backends.loader import find_adapters
-from sessions.backends.selection import LLAMA, choices
+from sessions.backends.runtimes import RUNTIMES, Candidate
+from sessions.backends.selection import choices
 from sessions.cli import serve
 from sessions.cli.options import given_flags
 from sessions.config.loading import load_settings
@@ -55,14 +56,12 @@ def _runs_on_torch(model: ModelConfig) -> bool:
     if model.is_embedding:
         return True
     first, *fallback = choices(path, settings)
-    if first.backend != LLAMA:
+    runtime = RUNTIMES[first.backend]
+    if runtime.extra:
         return True
-    from sessions.cli.doctor_model import conversion_problem  # It is slow to import.
-
-    adapters = find_adapters(settings.lora).values()
     with tempfile.TemporaryDirectory() as scratch:
-        outline = Path(scratch) / "outline.gguf"
-        return bool(fallback and conversion_problem(path, adapters, settings, outline))
+        candidate = Candidate(path, find_adapters(settings.lora), settings, Path(scratch))
+        return bool(fallback and runtime.why_not(candidate))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,10 @@ class RetryableStartError(StartError):
     exit_status = 3  # systemd restarts on this, but gunicorn still starts no new worker.
 
 
+class ClientDisconnected(Exception):
+    """The client has closed its connection, so its request is dropped."""
+
+
 class SessionsError(Exception):
     """A request failed. `code` is stable, and `details` are further fields of the error reply."""
 

@@ -5,8 +5,4 @@ import hashlib
 
 def digest(*values: object) -> str:
     """Hash the `repr` of the values. Digests are stored, so that `repr` must never change."""
-    return digest_text(repr(values))
-
-
-def digest_text(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]

@@ -1,14 +1,17 @@
-"""The records that the conversation layer passes around: conversations, messages and replies."""
+"""The records that the layers pass around: conversations, messages and replies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
+from itertools import takewhile
 from secrets import token_hex
 from typing import Any, Literal, NamedTuple
 
 from sessions.config.api_keys import DEFAULT_OWNER
-from sessions.engine.base import Finished, Lane
+from sessions.engine.base import CacheOwner, Finished
 from sessions.hashing import digest
+from sessions.plumbing import clock
+from sessions.stored_response import StoredResponse
 from sessions.summary import Summary
 
 Json = Mapping[str, Any]
@@ -23,7 +26,7 @@ def time_text(utc: datetime) -> str:
 
 def timestamp(offset: timedelta = timedelta()) -> str:
     """The present time plus `offset`, as the database stores it."""
-    return time_text(datetime.now(UTC) + offset)
+    return time_text(clock.now() + offset)
 
 
 def new_revision() -> str:
@@ -45,8 +48,8 @@ class ConversationId:
         return self.owner, str(self.uuid)
 
     @property
-    def lane(self) -> Lane:
-        return Lane(self.owner, in_conversation=True)
+    def cache_owner(self) -> CacheOwner:
+        return CacheOwner(*self.key)
 
 
 class Message(NamedTuple):
@@ -67,17 +70,11 @@ class Message(NamedTuple):
     """On a reply: the id of the user message that it answers."""
     stats: dict[str, Any] | None = None
     reasoning: str | None = None
-    response: Json | None = None
-    """On the last message of a stored OpenAI response: its `id`, `body` and `window_start`."""
+    response: StoredResponse | None = None
     pinned: bool = False
     """The message stays in the prompt when the context window moves past it."""
     provenance: Json | None = None
     """On a reply: what it was generated from. `provenance.py` lists the keys."""
-
-    @property
-    def is_turn_response(self) -> bool:
-        """Its response was a turn of a conversation, and not a link in a chain of responses."""
-        return bool(self.response and self.response["body"].get("conversation"))
 
     def as_json(self) -> dict[str, Any]:
         """The message as the native API shows it, without the fields that are None."""
@@ -99,11 +96,16 @@ class Message(NamedTuple):
         return {key: value for key, value in shown.items() if value is not None}
 
 
+def leading_system(messages: Iterable[Message]) -> list[Message]:
+    """The system messages at the start of `messages`, which form the system prompt."""
+    return list(takewhile(lambda message: message.role == "system", messages))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Affixes:
     """A prompt format given as the strings that surround each message.
 
-    The field names are the keys of a template file and of the API.
+    The field names are the keys of a template file and of the API. `Window.key` hashes the `repr`.
     """
 
     prefix: str = "USER: "

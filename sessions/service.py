@@ -1,35 +1,35 @@
 """Building the service's parts from the settings."""
 
-import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from sessions.backends.base import Backend
-from sessions.backends.embedding.loader import load_embedder
-from sessions.backends.loader import load_backend, load_tokenizer
-from sessions.config.model_tables import ModelConfig
+from sessions.backends.loader import load_backend
 from sessions.config.settings import Settings
 from sessions.conversation.conversations import Conversations
 from sessions.conversation.open_contexts import OpenContexts
+from sessions.conversation.queue.places import Queue
+from sessions.conversation.queue.stopping import Stopper
 from sessions.conversation.responses.chains import Responses
+from sessions.conversation.stateless import Stateless
 from sessions.conversation.turns import Turns
 from sessions.conversation.upkeep.cache_sweeper import CacheSweeper
 from sessions.conversation.upkeep.expiry import Expiry
 from sessions.conversation.upkeep.idle_work import IdleWork
-from sessions.engine.embedding import EmbeddingEngine
-from sessions.engine.engine import LocalEngine
 from sessions.engine.kv_cache import disk_space
 from sessions.engine.thread import EngineThread
 from sessions.errors import DatabaseDamaged, InvalidRequest, StartError
-from sessions.models.catalog import offered_models
+from sessions.models.kv_caches import KvCaches
+from sessions.models.loader import Loader
+from sessions.models.model import Model
 from sessions.models.names import Models
-from sessions.models.pool import Loadable
+from sessions.models.pool import Pool
+from sessions.models.reload import checked_configs, offer_further
+from sessions.params.memory import Memory, MemoryFields
 from sessions.prompt.affix_template import Templates
 from sessions.store.store import Store
-from sessions.upstream.engine import UpstreamEngine
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,20 @@ class Service:
 
     settings: Settings
     templates: Templates
+    memory: Memory
+    """The server's defaults."""
     store: Store
-    models: Models
+    queue: Queue
     thread: EngineThread
-    conversations: Conversations
-    turns: Turns
-    responses: Responses
+    pool: Pool
+    models: Models
     sweeper: CacheSweeper
     idle_work: IdleWork
+    stopper: Stopper
+    turns: Turns
+    stateless: Stateless
+    responses: Responses
+    conversations: Conversations
     _parts: ExitStack
 
     def close(self) -> None:
@@ -55,43 +61,68 @@ class Service:
 def build_service(
     settings: Settings, load: Callable[[Settings], Backend] = load_backend
 ) -> Service:
-    """Returns once the default model can generate. Quick checks come first, to fail early."""
+    """Returns once the default model can generate."""
     with ExitStack() as undo:
         try:
-            templates = Templates(settings.template_dir)
-            configs = offered_models(settings)
-            templates.get(settings.template)
-            store = _open_store(settings)
-            undo.callback(store.close)
-            thread = EngineThread()
-            undo.callback(thread.close)
-            models = Models(configs, settings, templates, partial(_start_engine, load, thread))
-            undo.callback(models.registry.close)
-            sweeper = CacheSweeper(store, models)
-            undo.callback(sweeper.close)
-            contexts = OpenContexts()
-            idle_work = IdleWork(store, models, sweeper, contexts, settings)
-            undo.callback(idle_work.close)
-            conversations = Conversations(store, templates, models, idle_work)
+            return _build(settings, load, undo)
         except InvalidRequest as error:
             raise StartError(f"In the settings: {error}") from None
         except DatabaseDamaged as error:
             raise StartError(str(error)) from None
-        if settings.expiry:
-            undo.callback(Expiry(store, conversations, settings.expiry).close)
-        return Service(
-            settings,
-            templates,
-            store,
-            models,
-            thread,
-            conversations,
-            Turns(store, models, sweeper, idle_work, contexts),
-            Responses(store, models, sweeper),
-            sweeper,
-            idle_work,
-            undo.pop_all(),
-        )
+
+
+def _build(settings: Settings, load: Callable[[Settings], Backend], undo: ExitStack) -> Service:
+    """Quick checks come first, to fail early. `undo` closes the parts in reverse order."""
+    templates = Templates(settings.template_dir)
+    templates.get(settings.template)
+    default, *further = checked_configs(settings, templates)
+    memory = Memory().overridden_by(MemoryFields.parse(settings.memory, settings).given())
+    store = _open_store(settings)
+    undo.callback(store.close)
+    queue = Queue(
+        max_waiting_per_line=settings.max_waiting_per_conversation,
+        max_requests=settings.slots + settings.max_waiting,
+    )
+
+    thread = EngineThread()
+    undo.callback(thread.close)
+    pool = Pool(Loader(load, thread, templates), settings.max_loaded)
+    kv_caches = KvCaches(pool, settings.kv_cache_folder)
+    sweeper = CacheSweeper(store, queue, kv_caches)
+    undo.callback(sweeper.try_to_work)  # For what the engines save as they close.
+    undo.callback(pool.close)
+    undo.callback(sweeper.close)
+    models = Models(Model(default, settings.kv_cache_folder, is_default=True))
+    pool.add(models.default)
+    offer_further(models, pool, further)
+    kv_caches.tidy()
+
+    contexts, stopper = OpenContexts(), Stopper(store, queue)
+    idle_work = IdleWork(store, queue, models, pool, memory, contexts, settings)
+    undo.callback(idle_work.close)
+    conversations = Conversations(
+        store, queue, models, pool, kv_caches, templates, memory, idle_work
+    )
+    if settings.expiry:
+        undo.callback(Expiry(conversations, settings.expiry).close)
+    return Service(
+        settings,
+        templates,
+        memory,
+        store,
+        queue,
+        thread,
+        pool,
+        models,
+        sweeper,
+        idle_work,
+        stopper,
+        Turns(store, queue, stopper, models, pool, memory, contexts, idle_work),
+        Stateless(queue, pool),
+        Responses(store, queue, pool, kv_caches),
+        conversations,
+        undo.pop_all(),
+    )
 
 
 def _open_store(settings: Settings) -> Store:
@@ -101,16 +132,3 @@ def _open_store(settings: Settings) -> Store:
     return Store(
         settings.data_folder, partial(disk_space.give_way, kv_caches, settings.data_folder)
     )
-
-
-def _start_engine(
-    load: Callable[[Settings], Backend], thread: EngineThread, config: ModelConfig, kv_caches: Path
-) -> Loadable:
-    settings = config.settings
-    if config.is_embedding:
-        return EmbeddingEngine(load_embedder(settings), thread)
-    if not settings.upstream:
-        return LocalEngine(partial(load, settings), settings, kv_caches, thread)
-    # No deletion would reach the files of an earlier run with a local model.
-    shutil.rmtree(kv_caches, ignore_errors=True)
-    return UpstreamEngine(load_tokenizer(settings), settings)

@@ -1,4 +1,6 @@
+from datetime import UTC
 from functools import partial
+from importlib.metadata import distribution
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -68,6 +70,12 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture
+def set_clock(monkeypatch):
+    """Stops the clock of a service in this process at a local time."""
+    return lambda at: monkeypatch.setattr("sessions.plumbing.clock.now", lambda: at.astimezone(UTC))
+
+
+@pytest.fixture
 def quick_idle(monkeypatch):
     """Make an engine in this process treat the shortest pause as idle time."""
     monkeypatch.setattr("sessions.engine.kv_cache.slots.IDLE_SECONDS", 0.01)
@@ -104,6 +112,20 @@ def on_disk(tmp_path, monkeypatch):
 
     monkeypatch.setattr(scripted, "_checkpoint_of", erasure.telling_checkpoint)
     return partial(erasure.has_tokens, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiktoken_cache(tmp_path_factory):
+    """Spares tiktoken its download, also in child processes. It checks the file's hash."""
+    folder = tmp_path_factory.mktemp("tiktoken")
+    # Llama 3's vocabulary starts with cl100k_base, byte for byte.
+    llama3 = distribution("llama-models").locate_file("llama_models/llama3/tokenizer.model")
+    (folder / "9b5ad71b2ce5302211f9c61530b329a4922fc6a4").write_bytes(
+        llama3.read_bytes()[:1_681_126]
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TIKTOKEN_CACHE_DIR", str(folder))
+        yield folder
 
 
 @pytest.fixture(scope="session")

@@ -16,10 +16,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
     Compute threads spin while they wait for each other, so a surplus thread slows them all.
     """
-    if hasattr(os, "sched_getaffinity"):
-        allowed = os.sched_getaffinity(0)
-    else:
-        allowed = set(range(os.cpu_count() or 1))
+    allowed = os.sched_getaffinity(0)
     topology = root / "sys/devices/system/cpu"
     cores = {_read(topology / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed}
     return max(1, min([len(cores), *_quotas(root)]))

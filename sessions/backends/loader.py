@@ -4,25 +4,21 @@ import gc
 import logging
 import os
 import re
-import threading
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
 
-from sessions.backends import convert
 from sessions.backends.base import Backend
-from sessions.backends.selection import EXLLAMA, LLAMA, Choice, choices
+from sessions.backends.runtimes import RUNTIMES, using
+from sessions.backends.selection import Choice, choices
 from sessions.config.settings import DEFAULT_ADAPTER, ModelSettings
 from sessions.errors import StartError
-from sessions.model_files.checkpoint.files import UnsupportedModel, count, explain_errors, read_json
+from sessions.model_files.checkpoint.files import count, explain_errors, read_json
 from sessions.model_files.headers import check_not_truncated
 from sessions.model_files.source import find_model
 from sessions.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-
-torch_loading = threading.Lock()
-"""Held during a load on torch, which changes process-wide state such as the default dtype."""
 
 
 def load_backend(settings: ModelSettings) -> Backend:
@@ -38,8 +34,7 @@ def load_backend(settings: ModelSettings) -> Backend:
     try:
         return _load(first, path, adapters, settings)
     except StartError as error:
-        # A llama.cpp error other than UnsupportedModel means broken files, which no back end loads.
-        if not fallback or (first.backend == LLAMA and not isinstance(error, UnsupportedModel)):
+        if not (fallback and isinstance(error, RUNTIMES[first.backend].declines_with)):
             raise
         log.info("Not using %s: %s", first.backend, error)
     gc.collect()  # The failed attempt may still hold video memory.
@@ -103,26 +98,8 @@ def _name_and_location(spec: str) -> tuple[str, str]:
 def _load(
     choice: Choice, path: Path, adapters: dict[str, Path], settings: ModelSettings
 ) -> Backend:
-    backend: Backend
-    try:
-        if choice.backend == LLAMA:
-            backend = _load_llama(path, adapters, settings)
-        elif choice.backend == EXLLAMA:
-            from sessions.backends.exllama.backend import ExLlamaBackend
-
-            with torch_loading:
-                backend = ExLlamaBackend(path, adapters, settings)
-        else:
-            from sessions.backends.transformers.backend import TransformersBackend
-
-            with torch_loading:
-                backend = TransformersBackend(path, adapters, settings)
-    except ModuleNotFoundError as error:
-        extra = "" if choice.backend == LLAMA else f" with the extra [{choice.backend}]"
-        raise StartError(
-            f"The back end {choice.backend} needs the package {error.name}. "
-            f"Run `make install`, or install chat-sessions{extra}."
-        ) from None
+    with using(choice.backend) as runtime:
+        backend = runtime.load(path, adapters, settings)
     log.info("Back end: %s, as %s.", *choice)
     _warn_of_unused(choice.backend, settings)
     return backend
@@ -136,16 +113,3 @@ def _warn_of_unused(backend: str, settings: ModelSettings) -> None:
         if is_set and used_by not in (None, backend):
             flag = setting.name.replace("_", "-")
             log.warning("--%s has no effect here: it is for --backend %s.", flag, used_by)
-
-
-def _load_llama(path: Path, adapters: dict[str, Path], settings: ModelSettings) -> Backend:
-    from sessions.backends.llama_cpp.backend import LlamaBackend
-
-    cache = settings.cache_folder
-    if path.is_dir():
-        path = convert.checkpoint_to_gguf(path, cache, settings.convert_to)
-    files = {
-        name: convert.adapter_to_gguf(source, path, cache) if source.is_dir() else source
-        for name, source in adapters.items()
-    }
-    return LlamaBackend(path, files, settings)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from sessions.backends import hardware
 from sessions.backends.exllama.config import QUANTISATIONS, supported_config
+from sessions.backends.runtimes import EXLLAMA, LLAMA, TRANSFORMERS
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from sessions.model_files.checkpoint.files import (
@@ -14,8 +15,6 @@ from sessions.model_files.checkpoint.files import (
     quantisation,
     read_json,
 )
-
-LLAMA, EXLLAMA, TRANSFORMERS = "llama.cpp", "exllamav2", "transformers"
 
 
 class Choice(NamedTuple):

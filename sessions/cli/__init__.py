@@ -40,8 +40,7 @@ def doctor(settings: Settings) -> None:
 
 def backup(settings: Settings, file: Path, force: bool) -> None:
     """Copy the conversation database to FILE, and check the copy. The service may be running."""
-    from sessions.transfer.backup import back_up
-    from sessions.transfer.outdated_files import erase_outdated_files
+    from sessions.transfer.backup import back_up, erase_outdated_files
 
     count = back_up(settings.data_folder, file, force=force)
     erase_outdated_files(settings.kv_cache_folder, settings.data_folder)

@@ -6,8 +6,9 @@ from importlib import metadata
 from importlib.util import find_spec
 
 from sessions.backends import hardware
-from sessions.backends.selection import LLAMA, choices
-from sessions.cli.doctor_model import exllama_problem, model_report
+from sessions.backends.runtimes import RUNTIMES, exllama_problem
+from sessions.backends.selection import choices
+from sessions.cli.doctor_model import model_report
 from sessions.config.settings import ModelSettings, Settings
 from sessions.model_files.source import find_model
 from sessions.models.catalog import offered_models
@@ -44,11 +45,8 @@ def device_in_use(settings: ModelSettings) -> str:
         return settings.device
     if not hardware.has_nvidia_gpu():
         return "auto" if gpu_support() else "cpu"
-    if choices(find_model(settings.model, weights=False), settings)[0].backend == LLAMA:
-        return "cuda" if gpu_support() else "cpu"
-    from sessions.backends.torch_support import cuda_problem
-
-    return "cpu" if cuda_problem() else "cuda"
+    first, *_ = choices(find_model(settings.model, weights=False), settings)
+    return "cuda" if RUNTIMES[first.backend].has_cuda() else "cpu"
 
 
 def _devices(settings: ModelSettings) -> Iterator[str]:

@@ -1,24 +1,20 @@
 """The part of `sessions doctor` about the model: its back end, memory and chat template."""
 
 import tempfile
-from collections.abc import Generator, Iterable, Iterator
-from importlib.util import find_spec
+from collections.abc import Iterator
 from pathlib import Path
 
-from sessions.backends.convert.checkpoint import write_outline
-from sessions.backends.exllama.config import supported_config
 from sessions.backends.footprint import Footprint
 from sessions.backends.loader import checkpoint_tokenizer, find_adapters, load_tokenizer
-from sessions.backends.selection import EXLLAMA, LLAMA, choices
+from sessions.backends.runtimes import RUNTIMES, Candidate
+from sessions.backends.selection import choices
 from sessions.config.settings import UpstreamSettings
 from sessions.engine.kv_cache.tiers import ram_bytes
 from sessions.errors import StartError
 from sessions.model_files import gguf_names
-from sessions.model_files.checkpoint import lora
-from sessions.model_files.checkpoint.files import UnsupportedModel, explain_errors, weight_files
+from sessions.model_files.checkpoint.files import UnsupportedModel
 from sessions.model_files.headers import check_not_truncated
 from sessions.model_files.hub import preview
-from sessions.model_files.hub.name import HubName
 from sessions.model_files.source import find_model, on_hub
 from sessions.prompt.jinja_template import JinjaTemplate
 from sessions.prompt.think_switch import find_think_switch
@@ -34,23 +30,17 @@ def model_report(settings: UpstreamSettings) -> Iterator[str]:
         yield f"Back end: the upstream at {settings.upstream}, which is checked at the start."
         yield from template_report(tokenizer)
         return
-    adapters = find_adapters(settings.lora).values()
+    adapters = find_adapters(settings.lora)
     path = find_model(settings.model, weights=False)
-    for source in (path, *adapters):
+    for source in (path, *adapters.values()):
         check_not_truncated(source)
     with tempfile.TemporaryDirectory() as scratch:
         if path.is_dir():
-            yield from _checkpoint_report(path, adapters, settings, Path(scratch))
+            yield from _checkpoint_report(
+                Candidate(path, adapters, settings, Path(scratch)), settings
+            )
         else:
             yield from _gguf_report(path, settings, Path(scratch))
-
-
-def exllama_problem() -> str | None:
-    if not (find_spec("torch") and find_spec("exllamav2")):
-        return "it is not installed; install chat-sessions with the extra [exllamav2]"
-    from sessions.backends.exllama.library import problem
-
-    return problem()
 
 
 def template_report(tokenizer: Tokenizer) -> Iterator[str]:
@@ -92,95 +82,25 @@ def _gguf_report(path: Path, settings: UpstreamSettings, scratch: Path) -> Itera
     yield from template_report(tokenizer)
 
 
-def _checkpoint_report(
-    folder: Path, adapters: Iterable[Path], settings: UpstreamSettings, scratch: Path
-) -> Iterator[str]:
-    outline = scratch / "outline.gguf"
-    backend = yield from _choose_backend(folder, adapters, settings, outline)
-    if backend == LLAMA:
-        from sessions.backends.llama_cpp.dry_run import dry_run
-
-        tokenizer, footprint = dry_run(outline, settings)
-        yield from _memory_report(footprint, settings)
-        yield from template_report(tokenizer)
-        return
-    if backend:
+def _checkpoint_report(candidate: Candidate, settings: UpstreamSettings) -> Iterator[str]:
+    tokenizer = None
+    for backend, reason in choices(candidate.folder, settings):
+        if problem := RUNTIMES[backend].why_not(candidate):
+            yield f"Not {backend}: {problem}."
+            continue
+        yield f"Back end: {backend}, as {reason}."
         try:
-            yield from _memory_report(_torch_footprint(backend, folder, settings), settings)
+            tokenizer, footprint = RUNTIMES[backend].dry_run(candidate)
+            yield from _memory_report(footprint, settings)
         except StartError as error:
             yield f"Memory: not estimated. {error}"
+        break
+    else:
+        yield "No back end can serve it here."
     try:
-        yield from template_report(checkpoint_tokenizer(folder))
+        yield from template_report(tokenizer or checkpoint_tokenizer(candidate.folder))
     except UnsupportedModel as error:  # Transformers can load more kinds of tokenizer files.
         yield f"Chat template: not checked. {error}"
-
-
-def _choose_backend(
-    folder: Path, adapters: Iterable[Path], settings: UpstreamSettings, outline: Path
-) -> Generator[str, None, str | None]:
-    """Explain the choice and return the back end. For llama.cpp, write the GGUF's `outline`."""
-    for backend, reason in choices(folder, settings):
-        if backend == LLAMA:
-            problem = conversion_problem(folder, adapters, settings, outline)
-        elif backend == EXLLAMA:
-            problem = _checkpoint_problem(folder) or exllama_problem()
-        elif not (find_spec("torch") and find_spec("transformers")):
-            problem = "it is not installed; install chat-sessions with the extra [transformers]"
-        else:
-            problem = None
-        if not problem:
-            yield f"Back end: {backend}, as {reason}."
-            return backend
-        yield f"Not {backend}: {problem}."
-    yield "No back end can serve it here."
-    return None
-
-
-def _checkpoint_problem(folder: Path) -> str | None:
-    """Why ExLlamaV2 would refuse the checkpoint, whatever the machine."""
-    try:
-        supported_config(folder)
-    except UnsupportedModel as error:
-        return str(error).removesuffix(".")
-    return None
-
-
-def conversion_problem(
-    folder: Path, adapters: Iterable[Path], settings: UpstreamSettings, outline: Path
-) -> str | None:
-    """Why the checkpoint or an adapter cannot be converted. If they can, write the `outline`."""
-    try:
-        write_outline(folder, outline, settings.convert_to, has_weights=_has_weights(settings))
-        for adapter in adapters:
-            if adapter.is_dir():
-                with explain_errors(adapter, "convert {} to GGUF"):
-                    lora.plain_config(adapter)
-    except UnsupportedModel as error:
-        return str(error).removesuffix(".")
-    return None
-
-
-def _has_weights(settings: UpstreamSettings) -> bool:
-    """Whether the weights should be on the disk, as opposed to not downloaded yet."""
-    from sessions.model_files.hub.cache import complete_model
-
-    hub_name = on_hub(settings.model)
-    return not hub_name or complete_model(hub_name, weights=True) is not None
-
-
-def _torch_footprint(backend: str, folder: Path, settings: UpstreamSettings) -> Footprint:
-    stored_bytes = _stored_bytes(folder, on_hub(settings.model))
-    if backend == EXLLAMA:
-        from sessions.backends.exllama.footprint import estimate
-    else:
-        from sessions.backends.transformers.footprint import estimate
-    return estimate(folder, settings, stored_bytes)
-
-
-def _stored_bytes(folder: Path, hub_name: HubName | None) -> int | None:
-    if hub_name and (listed := preview.weight_bytes(hub_name, folder)):
-        return listed
-    return sum(file.stat().st_size for file in weight_files(folder)) or None
 
 
 def _memory_report(footprint: Footprint, settings: UpstreamSettings) -> Iterator[str]:

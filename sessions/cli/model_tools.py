@@ -21,13 +21,16 @@ def _path(typed: str) -> Path:
     return Path(os.path.expanduser(typed))  # noqa: PTH111
 
 
+_EXTRAS = {"evalplus": "evalplus", "human_eval": "humaneval"}
+
+
 @contextmanager
 def _one_line_errors() -> Iterator[None]:
     """Report a missing package or a bad file as one line, without a traceback."""
     try:
         yield
     except ModuleNotFoundError as error:
-        extra = "evalplus" if str(error.name).startswith("evalplus") else "transformers"
+        extra = _EXTRAS.get(str(error.name).partition(".")[0], "transformers")
         problem = f"This needs the package {error.name}. Install chat-sessions[{extra}]."
         raise click.ClickException(problem) from None
     except OSError as error:

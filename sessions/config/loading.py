@@ -160,10 +160,8 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def _read_text(path: Path) -> str:
-    """Read UTF-8, or the UTF-16 with a byte order mark that Windows tools write."""
     try:
-        data = path.read_bytes()
-        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        return path.read_text("utf-8-sig")
     except OSError as error:
         raise StartError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from sessions.config.loading import USED_WITH_UPSTREAM, did_you_mean, setting_name, with_values
 from sessions.config.settings import PER_MODEL, EngineSettings, Settings
 from sessions.errors import StartError
+from sessions.params.sampling import NO_CONSTRAINT, ChatFields
 
 _TABLE_KEYS = set(PER_MODEL) - {"cache_dir"}
 _NOT_INHERITED = (
@@ -17,7 +18,6 @@ _NOT_INHERITED = (
     *("upstream", "upstream_command", "upstream_key", "upstream_key_file"),
 )
 """Top-level settings that describe only the default model. A table inherits all others."""
-_TIED_TO_A_MODEL = ("lora", "logit_bias")  # The same, within `generation`.
 _MAX_NAME_LENGTH = 200
 
 
@@ -46,9 +46,9 @@ def from_table(top: Settings, name: str, table: object) -> ModelConfig:
     if not values.get("model"):
         raise StartError(f"{where} needs `model`: a path or a hub id.")
     inherited = _inherited(top, has_upstream=bool(values.get("upstream")))
-    if isinstance(own := values.get("generation"), dict):
-        values["generation"] = _without(inherited.generation, *own) | own
     settings = with_values(inherited, values, where)
+    own = settings.generation if "generation" in values else {}
+    settings = replace(settings, generation=_generation(top, own))
     if is_embedding and (settings.upstream or settings.lora):
         raise StartError(f"{where} is an embedding model, which takes no upstream and no adapter.")
     return ModelConfig(replace(settings, model_name=name.strip()), is_embedding)
@@ -80,10 +80,15 @@ def _inherited(top: Settings, *, has_upstream: bool) -> Settings:
     if has_upstream:  # Otherwise each of them would get a warning that it has no effect.
         reset += [f.name for f in fields(EngineSettings) if f.name not in USED_WITH_UPSTREAM]
     defaults = Settings()
-    settings = replace(top, **{name: getattr(defaults, name) for name in reset})
-    return replace(settings, generation=_without(top.generation, *_TIED_TO_A_MODEL))
+    return replace(top, **{name: getattr(defaults, name) for name in reset})
 
 
-def _without(table: Mapping[str, object], *keys: str) -> dict[str, object]:
-    unwanted = {key.lower() for key in keys}
-    return {key: value for key, value in table.items() if key.lower() not in unwanted}
+def _generation(top: Settings, own: Mapping[str, object]) -> dict[str, object]:
+    """A table's `generation` over the top level's, whichever alias each uses for a parameter."""
+    inherited, given = (ChatFields.parse(each, top).given() for each in (top.generation, own))
+    replaced = {"lora", "logit_bias"}  # These and the token ids in `stop` belong to one model.
+    if not given.keys().isdisjoint(NO_CONSTRAINT):
+        replaced |= NO_CONSTRAINT.keys()
+    if "stop" in inherited:
+        inherited["stop"] = [stop for stop in inherited["stop"] if isinstance(stop, str)]
+    return {name: value for name, value in inherited.items() if name not in replaced} | given

@@ -14,17 +14,20 @@ from typing import NamedTuple
 from sessions.conversation.memory.recall import Recalled, recall
 from sessions.conversation.memory.topic import topic_of
 from sessions.errors import Conflict, ContextExceeded, InvalidRequest
+from sessions.hashing import digest
 from sessions.params.memory import Memory
-from sessions.prompt.context_window import Build, ContextBudget, Prompt, window_key
+from sessions.plumbing import clock
+from sessions.prompt.context_window import Build, ContextBudget, Prompt
 from sessions.prompt.divergence import common_prefix
 from sessions.prompt.renderer import (
     NO_QUERY,
+    SHORT_QUERY,
     SUMMARY_HEADING,
     FixedParts,
+    PromptParts,
     Renderer,
     before,
     last_query_index,
-    now,
 )
 from sessions.prompt.thought import with_reasoning_apart
 from sessions.records import Message, Window
@@ -33,14 +36,6 @@ from sessions.summary import Summary
 
 _SUMMARY_MARKUP = 8  # Tokens around the summary and its heading.
 _RECALL_MARKUP = 4
-_SHORT_QUERY = Message("user", "A")
-
-
-class PromptParts(NamedTuple):
-    """A context window's messages, with the fixed that they are rendered in."""
-
-    fixed: FixedParts
-    messages: list[Message]
 
 
 class FreeTokens(NamedTuple):
@@ -69,6 +64,8 @@ class NextWindows(NamedTuple):
 
     current: PromptParts | None
     """None if the next turn has to move the window."""
+    prompt: Prompt
+    """That of `current`, with `SHORT_QUERY`."""
     next: PromptParts | None
     """The window after the move, once the context is nearly full."""
     is_move_imminent: bool
@@ -83,8 +80,8 @@ class Layout:
         conversation = history.conversation
         self._renderer = renderer
         self._history = history
-        key = window_key(renderer.model_key, conversation.format.affixes, conversation.overflow)
-        self._fresh = Window(None, now(), key)
+        key = digest(renderer.model_key, conversation.format.affixes, conversation.overflow)
+        self._fresh = Window(None, clock.local_time(), key)
         stored = conversation.window
         self._window = stored if stored and stored.key == key else self._fresh
         self.fixed = replace(fixed, date=self._window.date, pins=history.pins())
@@ -97,20 +94,26 @@ class Layout:
 
     def fit(self, pending: list[Message]) -> FittedPrompt:
         """The prompt that answers the history and then `pending`. The window moves if it has to."""
-        budget, conversation = self._budget, self._history.conversation
+        budget = self._budget
         if pins := [message for message in pending if message.pinned]:
             self.require_room_beside_pins(pins)
-        stored, prompt = self._read_window(self._build(self.fixed, *pending))
-        parts = PromptParts(self.fixed, stored + pending)
-        window, summary = self._window, conversation.summary
-        has_moved = prompt.size > budget.limit
+        parts, prompt, size = self._current_window(pending)
+        window, has_moved = self._window, size > budget.limit
         if has_moved:
-            messages, prompt = self._move_window(stored, pending, prompt)
-            parts = PromptParts(self._moved_fixed, messages)
+            messages, prompt = self._move_window(parts.messages, pending, prompt)
+            size = prompt.size
             window = replace(self._fresh, start=messages[0].position if messages else None)
-            summary = conversation.next_summary or summary
-        free = max(budget.limit - prompt.size, 0)
-        parts, prompt = self._add_summary(parts, prompt, summary)
+            parts = PromptParts(self._next_fixed, messages)
+            if parts.fixed.summary:
+                prompt = self._renderer.render(*parts)
+        else:
+            parts = parts._replace(messages=parts.messages + pending)
+        # The summary's allowance is an estimate, so it may take half of the reply's reserve.
+        # A query that needs even more gets the summary's space.
+        if parts.fixed.summary and prompt.size >= budget.context - budget.reserve // 2:
+            parts = parts._replace(fixed=replace(parts.fixed, summary=""))
+            prompt = self._renderer.render(*parts)
+
         recalled = self._recall(parts, prompt.size) if window.start is not None else Recalled()
         recalled_tokens = range(0)
         if recalled.text:
@@ -119,23 +122,21 @@ class Layout:
             without, prompt = prompt, self._renderer.render(*parts)
             start = common_prefix(without.tokens, prompt.tokens)
             recalled_tokens = range(start, start + prompt.size - without.size)
-        left = budget.context - prompt.size
+        left, free = budget.context - prompt.size, max(budget.limit - size, 0)
         room = FreeTokens(min(budget.reserve, left), min(free, max(left - budget.reserve, 0)))
         return FittedPrompt(parts, prompt, window, has_moved, recalled.ids, recalled_tokens, room)
 
     def next_windows(self) -> NextWindows:
-        budget, conversation = self._budget, self._history.conversation
-        stored, prompt = self._read_window(self._build(self.fixed, _SHORT_QUERY))
-        current = following = None
-        if prompt.size <= budget.limit:
-            current = PromptParts(self.with_summary(self.fixed, conversation.summary), stored)
-        if conversation.overflow == "truncate" and budget.is_nearly_full(prompt.size):
-            start = budget.next_start(stored, self._build(self._moved_fixed, NO_QUERY))
+        budget = self._budget
+        parts, prompt, size = self._current_window([SHORT_QUERY])
+        current, following = parts if size <= budget.limit else None, None
+        if self._history.conversation.overflow == "truncate" and budget.is_nearly_full(size):
+            build = self._build(self._moved_fixed, NO_QUERY)
+            start = budget.next_start(parts.messages, build, prompt.at_most)
             if start is not None or current is None:
-                summary = conversation.next_summary or conversation.summary
-                fixed = self.with_summary(self._moved_fixed, summary)
-                following = PromptParts(fixed, [] if start is None else stored[start:])
-        return NextWindows(current, following, budget.is_full_after_short_query(prompt.size))
+                messages = [] if start is None else parts.messages[start:]
+                following = PromptParts(self._next_fixed, messages)
+        return NextWindows(current, prompt, following, budget.is_full_after_short_query(size))
 
     def is_in_tool_loop_with_recall(self) -> bool:
         """The next round extends the last prompt, whose recalled text a prefetch would drop."""
@@ -143,7 +144,7 @@ class Layout:
             return False
         return any(last.tool_calls or last.role == "tool" for last in self._history.last(1))
 
-    def with_summary(self, fixed: FixedParts, summary: Summary | None) -> FixedParts:
+    def _with_summary(self, fixed: FixedParts, summary: Summary | None) -> FixedParts:
         if not (summary and self.memory.summary):
             return fixed
         return replace(fixed, summary=self._renderer.clip(summary.text, self.memory.summary))
@@ -193,8 +194,25 @@ class Layout:
     def _build(self, fixed: FixedParts, *query: Message) -> Build:
         return lambda window: self._renderer.render(fixed, [*window, *query])
 
-    def _read_window(self, build: Build) -> tuple[list[Message], Prompt]:
-        return self._budget.read_window(partial(self._history.newest, self._window.start), build)
+    def _current_window(self, pending: list[Message]) -> tuple[PromptParts, Prompt, int]:
+        """The stored window, its prompt with `pending`, and that prompt's size without the summary.
+
+        Some templates take quadratic time, so the whole window is rendered only once.
+        """
+        fixed = self._with_summary(self.fixed, self._history.conversation.summary)
+        added = 0
+        if fixed.summary:
+            with_it, without = (self._build(each, NO_QUERY)([]) for each in (fixed, self.fixed))
+            added = with_it.size - without.size
+        read = partial(self._history.newest, self._window.start)
+        stored, prompt = self._budget.read_window(read, self._build(fixed, *pending), added)
+        return PromptParts(fixed, stored), prompt, prompt.size - added
+
+    @property
+    def _next_fixed(self) -> FixedParts:
+        conversation = self._history.conversation
+        summary = conversation.next_summary or conversation.summary
+        return self._with_summary(self._moved_fixed, summary)
 
     def _move_window(
         self, stored: list[Message], pending: list[Message], prompt: Prompt
@@ -205,24 +223,10 @@ class Layout:
             raise prompt.too_long(budget.context, advice)
         bare = self._build(replace(fixed, context=""), NO_QUERY)
         try:
-            return budget.move_window(stored, pending, self._build(fixed), bare)
+            return budget.move_window(stored, pending, self._build(fixed), bare, prompt.at_most)
         except ContextExceeded:
             self.require_room_beside_pins()  # The likelier cause, after a change of --length.
             raise
-
-    def _add_summary(
-        self, parts: PromptParts, prompt: Prompt, summary: Summary | None
-    ) -> tuple[PromptParts, Prompt]:
-        """A query that is so long that it needs the summary's space gets it."""
-        longer = parts._replace(fixed=self.with_summary(parts.fixed, summary))
-        if not longer.fixed.summary:
-            return parts, prompt
-        with_summary = self._renderer.render(*longer)
-        budget = self._budget
-        # The allowance is an estimate, so the summary may take half of the reply's reserve.
-        if with_summary.size >= budget.context - budget.reserve // 2:
-            return parts, prompt
-        return longer, with_summary
 
     def _recall(self, parts: PromptParts, prompt_size: int) -> Recalled:
         room = self._budget.context - self._budget.reserve - prompt_size - _RECALL_MARKUP

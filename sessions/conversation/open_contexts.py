@@ -3,6 +3,8 @@
 import threading
 from typing import NamedTuple
 
+from cachetools import FIFOCache
+
 from sessions.records import ConversationId, Reply
 from sessions.store.history import History
 
@@ -20,7 +22,7 @@ class OpenContexts:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._open: dict[tuple[str, str], _Open] = {}
+        self._open = FIFOCache[tuple[str, str], _Open](_MAX_CONVERSATIONS)
 
     def record(self, conversation_id: ConversationId, context: str, reply: Reply) -> None:
         """`reply` has been stored, and was written with `context`."""
@@ -29,10 +31,9 @@ class OpenContexts:
             if context and reply.finished.tool_calls:
                 earlier = old.reply_ids if old and old.context == context else frozenset()
                 self._open[conversation_id.key] = _Open(context, earlier | {reply.reply_id})
-            if len(self._open) > _MAX_CONVERSATIONS:
-                del self._open[next(iter(self._open))]
 
     def of(self, conversation_id: ConversationId, history: History) -> str:
         """The context of the turn whose calls are the last reply in `history`, or ""."""
-        found = self._open.get(conversation_id.key)
+        with self._lock:
+            found = self._open.get(conversation_id.key)
         return found.context if found and history.last_reply_id() in found.reply_ids else ""

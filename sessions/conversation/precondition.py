@@ -15,7 +15,7 @@ class Precondition(NamedTuple):
     """An edited or continued message keeps its id, so only this shows such a change."""
 
     def check(self, history: History) -> None:
-        """Raise `Conflict` if the conversation has moved on. The caller holds its lock."""
+        """Raise `Conflict` if the conversation has moved on. The caller is first in its line."""
         if self.last_id is None and self.updated is None:
             return
         with closing(history.backwards(None)) as messages:

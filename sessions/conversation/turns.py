@@ -1,153 +1,178 @@
 """The turns of a stored conversation: taking one, and previewing its prompt."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+from sessions.caller import Caller
+from sessions.conversation.layout import FittedPrompt
 from sessions.conversation.open_contexts import OpenContexts
 from sessions.conversation.precondition import NO_PRECONDITION, Precondition
-from sessions.conversation.queue.places import LockRequest
+from sessions.conversation.queue.places import Place, Queue
 from sessions.conversation.queue.progress import Progress
 from sessions.conversation.queue.stopping import Stopper
-from sessions.conversation.upkeep.cache_sweeper import CacheSweeper
+from sessions.conversation.responses.chains import ResponseWriter
+from sessions.conversation.turn_prompts import Query, TurnPrompts
 from sessions.conversation.upkeep.idle_work import IdleWork
-from sessions.engine.base import CacheOwner, Delta, Finished, ModelInfo, Waiting
-from sessions.engine.cancellation import CancelReason, DisconnectCheck
+from sessions.engine.base import Delta, Finished, ModelInfo
+from sessions.engine.cancellation import CancelReason
 from sessions.errors import Conflict, ConversationDeleted, UnknownConversation
-from sessions.models.model import Model
 from sessions.models.names import Models
+from sessions.models.pool import Pool
+from sessions.params.memory import Memory
 from sessions.params.sampling import SamplingParams
-from sessions.prompt.builder import ChatPrompt, Query
+from sessions.prompt.builder import ChatPrompt
 from sessions.prompt.reply_start import ReplyPrefix
 from sessions.provenance import Origin, new_seed
-from sessions.records import ConversationId, Json, Message, Reply, new_revision
-from sessions.reply.events import ReplyEvents, Started
-from sessions.reply.generate import ReplyPlan, ReplyRunner
-from sessions.reply.stages import Stages
+from sessions.records import Conversation, ConversationId, Message, Reply, new_revision
+from sessions.reply.events import Replayed, ReplyEvents
+from sessions.reply.generate import generate
+from sessions.reply.params import NATIVE, ApiDefaults
+from sessions.reply.plan import Plan, Profile
 from sessions.store.editor import Editor
 from sessions.store.history import History
-from sessions.store.idempotency import AlreadyDone, IdempotencyKey
+from sessions.store.idempotency import AlreadyDone
 from sessions.store.store import Store
 from sessions.store.stored_reply import reply_from_json
 
 
-class Preview(NamedTuple):
-    """A turn's prompt, the first message of its context window, and the model that it is for."""
+class Turn(NamedTuple):
+    """A request for a turn. Only one from OpenAI's Responses API sets the last three fields."""
 
+    conversation_id: ConversationId
+    query: Query
+    params: SamplingParams
+    precondition: Precondition = NO_PRECONDITION
+    defaults: ApiDefaults = NATIVE
+    store: bool = True
+    response: ResponseWriter | None = None
+
+
+class Preview(NamedTuple):
     chat: ChatPrompt
+    fitted: FittedPrompt
     first: Message | None
+    """The first message of the context window."""
     model: ModelInfo
 
 
-class TurnOptions(NamedTuple):
-    """How a turn differs from a plain native one."""
+class _Planned(NamedTuple):
+    """A turn's plan, with what its commit has to know."""
 
-    defaults: SamplingParams | None = None
-    """The compatible API's default sampling parameters, in place of the server's."""
-    store: bool = True
-    response: Callable[[Reply], Json] | None = None
-    """Returns the `Message.response` of the reply."""
-    precondition: Precondition = NO_PRECONDITION
-
-
-_NATIVE = TurnOptions()
+    plan: Plan
+    query: Query
+    fitted: FittedPrompt
+    conversation: Conversation
+    """As it was read for the prompt."""
+    old: Message | None
+    """The reply that the turn replaces or extends."""
 
 
+@dataclass(frozen=True)
 class Turns:
     """Plans each turn from the stored history, and stores its outcome."""
 
-    def __init__(
-        self,
-        store: Store,
-        models: Models,
-        sweeper: CacheSweeper,
-        idle_work: IdleWork,
-        contexts: OpenContexts,
-    ) -> None:
-        self._store = store
-        self._models = models
-        self._locks = models.locks
-        self._sweeper = sweeper
-        self._idle_work = idle_work
-        self._contexts = contexts
-        self.stopper = Stopper(store, self._locks)
+    store: Store
+    queue: Queue
+    stopper: Stopper
+    models: Models
+    pool: Pool
+    memory: Memory
+    contexts: OpenContexts
+    idle_work: IdleWork
 
-    def chat(
-        self,
-        conversation_id: ConversationId,
-        query: Query,
-        params: SamplingParams,
-        is_disconnected: DisconnectCheck,
-        idempotency_key: IdempotencyKey | None = None,
-        options: TurnOptions = _NATIVE,
-    ) -> ReplyEvents:
+    def chat(self, turn: Turn, caller: Caller) -> ReplyEvents:
         """Take a turn. A retry of a stored turn replays the stored reply."""
         try:
-            self._store.check_idempotency_key(conversation_id.owner, idempotency_key)
-            lock = self._locks.enqueue(
-                conversation_id.key, conversation_id.lane, is_disconnected, idempotency_key
-            )
-            with lock:
-                progress = Progress(query.action, query.messages) if options.store else None
-                if not lock.is_retry:  # A waiting retry's turn may be stored already.
-                    lock.progress = progress
-                runner = yield from self._wait_for_runner(conversation_id, params, lock)
-                lock.progress = progress
-                plan = partial(
-                    self._plan_turn, runner, conversation_id, query, params, lock, options
-                )
-                yield from runner.run(lock, plan)
+            yield from self._take(turn, caller)
         except ConversationDeleted:
-            raise UnknownConversation(conversation_id.uuid) from None
+            raise UnknownConversation(turn.conversation_id.uuid) from None
         except AlreadyDone as done:
             reply = reply_from_json(done.answer)
-            yield Started(reply.stream, reply.reply_id)
+            yield Replayed(reply)
             if reply.stream:
                 yield from _as_deltas(reply.finished)
             yield reply
 
-    def preview(
-        self,
-        conversation_id: ConversationId,
-        query: Query,
-        params: SamplingParams,
-        is_disconnected: DisconnectCheck = lambda: False,
-    ) -> Preview:
+    def preview(self, turn: Turn, caller: Caller) -> Preview:
         """The prompt that `chat` would send."""
-        runner = self._model_for(conversation_id, params).require_runner(is_disconnected)
-        with self._indexed_history(runner, conversation_id) as history:
-            params = runner.params.for_conversation(history.conversation, params)
-            query = self._with_open_context(conversation_id, history, query)
-            chat = runner.prompts.for_turn(history, query, params)
+        conversation_id = turn.conversation_id
+        model = self.models.for_turn(turn.params.model, self.store.conversation(conversation_id))
+        profile = self.pool.profile(model, caller.cancellation())
+        with self._indexed_history(conversation_id) as history:
+            params = profile.params.for_conversation(history.conversation, turn.params)
+            query = self._with_open_context(conversation_id, history, turn.query)
+            prompts = TurnPrompts(profile.prompts, history, self.memory)
+            chat, fitted = prompts.for_turn(query, params)
             first = history.first_in(chat.window)
-        ReplyPlan(chat, params, CacheOwner(*conversation_id.key)).compile()
-        return Preview(chat, first, runner.model)
+        Plan(profile, chat, params, conversation_id.cache_owner).compile()
+        return Preview(chat, fitted, first, profile.info)
 
-    def _wait_for_runner(
-        self, conversation_id: ConversationId, params: SamplingParams, lock: LockRequest
-    ) -> Stages[ReplyRunner]:
-        """Wait for the lock and then for the model, which a PUT ahead in the queue may change."""
+    def _take(self, turn: Turn, caller: Caller) -> ReplyEvents:
+        conversation_id = turn.conversation_id
+        self.store.raise_if_retry(caller)
+        with self.queue.join(conversation_id, caller) as place:
+            unless_withdrawn = partial(self.stopper.unless_withdrawn, conversation_id, place)
+            progress = Progress(turn.query.action, turn.query.messages) if turn.store else None
+            place.progress = None if place.is_retry else progress  # Its turn may be stored already.
+            yield from unless_withdrawn(place.wait())
 
-        def unless_withdrawn(heartbeats: Iterable[Waiting]) -> Iterator[Waiting]:
-            self.stopper.raise_if_withdrawn(conversation_id, lock)
-            for heartbeat in heartbeats:
-                self.stopper.raise_if_withdrawn(conversation_id, lock)
-                yield heartbeat
+            # Both may have changed in the wait: by the first try, or by a PUT.
+            self.store.raise_if_retry(caller)
+            conversation = self.store.conversation(conversation_id)
+            place.progress = progress
+            with self.pool.lease(self.models.for_turn(turn.params.model, conversation)) as lease:
+                yield from unless_withdrawn(lease.wait(place.cancellation))
+                planned = self._plan(lease.profile, turn, place)
+                reply = yield from generate(
+                    lease.submit, planned.plan, place.cancellation, place.follower
+                )
+            reply = self._commit(turn, planned, reply, place)
+        yield reply
 
-        yield from unless_withdrawn(lock.wait())
-        # Check again: the first try may have been ahead of this retry in the queue.
-        self._store.check_idempotency_key(conversation_id.owner, lock.idempotency_key)
-        model = self._model_for(conversation_id, params)
-        while not (runner := model.runner):
-            with closing(model.wait_for_load(lock.raise_if_dropped)) as heartbeats:
-                yield from unless_withdrawn(heartbeats)
-        self.stopper.raise_if_withdrawn(conversation_id, lock)
-        return runner
+    def _plan(self, profile: Profile, turn: Turn, place: Place) -> _Planned:
+        conversation_id, query, requested = turn.conversation_id, turn.query, turn.params
+        with self._indexed_history(conversation_id) as history:
+            conversation = history.conversation
+            turn.precondition.check(history)
+            params = profile.params.for_conversation(conversation, requested, turn.defaults)
+            old = None if query.action == "add" else history.last_reply()
+            if old and query.action == "continue":
+                query, params = _continuing(old, query, params)
+            elif old and not query.prefix.name:
+                query = replace(query, prefix=replace(query.prefix, name=old.name))
+            visible = history.before(old.position) if old else history
+            query = self._with_open_context(conversation_id, visible, query)
+            prompts = TurnPrompts(profile.prompts, visible, self.memory)
+            chat, fitted = prompts.for_turn(query, params)
 
-    def _model_for(self, conversation_id: ConversationId, params: SamplingParams) -> Model:
-        return self._models.for_chat(params.model, self._store.conversation(conversation_id))
+        if place.progress:
+            place.progress.message_id = old.id if old else None
+            place.progress.since = conversation.updated
+        # A regenerate removes text, but none that is in its own KV cache.
+        place.revision = new_revision() if query.action == "regenerate" else conversation.revision
+        if turn.defaults is not NATIVE:  # The length shapes the window, so prefetch has to know it.
+            requested = requested.replace(max_length=params.max_length)
+        key = place.idempotency_key  # A retry after a crash samples as the first try did.
+        seed = new_seed(conversation_id.key, key.key, key.request) if key else new_seed()
+        origin = Origin(requested, seed)
+        plan = Plan(profile, chat, params, conversation_id.cache_owner, origin, place.revision)
+        return _Planned(plan, query, fitted, conversation, old)
+
+    def _commit(self, turn: Turn, planned: _Planned, reply: Reply, place: Place) -> Reply:
+        conversation_id, finished = turn.conversation_id, reply.finished
+        if not (finished.text or finished.reasoning or finished.tool_calls):
+            self.stopper.raise_if_withdrawn(conversation_id, place)
+        if not turn.store:
+            return reply
+        write = partial(_write, turn, planned, reply, place)
+        stored = self.store.change(conversation_id, write, place.idempotency_key)
+        if stored.reply_id:
+            self.contexts.record(conversation_id, planned.query.context, stored)
+        self.idle_work.prepare(conversation_id)
+        return stored
 
     def _with_open_context(
         self, conversation_id: ConversationId, history: History, query: Query
@@ -155,92 +180,41 @@ class Turns:
         """A later round of a tool loop keeps the turn's context, unless it brings its own."""
         if query.message or query.context:
             return query
-        return replace(query, context=self._contexts.of(conversation_id, history))
+        return replace(query, context=self.contexts.of(conversation_id, history))
 
     @contextmanager
-    def _indexed_history(
-        self, runner: ReplyRunner, conversation_id: ConversationId
-    ) -> Iterator[History]:
+    def _indexed_history(self, conversation_id: ConversationId) -> Iterator[History]:
         """If the conversation recalls, first index what idle time has not got to."""
-        with self._store.history(conversation_id) as history:
-            if not runner.prompts.memory_of(history.conversation).recall:
+        with self.store.history(conversation_id) as history:
+            if not self.memory.overridden_by(history.conversation.memory).recall:
                 yield history
                 return
-        self._store.index_for_recall(conversation_id)
-        with self._store.history(conversation_id) as history:
+        self.store.index_for_recall(conversation_id)
+        with self.store.history(conversation_id) as history:
             yield history
 
-    def _plan_turn(
-        self,
-        runner: ReplyRunner,
-        conversation_id: ConversationId,
-        query: Query,
-        params: SamplingParams,
-        lock: LockRequest,
-        options: TurnOptions,
-    ) -> ReplyPlan:
-        key = lock.idempotency_key
-        with self._indexed_history(runner, conversation_id) as history:
-            options.precondition.check(history)
-            resolved = runner.params.for_conversation(
-                history.conversation, params, options.defaults
-            )
-            old = None if query.action == "add" else history.last_reply()
-            if old and query.action == "continue":
-                query, resolved = _continuing(old, query, resolved)
-            elif old and not query.prefix.name:
-                query = replace(query, prefix=replace(query.prefix, name=old.name))
-            visible = history.before(old.position) if old else history
-            query = self._with_open_context(conversation_id, visible, query)
-            chat = runner.prompts.for_turn(visible, query, resolved)
-        if lock.progress:
-            lock.progress.message_id = old.id if old else None
-            lock.progress.since = history.conversation.updated
-        # A regenerate removes text, but none that is in its own KV cache.
-        revision = new_revision() if query.action == "regenerate" else history.conversation.revision
-        self._sweeper.watch_turn(
-            conversation_id, revision, lock.released, params, query.tool_options
-        )
 
-        def store_reply(editor: Editor, reply: Reply) -> Reply:
-            # An import can replace the conversation without taking its lock.
-            was_replaced = editor.conversation.id != history.conversation.id
-            if was_replaced or lock.cancellation.reason is CancelReason.DELETED:
-                raise ConversationDeleted
-            if query.action == "regenerate" and reply.finished.reason == "cancelled":
-                return reply  # A partial reply must not replace a whole one.
-            if chat.has_moved:
-                editor.adopt_next_summary()
-            if old is None:
-                if query.earlier:
-                    editor.append(query.earlier)
-                response = options.response(reply) if options.response else None
-                return editor.add_turn(query.message, reply, chat.window, response)
-            if query.action == "continue":
-                return editor.extend_reply(old, reply, chat.window)
-            reply = editor.replace_reply(old, reply, chat.window)
-            if editor.conversation.revision == history.conversation.revision:  # No other edit.
-                editor.set_revision(revision)
-            return reply
-
-        def commit(reply: Reply) -> Reply:
-            finished = reply.finished
-            if not (finished.text or finished.reasoning or finished.tool_calls):
-                self.stopper.raise_if_withdrawn(conversation_id, lock)
-            if not options.store:
-                return reply
-            stored = self._store.change(
-                conversation_id, lambda e: store_reply(e, reply), key, lock.arrived
-            )
-            if stored.reply_id:
-                self._contexts.record(conversation_id, query.context, stored)
-            self._idle_work.prepare(conversation_id, params)
-            return stored
-
-        # A retry after a crash samples as the first try did.
-        seed = new_seed(conversation_id.key, key.key, key.request) if key else new_seed()
-        cache_owner = CacheOwner(*conversation_id.key)
-        return ReplyPlan(chat, resolved, cache_owner, Origin(params, seed), commit, revision)
+def _write(turn: Turn, planned: _Planned, reply: Reply, place: Place, editor: Editor) -> Reply:
+    """The transaction of a turn."""
+    plan, query, fitted, as_read, old = planned
+    was_replaced = editor.conversation.id != as_read.id  # An import does not join the queue.
+    if was_replaced or place.cancellation.reason is CancelReason.DELETED:
+        raise ConversationDeleted
+    if query.action == "regenerate" and reply.finished.reason == "cancelled":
+        return reply  # A partial reply must not replace a whole one.
+    if fitted.has_moved:
+        editor.adopt_next_summary()
+    if old is None:
+        if query.earlier:
+            editor.append(query.earlier)
+        response = turn.response.stored(reply) if turn.response else None
+        return editor.add_turn(query.message, reply, fitted.window, response)
+    if query.action == "continue":
+        return editor.extend_reply(old, reply, fitted.window)
+    reply = editor.replace_reply(old, reply, fitted.window)
+    if editor.conversation.revision == as_read.revision:  # No other edit came between.
+        editor.set_revision(plan.revision)
+    return reply
 
 
 def _continuing(old: Message, query: Query, params: SamplingParams) -> tuple[Query, SamplingParams]:

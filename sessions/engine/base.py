@@ -122,21 +122,21 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Erasure:
-    """Says that a conversation has lost text since its `outdated` revisions."""
-
-    user: str
-    """The conversation's `CacheOwner.conversation`. If it no longer exists, the other fields are empty."""
-    outdated: Collection[str]
-    cache_owner: CacheOwner = field(default_factory=CacheOwner)
-    revision: str = ""
-    prompts: Sequence[Prefix] = ()
-    """Prompts of the current `revision`. A KV cache may keep what it shares with one of them."""
-
-
-@dataclass(frozen=True)
 class Waiting:
     """A heartbeat event: there has been no other event for `HEARTBEAT_SECONDS`."""
+
+
+def heartbeats(wait: Callable[[float], bool], cancellation: Cancellation) -> Iterator[Waiting]:
+    """Yield until `wait`, which is like `Event.wait`, succeeds. Raise if the request is dropped."""
+    while not wait(HEARTBEAT_SECONDS):
+        cancellation.raise_if_dropped()
+        yield Waiting()
+
+
+def block(beats: Iterable[Waiting]) -> None:
+    """Wait for the end of heartbeats that nobody needs."""
+    for _ in beats:
+        pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -267,10 +267,6 @@ class Engine(Protocol):
     """Why the engine is temporarily unable to generate, if it is."""
 
     @property
-    def accepting(self) -> bool:
-        """Whether new requests are accepted, which ends with `stop`."""
-
-    @property
     def generating(self) -> int:
         """The number of completions that are running."""
 
@@ -282,9 +278,6 @@ class Engine(Protocol):
     def has_hints(self) -> bool:
         """Whether any prefetch is still to be done."""
 
-    def is_stuck(self, seconds: float) -> bool:
-        """Whether the current piece of work has taken longer than this. Idle time is not work."""
-
     def submit(self, request: Request) -> EventStream:
         """Queue a request. Its prompt must be non-empty and leave room for one more token."""
 
@@ -294,11 +287,11 @@ class Engine(Protocol):
     def forget(self, cache_owner: CacheOwner) -> None:
         """Cancel the conversation's running request, and delete the KV caches that only it used."""
 
-    def cached_revisions(self) -> set[tuple[str, str]]:
-        """The `CacheOwner.conversation` and revision of each KV cache that is on disk, or may get there."""
+    def cached_revisions(self) -> set[str]:
+        """The revisions that the KV caches on disk, or on their way there, were computed from."""
 
-    def erase(self, erasure: Erasure) -> None:
-        """Take removed text out of the KV cache files. This also works after `close`."""
+    def erase(self, outdated: Collection[str]) -> None:
+        """Delete the files that only these revisions hold. This also works after `close`."""
 
     def stop(self, grace_seconds: float = 0) -> None:
         """Refuse new requests, and end after `grace_seconds`, failing whatever is unfinished.
@@ -306,9 +299,6 @@ class Engine(Protocol):
         Until then, or until `close`, the engine accepts continuations, even after being idle.
         This method takes no lock, so a signal handler may call it.
         """
-
-    def wait(self, seconds: float | None = None) -> bool:
-        """Wait for the engine to end. Returns False on a timeout."""
 
     def close(self, save_seconds: float = SAVE_SECONDS) -> None:
         """End the engine now, and wait until it has saved its KV caches and freed the model."""

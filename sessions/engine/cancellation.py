@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable
 from enum import IntEnum
 
+from sessions.errors import ClientDisconnected, ConversationDeleted
+
 DisconnectCheck = Callable[[], bool]
 """Returns whether the client has disconnected. It must not block."""
 
@@ -37,3 +39,11 @@ class Cancellation:
         if self._is_disconnected():
             self.cancel(CancelReason.ABANDONED)
         return self.reason
+
+    def raise_if_dropped(self) -> None:
+        """Raise if the request's result is no longer wanted, and so must not be stored."""
+        reason = self.poll()
+        if reason is CancelReason.ABANDONED:
+            raise ClientDisconnected
+        if reason is CancelReason.DELETED:
+            raise ConversationDeleted

@@ -3,7 +3,6 @@
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +12,8 @@ from sessions.backends.embedding.base import MAX_BATCH_INPUTS, Embedder, Vectors
 from sessions.engine.base import SAVE_SECONDS, stopping
 from sessions.engine.thread import EngineThread
 from sessions.errors import SessionsError
+from sessions.plumbing.round_robin import RoundRobin
+from sessions.plumbing.shutdown import Shutdown
 
 BATCH_SECONDS = 0.05
 """The time that a batch aims at. Chat streams pause for this long."""
@@ -34,7 +35,7 @@ class _Job:
 
 
 class EmbeddingEngine:
-    """A loaded embedding model, which takes turns on the engine thread as a chat model does."""
+    """A loaded embedding model, which shares the engine thread as a chat model does."""
 
     failure: Exception | None = None
 
@@ -42,10 +43,10 @@ class EmbeddingEngine:
         self.embedder = embedder
         self._thread = thread
         self._lock = threading.Lock()
-        self._jobs: dict[str, deque[_Job]] = {}
-        """By API key, in the order of their turns."""
+        self._jobs = RoundRobin[_Job]()
+        """By API key."""
         self._batch_tokens = min(_FIRST_BATCH_TOKENS, embedder.batch_size)
-        self._stop_at = math.inf
+        self._shutdown = Shutdown()
         self._is_closing = False
         self._has_ended = threading.Event()
         thread.add(self)
@@ -53,19 +54,20 @@ class EmbeddingEngine:
     def embed(
         self, inputs: Sequence[Sequence[int]], owner: str, raise_if_dropped: Callable[[], None]
     ) -> Vectors:
-        """API keys take turns, one batch each, and so do the requests of one key."""
+        """API keys alternate batch by batch, and so do the requests of one key."""
         vectors = np.empty((len(inputs), self.embedder.dimensions), np.float32)
         job = _Job(inputs, vectors, sorted(range(len(inputs)), key=lambda n: -len(inputs[n])))
         with self._lock:
-            self._jobs.setdefault(owner, deque()).append(job)
+            self._jobs.add(owner, job)
         self._thread.wake()
         try:
             while not job.done.wait(_CHECK_SECONDS):
                 raise_if_dropped()
-                if time.monotonic() >= self._stop_at:
+                if self._shutdown.is_overdue:
                     raise stopping()
         finally:
-            self._remove(owner, job)
+            with self._lock:
+                self._jobs.remove(owner, job)
         if job.error:
             raise job.error
         if not np.isfinite(vectors).all():
@@ -74,7 +76,7 @@ class EmbeddingEngine:
 
     def stop(self, grace_seconds: float = 0) -> None:
         """Requests that are still running after the grace period fail."""
-        self._stop_at = min(self._stop_at, time.monotonic() + grace_seconds)
+        self._shutdown.begin(grace_seconds)
 
     def close(self, save_seconds: float = SAVE_SECONDS) -> None:
         """Free the model after any running batch. There is nothing to save."""
@@ -103,33 +105,25 @@ class EmbeddingEngine:
         with self._lock:
             if not self._jobs:  # The request was dropped just now.
                 return
-            owner, jobs = next(iter(self._jobs.items()))
-            job = jobs[0]
+            owner, job = self._jobs.first()
         try:
             self._compute_batch(job)
         except Exception as error:
             job.error = error
+        is_done = job.error or not job.pending
         with self._lock:
-            if owner in self._jobs:
-                self._jobs[owner].rotate(-1)
-                self._jobs[owner] = self._jobs.pop(owner)
-        if job.error or not job.pending:
-            self._remove(owner, job)
+            if self._jobs.remove(owner, job) and not is_done:
+                self._jobs.add(owner, job)
+            self._jobs.served(owner)
+        if is_done:
             job.done.set()
 
     def maintain(self, is_idle: bool) -> None:
         pass
 
-    def _remove(self, owner: str, job: _Job) -> None:
-        with self._lock:
-            if job in self._jobs.get(owner, ()):
-                self._jobs[owner].remove(job)
-                if not self._jobs[owner]:
-                    del self._jobs[owner]
-
     def _compute_batch(self, job: _Job) -> None:
         began = time.monotonic()
-        if began >= self._stop_at:
+        if self._shutdown.is_overdue:
             raise stopping()
         width = len(job.inputs[job.pending[0]])
         count = min(max(self._batch_tokens // width, 1), MAX_BATCH_INPUTS)

@@ -1,9 +1,8 @@
 """The local engine: its start and end, its messages, and its use of idle time."""
 
-import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from sessions.backends import autotune, hardware
@@ -13,7 +12,6 @@ from sessions.engine import messages
 from sessions.engine.base import (
     SAVE_SECONDS,
     CacheOwner,
-    Erasure,
     EventStream,
     ModelInfo,
     PrefixHint,
@@ -29,6 +27,7 @@ from sessions.engine.sequence import Sequence
 from sessions.engine.step import run_step
 from sessions.engine.thread import EngineThread, on_new_thread
 from sessions.engine.warm_up import warm_up
+from sessions.plumbing.shutdown import Shutdown
 
 _QUIET_SECONDS = 0.03  # The delay before prefetch, as a bot's next request often follows at once.
 _RESERVATION_POLL_SECONDS = 0.001
@@ -58,7 +57,7 @@ class LocalEngine:
         self._kv_cache_folder = kv_cache_folder
         self._inbox = messages.Inbox()
         self._sequences_read = 0
-        self._stop_at = math.inf
+        self._shutdown = Shutdown()
         self._prefetch_at = 0.0
         self._save_seconds = SAVE_SECONDS
         self._idle_waiters: list[threading.Event] = []
@@ -76,10 +75,6 @@ class LocalEngine:
                 self._thread.close()
 
     @property
-    def accepting(self) -> bool:
-        return self._stop_at == math.inf
-
-    @property
     def generating(self) -> int:
         return len(self._scheduler.running)
 
@@ -91,12 +86,9 @@ class LocalEngine:
     def has_hints(self) -> bool:
         return self._prefetcher.has_hints
 
-    def is_stuck(self, seconds: float) -> bool:
-        return self._thread.is_stuck(seconds)
-
     def submit(self, request: Request) -> EventStream:
         # Checked first, because building a sequence may compile a grammar.
-        if not (self.accepting or request.is_continuation):
+        if self._shutdown.has_begun and not request.is_continuation:
             raise stopping()
         stream = EventStream(request.params.n)
         leader = Sequence(request, self.model, stream)
@@ -118,16 +110,16 @@ class LocalEngine:
         if self._send(message):
             message.done.wait()
 
-    def cached_revisions(self) -> set[tuple[str, str]]:
+    def cached_revisions(self) -> set[str]:
         return self._eraser.revisions()
 
-    def erase(self, erasure: Erasure) -> None:
-        message = messages.Erase(erasure)
+    def erase(self, outdated: Collection[str]) -> None:
+        message = messages.Erase(outdated)
         if self._send(message):
             message.done.wait()
         else:
             self.wait()
-            self._eraser.erase_files(erasure)
+            self._eraser.erase(outdated)
 
     def wait_until_idle(self, seconds: float | None = None) -> bool:
         """Wait until no request, prefetch or KV cache write is pending. False on a timeout.
@@ -138,10 +130,11 @@ class LocalEngine:
         return not self._send(message) or message.idle.wait(seconds)
 
     def stop(self, grace_seconds: float = 0) -> None:
-        self._stop_at = min(self._stop_at, time.monotonic() + grace_seconds)
+        self._shutdown.begin(grace_seconds)
         self._thread.wake()
 
     def wait(self, seconds: float | None = None) -> bool:
+        """Wait for the engine to end. Returns False on a timeout."""
         return self._ended.wait(seconds)
 
     def close(self, save_seconds: float = SAVE_SECONDS) -> None:
@@ -168,14 +161,14 @@ class LocalEngine:
             return 0
         if self._scheduler.waiting:  # The free slots may be reserved, so do not spin.
             return _RESERVATION_POLL_SECONDS
-        wake_at = min(self._stop_at, self._slots.next_save_at)
+        wake_at = min(self._shutdown.deadline, self._slots.next_save_at)
         if self._wants_prefetch:
             wake_at = min(wake_at, self._prefetch_at)
         return wake_at - time.monotonic()
 
     def poll(self) -> bool:
         self._guarded(self._read_inbox)
-        if not self.failure and time.monotonic() < self._stop_at:
+        if not (self.failure or self._shutdown.is_overdue):
             return True
         # Saving the KV caches takes seconds, in which other models go on.
         threading.Thread(target=self._shut_down, name="engine-end", daemon=True).start()
@@ -211,8 +204,8 @@ class LocalEngine:
         )
         self._tiers = CacheTiers(settings, self._kv_cache_folder, rewindable_length)
         self._slots = Slots(backend, self._tiers, checkpoint_bytes)
-        self._eraser = Eraser(backend, self._slots, self._tiers)
-        self._prefetcher = Prefetcher(backend, self._slots, self._thread.wake)
+        self._eraser = Eraser(self._slots, self._tiers)
+        self._prefetcher = Prefetcher(self._slots, self._thread.wake)
         self._scheduler = Scheduler(
             self._slots,
             backend.batch_size,
@@ -230,17 +223,18 @@ class LocalEngine:
         )
 
     def _step(self) -> None:
-        if not self.accepting:
+        if self._shutdown.has_begun:
             self._scheduler.refuse_new()
-        run_step(self._backend, self._slots, self._scheduler)
+        run_step(self._slots, self._scheduler)
 
     @property
     def _wants_prefetch(self) -> bool:
-        return self.accepting and self._prefetcher.can_step and not self._scheduler.has_work
+        return self._prefetcher.can_step and not (
+            self._shutdown.has_begun or self._scheduler.has_work
+        )
 
     def _maintain_cache(self) -> None:
         """Save a KV cache that a crash would lose, or else prefetch one chunk."""
-        self._eraser.truncate_pending()
         now = time.monotonic()
         if self._slots.next_save_at <= now:
             self._slots.save_next()
@@ -250,7 +244,7 @@ class LocalEngine:
     def _notify_if_idle(self) -> None:
         if not self._idle_waiters or self._scheduler.has_work or self._slots.has_pending_save:
             return
-        if self.accepting and self._prefetcher.has_hints:
+        if self._prefetcher.has_hints and not self._shutdown.has_begun:
             return
         self._tiers.flush()
         self._release_idle_waiters()
@@ -277,12 +271,9 @@ class LocalEngine:
                     self._eraser.forget(cache_owner.conversation)
                 finally:
                     done.set()
-            case messages.Erase(erasure, done):
+            case messages.Erase(outdated, done):
                 try:
-                    if self.failure:
-                        self._eraser.erase_files(erasure)
-                    else:
-                        self._eraser.erase(erasure)
+                    self._eraser.erase(outdated)
                 finally:
                     done.set()
             case messages.HintAdded():
@@ -292,13 +283,12 @@ class LocalEngine:
 
     def _shut_down(self) -> None:
         """Runs on a thread of its own, after the engine thread has dropped this task."""
-        self._stop_at = 0
+        self._shutdown.begin()
         self._inbox.close()
         try:
             self._read_inbox()
             self._scheduler.abort_all()
             if not self.failure:
-                self._eraser.truncate_pending()
                 self._slots.close(self._save_seconds)
             self._backend.close()
         finally:

@@ -1,10 +1,11 @@
 """The messages that other threads send to the engine thread, which reads them between batches."""
 
 import threading
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from sessions.engine.base import CacheOwner, Erasure
+from sessions.engine.base import CacheOwner
 from sessions.engine.sequence import Sequence
 
 
@@ -25,9 +26,9 @@ class Forget:
 
 @dataclass
 class Erase:
-    """Take removed text out of the KV cache files, then set `done`."""
+    """Delete the KV cache files that only these revisions hold, then set `done`."""
 
-    erasure: Erasure
+    outdated: Collection[str]
     done: threading.Event = field(default_factory=threading.Event)
 
 

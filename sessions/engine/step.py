@@ -2,7 +2,7 @@
 
 import logging
 
-from sessions.backends.base import Backend, Chunk, Logits
+from sessions.backends.base import Chunk, Logits
 from sessions.engine.kv_cache.slot import Slot
 from sessions.engine.kv_cache.slots import Slots
 from sessions.engine.scheduler import Batch, Scheduler
@@ -12,15 +12,15 @@ from sessions.errors import SessionsError
 log = logging.getLogger(__name__)
 
 
-def run_step(backend: Backend, slots: Slots, scheduler: Scheduler) -> None:
+def run_step(slots: Slots, scheduler: Scheduler) -> None:
     """Compute the next batch, if there is one. Raises if the back end can compute nothing more."""
     batch = scheduler.schedule()
     if not batch:
         return
     try:
-        outputs = backend.forward(list(batch.values()), next(iter(batch)).adapter)
+        outputs = slots.append(list(batch.values()), next(iter(batch)).adapter)
     except Exception as error:
-        _recover(backend, slots, scheduler, batch, error)
+        _recover(slots, scheduler, batch, error)
     else:
         for (sequence, chunk), logits in zip(batch.items(), outputs, strict=True):
             _post_process(slots, scheduler.running[sequence], sequence, chunk, logits)
@@ -31,8 +31,7 @@ def _post_process(
     slots: Slots, slot: Slot, sequence: Sequence, chunk: Chunk, logits: Logits
 ) -> None:
     """Score or sample from the logits. An error here fails only this sequence."""
-    start = len(slot.tokens)
-    slot.tokens += chunk.tokens
+    start = len(slot.tokens) - len(chunk.tokens)
     try:
         if sequence.is_scoring:
             sequence.score_prompt(start, logits)
@@ -47,19 +46,15 @@ def _post_process(
         _fail([sequence], error)
 
 
-def _recover(
-    backend: Backend, slots: Slots, scheduler: Scheduler, batch: Batch, error: Exception
-) -> None:
+def _recover(slots: Slots, scheduler: Scheduler, batch: Batch, error: Exception) -> None:
     """After a failed forward pass, retry in smaller batches or fail the request at fault."""
-    used = [scheduler.running[sequence] for sequence in batch]
-    for slot in used:
-        slots.truncate(slot, 0)
+    emptied = scheduler.running[next(iter(batch))]
     try:
-        backend.forward([Chunk(used[0].index, [0])])
+        slots.append([Chunk(emptied.index, [0])])
     except Exception:  # Not even one token works, as after a CUDA fault. The engine must end.
         _fail(list(batch), error)
         raise
-    slots.truncate(used[0], 0)
+    slots.truncate(emptied, 0)
     limits = scheduler.limits
     tokens = sum(len(chunk.tokens) for chunk in batch.values())
     if limits.lower(len(batch), tokens):

@@ -11,10 +11,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from sessions.errors import StartError
-from sessions.model_files.checkpoint.files import sync
 from sessions.model_tools.pickles import PickledWeights, Tensors
 from sessions.model_tools.progress import bars
 from sessions.model_tools.ties import TiedWeights
+from sessions.plumbing.files import replacing, sync
 
 # A metadata key that marks our own output, which a later run may replace.
 _ORIGIN = "converted_from"
@@ -170,10 +170,8 @@ def _atomically(target: Path, like: Path) -> Iterator[Path]:
     scratch = target.with_name(_SCRATCH)
     scratch.mkdir()
     try:
-        partial = scratch / target.name
-        yield partial
-        shutil.copymode(like, partial)
-        sync(partial)
-        partial.replace(target)
+        with replacing(target, folder=scratch) as partial:
+            yield partial
+            shutil.copymode(like, partial)
     finally:
         shutil.rmtree(scratch)

@@ -1,188 +1,108 @@
-"""The models that the service offers, and choosing among them by name."""
+"""From the name in a request to one of the offered models."""
 
-import shutil
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from sessions.config.model_tables import ModelConfig
-from sessions.config.settings import Settings
-from sessions.conversation.queue.places import ConversationLocks
-from sessions.engine.base import CacheOwner, Engine, ModelInfo
-from sessions.engine.kv_cache.files import CacheFiles, cache_folders
 from sessions.errors import InvalidRequest, NotFound
-from sessions.hashing import digest
-from sessions.models.model import Model, Start
-from sessions.models.pool import Registry
-from sessions.params.memory import Memory, MemoryFields
-from sessions.params.sampling import DEFAULT_PARAMS, SamplingParams
-from sessions.prompt.affix_template import DEFAULT, MODEL, Templates
-from sessions.prompt.builder import PromptBuilder
-from sessions.records import Conversation, Format
-from sessions.reply.generate import ReplyRunner
+from sessions.models.model import Model
+from sessions.params.sampling import SamplingFields, SamplingParams
+from sessions.records import Conversation
+
+_NO_CHAT = "an embedding model"
+_HOW_TO_ADD_EMBEDDINGS = (
+    "Start the server with --embedding-model sentence-transformers/all-MiniLM-L6-v2, "
+    "or add a [models.NAME] table with `embedding = true` to its configuration."
+)
+
+
+class Choice(NamedTuple):
+    model: Model
+    adapter: str = ""
+    """If the name chose one."""
+
+    def under(self, requested: SamplingParams) -> SamplingParams:
+        """A request's parameters with this adapter, unless they have their own `lora`."""
+        is_chosen = self.adapter and "lora" not in requested.model_fields_set
+        return requested.replace(lora=self.adapter) if is_chosen else requested
+
+    def name_for(self, requested: SamplingFields) -> str:
+        """The name of the model or adapter, for the reply to report."""
+        has_own = "lora" in requested.model_fields_set
+        return self.model.name_with(requested.lora if has_own else self.adapter)
 
 
 class Models:
-    """Finds the model for a request. Any thread may use it."""
+    """The offered models. Any thread may use them."""
 
-    def __init__(
-        self, configs: Sequence[ModelConfig], settings: Settings, templates: Templates, start: Start
-    ) -> None:
-        """Returns once the default model, which is the first of `configs`, can generate."""
-        self.registry = Registry(settings.max_loaded)
-        self.locks = ConversationLocks(
-            max_waiting_per_lock=settings.max_waiting_per_conversation,
-            max_requests=settings.slots + settings.max_waiting,
-        )
-        self.kv_cache_folder = settings.kv_cache_folder
-        self.memory = Memory().overridden_by(MemoryFields.parse(settings.memory, settings).given())
-        """The server's defaults, which are the same for all models."""
-        self._templates = templates
-        self._start = start
-        self._check(configs)
-        try:
-            self.default = self._new_model(configs[0], self.kv_cache_folder, is_default=True)
-        except BaseException:
-            self.registry.close()
-            raise
-        self.offered = [self.default]
-        self.known: dict[str, Model] = {"": self.default}
-        """By name in lower case. It keeps those that a reload took away, as they may be loaded."""
-        self._offer(configs[1:])
-        for folder in cache_folders(self.kv_cache_folder):
-            if folder not in (model.kv_cache_folder for model in self.offered):
-                shutil.rmtree(folder, ignore_errors=True)
-            elif folder != self.kv_cache_folder:
-                CacheFiles(folder).delete_unfinished()
+    def __init__(self, default: Model) -> None:
+        self.default = default
+        self.offered = [default]
+        """The default model comes first. A reload replaces the list."""
 
-    @property
-    def chat_models(self) -> list[Model]:
-        return [model for model in self.offered if not model.config.is_embedding]
+    def of_kind(self, *, is_embedding: bool = False) -> list[Model]:
+        return [model for model in self.offered if model.config.is_embedding == is_embedding]
 
-    def reconfigure(self, configs: Sequence[ModelConfig], max_loaded: int) -> list[Model]:
-        """Apply reread settings, or raise and change nothing. Returns the changed models."""
-        self._check(configs)
-        self.registry.max_loaded = max_loaded
-        before = {model: model.config for model in self.offered}
-        if not _is_same(self.default.config, configs[0]):
-            self.default.reconfigure(configs[0])
-        if not (self.default.runner and self.default.engine):
-            self.default.download()
-        self._offer(configs[1:])
-        for model in before.keys() - self.offered:
-            model.reconfigure(model.config)  # This unloads it.
-        return [model for model in self.offered if model.config is not before.get(model)]
+    def find(self, name: str) -> Choice | None:
+        """`name` is a model's, `MODEL:ADAPTER`, or that of an adapter of the default model."""
+        if model := self._named(name):
+            return Choice(model)
+        if name in self.default.adapters:
+            return Choice(self.default, name)
+        model_name, _, adapter = name.rpartition(":")
+        if not (model := self._named(model_name)):
+            return None
+        # Only an upstream knows its adapters, so the name is checked once it has been reached.
+        may_exist = model.config.settings.upstream and not model.profile
+        return Choice(model, adapter) if may_exist or adapter in model.adapters else None
 
-    def find(self, name: str) -> Model | None:
-        """Case does not matter, nor does the `:latest` that Ollama's clients add."""
-        wanted = name.strip().casefold()
-        for spelling in (wanted, wanted.removesuffix(":latest")):
-            for model in self.offered:
-                if model.name.casefold() == spelling:
-                    return model
-        return None
+    def require(self, name: str) -> Choice:
+        if not (choice := self.find(name)):
+            raise _not_found(self.offered)
+        return choice
 
-    def named(self, name: str) -> Model:
-        if not (model := self.find(name)):
-            raise NotFound(f"There is no such model. {_choices(self.offered)}", field="model")
-        return model
+    def choose(self, name: str, *, is_embedding: bool = False) -> Choice:
+        """For a compatible API. Its clients must name a model, so a sole one takes any name."""
+        kind = self.of_kind(is_embedding=is_embedding)
+        choice = self.find(name)
+        if choice and choice.model in kind:
+            return choice
+        if choice:
+            problem = "a chat model, which gives no embeddings" if is_embedding else _NO_CHAT
+            raise InvalidRequest.about("model", f"{name!r} is {problem}. {_choices(kind)}")
+        if len(kind) == 1 or (kind and not name.strip()):
+            return Choice(kind[0])
+        if not kind:
+            raise NotFound(f"No embedding model is configured. {_choices(kind)}", field="model")
+        raise _not_found(kind)
 
-    def for_chat(self, requested: str = "", conversation: Conversation | None = None) -> Model:
-        """The model that a request names, or else its conversation's settings, or the default."""
-        name = requested or (conversation.settings.get("model") if conversation else "")
-        if not name:
-            return self.default
-        model = self.find(name)
+    def for_turn(self, requested: str = "", conversation: Conversation | None = None) -> Model:
+        """For the native API: the request's model, or else the conversation's, or the default."""
+        stored = conversation.settings.get("model", "") if conversation else ""
+        name = stored if self.is_ignored(requested) else requested or stored
+        model = self._named(name) if name else self.default
         if model and not model.config.is_embedding:
             return model
-        chat_models = self.chat_models
-        if not model and len(chat_models) == 1:  # Releases with one model ignored the field.
-            return self.default
-        source = "" if requested else " in the conversation's stored settings"
-        kind = "an embedding model" if model else "not offered"
-        problem = f"{name[:80]!r}{source} is {kind}. {_choices(chat_models)}"
-        raise InvalidRequest.about("model", problem)
+        source = "" if name == requested else " in the conversation's stored settings"
+        problem = f"{name[:80]!r}{source} is {_NO_CHAT if model else 'not offered'}."
+        raise InvalidRequest.about("model", f"{problem} {_choices(self.of_kind())}")
 
-    def for_compatible_api(self, name: str) -> tuple[Model, SamplingParams]:
-        """The model and the `lora` for a name of `Model.name_with`, or else the default model."""
-        if self.find(name):
-            return self.for_chat(name), DEFAULT_PARAMS
-        if name in self.default.adapters:
-            return self.default, DEFAULT_PARAMS.replace(lora=name)
-        model_name, _, adapter = name.rpartition(":")
-        if not (model := self.find(model_name)) or model.config.is_embedding:
-            return self.default, DEFAULT_PARAMS
-        if model.config.settings.upstream:  # Only the upstream knows its adapters.
-            model.require_runner(lambda: False)
-        # Ollama's clients put a size or a quantisation there, such as MODEL:7b.
-        is_adapter = adapter in model.adapters
-        return model, DEFAULT_PARAMS.replace(lora=adapter) if is_adapter else DEFAULT_PARAMS
+    def is_ignored(self, name: str) -> bool:
+        """A server with one chat model ignores an unknown name in a request."""
+        return len(self.of_kind()) == 1 and not self._named(name)
 
-    def format_for_new(self, model: Model) -> Format:
-        """The format that a new conversation stores, if it names none."""
-        if model.runner and len(self.chat_models) == 1:
-            return model.runner.format
-        return self._format(model, has_template=True)  # It may go on under a model that has one.
-
-    def engines(self) -> list[tuple[Model, Engine]]:
-        """The chat models that are loaded."""
-        return [(model, engine) for model in self.known.values() if (engine := model.engine)]
-
-    def files_of_unloaded(self, loaded: Sequence[tuple[Model, Engine]]) -> list[CacheFiles]:
-        """The KV cache files that none of these engines looks after."""
-        in_use = {model.kv_cache_folder for model, _ in loaded}
-        return [CacheFiles(f) for f in cache_folders(self.kv_cache_folder) if f not in in_use]
-
-    def forget(self, cache_owner: CacheOwner) -> None:
-        """`Engine.forget`, for every model."""
-        loaded = self.engines()
-        for _, engine in loaded:
-            engine.forget(cache_owner)
-        for files in self.files_of_unloaded(loaded):
-            files.forget(cache_owner)
-
-    def _check(self, configs: Sequence[ModelConfig]) -> None:
-        for config in configs:
-            self._templates.get(config.settings.template)
-
-    def _offer(self, configs: Sequence[ModelConfig]) -> None:
-        known = dict(self.known)
-        for config in configs:
-            key = config.name.casefold()
-            if key not in known:
-                name = f"{self.kv_cache_folder.name}-{digest(key)[:12]}"
-                known[key] = self._new_model(config, self.kv_cache_folder.with_name(name))
-            elif not _is_same(known[key].config, config):
-                known[key].reconfigure(config)
-            known[key].download()
-        self.known = known
-        self.offered = [self.default, *(known[config.name.casefold()] for config in configs)]
-
-    def _new_model(self, config: ModelConfig, folder: Path, *, is_default: bool = False) -> Model:
-        return Model(
-            config, folder, self.registry, self._start, self._new_runner, is_default=is_default
-        )
-
-    def _new_runner(self, model: Model, info: ModelInfo) -> ReplyRunner:
-        settings = model.config.settings
-        # Another model's `template` stands in for its own, so no conversation takes it elsewhere.
-        own_affixes = None if model.is_default else self._templates.get(settings.template).affixes
-        prompts = PromptBuilder(info, self.memory, own_affixes)
-        format = self._format(model, has_template=bool(prompts.chat_template or own_affixes))
-        return ReplyRunner(info, settings, prompts, format, self.locks, model.lease)
-
-    def _format(self, model: Model, *, has_template: bool) -> Format:
-        settings = model.config.settings
-        format = self._templates.get(settings.template if model.is_default else MODEL)
-        if format.template == MODEL and (settings.legacy or not has_template):
-            return self._templates.get(DEFAULT)
-        return format
+    def _named(self, name: str) -> Model | None:
+        """Case does not matter, nor does the `:latest` that Ollama's clients add."""
+        wanted = name.strip().casefold()
+        by_name = {model.name.casefold(): model for model in self.offered}
+        return by_name.get(wanted) or by_name.get(wanted.removesuffix(":latest"))
 
 
-def _is_same(one: ModelConfig, other: ModelConfig) -> bool:
-    return (
-        one.is_embedding == other.is_embedding and one.settings.of_model == other.settings.of_model
-    )
+def _not_found(models: Iterable[Model]) -> NotFound:
+    names = (model.name_with(each) for model in models for each in ("", *sorted(model.adapters)))
+    listed = ", ".join(map(repr, names))
+    return NotFound(f"There is no such model. Choose one of: {listed}.", field="model")
 
 
-def _choices(models: Sequence[Model]) -> str:
-    return f"Choose one of: {', '.join(repr(model.name) for model in models)}."
+def _choices(models: list[Model]) -> str:
+    names = ", ".join(repr(model.name) for model in models)
+    return f"Choose one of: {names}." if models else _HOW_TO_ADD_EMBEDDINGS

@@ -1,184 +1,123 @@
-"""The registry of engines: loading a model on first use, and unloading it to free its memory.
+"""The pool of models: loading one on first use, and unloading it to free its memory.
 
-A request holds a lease while it uses an engine. An unload waits for the leases to end or stall.
+A request holds a lease while it uses a model. Every change ends in `_decide`, which starts the
+loads and unloads that are due, and grants the leases that can be granted.
 """
 
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Literal, Protocol, Self
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from sessions.backends import hardware
-from sessions.engine.base import HEARTBEAT_SECONDS, Waiting, stopping
-from sessions.errors import SessionsError
+from sessions.config.model_tables import ModelConfig
+from sessions.engine.base import HEARTBEAT_SECONDS, block, stopping
+from sessions.engine.cancellation import Cancellation
+from sessions.errors import ModelFailed
+from sessions.models.drain import Drain
 from sessions.models.eviction import choose_victim
+from sessions.models.lease import Lease, Loaded, LoadedChat
+from sessions.models.loader import Loader
+from sessions.models.model import Model
+from sessions.plumbing.shutdown import Shutdown
+from sessions.reply.plan import Profile
 
 log = logging.getLogger(__name__)
 
-STALL_SECONDS = 5.0
-"""An unload stops waiting for leases once the model has computed nothing for this long."""
 CLOSE_SECONDS = 8
 """How long `close` waits for the loads and unloads that are under way."""
+
 _UNLOAD_SAVE_SECONDS = 60
+_POLL_SECONDS = 0.1  # For the end of a download, and for a stall.
 
 
-class Loadable(Protocol):
-    """The part of `Engine` that the registry needs."""
-
-    failure: Exception | None
-
-    def stop(self, grace_seconds: float = 0) -> None: ...
-
-    def close(self, save_seconds: float = ...) -> None: ...
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How to start one model's engine, and how long to keep it."""
-
-    name: str
-    start: Callable[[], Loadable]
-    """Returns once the engine is ready. A `SessionsError` goes to the waiting requests."""
-    unload_after: float = math.inf
-    is_counted: bool = True
-    """Whether it counts against the limit on loaded models."""
-    is_computing: Callable[[], bool] = lambda: True
-    """Whether the engine has requests, as opposed to leases that only wait for their clients."""
-
-
-@dataclass(eq=False)
-class Entry:
-    """One model in the registry. Only the registry changes it."""
-
-    recipe: Recipe
-    state: Literal["unloaded", "loading", "loaded", "unloading"] = "unloaded"
-    engine: Loadable | None = None
-    """Set while the state is `loaded`."""
-    holders: set["Lease"] = field(default_factory=set)
-    waiting: list["Lease"] = field(default_factory=list)
-    must_unload: bool = False
-    is_vital: bool = False
-    """If its engine fails, the service ends. Any other model is loaded again."""
-    loaded_at: float = 0
-    last_used: float = 0
-    stalled_at: float = math.inf
-    """Since when it has computed nothing, while an unload waits for its leases."""
-    load_seconds: float = 0
-    """How long its last load took."""
-    unloads: int = 0
-
-    @property
-    def is_idle(self) -> bool:
-        return not (self.holders or self.waiting)
-
-
-class Lease:
-    """A request's hold on an engine, or its wait for one. Leaving the `with` block gives it up."""
-
-    engine: Loadable | None = None
-    """Set while the lease is held."""
-
-    def __init__(self, registry: "Registry", entry: Entry) -> None:
-        self._registry = registry
-        self.entry = entry
-        self.arrived = time.monotonic()
-        self.decided = threading.Event()
-        self.error: SessionsError | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._registry.release(self)
-
-    def wait(self, raise_if_dropped: Callable[[], None] = lambda: None) -> Iterator[Waiting]:
-        """Yield heartbeats until the model is loaded, or raise why it is not."""
-        while not self.decided.wait(HEARTBEAT_SECONDS):
-            if not self._registry.accepting:
-                raise stopping()
-            raise_if_dropped()
-            yield Waiting()
-        if self.error:
-            raise type(self.error)(str(self.error), **self.error.details)
-
-
-class Registry:
+class Pool:
     """Decides which models are loaded. Any thread may use it."""
 
-    def __init__(self, max_loaded: int) -> None:
+    def __init__(self, loader: Loader, max_loaded: int) -> None:
+        self._loader = loader
         self.max_loaded = max_loaded
-        self.entries: list[Entry] = []
+        self.models: list[Model] = []
+        """Also those that are no longer offered, as they may still be loaded."""
+        self.shutdown = Shutdown()
         self._changed = threading.Condition()
-        self._stop_at = math.inf
         self._decide_at = math.inf
         self._closed_at = math.inf
-        threading.Thread(target=self._keep_time, name="registry", daemon=True).start()
+        threading.Thread(target=self._keep_time, name="pool", daemon=True).start()
 
-    @property
-    def accepting(self) -> bool:
-        return self._stop_at == math.inf
-
-    @property
-    def has_ended(self) -> bool:
-        """Whether the grace period of `stop` is over."""
-        return time.monotonic() >= self._stop_at
-
-    def add(self, recipe: Recipe, engine: Loadable | None = None) -> Entry:
-        """Register a model. The default model comes with its `engine`, and is vital."""
-        entry = Entry(recipe, is_vital=engine is not None)
+    def add(self, model: Model) -> None:
+        """The default model is loaded at once, and a failure to do so is raised."""
+        loaded = self._loader.load(model, model.config) if model.is_default else None
         with self._changed:
-            self.entries = [*self.entries, entry]
-            if engine:
-                self._set_loaded(entry, engine)
-        return entry
+            self.models = [*self.models, model]
+            if loaded:
+                self._set_loaded(model, loaded)
 
-    def replace(self, entry: Entry, recipe: Recipe) -> None:
-        """Running requests end on the old engine, and all others get a new one."""
-        with self._changed:
-            entry.recipe = recipe
-            self._ask_to_unload(entry)
+    def loaded_chat_models(self) -> dict[Model, LoadedChat]:
+        return {model: chat for model in self.models if (chat := model.chat)}
 
-    def lease(self, entry: Entry) -> Lease:
-        lease = Lease(self, entry)
+    @contextmanager
+    def lease(self, model: Model, *, is_patient: bool = False) -> Iterator[Lease]:
+        """Ask for the model. `Lease.wait` ends once it is there."""
         with self._changed:
-            if not (self.accepting or entry.engine):
+            if self.shutdown.has_begun and not model.loaded:
                 raise stopping()
-            entry.waiting.append(lease)
+            model.waiting.append(lease := Lease(model.profile, self.shutdown, is_patient))
             self._decide()
-        return lease
+        try:
+            yield lease
+        finally:
+            self._release(model, lease)
 
-    def release(self, lease: Lease) -> None:
-        entry = lease.entry
+    def load(self, model: Model, cancellation: Cancellation) -> None:
+        """Return once the model is loaded with its present settings."""
+        with self.lease(model, is_patient=True) as lease:
+            block(lease.wait(cancellation))
+
+    def profile(self, model: Model, cancellation: Cancellation) -> Profile:
+        """For a request that generates nothing. Only a model that has no profile yet is loaded."""
+        if profile := model.profile:
+            return profile
+        with self.lease(model) as lease:
+            block(lease.wait(cancellation))
+            return lease.profile
+
+    def unload(self, model: Model, cancellation: Cancellation) -> None:
+        """Return once the model has been unloaded. A request that gives up leaves it as it is."""
         with self._changed:
-            if lease in entry.holders:
-                entry.holders.remove(lease)
-                entry.last_used = time.monotonic()
-                lease.engine = None  # Whatever still refers to the lease must not keep the model.
-            elif lease in entry.waiting:
-                entry.waiting.remove(lease)
+            unloads = model.unloads
+            model.unload_requests += 1
+            try:
+                self._decide()
+                while model.unloads == unloads and model.state != "unloaded":
+                    if self.shutdown.has_begun:
+                        raise stopping()
+                    cancellation.raise_if_dropped()
+                    self._changed.wait(HEARTBEAT_SECONDS)
+            finally:
+                model.unload_requests -= 1
+                self._decide()
+
+    def reconfigure(self, model: Model, config: ModelConfig | None) -> None:
+        """Have the model loaded anew with `config`. With None, it is no longer offered."""
+        with self._changed:
+            model.is_offered = config is not None
+            if config and config is not model.config:
+                is_other_model = config.settings.model != model.config.settings.model
+                model.config, model.profile = config, None
+                if is_other_model:
+                    model.download = None
+                    model.start_download()
             self._decide()
-
-    def unload(self, entry: Entry, raise_if_dropped: Callable[[], None]) -> None:
-        """Return once the model has been unloaded, after its running requests."""
-        with self._changed:
-            unloads = entry.unloads
-            self._ask_to_unload(entry)
-            while entry.unloads == unloads and entry.state != "unloaded":
-                if not self.accepting:
-                    raise stopping()
-                raise_if_dropped()
-                self._changed.wait(HEARTBEAT_SECONDS)
 
     def stop(self, grace_seconds: float = 0) -> None:
         """See `Engine.stop`. This takes no lock either."""
-        self._stop_at = min(self._stop_at, time.monotonic() + grace_seconds)
-        for entry in self.entries:
-            if engine := entry.engine:
-                engine.stop(grace_seconds)
+        self.shutdown.begin(grace_seconds)
+        for model in self.models:
+            if loaded := model.loaded:
+                loaded.engine.stop(grace_seconds)
 
     def close(self) -> None:
         """Close all engines. A load that is under way gets a few seconds to end."""
@@ -187,12 +126,24 @@ class Registry:
             self._closed_at = min(self._closed_at, time.monotonic())  # A second call adds no wait.
             self._changed.notify_all()
             self._changed.wait_for(
-                lambda: all(each.state in ("loaded", "unloaded") for each in self.entries),
+                lambda: all(each.state in ("loaded", "unloaded") for each in self.models),
                 self._closed_at + CLOSE_SECONDS - time.monotonic(),
             )
-        for entry in self.entries:
-            if entry.engine:
-                entry.engine.close()
+        for model in self.models:
+            if model.loaded:
+                model.loaded.engine.close()
+
+    def _release(self, model: Model, lease: Lease) -> None:
+        with self._changed:
+            lease.loaded = None  # Whatever still refers to the lease must not keep the weights.
+            if lease in model.holders:
+                model.holders.remove(lease)
+                model.last_used = time.monotonic()
+            elif lease in model.waiting:
+                model.waiting.remove(lease)
+            self._decide()
+
+    # Each of these three methods has a thread of its own.
 
     def _keep_time(self) -> None:
         with self._changed:
@@ -204,120 +155,110 @@ class Registry:
                     self._decide_at = math.inf
                     self._decide()
 
-    def _load(self, entry: Entry, recipe: Recipe) -> None:
+    def _load(self, model: Model, config: ModelConfig) -> None:
         began = time.monotonic()
-        log.info("Loading %s.", recipe.name)
-        try:
-            engine = recipe.start()
-        except SessionsError as error:
-            refusal = type(error)(str(error), **error.details)  # Its traceback holds the weights.
-        else:
-            entry.load_seconds = time.monotonic() - began
-            log.info("Loaded %s in %.1f s.", recipe.name, entry.load_seconds)
+        log.info("Loading %s.", config.name)
+        outcome = self._loader.load_for_requests(model, config)
+        if isinstance(outcome, ModelFailed):
+            hardware.return_freed_memory()
             with self._changed:
-                self._set_loaded(entry, engine)
-            if not self.accepting:
-                engine.stop()
+                while model.waiting and config is model.config:
+                    model.waiting.pop().refuse(outcome)
+                self._set_unloaded(model)
             return
-        hardware.return_freed_memory()
+        model.load_seconds = time.monotonic() - began
+        log.info("Loaded %s in %.1f s.", config.name, model.load_seconds)
         with self._changed:
-            while entry.waiting and recipe is entry.recipe:
-                lease = entry.waiting.pop()
-                lease.error = refusal
-                lease.decided.set()
-            self._set_unloaded(entry)
+            self._set_loaded(model, outcome)
+        if self.shutdown.has_begun:
+            outcome.engine.stop()
 
-    def _unload(self, entry: Entry, engines: list[Loadable]) -> None:
-        """The engine comes in a list, so that this thread's arguments do not keep it in memory."""
-        if failure := engines[0].failure:
-            log.error("Error: %s has failed, and is unloaded: %s", entry.recipe.name, failure)
+    def _unload(self, model: Model, loaded: list[Loaded]) -> None:
+        """`loaded` comes in a list, so that this thread's arguments do not keep it in memory."""
+        if failure := loaded[0].engine.failure:
+            log.error("Error: %s has failed, and is unloaded: %s", model.name, failure)
             del failure  # Its traceback holds the weights.
         try:
-            engines.pop().close(_UNLOAD_SAVE_SECONDS)
+            loaded.pop().engine.close(_UNLOAD_SAVE_SECONDS)
             hardware.return_freed_memory()
-            log.info("Unloaded %s.", entry.recipe.name)
+            log.info("Unloaded %s.", model.name)
         finally:
             with self._changed:
-                entry.unloads += 1
-                self._set_unloaded(entry)
+                model.unloads += 1
+                self._set_unloaded(model)
 
     # The methods below run under the lock.
 
-    def _ask_to_unload(self, entry: Entry) -> None:
-        entry.must_unload = entry.state in ("loading", "loaded")
-        self._decide()
-
-    def _set_loaded(self, entry: Entry, engine: Loadable) -> None:
-        entry.state = "loaded"
-        entry.engine = engine
-        entry.loaded_at = entry.last_used = time.monotonic()
-        if not entry.must_unload:  # Grant first, or `_decide` could evict it unused.
-            self._grant(entry)
+    def _set_loaded(self, model: Model, loaded: Loaded) -> None:
+        model.state, model.loaded = "loaded", loaded
+        model.loaded_at = model.last_used = time.monotonic()
+        if loaded.config is model.config:
+            model.profile = loaded.profile if isinstance(loaded, LoadedChat) else None
+            _grant(model, loaded, model.waiting)  # First, or `_decide` could evict it unused.
         self._decide()
         self._changed.notify_all()
 
-    def _set_unloaded(self, entry: Entry) -> None:
-        entry.state = "unloaded"
-        entry.must_unload = False
+    def _set_unloaded(self, model: Model) -> None:
+        model.state = "unloaded"
         self._decide()
         self._changed.notify_all()
 
     def _decide(self) -> None:
-        """Start the loads and unloads that are due, and grant the leases that can be granted."""
-        leaving = {entry for entry in self.entries if entry.engine and self._must_leave(entry)}
-        if self.accepting:
+        leaving = {model for model in self.models if self._must_leave(model)}
+        if not self.shutdown.has_begun:
             leaving |= self._load_or_make_room(leaving)
-        for entry in self.entries:
-            if entry.engine and entry not in leaving:
-                self._grant(entry)
-            elif entry.engine and self.accepting and (not entry.holders or self._is_stalled(entry)):
-                while entry.holders:
-                    entry.holders.pop().engine = None
-                unload = partial(self._unload, entry, [entry.engine])
-                entry.state = "unloading"
-                entry.engine = None
-                threading.Thread(target=unload, name="unload", daemon=True).start()
+        for model in self.models:
+            if model.loaded and model not in leaving:
+                model.drain = None
+                _grant(model, model.loaded, model.waiting)
+            elif model.loaded and not self.shutdown.has_begun:
+                self._drain(model, model.loaded)
 
-    def _is_stalled(self, entry: Entry) -> bool:
-        """Whether the engine has long computed nothing, because its clients read slowly."""
-        now = time.monotonic()
-        entry.stalled_at = math.inf if entry.recipe.is_computing() else min(entry.stalled_at, now)
-        self._is_time(now + HEARTBEAT_SECONDS)  # Look again then.
-        return now > entry.stalled_at + STALL_SECONDS
-
-    def _must_leave(self, entry: Entry) -> bool:
-        assert entry.engine
-        if entry.engine.failure:
-            return not entry.is_vital
-        if entry.must_unload:
+    def _must_leave(self, model: Model) -> bool:
+        if not model.loaded:
+            return False
+        if model.failure:
+            return not model.is_default  # The service ends with its default model.
+        if model.unload_requests or model.loaded.config is not model.config or not model.is_offered:
             return True
-        return entry.is_idle and self._is_time(entry.last_used + entry.recipe.unload_after)
+        return model.is_idle and self._is_time(model.last_used + model.unload_after)
 
-    def _load_or_make_room(self, leaving: set[Entry]) -> set[Entry]:
+    def _load_or_make_room(self, leaving: set[Model]) -> set[Model]:
         """Serve the models that requests wait for, first come first. Returns those to evict."""
-        present = [e for e in self.entries if e.recipe.is_counted and e.state != "unloaded"]
-        staying = [e for e in present if e.state != "unloading" and e not in leaving]
+        present = [m for m in self.models if m.counts_as_loaded and m.state != "unloaded"]
+        staying = [m for m in present if m.state != "unloading" and m not in leaving]
         free = (self.max_loaded or math.inf) - len(present)
         soon_free = len(present) - len(staying)
-        evicted: set[Entry] = set()
-        wanted = [entry for entry in self.entries if entry.waiting and entry.state == "unloaded"]
-        for entry in sorted(wanted, key=lambda entry: entry.waiting[0].arrived):
-            if free > 0 or not entry.recipe.is_counted:
-                if entry.recipe.is_counted:
-                    free -= 1
-                entry.state = "loading"
-                load = partial(self._load, entry, entry.recipe)
-                threading.Thread(target=load, name="load", daemon=True).start()
+        evicted: set[Model] = set()
+        wanted = [model for model in self.models if model.waiting and model.state == "unloaded"]
+        for model in sorted(wanted, key=lambda model: model.waiting[0].arrived):
+            if model.is_downloading:  # It must not take the place of a model that can generate.
+                self._is_time(time.monotonic() + _POLL_SECONDS)
+            elif free > 0 or not model.counts_as_loaded:
+                free -= model.counts_as_loaded
+                model.state = "loading"
+                arguments = (model, model.config)
+                threading.Thread(target=self._load, args=arguments, daemon=True).start()
             elif soon_free + free > 0:
                 soon_free -= 1
-            elif victim := self._victim(entry, staying):
+            elif victim := choose_victim([m for m in staying if m.loaded], model, self._is_time):
                 staying.remove(victim)
                 evicted.add(victim)
         return evicted
 
-    def _victim(self, wanted: Entry, staying: list[Entry]) -> Entry | None:
-        loaded = [entry for entry in staying if entry.engine]
-        return choose_victim(loaded, wanted.waiting[0].arrived, wanted.load_seconds, self._is_time)
+    def _drain(self, model: Model, loaded: Loaded) -> None:
+        """Unload the model once its leases have ended or stalled."""
+        model.drain = drain = model.drain or Drain(model.holders)
+        drain.update(model.holders, model.is_computing)
+        if model.holders and not drain.is_stalled:
+            self._is_time(time.monotonic() + _POLL_SECONDS)
+            if not model.failure and time.monotonic() >= drain.holds_back_until:
+                _grant(model, loaded, [each for each in model.waiting if not each.is_patient])
+            return
+        while model.holders:
+            model.holders.pop().loaded = None
+        model.state, model.loaded, model.drain = "unloading", None, None
+        threading.Thread(target=self._unload, args=(model, [loaded]), daemon=True).start()
 
     def _is_time(self, due: float) -> bool:
         """Whether `due` has come. If not, `_decide` is scheduled for that time."""
@@ -328,10 +269,9 @@ class Registry:
             self._changed.notify_all()
         return False
 
-    def _grant(self, entry: Entry) -> None:
-        entry.stalled_at = math.inf
-        for lease in entry.waiting:
-            lease.engine = entry.engine
-            entry.holders.add(lease)
-            lease.decided.set()
-        entry.waiting.clear()
+
+def _grant(model: Model, loaded: Loaded, leases: list[Lease]) -> None:
+    for lease in leases:
+        model.holders.add(lease)
+        lease.grant(loaded)
+    model.waiting = [lease for lease in model.waiting if lease not in model.holders]

@@ -5,19 +5,20 @@ and reuse the KV cache. The new start does not depend on the query that causes t
 window can be prefetched.
 """
 
-from bisect import bisect_left
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 from sessions.errors import ContextExceeded
-from sessions.hashing import digest_text
 from sessions.prompt.reply_start import ReplyStart
-from sessions.records import Affixes, Message, Overflow
+from sessions.records import Message
 from sessions.tokenizer import ESCAPE_MARK
 
 _CHARACTERS_PER_TOKEN = 8  # An overestimate, so one database read is nearly always enough.
 _SHORT_QUERY_TOKENS = 64
+_GUESSES = 6
 
 
 @dataclass(frozen=True)
@@ -40,28 +41,16 @@ class Prompt:
     def size(self) -> int:
         return self.at_least or len(self.tokens)
 
+    @property
+    def at_most(self) -> float:
+        return math.inf if self.at_least else self.size
+
     def too_long(self, context: int, advice: str) -> ContextExceeded:
         return ContextExceeded(self.size, context, advice, exact=not self.at_least)
 
 
 Build = Callable[[list[Message]], Prompt]
 """Renders a window's messages as a whole prompt, with the system messages."""
-
-
-def window_key(model_key: str, affixes: Affixes | None, overflow: Overflow) -> str:
-    """A hash of what a window's start was computed for. A window with another key is recomputed.
-
-    Keys are stored, so the hashed text is spelled out here and must not follow a rename.
-    """
-    affixes_text = "None"
-    if affixes is not None:
-        affixes_text = (
-            f"Affixes(prefix={affixes.prefix!r}, infix={affixes.infix!r}, "
-            f"suffix={affixes.suffix!r}, end={affixes.end!r}, "
-            f"system_prefix={affixes.system_prefix!r}, system_suffix={affixes.system_suffix!r}, "
-            f"system_in_user={affixes.system_in_user!r}, stop={affixes.stop!r})"
-        )
-    return digest_text(f"({model_key!r}, {affixes_text}, {overflow!r})")
 
 
 class ContextBudget:
@@ -78,12 +67,12 @@ class ContextBudget:
         """The longest prompt that does not move the window."""
 
     def read_window(
-        self, read: Callable[[int], tuple[list[Message], bool]], build: Build
+        self, read: Callable[[int], tuple[list[Message], bool]], build: Build, exempt: int = 0
     ) -> tuple[list[Message], Prompt]:
         """The current window's messages and prompt. Reading stops once they exceed the limit.
 
         `read` is `History.newest`: given a number of characters, it returns about that much of the
-        newest messages, and whether they are the whole window.
+        newest messages, and whether they are the whole window. `exempt` tokens do not count.
         """
         characters = _CHARACTERS_PER_TOKEN * self.limit
         while True:
@@ -91,7 +80,7 @@ class ContextBudget:
             prompt = build(messages)
             if is_whole_window:
                 return messages, prompt
-            if prompt.size > self.limit:
+            if prompt.size - exempt > self.limit:
                 return messages, Prompt("", (), at_least=prompt.size)
             characters = 2 * characters + 1
 
@@ -103,11 +92,14 @@ class ContextBudget:
     def is_full_after_short_query(self, size: int) -> bool:
         return size + _SHORT_QUERY_TOKENS > self.limit
 
-    def next_start(self, stored: list[Message], build_with_empty_query: Build) -> int | None:
+    def next_start(
+        self, stored: list[Message], build_with_empty_query: Build, at_most: float = math.inf
+    ) -> int | None:
         """The index of the user message at which the next window starts, if there is one.
 
         Drop about half a window from the front. Measuring from the front keeps the cut stable as
         turns are added. A history far over the limit is measured from its end instead.
+        `at_most` is a bound on the size of the whole prompt, which can spare a rendering.
         """
 
         def size(messages: list[Message]) -> int:
@@ -117,14 +109,16 @@ class ContextBudget:
         fixed_size = size([])
         target = self._target_size(fixed_size)
         tokens_to_drop = self.limit - target
-        if size(stored) > self.limit + tokens_to_drop // 2:
-            first = _first(starts, lambda start: size(stored[start:]) <= target)
-            if first is None:
-                return None
-            smallest = target - (target - fixed_size) // 3
-            last = _first(starts, lambda start: size(stored[start:]) < smallest) or len(stored)
-            return _anchor(stored, starts, range(first, max(last, first + 1)))
-        return _first(starts, lambda start: size(stored[:start]) - fixed_size >= tokens_to_drop)
+        far_over = self.limit + tokens_to_drop // 2
+        whole = at_most if at_most <= far_over else size(stored)
+        first_where = partial(_first, starts, whole - fixed_size)
+        if whole <= far_over:
+            return first_where(lambda start: size(stored[:start]) - fixed_size - tokens_to_drop)
+        if (first := first_where(lambda start: target - size(stored[start:]))) is None:
+            return None
+        smallest = target - (target - fixed_size) // 3
+        last = first_where(lambda start: smallest - 1 - size(stored[start:])) or len(stored)
+        return _anchor(stored, starts, range(first, max(last, first + 1)))
 
     def move_window(
         self,
@@ -132,11 +126,12 @@ class ContextBudget:
         pending: list[Message],
         build: Build,
         build_with_empty_query: Build,
+        at_most: float = math.inf,
     ) -> tuple[list[Message], Prompt]:
         """Move the window, and return its new messages and their prompt.
 
         They fill about half of the space after the system messages. `pending` holds this turn's
-        query, which is not stored yet.
+        query, which is not stored yet. `next_start` explains `at_most`.
         """
         messages = stored + pending
         starts = _user_indices(messages) or [0]
@@ -144,13 +139,14 @@ class ContextBudget:
         if smallest.size >= self.context:
             advice = "Shorten the query or the system messages, or serve a longer --length."
             raise smallest.too_long(self.context, advice)
-        start = self.next_start(stored, build_with_empty_query)
-        if start is None or build(messages[start:]).size > self.limit:
-            # The query does not fit after the usual cut, so measure from the end.
-            target = self._target_size(build_with_empty_query([]).size)
-            start = _first(starts[:-1], lambda index: build(messages[index:]).size <= target)
-        if start is None:
-            start = starts[-1]
+
+        start = self.next_start(stored, build_with_empty_query, at_most)
+        if start is not None and (prompt := build(messages[start:])).size <= self.limit:
+            return messages[start:], prompt
+        # The query does not fit after the usual cut, so measure from the end.
+        target = self._target_size(build_with_empty_query([]).size)
+        start = _first(starts[:-1], self.limit, lambda at: target - build(messages[at:]).size)
+        start = starts[-1] if start is None else start
         return messages[start:], build(messages[start:])
 
     def _target_size(self, fixed_size: int) -> int:
@@ -180,7 +176,17 @@ def _anchor(stored: list[Message], starts: list[int], among: range) -> int:
     return max(pairs, key=changed_bits)[1]
 
 
-def _first(indices: list[int], holds: Callable[[int], bool]) -> int | None:
-    """Binary search for the first index that satisfies `holds`, as all later ones must too."""
-    found = bisect_left(indices, True, key=holds)
-    return indices[found] if found < len(indices) else None
+def _first(indices: list[int], tokens: float, excess: Callable[[int], int]) -> int | None:
+    """The first index whose `excess` is at least 0. Over all indices, that grows by about `tokens`.
+
+    Each probe renders a prompt. So the first few follow that slope, and only the rest bisect.
+    """
+    low, high = 0, len(indices)
+    slope = max(tokens, 1) / max(high, 1)
+    guess, guesses_left = high // 2, _GUESSES
+    while low < high:
+        probe = min(max(guess, low), high - 1) if guesses_left > 0 else (low + high) // 2
+        found = excess(indices[probe])
+        low, high = (low, probe) if found >= 0 else (probe + 1, high)
+        guess, guesses_left = probe + math.ceil(-found / slope), guesses_left - 1
+    return indices[low] if low < len(indices) else None

@@ -33,7 +33,7 @@ class Divergence:
 
         `build_this_turn` adds what only this prompt has, such as `context` and a reply prefix.
         """
-        exchange = _last_exchange(messages)
+        exchange = last_exchange(messages)
         short = _tokens(build_this_turn, exchange)
         offset = len(tokens) - len(short)
         # A position is one token early, as the text that follows may merge with that token.
@@ -47,7 +47,7 @@ class Divergence:
     def in_prefix(self, tokens: Sequence[int], messages: list[Message]) -> list[int]:
         """For a prefetch: before the next query, and where `in_prompt` had the last turn's."""
         positions = [self._message_start(tokens, len(tokens))]
-        exchange = _last_exchange(messages)
+        exchange = last_exchange(messages)
         short = self._try([*exchange, _QUERY])
         offset = len(tokens) - common_prefix(short, self._try([*exchange, Message("user", "A")]))
         if exchange and exchange[-1].role == "assistant":
@@ -90,7 +90,7 @@ def _tokens(build: Build, messages: list[Message]) -> Sequence[int]:
         return ()
 
 
-def _last_exchange(messages: list[Message]) -> list[Message]:
+def last_exchange(messages: list[Message]) -> list[Message]:
     """The last user message and all that follows it."""
     queries = (index for index in reversed(range(len(messages))) if messages[index].role == "user")
     return messages[next(queries, 0) :]

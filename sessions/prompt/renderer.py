@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 from sessions.engine.base import ModelInfo
 from sessions.hashing import digest
 from sessions.params.sampling import SamplingParams
+from sessions.plumbing import clock
 from sessions.prompt.affix_template import AffixTemplate
 from sessions.prompt.cast import Cast
 from sessions.prompt.context_window import Prompt
@@ -23,11 +24,8 @@ log = logging.getLogger(__name__)
 
 NO_PREFIX = ReplyPrefix()
 NO_QUERY = Message("user", "")
+SHORT_QUERY = Message("user", "A")
 SUMMARY_HEADING = "Summary of the earlier conversation:"
-
-
-def now() -> str:
-    return datetime.now().isoformat(timespec="seconds")
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class FixedParts:
     tools: Sequence[Json]
     params: SamplingParams
     prefix: ReplyPrefix = NO_PREFIX
-    date: str = field(default_factory=now)
+    date: str = field(default_factory=clock.local_time)
     """The date that the chat template is given."""
     pins: Sequence[Message] = ()
     """Those that are not among the window's messages go before them."""
@@ -50,6 +48,13 @@ class FixedParts:
     def pins_outside(self, messages: Sequence[Message]) -> list[Message]:
         inside = {message.id for message in messages} if self.pins else set()
         return [pin for pin in self.pins if pin.id not in inside]
+
+
+class PromptParts(NamedTuple):
+    """All that a chat prompt is rendered from."""
+
+    fixed: FixedParts
+    messages: list[Message]
 
 
 class Renderer:

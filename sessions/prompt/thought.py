@@ -1,12 +1,6 @@
 """Separating a leading think block from the answer, while the text streams."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
-
-from sessions.engine.base import Delta, Finished
 from sessions.records import Message
-from sessions.reply.events import CompletionEvents
 from sessions.tokenizer import THINK_TAGS
 
 OPENING, CLOSING = THINK_TAGS
@@ -57,25 +51,3 @@ def with_reasoning_apart(message: Message) -> Message:
         return message
     reasoning, content = Splitter().feed(message.content, last=True)
     return message._replace(content=content, reasoning=reasoning or message.reasoning)
-
-
-def separate_reasoning(events: CompletionEvents, before: str = "") -> CompletionEvents:
-    """Move each completion's think block from `text` to `reasoning`. See `Splitter`."""
-    splitters: dict[int, Splitter] = defaultdict(lambda: Splitter(before))
-
-    def split(delta: Delta, *, last: bool) -> Iterator[Delta]:
-        reasoning, text = splitters[delta.index].feed(delta.text, last=last)
-        if reasoning:
-            yield Delta("", delta.index, reasoning=reasoning)
-        if text or delta.logprobs or delta.tool_call:
-            yield replace(delta, text=text)
-
-    for event in events:
-        if isinstance(event, Delta):
-            yield from split(event, last=bool(event.tool_call))
-        elif isinstance(event, Finished):
-            yield from split(Delta("", event.index), last=True)
-            reasoning, text = Splitter(before).feed(event.text, last=True)
-            yield replace(event, reasoning=reasoning, text=text)
-        else:
-            yield event

@@ -1,35 +1,22 @@
-"""The one path that every reply takes: lock, prepare, generate, commit."""
+"""Generating a planned reply: the one path from any API to an engine."""
 
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import takewhile
-from typing import cast
 
-from sessions.config.settings import Settings
-from sessions.conversation.queue.places import ConversationLocks, LockRequest
-from sessions.engine.base import CacheOwner, Delta, Engine, Finished, ModelInfo, Request, Waiting
-from sessions.engine.cancellation import Cancellation, CancelReason, DisconnectCheck
-from sessions.engine.constraints.compile_queues import compiling_for
-from sessions.errors import Busy
-from sessions.models.pool import Lease
-from sessions.params.sampling import ChatFields, SamplingParams
-from sessions.prompt.builder import ChatPrompt, PromptBuilder
+from sessions.engine.base import Delta, Finished, Request, Waiting
+from sessions.engine.cancellation import Cancellation
+from sessions.prompt.builder import ChatPrompt
 from sessions.prompt.context_window import Prompt
-from sessions.prompt.thought import separate_reasoning
-from sessions.provenance import Origin, provenance_of
-from sessions.records import Format, Reply
+from sessions.provenance import provenance_of
+from sessions.records import Reply
 from sessions.reply.chat_reply import ChatReply, needs_stages
-from sessions.reply.events import (
-    CompletionEvent,
-    CompletionEvents,
-    Generate,
-    ReplyEvents,
-    Started,
-)
-from sessions.reply.params import ParamResolver, compile_constraints, within_logprob_limit
-from sessions.reply.stages import Stages, StageWriter
+from sessions.reply.events import CompletionEvent, CompletionEvents, Started, Submit
+from sessions.reply.params import within_logprob_limit
+from sessions.reply.plan import Plan
+from sessions.reply.reasoning import separate_reasoning
+from sessions.reply.stages import StageWriter
 
 _FOLLOWED_DELTA_SECONDS = 0.2  # About as often as the web page polls.
 _CANCELLED_AT_ONCE = Finished(
@@ -37,194 +24,44 @@ _CANCELLED_AT_ONCE = Finished(
 )
 
 
-@dataclass(frozen=True)
-class ReplyPlan:
-    """What to generate, and what to do with the result."""
+def generate(
+    submit: Submit,
+    plan: Plan,
+    cancellation: Cancellation,
+    follower: Callable[[Delta], None] | None = None,
+) -> Generator[Started | Waiting | Delta, None, Reply]:
+    """`follower` gets the deltas, even if the reply's own client takes none."""
+    profile, sizes = plan.profile, [prompt.size for prompt in plan.prompts]
+    params = within_logprob_limit(plan.params, sizes, profile.info.context, profile.max_logprobs)
+    plan = replace(plan, params=params)
+    plan.compile()
+    yield Started(plan)
 
-    prompt: ChatPrompt | Sequence[Prompt]
-    """Rendered messages, or raw prompts, each of which gets `n` completions."""
-    params: SamplingParams
-    cache_owner: CacheOwner
-    origin: Origin | None = None
-    """Given for a reply that is stored, which then gets its provenance."""
-    commit: Callable[[Reply], Reply] = lambda reply: reply
-    """Stores the reply. It runs under the lock, and before the client hears of the end."""
-    revision: str = ""
-    """See `Request.revision`."""
-
-    def compile(self) -> None:
-        """Compile the grammars, or raise. This can take seconds, so hold no transaction."""
-        with compiling_for(self.cache_owner.lane):
-            compile_constraints(self.params)
-            if isinstance(self.prompt, ChatPrompt):
-                self.prompt.tool_options.compile()
-
-
-class ReplyRunner:
-    """Runs one model's replies for every API, and owns its prompts and defaults."""
-
-    def __init__(
-        self,
-        model: ModelInfo,
-        settings: Settings,
-        prompts: PromptBuilder,
-        format: Format,
-        locks: ConversationLocks,
-        lease: Callable[[], Lease],
-    ) -> None:
-        self._lease = lease
-        self._max_logprobs = settings.max_reply_logprobs
-        self.model = model
-        self.model_name = settings.model_name
-        self.prompts = prompts
-        self.format = format
-        """The prompt format of a request that belongs to no conversation."""
-        self.locks = locks
-        configured = ChatFields.parse(settings.generation, settings).sampling_params()
-        self.params = ParamResolver(model, self.model_name, configured)
-        compile_constraints(self.params.resolve())
-
-    def run(self, lock: LockRequest, prepare: Callable[[], ReplyPlan]) -> ReplyEvents:
-        """Wait for `lock`, call `prepare`, wait for the model, generate, commit, and unlock."""
-        with lock:
-            try:
-                yield from lock.wait()
-                plan = self._within_logprob_limit(prepare())
-                plan.compile()
-                with self._lease() as lease:
-                    heartbeats = lease.wait(lock.raise_if_dropped)
-                    yield from takewhile(lambda _: not lock.cancellation.reason, heartbeats)
-                    yield Started(plan.params.stream)
-                    completions = yield from self._stream(plan, lease, lock)
-                reply = plan.commit(self._reply(plan, completions))
-            except BaseException:  # A failure, or the reader has closed this generator.
-                lock.cancellation.cancel(CancelReason.ABANDONED)
-                raise
-        yield reply
-
-    def run_stateless(self, plan: ReplyPlan, is_disconnected: DisconnectCheck) -> ReplyEvents:
-        """Run a reply that belongs to no conversation."""
-        lock = self.locks.enqueue_private(plan.cache_owner.lane, is_disconnected)
-        yield from self.run(lock, lambda: plan)
-
-    def run_in_background(
-        self, engine: Engine, plan: ReplyPlan, must_yield: Callable[[], bool]
-    ) -> Finished:
-        """Generate with no lock or lease. Once `must_yield`, it is cancelled within one batch."""
-        request = _request(plan, Cancellation(must_yield))
-        *_, finished = self._completions(
-            plan, replace(request, is_background=True), partial(self._submit, engine)
-        )
-        assert isinstance(finished, Finished)
-        return finished
-
-    def _stream(self, plan: ReplyPlan, lease: Lease, lock: LockRequest) -> Stages[list[Finished]]:
-        """A turn that others can follow gets deltas even if its own client takes none."""
-        request = _request(plan, lock.cancellation)
-        if lock.progress and not plan.params.stream:
-            params = plan.params.replace(stream=True)
-            request = replace(request, params=params, delta_seconds=_FOLLOWED_DELTA_SECONDS)
-        completions = []
-        for event in self._completions(plan, request, partial(self._generate, lease, lock)):
-            if isinstance(event, Finished):
-                completions.append(event)
-                continue
-            if isinstance(event, Delta) and lock.progress:
-                lock.progress.add(event)
-            if isinstance(event, Waiting) or plan.params.stream:
-                yield event
-        return completions
-
-    def _within_logprob_limit(self, plan: ReplyPlan) -> ReplyPlan:
-        prompts = [plan.prompt.prompt] if isinstance(plan.prompt, ChatPrompt) else plan.prompt
-        sizes = [prompt.size for prompt in prompts]
-        params = within_logprob_limit(plan.params, sizes, self.model.context, self._max_logprobs)
-        return replace(plan, params=params)
-
-    def _completions(
-        self, plan: ReplyPlan, request: Request, generate: Generate
-    ) -> CompletionEvents:
-        reply_ended = threading.Event()
-        request = replace(request, reply_ended=reply_ended)
-        try:
-            if isinstance(plan.prompt, ChatPrompt):
-                yield from self._chat(plan.prompt, request, generate)
-            else:
-                yield from _raw_completions(plan.prompt, request, generate)
-        finally:
-            reply_ended.set()
-
-    def _chat(self, chat: ChatPrompt, request: Request, generate: Generate) -> CompletionEvents:
-        request = replace(
-            request,
-            prompt=chat.prompt.tokens,
-            params=chat.with_stops(request.params),
-            checkpoints=chat.checkpoints,
-            quotable=chat.quotable,
-            transcript=chat.transcript,
-        )
-        if needs_stages(chat, request.params):
-            events = self._in_stages(chat, request, generate)
-        else:
-            events = generate(replace(request, reply_ended=None))
-        if request.params.reasoning == "separate":
-            return separate_reasoning(events, "" if chat.prefix.is_returned else chat.prefix.text)
-        return events
-
-    def _in_stages(
-        self, chat: ChatPrompt, request: Request, generate: Generate
-    ) -> CompletionEvents:
-        for index in range(request.params.n):
-            writer = StageWriter(generate, self.prompts, self.model, chat.prompt, request, index)
-            yield from ChatReply(writer, chat).run()
-
-    def _generate(self, lease: Lease, lock: LockRequest, request: Request) -> CompletionEvents:
-        """Submit at once, so that a refusal is raised before anything has been streamed."""
-
-        def unless_dropped(event: CompletionEvent) -> CompletionEvent:
-            if not isinstance(event, Delta):  # A poll for each token would cost a system call.
-                lock.raise_if_dropped()
-            return event
-
-        if engine := cast(Engine | None, lease.engine):
-            return map(unless_dropped, self._submit(engine, request))
-        if not lock.cancellation.reason:
-            raise Busy("The reply was read too slowly, and its model was unloaded. Send it again.")
-        lock.raise_if_dropped()
-        return (replace(_CANCELLED_AT_ONCE, index=index) for index in range(request.params.n))
-
-    def _submit(self, engine: Engine, request: Request) -> CompletionEvents:
-        if engine.model is not self.model:  # The prompt may be another tokenizer's.
-            raise Busy("The model has just changed. Nothing was stored; send the request again.")
-        return iter(engine.submit(request))
-
-    def _reply(self, plan: ReplyPlan, completions: list[Finished]) -> Reply:
-        if isinstance(plan.prompt, ChatPrompt):
-            prompt_tokens = plan.prompt.prompt.size
-            dropped_messages = plan.prompt.dropped_messages
-            recalled = plan.prompt.recalled
-        else:
-            prompt_tokens = sum(prompt.size for prompt in plan.prompt)
-            dropped_messages = 0
-            recalled = ()
-        provenance = None
-        if plan.origin:
-            provenance = provenance_of(plan.origin, self.model_name, plan.params, recalled)
-        first, *others = sorted(completions, key=lambda completion: completion.index)
-        return Reply(
-            finished=first,
-            others=others,
-            prompt_tokens=prompt_tokens,
-            dropped_messages=dropped_messages,
-            model=self.model_name,
-            kind=self.model.kind,
-            stream=plan.params.stream,
-            recalled=recalled,
-            provenance=provenance,
-        )
+    request = _request(plan, cancellation)
+    if follower and not params.stream:
+        streamed = params.replace(stream=True)
+        request = replace(request, params=streamed, delta_seconds=_FOLLOWED_DELTA_SECONDS)
+    completions = []
+    for event in _completions(plan, request, partial(_submit_if_wanted, submit)):
+        if isinstance(event, Finished):
+            completions.append(event)
+            continue
+        if follower and isinstance(event, Delta):
+            follower(event)
+        if params.stream or isinstance(event, Waiting):
+            yield event
+    return _reply(plan, completions)
 
 
-def _request(plan: ReplyPlan, cancellation: Cancellation) -> Request:
+def generate_in_background(submit: Submit, plan: Plan, must_yield: Callable[[], bool]) -> Finished:
+    """Once `must_yield`, the reply is cancelled within one batch."""
+    request = replace(_request(plan, Cancellation(must_yield)), is_background=True)
+    *_, finished = _completions(plan, request, submit)
+    assert isinstance(finished, Finished)
+    return finished
+
+
+def _request(plan: Plan, cancellation: Cancellation) -> Request:
     """All of the plan's request but the prompt."""
     return Request(
         prompt=[],
@@ -236,8 +73,61 @@ def _request(plan: ReplyPlan, cancellation: Cancellation) -> Request:
     )
 
 
+def _submit_if_wanted(submit: Submit, request: Request) -> CompletionEvents:
+    """This is no generator, so that a refusal is raised before anything has been streamed."""
+    cancellation = request.cancellation
+
+    def unless_dropped(event: CompletionEvent) -> CompletionEvent:
+        if not isinstance(event, Delta):  # A poll for each token would cost a system call.
+            cancellation.raise_if_dropped()
+        return event
+
+    if cancellation.reason:  # It needs no engine, and its model may not be loaded.
+        cancelled = (replace(_CANCELLED_AT_ONCE, index=n) for n in range(request.params.n))
+        return map(unless_dropped, cancelled)
+    return map(unless_dropped, submit(request))
+
+
+def _completions(plan: Plan, request: Request, submit: Submit) -> CompletionEvents:
+    reply_ended = threading.Event()
+    request = replace(request, reply_ended=reply_ended)
+    try:
+        if isinstance(plan.prompt, ChatPrompt):
+            yield from _chat_completions(plan, plan.prompt, request, submit)
+        else:
+            yield from _raw_completions(plan.prompt, request, submit)
+    finally:
+        reply_ended.set()
+
+
+def _chat_completions(
+    plan: Plan, chat: ChatPrompt, request: Request, submit: Submit
+) -> CompletionEvents:
+    request = replace(
+        request,
+        prompt=chat.prompt.tokens,
+        params=chat.with_stops(request.params),
+        checkpoints=chat.checkpoints,
+        quotable=chat.quotable,
+        transcript=chat.transcript,
+    )
+
+    def in_stages() -> CompletionEvents:
+        for index in range(request.params.n):
+            writer = StageWriter(submit, plan.profile.prompts, chat.prompt, request, index)
+            yield from ChatReply(writer, chat).run()
+
+    if needs_stages(chat, request.params):
+        events = in_stages()
+    else:
+        events = iter(submit(replace(request, reply_ended=None)))
+    if request.params.reasoning == "separate":
+        return separate_reasoning(events, "" if chat.prefix.is_returned else chat.prefix.text)
+    return events
+
+
 def _raw_completions(
-    prompts: Sequence[Prompt], request: Request, generate: Generate
+    prompts: Sequence[Prompt], request: Request, submit: Submit
 ) -> CompletionEvents:
     """Complete the prompts one after another, and number their completions consecutively."""
     params = request.params
@@ -246,7 +136,7 @@ def _raw_completions(
     for number, prompt in enumerate(prompts):
         first_index = number * params.n
         echo = prompt.text if params.echo else ""
-        events = generate(replace(request, prompt=prompt.tokens, is_continuation=number > 0))
+        events = submit(replace(request, prompt=prompt.tokens, is_continuation=number > 0))
         if echo and params.stream:
             yield from (Delta(echo, first_index + index) for index in range(params.n))
         for event in events:
@@ -256,3 +146,23 @@ def _raw_completions(
                 yield event
             else:
                 yield replace(event, index=first_index + event.index)
+
+
+def _reply(plan: Plan, completions: list[Finished]) -> Reply:
+    chat = plan.prompt if isinstance(plan.prompt, ChatPrompt) else None
+    recalled = chat.recalled if chat else ()
+    provenance = plan.origin and provenance_of(
+        plan.origin, plan.profile.name, plan.params, recalled
+    )
+    first, *others = sorted(completions, key=lambda completion: completion.index)
+    return Reply(
+        finished=first,
+        others=others,
+        prompt_tokens=sum(prompt.size for prompt in plan.prompts),
+        dropped_messages=chat.dropped_messages if chat else 0,
+        model=plan.profile.name,
+        kind=plan.profile.info.kind,
+        stream=plan.params.stream,
+        recalled=recalled,
+        provenance=provenance,
+    )

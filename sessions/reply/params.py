@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sessions.backends.base import BASE_MODEL
 from sessions.config.settings import DEFAULT_ADAPTER, Settings
@@ -18,6 +18,21 @@ _MODEL_SETTINGS = ("lora", "think", "think_budget", "template_vars")
 """These describe how the model is served, so the server's values hold on every API."""
 _CHOSEN_PENALTIES = ("repetition_penalty", "dry_multiplier")
 """Whoever sets one of these gets that penalty in place of the default one."""
+
+
+class ApiDefaults(NamedTuple):
+    """The sampling parameters that an API's clients expect."""
+
+    own: SamplingParams = DEFAULT_PARAMS
+    """They go between the model's recommendations and the server's settings."""
+    replace_all: bool = False
+    """With this, `own` takes the place of both."""
+    over_server: SamplingParams = DEFAULT_PARAMS
+    max_length_cap: int = 0
+    """The limit even for a request that asks for more. 0: none."""
+
+
+NATIVE = ApiDefaults()
 
 
 class ParamResolver:
@@ -36,13 +51,15 @@ class ParamResolver:
         self._configured = configured
         if DEFAULT_ADAPTER in model.adapters:
             self._configured = SamplingParams(lora=DEFAULT_ADAPTER).overridden_by(configured)
-        self._server = self.defaults_with(DEFAULT_PARAMS)
+        self._server = self._defaults_of(NATIVE)
         given = self._server.given()
         self._for_every_api = {name: given[name] for name in _MODEL_SETTINGS if name in given}
 
-    def defaults_with(self, api_defaults: SamplingParams) -> SamplingParams:
-        """The server's defaults, with an API's own between the model's and the configured ones."""
-        return self._lowest.overridden_by(api_defaults).overridden_by(self._configured)
+    def _defaults_of(self, api: ApiDefaults) -> SamplingParams:
+        if api.replace_all:
+            return api.own.replace(**self._for_every_api)
+        below = self._lowest.overridden_by(api.own)
+        return below.overridden_by(self._configured).overridden_by(api.over_server)
 
     def source_of(self, name: str) -> str:
         """The layer that a default comes from."""
@@ -52,13 +69,13 @@ class ParamResolver:
             return "server"
         return "model" if name in self._recommended else "built-in"
 
-    def resolve(
-        self, *layers: SamplingParams, defaults: SamplingParams | None = None
-    ) -> SamplingParams:
-        """Later layers win. A compatible API's `defaults` replace the server's for sampling."""
-        params = self._server if defaults is None else defaults.replace(**self._for_every_api)
+    def resolve(self, *layers: SamplingParams, defaults: ApiDefaults = NATIVE) -> SamplingParams:
+        """Later layers win."""
+        params = self._server if defaults is NATIVE else self._defaults_of(defaults)
         for layer in layers:
             params = params.overridden_by(layer)
+        if cap := defaults.max_length_cap:
+            params = params.replace(max_length=params.limit(cap), call_budget=0)
         self._check(params)
         chosen = params.model_fields_set
         if "self_repeat_penalty" not in chosen and not chosen.isdisjoint(_CHOSEN_PENALTIES):
@@ -73,7 +90,7 @@ class ParamResolver:
         self,
         conversation: Conversation,
         requested: SamplingParams = DEFAULT_PARAMS,
-        defaults: SamplingParams | None = None,
+        defaults: ApiDefaults = NATIVE,
     ) -> SamplingParams:
         stored = SamplingParams.from_stored(conversation.settings)
         if "lora" in stored.model_fields_set - requested.model_fields_set:

@@ -8,13 +8,13 @@ from collections.abc import Collection, Generator, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from sessions.engine.base import Delta, Finished, FinishReason, ModelInfo, Request, Waiting
+from sessions.engine.base import Delta, Finished, FinishReason, Request, Waiting
 from sessions.params.sampling import NO_CONSTRAINT
 from sessions.prompt.builder import PromptBuilder
 from sessions.prompt.context_window import Prompt
 from sessions.records import Json
 from sessions.reply.answer_start import AnswerStart
-from sessions.reply.events import Generate
+from sessions.reply.events import Submit
 
 T = TypeVar("T")
 Stages = Generator[Waiting | Delta, None, T]
@@ -48,16 +48,15 @@ class StageWriter:
 
     def __init__(
         self,
-        generate: Generate,
+        submit: Submit,
         prompts: PromptBuilder,
-        model: ModelInfo,
         prompt: Prompt,
         request: Request,
         index: int,
     ) -> None:
-        self._generate = generate
+        self._submit = submit
         self._prompts = prompts
-        self._model = model
+        self._model = model = prompts.model
         self._prompt = prompt
         self._request = request
         self._index = index
@@ -228,7 +227,7 @@ class StageWriter:
             is_continuation=number > 0,
         )
         self._last_prompt = prompt.tokens
-        for event in self._generate(request):
+        for event in self._submit(request):
             if isinstance(event, Finished):
                 self._stages.append(event)
             elif isinstance(event, Delta):

@@ -77,7 +77,7 @@ class MessageBody(Fields):
     """One message of a conversation."""
 
     role: Annotated[Role, BeforeValidator(_normalize_role)]
-    content: Text = Field("", validation_alias=AliasChoices("content", "value"))
+    content: Text = ""
     name: str | None = None
     metadata: Metadata = None
     pinned: bool = Field(False, description="Keep the message in every prompt.")

@@ -15,6 +15,7 @@ from sessions.records import (
 )
 from sessions.store import idempotency, rows
 from sessions.store.history import History, opening_of, window_start
+from sessions.stored_response import StoredResponse
 from sessions.summary import Summary, edited_summary
 
 
@@ -36,7 +37,11 @@ class Editor(History):
         return self._insert(*(message._replace(position=at) for at, message in numbered))
 
     def add_turn(
-        self, query: Message | None, reply: Reply, window: Window, response: Json | None = None
+        self,
+        query: Message | None,
+        reply: Reply,
+        window: Window,
+        response: StoredResponse | None = None,
     ) -> Reply:
         """Store a query and its reply. Returns the reply with both message ids."""
         position = self.next_position()
@@ -77,11 +82,10 @@ class Editor(History):
         new = old._replace(**changes)
         is_rewritten = _text_of(new) != _text_of(old)
         if old.response and is_rewritten:  # The response's output repeats the old content.
-            body = {**old.response["body"], "output": []}
-            new = new._replace(response={**old.response, "body": body})
+            new = new._replace(response=old.response.without_output())
         columns: dict[str, object] = {
             "metadata": rows.to_json(new.metadata),
-            "response": rows.to_json(new.response),
+            "response": rows.response_column(new.response),
             "pinned": new.pinned,
         }
         self.has_pinned_text = new.pinned and (is_rewritten or not old.pinned)
@@ -163,9 +167,8 @@ class Editor(History):
         Returns whether it did. The response's messages go too, unless later ones build on them.
         Those of a conversation's turn stay, and so does the id that their items are named after.
         """
-        if last.response and last.is_turn_response:
-            body = {"conversation": last.response["body"]["conversation"], "deleted": True}
-            response = rows.to_json({**last.response, "body": body})
+        if last.response and last.response.is_turn:
+            response = rows.response_column(last.response.as_deleted())
             rows.update_message(self._db, last.id, response=response)
             return True
         if last.position + 1 < self.next_position():
@@ -187,7 +190,7 @@ class Editor(History):
         window: Window,
         *,
         pinned: bool = False,
-        response: Json | None = None,
+        response: StoredResponse | None = None,
     ) -> Reply:
         self._update(**rows.window_columns(window))
         message = self._reply_message(reply, position, window)._replace(

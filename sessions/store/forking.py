@@ -16,7 +16,7 @@ from sessions.store.sqlite.database import DatabaseFile
 
 @contextmanager
 def forking(
-    file: DatabaseFile, source: History, to: ConversationId, revision: str, arrived: float | None
+    file: DatabaseFile, source: History, to: ConversationId, revision: str
 ) -> Iterator[Database]:
     """Copy `source` in batches, and yield the transaction that makes the copy visible.
 
@@ -27,7 +27,7 @@ def forking(
     messages = bulk.read_in_batches(file, original.id, source.end)
     with bulk.staging(file) as staging:
         staging.add(to.owner, copy, (m._replace(response=None) for m in messages))
-        with file.writing(to.owner, arrived) as db:
+        with file.writing(to.owner) as db:
             require_free(db, to)
             staging.finish(db)
             staging.publish(db)

@@ -1,7 +1,7 @@
 """Reading one conversation's messages inside a transaction."""
 
 import sys
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import takewhile
@@ -9,7 +9,7 @@ from itertools import takewhile
 from sqlite_utils import Database
 
 from sessions.errors import Conflict, NotFound
-from sessions.records import Conversation, Json, Message, Window
+from sessions.records import Conversation, Message, Window, leading_system
 from sessions.store import rows
 from sessions.store.rows import MAX_POSITION, MIN_POSITION
 from sessions.store.search import recall_index
@@ -138,15 +138,10 @@ class History:
         found = self._find("role = 'assistant' AND position < ? ORDER BY position DESC", self.end)
         return found.id if found else None
 
-    def last_provenance(self) -> Json | None:
-        """The provenance of the last generated reply, unless that reply is very far back."""
-        found = self._last_generated()
-        return found.provenance if found else None
-
-    def last_turn_response(self) -> Json:
-        """The OpenAI response of the last generated reply, if that reply was a turn from /v1."""
-        found = self._last_generated()
-        return found.response["body"] if found and found.response and found.is_turn_response else {}
+    def last_generated(self) -> Message | None:
+        """The last reply that has a provenance, unless it is very far back."""
+        start = self.next_position() - _PROVENANCE_LOOKBACK
+        return self._find("position >= ? AND provenance NOT NULL ORDER BY position DESC", start)
 
     def awaits_reply(self) -> bool:
         """Whether the newest message, ignoring system messages, is from a user or a tool."""
@@ -155,7 +150,8 @@ class History:
 
     def is_end_of_chain(self, last: Message) -> bool:
         """Whether a response that continues the one at `last` can join this conversation."""
-        return last.position + 1 == self.next_position() and not last.is_turn_response
+        is_turn = last.response and last.response.is_turn
+        return last.position + 1 == self.next_position() and not is_turn
 
     def next_position(self) -> int:
         sql = "SELECT coalesce(max(position), -1) + 1 FROM messages WHERE conversation_id = ?"
@@ -177,10 +173,6 @@ class History:
         )
         return History(self._db, shorter, position)
 
-    def _last_generated(self) -> Message | None:
-        start = self.next_position() - _PROVENANCE_LOOKBACK
-        return self._find("position >= ? AND provenance NOT NULL ORDER BY position DESC", start)
-
     def _tool_use_around(self, message: Message) -> list[Message]:
         """The message with the calls and all their results, given either of them."""
         before = self._find(
@@ -195,11 +187,6 @@ class History:
         found = self._db.execute(f"{sql} AND {condition} LIMIT 1", (self.conversation.id, value))
         row = found.fetchone()
         return rows.to_message(row) if row else None
-
-
-def leading_system(messages: Iterable[Message]) -> list[Message]:
-    """The system messages at the start of `messages`, which form the system prompt."""
-    return list(takewhile(lambda message: message.role == "system", messages))
 
 
 def opening_of(messages: Sequence[Message]) -> tuple[list[Message], list[Message]]:

@@ -6,12 +6,12 @@ removed, the result is erased. The key stays, so that a retry still repeats noth
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from sqlite_utils import Database
 
+from sessions.caller import IdempotencyKey
 from sessions.errors import Conflict, KeyReused
 from sessions.records import ConversationId, Json, Reply, timestamp
 from sessions.store import rows
@@ -22,15 +22,6 @@ KEPT_FOR = timedelta(days=1)
 _ERASE = "UPDATE receipts SET answer = '', first_id = NULL, last_id = NULL"
 _ANY_MESSAGE = (1, 2**63 - 1)
 _EXPIRED = "SELECT rowid FROM receipts WHERE created <= ? LIMIT 500"
-
-
-@dataclass(frozen=True)
-class IdempotencyKey:
-    """Identifies a request that must take effect at most once."""
-
-    key: str
-    request: str
-    """A digest of the request's method, route and body."""
 
 
 class AlreadyDone(Exception):
@@ -124,22 +115,6 @@ def drop_expired(db: Database) -> None:
     db.execute(f"DELETE FROM receipts WHERE rowid IN ({_EXPIRED})", (timestamp(-KEPT_FOR),))
 
 
-def outdated_in_format_4(db: Database, *, is_migrated: bool = True) -> list[int]:
-    """The row ids of the results from before format 5 that quote text which has been removed."""
-    sql = "SELECT rowid, answer FROM receipts WHERE answer != ''"
-    found = db.execute(f"{sql} AND first_id = 0" if is_migrated else sql)
-    return [
-        row_id
-        for row_id, answer in found
-        if not all(_is_stored(db, message) for message in _quoted(json.loads(answer)))
-    ]
-
-
-def erase_rows(db: Database, row_ids: Sequence[int]) -> None:
-    sql = "UPDATE receipts SET answer = '' WHERE rowid IN (SELECT value FROM json_each(?))"
-    db.execute(sql, (json.dumps(row_ids),))
-
-
 def _quoted(answer: Any) -> Sequence[Json]:
     """The messages in the stored result of a turn, an append or an edit."""
     if not isinstance(answer, dict):
@@ -157,12 +132,3 @@ def _id_range(answer: Any) -> tuple[int, int] | tuple[None, None]:
     if None in ids:  # The text of a cancelled regenerate is in no message.
         return _ANY_MESSAGE
     return (min(ids), max(ids)) if ids else (None, None)
-
-
-def _is_stored(db: Database, quoted: Json) -> bool:
-    row = db.execute("SELECT content, metadata FROM messages WHERE id = ?", (quoted["id"],))
-    if not (found := row.fetchone()):
-        return False
-    content, metadata = found
-    has_metadata = rows.to_json(quoted.get("metadata")) in (None, metadata)
-    return bool(content.startswith(quoted["content"])) and has_metadata

@@ -24,6 +24,7 @@ from sessions.records import (
 )
 from sessions.store.search.words import other_words_of, words_of
 from sessions.store.sqlite.faults import UnreadableRow
+from sessions.stored_response import StoredResponse
 from sessions.summary import Part, Summary
 
 PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id, reasoning, id"
@@ -76,7 +77,7 @@ def to_message(row: Sequence[Any]) -> Message:
         query_id=query_id,
         stats=_from_json(stats),
         reasoning=reasoning,
-        response=_from_json(response),
+        response=_to_response(_from_json(response)),
         pinned=bool(pinned),
         provenance=_from_json(provenance),
     )
@@ -104,6 +105,14 @@ def read_messages(
     )
     with closing(found):
         yield from map(to_message if whole else to_prompt_message, found)
+
+
+def response_column(response: StoredResponse | None) -> str | None:
+    return to_json(response and response._asdict())
+
+
+def _to_response(stored: Any) -> StoredResponse | None:
+    return StoredResponse(stored["id"], stored["window_start"], stored["body"]) if stored else None
 
 
 def key_condition(key: str | int) -> str:
@@ -138,7 +147,7 @@ def _message_row(conversation_row_id: int, message: Message) -> dict[str, Any]:
         "reasoning": message.reasoning,
         "query_id": message.query_id,
         "stats": to_json(message.stats),
-        "response": to_json(message.response),
+        "response": response_column(message.response),
         "created": message.created,
         "pinned": message.pinned,
         "provenance": to_json(message.provenance),

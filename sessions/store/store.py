@@ -1,6 +1,6 @@
 """The store, which is the rest of the service's entry point to the database."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import wraps
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import ParamSpec, TypeVar
 
 from sqlite_utils import Database
 
+from sessions.caller import Caller, IdempotencyKey
 from sessions.errors import NotFound, UnknownConversation
 from sessions.records import (
     Conversation,
@@ -23,7 +24,6 @@ from sessions.store.copy import Copy, numbered
 from sessions.store.editor import Editor
 from sessions.store.forking import forking, require_free
 from sessions.store.history import History
-from sessions.store.idempotency import IdempotencyKey
 from sessions.store.search import listing, recall_index
 from sessions.store.sqlite import bulk
 from sessions.store.sqlite.database import DatabaseFile, RoomWasMade
@@ -49,10 +49,7 @@ def _repeated_with_room(write: Callable[P, T]) -> Callable[P, T]:
 
 
 class Store:
-    """The conversations in one data folder. Each method takes effect in one transaction.
-
-    `DatabaseFile.writing` explains the parameter `arrived`.
-    """
+    """The conversations in one data folder. Each method takes effect in one transaction."""
 
     def __init__(self, folder: Path, make_room: Callable[[], bool] = lambda: False) -> None:
         self._file = DatabaseFile(folder, make_room=make_room)
@@ -106,18 +103,16 @@ class Store:
             version = listing.list_version(db, followed.owner, count)
             return version, rows.find_conversation(db, followed)
 
-    def unchanged_since(self, cutoff: str = _END_OF_TIME) -> list[ConversationId]:
+    def unchanged_since(self, cutoff: str) -> list[ConversationId]:
         """The conversations of all owners that were last updated before the time `cutoff`."""
         with self._file.reading() as db:
             sql = f"SELECT uuid, owner FROM conversations WHERE updated < ? AND {bulk.VISIBLE}"
             return [ConversationId(*row) for row in db.execute(sql, (cutoff,))]
 
-    def revisions(self, conversation_ids: Sequence[ConversationId]) -> list[str | None]:
-        """The revision of each conversation, or None for one that does not exist."""
-        sql = "SELECT revision FROM conversations WHERE owner = ? AND uuid = ?"
+    def current_revisions(self, revisions: Collection[str]) -> set[str]:
+        """Those of `revisions` that a conversation still has."""
         with self._file.reading() as db:
-            found = (db.conn.execute(sql, each.key).fetchone() for each in conversation_ids)
-            return [row[0] if row else None for row in found]
+            return bulk.current_revisions(db, revisions)
 
     def with_speaker(self, owner: str, name: str) -> list[ConversationId]:
         """The conversations that have a message from this speaker."""
@@ -130,11 +125,11 @@ class Store:
         """Bring the recall index up to date. `History.ranked` is only slower without that."""
         recall_index.update(self._file, conversation_id, should_stop)
 
-    def check_idempotency_key(self, owner: str, idempotency_key: IdempotencyKey | None) -> None:
-        """Detect a retry before any work is done. Each write checks again in its transaction."""
-        if idempotency_key:
+    def raise_if_retry(self, caller: Caller) -> None:
+        """`idempotency.check`, before any work is done. Each write checks again."""
+        if caller.idempotency_key:
             with self._file.reading() as db:
-                idempotency.check(db, owner, idempotency_key)
+                idempotency.check(db, caller.owner, caller.idempotency_key)
 
     @_repeated_with_room
     def set_summaries(
@@ -175,7 +170,6 @@ class Store:
         *,
         resume: bool,
         idempotency_key: IdempotencyKey | None,
-        arrived: float | None = None,
         check: Callable[[History], None] = lambda history: None,
     ) -> PutResult:
         """Create, replace or resume a conversation.
@@ -183,7 +177,7 @@ class Store:
         `describe` receives the resumed conversation, or None, and returns the record to store.
         `check` receives the outcome, and may raise to undo it.
         """
-        with self._file.writing(conversation_id.owner, arrived) as db:
+        with self._file.writing(conversation_id.owner) as db:
             old = rows.find_conversation(db, conversation_id)
             result = PutResult(conversation_id.uuid, created=old is None)
             idempotency.keep(db, conversation_id, idempotency_key, result)
@@ -205,10 +199,9 @@ class Store:
         conversation_id: ConversationId,
         apply: Callable[[Editor], T],
         idempotency_key: IdempotencyKey | None,
-        arrived: float | None = None,
     ) -> T:
         """Run `apply` on a conversation. Under an idempotency key, its result is stored too."""
-        with self._file.writing(conversation_id.owner, arrived) as db:
+        with self._file.writing(conversation_id.owner) as db:
             idempotency.check(db, conversation_id.owner, idempotency_key)
             result = apply(Editor(db, rows.require_conversation(db, conversation_id)))
             idempotency.keep(db, conversation_id, idempotency_key, result)
@@ -221,7 +214,6 @@ class Store:
         to: ConversationId,
         at: int | None,
         idempotency_key: IdempotencyKey | None,
-        arrived: float | None = None,
     ) -> Json:
         """Copy a conversation, up to and including the message with the id `at` if given.
 
@@ -234,7 +226,7 @@ class Store:
             if at is not None:
                 source = source.before(source.message(at).position + 1)
         result = {"uuid": to.uuid}
-        with forking(self._file, source, to, new_revision(), arrived) as db:
+        with forking(self._file, source, to, new_revision()) as db:
             idempotency.keep(db, conversation_id, idempotency_key, result)
         return result
 
@@ -277,14 +269,13 @@ class Store:
         format: Format,
         messages: Sequence[Message],
         revision: str,
-        arrived: float | None = None,
     ) -> None:
         """Store the messages of an OpenAI response that continues the response `previous`.
 
         They are appended to the conversation of `previous` if that still ends there. Otherwise they
         go into a new conversation `own` with this `revision`, a fork if there is a `previous`.
         """
-        with self._file.writing(own.owner, arrived) as db:
+        with self._file.writing(own.owner) as db:
             if previous is None:
                 new = Conversation(
                     uuid=str(own.uuid), format=format, settings={}, revision=revision
@@ -296,7 +287,7 @@ class Store:
                 editor.append(messages)
                 return
             source = editor.before(last.position + 1)
-        with forking(self._file, source, own, revision, arrived) as db:
+        with forking(self._file, source, own, revision) as db:
             Editor(db, rows.require_conversation(db, own)).append(messages)
 
     @_repeated_with_room
@@ -315,6 +306,6 @@ class Store:
 def _find_response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:
     """The conversation that holds a stored response, and the response's last message."""
     uuid, last = rows.find_message(db, owner, id) or ("", None)
-    if not (last and last.response) or last.response["body"].get("deleted"):
+    if not (last and last.response) or last.response.is_deleted:
         raise NotFound("There is no stored response with that id.")
     return Editor(db, rows.require_conversation(db, ConversationId(uuid, owner))), last

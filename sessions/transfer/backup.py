@@ -1,7 +1,6 @@
 """Backing up the database, and writing a backup or an export to a file safely."""
 
 import logging
-import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -9,8 +8,9 @@ from pathlib import Path
 
 from sqlite_utils import Database
 
+from sessions.engine.kv_cache.files import files_of_all_models
 from sessions.errors import StartError
-from sessions.store import idempotency
+from sessions.plumbing.files import replacing
 from sessions.store.sqlite import bulk, erasure, faults
 from sessions.store.sqlite.database import FILE_NAME, DatabaseFile
 from sessions.store.sqlite.migrations import is_from_newer_release, migrations
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def back_up(folder: Path, target: Path, *, force: bool) -> int:
     """Write a checked snapshot to `target`, and return its number of conversations.
 
-    Removed text is then neither in the snapshot nor, if it has today's format, in the database.
+    With today's format, removed text is then neither in the snapshot nor in the database.
     """
     source = faults.require_database(folder / FILE_NAME)
     with (
@@ -35,20 +35,25 @@ def back_up(folder: Path, target: Path, *, force: bool) -> int:
             )
         db = Database(copy, execute_plugins=False)
         if not is_from_newer_release(db):
-            _drop_removed_text(db)
-            if not migrations.pending(db):
-                _erase_in(folder)
+            db.execute("PRAGMA foreign_keys = ON")
+            db.execute(f"DELETE FROM conversations WHERE NOT {bulk.VISIBLE}")
+        if _has_todays_format(db):
+            _erase_in(folder)
         db.vacuum()
         return int(copy.execute("SELECT count(*) FROM conversations").fetchone()[0])
 
 
-def stored_revisions(folder: Path) -> set[str] | None:
-    """The revisions of all conversations. None if the database has another format than today's."""
-    with closing(Database(sqlite3.connect(folder / FILE_NAME), execute_plugins=False)) as db:
-        if migrations.pending(db) or is_from_newer_release(db):
-            return None
-        found = db.execute(f"SELECT revision FROM conversations WHERE {bulk.VISIBLE}")
-        return {revision for (revision,) in found}
+def erase_outdated_files(kv_cache_folder: Path, data_folder: Path) -> None:
+    """Delete the KV cache files that have removed text, whether or not a service is running."""
+    with closing(Database(sqlite3.connect(data_folder / FILE_NAME), execute_plugins=False)) as db:
+        if _has_todays_format(db):
+            for files in files_of_all_models(kv_cache_folder):
+                cached = files.cached_revisions()
+                files.erase(cached - bulk.current_revisions(db, cached))
+
+
+def _has_todays_format(db: Database) -> bool:
+    return not (migrations.pending(db) or is_from_newer_release(db))
 
 
 def _copy(live: sqlite3.Connection, copy: sqlite3.Connection) -> str | None:
@@ -62,18 +67,6 @@ def _copy(live: sqlite3.Connection, copy: sqlite3.Connection) -> str | None:
             return damage
         raise
     return faults.find_damage(copy)
-
-
-def _drop_removed_text(db: Database) -> None:
-    """Keep the format, so that the release which wrote the database can open its backup."""
-    tables = db.table_names()
-    db.execute("PRAGMA foreign_keys = ON")
-    db.execute(f"DELETE FROM conversations WHERE NOT {bulk.VISIBLE}")
-    if "receipts" in tables:
-        is_migrated = "first_id" in db["receipts"].columns_dict
-        idempotency.erase_rows(db, idempotency.outdated_in_format_4(db, is_migrated=is_migrated))
-    if "search" in tables:
-        db.execute("INSERT INTO search (search) VALUES ('rebuild')")
 
 
 def _erase_in(folder: Path) -> None:
@@ -99,15 +92,9 @@ def atomic_output(folder: Path, target: Path, *, force: bool) -> Iterator[Path]:
             raise StartError(f"{target} is not a plain file. Choose another name.")
         if target.exists() and not force:
             raise StartError(f"{target} exists. Add --force to replace it.")
-        partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
-        partial.touch(mode=0o600)
-        try:
+        with replacing(target) as partial:
+            partial.touch(mode=0o600)
             yield partial
-            with partial.open("rb") as written:  # Or a power cut could leave neither file whole.
-                os.fsync(written.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
     except (OSError, sqlite3.Error) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise StartError(f"Cannot copy the conversations to {target}: {reason}.") from None

@@ -114,7 +114,7 @@ def _message_json(message: Message) -> dict[str, object]:
         "query_id": message.query_id,
         "stats": message.stats,
         "reasoning": message.reasoning,
-        "response": message.response,
+        "response": message.response and message.response._asdict(),
         "pinned": message.pinned or None,
         "provenance": message.provenance,
     }
@@ -130,11 +130,11 @@ def import_all(folder: Path, records: Iterable[Imported], if_taken: IfTaken) -> 
     """Import all conversations or none."""
     file = DatabaseFile(folder, serving=False)
     with closing(file), tempfile.TemporaryFile(dir=folder) as validated:
-        count, id_ranges, left_out = _validate(file, records, if_taken, validated)
+        count, last_ids, left_out = _validate(file, records, if_taken, validated)
         validated.seek(0)
-        reserved = _reserve_ids(file, id_ranges)
+        reserved = _reserve_ids(file, max(last_ids, default=0))
         try:
-            stored = _store(file, validated, id_ranges, reserved, if_taken)
+            stored = _store(file, validated, last_ids, reserved, if_taken)
         except BaseException:
             erasure.erase_now(file)  # What the import has staged in vain.
             with suppress(SessionsError), file.writing() as db:
@@ -146,14 +146,14 @@ def import_all(folder: Path, records: Iterable[Imported], if_taken: IfTaken) -> 
 
 def _validate(
     file: DatabaseFile, records: Iterable[Imported], if_taken: IfTaken, out: IO[bytes]
-) -> tuple[int, list[range], Counter[LeftOut]]:
+) -> tuple[int, list[int], Counter[LeftOut]]:
     """Pickle the records that are not skipped.
 
-    Returns the number read, each pickled record's id range, and what was left out of those records.
+    Returns the number read, each pickled record's `_last_id`, and what those records left out.
     """
     count = 0
     seen: set[ConversationId] = set()
-    id_ranges = []
+    last_ids = []
     left_out: Counter[LeftOut] = Counter()
     for record in records:
         count += 1
@@ -166,33 +166,33 @@ def _validate(
             raise _taken(record.location, uuid)
         if not (is_taken and if_taken == "skip"):
             seen.add(record.conversation_id)
-            id_ranges.append(_id_range(record.messages))
+            last_ids.append(_last_id(record.messages))
             left_out.update(record.left_out)
             pickle.dump((record.conversation_id, record.conversation, record.messages), out)
-    return count, id_ranges, left_out
+    return count, last_ids, left_out
 
 
-def _reserve_ids(file: DatabaseFile, id_ranges: list[range]) -> range:
-    """Messages keep only ids that were never assigned. A server must not assign them meanwhile."""
+def _reserve_ids(file: DatabaseFile, last_id: int) -> range:
+    """Messages keep their ids only in a new database. A server must not assign them meanwhile."""
     with file.writing() as db:
-        first = rows.highest_id(db, "messages") + 1
-        last = max((ids[-1] for ids in id_ranges if ids.start >= first), default=0)
-        rows.reserve_message_ids(db, last)
-    return range(first, last + 1)
+        if rows.highest_id(db, "messages"):
+            return range(0)
+        rows.reserve_message_ids(db, last_id)
+    return range(1, last_id + 1)
 
 
 def _store(
     file: DatabaseFile,
     validated: IO[bytes],
-    id_ranges: list[range],
+    last_ids: list[int],
     reserved: range,
     if_taken: IfTaken,
 ) -> int:
     """Stage the pickled records and publish them. Returns how many were not skipped."""
     with bulk.staging(file) as staging:
-        for ids in id_ranges:
+        for last_id in last_ids:
             conversation_id, conversation, messages = pickle.load(validated)
-            own_ids = [message.id for message in messages] if ids.start in reserved else []
+            own_ids = [message.id for message in messages] if last_id in reserved else []
             staging.add(conversation_id.owner, conversation, messages, own_ids)
         with file.writing() as db:
             staging.finish(db)
@@ -219,7 +219,7 @@ def _taken(location: str, uuid: str) -> StartError:
     )
 
 
-def _id_range(messages: list[Message]) -> range:
-    """The range of the messages' ids. It starts at 0 if an id is missing or repeated."""
+def _last_id(messages: list[Message]) -> int:
+    """The highest id, or 0 if one is missing or repeated."""
     ids = {message.id for message in messages}
-    return range(min(ids), max(ids) + 1) if ids and len(ids) == len(messages) else range(0)
+    return max(ids) if ids and min(ids) > 0 and len(ids) == len(messages) else 0

@@ -49,9 +49,7 @@ def _is_message_list(items: list[Any]) -> bool:
 
 def _json_values(file: BinaryIO) -> Iterator[tuple[int, Any]]:
     """Each top-level value with its line. JSON Lines is read line by line, other JSON whole."""
-    buffered = io.BufferedReader(file)  # type: ignore[type-var]
-    encoding = json.detect_encoding(buffered.peek(4)[:4])
-    lines = io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
+    lines = io.TextIOWrapper(file, "utf-8", errors="surrogateescape")
     is_first = True
     for number, line in enumerate(lines, 1):
         text = line.lstrip("\ufeff")  # Files joined with `cat` have a byte order mark each.

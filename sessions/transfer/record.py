@@ -35,6 +35,7 @@ from sessions.records import (
 )
 from sessions.schemas.messages import Labels, MessageBody, Text, Uuid
 from sessions.schemas.tools import Tools
+from sessions.stored_response import StoredResponse
 from sessions.summary import Part, Summary
 
 VERSION = 1
@@ -72,6 +73,9 @@ class _Response(Fields):
     id: str
     window_start: _SafeInteger | None = None
     body: dict[str, Any]
+
+    def stored(self) -> StoredResponse:
+        return StoredResponse(self.id, self.window_start, self.body)
 
 
 class _Provenance(Fields):
@@ -125,7 +129,7 @@ class _Message(MessageBody):
             created=str(self.created or ""),
             query_id=self.query_id,
             stats=self.stats,
-            response=self.response.model_dump() if self.response else None,
+            response=self.response.stored() if self.response else None,
             provenance=self.provenance.model_dump() if self.provenance else None,
         )
 

@@ -1,15 +1,14 @@
 """The upstream engine: request threads, health checks and shutdown."""
 
 import logging
-import math
 import threading
 import time
+from collections.abc import Collection
 from contextlib import ExitStack
 
 from sessions.config.settings import UpstreamSettings
 from sessions.engine.base import (
     CacheOwner,
-    Erasure,
     EventStream,
     ModelInfo,
     PrefixHint,
@@ -17,6 +16,7 @@ from sessions.engine.base import (
     stopping,
 )
 from sessions.errors import RetryableStartError, SessionsError, StartError, UpstreamFailed
+from sessions.plumbing.shutdown import Shutdown
 from sessions.tokenizer import Tokenizer
 from sessions.upstream.base import UpstreamApi
 from sessions.upstream.deferral import warn_if_deferred
@@ -71,18 +71,13 @@ class UpstreamEngine:
         )
         self.failure: Exception | None = None
         self.outage: str | None = None
-        self._stop_at = math.inf
-        self._ticked_at = time.monotonic()
+        self._shutdown = Shutdown()
         self._completions: set[UpstreamRequest] = set()
         self._lock = threading.Lock()
         self._prefetcher = UpstreamPrefetcher(handshake, settings)
         self._thread = threading.Thread(target=self._monitor, name="upstream", daemon=True)
         self._thread.start()
         threading.Thread(target=self._watch_health, name="health", daemon=True).start()
-
-    @property
-    def accepting(self) -> bool:
-        return self._stop_at == math.inf
 
     @property
     def generating(self) -> int:
@@ -96,10 +91,6 @@ class UpstreamEngine:
     def has_hints(self) -> bool:
         return self._prefetcher.has_hints
 
-    def is_stuck(self, seconds: float) -> bool:
-        """Covers only the monitor thread. Restarting this service would not fix a hung upstream."""
-        return time.monotonic() - self._ticked_at > seconds
-
     def submit(self, request: Request) -> EventStream:
         stream = EventStream(request.params.n)
         completions = [
@@ -107,8 +98,8 @@ class UpstreamEngine:
             for index in range(request.params.n)
         ]
         with self._lock:
-            in_grace_period = time.monotonic() < self._stop_at
-            if not (self.accepting or (request.is_continuation and in_grace_period)):
+            may_go_on = request.is_continuation and not self._shutdown.is_overdue
+            if self._shutdown.has_begun and not may_go_on:
                 raise stopping()
             for completion in completions:
                 threading.Thread(target=self._run, args=(completion,), daemon=True).start()
@@ -126,14 +117,14 @@ class UpstreamEngine:
             if completion.request.cache_owner == cache_owner:
                 completion.abort()
 
-    def cached_revisions(self) -> set[tuple[str, str]]:
+    def cached_revisions(self) -> set[str]:
         return set()
 
-    def erase(self, erasure: Erasure) -> None:
+    def erase(self, outdated: Collection[str]) -> None:
         """This engine writes no KV cache files."""
 
     def stop(self, grace_seconds: float = 0) -> None:
-        self._stop_at = min(self._stop_at, time.monotonic() + grace_seconds)
+        self._shutdown.begin(grace_seconds)
 
     def wait(self, seconds: float | None = None) -> bool:
         self._thread.join(seconds)
@@ -159,12 +150,12 @@ class UpstreamEngine:
 
     def _monitor(self) -> None:
         try:
-            while time.monotonic() < self._stop_at:
+            while not self._shutdown.is_overdue:
                 self._tick()
                 time.sleep(_TICK_SECONDS)
         except Exception as error:
             self.failure = error
-            self._stop_at = 0
+            self._shutdown.begin()
         for completion in self._running():
             completion.abort(stopping())
         self._prefetcher.close()
@@ -172,13 +163,12 @@ class UpstreamEngine:
             self._child.close()
 
     def _tick(self) -> None:
-        self._ticked_at = time.monotonic()
         if self._child and (ended := self._child.end_message()):
             raise UpstreamFailed(ended)
         for completion in self._running():
             if completion.request.cancellation.poll():
                 completion.abort()
-        if self.accepting and not self.outage:
+        if not (self._shutdown.has_begun or self.outage):
             self._prefetcher.start_if_idle()
 
     def _watch_health(self) -> None:
@@ -196,7 +186,7 @@ class UpstreamEngine:
             except SessionsError as error:
                 self._handshake.invalidate()
                 outage = str(error)
-            if outage != self.outage and self.accepting:
+            if outage != self.outage and not self._shutdown.has_begun:
                 log.warning("%s", outage or "The upstream is back.")
             self.outage = outage
 

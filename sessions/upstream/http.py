@@ -155,7 +155,7 @@ class UpstreamConnection:
 
     def _let_events_accumulate(self) -> None:
         """Sleep briefly, or until the stream ends. A wake-up costs far more CPU than an event."""
-        if self._socket and hasattr(select, "POLLRDHUP"):
+        if self._socket:
             poller = select.poll()
             poller.register(self._socket.fileno(), select.POLLRDHUP)
             poller.poll(1000 * _COALESCE_SECONDS)

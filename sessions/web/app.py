@@ -9,20 +9,11 @@ from urllib.parse import quote, unquote, urlsplit
 from bottle import Bottle, HTTPError, HTTPResponse, request
 
 from sessions.config.settings import Settings
-from sessions.errors import Busy, InvalidRequest, SessionsError
+from sessions.errors import Busy, InvalidRequest, MethodNotAllowed, NotFound, SessionsError
 from sessions.service import Service
 from sessions.web import page
-from sessions.web.api.guidance import GuidanceRoutes
-from sessions.web.api.llama_server.routes import LlamaRoutes
-from sessions.web.api.native.generation import GenerationRoutes
-from sessions.web.api.native.history import HistoryRoutes
-from sessions.web.api.native.live import LiveRoutes
 from sessions.web.api.native.status import StatusRoutes
-from sessions.web.api.openai.conversations import ConversationRoutes
-from sessions.web.api.openai.embeddings import EmbeddingRoutes
-from sessions.web.api.openai.models import ModelRoutes
-from sessions.web.api.openai.responses import ResponseRoutes
-from sessions.web.api.openai.routes import OpenAIRoutes
+from sessions.web.api.table import APIS, api_of
 from sessions.web.http import unknown_routes
 from sessions.web.http.auth import AccessControl, is_loopback
 from sessions.web.http.context import ENVIRON_KEY, RequestContext, current_request
@@ -62,10 +53,8 @@ class Application(Bottle):  # type: ignore[misc]
 
     def serve(self, service: Service) -> None:
         self._metrics.watch(service)
-        openai = (OpenAIRoutes, ResponseRoutes, ConversationRoutes, EmbeddingRoutes)
-        compatible = (*openai, LlamaRoutes, ModelRoutes, GuidanceRoutes)
-        groups = (GenerationRoutes, HistoryRoutes, LiveRoutes, *compatible)
-        routes = [route for group in groups for route in group(service).routes]
+        groups = [group(service) for api in APIS for group in api.route_groups]
+        routes = [route for group in groups for route in group.routes]
         for route in routes + StatusRoutes(service, self._metrics, routes).routes:
             path_filter = "rest" if route.slashes else "text"
             rule = route.path.replace("{", "<").replace("}", f":{path_filter}>")
@@ -100,11 +89,11 @@ class Application(Bottle):  # type: ignore[misc]
         log.info("%s", " ".join(filter(None, parts)))
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
-        environ[ENVIRON_KEY] = RequestContext()
         # A uuid may hold a slash, so routing takes the path before it is decoded.
         if target := environ.get("RAW_URI"):
             path = target.partition("?")[0] if target.startswith("/") else urlsplit(target).path
             environ["PATH_INFO"] = quote(path.encode("latin-1"), safe="/%").rstrip("/") or "/"
+        environ[ENVIRON_KEY] = RequestContext(api_of("/" + environ["PATH_INFO"].lstrip("/")))
         connection = environ.get("gunicorn.socket")
 
         def start(status: str, headers: list[tuple[str, str]], failure: object = None) -> Any:
@@ -126,13 +115,13 @@ class Application(Bottle):  # type: ignore[misc]
             return error_reply(error.exception)
         if error.status_code == 405:
             allowed = error.get_header("Allow")
-            return error_reply(unknown_routes.no_such_method(request.path, allowed))
-        return error_reply(unknown_routes.no_such_route(request.path))
+            return error_reply(MethodNotAllowed(f"This route takes {allowed} only."))
+        return error_reply(NotFound(unknown_routes.NO_SUCH_ROUTE))
 
     def _callback(self, route: Route) -> Callable[..., Any]:
         def call(**path_parameters: str) -> Any:
             try:
-                return route.dispatch(self.settings, path_parameters)
+                return route.dispatch(self.settings, current_request().owner, path_parameters)
             except Exception as error:
                 return error_reply(error)
 
@@ -163,7 +152,7 @@ class Application(Bottle):  # type: ignore[misc]
                 return
             if request.path != "/health":
                 context = current_request()
-                context.owner = self.access.owner(environ.get("HTTP_AUTHORIZATION", ""))
+                context.owner = self.access.owner(context.api.authorization(environ))
                 context.counted = self._requests.admit(connection, context.owner)
                 if not context.counted:
                     raise Busy("Too many requests are open. Try again shortly.")

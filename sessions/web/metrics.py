@@ -11,6 +11,7 @@ from prometheus_client import (
     generate_latest,
 )
 
+from sessions.engine.base import Engine
 from sessions.records import Reply
 from sessions.service import Service
 
@@ -48,12 +49,15 @@ class Metrics:
             self._prompt.labels(source)
 
     def watch(self, service: Service) -> None:
-        models = service.models
+        pool = service.pool
+
+        def engines() -> list[Engine]:
+            return [chat.engine for chat in pool.loaded_chat_models().values()]
 
         def waiting() -> int:
-            for_a_load = sum(len(entry.waiting) for entry in models.registry.entries)
-            for_a_slot = sum(engine.waiting for _, engine in models.engines())
-            return models.locks.waiting + for_a_load + for_a_slot
+            for_a_load = sum(len(model.waiting) for model in pool.models)
+            for_a_slot = sum(engine.waiting for engine in engines())
+            return service.queue.waiting + for_a_load + for_a_slot
 
         def gauge(name: str, meaning: str, read: Callable[[], int]) -> None:
             Gauge(f"sessions_{name}", meaning, registry=self._registry).set_function(read)
@@ -61,13 +65,17 @@ class Metrics:
         gauge(
             "generating",
             "Completions that hold a slot or run on the upstream.",
-            lambda: sum(engine.generating for _, engine in models.engines()),
+            lambda: sum(engine.generating for engine in engines()),
         )
-        gauge("waiting", "Completions that wait for their lock, their model or a slot.", waiting)
+        gauge(
+            "waiting",
+            "Completions that wait for their conversation, their model or a slot.",
+            waiting,
+        )
         gauge(
             "loaded_models",
             "Models that are loaded.",
-            lambda: sum(entry.state == "loaded" for entry in models.registry.entries),
+            lambda: sum(model.state == "loaded" for model in pool.models),
         )
 
     def count_request(self, method: str, route: str, status: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from sessions.params.validation import Fields
-from sessions.web.api.profiles import profile_of
+from sessions.web.api.table import api_of
 from sessions.web.http.routing import Route
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -59,7 +59,7 @@ def _operation(route: Route, model_name: str | None, schemas: dict[str, Any]) ->
     def json(model: str) -> dict[str, Any]:
         return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=model)}}}
 
-    error = "NestedError" if profile_of(route.path).nested_error else "Error"
+    error = "NestedError" if api_of(route.path).nested_error else "Error"
     parameters: list[dict[str, Any]] = []
     operation = {
         "summary": inspect.getdoc(route.handler),

@@ -45,7 +45,7 @@ def test_a_table_inherits_the_machines_settings_but_not_the_default_models(offer
     big = models["Qwen2.5-7B"]
     assert (big.model, big.length, big.threads, big.idle_time) == ("big.gguf", 4096, 3, None)
     assert (big.lora, big.rope_base, big.remote) == ((), 0, False)
-    assert big.generation == {"temperature": 0.1, "TOP_K": 5}
+    assert big.generation == {"temperature": 0.1, "top_k": 5}
     assert models["short"].idle_time == timedelta(minutes=10)
     assert models["far"].upstream == "http://127.0.0.1:1" and not caplog.text
 
@@ -116,3 +116,20 @@ def test_a_mistake_is_named(offered, text, problem):
 def test_the_idle_time_is_read_as_people_type_it(typed, seconds):
     idle_time = load_settings({"unload_after": typed}, environ={}).idle_time
     assert idle_time == (seconds and timedelta(seconds=seconds))
+
+
+@pytest.mark.parametrize(
+    "top, own, expected",
+    [
+        ({"max_length": 9}, {"max_tokens": 5}, {"max_length": 5}),
+        ({"TYPICAL_P": 0.5}, {"typical": 0.7}, {"typical": 0.7}),
+        ({"regex": "a+"}, {"choices": ["b"]}, {"choices": ["b"]}),
+        ({"regex": "a+"}, {"top_k": 1}, {"regex": "a+", "top_k": 1}),
+        ({"stop_conditions": ["END", 7], "logit_bias": {"5": 1}}, {}, {"stop": ["END"]}),
+        ({"stop": [7]}, {"stop": [9]}, {"stop": [9]}),
+    ],
+)
+def test_a_tables_generation_wins_and_token_ids_stay_with_their_model(top, own, expected):
+    given = {"generation": top, "models": {"b": {"model": "b.gguf", "generation": own}}}
+    default, other = offered_models(load_settings(given, environ={}))
+    assert (default.settings.generation, other.settings.generation) == (top, expected)

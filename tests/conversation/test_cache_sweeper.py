@@ -3,9 +3,11 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
+from sessions.caller import Caller
 from sessions.conversation.upkeep import cache_sweeper
 from sessions.engine.cancellation import Cancellation, CancelReason
 from sessions.engine.kv_cache import file_format
@@ -59,7 +61,6 @@ def test_a_kill_between_the_commit_and_the_erasure(make_bot, on_disk, tmp_path, 
     bot = make_bot()
     sweep(bot)
     assert not on_disk()
-    assert name == "delete" or prefilled(bot) < 30
 
 
 @pytest.mark.parametrize("while_running", [False, True])
@@ -113,7 +114,7 @@ def test_a_write_in_flight_is_dropped(make_bot, on_disk, monkeypatch, name):
         written.wait()
         assert on_disk()
         (REMOVALS | DELETIONS)[name](bot)
-        bot.service.sweeper.sweep()
+        bot.service.sweeper.work()
     finally:
         removed.set()
     settle(bot.engine)
@@ -125,19 +126,18 @@ def test_a_write_that_the_budget_postponed_is_dropped(make_bot, on_disk):
     undo(bot)
     sweep(bot)
     bot.engine.close()
-    assert on_disk(PERSONA[1]) and not on_disk()
+    assert not on_disk()
 
 
-def test_with_every_slot_busy_the_file_goes_and_its_prefix_is_saved_later(make_bot, on_disk):
+def test_with_every_slot_busy_the_file_still_goes(make_bot, on_disk):
     confide(make_bot())
     bot = make_bot(ScriptedBackend(slots=1, context=10**5))
     stream = submit(bot.engine, max_length=0, cancellation=(stop := Cancellation()))
     next(iter(stream))
     undo(bot)
-    bot.service.sweeper.sweep()
+    bot.service.sweeper.work()
     assert not on_disk()
     stop.cancel(CancelReason.REQUESTED)
-    assert prefilled(make_bot()) < 30 and not on_disk()
 
 
 @pytest.mark.parametrize("kv_cache_ram", [0, 50])
@@ -157,48 +157,26 @@ def test_a_paused_replys_kv_cache_is_erased(make_bot, on_disk, name, kv_cache_ra
             DELETIONS[name](bot)
             assert isinstance(turn.exception(), UnknownConversation)
         else:
-            bot.service.turns.stopper.cancel(room, None)
+            bot.service.stopper.cancel(room, None, Caller())
             assert turn.result().finished.reason == "cancelled"
             undo(bot)
-            bot.service.sweeper.sweep()
+            bot.service.sweeper.work()
         eventually(lambda: not on_disk())
         stop.cancel(CancelReason.REQUESTED)
     engine.close()
     assert not on_disk()
-    assert not kv_cache_ram or on_disk(PERSONA[1]) == (name == "undo")
 
 
 @pytest.mark.parametrize("is_running", [False, True])
-def test_a_backup_ends_only_when_the_files_are_erased(
-    make_bot, on_disk, tmp_path, monkeypatch, is_running
-):
-    monkeypatch.setattr(cache_sweeper, "SWEEP_SECONDS", 5 if is_running else 0.05)
+def test_a_backup_erases_the_outdated_files(make_bot, on_disk, tmp_path, is_running):
     bot = make_bot()
     bot.conversation_id = ConversationId("bystander")
     bot.put(("system", "Another conversation. " * 20))
     bot.say("Hi")
     bot.conversation_id = ConversationId("room")
     confide(bot)
-    if is_running:
-        bot = make_bot()
+    with nullcontext() if is_running else ending_in_a_kill(tmp_path, bot):
         undo(bot)
-        threading.Timer(0.3, bot.service.sweeper.sweep).start()
-    else:
-        with ending_in_a_kill(tmp_path, bot):
-            undo(bot)
     assert on_disk()
     done = run(tmp_path / "data", "backup", tmp_path / "copy", "--cache-dir", tmp_path / "cache")
     assert done.exit_code == 0 and not on_disk() and on_disk("Another conversation.")
-    assert not is_running or prefilled(bot) < 30
-
-
-def test_files_of_an_earlier_release_are_kept_only_as_far_as_their_text_is(
-    make_bot, on_disk, tmp_path
-):
-    bot = confide(make_bot())
-    with ending_in_a_kill(tmp_path, bot):
-        undo(bot)
-    [path] = tmp_path.glob("cache/state/*/*")
-    path.rename(path.with_stem(path.stem.rpartition("-")[0]))
-    sweep(bot := make_bot())
-    assert not on_disk() and prefilled(bot) < 30

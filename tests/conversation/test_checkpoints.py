@@ -7,12 +7,11 @@ import pytest
 
 from sessions.backends.base import Chunk
 from sessions.backends.loader import load_backend
+from sessions.caller import Caller
 from sessions.config.settings import ModelSettings
-from sessions.engine.base import CacheOwner
 from sessions.params.sampling import DEFAULT_PARAMS
 from sessions.prompt.tools.syntax import ToolOptions, new_call
 from sessions.records import ConversationId, Message
-from sessions.reply.generate import ReplyPlan
 from tests.support.cache_meter import Meter
 from tests.support.engine import settle
 from tests.support.logits import ROUNDING, gap
@@ -51,17 +50,17 @@ def qwen_script(answer=ANSWER):
 
 def complete_chat(bot, messages, tools=None, **fields):
     """As /v1/chat/completions does. Returns the reply as a message."""
-    runner = bot.runner
-    params = runner.params.resolve(DEFAULT_PARAMS.replace(reasoning="separate", **fields))
     messages = [each if isinstance(each, Message) else Message(*each) for each in messages]
-    options = ToolOptions(tools=tools)
-    chat = runner.prompts.for_messages(bot.runner.format, messages, options, params)
-    *_, reply = runner.run_stateless(ReplyPlan(chat, params, CacheOwner("default")), bool)
+
+    def build(prompts, params):
+        return prompts.for_messages(bot.profile.format, messages, ToolOptions(tools=tools), params)
+
+    *_, reply = bot.stateless(build, reasoning="separate", **fields)
     return reply.message(0)
 
 
 def edit(bot, change):
-    bot.conversations.change(bot.conversation_id, lambda editor: {"": change(editor)}, bool)
+    bot.conversations.change(bot.conversation_id, lambda editor: {"": change(editor)}, Caller())
 
 
 def everyday_use(restart, meter, pause=False, **fields):
@@ -90,7 +89,7 @@ def everyday_use(restart, meter, pause=False, **fields):
     edit(bot, lambda editor: editor.undo())
     say("undo after a restart", "Hello again.")
     fork = ConversationId("fork")
-    bot.conversations.fork(bot.conversation_id, fork, None, bool)
+    bot.conversations.fork(bot.conversation_id, fork, None, Caller())
     bot.conversation_id = fork
     say("fork", "Take the other road.")
     bot.conversation_id = ConversationId("visitor")
@@ -309,8 +308,8 @@ def test_a_tool_loop_and_the_turn_after_it(make_bot, meter, chat_templates, name
     def rendered(messages):
         messages = [each if isinstance(each, Message) else Message(*each) for each in messages]
         options = ToolOptions(tools=TOOLS)
-        prompts = bot.runner.prompts
-        return prompts.for_messages(bot.runner.format, messages, options, DEFAULT_PARAMS)
+        prompts = bot.profile.prompts
+        return prompts.for_messages(bot.profile.format, messages, options, DEFAULT_PARAMS)
 
     for _ in range(8):
         said = rendered([*messages, example, result]).prompt.text.split("¶")[-2]

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from sessions.caller import Caller
 from sessions.errors import DiskFull, InvalidRequest, SessionsError
 from sessions.records import ConversationId
 from tests.support.scripted import EOS, ScriptedBackend, reciting
@@ -156,6 +157,6 @@ def test_the_file_is_private_and_sqlite_utils_reads_it(bot):
 def test_deleting_leaves_no_rows(bot):
     bot.put()
     bot.say("Hi")
-    bot.conversations.delete(bot.conversation_id)
+    bot.conversations.delete(bot.conversation_id, Caller())
     with sqlite3.connect(bot.service.store.path) as db:
         assert db.execute("SELECT count(*) FROM messages").fetchone() == (0,)

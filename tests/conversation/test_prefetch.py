@@ -1,11 +1,15 @@
 import threading
+import time
+from pathlib import Path
 
 import pytest
 
+from sessions.caller import Caller
 from sessions.engine.kv_cache.prefetch import MAX_HINTS
 from sessions.records import ConversationId
 from tests.support.engine import settle
 from tests.support.scripted import ByteTokenizer, ScriptedBackend, reciting
+from tests.support.server import eventually
 from tests.support.tiny import CHATML
 
 pytestmark = pytest.mark.usefixtures("quick_idle")
@@ -156,10 +160,16 @@ def test_at_rest_the_engine_never_wakes(eager):
     bot = eager()
     bot.put(PERSONA)
     bot.say("Hi")
-    settle(engine := bot.engine)
-    woke = threading.Event()
-    engine._scheduler.schedule = woke.set
-    assert not woke.wait(0.3)
+    settle(bot.engine)
+    [thread] = bot.backend.threads
+    stat = Path(f"/proc/self/task/{thread.native_id}/schedstat")  # Its CPU time and wake-ups.
+
+    def sleeps():
+        before = stat.read_text()
+        time.sleep(0.2)
+        return stat.read_text() == before
+
+    eventually(sleeps, 10)
 
 
 def test_deleting_a_conversation_deletes_its_kv_cache(eager, tmp_path):
@@ -168,7 +178,7 @@ def test_deleting_a_conversation_deletes_its_kv_cache(eager, tmp_path):
     waited_for(bot)
     settle(bot.engine)
     assert len(list(tmp_path.glob("cache/state/*/*"))) == 1
-    bot.conversations.delete(bot.conversation_id)
+    bot.conversations.delete(bot.conversation_id, Caller())
     assert list(tmp_path.glob("cache/state/*/*")) == []
     text = PERSONA[1] + "USER: Hi"
     *_, reply = bot.complete(text)

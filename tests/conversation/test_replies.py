@@ -6,16 +6,16 @@ from functools import partial
 
 import pytest
 
-from sessions.conversation.responses.chains import ResponseRequest
-from sessions.engine.base import CacheOwner, Delta
+from sessions.caller import Caller
+from sessions.conversation.turn_prompts import Query
+from sessions.conversation.turns import Turn
+from sessions.engine.base import Delta
 from sessions.engine.constraints.compile_queues import Compiled
 from sessions.errors import Busy, ConversationDeleted, NotFound
 from sessions.params.sampling import SamplingParams
-from sessions.prompt.builder import Query
 from sessions.prompt.tools import syntax
 from sessions.prompt.tools.syntax import ToolOptions
 from sessions.records import ConversationId, Message, Reply, timestamp
-from sessions.reply.generate import ReplyPlan
 from tests.support.scripted import ScriptedBackend, reciting
 from tests.support.server import eventually
 
@@ -37,18 +37,7 @@ def until_text(events):
 
 
 def respond(bot, id, previous=None, store=True):
-    request = ResponseRequest(
-        runner=bot.runner,
-        id=id,
-        owner="default",
-        previous=previous,
-        input=[Message("user", "Hi")],
-        params=STREAM,
-        tool_options=ToolOptions(),
-        store=store,
-        describe=lambda reply: {"id": id},
-    )
-    return bot.service.responses.respond(request, bool)
+    return bot.respond(id, "Hi", {"id": id}, previous=previous, params=STREAM, store=store)
 
 
 def test_cached_tokens_never_exceed_the_prompt(make_bot):
@@ -64,7 +53,7 @@ def test_a_tool_call_goes_on_during_the_grace_period_and_is_stored(make_bot):
     bot = make_bot(ScriptedBackend(reciting(CALL)))
     bot.put(tools=TOOLS)
     query = Query(Message("user", "Go"))
-    events = until_text(bot.service.turns.chat(bot.conversation_id, query, STREAM, bool))
+    events = until_text(bot.service.turns.chat(Turn(bot.conversation_id, query, STREAM), Caller()))
     bot.engine.stop(60)
     *_, reply = events
     assert reply.finished.reason == "tool_calls" and bot.stored()[-1].tool_calls
@@ -73,10 +62,10 @@ def test_a_tool_call_goes_on_during_the_grace_period_and_is_stored(make_bot):
 
 
 def test_a_list_of_prompts_goes_on_during_the_grace_period(bot):
-    runner = bot.runner
-    prompts = [runner.prompts.for_text(text, add_bos=False) for text in "abc"]
-    plan = ReplyPlan(prompts, STREAM.replace(n=2), CacheOwner())
-    events = until_text(runner.run_stateless(plan, bool))
+    def build(prompts, params):
+        return [prompts.for_text(text) for text in "abc"]
+
+    events = until_text(bot.stateless(build, stream=True, n=2))
     bot.engine.stop(60)
     *_, reply = events
     assert [(each.index, each.text) for each in reply.completions] == [
@@ -96,8 +85,8 @@ def test_compiling_tools_holds_no_database_connection(bot, monkeypatch, previews
     def turn(uuid):
         query = Query(Message("user", "Go"), tool_options=ToolOptions(tools=TOOLS))
         if previews:
-            return bot.service.turns.preview(ConversationId(uuid), query, STREAM)
-        return list(bot.service.turns.chat(ConversationId(uuid), query, STREAM, bool))
+            return bot.service.turns.preview(Turn(ConversationId(uuid), query, STREAM), Caller())
+        return list(bot.service.turns.chat(Turn(ConversationId(uuid), query, STREAM), Caller()))
 
     for uuid in range(17):
         bot.conversation_id = ConversationId(uuid)
@@ -128,13 +117,13 @@ def test_deleting_its_chain_fails_a_running_response(bot, store, route):
     list(respond(bot, "first"))
     running = until_text(respond(bot, "second", "first", store))
     if route == "responses":
-        bot.service.responses.delete("default", "first")
+        bot.service.responses.delete(Caller(), "first")
     else:
-        bot.conversations.delete(ConversationId("first"))
+        bot.conversations.delete(ConversationId("first"), Caller())
     with pytest.raises(ConversationDeleted):
         list(running)
     with pytest.raises(NotFound):
-        bot.service.responses.get("default", "second")
+        bot.service.responses.get(Caller(), "second")
 
 
 def test_any_number_of_responses_may_branch_from_one(make_bot):
@@ -142,14 +131,14 @@ def test_any_number_of_responses_may_branch_from_one(make_bot):
     list(respond(bot, "root"))
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda id: list(respond(bot, id, "root")), "abcdef"))
-    assert [bot.service.responses.get("default", id)["id"] for id in "abcdef"] == [*"abcdef"]
+    assert [bot.service.responses.get(Caller(), id)["id"] for id in "abcdef"] == [*"abcdef"]
 
 
-def test_closing_the_events_frees_the_lock_and_stores_nothing(bot):
+def test_closing_the_events_frees_the_place_and_stores_nothing(bot):
     bot.put()
     query = Query(Message("user", "Go"))
-    until_text(bot.service.turns.chat(bot.conversation_id, query, STREAM, bool)).close()
-    assert bot.runner.locks.request_count == 0 and len(bot.stored()) == 1
+    until_text(bot.service.turns.chat(Turn(bot.conversation_id, query, STREAM), Caller())).close()
+    assert bot.service.queue.request_count == 0 and len(bot.stored()) == 1
 
 
 def test_a_waiting_request_does_not_come_between_the_stages_of_a_reply(make_bot, monkeypatch):
@@ -157,10 +146,10 @@ def test_a_waiting_request_does_not_come_between_the_stages_of_a_reply(make_bot,
     bot = make_bot(ScriptedBackend(reciting(CALL), slots=1), time_slice=0)
     bot.put(tools=TOOLS)
     query = Query(Message("user", "Go"))
-    events = until_text(bot.service.turns.chat(bot.conversation_id, query, STREAM, bool))
+    events = until_text(bot.service.turns.chat(Turn(bot.conversation_id, query, STREAM), Caller()))
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(list, bot.complete("~", max_length=1))
-        eventually(lambda: bot.runner.locks.request_count == 2)
+        eventually(lambda: bot.service.queue.request_count == 2)
         assert list(events)[-1].finished.reason == "tool_calls"
         other.result()
     tokens = [token for chunks, _ in bot.backend.steps for token in chunks[0].tokens]

@@ -2,10 +2,12 @@
 
 import pytest
 
-from sessions.conversation.turns import TurnOptions
+from sessions.caller import Caller
+from sessions.conversation.turn_prompts import Query
+from sessions.conversation.turns import Turn
 from sessions.params.sampling import DEFAULT_PARAMS
-from sessions.prompt.builder import Query
 from sessions.records import Message
+from tests.support.bot import response_writer
 from tests.support.erasure import FUNCTION, TOOLS, sweep, undo
 from tests.support.memory import INSTRUCTION, append, backend, lines, rest, stored
 
@@ -17,9 +19,9 @@ OWN = len("Hi\nASSISTANT:")
 
 def prefilled(bot):
     query = Query(Message("user", "Hi"), instructions=BODY["instructions"], tool_options=TOOLS)
-    options = TurnOptions(response=lambda _: {"id": "a", "window_start": None, "body": BODY})
     params = DEFAULT_PARAMS.replace(max_length=16)
-    *_, reply = bot.service.turns.chat(bot.conversation_id, query, params, bool, None, options)
+    turn = Turn(bot.conversation_id, query, params, response=response_writer("a", BODY))
+    *_, reply = bot.service.turns.chat(turn, Caller())
     return reply.prompt_tokens - reply.finished.cached_tokens
 
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from sessions.caller import Caller
 from sessions.engine.kv_cache import disk_space, file_format
 from sessions.errors import DiskFull
 from sessions.records import ConversationId
@@ -107,12 +108,12 @@ WRITES = {
     "turn": lambda bot: bot.say("Again"),
     "put": lambda bot: bot.put(("system", "New")),
     "undo": lambda bot: bot.conversations.change(
-        bot.conversation_id, lambda editor: {"": editor.undo()}, bool
+        bot.conversation_id, lambda editor: {"": editor.undo()}, Caller()
     ),
     "fork": lambda bot: bot.conversations.fork(
-        bot.conversation_id, ConversationId("f"), None, bool
+        bot.conversation_id, ConversationId("f"), None, Caller()
     ),
-    "delete": lambda bot: bot.conversations.delete(bot.conversation_id),
+    "delete": lambda bot: bot.conversations.delete(bot.conversation_id, Caller()),
 }
 
 

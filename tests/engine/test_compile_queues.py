@@ -108,11 +108,12 @@ def test_lanes_take_turns_and_each_keeps_its_order(queues, monkeypatch):
             return compiles(word)
 
     monkeypatch.setattr(queue, "_exchange", recorded)
+    lanes = Lane("a"), Lane("b")
     with ThreadPoolExecutor(5) as pool:
         jobs = []
         for word in ("a1", "a2", "a3", "b1", "b2"):
             jobs.append(pool.submit(compile_as, word))
-            eventually(lambda: len(queue._jobs) == len(jobs))
+            eventually(lambda: order and sum(map(queue.lock.waiting.count, lanes)) == len(jobs) - 1)
         gate.set()
     assert all(job.result() for job in jobs) and order == ["a1", "b1", "a2", "b2", "a3"]
 

@@ -3,16 +3,18 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from sessions.conversation.queue.places import ClientDisconnected
 from sessions.engine.embedding import BATCH_SECONDS, EmbeddingEngine
 from sessions.engine.thread import EngineThread
-from sessions.errors import Busy, SessionsError, TooLarge, Unsupported
+from sessions.errors import Busy, ClientDisconnected, SessionsError, TooLarge, Unsupported
 from sessions.web.api.openai import cl100k, embedding_inputs
 from tests.support.server import eventually
+
+pytestmark = pytest.mark.usefixtures("tiktoken_cache")
 
 
 class FakeEmbedder:
@@ -80,9 +82,9 @@ def test_a_second_key_does_not_wait_behind_the_first_keys_requests(engine):
     with ThreadPoolExecutor(4) as pool:
         for _ in range(3):
             pool.submit(engine.embed, [[1] * 100] * 5, "a", connected)
-        eventually(lambda: len(waiting.get("a", ())) == 3)
+        eventually(lambda: waiting.count("a") == 3)
         pool.submit(engine.embed, [[2]], "b", connected)
-        eventually(lambda: "b" in waiting)
+        eventually(lambda: waiting.count("b"))
         gate.set()
     assert [batch[0][0] for batch in engine.embedder.batches] == [1, 2] + [1] * 14
 
@@ -148,18 +150,7 @@ def test_cl100k_drops_a_character_that_was_cut():
     assert cl100k.decode([127, *tokens]) == "Grüße 🙂"  # 127 is the first byte of "ü".
 
 
-def test_cl100k_comes_from_tiktokens_cache_if_its_hash_is_right(tmp_path, monkeypatch):
-    content = next(cl100k._files()).read_bytes()
-
-    def not_installed(name):
-        raise cl100k.metadata.PackageNotFoundError
-
-    monkeypatch.setattr(cl100k.metadata, "distribution", not_installed)
-    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(tmp_path))
-    cl100k._pieces.cache_clear()
-    [copy] = cl100k._files()
-    copy.write_bytes(content.replace(b"IQ== 0", b"Ig== 0"))
-    with pytest.raises(Unsupported, match="check_embedding_ctx_length=False"):
+def test_a_server_that_cannot_get_cl100k_says_what_to_do(monkeypatch):
+    monkeypatch.setattr("tiktoken.get_encoding", Mock(side_effect=ConnectionError))
+    with pytest.raises(Unsupported, match="TIKTOKEN_CACHE_DIR"):
         cl100k.decode([0])
-    copy.write_bytes(content)
-    assert cl100k.decode([0]) == "!"

@@ -3,11 +3,22 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
-from sessions.errors import Busy, InvalidRequest, ModelFailed, StartError, UnknownConversation
-from sessions.models.catalog import offered_models
+from sessions.caller import Caller
+from sessions.engine.base import block
+from sessions.engine.cancellation import Cancellation
+from sessions.errors import (
+    InvalidRequest,
+    ModelFailed,
+    NotFound,
+    StartError,
+    UnknownConversation,
+)
+from sessions.models.loader import Loader
+from sessions.models.reload import reload as reload_models
 from sessions.records import Message
 from tests.support.engine import settle
 from tests.support.erasure import (
@@ -33,7 +44,7 @@ OWN = len("And now?\nASSISTANT:")
 def start(make_bot, monkeypatch):
     """The models `a`, the default, and `b`. Each says its name. `bot.loads` has their back ends."""
     monkeypatch.setattr("sessions.backends.hardware.return_freed_memory", lambda: None)
-    for module in ("models.pool", "models.model"):
+    for module in ("models.pool", "engine.base"):
         monkeypatch.setattr(f"sessions.{module}.HEARTBEAT_SECONDS", 0.01)
 
     def start(options=None, b=None, **settings):
@@ -50,12 +61,22 @@ def start(make_bot, monkeypatch):
         bot.loads = loads
         return bot
 
+    monkeypatch.setattr("sessions.models.reload.find_model", lambda name: None)
     return start
 
 
 def unload(bot, name):
-    models = bot.service.models
-    models.registry.unload(models.named(name).entry, lambda: None)
+    bot.service.pool.unload(named(bot, name), Cancellation())
+
+
+def named(bot, name):
+    return bot.service.models.require(name).model
+
+
+def reload(bot, **changes):
+    service = bot.service
+    settings = replace(service.settings, **changes)
+    reload_models(service.models, service.pool, settings, service.templates)
 
 
 def test_the_request_chooses_then_the_settings_then_the_default(start):
@@ -90,7 +111,17 @@ def test_errors_name_what_is_missing_and_say_if_it_was_stored(start):
     bot.put(settings={"model": "b"})
     with pytest.raises(InvalidRequest, match="'b' in the conversation's stored settings is not"):
         start(models={"c": "c"}).say("Hi")
-    assert start(models={}).say("Hi").model == "a"
+
+
+def test_a_sole_model_ignores_a_requests_name_but_never_a_stored_one(start):
+    bot = start()
+    bot.put(settings={"model": "b"})
+    reload(bot, models={})
+    for each in (lambda: bot, lambda: start(models={})):
+        with pytest.raises(InvalidRequest, match="'b' in the conversation's stored settings"):
+            (bot := each()).say("Hi", model="gpt-5")
+    bot.put(settings={"model": "gpt-5", "top_k": 3}, resume=True)
+    assert bot.say("Hi", model="gpt-5").model == "a" and stored(bot).settings == {"top_k": 3}
 
 
 @pytest.mark.parametrize("name", "ab")
@@ -100,10 +131,10 @@ def test_after_an_unload_a_turn_computes_only_its_new_tokens(start, kind, name):
     bot.put(("system", "Be brief."), settings={"model": name})
     for _ in range(3):
         bot.say("And now?")
-        model = bot.service.models.named(name)
-        settle(model.engine)
+        model = named(bot, name)
+        settle(model.chat.engine)
         unload(bot, name)
-        assert model.engine is None and prefilled(bot) == OWN
+        assert not model.loaded and prefilled(bot) == OWN
 
 
 def test_only_a_turn_wakes_a_model(start):
@@ -113,7 +144,7 @@ def test_only_a_turn_wakes_a_model(start):
     append(bot, *lines(range(200)))
     assert bot.plan("Hi").dropped_messages
     assert bot.service.idle_work.wait_until_done(60)
-    bot.conversations.delete(bot.conversation_id)
+    bot.conversations.delete(bot.conversation_id, Caller())
     with pytest.raises(UnknownConversation):
         bot.say("Hi")
     assert len(bot.loads) == 1
@@ -127,18 +158,19 @@ def test_removed_text_leaves_the_files_of_an_unloaded_model(start, on_disk, remo
     assert on_disk()
     (REMOVALS | DELETIONS)[remove](bot)
     if remove == "undo":
-        bot.service.sweeper.sweep()
-    assert not on_disk() and bot.service.models.named(name).engine is None
+        bot.service.sweeper.work()
+    assert not on_disk() and not named(bot, name).loaded
 
 
 def test_removed_text_leaves_every_loaded_model_and_one_that_is_no_longer_offered(start, on_disk):
     bot = confide(start(), model="b")
     bot.say("Hi")
-    settle(bot.service.models.named("b").engine)
+    settle(named(bot, "b").chat.engine)
     REMOVALS["replace"](bot)
     sweep(bot)
     assert not on_disk()
-    folder = confide(bot, model="b").service.models.named("b").kv_cache_folder
+    folder = named(confide(bot, model="b"), "b").kv_cache_folder
+    settle(named(bot, "b").chat.engine)
     assert any(folder.iterdir())
     start(models={})
     assert not folder.exists()
@@ -152,7 +184,7 @@ def test_prefetch_and_the_summary_use_the_model_of_the_last_turn(start):
     bot.loads[0].steps.clear()
     append(bot, *lines(range(30)))
     rest(bot)
-    settle(bot.service.models.named("b").engine)
+    settle(named(bot, "b").chat.engine)
     assert stored(bot).next_summary and not bot.loads[0].steps
     assert prefilled(bot, model="b") == OWN
 
@@ -183,8 +215,6 @@ def test_a_model_whose_file_has_changed_gets_no_prompt_of_the_old_tokenizer(star
     bot.put(PERSONA)
     unload(bot, "a")
     options["a"] = {"tokenizer": ByteTokenizer(["keep"])}
-    with pytest.raises(Busy, match="changed"):
-        bot.say("Hi")
     assert bot.say("Hi").prompt_tokens < len(PERSONA[1])
 
 
@@ -192,18 +222,18 @@ def test_a_turn_that_waits_for_its_model_can_be_cancelled(start):
     bot = start(max_loaded=1)
     models = bot.service.models
     bot.put(PERSONA)
-    with models.named("b").lease() as lease, ThreadPoolExecutor() as pool:
-        list(lease.wait())
-        lease.entry.loaded_at += 600
+    with bot.service.pool.lease(b := named(bot, "b")) as lease, ThreadPoolExecutor() as pool:
+        block(lease.wait(Cancellation()))
+        b.loaded_at += 600
         turn = pool.submit(bot.say, "Hi")
-        eventually(lambda: models.default.entry.waiting)
-        assert bot.service.turns.stopper.cancel(bot.conversation_id, None)
-        lease.entry.loaded_at -= 600
+        eventually(lambda: models.default.waiting)
+        assert bot.service.stopper.cancel(bot.conversation_id, None, Caller())
+        b.loaded_at -= 600
     assert turn.result().finished.reason == "cancelled" and len(bot.loads) == 2
 
 
 def test_a_slow_reader_keeps_no_model_loaded_and_still_gets_its_reply(start, monkeypatch):
-    monkeypatch.setattr("sessions.models.pool.STALL_SECONDS", 0.02)
+    monkeypatch.setattr("sessions.models.drain.STALL_SECONDS", 0.02)
     bot = start()
     events = bot.complete("Hi", stream=True, max_length=5)
     next(events), next(events)
@@ -220,15 +250,16 @@ def test_a_download_evicts_nothing_and_its_failure_ends_with_new_settings(start,
 
     monkeypatch.setattr("sessions.models.model.find_model", download)
     bot = start(b={"model": "owner/typo"}, max_loaded=1)
-    models = bot.service.models
+    monkeypatch.setattr("sessions.models.eviction.MIN_GRACE_SECONDS", 0)
     bot.put(PERSONA)
-    heartbeats = models.named("b").wait_for_load(lambda: None)
-    next(heartbeats)
-    assert not models.named("b").entry.waiting
-    may_end.set()
-    with pytest.raises(ModelFailed, match="on the hub"):
-        list(heartbeats)
-    models.reconfigure(offered_models(replace(bot.service.settings, models={"b": "b"})), 2)
+    with bot.service.pool.lease(named(bot, "b")) as lease:
+        heartbeats = lease.wait(Cancellation())
+        next(heartbeats)
+        assert bot.say("Hi").model == "a" and len(bot.loads) == 1
+        may_end.set()
+        with pytest.raises(ModelFailed, match="on the hub"):
+            list(heartbeats)
+    reload(bot, models={"b": "b"})
     assert bot.say("Hi", model="b").model == "b"
 
 
@@ -242,7 +273,7 @@ def test_a_request_does_not_download_a_model_again_whose_cache_was_cleared(start
 
 
 def test_a_start_deletes_the_file_that_a_crash_left_unfinished(start):
-    folder = start().service.models.named("b").kv_cache_folder
+    folder = named(start(), "b").kv_cache_folder
     folder.mkdir(parents=True)
     (folder / "1.partial").write_text("a secret")
     start()
@@ -253,8 +284,73 @@ def test_a_model_that_has_failed_holds_up_no_memory_work(start):
     bot = start(prefetch=True)
     bot.put(PERSONA, memory={"recall": 50})
     bot.plan("Hi", model="b")
-    engine = bot.service.models.named("b").engine
+    engine = named(bot, "b").chat.engine
     engine.failure = RuntimeError("the device is lost")
     engine.close()
     append(bot, *lines(range(3)))
     assert bot.service.idle_work.wait_until_done(10)
+
+
+def held_load(monkeypatch):
+    """Holds every load from now on, until the event that it returns is set."""
+    may_load, load = threading.Event(), Loader.load
+    monkeypatch.setattr(Loader, "load", lambda *given: may_load.wait(60) and load(*given))
+    return may_load
+
+
+@pytest.mark.parametrize("is_turn", [False, True])
+def test_a_request_whose_model_changes_while_it_waits_runs_on_the_new_one(
+    start, monkeypatch, is_turn
+):
+    bot = start({"c": {"tokenizer": ByteTokenizer(["Hi"])}})
+    bot.put(PERSONA)
+    unload(bot, "a")
+    may_load = held_load(monkeypatch)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(lambda: bot.say("Hi") if is_turn else list(bot.complete("Hi"))[-1])
+        eventually(lambda: bot.service.models.default.state == "loading")
+        reload(bot, model="c")
+        may_load.set()
+    assert reply.result().finished.text == " I am c."
+
+
+def test_a_turn_whose_model_becomes_an_embedding_model_gets_an_error(start, monkeypatch):
+    monkeypatch.setattr("sessions.models.loader.load_embedder", lambda _: Mock(batch_size=8))
+    bot = start()
+    bot.put(PERSONA)
+    may_load = held_load(monkeypatch)
+    with ThreadPoolExecutor() as pool:
+        turn = pool.submit(bot.say, "Hi", model="b")
+        eventually(lambda: named(bot, "b").state == "loading")
+        reload(bot, models={"b": {"model": "b", "embedding": True}})
+        may_load.set()
+    with pytest.raises(InvalidRequest, match="has become an embedding model"):
+        turn.result()
+    assert bot.say("Hi").model == "a"
+
+
+@pytest.mark.parametrize(
+    "name, is_embedding, found",
+    [
+        *[(name, False, None) for name in ("bigg", "b:pirat", "b:7b", "gpt-5")],
+        ("germna", True, None),
+        ("", False, "a"),
+        ("B:latest", False, "b"),
+        ("b:pirate", False, "b:pirate"),
+        ("German", True, "german"),
+        ("", True, "english"),
+    ],
+)
+def test_among_several_models_of_a_kind_a_name_must_be_known(start, name, is_embedding, found):
+    embedding = {each: {"model": each, "embedding": True} for each in ("english", "german")}
+    tables = {"b": {"model": "b", "lora": "pirate=/x"}, **embedding}
+    models = start(models=tables).service.models
+    if found:
+        model, adapter = models.choose(name, is_embedding=is_embedding)
+        assert model.name_with(adapter) == found
+        return
+    listed = "'english', 'german'" if is_embedding else "'a', 'b', 'b:pirate'"
+    with pytest.raises(NotFound, match=f"Choose one of: {listed}\\."):
+        models.choose(name, is_embedding=is_embedding)
+    sole = start(models={"english": embedding["english"]}).service.models
+    assert sole.choose(name, is_embedding=is_embedding).model.name in ("a", "english")

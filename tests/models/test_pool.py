@@ -4,57 +4,65 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
-from sessions.errors import Busy, ModelFailed
-from sessions.models.pool import Recipe, Registry
+from sessions.config.model_tables import ModelConfig
+from sessions.config.settings import Settings
+from sessions.engine.base import block
+from sessions.engine.cancellation import Cancellation
+from sessions.errors import Busy, ClientDisconnected, ModelFailed
+from sessions.models.lease import LoadedEmbedding
+from sessions.models.model import Model
+from sessions.models.pool import Pool
 from tests.support.server import eventually
 
 
+class Engine:
+    failure = None
+
+    def __init__(self, lives, name):
+        self.lives, self.name = lives, name
+
+    def stop(self, grace_seconds=0):
+        pass
+
+    def close(self, save_seconds=0):
+        self.lives.events.append(f"-{self.name}")
+        self.lives.alive.remove(self)
+
+
+def config(name, **settings):
+    return ModelConfig(Settings(model="/absent", model_name=name, **settings))
+
+
 class Lives:
-    """A registry whose models are named by letters."""
+    """A pool whose models are named by letters, and its loader."""
 
-    def __init__(self, max_loaded, **options):
-        self.registry = Registry(max_loaded)
-        self.events = []
-        self.alive = set()
-        self.most_alive = 0
+    def __init__(self, max_loaded, **settings):
+        self.pool = Pool(self, max_loaded)
+        self.events, self.alive, self.most_alive, self.broken = [], set(), 0, ""
         self.may_load = {name: threading.Event() for name in "abc"}
-        self.entries = {name: self.registry.add(self.recipe(name, **options)) for name in "abc"}
-        for event in self.may_load.values():
-            event.set()
+        self.models = {name: Model(config(name, **settings), None, False) for name in "abc"}
+        for name in "abc":
+            self.may_load[name].set()
+            self.pool.add(self.models[name])
 
-    def recipe(self, name, **options):
-        lives = self
+    def load_for_requests(self, model, config):
+        self.events.append(f"+{config.name}")
+        assert self.may_load[config.name].wait(60)
+        if config.name in self.broken:
+            return ModelFailed("It is broken.")
+        self.alive.add(engine := Engine(self, config.name))
+        self.most_alive = max(self.most_alive, len(self.alive))
+        return LoadedEmbedding(config, engine)
 
-        class Engine:
-            failure = None
-
-            def __init__(self):
-                lives.events.append(f"+{name}")
-                assert lives.may_load[name].wait(60)
-                if name in getattr(lives, "broken", ""):
-                    raise ModelFailed("It is broken.")
-                lives.alive.add(self)
-                lives.most_alive = max(lives.most_alive, len(lives.alive))
-
-            def stop(self, grace_seconds=0):
-                pass
-
-            def close(self, save_seconds=0):
-                lives.events.append(f"-{name}")
-                lives.alive.remove(self)
-
-        return Recipe(name, Engine, **options)
-
-    def lease(self, name):
-        return self.registry.lease(self.entries[name])
+    def lease(self, name, **options):
+        return Held(self.pool.lease(self.models[name], **options))
 
     def hold(self, name):
-        lease = self.lease(name)
-        list(lease.wait())
-        return lease
+        return self.lease(name).wait()
 
     def use(self, names):
         for name in names:
@@ -62,9 +70,32 @@ class Lives:
                 assert lease.engine in self.alive
 
 
+class Held(ExitStack):
+    """A lease that a test may also give up outside a `with` block."""
+
+    def __init__(self, context):
+        super().__init__()
+        self.lease = self.enter_context(context)
+        self.decided = self.lease.decided
+
+    @property
+    def engine(self):
+        return self.lease.loaded.engine
+
+    def wait(self):
+        try:
+            block(self.lease.wait(Cancellation()))
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+
 @pytest.fixture
 def start(monkeypatch):
     monkeypatch.setattr("sessions.models.eviction.MIN_GRACE_SECONDS", 0)
+    monkeypatch.setattr("sessions.engine.base.HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr("sessions.models.drain.MIN_HOLD_SECONDS", 600)
     monkeypatch.setattr("sessions.models.pool.HEARTBEAT_SECONDS", 0.01)
     monkeypatch.setattr("sessions.backends.hardware.return_freed_memory", lambda: None)
     started = []
@@ -75,7 +106,7 @@ def start(monkeypatch):
 
     yield start
     for lives in started:
-        lives.registry.close()
+        lives.pool.close()
         assert not lives.alive
 
 
@@ -92,7 +123,7 @@ def test_a_model_in_use_stays_and_an_idle_one_goes(start):
     assert lives.events == ["+a", "+b", "-b", "+c"]
 
 
-@pytest.mark.parametrize("limit, options", [(0, {}), (1, {"is_counted": False})])
+@pytest.mark.parametrize("limit, options", [(0, {}), (1, {"upstream": "http://127.0.0.1:1"})])
 def test_models_beyond_any_limit_all_stay(start, limit, options):
     lives = start(limit, **options)
     lives.use("abcabc")
@@ -105,7 +136,7 @@ def test_a_slow_load_holds_up_no_other_model(start):
     with lives.lease("a") as first, lives.lease("a") as second:
         lives.use("bc")
         lives.may_load["a"].set()
-        list(first.wait()), list(second.wait())
+        first.wait(), second.wait()
         assert first.engine is second.engine and lives.events.count("+a") == 1
 
 
@@ -120,25 +151,25 @@ def test_a_failed_load_fails_its_own_requests_and_is_tried_again(start):
 
 
 def test_a_busy_model_keeps_serving_for_its_turn_and_then_gives_way(start, monkeypatch):
-    monkeypatch.setattr("sessions.models.eviction.MIN_TURN_SECONDS", 600)
+    monkeypatch.setattr("sessions.models.eviction.MIN_WAIT_SECONDS", 600)
     lives = start(1)
     running = lives.hold("a")
     with lives.lease("b") as waiting:
         lives.use("aaa")
-        monkeypatch.setattr("sessions.models.eviction.MIN_TURN_SECONDS", 0)
-        lives.entries["a"].loaded_at -= 600
+        monkeypatch.setattr("sessions.models.eviction.MIN_WAIT_SECONDS", 0)
+        lives.models["a"].loaded_at -= 600
         with lives.lease("a") as late:
             assert not (late.decided.is_set() or waiting.decided.is_set())
-            lives.registry.release(running)
-            list(waiting.wait())
+            running.close()
+            waiting.wait()
     assert lives.events == ["+a", "-a", "+b"]
 
 
 def test_a_request_that_gives_up_evicts_nothing(start, monkeypatch):
-    monkeypatch.setattr("sessions.models.eviction.MIN_TURN_SECONDS", 0)
+    monkeypatch.setattr("sessions.models.eviction.MIN_WAIT_SECONDS", 0)
     lives = start(1)
     with lives.hold("a"):
-        lives.entries["a"].loaded_at -= 600
+        lives.models["a"].loaded_at -= 600
         with lives.lease("b"):
             held_back = lives.lease("a")
         with held_back:
@@ -156,7 +187,7 @@ def test_the_next_request_of_a_bot_finds_its_model_within_the_grace_period(start
 
 
 def test_an_idle_model_is_unloaded_but_not_one_in_use(start):
-    lives = start(0, unload_after=0.01)
+    lives = start(0, unload_after="0.01s")
     with lives.hold("a"):
         lives.use("b")
         eventually(lambda: "-b" in lives.events)
@@ -167,11 +198,11 @@ def test_an_idle_model_is_unloaded_but_not_one_in_use(start):
 def test_new_settings_apply_once_the_running_request_has_ended(start):
     lives = start(0)
     with lives.hold("a") as running:
-        lives.registry.replace(lives.entries["a"], lives.recipe("c"))
+        lives.pool.reconfigure(lives.models["a"], config("c"))
         later = lives.lease("a")
         assert running.engine in lives.alive and not later.decided.is_set()
     with later:
-        list(later.wait())
+        later.wait()
     assert lives.events == ["+a", "-a", "+c"]
 
 
@@ -187,9 +218,9 @@ def test_a_stop_ends_the_wait_for_a_load_and_starts_no_other(start):
     lives = start(0)
     lives.may_load["a"].clear()
     with lives.lease("a") as lease:
-        lives.registry.stop(600)
+        lives.pool.stop(600)
         with pytest.raises(Busy):
-            list(lease.wait())
+            lease.wait()
     with pytest.raises(Busy):
         lives.use("b")
     lives.may_load["a"].set()
@@ -197,15 +228,15 @@ def test_a_stop_ends_the_wait_for_a_load_and_starts_no_other(start):
 
 @pytest.mark.parametrize("limit", [1, 2])
 def test_under_any_mix_the_limit_holds_and_every_request_is_served(start, monkeypatch, limit):
-    monkeypatch.setattr("sessions.models.eviction.MIN_TURN_SECONDS", 0.002)
-    lives = start(limit, unload_after=0.001)
+    monkeypatch.setattr("sessions.models.eviction.MIN_WAIT_SECONDS", 0.002)
+    lives = start(limit, unload_after="0.001s")
 
     def client(seed):
         chance = random.Random(seed)
         for name in chance.choices("abc", k=40):
             lives.use(name)
             if chance.random() < 0.1:
-                lives.registry.unload(lives.entries[name], lambda: None)
+                lives.pool.unload(lives.models[name], Cancellation())
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(client, range(6)))
@@ -213,15 +244,15 @@ def test_under_any_mix_the_limit_holds_and_every_request_is_served(start, monkey
 
 
 def test_a_third_model_gets_its_turn_while_two_are_never_idle(start, monkeypatch):
-    monkeypatch.setattr("sessions.models.eviction.MIN_TURN_SECONDS", 0)
+    monkeypatch.setattr("sessions.models.eviction.MIN_WAIT_SECONDS", 0)
     lives = start(2)
     running = {name: lives.hold(name) for name in "ab"}
     for name in "ab":
-        lives.entries[name].loaded_at -= 600
-    lives.entries["a"].load_seconds = lives.entries["b"].load_seconds = 8
+        lives.models[name].loaded_at -= 600
+    lives.models["a"].load_seconds = lives.models["b"].load_seconds = 8
     with lives.lease("c"):
         for name in "ab":
-            lives.registry.release(running[name])
+            running[name].close()
             running[name] = lives.lease(name)
         assert "-a" in eventually(lambda: lives.events[2:])
 
@@ -231,9 +262,65 @@ def test_closing_twice_waits_for_a_load_only_once(start, monkeypatch):
     lives = start(0)
     lives.broken = "a"
     lives.may_load["a"].clear()
-    lives.lease("a")
-    lives.registry.close()
+    with lives.lease("a"):
+        lives.pool.close()
     began = time.monotonic()
-    lives.registry.close()
+    lives.pool.close()
     assert time.monotonic() - began < 0.2
     lives.may_load["a"].set()
+
+
+def leave_for_a_third_model(lives):
+    return lives.lease("b")
+
+
+def leave_for_new_settings(lives):
+    lives.pool.reconfigure(lives.models["a"], config("c"))
+    return lives.lease("a", is_patient=True)
+
+
+@pytest.mark.parametrize("leave", [leave_for_a_third_model, leave_for_new_settings])
+def test_an_endless_reply_holds_a_bystander_back_only_briefly(start, monkeypatch, leave):
+    monkeypatch.setattr("sessions.models.eviction.MIN_WAIT_SECONDS", 0)
+    monkeypatch.setattr("sessions.models.drain.MIN_HOLD_SECONDS", 0.01)
+    lives = start(1)
+    endless = lives.hold("a")
+    lives.models["a"].loaded_at -= 600
+    with leave(lives) as waiting:
+        lives.use("aaa")
+        assert lives.events == ["+a"] and not waiting.decided.is_set()
+        endless.close()
+        waiting.wait()
+
+
+def test_a_model_that_is_never_idle_leaves_although_its_replies_outlast_the_hold(
+    start, monkeypatch
+):
+    monkeypatch.setattr("sessions.models.eviction.MIN_WAIT_SECONDS", 0)
+    monkeypatch.setattr("sessions.models.drain.MIN_HOLD_SECONDS", 0.005)
+    lives, is_over = start(1), threading.Event()
+
+    def client(number):
+        time.sleep(0.02 * number)
+        while not is_over.is_set():
+            with lives.hold("a"):
+                time.sleep(0.08)
+
+    with ThreadPoolExecutor(4) as threads:
+        threads.map(client, range(4))
+        try:
+            eventually(lambda: len(lives.models["a"].holders) == 4)
+            with lives.lease("b") as waiting:
+                assert waiting.decided.wait(60)
+        finally:
+            is_over.set()
+
+
+def test_a_request_to_unload_that_has_gone_leaves_nothing_in_force(start):
+    lives = start(0)
+    with lives.hold("a"):
+        with pytest.raises(ClientDisconnected):
+            lives.pool.unload(lives.models["a"], Cancellation(lambda: True))
+        lives.use("a")
+    lives.use("a")
+    assert lives.events == ["+a"]

@@ -149,7 +149,7 @@ def test_the_formats_own_stops_always_hold(make_bot, affixes, fields, script, ex
     assert bot.say("q", **fields).finished.text == bot.stored()[-1].content == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_template_file_is_read_as_people_save_it(tmp_path, encoding):
     text = 'Prefix = "é "\r\npostfix = """\r\n\r\n"""\r\nstop = "END"\r\n'
     (tmp_path / "Mine.TOML").write_bytes(text.encode(encoding))

@@ -1,13 +1,20 @@
-from itertools import pairwise
+import random
+from bisect import bisect_left
+from datetime import datetime
+from itertools import accumulate, pairwise
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from sessions.caller import Caller
+from sessions.conversation.turn_prompts import TurnPrompts
 from sessions.errors import ContextExceeded
-from sessions.prompt.context_window import window_key
-from sessions.records import Affixes
+from sessions.prompt.context_window import _first
+from sessions.prompt.renderer import Renderer
+from sessions.records import Message
 from sessions.store.history import History
+from tests.support.memory import append, stored
 from tests.support.scripted import ScriptedBackend, reciting
 
 PERSONA = "P" * 60
@@ -112,7 +119,8 @@ def test_overflow_error_refuses_instead_of_dropping(small):
         bot.say("Only a part of this history was read.")
 
 
-def test_the_start_survives_a_restart_and_is_worked_out_anew_when_things_change(small):
+def test_the_start_survives_a_restart_and_is_worked_out_anew_when_things_change(small, set_clock):
+    set_clock(datetime(2030, 1, 1))
     bot = small()
     bot.put(("system", PERSONA))
     for n in range(13):
@@ -145,26 +153,41 @@ def test_messages_outside_the_window_are_never_read(small, monkeypatch):
     assert len(rows) < 15
 
 
-EVERY_AFFIX_SET = Affixes(
-    prefix="p'",
-    infix="i\n",
-    suffix="«s»",
-    end="e",
-    system_prefix="[",
-    system_suffix="]",
-    system_in_user=True,
-    stop=("x",),
-)
+@pytest.mark.parametrize("memory, most", [({}, 1), ({"summary": 40}, 1), ({"recall": 200}, 2)])
+def test_a_turn_and_its_prefetch_seldom_render_the_window(make_bot, monkeypatch, memory, most):
+    """Gemma 4's template takes quadratic time, so each rendering counts."""
+    chance, sizes, render = random.Random(0), [], Renderer.render
+
+    def counting(self, fixed, window):
+        sizes.append(len(window))
+        return render(self, fixed, window)
+
+    def renderings(action):
+        sizes.clear()
+        action()
+        return sum(size > 20 for size in sizes)
+
+    def prefetch():
+        with bot.service.store.history(bot.conversation_id) as history:
+            params = bot.profile.params.resolve()
+            TurnPrompts(bot.profile.prompts, history, bot.service.memory).next_prefixes(params)
+
+    monkeypatch.setattr("sessions.conversation.upkeep.idle_work.QUIET_SECONDS", 600)
+    bot = make_bot(ScriptedBackend(reciting(b" Fine."), context=16384))
+    bot.put(*[("user", "kettle " + "x" * chance.randrange(20)) for _ in range(800)], memory=memory)
+    bot.say("Hi")
+    if "summary" in memory:
+        bot.conversations.set_summary(bot.conversation_id, "Much was said.", Caller())
+    monkeypatch.setattr(Renderer, "render", counting)
+    assert renderings(lambda: bot.say("Where is the kettle?")) == most
+    assert renderings(prefetch) == 1
+    start = stored(bot).window.start
+    append(bot, *[Message("user", "x" * chance.randrange(20)) for _ in range(550)])
+    assert renderings(lambda: bot.say("Hi")) <= 12 and stored(bot).window.start > start
 
 
-@pytest.mark.parametrize(
-    ("affixes", "overflow", "released_key"),
-    [
-        (None, "truncate", "650d23a950a0cdbb7985f191c2c4ad47"),
-        (None, "error", "398c77f9033d1677423b692186a81b36"),
-        (Affixes(), "truncate", "86c8712ab930a44a47c932bcaf6cebbb"),
-        (EVERY_AFFIX_SET, "truncate", "fe41778889cf19669c596ce85fe9ec6c"),
-    ],
-)
-def test_window_keys_are_those_that_release_d458334_stored(affixes, overflow, released_key):
-    assert window_key("model", affixes, overflow) == released_key
+@given(st.lists(st.integers(0, 1000)), st.integers(0, 9000), st.integers(0, 9000))
+def test_the_guided_search_finds_what_bisection_finds(sizes, goal, guessed_total):
+    totals = list(accumulate(sizes))
+    found = _first(list(range(len(totals))), guessed_total, lambda at: totals[at] - goal)
+    assert (len(totals) if found is None else found) == bisect_left(totals, goal)

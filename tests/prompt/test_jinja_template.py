@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sessions.errors import InvalidRequest
-from sessions.prompt import renderer
 from sessions.prompt.jinja_template import JinjaTemplate
 from sessions.records import Message
 from sessions.tokenizer import ESCAPE_MARK
@@ -122,22 +121,15 @@ def test_an_empty_system_message_is_left_out(make_bot):
     assert bot.plan("q").prompt.text == "[u:q]"
 
 
-def test_the_date_changes_only_when_the_window_moves(make_bot, monkeypatch):
-    class Clock(datetime):
-        day_now = 1
-
-        @classmethod
-        def now(cls):
-            return datetime(2030, 1, cls.day_now)
-
-    monkeypatch.setattr(renderer, "datetime", Clock)
+def test_the_date_changes_only_when_the_window_moves(make_bot, set_clock):
     tokenizer = ByteTokenizer(chat_template="{{ strftime_now('%d') }}" + ANYTHING)
     bot = make_bot(ScriptedBackend(reciting(b"ok"), tokenizer, context=128))
     bot.put()
     day_by_start = {}
-    for Clock.day_now in range(1, 20):
+    for day in range(1, 20):
+        set_clock(datetime(2030, 1, day))
         plan = bot.plan("a query")
-        first_day = day_by_start.setdefault(plan.window.start, Clock.day_now)
+        first_day = day_by_start.setdefault(plan.window.start, day)
         assert int(plan.prompt.text[:2]) == first_day
         bot.say("a query")
     assert 2 < len(day_by_start) < 12

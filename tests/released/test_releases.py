@@ -11,6 +11,7 @@ import pytest
 
 from sessions.config.loading import load_settings
 from sessions.errors import StartError
+from sessions.store.store import Store
 from tests.released.record import export, send, start_server
 from tests.released.surface import public_surface
 from tests.support.server import BIN, ROOT
@@ -104,12 +105,19 @@ def test_each_api_keeps_its_defaults_names_and_errors(release, server):
 def test_the_database_reads_as_it_did(release, server):
     for exchange in lines((release / "reads.jsonl").read_text()):
         request = exchange["request"]
-        assert_holds(send(server, request), exchange["reply"], request["path"])
+        assert_holds(send(server, request), exchange["reply"], request["path"], {"version"})
 
 
 def test_a_retry_gets_the_stored_reply_and_changes_nothing(release, server):
+    """Unless its message has changed since, or is quoted by a response of format 4."""
+    erased = {"chat", "think", "append"}
+    if release.name == "d458334":
+        erased |= {"stream", "again", "edit", "calls", "result"}
     for exchange in lines((release / "retries.jsonl").read_text()):
         now, then = send(server, exchange["request"]), exchange["reply"]
+        if exchange["request"]["key"] in erased:
+            assert now["status"] == 409
+            continue
         if isinstance(then["body"], list):  # A replayed stream has its text in one delta.
             now["body"], then["body"] = now["body"][-1], then["body"][-1]
         assert_holds(now, then, exchange["request"]["key"])
@@ -139,3 +147,10 @@ def test_stored_windows_and_response_chains_go_on(release, tmp_path):
             body = {"input": "«On.»", "previous_response_id": id}
             reply = server.http.post("/v1/responses", json=body).json()
             assert reply["output"][0]["content"][0]["text"] == "On."
+
+
+def test_the_migration_folds_the_stored_words_anew(tmp_path):
+    shutil.copy(ROOT / "tests/data/releases/30f8a24/sessions.db", tmp_path)
+    with closing(Store(tmp_path)) as store:
+        found = [len(store.matching("ann", 9, None, q).found) for q in ("दिन", "दान", "hé")]
+    assert found == [1, 0, 2]

@@ -30,12 +30,6 @@ NO_TELEMETRY = {
 
 
 @pytest.fixture(scope="module")
-def tiktoken_cache(tmp_path_factory):
-    """The server and LangChain share it, as they do on one machine."""
-    return tmp_path_factory.mktemp("tiktoken")
-
-
-@pytest.fixture(scope="module")
 def server(tmp_path_factory, tiktoken_cache):
     folder = tmp_path_factory.mktemp("server")
     write_tiny_gguf(embedder := folder / "bert.gguf")
@@ -105,10 +99,7 @@ def test_litellm(server, litellm_folder, tmp_path):
     run_client(server, python, SCRIPTS / "with_litellm.py", cwd=tmp_path)
 
 
-def test_langchain(server, litellm_folder, tiktoken_cache, tmp_path):
-    """tiktoken would download its vocabulary, so it gets the copy in LiteLLM's package."""
-    [vocabularies] = litellm_folder.glob("venv/lib/*/*/litellm/litellm_core_utils/tokenizers")
-    shutil.copytree(vocabularies, tiktoken_cache, dirs_exist_ok=True)
+def test_langchain(server, tiktoken_cache, tmp_path):
     python = python_with(tmp_path, "langchain-openai==1.8.11", "langchain-core==1.9.7", "numpy")
     write_recipe(tmp_path / "recipe.py", "LangChain")
     script = SCRIPTS / "with_langchain.py"

@@ -9,6 +9,7 @@ from sessions.errors import Busy, Conflict, UnknownConversation
 from sessions.records import ConversationId, Format, Message, timestamp
 from sessions.store.sqlite import bulk, database, erasure
 from sessions.store.sqlite.database import DatabaseFile
+from sessions.stored_response import StoredResponse
 from tests.support.database import folder_bytes, query, run
 
 COPY = ConversationId("copy")
@@ -108,7 +109,9 @@ def test_a_fork_that_is_overtaken_leaves_nothing(between, store, meanwhile, erro
 
 def test_a_branch_of_a_long_chain_is_copied_and_deleted_in_batches(between, store):
     def add(id, previous, messages):
-        last = Message("assistant", id, position=len(messages), response={"id": id, "body": {}})
+        last = Message(
+            "assistant", id, position=len(messages), response=StoredResponse(id, None, {})
+        )
         store.add_response(ConversationId(id), previous, Format("model"), [*messages, last], id)
 
     add("root", None, [m._replace(position=n) for n, m in enumerate(TURNS)])
@@ -139,10 +142,12 @@ def test_an_interrupted_import_keeps_its_ids_the_second_time(between, store):
     assert [m.id for m in store.messages(ConversationId("a"))] == list(range(1, 21))
 
 
-def test_an_import_keeps_its_ids_while_a_server_assigns_others(between, store):
-    other = store.fill("other", [])
+def test_an_import_into_a_new_database_keeps_its_ids_while_a_server_assigns_others(between, store):
+    other = ConversationId("other")
 
     def append():
+        if not store.uuids():
+            store.fill("other", [])
         assert store.uuids() == ["other"]
         store.change(other, lambda editor: editor.append(TURNS[:1]), None)
 
@@ -151,7 +156,7 @@ def test_an_import_keeps_its_ids_while_a_server_assigns_others(between, store):
     assert result.output == "Imported 2 conversations.\n"
     imported = [m.id for uuid in "ab" for m in store.messages(ConversationId(uuid))]
     assert imported == list(range(10, 50))
-    assert [m.id for m in store.messages(other)] == [1, 50, 51, 52, 53]
+    assert [m.id for m in store.messages(other)] == [50, 51, 52, 53, 54]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 from sqlite_utils import Database
 
+from sessions.caller import Caller
 from sessions.cli import main
 from sessions.errors import StartError
 from sessions.records import ConversationId, timestamp
@@ -107,6 +108,6 @@ def test_only_conversations_past_their_age_expire_and_only_when_asked(make_bot):
     bot = make_bot(expire_after="30d")
     eventually(lambda: left() == ["new"])
     bot.conversation_id = ConversationId("new")
-    with bot.runner.locks.enqueue(bot.conversation_id.key, bot.conversation_id.lane, bool):
+    with bot.service.queue.join(bot.conversation_id, Caller()):
         assert not bot.conversations.expire(bot.conversation_id, timestamp())
     assert not bot.conversations.expire(bot.conversation_id, "2001") and left() == ["new"]

@@ -252,22 +252,6 @@ def older(tmp_path):
 def test_the_upgrade_erases_what_an_older_release_deleted(older):
     Store(older).close()
     assert not OLDER_TEXT.search(folder_bytes(older))
-    erased = query(older / "sessions.db", "SELECT key FROM receipts WHERE answer = '' ORDER BY 1")
-    assert erased == [("append",), ("chat",), ("think",)]
-
-
-def test_a_running_service_does_so_after_its_grace_period(older, eager, monkeypatch):
-    monkeypatch.setattr(erasure, "_UPGRADE_GRACE_SECONDS", 0)
-    with closing(Store(older)):
-        eventually(lambda: not OLDER_TEXT.search(folder_bytes(older)))
-
-
-def test_a_backup_of_an_older_format_keeps_the_format_but_no_deleted_text(older, tmp_path):
-    before = folder_bytes(older)
-    assert run(older, "backup", backup := tmp_path / "backup.db").exit_code == 0
-    assert not OLDER_TEXT.search(backup.read_bytes()) and folder_bytes(older) == before
-    for sql in ("SELECT * FROM _sqlite_migrations", "SELECT rowid FROM search('edited')"):
-        assert query(backup, sql) == query(older / "sessions.db", sql) != []
 
 
 def test_records_past_their_day_are_deleted(older):

@@ -117,7 +117,7 @@ def test_a_log_without_its_database_is_reported(tmp_path):
 
 
 def test_a_crash_while_the_file_is_created_does_not_stop_the_next_start(tmp_path):
-    (tmp_path / "sessions.db.new").touch()
+    (tmp_path / "sessions.db.1.partial").touch()
     Store(tmp_path).close()
     assert sorted(path.name for path in tmp_path.glob("sessions*")) == ["sessions.db"]
 

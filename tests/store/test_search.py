@@ -73,3 +73,31 @@ def test_the_work_does_not_grow_with_another_keys_messages(store):
     alone = steps()
     store.fill("theirs", ["shared"] * 2000, owner="another")
     assert steps() < alone + 20
+
+
+@pytest.mark.parametrize(
+    "word, same, others",
+    [
+        ("दिन", "दिन", "दान दीन"),
+        ("கல்", "கல்", "கால் கலை"),
+        ("ไม้", "ต้นไม้ใหญ่", "ไม่"),
+        ("がき", "わがきみ", "かき"),
+        ("ガス", "ｶﾞｽ", "カス"),
+        ("мой", "МОЙ", "мои"),
+        ("שלום", "שָׁלוֹם", "ש ל ו ם"),
+        ("كتب", "كَتَبَ", "ك ت ب"),
+        ("한국", "\u1112\u1161\u11ab\u1100\u116e\u11a8", "항구"),
+        ("strasse", "Straße", "stras se"),
+        ("cafe", "ＣＡＦＥ\u0301", "caf e"),
+    ],
+)
+def test_a_word_finds_its_other_spellings_and_no_other_word(store, word, same, others):
+    store.fill("same", [f"Look: {same}!"])
+    store.fill("others", [f"Look: {others}!"])
+    assert [each.conversation.uuid for each in all_pages(store, word, 9)[0]] == ["same"]
+
+
+@pytest.mark.parametrize("word, said", [("दिन", "दिन"), ("cafe", "CAFE\u0301"), ("🙂", "🙂")])
+def test_the_excerpt_shows_the_match(store, word, said):
+    store.fill("a", ["दान cafeteria " * 50 + said])
+    assert all_pages(store, word, 9)[0][0].excerpt.endswith(said)

@@ -25,7 +25,6 @@ def start(folder, *flags):
 
 
 def respond(client, conversation, input, **fields):
-    fields = {"model": "any"} | fields
     return client.responses.create(conversation=conversation, input=input, **fields)
 
 

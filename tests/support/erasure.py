@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 
+from sessions.caller import Caller
 from sessions.prompt.tools.syntax import ToolOptions
 from tests.support.engine import settle
 from tests.support.scripted import ScriptedBackend, reciting
@@ -43,12 +44,12 @@ def has_tokens(folder, text=SECRET):
 
 
 def sweep(bot):
-    bot.service.sweeper.sweep()
+    bot.service.sweeper.work()
     settle(bot.engine)
 
 
 def edit(bot, change):
-    bot.conversations.change(bot.conversation_id, lambda editor: {"": change(editor)}, bool)
+    bot.conversations.change(bot.conversation_id, lambda editor: {"": change(editor)}, Caller())
 
 
 def undo(bot):
@@ -90,6 +91,6 @@ REMOVALS = {
     "replace": lambda bot: bot.put(PERSONA, *HISTORY),
 }
 DELETIONS = {
-    "delete": lambda bot: bot.conversations.delete(bot.conversation_id),
+    "delete": lambda bot: bot.conversations.delete(bot.conversation_id, Caller()),
     "expire": lambda bot: bot.conversations.expire(bot.conversation_id, "~"),
 }

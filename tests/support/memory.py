@@ -2,6 +2,7 @@
 
 import re
 
+from sessions.caller import Caller
 from sessions.records import Message
 from tests.support.engine import settle
 from tests.support.erasure import KINDS
@@ -40,7 +41,7 @@ def rest(bot):
 
 def append(bot, *messages):
     result = bot.conversations.change(
-        bot.conversation_id, lambda editor: {"added": editor.append(messages)}, bool
+        bot.conversation_id, lambda editor: {"added": editor.append(messages)}, Caller()
     )
     return result["added"]
 

@@ -53,7 +53,6 @@ def test_the_export_format_is_byte_for_byte_the_released_one(tmp_path):
     [
         LINE.encode(),
         b"\xef\xbb\xbf" + LINE.encode() + b"\r\n\r\n",
-        LINE.encode("utf-16"),
         json.dumps(TURN).encode(),
         json.dumps([each | {"provenance": "web", "pinned": "1 May"} for each in TURN]).encode(),
         json.dumps(

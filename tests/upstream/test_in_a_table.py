@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from sessions.config.loading import load_settings
+from sessions.engine.cancellation import Cancellation
 from sessions.errors import ModelFailed
 from sessions.service import build_service
 from tests.support.scripted import ScriptedBackend, reciting
@@ -20,7 +21,7 @@ def test_the_first_request_finds_an_adapter_and_an_outage_shows_no_key(tmp_path,
         given = {"models": tables, "data_dir": tmp_path / "data", "cache_dir": tmp_path / "cache"}
         backend = ScriptedBackend(reciting(b"ok"))
         with closing(build_service(load_settings(given, environ={}), lambda _: backend)) as service:
-            assert service.models.for_compatible_api("up:pirate")[1].lora == "pirate"
+            assert service.models.choose("up:pirate").adapter == "pirate"
             with pytest.raises(ModelFailed, match="'down' could not be loaded") as raised:
-                service.models.named("down").require_runner(bool)
+                service.pool.load(service.models.require("down").model, Cancellation())
             assert "secret" not in str(raised.value)

@@ -2,10 +2,12 @@
 
 from contextlib import closing
 
+from sessions.caller import Caller
 from sessions.config.loading import load_settings
 from sessions.conversation.setup import Setup
+from sessions.conversation.turn_prompts import Query
+from sessions.conversation.turns import Turn
 from sessions.params.sampling import DEFAULT_PARAMS
-from sessions.prompt.builder import Query
 from sessions.records import ConversationId, Message
 from sessions.service import build_service
 from tests.support.memory import INSTRUCTION, lines
@@ -20,11 +22,15 @@ def test_a_turn_interrupts_the_summary_which_then_goes_on(tmp_path, checkpoint):
         given = {"model": str(checkpoint), "upstream": vllm.url, "prefetch": False}
         folders = {"data_dir": tmp_path / "data", "cache_dir": tmp_path / "cache"}
         with closing(build_service(load_settings(given | folders, environ={}))) as service:
-            service.conversations.put(other, Setup(), bool)
+            service.conversations.put(other, Setup(), Caller())
             memory = {"summary": 60, "instruction": INSTRUCTION}
-            service.conversations.put(room, Setup(messages=lines(range(16)), memory=memory), bool)
+            service.conversations.put(
+                room, Setup(messages=lines(range(16)), memory=memory), Caller()
+            )
             eventually(lambda: vllm.seen)
-            turn = service.turns.chat(other, Query(Message("user", "Hi")), DEFAULT_PARAMS, bool)
+            turn = service.turns.chat(
+                Turn(other, Query(Message("user", "Hi")), DEFAULT_PARAMS), Caller()
+            )
             next(turn)
             eventually(lambda: vllm.left, 20)
             *_, reply = turn

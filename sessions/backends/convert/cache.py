@@ -6,13 +6,13 @@ result is renamed into place only after it is complete and synced, so a lookup n
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from sessions.backends.base import folder_stamps, gguf_stamps
 from sessions.errors import StartError
 from sessions.hashing import digest
-from sessions.model_files.checkpoint.files import sync
+from sessions.plumbing.files import UNFINISHED, replacing
 
 log = logging.getLogger(__name__)
 
@@ -87,20 +87,10 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-@contextmanager
-def _replacing(result: Path) -> Iterator[Path]:
+def _replacing(result: Path) -> AbstractContextManager[Path]:
     """Yields the file to write, which becomes `result` unless the block fails."""
     # Delete old results first, as the disk may not hold two. A process can go on using an open
     # file.
-    for outdated in result.parent.glob("*.gguf"):
+    for outdated in [*result.parent.glob("*.gguf"), *result.parent.glob(f"*{UNFINISHED}")]:
         outdated.unlink()
-    partial = result.with_name("partial")
-    try:
-        yield partial
-        sync(partial)
-        partial.replace(result)
-        # Not all file systems can sync a folder. A lost rename only costs another conversion.
-        with suppress(OSError):
-            sync(result.parent)
-    finally:
-        partial.unlink(missing_ok=True)
+    return replacing(result)

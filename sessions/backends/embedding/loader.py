@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sessions.backends.embedding import modules
 from sessions.backends.embedding.base import Embedder
-from sessions.backends.selection import LLAMA, TRANSFORMERS
+from sessions.backends.runtimes import LLAMA, TRANSFORMERS, using
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from sessions.model_files import gguf_names
@@ -25,19 +25,9 @@ def load_embedder(settings: ModelSettings) -> Embedder:
     backend = TRANSFORMERS if path.is_dir() else LLAMA
     if settings.backend not in ("auto", backend):
         raise StartError(f"The embedding model {path} runs only on the back end {backend}.")
-    if backend == LLAMA:
-        from sessions.backends.embedding.gguf_file import GgufEmbedder
-
-        return GgufEmbedder(path, settings)
-    pipeline = modules.read_pipeline(path)  # Before the slow import, so that it declines at once.
-    try:
-        from sessions.backends.embedding.checkpoint import CheckpointEmbedder
-    except ModuleNotFoundError as error:
-        raise StartError(
-            f"A sentence-transformers checkpoint needs the package {error.name}. Run `make "
-            "install`, install chat-sessions with the extra [transformers], or use a GGUF file."
-        ) from None
-    return CheckpointEmbedder(pipeline, settings)
+    with using(backend) as runtime:
+        assert runtime.load_embedder
+        return runtime.load_embedder(path, settings)
 
 
 def is_embedding_model(path: Path) -> bool:

@@ -5,11 +5,15 @@ from dataclasses import dataclass
 
 from sessions.conversation.layout import Layout
 from sessions.conversation.memory.attribution import Attribution
-from sessions.conversation.memory.summary_step import SummaryStep
-from sessions.engine.base import CacheOwner, Engine, Finished
+from sessions.conversation.memory.summary_step import SummaryStep, next_step
+from sessions.conversation.turn_prompts import TurnPrompts
+from sessions.engine.base import Finished
+from sessions.models.lease import LoadedChat
+from sessions.params.memory import Memory
 from sessions.params.sampling import DEFAULT_PARAMS, SamplingParams
 from sessions.records import Conversation, ConversationId
-from sessions.reply.generate import ReplyPlan, ReplyRunner
+from sessions.reply.generate import generate_in_background
+from sessions.reply.plan import Plan
 from sessions.store.store import Store
 from sessions.summary import SENTENCE_END, Part, Summary
 
@@ -38,39 +42,40 @@ class _Draft:
 class Summarizer:
     """Keeps an interrupted summary, so that short pauses between turns add up. For one thread."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, memory: Memory) -> None:
         self._store = store
+        self._memory = memory
         self._draft: _Draft | None = None
 
     def work(
         self,
-        runner: ReplyRunner,
-        engine: Engine,
+        model: LoadedChat,
         conversation_id: ConversationId,
         requested: SamplingParams,
         must_yield: Callable[[], bool],
     ) -> bool:
         """Work on one step until it is stored, or until `must_yield`. False if none is due."""
+        profile = model.profile
         with self._store.history(conversation_id) as history:
             conversation = history.conversation
-            turn = runner.params.for_conversation(conversation, requested)
-            layout = runner.prompts.layout(history, turn)
-            step = runner.prompts.summary_step(history, layout)
+            turn = profile.params.for_conversation(conversation, requested)
+            layout = TurnPrompts(profile.prompts, history, self._memory).next_layout(turn)
+            step = next_step(profile.prompts.renderer, history, layout)
         if step is None:
             return False
         written = ""
         if step.parts:
             params = _PARAMS.replace(lora=turn.lora)
-            prompt = runner.prompts.for_summary(step.parts, params).prompt.tokens
+            prompt = profile.prompts.for_summary(step.parts, params).prompt.tokens
             draft = self._draft
             if not (draft and draft.conversation_id == conversation_id and draft.prompt == prompt):
                 draft = self._draft = _Draft(conversation_id, prompt, step.start, step.max_length)
             if not draft.is_complete:
                 params = params.replace(max_length=max(draft.tokens_left, 1))
-                chat = runner.prompts.for_summary(step.parts, params, draft.text)
-                cache_owner = CacheOwner(*conversation_id.key)
-                plan = ReplyPlan(chat, params, cache_owner, revision=conversation.revision)
-                draft.continue_with(runner.run_in_background(engine, plan, must_yield))
+                chat = profile.prompts.for_summary(step.parts, params, draft.text)
+                cache_owner = conversation_id.cache_owner
+                plan = Plan(profile, chat, params, cache_owner, revision=conversation.revision)
+                draft.continue_with(generate_in_background(model.engine.submit, plan, must_yield))
             if not draft.is_complete:
                 return True
             written = draft.text

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from sessions.conversation.layout import Layout, NextWindows, PromptParts
+from sessions.conversation.layout import Layout, NextWindows
 from sessions.params.memory import SUMMARY_INSTRUCTION
 from sessions.params.sampling import DEFAULT_PARAMS
-from sessions.prompt.renderer import FixedParts, Renderer
+from sessions.prompt.renderer import FixedParts, PromptParts, Renderer
 from sessions.prompt.speakers import one_line, transcript_label
 from sessions.prompt.thought import with_reasoning_apart
 from sessions.records import Message

@@ -3,21 +3,25 @@
 The versions are read from the rows themselves, so they cover every writer, also another process.
 """
 
-from sessions.conversation.queue.places import ConversationLocks
+from sessions.conversation.queue.places import Queue
 from sessions.records import ConversationId, Json
 from sessions.store.store import Store
 
 
-def live_state(store: Store, locks: ConversationLocks, owner: str, uuid: str, limit: int) -> Json:
-    """The state of the `limit` newest conversations, and of the conversation `uuid`."""
+def live_state(store: Store, queue: Queue, followed: ConversationId, limit: int) -> Json:
+    """The state of the conversation `followed`, and of its owner's `limit` newest."""
     # Read the turns before the rows, so that a turn which is stored meanwhile is not missed.
-    turns = _turns(locks, ConversationId(uuid, owner))
-    replying = [
-        each
-        for each in locks.uuids_in_use(owner)
-        if any(lock.progress for lock in locks.generating((owner, each)))
+    turns = [
+        {"id": each.id, "stopping": each.cancellation.reason is not None, **each.progress.as_json()}
+        for each in queue.generating(followed)
+        if each.progress
     ]
-    list_version, conversation = store.versions(ConversationId(uuid, owner), limit)
+    replying = [
+        each.uuid
+        for each in queue.in_use(followed.owner)
+        if any(place.progress for place in queue.generating(each))
+    ]
+    list_version, conversation = store.versions(followed, limit)
     unstored = [t for t in turns if conversation and t["since"] in (None, conversation.updated)]
     return {
         "list": list_version,
@@ -25,12 +29,3 @@ def live_state(store: Store, locks: ConversationLocks, owner: str, uuid: str, li
         "version": conversation.version if conversation else None,
         "turns": unstored,
     }
-
-
-def _turns(locks: ConversationLocks, conversation_id: ConversationId) -> list[Json]:
-    """Earliest first."""
-    return [
-        {"id": lock.id, "stopping": lock.cancellation.reason is not None, **lock.progress.as_json()}
-        for lock in locks.generating(conversation_id.key)
-        if lock.progress
-    ]

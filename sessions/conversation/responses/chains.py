@@ -1,45 +1,54 @@
-"""Stored responses of the OpenAI Responses API.
+"""Chains of stored responses, as OpenAI's Responses API has them.
 
-A chain of responses is one conversation, and each response is a mark on its last message. A
-response in a named conversation is a turn of `turns.py`, whose reply gets the same mark.
+A chain is one conversation, and each response is a record on its last message. A response in a
+named conversation is a turn of `turns.py`, whose reply gets the same record.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from sessions.conversation.queue.places import LockRequest
+from sessions.caller import Caller
+from sessions.conversation.queue.places import Place, Queue
 from sessions.conversation.queue.progress import Progress
-from sessions.conversation.upkeep.cache_sweeper import CacheSweeper
 from sessions.engine.base import CacheOwner
-from sessions.engine.cancellation import CancelReason, DisconnectCheck
-from sessions.models.names import Models
+from sessions.engine.cancellation import CancelReason
+from sessions.models.kv_caches import KvCaches
+from sessions.models.model import Model
+from sessions.models.pool import Pool
 from sessions.params.sampling import DEFAULT_PARAMS, SamplingParams
 from sessions.prompt.tools.syntax import ToolOptions
 from sessions.provenance import Origin, new_seed
 from sessions.records import ConversationId, Json, Message, Reply, new_revision
 from sessions.reply.events import ReplyEvents
-from sessions.reply.generate import ReplyPlan, ReplyRunner
+from sessions.reply.generate import generate
+from sessions.reply.params import NATIVE, ApiDefaults
+from sessions.reply.plan import Plan, Profile
 from sessions.store.store import Store
+from sessions.stored_response import StoredResponse
+
+
+class ResponseWriter(Protocol):
+    """The API's side of a response, which knows its JSON."""
+
+    id: str
+
+    def stored(self, reply: Reply) -> StoredResponse: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResponseRequest:
-    """A request for one response."""
-
-    id: str
-    owner: str
-    runner: ReplyRunner
+    writer: ResponseWriter
+    model: Model
     previous: str | None = None
     instructions: str = ""
     """A system message for this response alone. It is not stored."""
     input: Sequence[Message]
     params: SamplingParams
+    defaults: ApiDefaults = NATIVE
     tool_options: ToolOptions
     truncate: bool = False
     store: bool = True
-    describe: Callable[[Reply], Json]
-    """Returns the response's body, which is stored for later retrieval."""
 
 
 class _Chain(NamedTuple):
@@ -54,97 +63,102 @@ class _Chain(NamedTuple):
     updated: str = ""
 
 
+class _Planned(NamedTuple):
+    plan: Plan
+    input: Sequence[Message]
+    """With their positions."""
+    reply_position: int
+    window_start: int | None
+
+
+@dataclass(frozen=True)
 class Responses:
     """Creates, retrieves and deletes responses."""
 
-    def __init__(self, store: Store, models: Models, sweeper: CacheSweeper) -> None:
-        self._store = store
-        self._models = models
-        self._sweeper = sweeper
+    store: Store
+    queue: Queue
+    pool: Pool
+    kv_caches: KvCaches
 
-    def respond(self, request: ResponseRequest, is_disconnected: DisconnectCheck) -> ReplyEvents:
-        """Generate a response under its conversation's lock, and store it if asked to."""
-        if request.previous:
-            conversation_id = self._conversation_of(request.owner, request.previous)
-        else:
-            conversation_id = ConversationId(request.id, request.owner)
+    def respond(self, request: ResponseRequest, caller: Caller) -> ReplyEvents:
+        own = caller.conversation(request.writer.id)
+        chain = self._conversation_of(caller, request.previous) if request.previous else own
         # Clients may branch any number of responses from one at the same time.
-        lock = self._models.locks.enqueue(
-            conversation_id.key, conversation_id.lane, is_disconnected, limits_queue=False
-        )
-        yield from request.runner.run(lock, lambda: self._plan(request, conversation_id, lock))
+        with self.queue.join(chain, caller, limits_line=False) as place:
+            yield from place.wait()
+            with self.pool.lease(request.model) as lease:
+                yield from lease.wait(place.cancellation)
+                planned = self._plan(lease.profile, request, chain, own, place)
+                reply = yield from generate(
+                    lease.submit, planned.plan, place.cancellation, place.follower
+                )
+            if request.store:
+                self._commit(request, own, planned, reply)
+        yield reply
 
-    def get(self, owner: str, id: str) -> Json:
-        with self._store.up_to_response(owner, id) as (_, last):
+    def get(self, caller: Caller, id: str) -> Json:
+        with self.store.up_to_response(caller.owner, id) as (_, last):
             assert last.response
-            return dict(last.response["body"])
+            return last.response.body
 
-    def delete(self, owner: str, id: str) -> None:
+    def delete(self, caller: Caller, id: str) -> None:
         """If that empties its conversation, a response that runs in there fails."""
-        locks, key = self._models.locks, self._conversation_of(owner, id).key
-        with locks.preempt(key):
-            if self._store.delete_response(owner, id):
-                locks.cancel_holders(key, CancelReason.DELETED)
-                self._models.forget(CacheOwner(*key))
+        conversation_id = self._conversation_of(caller, id)
+        with self.queue.preempt(conversation_id):
+            if self.store.delete_response(caller.owner, id):
+                self.queue.cancel_running(conversation_id, CancelReason.DELETED)
+                self.kv_caches.forget(conversation_id.cache_owner)
 
-    def _conversation_of(self, owner: str, id: str) -> ConversationId:
-        with self._store.up_to_response(owner, id) as (history, _):
-            return ConversationId(history.conversation.uuid, owner)
+    def _conversation_of(self, caller: Caller, id: str) -> ConversationId:
+        with self.store.up_to_response(caller.owner, id) as (history, _):
+            return caller.conversation(history.conversation.uuid)
 
     def _plan(
-        self, request: ResponseRequest, conversation_id: ConversationId, lock: LockRequest
-    ) -> ReplyPlan:
-        earlier, position, window_start, revision, is_at_end, updated = self._chain(request)
-        own_id = ConversationId(request.id, request.owner)
+        self,
+        profile: Profile,
+        request: ResponseRequest,
+        conversation_id: ConversationId,
+        own: ConversationId,
+        place: Place,
+    ) -> _Planned:
+        earlier, position, start, revision, is_at_end, updated = self._chain(own.owner, request)
         if request.store and not is_at_end:  # The KV cache belongs where the text will be stored.
-            conversation_id = own_id
-            revision = new_revision()
+            conversation_id, revision = own, new_revision()
         elif request.store:
-            lock.progress = Progress("add", request.input, since=updated)
+            place.progress = Progress("add", request.input, since=updated)
+
+        params = profile.params.resolve(request.params, defaults=request.defaults)
         new = [message._replace(position=n) for n, message in enumerate(request.input, position)]
         instructions = [Message("system", request.instructions)] if request.instructions else []
-        chat = request.runner.prompts.for_messages(
-            request.runner.format,
-            [*instructions, *earlier, *new],
-            request.tool_options,
-            request.params,
-            truncate=request.truncate,
+        messages = [*instructions, *earlier, *new]
+        chat = profile.prompts.for_messages(
+            profile.format, messages, request.tool_options, params, truncate=request.truncate
         )
-        if chat.window.start is not None:
-            window_start = chat.window.start
+        start = start if chat.window.start is None else chat.window.start
+        if request.store or request.previous:
+            place.revision = revision
+            in_window = (m.id for m in earlier if m.role != "system" and m.position >= (start or 0))
+            origin = Origin(DEFAULT_PARAMS, new_seed(), next(in_window, None))
+            plan = Plan(profile, chat, params, conversation_id.cache_owner, origin, revision)
+        else:
+            plan = Plan(profile, chat, params, CacheOwner(own.owner))
+        return _Planned(plan, new, position + len(new), start)
 
-        def commit(reply: Reply) -> Reply:
-            if request.store:
-                body = request.describe(reply)
-                mark = {"id": request.id, "window_start": window_start, "body": body}
-                last = reply.message(position + len(new))._replace(response=mark)
-                self._store.add_response(
-                    own_id,
-                    request.previous,
-                    request.runner.format,
-                    [*new, last],
-                    revision,
-                    lock.arrived,
-                )
-            return reply
-
-        if not (request.store or request.previous):
-            return ReplyPlan(chat, request.params, CacheOwner(request.owner))
-        self._sweeper.watch_turn(
-            conversation_id, revision, lock.released, request.params, ToolOptions()
+    def _commit(
+        self, request: ResponseRequest, own: ConversationId, planned: _Planned, reply: Reply
+    ) -> None:
+        response = request.writer.stored(reply)._replace(window_start=planned.window_start)
+        last = reply.message(planned.reply_position)._replace(response=response)
+        plan = planned.plan
+        self.store.add_response(
+            own, request.previous, plan.profile.format, [*planned.input, last], plan.revision
         )
-        cache_owner = CacheOwner(*conversation_id.key)
-        in_window = (
-            m.id for m in earlier if m.role != "system" and m.position >= (window_start or 0)
-        )
-        origin = Origin(DEFAULT_PARAMS, new_seed(), next(in_window, None))
-        return ReplyPlan(chat, request.params, cache_owner, origin, commit, revision)
 
-    def _chain(self, request: ResponseRequest) -> _Chain:
+    def _chain(self, owner: str, request: ResponseRequest) -> _Chain:
         if not request.previous:
             return _Chain()
-        with self._store.up_to_response(request.owner, request.previous) as (history, last):
-            start = last.response["window_start"] if request.truncate and last.response else None
+        with self.store.up_to_response(owner, request.previous) as (history, last):
+            start = last.response.window_start if request.truncate and last.response else None
             messages = history.page(None, -1) if start is None else history.since(start)
             is_at_end = history.is_end_of_chain(last)
         revision, updated = history.conversation.revision, history.conversation.updated

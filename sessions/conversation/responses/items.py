@@ -55,7 +55,7 @@ def message_key(id: str) -> str | int | None:
 
 def items_of(message: Message) -> list[Item]:
     """The items of a stored message, in the order of a response's output."""
-    response_id = _RESPONSE_ID.fullmatch(message.response["id"]) if message.response else None
+    response_id = _RESPONSE_ID.fullmatch(message.response.id) if message.response else None
     stem = response_id[1] if response_id else str(message.id)
     text = Message(message.role, message.content, message.name, tool_call_id=message.tool_call_id)
     if message.role == "tool":
@@ -118,4 +118,4 @@ def _has_text_item(reply: Message) -> bool:
     """A response that was cut off in its thought has an empty message in its output."""
     if reply.content or reply.tool_calls:
         return bool(reply.content)
-    return not reply.reasoning or bool(reply.response and reply.response["body"].get("output"))
+    return not reply.reasoning or bool(reply.response and reply.response.has_output)

@@ -5,12 +5,15 @@ import threading
 from contextlib import suppress
 from functools import partial
 
+from cachetools import FIFOCache
+
 from sessions.config.api_keys import ApiKeys
 from sessions.config.settings import Settings
 from sessions.conversation.memory.summarizer import Summarizer
 from sessions.conversation.open_contexts import OpenContexts
-from sessions.conversation.upkeep.cache_sweeper import CacheSweeper
-from sessions.engine.base import CacheOwner, Prefix
+from sessions.conversation.queue.places import Queue
+from sessions.conversation.turn_prompts import TurnPrompts
+from sessions.engine.base import Prefix
 from sessions.errors import (
     Busy,
     DatabaseDamaged,
@@ -20,6 +23,8 @@ from sessions.errors import (
 )
 from sessions.models.model import Model
 from sessions.models.names import Models
+from sessions.models.pool import Pool
+from sessions.params.memory import Memory
 from sessions.params.sampling import DEFAULT_PARAMS, SamplingParams
 from sessions.provenance import prompt_params
 from sessions.records import ConversationId
@@ -42,41 +47,40 @@ class IdleWork:
     def __init__(
         self,
         store: Store,
+        queue: Queue,
         models: Models,
-        sweeper: CacheSweeper,
+        pool: Pool,
+        memory: Memory,
         contexts: OpenContexts,
         settings: Settings,
     ) -> None:
         self._store = store
+        self._queue = queue
         self._models = models
-        self._sweeper = sweeper
-        self._settings = settings
-        self._summarizer = Summarizer(store)
+        self._pool = pool
+        self._memory = memory
         self._contexts = contexts
+        self._settings = settings
+        self._summarizer = Summarizer(store, memory)
         self._changed = threading.Condition()
-        self._pending: dict[tuple[str, str], SamplingParams | None] = {}
-        """By `ConversationId.key`, oldest first."""
-        self._is_working = False
+        self._pending = FIFOCache[tuple[str, str], ConversationId](_MAX_PENDING)
+        self._current: ConversationId | None = None
+        """It stays until its work is done, as the summarizer keeps only one draft."""
         self._closed = threading.Event()
         self._prepare_most_recent(ApiKeys(settings.api_key), settings.slots)
         self._thread = threading.Thread(target=self._run, name="memory", daemon=True)
         self._thread.start()
 
-    def prepare(
-        self, conversation_id: ConversationId, requested: SamplingParams | None = None
-    ) -> None:
-        """Prepare for a turn whose request sets `requested`, or else what the last turn's did."""
-        self._prefetch(conversation_id, requested)
+    def prepare(self, conversation_id: ConversationId) -> None:
+        self._prefetch(conversation_id)
         with self._changed:
-            self._pending[conversation_id.key] = requested
-            if len(self._pending) > _MAX_PENDING:
-                del self._pending[next(iter(self._pending))]
+            self._pending.setdefault(conversation_id.key, conversation_id)
             self._changed.notify_all()
 
     def wait_until_done(self, seconds: float) -> bool:
         """Wait until no memory work is left. False on a timeout."""
         with self._changed:
-            return self._changed.wait_for(lambda: not (self._pending or self._is_working), seconds)
+            return self._changed.wait_for(lambda: not (self._pending or self._current), seconds)
 
     def close(self) -> None:
         with self._changed:
@@ -84,43 +88,40 @@ class IdleWork:
             self._changed.notify_all()
         self._thread.join()
 
-    def _prefetch(self, conversation_id: ConversationId, requested: SamplingParams | None) -> None:
-        """Every loaded model gets the hint, as only the database knows whose it is."""
+    def _prefetch(self, conversation_id: ConversationId) -> None:
+        """Queue a prefetch on every loaded engine.
 
-        def hint(hinted: Model) -> list[Prefix]:
-            try:
-                with self._store.history(conversation_id) as history:
-                    conversation = history.conversation
-                    model, layer = self._next_turn(history, requested)
-                    if model is not hinted or not (runner := model.runner):
-                        return []
-                    if self._contexts.of(conversation_id, history):
-                        return []  # The next round extends the last prompt, with its context.
-                    params = runner.params.for_conversation(conversation, layer)
-                    prefixes = runner.prompts.next_prefixes(history, params)
-            except SessionsError:  # The next request will get the same error.
-                return []
-            self._sweeper.watch(conversation_id)
-            return [each._replace(revision=conversation.revision) for each in prefixes]
+        The hint looks up the conversation's model, and is empty for the others.
+        """
+        for model, chat in self._pool.loaded_chat_models().items():
+            hint = partial(self._hint, conversation_id, model)
+            chat.engine.prefetch(conversation_id.cache_owner, hint)
 
-        for model, engine in self._models.engines():
-            engine.prefetch(CacheOwner(*conversation_id.key), partial(hint, model))
+    def _hint(self, conversation_id: ConversationId, hinted: Model) -> list[Prefix]:
+        try:
+            with self._store.history(conversation_id) as history:
+                model, requested = self._next_turn(history)
+                if model is not hinted or not (chat := model.chat):
+                    return []
+                if self._contexts.of(conversation_id, history):
+                    return []  # The next round extends the last prompt, with its context.
+                params = chat.profile.params.for_conversation(history.conversation, requested)
+                prompts = TurnPrompts(chat.profile.prompts, history, self._memory)
+                return prompts.next_prefixes(params)
+        except SessionsError:  # The next request will get the same error.
+            return []
 
-    def _next_turn(
-        self, history: History, requested: SamplingParams | None
-    ) -> tuple[Model, SamplingParams]:
-        """The model of the next turn, and the parameters that its request is expected to set."""
-        conversation = history.conversation
-        if requested:
-            return self._models.for_chat(requested.model, conversation), requested
-        if provenance := history.last_provenance():
+    def _next_turn(self, history: History) -> tuple[Model, SamplingParams]:
+        """The next request is expected to choose the model and parameters that the last did."""
+        conversation, last = history.conversation, history.last_generated()
+        if last and last.provenance:
             with suppress(SessionsError):  # That request's model or adapter may be gone.
-                last = prompt_params(provenance, self._settings)
-                model = self._models.for_chat(last.model, conversation)
-                if runner := model.runner:
-                    runner.params.resolve(last)
-                return model, last
-        return self._models.for_chat("", conversation), DEFAULT_PARAMS
+                requested = prompt_params(last.provenance, self._settings)
+                model = self._models.for_turn(requested.model, conversation)
+                if profile := model.profile:
+                    profile.params.resolve(requested)
+                return model, requested
+        return self._models.for_turn("", conversation), DEFAULT_PARAMS
 
     def _prepare_most_recent(self, keys: ApiKeys, count: int) -> None:
         recent = [
@@ -136,21 +137,17 @@ class IdleWork:
     def _run(self) -> None:
         while self._wait_for_idle_time():
             with self._changed:
-                owner, uuid = key = next(iter(self._pending))
-                requested = self._pending.pop(key)
-                self._is_working = True
-            has_more = self._try_work(ConversationId(uuid, owner), requested)
-            with self._changed:
-                if has_more:  # It stays first, as the summarizer keeps only one draft.
-                    self._pending = {key: requested} | self._pending
-                self._is_working = False
-                self._changed.notify_all()
+                self._current = self._current or self._pending.popitem()[1]
+            if not self._try_work(self._current):
+                with self._changed:
+                    self._current = None
+                    self._changed.notify_all()
 
     def _wait_for_idle_time(self) -> bool:
         """Wait until there is work, and time for it. False once closed."""
         with self._changed:
-            must_pause = not self._pending
-            self._changed.wait_for(lambda: self._pending or self._closed.is_set())
+            must_pause = not (self._pending or self._current)
+            self._changed.wait_for(lambda: self._pending or self._current or self._closed.is_set())
         while must_pause or self._must_yield():
             if self._closed.wait(QUIET_SECONDS):
                 return False
@@ -158,19 +155,18 @@ class IdleWork:
         return True
 
     def _must_yield(self) -> bool:
-        models = self._models
-        if self._closed.is_set() or not models.registry.accepting or models.locks.request_count:
+        if self._closed.is_set() or self._pool.shutdown.has_begun or self._queue.request_count:
             return True
         # An engine that is down keeps its hints. Unless the service is down with it, go on.
         return any(
             engine.has_hints and (model.is_default or not (engine.outage or engine.failure))
-            for model, engine in models.engines()
+            for model, (_, engine, _) in self._pool.loaded_chat_models().items()
         )
 
-    def _try_work(self, conversation_id: ConversationId, requested: SamplingParams | None) -> bool:
+    def _try_work(self, conversation_id: ConversationId) -> bool:
         """Returns whether more is left to do. Failed work is tried again after the next turn."""
         try:
-            return self._work(conversation_id, requested)
+            return self._work(conversation_id)
         except (UnknownConversation, Busy, InvalidRequest):
             pass  # The model is being unloaded, or the next turn will get this error too.
         except DatabaseDamaged:
@@ -181,26 +177,25 @@ class IdleWork:
             log.exception("A summary could not be written.")
         return False
 
-    def _work(self, conversation_id: ConversationId, requested: SamplingParams | None) -> bool:
+    def _work(self, conversation_id: ConversationId) -> bool:
         with self._store.history(conversation_id) as history:
-            memory = self._models.memory.overridden_by(history.conversation.memory)
+            memory = self._memory.overridden_by(history.conversation.memory)
             if not (memory.recall or memory.summary):
                 return False
-            if any(each.response and not each.is_turn_response for each in history.last(1)):
+            if any(each.response and not each.response.is_turn for each in history.last(1)):
                 return False  # A chain of OpenAI responses has no memory.
-            model, layer = self._next_turn(history, requested)
+            model, requested = self._next_turn(history)
         if memory.recall:
             self._store.index_for_recall(conversation_id, self._must_yield)
         if self._must_yield():
             return True
-        runner, engine = model.runner, model.engine
-        if not (memory.summary and runner and engine):
+        if not (memory.summary and (chat := model.chat)):
             return False
         try:
-            is_due = self._summarizer.work(runner, engine, conversation_id, layer, self._must_yield)
+            is_due = self._summarizer.work(chat, conversation_id, requested, self._must_yield)
         except SessionsError:
-            self._prefetch(conversation_id, requested)
+            self._prefetch(conversation_id)
             raise
         if is_due:  # The next window has a new summary, or the step has displaced a KV cache.
-            self._prefetch(conversation_id, requested)
+            self._prefetch(conversation_id)
         return is_due

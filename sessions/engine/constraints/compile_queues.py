@@ -2,7 +2,7 @@
 
 A grammar first gets 50 ms of CPU time, which is enough for nearly all. Otherwise it starts again in
 a second worker, which allows a second. Each worker has its own queue, so slow grammars wait only
-for each other. Within a queue, the lanes of the API keys take turns.
+for each other. Within a queue, the lanes of the API keys alternate.
 """
 
 import atexit
@@ -10,7 +10,7 @@ import json
 import signal
 import subprocess
 import sys
-import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from sessions.engine.base import Lane
 from sessions.engine.constraints import compile_worker
 from sessions.errors import Busy
+from sessions.plumbing.fair_lock import FairLock
 
 TOO_COSTLY = "it is too large or too deeply nested to compile quickly. Simplify it"
 
@@ -32,7 +33,7 @@ _current_lane: ContextVar[Lane | None] = ContextVar("lane", default=None)
 
 @contextmanager
 def compiling_for(lane: Lane) -> Iterator[None]:
-    """The grammars that this thread compiles within the block wait for `lane`'s turns."""
+    """The grammars that this thread compiles within the block count against `lane`'s share."""
     token = _current_lane.set(lane)
     try:
         yield
@@ -55,30 +56,15 @@ class CompileQueue:
 
     def __init__(self, cpu_seconds: float) -> None:
         self.cpu_seconds = cpu_seconds
-        self._mutex = threading.Lock()
-        self._jobs: dict[threading.Event, Lane | None] = {}
-        """In order of arrival. The running job's event is set."""
-        self._last_turn: dict[Lane | None, int] = {}
+        self.lock = FairLock("Too many grammars wait to be compiled. Try again shortly.")
         self._process: subprocess.Popen[bytes] | None = None
         self.jobs_sent = 0
         atexit.register(self.stop_worker)
 
     def run(self, field: str, value: str, skip: compile_worker.Skip) -> dict[str, Any]:
         """The worker's answer. Failures that are not the grammar's fault are raised."""
-        turn = threading.Event()
-        with self._mutex:
-            self._jobs[turn] = _current_lane.get()
-            if len(self._jobs) == 1:
-                self._start_next()
-        try:
-            if not turn.wait(_MAX_QUEUE_SECONDS):
-                raise Busy(f"Too many grammars wait to be compiled. Send {field} again shortly.")
+        with self.lock.held(_current_lane.get(), time.monotonic() + _MAX_QUEUE_SECONDS):
             return self._run_with_retry(field, value, skip)
-        finally:
-            with self._mutex:
-                del self._jobs[turn]
-                if turn.is_set() and self._jobs:
-                    self._start_next()
 
     def stop_worker(self) -> int:
         """Returns its exit status. It ends when its input closes, so also if the service dies."""
@@ -87,12 +73,6 @@ class CompileQueue:
             return 0
         process.communicate()
         return process.returncode
-
-    def _start_next(self) -> None:
-        """Start the oldest job of the lane whose last turn is the longest ago."""
-        turn, lane = min(self._jobs.items(), key=lambda job: self._last_turn.get(job[1], -1))
-        self._last_turn[lane] = self.jobs_sent
-        turn.set()
 
     def _run_with_retry(self, field: str, value: str, skip: compile_worker.Skip) -> dict[str, Any]:
         for _ in range(_ATTEMPTS):

@@ -1,8 +1,7 @@
 """The disk tier of the KV cache. Any failure here costs a prefill and nothing else.
 
-A file is named after its cache key, the first conversation that still holds its text, and that
-conversation's revision. Its modification time is its last use. The engine thread looks up and
-reads files. A writer thread writes them.
+A file's modification time is its last use. The engine thread looks up and reads files. A writer
+thread writes them.
 """
 
 import errno
@@ -18,6 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sessions.engine.kv_cache import disk_space, file_format
+from sessions.engine.kv_cache.files import CacheFiles, delete_file
 from sessions.engine.kv_cache.key import CacheKey
 from sessions.engine.kv_cache.prefix_index import (
     CacheEntry,
@@ -26,7 +26,6 @@ from sessions.engine.kv_cache.prefix_index import (
     Snapshot,
     may_be_on_disk,
 )
-from sessions.hashing import digest
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +38,7 @@ class DiskTier:
 
     def __init__(self, folder: Path, capacity: int, bytes_per_hour: int) -> None:
         self._folder = folder
+        self._files = CacheFiles(folder)
         self._bytes_per_hour = bytes_per_hour
         self._lock = threading.Lock()
         self._index = PrefixIndex(capacity)
@@ -88,7 +88,7 @@ class DiskTier:
         with self._lock, suppress(OSError):
             entry.conversations = conversations
             if entry in self._paths and may_be_on_disk(entry.conversations):
-                old, new = self._paths[entry], self._path_for(entry)
+                old, new = self._paths[entry], self._files.path_for(entry)
                 if new != old:
                     self._paths[entry] = old.replace(new)
 
@@ -127,7 +127,7 @@ class DiskTier:
         self._writer.shutdown()
 
     def _write(self, entry: CacheEntry) -> None:
-        partial = self._folder / f"{os.getpid()}.partial"
+        partial = self._files.path_to_write()
         with disk_space.writing:
             try:
                 if self._write_partial(partial, entry):
@@ -163,7 +163,7 @@ class DiskTier:
             if entry in self._queued and may_be_on_disk(
                 entry.conversations
             ):  # Not erased meanwhile.
-                path = partial.replace(self._path_for(entry))
+                path = partial.replace(self._files.path_for(entry))
                 for old in self._index.superseded_by(entry):
                     self._remove(old, keep_file=path)
                 self._index.add(entry)
@@ -195,16 +195,12 @@ class DiskTier:
     def _exists(self, entry: CacheEntry) -> bool:
         return os.access(self._paths[entry], os.R_OK)
 
-    def _path_for(self, entry: CacheEntry) -> Path:
-        key_digest = digest(entry.key.namespace + entry.key.packed)
-        user, revision = next(pair for pair in entry.conversations.items() if pair[1] is not None)
-        return self._folder / f"{key_digest}-{user}-{revision}.state"
-
     def _scan(self) -> None:
         """Index the files of earlier runs. Delete damaged ones, and any beyond the capacity."""
-        for path in [*self._folder.glob("*.state"), *self._folder.glob("*.partial")]:
+        self._files.delete_unfinished()
+        for path, (conversation, revision) in self._files.finished().items():
             try:
-                entry = _read_entry(path)
+                entry = _read_entry(path, {conversation: revision})
             except file_format.READ_ERRORS:
                 delete_file(path)
             else:
@@ -215,23 +211,10 @@ class DiskTier:
                 self._remove(entry)
 
 
-def named_holder(path: Path) -> tuple[str, str]:
-    """The conversation and the revision in a file's name. Earlier releases wrote no revision."""
-    user, _, revision = path.stem.partition("-")[2].partition("-")
-    return user, revision
-
-
 def _disk_entry(entry: CacheEntry) -> CacheEntry:
     """The disk tier's own copy of an entry, with the size of its file."""
     assert entry.data is not None
     return replace(entry, size=file_format.file_size(entry.key, entry.data))
-
-
-def delete_file(path: Path) -> None:
-    try:
-        path.unlink(missing_ok=True)
-    except OSError as error:
-        log.warning("Cannot delete %s, which may have deleted text: %s.", path, error.strerror)
 
 
 def _write_file(path: Path, entry: CacheEntry) -> None:
@@ -240,11 +223,10 @@ def _write_file(path: Path, entry: CacheEntry) -> None:
     os.utime(path, (entry.last_used, entry.last_used))
 
 
-def _read_entry(path: Path) -> CacheEntry:
+def _read_entry(path: Path, conversations: Revisions) -> CacheEntry:
     stat = path.stat()
-    if path.suffix != ".state" or not path.is_file():
-        raise ValueError("not a finished KV cache file")
-    user, revision = named_holder(path)
+    if not path.is_file():  # Opening a pipe would block.
+        raise ValueError("not a KV cache file")
     last_used = min(stat.st_mtime, time.time())
     key, checkpoints = file_format.read_key(path)
-    return CacheEntry(key, stat.st_size, {user: revision}, last_used, checkpoints=checkpoints)
+    return CacheEntry(key, stat.st_size, conversations, last_used, checkpoints=checkpoints)

@@ -46,7 +46,7 @@ def _delete_oldest(root: Path, size: int) -> bool:
     if not size:
         return False
     files = []
-    for path in [*root.glob("*/*.state"), *root.glob("*/*.partial")]:
+    for path in root.glob("*/*"):
         with suppress(OSError):
             stat = path.stat()
             files.append((stat.st_mtime, stat.st_size, path))

@@ -1,7 +1,7 @@
-"""The format of a KV cache file: a header, the cache key in UTF-32, then the back end's data.
+"""The format of a KV cache file.
 
-A file with checkpoints has another magic. Its data is a table of the checkpoints, the back end's KV
-cache, and then each checkpoint.
+After the header come the cache key in UTF-32, a table of the checkpoints, the back end's KV cache,
+and then each checkpoint.
 """
 
 import mmap
@@ -18,8 +18,7 @@ from sessions.engine.kv_cache.prefix_index import Snapshot
 READ_ERRORS = (OSError, ValueError, struct.error)
 """What reading a missing, damaged or foreign file raises."""
 
-_MAGIC = b"sessions-state-1"
-_MAGIC_WITH_CHECKPOINTS = b"sessions-state-2"
+_MAGIC = b"sessions-state-2"
 _HEADER = struct.Struct("<16sQQI")  # The magic, the key's size, the data's size, a CRC of both.
 _COUNT = struct.Struct("<B")
 _ROW = struct.Struct("<QQ")  # A checkpoint's position and size.
@@ -34,10 +33,9 @@ def file_size(key: CacheKey, snapshot: Snapshot) -> int:
 def write(path: Path, key: CacheKey, snapshot: Snapshot) -> None:
     """There is no fsync: the checksum reveals a file that a power cut left incomplete."""
     encoded_key = _encode(key)
-    magic = _MAGIC_WITH_CHECKPOINTS if snapshot.checkpoints else _MAGIC
     data_bytes = len(_table(snapshot)) + snapshot.size
     parts = _parts(key, snapshot)
-    header = _HEADER.pack(magic, len(encoded_key), data_bytes, _checksum(parts))
+    header = _HEADER.pack(_MAGIC, len(encoded_key), data_bytes, _checksum(parts))
     path.touch(mode=0o600)
     with path.open("wb") as file:
         file.writelines([header, *parts])
@@ -47,10 +45,10 @@ def read_key(path: Path) -> tuple[CacheKey, list[int]]:
     """The file's key, and the positions of its checkpoints."""
     with path.open("rb") as file:
         magic, key_bytes, data_bytes, _ = _HEADER.unpack(file.read(_HEADER.size))
-        if path.stat().st_size != _HEADER.size + key_bytes + data_bytes:
+        if magic != _MAGIC or path.stat().st_size != _HEADER.size + key_bytes + data_bytes:
             raise ValueError("not a KV cache file")
         text = file.read(key_bytes).decode("utf-32-le", "surrogatepass")
-        positions = list(_read_table(file, magic))
+        positions = list(_read_table(file))
     return CacheKey(text[:_NAMESPACE_LENGTH], text[_NAMESPACE_LENGTH:]), positions
 
 
@@ -61,7 +59,7 @@ def read_data(path: Path, key: CacheKey, size: int) -> Snapshot:
     """
     encoded_key = _encode(key)
     with path.open("rb") as file:
-        magic, *_, checksum = _HEADER.unpack(file.read(_HEADER.size))
+        *_, checksum = _HEADER.unpack(file.read(_HEADER.size))
         # Read before mapping: a disk error is an exception here, but SIGBUS in a mapping.
         blocks = iter(partial(file.read, _BLOCK_BYTES), b"")
         if _checksum(blocks) != checksum or file.tell() != size:
@@ -69,7 +67,7 @@ def read_data(path: Path, key: CacheKey, size: int) -> Snapshot:
         file.seek(_HEADER.size)
         if file.read(len(encoded_key)) != encoded_key:
             raise ValueError("the file is for another prompt")
-        sizes = _read_table(file, magic)
+        sizes = _read_table(file)
         start = file.tell()
         end = size - sum(sizes.values())
         if end < start:
@@ -80,12 +78,8 @@ def read_data(path: Path, key: CacheKey, size: int) -> Snapshot:
     return Snapshot(memoryview(mapping)[start:end], checkpoints)
 
 
-def _read_table(file: BufferedReader, magic: bytes) -> dict[int, int]:
+def _read_table(file: BufferedReader) -> dict[int, int]:
     """The size of each checkpoint, by position."""
-    if magic == _MAGIC:
-        return {}
-    if magic != _MAGIC_WITH_CHECKPOINTS:
-        raise ValueError("not a KV cache file")
     [count] = _COUNT.unpack(file.read(_COUNT.size))
     return dict(_ROW.iter_unpack(file.read(count * _ROW.size)))
 
@@ -97,7 +91,7 @@ def _parts(key: CacheKey, snapshot: Snapshot) -> list[bytes | memoryview]:
 
 def _table(snapshot: Snapshot) -> bytes:
     rows = [_ROW.pack(position, state.nbytes) for position, state in snapshot.checkpoints.items()]
-    return _COUNT.pack(len(rows)) + b"".join(rows) if rows else b""
+    return _COUNT.pack(len(rows)) + b"".join(rows)
 
 
 def _encode(key: CacheKey) -> bytes:

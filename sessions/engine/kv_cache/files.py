@@ -1,38 +1,75 @@
-"""Erasing the KV cache files of a model that is not loaded, which goes by their names alone."""
+"""The names of KV cache files, and erasing by those names alone.
 
+A file is named after its cache key, the first conversation that still holds its text, and that
+conversation's revision.
+"""
+
+import logging
+import os
+from collections.abc import Collection
 from pathlib import Path
 
-from sessions.engine.base import CacheOwner, Erasure
-from sessions.engine.kv_cache.disk import delete_file, named_holder
+from sessions.engine.base import CacheOwner
+from sessions.engine.kv_cache.prefix_index import CacheEntry
+from sessions.hashing import digest
+from sessions.plumbing.files import UNFINISHED
+
+log = logging.getLogger(__name__)
+
+_FINISHED = ".state"
 
 
 class CacheFiles:
-    """Stands in for an unloaded engine. It cannot truncate a file, so it deletes it."""
+    """One model's folder. For erasure, it stands in for an engine that is not loaded."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
 
-    def cached_revisions(self) -> set[tuple[str, str]]:
-        return {holder for holder in self._holders().values() if holder[0]}
+    def path_for(self, entry: CacheEntry) -> Path:
+        key = digest(entry.key.namespace + entry.key.packed)
+        conversation, revision = next(p for p in entry.conversations.items() if p[1] is not None)
+        return self.folder / f"{key}-{conversation}-{revision}{_FINISHED}"
 
-    def erase(self, erasure: Erasure) -> None:
-        for path, (user, revision) in self._holders().items():
-            if user == erasure.user and revision in erasure.outdated:
+    def path_to_write(self) -> Path:
+        return self.folder / f"{os.getpid()}{UNFINISHED}"
+
+    def finished(self) -> dict[Path, tuple[str, str]]:
+        """Each file with its conversation and revision."""
+        names = {path: path.stem.partition("-")[2] for path in self.folder.glob(f"*{_FINISHED}")}
+        return {path: name.partition("-")[::2] for path, name in names.items()}
+
+    def unfinished(self) -> list[Path]:
+        return list(self.folder.glob(f"*{UNFINISHED}"))
+
+    def delete_unfinished(self) -> None:
+        """The half-written files of a crash have no name that says whose text they hold."""
+        for path in self.unfinished():
+            delete_file(path)
+
+    def cached_revisions(self) -> set[str]:
+        return {revision for conversation, revision in self.finished().values() if conversation}
+
+    def erase(self, outdated: Collection[str]) -> None:
+        for path, (conversation, revision) in self.finished().items():
+            if conversation and revision in outdated:
                 delete_file(path)
 
     def forget(self, cache_owner: CacheOwner) -> None:
-        for path in self._folder.glob(f"*-{cache_owner.conversation}*.state"):
+        for path in self.folder.glob(f"*-{cache_owner.conversation}-*{_FINISHED}"):
             delete_file(path)
 
-    def delete_unfinished(self) -> None:
-        """Delete the half-written files of a crash, whose names do not say whose text they have."""
-        for path in self._folder.glob("*.partial"):
-            delete_file(path)
 
-    def _holders(self) -> dict[Path, tuple[str, str]]:
-        return {path: named_holder(path) for path in self._folder.glob("*.state")}
+def further_folder(default_folder: Path, model_name: str) -> Path:
+    """The folder of a model that is not the default."""
+    return default_folder.with_name(f"{default_folder.name}-{digest(model_name.casefold())[:12]}")
 
 
-def cache_folders(default_folder: Path) -> list[Path]:
-    """The folders of all of a service's models. Each name starts with that of `default_folder`."""
-    return list(default_folder.parent.glob(f"{default_folder.name}*"))
+def files_of_all_models(default_folder: Path) -> list[CacheFiles]:
+    return [*map(CacheFiles, default_folder.parent.glob(f"{default_folder.name}*"))]
+
+
+def delete_file(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        log.warning("Cannot delete %s, which may have deleted text: %s.", path, error.strerror)

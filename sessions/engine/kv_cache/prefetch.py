@@ -6,7 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
 
-from sessions.backends.base import Backend, Chunk
+from cachetools import FIFOCache
+
+from sessions.backends.base import Chunk
 from sessions.engine.base import CacheOwner, Prefix, PrefixHint
 from sessions.engine.kv_cache.key import CacheKey
 from sessions.engine.kv_cache.slot import Slot
@@ -25,7 +27,7 @@ class HintQueue(Generic[Task]):
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._tasks: dict[CacheOwner, Task] = {}
+        self._tasks = FIFOCache[CacheOwner, Task](MAX_HINTS)
         """Oldest first."""
 
     @property
@@ -36,8 +38,6 @@ class HintQueue(Generic[Task]):
         with self._lock:
             self._tasks.pop(cache_owner, None)
             self._tasks[cache_owner] = task
-            if len(self._tasks) > MAX_HINTS:
-                del self._tasks[next(iter(self._tasks))]
 
     def drop(self, cache_owner: CacheOwner) -> None:
         with self._lock:
@@ -45,7 +45,7 @@ class HintQueue(Generic[Task]):
 
     def newest(self) -> tuple[CacheOwner, Task] | None:
         with self._lock:
-            return next(reversed(self._tasks.items()), None)
+            return [None, *self._tasks.items()][-1]
 
     def update(self, cache_owner: CacheOwner, task: Task, remaining: Task | None) -> None:
         """Replace `task` with what remains of it, unless it was dropped or replaced meanwhile."""
@@ -69,13 +69,12 @@ class _Progress(NamedTuple):
 class Prefetcher(HintQueue[PrefixHint | list[Prefix]]):
     """Prefills hinted prefixes in free slots, newest hint first and one chunk at a time.
 
-    A task starts as a hint, and becomes a list of prefixes when its turn comes. Evaluating a hint
+    A task starts as a hint, and becomes a list of prefixes once it is the newest. Evaluating a hint
     reads the database and renders a template, so it runs on a worker thread.
     """
 
-    def __init__(self, backend: Backend, slots: Slots, wake_engine: Callable[[], None]) -> None:
+    def __init__(self, slots: Slots, wake_engine: Callable[[], None]) -> None:
         super().__init__()
-        self._backend = backend
         self._slots = slots
         self._wake_engine = wake_engine
         self._worker = ThreadPoolExecutor(1, "prefix-hints")
@@ -126,13 +125,7 @@ class Prefetcher(HintQueue[PrefixHint | list[Prefix]]):
             return True
         start = len(slot.tokens)
         end = slot.checkpoints.chunk_end(start, start + max_tokens)
-        chunk = Chunk(slot.index, prefix.tokens[start:end], outputs=0)
-        try:
-            self._backend.forward([chunk], prefix.adapter)
-        except Exception:
-            self._slots.truncate(slot, 0)
-            raise
-        slot.tokens += chunk.tokens
+        self._slots.append([Chunk(slot.index, prefix.tokens[start:end], outputs=0)], prefix.adapter)
         slot.conversations = {
             cache_owner.conversation: prefix.revision
         }  # Others held only its start.

@@ -129,8 +129,8 @@ class PrefixIndex:
         """The entries from earlier turns of the same conversations, which `new` extends."""
 
         def is_superseded(old: CacheEntry) -> bool:
-            holders = {user for user, revision in old.conversations.items() if revision is not None}
-            if any(new.conversations.get(user) is None for user in holders):
+            holders = {each for each, revision in old.conversations.items() if revision is not None}
+            if any(new.conversations.get(each) is None for each in holders):
                 return False
             if new.prefetched and not old.prefetched:
                 return False

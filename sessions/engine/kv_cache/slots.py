@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
-from sessions.backends.base import Backend
+from sessions.backends.base import BASE_MODEL, Backend, Chunk, Logits
 from sessions.engine.base import CacheOwner, Prefix
 from sessions.engine.kv_cache.copier import Copier
 from sessions.engine.kv_cache.key import CacheKey
@@ -54,9 +54,9 @@ class Slots:
         `may_truncate`, the prompt is not continued in a slot that would lose tokens by it.
         """
         conversation = cache_owner.conversation
-        key = self.key(prompt.tokens[:max_reused], prompt.adapter, cache_owner)
+        key = self._key(prompt.tokens[:max_reused], prompt.adapter, cache_owner)
         self._tiers.mark_used(key, conversation, prompt.revision, by_request=True)
-        reusable = self.reusable(key)
+        reusable = self._reusable(key)
         slot = self._slot_to_extend(reusable, conversation, may_truncate) or self.free[0]
         # Another conversation needs a copy of its own, which outlives the deletion of this one.
         is_takeover = conversation and slot.conversations.keys() - {conversation, ""}
@@ -66,7 +66,7 @@ class Slots:
             if self._copier.is_worth_offloading(slot, reusable[slot]):
                 self._copier.offload(slot)
             self._copier.load(slot, paused_kv_cache)
-            reusable = self.reusable(key)
+            reusable = self._reusable(key)
         self._fill_and_plan(slot, key, reusable, prompt, is_request=True)
         slot.conversations = {conversation: prompt.revision}
         slot.prefetched = False
@@ -96,17 +96,26 @@ class Slots:
         """
         conversation = cache_owner.conversation
         keep_current = prefix.later  # The conversation's next turn needs its current KV cache.
-        key = self.key(prefix.tokens, prefix.adapter, cache_owner)
+        key = self._key(prefix.tokens, prefix.adapter, cache_owner)
         self._tiers.mark_used(key, conversation, prefix.revision, by_request=False)
-        reusable = self.reusable(key)
-        if holder := next((slot for slot in self._all if reusable[slot] == key.length), None):
+        reusable = self._reusable(key)
+
+        def is_current(cache: Slot | CacheEntry) -> bool:
+            """One that goes on with removed text is never saved, so its prefix is taken from it."""
+            revision = cache.conversations.get(conversation, prefix.revision)
+            return revision == prefix.revision or cache.key.length == key.length
+
+        holders = (slot for slot in self._all if reusable[slot] == key.length)
+        if holder := next(filter(is_current, holders), None):
             if len(holder.tokens) == key.length:
                 holder.conversations = with_revision(
                     holder.conversations, conversation, prefix.revision
                 )
             return None
         in_ram = filter(self._tiers.in_ram, self._tiers.nearest(key))
-        if any(self._tiers.reusable(entry, key) == key.length for entry in in_ram):
+        if any(
+            self._tiers.reusable(each, key) == key.length for each in filter(is_current, in_ram)
+        ):
             return None
         extendable = self._slot_to_extend(reusable, conversation, may_truncate=not keep_current)
         slot: Slot | None
@@ -125,6 +134,18 @@ class Slots:
         slot.conversations = {conversation: prefix.revision}
         self.schedule_save(slot)
         return slot
+
+    def append(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
+        """One forward pass, which adds each chunk to its slot. A failure empties those slots."""
+        try:
+            logits = self._backend.forward(chunks, adapter)
+        except Exception:
+            for chunk in chunks:
+                self.truncate(self._all[chunk.slot], 0)
+            raise
+        for chunk in chunks:
+            self._all[chunk.slot].tokens += chunk.tokens
+        return logits
 
     def truncate(self, slot: Slot, length: int) -> None:
         """Keep at most `length` tokens. A model that cannot rewind goes back to a checkpoint."""
@@ -163,13 +184,9 @@ class Slots:
             for slot in self.free:
                 self.schedule_save(slot)
         elif due := next((slot for slot in self.free if slot.save_at <= now), None):
-            self.save(due)
-
-    def save(self, slot: Slot) -> None:
-        """Copy the slot to the tiers, if enough of it should be on disk and is not."""
-        slot.save_at = math.inf
-        if self._tiers.unsaved_tokens(slot) >= MIN_TOKENS_TO_WRITE:
-            self._copier.offload(slot)
+            due.save_at = math.inf
+            if self._tiers.unsaved_tokens(due) >= MIN_TOKENS_TO_WRITE:
+                self._copier.offload(due)
 
     def close(self, seconds: float) -> None:
         """Save the slots and then the RAM tier to disk, most recently used first, for `seconds`."""
@@ -182,10 +199,10 @@ class Slots:
                     self._tiers.write_at_shutdown(entry)
         self._tiers.close(deadline)
 
-    def key(self, tokens: Sequence[int], adapter: str, cache_owner: CacheOwner) -> CacheKey:
+    def _key(self, tokens: Sequence[int], adapter: str, cache_owner: CacheOwner) -> CacheKey:
         return CacheKey.of(digest(cache_owner.owner, self._backend.fingerprint(adapter)), tokens)
 
-    def reusable(self, key: CacheKey) -> dict[Slot, int]:
+    def _reusable(self, key: CacheKey) -> dict[Slot, int]:
         """How many of the key's tokens each slot can supply."""
         reachable = self._rewinder.reachable
         return {slot: reachable(slot, slot.key.common_prefix(key)) for slot in self._all}

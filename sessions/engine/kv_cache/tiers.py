@@ -2,7 +2,6 @@
 
 import math
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from sessions.backends import hardware
@@ -128,14 +127,6 @@ class CacheTiers:
             entry.conversations = conversations
         elif self._disk:
             self._disk.set_conversations(entry, conversations)
-
-    def copy_to_ram(self, entry: CacheEntry) -> None:
-        """Keep a file's data in RAM, if RAM lacks it and has room."""
-        if not self._tokens_beyond(entry.key, self._ram.nearest(entry.key)):
-            return
-        if self._ram.victims_for(entry) is not None and (mapped := self.read(entry)):
-            data = mapped._replace(state=memoryview(bytes(mapped.state)))
-            self.add(replace(entry, data=data))
 
     def discard(self, entry: CacheEntry) -> None:
         if self.in_ram(entry):

@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 
+from sessions import stop_words
 from sessions.backends.base import Logits
 from sessions.engine.base import Transcript
-from sessions.store.search import stop_words
 from sessions.tokenizer import Tokenizer
 
 _REPLIES = 128

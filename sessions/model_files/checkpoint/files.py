@@ -1,7 +1,6 @@
 """Reads a checkpoint's JSON files, and reports unsupported or invalid checkpoints."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,15 +77,6 @@ def weight_files(folder: Path) -> list[Path]:
     index = read_json(folder / "model.safetensors.index.json", optional=True)
     shards = set(index.get("weight_map", {}).values())
     return [file for file in files if file.name in shards] or files
-
-
-def sync(path: Path) -> None:
-    """Flush a file, or a folder's entries, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def stated_rope(config: Json) -> Json:

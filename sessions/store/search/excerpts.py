@@ -2,17 +2,19 @@
 
 import json
 import re
-import unicodedata
+import string
 
 from sqlite_utils import Database
 
 from sessions.prompt.thought import with_reasoning_apart
 from sessions.records import Message
+from sessions.store.search.folding import fold
 from sessions.store.search.words import calls_text
 
 LENGTH = 160
 _CHARACTERS_BEFORE_MATCH = 40
 _LONGEST_THOUGHT = 100_000
+_PUNCTUATION = str.maketrans(dict.fromkeys(string.punctuation, " "))
 
 
 def of_last_message(db: Database, conversation_row_id: int) -> str:
@@ -37,8 +39,11 @@ def around(db: Database, message_id: int, word: str, *, everywhere: bool) -> str
     if everywhere:
         calls = calls_text(json.loads(stored_calls or "[]"))
         texts += [calls, f"{name}: {content.strip() or calls}" if name else ""]
-    core = re.escape(_fold(max(re.findall(r"\w+", word) or [word], key=len)))
-    folded = [_fold(text) for text in texts]
+    longest = max(
+        _aligned(word).replace("\0", "").translate(_PUNCTUATION).split() or [word], key=len
+    )
+    core = "\0*".join(map(re.escape, longest))
+    folded = [_aligned(text) for text in texts]
     for pattern in (rf"\b{core}\b", core):
         for text, searched in zip(texts, folded, strict=True):
             if found := re.search(pattern, searched):
@@ -47,6 +52,7 @@ def around(db: Database, message_id: int, word: str, *, everywhere: bool) -> str
     return next(filter(None, texts), "")[:LENGTH]
 
 
-def _fold(text: str) -> str:
-    """Remove case and accents, keeping each character at its index."""
-    return text.translate({ord(c): unicodedata.normalize("NFD", c)[0].lower() for c in set(text)})
+def _aligned(text: str) -> str:
+    """`fold`, with each character at its index. Symbols stay, and a dropped mark becomes NUL."""
+    firsts = {c: fold(c)[:1] or "\0" for c in set(text)}
+    return text.translate({ord(c): first for c, first in firsts.items() if first != " "})

@@ -126,17 +126,18 @@ def _scan(
         step = min(2 * step, _MAX_STEP)
 
 
-def _is_whole(word: str) -> bool:
-    """Emoji, punctuation and unspaced scripts form no whole words, so they match anywhere."""
-    return bool(words_of(word).strip()) and not _UNSPACED_SCRIPT.search(word)
+def _needle(word: str) -> str:
+    """What to find in `words_of` a text. Empty for emoji and punctuation, which match as typed."""
+    folded = words_of(word)
+    return folded.strip() if folded.isspace() or _UNSPACED_SCRIPT.search(folded) else folded
 
 
 def _last_match(words: Sequence[str], everywhere: bool) -> tuple[str, list[str]]:
     """The SQL for the id of conversation `c`'s last message with all `words`, and its values."""
-    tests = [_tests(word, everywhere) for word in sorted(words, key=_is_whole, reverse=True)]
+    tests = [_tests(word, everywhere) for word in sorted(words, key=lambda w: not _needle(w))]
     conditions = " AND ".join(f"({' OR '.join(each)})" for each in tests)
     tables = "messages m"
-    if everywhere or any(map(_is_whole, words)):
+    if everywhere or any(map(_needle, words)):
         tables += " CROSS JOIN words w ON w.message_id = m.id"
     sql = (
         f"SELECT m.id FROM {tables} WHERE conversation_id = c.id AND {conditions}"
@@ -147,24 +148,21 @@ def _last_match(words: Sequence[str], everywhere: bool) -> tuple[str, list[str]]
 
 def _tests(word: str, everywhere: bool) -> dict[str, str]:
     """The SQL conditions, each with its value, of which a message with `word` meets one."""
-    folded = words_of(word)
-    if _is_whole(word):
-        in_text, elsewhere = {"instr(words, ?)": folded}, {"instr(others, ?)": folded}
+    if needle := _needle(word):
+        in_text, elsewhere = {"instr(words, ?)": needle}, {"instr(others, ?)": needle}
     else:
-        in_text = {"instr(lower(content), lower(?))": word}
-        letters = folded.strip()
-        elsewhere = {"instr(others, ?)": letters} if letters else {"instr(name, ?)": word}
+        in_text, elsewhere = {"instr(content, ?)": word}, {"instr(name, ?)": word}
     return in_text | elsewhere if everywhere else in_text
 
 
 def _name_test(words: Sequence[str]) -> Callable[[str], bool]:
     """Whether each of `words` starts a word of a uuid, which people type only in part."""
-    starts = [words_of(word).rstrip() for word in words if _is_whole(word)]
-    pieces = [word.casefold() for word in words if not _is_whole(word)]
+    starts = [needle.rstrip() for word in words if (needle := _needle(word))]
+    symbols = [word for word in words if not _needle(word)]
 
     def in_name(uuid: str) -> bool:
         folded = words_of(uuid)
-        return all(each in folded for each in starts) and all(p in uuid.casefold() for p in pieces)
+        return all(each in folded for each in starts) and all(each in uuid for each in symbols)
 
     return in_name
 

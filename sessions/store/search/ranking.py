@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from sessions.store.search import stop_words
+from sessions import stop_words
 from sessions.store.search.named_days import days_named
 from sessions.store.search.recall_blocks import (
     HASH,

@@ -5,6 +5,7 @@ and messages that no stored block covers are analysed when they are searched.
 """
 
 import secrets
+import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -12,10 +13,10 @@ from datetime import date
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 from sqlite_utils import Database
 
-from sessions.store.search.block_cache import BlockCache
 from sessions.store.search.terms import VERSION, terms_of
 
 MAX_MESSAGE_BYTES = 2**16
@@ -55,7 +56,8 @@ class Span(NamedTuple):
     block_id: int | None = None
 
 
-cache = BlockCache[Block](32 * 2**20)  # About 200,000 short messages.
+_cache = LRUCache[int, Block](32 * 2**20, lambda block: sum(map(len, block)))
+"""About 200,000 short messages. Reading the blocks would take most of a query's time."""
 
 
 def name_term(term: str) -> str:
@@ -161,12 +163,10 @@ def store(db: Database, conversation_row_id: int, span: Span, block: Block) -> N
     )
 
 
+@cached(_cache, key=lambda db, block_id: block_id, lock=threading.Lock())
 def _stored_block(db: Database, block_id: int) -> Block:
-    if not (block := cache.get(block_id)):
-        sql = "SELECT messages, hashes, offsets, postings FROM recall_blocks WHERE id = ?"
-        block = Block(*db.conn.execute(sql, (block_id,)).fetchone())
-        cache.add(block_id, block)
-    return block
+    sql = "SELECT messages, hashes, offsets, postings FROM recall_blocks WHERE id = ?"
+    return Block(*db.conn.execute(sql, (block_id,)).fetchone())
 
 
 def _offset_type(postings: int) -> str:

@@ -12,7 +12,8 @@ from functools import lru_cache
 
 from Stemmer import Stemmer, version
 
-from sessions.store.search import stop_words
+from sessions import stop_words
+from sessions.store.search.folding import fold
 
 VERSION = zlib.crc32(f"4 {version()} {unicodedata.unidata_version}".encode())
 """Identifies the analyser. Raise the number whenever a text's terms or a block's layout change."""
@@ -44,17 +45,12 @@ _UNSPACED_RUN = re.compile(
 )
 _IDEOGRAPH = re.compile(f"[{_HAN}]")
 _SYLLABLE = re.compile(f"[{_HANGUL}]")
-# Accents, the optional vowels of Hebrew and Arabic, and invisible marks within words.
-_IGNORED = re.compile(
-    "[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f\u0640\u0670\xad\u200d\ufe00-\ufe0f]"
-)
-_ASCII_FOLDED = "".join(c.lower() if c.isalnum() else " " for c in map(chr, range(128)))
 
 
 def terms_of(text: str) -> list[str]:
     """The terms of `text`, with repeats."""
     terms: list[str] = []
-    for word in _folded(text).split():
+    for word in fold(text).split():
         # The cache would keep a long word alive, and it seldom comes twice.
         terms += _cached_terms(word) if len(word) <= _MAX_WORD_LETTERS else _word_terms(word)
     return terms
@@ -68,26 +64,8 @@ def clipped_query(text: str) -> str:
     return f"{text[:half]} {text[-half:]}"
 
 
-def _folded(text: str) -> str:
-    """`text` without case or accents, and with spaces for all that is not part of a word."""
-    if text.isascii():
-        return text.translate(_ASCII_FOLDED)
-    # One character can expand to 18, so the result is cut.
-    text = unicodedata.normalize("NFKC", text)[: 2 * len(text) + 16]
-    return text.translate({ord(character): _fold(character) for character in set(text)})
-
-
-@lru_cache(maxsize=8192)
-def _fold(character: str) -> str:
-    if character in "йЙ":  # A letter of its own, which the Russian stemmer needs.
-        return "й"
-    bare = _IGNORED.sub("", unicodedata.normalize("NFD", character.casefold()))
-    letters = unicodedata.normalize("NFC", bare)
-    return "".join(each if unicodedata.category(each)[0] in "LMN" else " " for each in letters)
-
-
-_STOP_WORDS = frozenset(_folded(stop_words.SPACED).split())
-_UNSPACED_STOP_WORD = re.compile("|".join(_folded(stop_words.UNSPACED).split()))
+_STOP_WORDS = frozenset(fold(stop_words.SPACED).split())
+_UNSPACED_STOP_WORD = re.compile("|".join(fold(stop_words.UNSPACED).split()))
 
 
 def _word_terms(word: str) -> tuple[str, ...]:

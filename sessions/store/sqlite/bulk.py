@@ -7,7 +7,7 @@ transaction, and then purged. After a crash, whatever is still hidden is purged.
 
 import fcntl
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 from uuid import uuid4
@@ -112,6 +112,16 @@ def read_in_batches(file: DatabaseFile, row_id: int, end: int) -> Iterator[Messa
             return
         yield from messages
         start = batch_end
+
+
+def current_revisions(db: Database, revisions: Collection[str]) -> set[str]:
+    """Those of `revisions` that a visible conversation has."""
+    found = db.execute(
+        "SELECT revision FROM conversations"
+        f" WHERE revision IN (SELECT value FROM json_each(?)) AND {VISIBLE}",
+        (rows.to_json(list(revisions)),),
+    )
+    return {revision for (revision,) in found}
 
 
 def hide(db: Database, row_ids: Iterable[int]) -> None:

@@ -20,8 +20,9 @@ from sessions.errors import (
     SessionsError,
     StartError,
 )
+from sessions.plumbing.fair_lock import FairLock
+from sessions.plumbing.files import UNFINISHED, replacing
 from sessions.store.sqlite import faults
-from sessions.store.sqlite.fair_lock import FairLock
 from sessions.store.sqlite.migrations import is_from_newer_release, migrate, migrations
 from sessions.store.sqlite.wal import WriteAheadLog
 
@@ -38,7 +39,7 @@ _MAX_WAITING_SCANS = 32  # For each owner. Each holds a request thread.
 _MAX_LOG_BYTES = 4 * 2**20
 _LOCK_SECONDS = 2  # A server that was just killed may still hold the folder's lock.
 _LOCKED = "Another program has locked the database. Try again."
-_NO_OWNER = ""  # Takes its turns at the locks as if it were an API key.
+_NO_OWNER = ""  # Shares the locks as if it were an API key.
 
 
 class RoomWasMade(DiskFull):
@@ -71,7 +72,6 @@ class DatabaseFile:
         self._scanner = FairLock(
             "Too many searches are waiting. Try again shortly.", _MAX_WAITING_SCANS
         )
-        self._gave_up_at: float | None = None  # Set while another program keeps the write lock.
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if serving:
@@ -96,35 +96,25 @@ class DatabaseFile:
 
     @contextmanager
     def scanning(self, owner: str) -> Iterator[Database]:
-        """A read transaction that may take seconds. One runs at a time, and owners take turns."""
+        """A read transaction that may take seconds. One runs at a time, and owners alternate."""
         with self._scanner.held(owner, time.monotonic() + _WAIT_SECONDS), self._transaction() as db:
             db.execute("BEGIN")
             yield db
 
-    @contextmanager
-    def writing(self, owner: str = _NO_OWNER, arrived: float | None = None) -> Iterator[Database]:
-        """A write transaction, durable once the block ends. Never hold it while generating.
-
-        `arrived` is the monotonic time at which the request arrived. If it has since been queued
-        behind a write that gave up, that wait counts as its own.
-        """
-        deadline = time.monotonic() + _WAIT_SECONDS
-        gave_up_at = self._gave_up_at
-        if arrived and gave_up_at and arrived < gave_up_at:
-            deadline = arrived + _WAIT_SECONDS
-        with self._writing_by(owner, deadline, counts_wait=True) as db:
-            yield db
+    def writing(self, owner: str = _NO_OWNER) -> AbstractContextManager[Database]:
+        """A write transaction, durable once the block ends. Never hold it while generating."""
+        return self._writing_by(owner, time.monotonic() + _WAIT_SECONDS)
 
     def writing_if_free(self, owner: str) -> AbstractContextManager[Database]:
         """A write that is only worth a short wait, such as that of a cache."""
-        return self._writing_by(owner, time.monotonic() + _SHORT_WAIT_SECONDS, counts_wait=False)
+        return self._writing_by(owner, time.monotonic() + _SHORT_WAIT_SECONDS)
 
     @contextmanager
     def writing_batch(self) -> Iterator[Database]:
         """One of the many transactions of a large change. Other writers go first after it."""
-        arrived = time.monotonic()
-        with self._batch_writer.held(_NO_OWNER, arrived + _WAIT_SECONDS):
-            with self.writing(arrived=arrived) as db:
+        deadline = time.monotonic() + _WAIT_SECONDS
+        with self._batch_writer.held(_NO_OWNER, deadline):
+            with self._writing_by(_NO_OWNER, deadline) as db:
                 yield db
             time.sleep(_PAUSE_SECONDS)
 
@@ -153,13 +143,10 @@ class DatabaseFile:
             self._folder_lock.release()
 
     @contextmanager
-    def _writing_by(self, owner: str, deadline: float, *, counts_wait: bool) -> Iterator[Database]:
+    def _writing_by(self, owner: str, deadline: float) -> Iterator[Database]:
         with self._writer.held(owner, deadline):
             with self._transaction() as db:
-                has_lock = _take_write_lock(db, deadline)
-                if has_lock or counts_wait:
-                    self._gave_up_at = None if has_lock else time.monotonic()
-                if not has_lock:
+                if not _take_write_lock(db, deadline):
                     raise Busy(_LOCKED)
                 yield db
             if self._log and self._log.size > _MAX_LOG_BYTES:
@@ -254,7 +241,6 @@ def _connect(path: Path) -> Database:
     db = Database(connection, execute_plugins=False)
     db.execute("PRAGMA foreign_keys = ON")
     db.execute("PRAGMA synchronous = FULL")  # NORMAL can lose commits in a power cut.
-    db.execute("PRAGMA fullfsync = ON")  # On macOS, fsync alone does not reach the disk.
     db.execute("PRAGMA secure_delete = ON")
     db.execute("PRAGMA wal_autocheckpoint = 0")  # It would skip the scrub in wal.py.
     return db
@@ -270,11 +256,12 @@ def _create(path: Path) -> None:
             f"{path} is missing, but {log_path.name} is there. Delete that file, and then "
             "restore the last backup or start without conversations."
         )
-    new = Path(f"{path}.new")
-    new.touch(mode=0o600)
-    with closing(_connect(new)) as db:
-        db.enable_wal()
-    new.replace(path)
+    for abandoned in path.parent.glob(f"{FILE_NAME}.*{UNFINISHED}*"):
+        abandoned.unlink()
+    with replacing(path) as new:
+        new.touch(mode=0o600)
+        with closing(_connect(new)) as db:
+            db.enable_wal()
 
 
 def _take_write_lock(db: Database, deadline: float) -> bool:

@@ -173,9 +173,7 @@ def m005_erasure(db: Database) -> None:
 
 @migrations()
 def m006_memory(db: Database) -> None:
-    db.conn.create_function(
-        "other_words_of", 2, lambda name, calls: other_words_of(name, json.loads(calls or "[]"))
-    )
+    db.conn.create_function("other_words_of", 2, _other_words)
     db.executescript(
         """
         ALTER TABLE messages ADD COLUMN pinned INTEGER NOT NULL DEFAULT 0;
@@ -232,6 +230,31 @@ def m006_memory(db: Database) -> None:
         END;
         """
     )
+
+
+@migrations()
+def m007_folding(db: Database) -> None:
+    # Older formats dropped the vowels of Indic scripts from `words`. Only ASCII folds as it did.
+    db.conn.create_function("words_of", 1, words_of)
+    db.conn.create_function("other_words_of", 2, _other_words)
+    db.executescript(
+        """
+        UPDATE words SET words = words_of(content) FROM messages
+        WHERE id = message_id AND length(content) != length(CAST(content AS BLOB));
+        UPDATE words SET others = other_words_of(name, iif(json_valid(tool_calls), tool_calls, ''))
+        FROM messages WHERE id = message_id AND others != '';
+
+        -- The stored responses of format 4 do not say which messages they quote.
+        UPDATE receipts SET answer = '', first_id = NULL, last_id = NULL WHERE first_id = 0;
+        DROP INDEX receipts_from_format_4;
+
+        CREATE INDEX conversations_by_revision ON conversations (revision);
+        """
+    )
+
+
+def _other_words(name: str | None, tool_calls: str | None) -> str:
+    return other_words_of(name, json.loads(tool_calls or "[]"))
 
 
 def is_from_newer_release(db: Database) -> bool:

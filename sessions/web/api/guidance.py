@@ -5,20 +5,32 @@ from typing import Annotated
 
 from pydantic import Field
 
-from sessions.engine.base import CacheOwner, Finished, TokenLogprob
+from sessions.caller import Caller
+from sessions.engine.base import Finished, TokenLogprob
+from sessions.models.names import Choice
 from sessions.params.sampling import Amount, CompletionCount, SamplingFields, SamplingParams
 from sessions.params.types import Regex
 from sessions.params.validation import Fields, Integer, aliases
+from sessions.prompt.context_window import Prompt
 from sessions.records import Reply
-from sessions.reply.generate import ReplyPlan
+from sessions.reply.params import ApiDefaults
+from sessions.reply.plan import Profile
 from sessions.service import Service
-from sessions.web.api.profiles import GUIDANCE
 from sessions.web.api.tokenize import BoundedTokenizer, TokenIds
-from sessions.web.http.context import current_request
+from sessions.web.http.api import Api
 from sessions.web.http.json_writer import LazyList
-from sessions.web.http.routing import Route, runner_of
-from sessions.web.http.streaming import Formatter, disconnect_check, json_reply, send_reply
+from sessions.web.http.routing import Route
+from sessions.web.http.streaming import Formatter, json_reply, send_reply
 
+_DEFAULTS = SamplingParams(
+    max_length=1000,
+    temperature=0,
+    top_k=0,
+    top_p=1,
+    repetition_penalty=1,
+    # guidance's `select` biases its options and reads their logprobs, so the bias must count.
+    post_sampling_probs=True,
+)
 _GREEDY_DRAW = {"temperature": 1, "top_p": 1, "skew": -100}
 """Picks the most likely token, like temperature 0, but keeps the other tokens' logprobs."""
 _FINISH_REASONS = {"eos": "endoftext", "stop": "stop", "length": "length", "cancelled": "length"}
@@ -31,9 +43,9 @@ class CallBody(SamplingFields):
     n: CompletionCount = 1
     echo: bool = False
     max_length: Annotated[Integer, Field(ge=1, lt=2**63)] = aliases(
-        GUIDANCE.defaults.max_length, "max_tokens", "max_new_tokens", "max_length"
+        _DEFAULTS.max_length, "max_tokens", "max_new_tokens", "max_length"
     )
-    temperature: Amount = GUIDANCE.defaults.temperature
+    temperature: Amount = _DEFAULTS.temperature
     regex: Regex = aliases("", "pattern", "regex")
 
     def sampling_params(self) -> SamplingParams:
@@ -41,6 +53,9 @@ class CallBody(SamplingFields):
         if self.logprobs is not None and not self.temperature:
             return params.replace(**_GREEDY_DRAW)
         return params
+
+    def to_prompt(self, profile: Profile, params: SamplingParams) -> list[Prompt]:
+        return [profile.prompts.for_text(self.prompt)]
 
 
 class EncodeBody(Fields):
@@ -67,6 +82,8 @@ class GuidanceRoutes:
 
     def __init__(self, service: Service) -> None:
         self._default = service.models.default
+        self._pool = service.pool
+        self._stateless = service.stateless
         self.routes = [
             Route("GET", "/api/v1/model", self.model),
             Route("POST", "/api/v1/encode", self.encode),
@@ -74,12 +91,12 @@ class GuidanceRoutes:
             Route("POST", "/api/v1/call", self.call),
         ]
 
-    def model(self) -> bytes:
+    def model(self, caller: Caller) -> bytes:
         """guidance: get the model and its special tokens."""
-        runner = runner_of(self._default)
-        tokenizer = runner.model.tokenizer
+        profile = self._profile(caller)
+        tokenizer = profile.info.tokenizer
         results = {
-            "model_name": runner.model_name,
+            "model_name": profile.name,
             "vocab_size": len(tokenizer),
             "bos_token": tokenizer.text_of(tokenizer.bos) or None,
             "eos_token": tokenizer.text_of(tokenizer.eos) or None,
@@ -91,16 +108,16 @@ class GuidanceRoutes:
         }
         return json_reply({"results": results})
 
-    def encode(self, body: EncodeBody) -> bytes:
+    def encode(self, body: EncodeBody, caller: Caller) -> bytes:
         """guidance: tokenize text, without BOS."""
-        tokens = BoundedTokenizer(runner_of(self._default).model).encode(
+        tokens = BoundedTokenizer(self._profile(caller).info).encode(
             [body.text], "text", add_bos=False
         )
         return json_reply({"results": [{"tokens": tokens}]})
 
-    def decode(self, body: DecodeBody) -> bytes:
+    def decode(self, body: DecodeBody, caller: Caller) -> bytes:
         """guidance: detokenize token ids."""
-        model = runner_of(self._default).model
+        model = self._profile(caller).info
         tokenizer = model.tokenizer
         skipped = tokenizer.control if body.kwargs.skip_special_tokens else ()
         tokens = [id for id in body.tokens if id not in skipped]
@@ -109,13 +126,21 @@ class GuidanceRoutes:
         added_space = tokenizer.decode(tokenizer.encode("a")).removesuffix("a")
         return json_reply({"results": [{"ids": text.removeprefix(added_space)}]})
 
-    def call(self, body: CallBody) -> Iterator[bytes]:
+    def call(self, body: CallBody, caller: Caller) -> Iterator[bytes]:
         """guidance: complete text."""
-        runner = runner_of(self._default)
-        params = runner.params.resolve(body.sampling_params(), defaults=GUIDANCE.defaults)
-        prompt = runner.prompts.for_text(body.prompt, add_bos=runner.model.tokenizer.wants_bos)
-        plan = ReplyPlan([prompt], params, CacheOwner(current_request().owner))
-        return send_reply(runner.run_stateless(plan, disconnect_check()), _GuidanceFormatter())
+        defaults = ApiDefaults(_DEFAULTS, replace_all=True)
+        events = self._stateless.reply(Choice(self._default), body, defaults, caller)
+        return send_reply(events, _GuidanceFormatter())
+
+    def _profile(self, caller: Caller) -> Profile:
+        return self._pool.profile(self._default, caller.cancellation())
+
+
+GUIDANCE = Api(
+    route_groups=(GuidanceRoutes,),
+    paths=("/api/v1/",),
+    field_names={"regex": "pattern", "query": "prompt"},
+)
 
 
 class _GuidanceFormatter(Formatter):

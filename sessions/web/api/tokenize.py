@@ -29,7 +29,7 @@ TokenIds = Annotated[
     Field(max_length=_MAX_TOKEN_IDS, fail_fast=True),
     BeforeValidator(as_list, json_schema_input_type=int | list[int]),
 ]
-PromptParts = Annotated[
+TextsAndTokens = Annotated[
     list[str | int], PlainValidator(_check_parts, json_schema_input_type=str | list[str | int])
 ]
 """Texts and token ids in any mix."""

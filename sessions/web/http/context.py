@@ -7,6 +7,7 @@ from bottle import request
 
 from sessions.config.api_keys import DEFAULT_OWNER
 from sessions.records import Reply
+from sessions.web.http.api import Api
 
 ENVIRON_KEY = "sessions.context"
 
@@ -15,6 +16,7 @@ ENVIRON_KEY = "sessions.context"
 class RequestContext:
     """Who sent a request, and how it ended."""
 
+    api: Api = field(default_factory=Api)
     began: float = field(default_factory=time.perf_counter)
     owner: str = DEFAULT_OWNER
     error: str = ""

@@ -4,7 +4,6 @@ import logging
 import traceback
 
 from sessions import errors
-from sessions.conversation.queue.places import ClientDisconnected
 
 log = logging.getLogger(__name__)
 
@@ -25,17 +24,31 @@ _STATUSES = {
     errors.DiskFull: 507,
     errors.SessionsError: 500,
 }
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    503: "unavailable_error",
+}
 
 
 def status_of(error: errors.SessionsError) -> int:
     return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
 
 
+def typed_error(error: errors.SessionsError) -> dict[str, object]:
+    """The fields that OpenAI's errors and llama-server's have in common."""
+    status = status_of(error)
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return {"message": str(error), "type": kind, "code": status}
+
+
 def public_error(error: Exception) -> errors.SessionsError:
     """The error that the client gets. An unexpected exception is logged instead of shown."""
     if isinstance(error, errors.SessionsError):
         return error
-    if isinstance(error, ClientDisconnected):  # It may have closed only its sending side.
+    if isinstance(error, errors.ClientDisconnected):  # It may have closed only its sending side.
         return errors.InvalidRequest("The client closed its connection, so nothing was stored.")
     # Leave out the exception's own text, which may quote a user's message.
     place = "".join(traceback.format_tb(error.__traceback__))

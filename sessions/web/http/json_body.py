@@ -45,9 +45,9 @@ def parse_json(raw: bytes, limits: Settings) -> dict[str, Any]:
     max_nesting = limits.max_nesting
     too_deep = InvalidRequest(f"The body is nested deeper than the limit of {max_nesting} levels.")
     try:
-        # Also accept UTF-16, which Windows PowerShell writes, and raw line breaks inside strings.
-        text = raw.decode(json.detect_encoding(raw), errors="surrogatepass")
+        text = raw.decode("utf-8-sig", errors="surrogatepass")
         _check_value_count(text, limits)
+        # Not strict, so that a string may have raw line breaks.
         body = json.loads(whole_characters(text), strict=False) if text.strip() else {}
     except UnicodeDecodeError as error:
         raise InvalidRequest(f"The body is not UTF-8 (see byte {error.start}).") from None

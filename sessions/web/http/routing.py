@@ -2,27 +2,27 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping
+import select
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import parse_qsl
 
 from bottle import request
 
+from sessions.caller import Caller, IdempotencyKey
 from sessions.config.settings import Settings
+from sessions.engine.cancellation import DisconnectCheck
 from sessions.errors import InvalidRequest
 from sessions.hashing import digest
-from sessions.models.model import Model
 from sessions.params.validation import Fields
-from sessions.records import ConversationId
-from sessions.reply.generate import ReplyRunner
-from sessions.store.idempotency import IdempotencyKey
-from sessions.web.http.context import current_request
 from sessions.web.http.json_body import read_json
-from sessions.web.http.streaming import disconnect_check, json_reply, present
 
 _LONGEST_KEY = 256
+
+KeyedCaller = Annotated[Caller, "Idempotency-Key"]
+"""The annotation of `caller` on a route that takes that header."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Route:
     """An HTTP route. Its handler's signature drives both the parsing and the OpenAPI document.
 
     The handler takes the path's parameters by name. It may also take `body`, annotated with the
-    model of the JSON body (or of the query string), and `idempotency_key`. Its docstring is
-    the route's summary.
+    model of the JSON body (or of the query string), and `caller`. Its docstring is the
+    route's summary.
     """
 
     method: str
@@ -51,10 +51,14 @@ class Route:
         return inspect.get_annotations(self.handler).get("body")
 
     @cached_property
-    def takes_idempotency_key(self) -> bool:
-        return "idempotency_key" in inspect.get_annotations(self.handler)
+    def _caller_type(self) -> object:
+        return inspect.get_annotations(self.handler).get("caller")
 
-    def dispatch(self, settings: Settings, path_parameters: dict[str, str]) -> Any:
+    @property
+    def takes_idempotency_key(self) -> bool:
+        return self._caller_type is KeyedCaller
+
+    def dispatch(self, settings: Settings, owner: str, path_parameters: dict[str, str]) -> Any:
         """Parse the current request and call the handler."""
         arguments: dict[str, object] = dict(path_parameters)
         # Idempotency records store a digest of `content`, so its shape must not change.
@@ -63,8 +67,9 @@ class Route:
             body = _query_string() if self.reads_query_string else read_json(settings)
             arguments["body"] = self.body_type.parse(body, settings)
             content = [path_parameters, body] if path_parameters else body
-        if self.takes_idempotency_key:
-            arguments["idempotency_key"] = self._idempotency_key(content)
+        if self._caller_type:
+            key = self._idempotency_key(content) if self.takes_idempotency_key else None
+            arguments["caller"] = Caller(owner, _disconnect_check(), key)
         return self.handler(**arguments)
 
     def _idempotency_key(self, content: object) -> IdempotencyKey | None:
@@ -78,25 +83,19 @@ class Route:
         return IdempotencyKey(key, digest(self.method, self.path, canonical))
 
 
-def conversation_id(uuid: str | int) -> ConversationId:
-    """The conversation with this uuid that belongs to the caller's API key."""
-    return ConversationId(uuid, current_request().owner)
+def _disconnect_check() -> DisconnectCheck:
+    """A check of the current request's connection, which needs no write to notice a close."""
+    connection = request.environ["gunicorn.socket"]
 
+    def is_disconnected() -> bool:
+        poller = select.poll()  # Several threads call this, and a poller is not thread-safe.
+        try:
+            poller.register(connection, select.POLLRDHUP)
+        except ValueError:  # We have closed the socket ourselves.
+            return True
+        return bool(poller.poll(0))
 
-def runner_of(model: Model) -> ReplyRunner:
-    """The model's runner. If the model has never been loaded, the request waits for that."""
-    return model.require_runner(disconnect_check())
-
-
-def with_ignored(body: Fields, result: Mapping[str, Any]) -> dict[str, Any]:
-    """Add the names of the body's unknown fields, so that a typing error gets noticed."""
-    if not (ignored := body.ignored()):
-        return dict(result)
-    return {**result, "ignored": ignored, **present(did_you_mean=body.suggestions())}
-
-
-def reply_to(body: Fields, result: Mapping[str, Any]) -> bytes:
-    return json_reply(with_ignored(body, result))
+    return is_disconnected
 
 
 def _query_string() -> dict[str, str]:

@@ -1,44 +1,37 @@
 """Writing results, errors and a reply's events as HTTP responses."""
 
-import select
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any
 
-from bottle import request, response
+from bottle import response
 
 from sessions import errors
-from sessions.conversation.queue.places import ClientDisconnected
 from sessions.engine.base import Delta
-from sessions.engine.cancellation import DisconnectCheck
+from sessions.params.validation import Fields
 from sessions.records import Reply
-from sessions.reply.events import ReplyEvents, Started
-from sessions.web.api.profiles import profile_of
+from sessions.reply.events import Replayed, ReplyEvents, Started
+from sessions.reply.plan import Plan
 from sessions.web.http.context import current_request
 from sessions.web.http.errors import public_error, status_of
+from sessions.web.http.framing import Event, Framing
 from sessions.web.http.json_writer import in_chunks, json_pieces
 
 PING_SECONDS = 5
 """The longest silence in a stream. Until the first ping, an error still gets its HTTP status."""
 
 
-class NamedEvent(NamedTuple):
-    """A server-sent event with an `event:` line."""
-
-    name: str
-    data: Mapping[str, object]
-
-
-Event = Mapping[str, object] | NamedEvent | bytes
-"""An object for a `data:` line, with or without a name, or a complete server-sent event."""
 JsonBody = Mapping[str, object] | list[Mapping[str, object]]
 
 
 class Formatter(ABC):
-    """Writes one reply in an API's format, either whole or as server-sent events."""
+    """Writes one reply in an API's format, either whole or as a stream."""
+
+    def start(self, plan: Plan) -> None:  # noqa: B027
+        """Learn the prompt and the model, before the first delta."""
 
     @abstractmethod
     def whole(self, reply: Reply) -> JsonBody:
@@ -55,7 +48,7 @@ class Formatter(ABC):
 
     def failure(self, error: errors.SessionsError) -> Iterable[Event]:
         """The events that end a stream which fails after its headers were sent."""
-        return [profile_of(request.path).error_body(error)]
+        return [current_request().api.error_body(error)]
 
 
 def present(**fields: object) -> dict[str, object]:
@@ -70,6 +63,17 @@ def encode(body: JsonBody) -> bytes:
 def json_reply(body: JsonBody) -> bytes:
     response.content_type = "application/json"
     return encode(body) + b"\n"
+
+
+def with_ignored(body: Fields, result: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the names of the body's unknown fields, so that a typing error gets noticed."""
+    if not (ignored := body.ignored()):
+        return dict(result)
+    return {**result, "ignored": ignored, **present(did_you_mean=body.suggestions())}
+
+
+def reply_to(body: Fields, result: Mapping[str, Any]) -> bytes:
+    return json_reply(with_ignored(body, result))
 
 
 def json_chunks(body: JsonBody) -> Iterator[bytes]:
@@ -89,24 +93,7 @@ def error_reply(error: Exception) -> bytes:
         response.set_header("Retry-After", "1")
     if isinstance(known, errors.Unauthorized):
         response.set_header("WWW-Authenticate", "Bearer")
-    return json_reply(profile_of(request.path).error_body(known))
-
-
-def disconnect_check() -> DisconnectCheck:
-    """A check of the current request's connection, which needs no write to notice a close."""
-    connection = request.environ.get("gunicorn.socket")
-    if connection is None or not hasattr(select, "POLLRDHUP"):
-        return lambda: False
-
-    def is_disconnected() -> bool:
-        poller = select.poll()  # Several threads call this, and a poller is not thread-safe.
-        try:
-            poller.register(connection, select.POLLRDHUP)
-        except ValueError:  # We have closed the socket ourselves.
-            return True
-        return bool(poller.poll(0))
-
-    return is_disconnected
+    return json_reply(current_request().api.error_body(known))
 
 
 def send_reply(
@@ -117,10 +104,11 @@ def send_reply(
     on_error: Callable[[Exception], bytes] = error_reply,
     outlives_client: bool = False,
 ) -> Iterator[bytes]:
-    """Send a reply as server-sent events or as one object. The headers go with the first bytes.
+    """Send a reply as a stream or as one object. The headers go with the first bytes.
 
     `stream` holds until the `Started` event, and so decides whether a waiting request gets pings.
     """
+    framing = current_request().api.framing
     is_open = False
     last_sent = time.monotonic()
     with closing(events):
@@ -130,7 +118,10 @@ def send_reply(
                 if isinstance(event, Delta):
                     to_send = formatter.delta(event)
                 elif isinstance(event, Started):
-                    stream = event.stream
+                    stream = event.plan.params.stream
+                    formatter.start(event.plan)
+                elif isinstance(event, Replayed):
+                    stream = event.reply.stream
                 elif isinstance(event, Reply):
                     current_request().reply = event
                     if not stream:
@@ -138,10 +129,10 @@ def send_reply(
                         return
                     to_send = formatter.last(event)
                 elif stream and time.monotonic() - last_sent >= PING_SECONDS:
-                    to_send = [b": ping\n\n"]
-                for data in _encode_events(to_send):
+                    to_send = [framing.ping]
+                for data in _encode_events(framing, to_send):
                     if not is_open:
-                        _set_stream_headers()
+                        _set_stream_headers(framing)
                         is_open = True
                     last_sent = time.monotonic()
                     yield data
@@ -151,35 +142,26 @@ def send_reply(
             raise
         except Exception as error:
             if is_open:
-                yield from _encode_events(formatter.failure(_recorded(error)))
+                yield from _encode_events(framing, formatter.failure(_recorded(error)))
             else:
                 yield on_error(error)
 
 
-def _set_stream_headers() -> None:
-    response.content_type = "text/event-stream; charset=utf-8"
+def _set_stream_headers(framing: Framing) -> None:
+    response.content_type = framing.content_type
     response.set_header("Cache-Control", "no-cache")
     response.set_header("X-Accel-Buffering", "no")  # Otherwise nginx holds events back.
 
 
 def _run_to_end(events: ReplyEvents) -> None:
-    with suppress(errors.SessionsError, ClientDisconnected):
+    with suppress(errors.SessionsError, errors.ClientDisconnected):
         for event in events:
             if isinstance(event, Reply):
                 current_request().reply = event
 
 
-def _encode_events(events: Iterable[Event]) -> Iterator[bytes]:
-    return in_chunks(chain.from_iterable(map(_event_pieces, events)))
-
-
-def _event_pieces(event: Event) -> Iterable[bytes]:
-    if isinstance(event, bytes):
-        return [event]
-    name_line = f"event: {event.name}\n" if isinstance(event, NamedEvent) else ""
-    data = event.data if isinstance(event, NamedEvent) else event
-    # ASCII, because some clients also split lines at U+2028 and the like.
-    return json_pieces(data, before=f"{name_line}data: ", after="\n\n", ensure_ascii=True)
+def _encode_events(framing: Framing, events: Iterable[Event]) -> Iterator[bytes]:
+    return in_chunks(chain.from_iterable(map(framing.pieces, events)))
 
 
 def _recorded(error: Exception) -> errors.SessionsError:

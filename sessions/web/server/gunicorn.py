@@ -8,7 +8,6 @@ import math
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -104,6 +103,8 @@ def _on_starting(server: Any, settings: Settings, notifier: Notifier) -> None:
         "Error handling request %s",
     )
     server.log.error_log.addFilter(lambda record: not str(record.msg).startswith(unwanted))
+    if server.cfg.is_ssl:
+        _exit_with(StartError("The service speaks plain HTTP. Put a reverse proxy in front."))
     if server.cfg.workers != 1:
         _exit_with(
             StartError("The service needs exactly one gunicorn worker. Use --slots instead.")
@@ -146,8 +147,8 @@ def _pre_fork(server: Any, worker: Any) -> None:
 
 def _start_worker(worker: Any, build: Build, reread: Reread, notifier: Notifier) -> None:
     app: Application = worker.wsgi
-    if sys.platform == "linux":  # After kill -9 of the arbiter, nothing may keep the port.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # After kill -9 of the arbiter, nothing may keep the port.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     hardware.use_one_malloc_arena()
     worker.websocket = _open_websocket(app)
     reload_on_sighup(app, worker.websocket, reread)
@@ -156,7 +157,7 @@ def _start_worker(worker: Any, build: Build, reread: Reread, notifier: Notifier)
         if app.service is None:
             os._exit(0)
         notifier.send("STOPPING=1")
-        app.service.models.registry.stop(DRAIN_SECONDS if number == signal.SIGTERM else 0)
+        app.service.pool.stop(DRAIN_SECONDS if number == signal.SIGTERM else 0)
         worker.handle_exit(number, frame)
 
     def load() -> None:
@@ -220,9 +221,8 @@ def _exit_with(error: StartError) -> NoReturn:
 
 def _drain(service: Service) -> None:
     """Wait until no reply is in progress, or the grace period is over."""
-    models = service.models
-    models.registry.stop(DRAIN_SECONDS)
-    while models.locks.request_count and not models.registry.has_ended:
+    service.pool.stop(DRAIN_SECONDS)
+    while service.queue.request_count and not service.pool.shutdown.is_overdue:
         time.sleep(0.02)
 
 

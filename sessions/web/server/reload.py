@@ -7,15 +7,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from sessions.backends.loader import find_adapters
 from sessions.config.api_keys import ApiKeys
 from sessions.config.loading import with_keys_from_file
-from sessions.config.model_tables import ModelConfig
 from sessions.config.settings import Settings
-from sessions.errors import Busy, ModelFailed, SessionsError, StartError
-from sessions.model_files.source import find_model, on_hub
-from sessions.models.catalog import offered_models
-from sessions.models.model import Model
+from sessions.errors import SessionsError, StartError
+from sessions.models.reload import reload
 from sessions.service import Service
 from sessions.web.api.exllama_ws.server import WebsocketServer
 from sessions.web.app import Application
@@ -55,49 +51,12 @@ def reload_on_sighup(app: Application, websocket: WebsocketServer | None, reread
 
 
 def _reload_models(service: Service, reread: Reread) -> None:
-    models = service.models
-    working = [model for model in models.offered if model.entry.engine or model.is_default]
-    old_configs = {model: model.config for model in working}
     try:
-        settings = reread()
-        configs = offered_models(settings)
-        for config in configs:  # A typing error must not take a working model away.
-            is_default = config is configs[0]
-            model = models.default if is_default else models.find(config.name)
-            if model and model.entry.engine:
-                _check_files(config.settings)
-        changed = models.reconfigure(configs, settings.max_loaded)
+        reload(service.models, service.pool, reread(), service.templates)
     except (StartError, SessionsError) as error:
         log.error("Error: The models are unchanged. %s", error)
-        return
     except Exception:  # This thread must live on, as it also rereads the API keys.
         log.exception("Error: The models could not be reread.")
-        return
-    offered = ", ".join(model.name for model in models.offered)
-    log.info("Reread the models: %s. New or changed: %d.", offered, len(changed))
-    for model in changed:
-        if old := old_configs.get(model):
-            threading.Thread(target=_load_or_go_back, args=(model, old), daemon=True).start()
-
-
-def _check_files(settings: Settings) -> None:
-    find_adapters(settings.lora)
-    if not on_hub(settings.model):
-        find_model(settings.model)
-
-
-def _load_or_go_back(model: Model, old: ModelConfig) -> None:
-    """Only a load shows whether a change works, as with an adapter for another model."""
-    new = model.config
-    try:
-        for _heartbeat in model.wait_for_load(lambda: None):
-            pass
-    except ModelFailed:
-        if model.config is new:
-            model.reconfigure(old)
-            log.error("Error: %s goes back to its earlier settings.", old.name)
-    except Busy:  # The service is stopping.
-        pass
 
 
 def _reload_keys(app: Application, websocket: WebsocketServer | None) -> None:

@@ -14,7 +14,6 @@ from typing import Any
 from gunicorn import util
 from gunicorn.http import get_parser
 from gunicorn.http.errors import ParseException
-from gunicorn.sock import ssl_wrap_socket
 from gunicorn.workers.gthread import TConn, ThreadWorker
 
 from sessions.errors import InvalidRequest, SessionsError, TooLarge
@@ -61,8 +60,6 @@ class Worker(ThreadWorker):  # type: ignore[misc]
 
     def _serve(self, client: ClientSocket) -> None:
         with suppress(OSError):
-            if self.cfg.is_ssl:
-                client.socket = ssl_wrap_socket(client.socket, self.cfg)
             connection = TConn(self.cfg, client, client.address, client.getsockname())
             connection.parser = get_parser(self.cfg, client, client.address)
             connection.data_ready = True  # Or `handle` would wait without our deadline.

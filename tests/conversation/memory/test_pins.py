@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from sessions.caller import Caller
 from sessions.errors import ContextExceeded
 from sessions.prompt.tools.syntax import new_call
 from sessions.records import ConversationId, Message
@@ -107,7 +108,7 @@ def test_a_fork_and_a_regenerated_reply_keep_their_pins(start):
     bot = start()
     bot.put(SYSTEM, ("user", "Hi"), pinned("assistant", "Hello."))
     bot.say(None, action="regenerate")
-    bot.conversations.fork(bot.conversation_id, ConversationId("copy"), None, bool)
+    bot.conversations.fork(bot.conversation_id, ConversationId("copy"), None, Caller())
     bot.conversation_id = ConversationId("copy")
     assert [each.content for each in bot.stored() if each.pinned] == ["Fine."]
 

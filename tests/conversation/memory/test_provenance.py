@@ -1,5 +1,6 @@
 import pytest
 
+from sessions.caller import Caller
 from sessions.records import ConversationId
 from tests.support.erasure import TOOLS
 from tests.support.memory import CAT, backend, lines
@@ -32,7 +33,7 @@ def test_it_names_what_shaped_the_reply_and_follows_it_into_a_fork(start):
         seed=5,
         logit_bias=dict.fromkeys(range(200), 0),
     )
-    bot.conversations.fork(bot.conversation_id, ConversationId("copy"), None, bool)
+    bot.conversations.fork(bot.conversation_id, ConversationId("copy"), None, Caller())
     for bot.conversation_id in (ConversationId("room"), ConversationId("copy")):
         messages = bot.stored()
         assert messages[-1].provenance == {

@@ -1,5 +1,6 @@
 import pytest
 
+from sessions.caller import Caller
 from sessions.prompt.tools.syntax import new_call
 from sessions.records import ConversationId, Message
 from sessions.store.sqlite import bulk
@@ -66,9 +67,9 @@ def test_erasing_a_speaker_takes_the_replies_to_them_and_nothing_else(start, mon
         append(bot, Message("user", "gone", "eve"))
         query_id = bot.say("Deleted later").query_id
         bot.conversations.change(
-            bot.conversation_id, lambda e, id=query_id: {"": e.remove([e.message(id)])}, bool
+            bot.conversation_id, lambda e, id=query_id: {"": e.remove([e.message(id)])}, Caller()
         )
-    result = bot.conversations.erase_speaker("default", "eve", bool)
+    result = bot.conversations.erase_speaker("eve", Caller())
     assert result == {"messages_removed": 16, "conversations": 2}
     assert len(bot.stored()) == 13
     for bot.conversation_id in rooms[:2]:

@@ -2,6 +2,7 @@ import threading
 
 import pytest
 
+from sessions.caller import Caller
 from sessions.errors import Conflict, InvalidRequest
 from sessions.records import ConversationId, Message
 from sessions.summary import Summary
@@ -41,7 +42,7 @@ def summary_in_prompt(bot):
 
 
 def set_summary(bot, text):
-    bot.conversations.set_summary(bot.conversation_id, text, bool)
+    bot.conversations.set_summary(bot.conversation_id, text, Caller())
 
 
 @pytest.mark.parametrize("slots", [1, 4])
@@ -141,7 +142,7 @@ def test_it_is_dropped_if_its_messages_or_the_service_go_meanwhile(start, ending
     elif ending == "edit":
         edit(bot, lambda editor: editor.remove(editor.page(1, 1)))
     else:
-        bot.conversations.delete(bot.conversation_id)
+        bot.conversations.delete(bot.conversation_id, Caller())
         bot.put(SYSTEM, *lines(range(1, 31)), memory=MEMORY)
     rest(bot)
     assert stored(bot).next_summary.text.startswith(f"From line {0 if ending == 'stop' else 1} to")
@@ -196,7 +197,7 @@ def test_a_fork_has_only_a_summary_of_messages_that_it_has(start):
     bot = talking(start())
     summary, source = stored(bot).summary, bot.conversation_id
     for name, at, expected in (("all", None, summary), ("start", bot.stored()[3].id, None)):
-        bot.conversations.fork(source, ConversationId(name), at, bool)
+        bot.conversations.fork(source, ConversationId(name), at, Caller())
         with bot.service.store.history(ConversationId(name)) as history:
             assert history.conversation.summary == expected
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sessions.caller import Caller
 from sessions.conversation.memory.attribution import Attribution
 from sessions.records import Message
 from sessions.summary import Part, Summary, edited_summary
@@ -38,7 +39,7 @@ def summary(bot):
 
 
 def set_summary(bot, text):
-    bot.conversations.set_summary(bot.conversation_id, text, bool)
+    bot.conversations.set_summary(bot.conversation_id, text, Caller())
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def test_erasing_a_speaker_keeps_the_others_facts_however_old(room, instruction)
         append(room, *lines(range(400), "Cy"))
         rest(room)
     room.say("Hi")
-    room.conversations.erase_speaker("default", "Eve", bool)
+    room.conversations.erase_speaker("Eve", Caller())
     assert "fleas" not in str(stored(room))
     assert summary(room) == "- Bob has hives.\n- Ann has cats."
     assert "- Bob has hives." in room.plan("Hi").prompt.text
@@ -84,7 +85,7 @@ def test_an_edit_leaves_the_users_lines_and_mends_the_models(room):
 
 def test_erasing_a_speaker_takes_only_her_sentences_out_of_the_users_text(room):
     set_summary(room, "Bob likes rum. So does eve. Steve does not.")
-    room.conversations.erase_speaker("default", "Eve", bool)
+    room.conversations.erase_speaker("Eve", Caller())
     assert summary(room).startswith("Bob likes rum. Steve does not.")
 
 

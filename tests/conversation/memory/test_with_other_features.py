@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from sessions.caller import Caller
 from sessions.records import Message
 from tests.support.database import run
 from tests.support.erasure import TOOLS, prefilled
@@ -70,8 +71,8 @@ def test_a_cleared_summary_does_not_cover_what_follows_an_erasure(start):
     bot = start(prefetch=False)
     bot.put(SYSTEM, *lines(range(60), "eve"), memory=MEMORY)
     bot.say(None)
-    bot.conversations.set_summary(bot.conversation_id, "", bool)
-    bot.conversations.erase_speaker("default", "eve", bool)
+    bot.conversations.set_summary(bot.conversation_id, "", Caller())
+    bot.conversations.erase_speaker("eve", Caller())
     append(bot, *lines(range(100, 130)))
     rest(bot)
     assert stored(bot).next_summary.text.startswith("From line 100 to")

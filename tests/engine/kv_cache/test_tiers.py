@@ -4,18 +4,14 @@ import errno
 import random
 import shutil
 import stat
-import struct
 import time
-import zlib
 
 import pytest
 
-from sessions.backends.base import Chunk
 from sessions.engine.base import CacheOwner
 from sessions.engine.cancellation import Cancellation
 from sessions.engine.kv_cache import disk, file_format
 from sessions.engine.kv_cache.tiers import MIN_TOKENS_TO_WRITE
-from sessions.hashing import digest
 from tests.support.engine import computed, result, settle, submit, text
 from tests.support.scripted import ScriptedBackend
 
@@ -95,20 +91,6 @@ def test_after_a_restart_only_the_new_turn_is_computed(start, files, length):
     assert stat.S_IMODE(files()[0].parent.stat().st_mode) == 0o700
     engine = start(ScriptedBackend(slots=2))
     assert [computed(engine, text(name, length) + b"more", name) for name in "abc"] == [4] * 3
-
-
-@pytest.mark.parametrize("can_rewind", [True, False])
-def test_a_file_in_the_released_format_is_used(start, tmp_path, can_rewind):
-    backend = ScriptedBackend()
-    backend.forward([Chunk(0, list(text("a")))])
-    data = bytes(backend.save(0))
-    key = (digest("", backend.fingerprint()) + text("a").decode()).encode("utf-32-le")
-    header = struct.pack(
-        "<16sQQI", b"sessions-state-1", len(key), len(data), zlib.crc32(key + data)
-    )
-    (tmp_path / "state").mkdir()
-    (tmp_path / "state" / "any-name.state").write_bytes(header + key + data)
-    assert computed(start(ScriptedBackend(can_rewind=can_rewind)), text("a") + b"more", "a") == 4
 
 
 def test_a_busy_chat_writes_rarely_and_a_crash_loses_little(start, files, writes):

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from sessions.caller import Caller
 from sessions.engine.base import Delta
 from sessions.errors import InvalidRequest
 from sessions.prompt.thought import Splitter
@@ -82,7 +83,7 @@ def called(finished):
 
 def append(bot, *messages):
     bot.conversations.change(
-        bot.conversation_id, lambda editor: {"": editor.append(messages)}, bool
+        bot.conversation_id, lambda editor: {"": editor.append(messages)}, Caller()
     )
 
 

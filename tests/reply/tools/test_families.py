@@ -13,6 +13,7 @@ import jsonschema_rs
 import pytest
 
 from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
+from sessions.caller import Caller
 from sessions.engine.base import Delta
 from sessions.prompt.jinja_template import JinjaTemplate
 from sessions.prompt.think_syntax import find_think_syntax
@@ -192,7 +193,7 @@ def test_calls_stream_with_thinking_on_and_off_and_are_replayed(speaker, name, t
 
     results = [Message("tool", "Done", tool_call_id=call["id"]) for call in finished.tool_calls]
     model.bot.conversations.change(
-        model.bot.conversation_id, lambda editor: {"": editor.append(results)}, bool
+        model.bot.conversation_id, lambda editor: {"": editor.append(results)}, Caller()
     )
     assert said.removesuffix("<|tool_response>") in model.bot.plan(think=think).prompt.text
 

@@ -14,8 +14,7 @@ from sessions.config.settings import Settings
 from sessions.engine.base import ModelInfo
 from sessions.params.sampling import SamplingParams
 from sessions.reply.params import ParamResolver
-from sessions.web.api.exllama_ws.messages import InferMessage
-from sessions.web.api.profiles import EXLLAMA_WEBSOCKET
+from sessions.web.api.exllama_ws.messages import DEFAULTS, InferMessage
 from sessions.web.server.capacity import MAX_WEBSOCKETS
 from tests.support import MODEL
 from tests.support.scripted import ByteTokenizer
@@ -168,8 +167,8 @@ def test_the_samplers_are_the_originals():
     resolver, settings = ParamResolver(model, "m", SamplingParams(top_k=1, stop=["no"])), Settings()
 
     def resolved(**fields):
-        given = InferMessage.parse(INFER | fields, settings).sampling_params(settings)
-        g = resolver.resolve(given, defaults=EXLLAMA_WEBSOCKET.defaults)
+        given = InferMessage.parse(INFER | fields, settings).sampling_params()
+        g = resolver.resolve(given, defaults=DEFAULTS)
         assert g.penalize_prompt and not g.stop
         filters = g.temperature, g.top_k, g.top_p, g.top_a, g.min_p, g.typical, g.skew
         return *filters, g.repetition_penalty, g.frequency_penalty, g.presence_penalty

@@ -36,7 +36,6 @@ def nested(depth):
     "content",
     [
         pytest.param(BODY.encode("utf-8-sig"), id="bom"),
-        pytest.param(BODY.encode("utf-16"), id="utf-16"),
         pytest.param(BODY.replace(",", ",\r\n"), id="crlf"),
         pytest.param([BODY[:9].encode(), BODY[9:].encode()], id="chunked"),
         pytest.param(BODY.replace("1", '"1"'), id="number-as-text"),
@@ -315,8 +314,8 @@ def test_no_value_gets_a_500(scripted, method, path, model, data):
 
 def test_an_unknown_path_is_in_the_log_and_not_in_the_metrics(scripted):
     error = scripted.http.post("/v1/images/edits%0A?key=secret", json={}).json()["error"]
-    assert error["code"] == "not_found" and "Images" in error["message"]
-    assert "Ollama" in scripted.http.get("/api/tags").json()["message"]
+    assert error["code"] == "not_found" and "/openapi.json" in error["message"]
+    assert "ends in /v1" in scripted.http.get("/api/tags").json()["message"]
     assert scripted.http.get("/v1/chat/completions").status_code == 405
     lines = ["POST /v1/images/edits%0A 404", "GET /api/tags 404", "GET /v1/chat/completions 405"]
     eventually(lambda: all(line in scripted.log for line in lines))

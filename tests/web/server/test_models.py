@@ -76,14 +76,30 @@ def test_the_terminal_lists_loads_and_unloads(server):
 
 @pytest.mark.parametrize(
     "name, answered",
-    [("second", "second"), ("second:loud",) * 2, ("second:7b", "second"), ("gpt-5", "first")],
+    [("second", "second"), ("second:loud",) * 2, ("", "first"), ("second:lou", None), ("x", None)],
 )
 @pytest.mark.parametrize(
     "path, body",
     [("chat/completions", HI), ("completions", {"prompt": "Hi"}), ("responses", {"input": "Hi"})],
 )
-def test_v1_takes_any_name(server, path, body, name, answered):
-    assert server.http.post(f"/v1/{path}", json=body | {"model": name}).json()["model"] == answered
+def test_v1_takes_only_the_names_that_it_lists(server, path, body, name, answered):
+    response = server.http.post(f"/v1/{path}", json=body | {"model": name})
+    assert (response.status_code, response.json().get("model")) == (
+        200 if answered else 404,
+        answered,
+    )
+    assert answered or "'second:loud'" in response.json()["error"]["message"]
+
+
+def test_an_unload_beside_an_endless_reply_stops_nobody_and_goes_with_its_client(server, uuid):
+    server.put(uuid=uuid)
+    with forever(server, uuid):
+        with server.send("/models/unload", {"model": "first"}):
+            for _ in range(3):
+                assert server.complete("Hi")["text"] == "ok"
+        eventually(lambda: "POST /models/unload 400" in server.log)
+    server.chat(uuid, "Hi")
+    assert "Unloaded first" not in server.log
 
 
 def test_a_native_request_names_an_offered_model_and_never_a_path(server):

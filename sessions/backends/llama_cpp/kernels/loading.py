@@ -22,6 +22,7 @@ from sessions.backends.llama_cpp.kernels.catalogue import KERNELS
 from sessions.backends.llama_cpp.kernels.instruction_sets import InstructionSet
 from sessions.backends.llama_cpp.kernels.plugin import Plugin
 from sessions.config.settings import ModelSettings
+from sessions.plumbing.files import UNFINISHED, replacing
 
 log = logging.getLogger(__name__)
 
@@ -121,20 +122,17 @@ def _build_and_check(library: Path, target: InstructionSet) -> Faults:
     log.info("Compiling and checking the CPU kernels, once.")
     record = library.with_suffix(".json")
     # The compiler of a killed start may still be writing, so each start has its own file.
-    for abandoned in library.parent.glob("*.partial"):
+    for abandoned in library.parent.glob(f"*{UNFINISHED}"):
         abandoned.unlink()
-    partial = library.with_suffix(f".{os.getpid()}.partial")
     try:
-        build.compile_library(partial, target)
-        command = build.program("self_check", str(partial))
-        faults: Faults = json.loads(build.run_step("checking ours", command, _CHECK_SECONDS))
-        partial.chmod(0o755)
-        partial.replace(library)
+        with replacing(library) as partial:
+            build.compile_library(partial, target)
+            command = build.program("self_check", str(partial))
+            faults: Faults = json.loads(build.run_step("checking ours", command, _CHECK_SECONDS))
+            partial.chmod(0o755)
     except Unavailable as failure:
         record.write_text(json.dumps({"failure": str(failure)}))
         raise
-    finally:
-        partial.unlink(missing_ok=True)
     record.write_text(json.dumps({"sha256": _sha256(library), "faults": faults}))
     return faults
 

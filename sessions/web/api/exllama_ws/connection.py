@@ -9,12 +9,14 @@ from websockets.exceptions import ConnectionClosed
 from websockets.protocol import State
 from websockets.sync.server import ServerConnection
 
-from sessions.conversation.queue.places import ClientDisconnected, LockRequest
-from sessions.engine.base import CacheOwner, Delta
+from sessions.caller import Caller
+from sessions.conversation.queue.places import Place
+from sessions.engine.base import Delta
 from sessions.engine.cancellation import CancelReason
+from sessions.errors import ClientDisconnected
+from sessions.models.names import Choice
 from sessions.records import Reply
-from sessions.reply.events import ReplyEvents
-from sessions.reply.generate import ReplyPlan
+from sessions.reply.events import ReplyEvents, Started
 from sessions.service import Service
 from sessions.web.api.exllama_ws import messages
 from sessions.web.api.exllama_ws.messages import (
@@ -25,7 +27,6 @@ from sessions.web.api.exllama_ws.messages import (
     TrimMessage,
 )
 from sessions.web.api.exllama_ws.trimming import TextTrimmer
-from sessions.web.api.profiles import EXLLAMA_WEBSOCKET
 from sessions.web.http.context import RequestContext
 from sessions.web.http.errors import public_error, status_of
 from sessions.web.http.json_body import parse_json
@@ -50,16 +51,16 @@ class RunningInfers:
     """The unfinished `infer` actions of all connections, in order of arrival."""
 
     def __init__(self) -> None:
-        self._connections: dict[LockRequest, Connection] = {}
+        self._connections: dict[Place, Connection] = {}
         self._mutex = threading.Lock()
 
-    def add(self, lock: LockRequest, connection: "Connection") -> None:
+    def add(self, place: Place, connection: "Connection") -> None:
         with self._mutex:
-            self._connections[lock] = connection
+            self._connections[place] = connection
 
-    def remove(self, lock: LockRequest) -> None:
+    def remove(self, place: Place) -> None:
         with self._mutex:
-            del self._connections[lock]
+            del self._connections[place]
 
     def stop(self, connection: "Connection") -> None:
         """Stop the connection's oldest `infer`, or else the oldest of the same API key.
@@ -68,11 +69,11 @@ class RunningInfers:
         """
         with self._mutex:
             running = [(k, v) for k, v in self._connections.items() if not k.released.is_set()]
-        own = [lock for lock, other in running if other is connection]
-        same_key = [lock for lock, other in running if other.owner == connection.owner]
-        for lock in own or same_key:
-            if lock.cancellation.poll() is not CancelReason.ABANDONED:
-                lock.cancellation.cancel(CancelReason.REQUESTED)
+        own = [place for place, other in running if other is connection]
+        same_key = [place for place, other in running if other.owner == connection.owner]
+        for place in own or same_key:
+            if place.cancellation.poll() is not CancelReason.ABANDONED:
+                place.cancellation.cancel(CancelReason.REQUESTED)
                 return
 
 
@@ -90,7 +91,8 @@ class Connection:
         self._socket = socket
         self.owner = owner
         self._settings = service.settings
-        self._model = service.models.default
+        self._service = service
+        self._caller = Caller(owner, self._is_disconnected)
         self._running = running
         self._record = record
         self._sending = threading.RLock()
@@ -109,7 +111,8 @@ class Connection:
 
     @property
     def _trimmer(self) -> TextTrimmer:
-        return TextTrimmer(self._model.require_runner(self._is_disconnected).model)
+        model = self._service.models.default
+        return TextTrimmer(self._service.pool.profile(model, self._caller.cancellation()).info)
 
     def _handle(self, raw: bytes) -> None:
         exchange = _Exchange(RequestContext(owner=self.owner))
@@ -140,29 +143,22 @@ class Connection:
         return self._finish(exchange, result)
 
     def _start_infer(self, exchange: _Exchange, infer: InferMessage) -> None:
-        runner = self._model.require_runner(self._is_disconnected)
-        params = runner.params.resolve(
-            infer.sampling_params(self._settings), defaults=EXLLAMA_WEBSOCKET.defaults
-        )
-        prompt = TextTrimmer(runner.model).prompt(
-            infer.custom_bos, infer.text, infer.max_new_tokens
-        )
-        plan = ReplyPlan([prompt], params, CacheOwner(self.owner))
-        # Enqueue on this thread, so that the connection's infers keep their order.
-        lane = plan.cache_owner.lane
-        lock = runner.locks.enqueue(self, lane, self._is_disconnected, noun="connection")
-        self._running.add(lock, self)
-        exchange.echoed["util_text"] = prompt.text
+        # Join the queue on this thread, so that the connection's infers keep their order.
+        place = self._service.queue.admit(self._caller, connection=self)
+        self._running.add(place, self)
         exchange.stream_full = infer.stream_full
-        events = runner.run(lock, lambda: plan)
+        choice = Choice(self._service.models.default)
+        events = self._service.stateless.reply(
+            choice, infer, messages.DEFAULTS, self._caller, place
+        )
         thread = threading.Thread(
-            target=self._infer, args=(exchange, events, lock, self._last_infer)
+            target=self._infer, args=(exchange, events, place, self._last_infer)
         )
         try:
             thread.start()
         except RuntimeError:  # The system has no thread left.
-            self._running.remove(lock)
-            lock.release()
+            self._running.remove(place)
+            place.release()
             raise
         self._last_infer = thread
 
@@ -170,10 +166,10 @@ class Connection:
         self,
         exchange: _Exchange,
         events: ReplyEvents,
-        lock: LockRequest,
+        place: Place,
         previous: threading.Thread | None,
     ) -> None:
-        if previous:  # The previous infer releases the lock before it sends its last message.
+        if previous:  # The previous infer gives up its place before it sends its last message.
             previous.join()
         result: Json | Exception = {}
         text = ""
@@ -184,12 +180,14 @@ class Connection:
                         text += event.text
                         so_far = {"response": text} if exchange.stream_full else {}
                         self._send(exchange, messages.chunk(event.text) | so_far)
+                    elif isinstance(event, Started):
+                        exchange.echoed["util_text"] = event.plan.prompts[0].text
                     elif isinstance(event, Reply):
                         exchange.context.reply = event
                         result = messages.full(event.finished)
         except Exception as error:
             result = error
-        self._running.remove(lock)
+        self._running.remove(place)
         self._finish(exchange, result)
 
     def _finish(self, exchange: _Exchange, result: Json | Exception) -> None:

@@ -4,12 +4,20 @@ import json
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    field_validator,
+)
 
 from sessions.config.settings import Settings
 from sessions.engine.base import Finished
 from sessions.errors import SessionsError, TooLarge
 from sessions.params.sampling import (
+    DEFAULT_PARAMS,
     Amount,
     Count,
     Fraction,
@@ -18,11 +26,17 @@ from sessions.params.sampling import (
     SamplingParams,
 )
 from sessions.params.types import MAX_BIASED_TOKENS, token_ids
-from sessions.params.validation import Fields, Integer, Number, as_list, at_most, fold_case
-from sessions.web.api.profiles import EXLLAMA_WEBSOCKET
+from sessions.params.validation import Fields, Integer, Number, as_list, at_most, fold_case, limits
+from sessions.prompt.context_window import Prompt
+from sessions.reply.params import ApiDefaults
+from sessions.reply.plan import Profile
+from sessions.web.api.exllama_ws.trimming import TextTrimmer
+from sessions.web.http.api import Api
 
 Json = dict[str, Any]
 
+DEFAULTS = ApiDefaults(SamplingParams(repetition_range=-1, penalize_prompt=True), replace_all=True)
+_API = Api(field_names={"stop": "stop_conditions", "logit_bias": "bann_bann"})
 _ECHOED = ("action", "request_id", "response_id", "tag")
 _STOP_REASONS = {"eos": "eos", "stop": "eos", "length": "num_tokens", "cancelled": "interrupted"}
 
@@ -78,9 +92,17 @@ class InferMessage(Fields):
     freq_pen: Penalty = 0
     pres_pen: Penalty = 0
 
-    def sampling_params(self, settings: Settings) -> SamplingParams:
-        stops = SamplingFields.parse({"stop_conditions": self.stop_conditions}, settings)
-        return stops.sampling_params().replace(
+    @field_validator("stop_conditions")
+    @classmethod
+    def _parse_stops(cls, value: Any, info: ValidationInfo) -> Any:
+        return SamplingFields.parse({"stop_conditions": value}, limits(info)).stop
+
+    def to_prompt(self, profile: Profile, params: SamplingParams) -> list[Prompt]:
+        return [TextTrimmer(profile.info).prompt(self.custom_bos, self.text, self.max_new_tokens)]
+
+    def sampling_params(self) -> SamplingParams:
+        return DEFAULT_PARAMS.replace(
+            stop=self.stop_conditions or (),
             max_length=self.max_new_tokens,
             stream=self.stream,
             token_healing=self.token_healing,
@@ -116,7 +138,7 @@ def full(finished: Finished) -> Json:
 
 def failure(error: SessionsError) -> Json:
     """An error in the form of an `infer`'s final message, because clients wait for that."""
-    return _final_message("", "error") | EXLLAMA_WEBSOCKET.error_body(error)
+    return _final_message("", "error") | _API.error_body(error)
 
 
 def _final_message(text: str, reason: str) -> Json:

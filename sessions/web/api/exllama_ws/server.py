@@ -113,7 +113,7 @@ class WebsocketServer:
                 self._accepted[client] = connection
             if service is None:
                 raise Busy("The model is still loading. Try again shortly.")
-            if not service.models.registry.accepting:
+            if service.pool.shutdown.has_begun:
                 raise Busy("The service is stopping. Try again shortly.")
         except SessionsError as error:
             context.error = error.code

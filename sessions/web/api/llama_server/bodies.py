@@ -5,6 +5,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from sessions.params.sampling import (
+    DEFAULT_PARAMS,
+    LLAMA_SAMPLERS,
     MAX_LOGPROBS,
     MAX_SAMPLER_NAMES,
     SAMPLERS,
@@ -17,10 +19,36 @@ from sessions.params.sampling import (
     split_sampler_names,
 )
 from sessions.params.validation import Fields, Integer, Number, aliases, check_count
-from sessions.web.api.profiles import LLAMA_RANDOM_SEED, LLAMA_SERVER
-from sessions.web.api.tokenize import PromptParts, TokenIds
+from sessions.prompt.context_window import Prompt
+from sessions.reply.params import ApiDefaults
+from sessions.reply.plan import Profile
+from sessions.web.api.tokenize import BoundedTokenizer, TextsAndTokens, TokenIds
 
-_DEFAULTS = LLAMA_SERVER.defaults
+_RANDOM_SEED = 2**32 - 1
+_DEFAULTS = DEFAULT_PARAMS.replace(
+    max_length=-1,
+    temperature=0.8,
+    top_k=40,
+    top_p=0.95,
+    min_p=0.05,
+    typical=1.0,
+    top_n_sigma=-1.0,
+    seed=_RANDOM_SEED,
+    logprobs=0,
+    repetition_penalty=1.0,
+    repetition_range=64,
+    dry_penalty_last_n=64,
+    samplers=LLAMA_SAMPLERS,
+    penalize_prompt=True,
+)
+API_DEFAULTS = ApiDefaults(_DEFAULTS, replace_all=True)
+FIELD_NAMES = {
+    "max_length": "n_predict",
+    "typical": "typical_p",
+    "logprobs": "n_probs",
+    "repetition_penalty": "repeat_penalty",
+    "repetition_range": "repeat_last_n",
+}
 _SAMPLER_LETTERS = {
     **{"e": "penalties", "d": "dry", "s": "top_n_sigma", "k": "top_k", "f": "tfs_z"},
     **{"y": "typ_p", "p": "top_p", "m": "min_p", "x": "xtc", "t": "temperature"},
@@ -39,7 +67,7 @@ _ProbabilityMass = Annotated[Number, AfterValidator(lambda value: min(max(value,
 class CompletionBody(SamplingFields):
     """The body of /completion. It redeclares the parameters whose names or ranges differ."""
 
-    prompt: PromptParts
+    prompt: TextsAndTokens
     n: CompletionCount = aliases(1, "n_cmpl", "n")
     return_tokens: bool = False
     post_sampling_probs: bool = False
@@ -66,9 +94,15 @@ class CompletionBody(SamplingFields):
         return params.replace(
             max_length=params.max_length or 1,  # llama-server samples before it checks the limit.
             logprobs=params.logprobs or None,
-            seed=-1 if params.seed == LLAMA_RANDOM_SEED else params.seed,
+            seed=-1 if params.seed == _RANDOM_SEED else params.seed,
             n=self.n,
         )
+
+    def to_prompt(self, profile: Profile, params: SamplingParams) -> list[Prompt]:
+        if len(self.prompt) == 1 and isinstance(text := self.prompt[0], str):
+            return [profile.prompts.for_text(text)]
+        tokens = BoundedTokenizer(profile.info).encode(self.prompt, "prompt", add_bos=True)
+        return [profile.prompts.for_tokens(tokens)]
 
     def generation_settings(self) -> dict[str, Any]:
         """The settings in force, under llama-server's names, as replies and /props list them."""
@@ -76,7 +110,7 @@ class CompletionBody(SamplingFields):
         other_shapes = ("logit_bias", "lora")
         names = [name for name in SamplingFields.model_fields if name not in other_shapes]
         return {
-            LLAMA_SERVER.field_names.get(name, name): getattr(params, name)
+            FIELD_NAMES.get(name, name): getattr(params, name)
             for name in [*names, "post_sampling_probs"]
         }
 
@@ -126,7 +160,7 @@ class CompletionBody(SamplingFields):
 class TokenizeBody(Fields):
     """The body of /tokenize."""
 
-    content: PromptParts = []  # noqa: RUF012
+    content: TextsAndTokens = []  # noqa: RUF012
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False

@@ -5,11 +5,13 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from sessions.engine.base import Delta, Finished, ModelInfo, TokenLogprob
+from sessions.engine.base import Delta, Finished, TokenLogprob
 from sessions.records import Reply
+from sessions.reply.plan import Plan
 from sessions.web.api.llama_server.bodies import CompletionBody
+from sessions.web.http.framing import Event
 from sessions.web.http.json_writer import LazyList
-from sessions.web.http.streaming import Event, Formatter, JsonBody
+from sessions.web.http.streaming import Formatter, JsonBody
 
 _STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit", "cancelled": "none"}
 
@@ -17,13 +19,15 @@ _STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit", "cancelled": "no
 class CompletionFormatter(Formatter):
     """Writes a /completion reply, whole or as stream events."""
 
-    def __init__(self, body: CompletionBody, prompt: Sequence[int], model: ModelInfo) -> None:
+    def __init__(self, body: CompletionBody) -> None:
         self._body = body
-        self._prompt = prompt
-        self._tokenizer = model.tokenizer
-        self._context = model.context
         self._tokens_sent: Counter[int] = Counter()
         """The number of tokens streamed so far, by completion index."""
+
+    def start(self, plan: Plan) -> None:
+        self._prompt = plan.prompts[0].tokens
+        self._tokenizer = plan.profile.info.tokenizer
+        self._context = plan.profile.info.context
 
     def whole(self, reply: Reply) -> JsonBody:
         results: list[Mapping[str, object]] = []

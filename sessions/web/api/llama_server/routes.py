@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from importlib.metadata import version
 
-from sessions.engine.base import CacheOwner, ModelInfo
-from sessions.reply.generate import ReplyPlan
+from sessions.caller import Caller
+from sessions.engine.base import ModelInfo
 from sessions.service import Service
-from sessions.web.api.llama_server.bodies import CompletionBody, DetokenizeBody, TokenizeBody
+from sessions.web.api.llama_server.bodies import (
+    API_DEFAULTS,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
 from sessions.web.api.llama_server.formatter import CompletionFormatter
-from sessions.web.api.profiles import LLAMA_SERVER
 from sessions.web.api.tokenize import BoundedTokenizer
-from sessions.web.http.context import current_request
-from sessions.web.http.routing import Route, runner_of
-from sessions.web.http.streaming import disconnect_check, json_reply, send_reply
+from sessions.web.http.routing import Route
+from sessions.web.http.streaming import json_reply, send_reply
 
 
 class LlamaRoutes:
@@ -21,6 +24,8 @@ class LlamaRoutes:
     def __init__(self, service: Service) -> None:
         self._settings = service.settings
         self._models = service.models
+        self._pool = service.pool
+        self._stateless = service.stateless
         self.routes = [
             Route("POST", "/completion", self.completion),
             Route("POST", "/tokenize", self.tokenize),
@@ -28,25 +33,14 @@ class LlamaRoutes:
             Route("GET", "/props", self.props),
         ]
 
-    def completion(self, body: CompletionBody) -> Iterator[bytes]:
+    def completion(self, body: CompletionBody, caller: Caller) -> Iterator[bytes]:
         """llama-server: complete text or token ids."""
-        model, adapter = self._models.for_compatible_api(body.model)
-        runner = runner_of(model)
-        params = runner.params.resolve(
-            adapter, body.sampling_params(), defaults=LLAMA_SERVER.defaults
-        )
-        if len(body.prompt) == 1 and isinstance(text := body.prompt[0], str):
-            prompt = runner.prompts.for_text(text, add_bos=runner.model.tokenizer.wants_bos)
-        else:
-            tokens = BoundedTokenizer(runner.model).encode(body.prompt, "prompt", add_bos=True)
-            prompt = runner.prompts.for_tokens(tokens)
-        plan = ReplyPlan([prompt], params, CacheOwner(current_request().owner))
-        events = runner.run_stateless(plan, disconnect_check())
-        return send_reply(events, CompletionFormatter(body, prompt.tokens, runner.model))
+        events = self._stateless.reply(self._models.choose(body.model), body, API_DEFAULTS, caller)
+        return send_reply(events, CompletionFormatter(body))
 
-    def tokenize(self, body: TokenizeBody) -> bytes:
+    def tokenize(self, body: TokenizeBody, caller: Caller) -> bytes:
         """llama-server: tokenize text."""
-        info = self._info(body.model)
+        info = self._info(body.model, caller)
         tokens = BoundedTokenizer(info).encode(
             body.content, "content", add_bos=body.add_special, special=body.parse_special
         )
@@ -56,20 +50,20 @@ class LlamaRoutes:
         entries = {id: {"id": id, "piece": _text_or_bytes(pieces[id])} for id in set(tokens)}
         return json_reply({"tokens": [entries[id] for id in tokens]})
 
-    def detokenize(self, body: DetokenizeBody) -> bytes:
+    def detokenize(self, body: DetokenizeBody, caller: Caller) -> bytes:
         """llama-server: detokenize token ids."""
-        tokenizer = BoundedTokenizer(self._info(body.model))
+        tokenizer = BoundedTokenizer(self._info(body.model, caller))
         return json_reply({"content": tokenizer.decode(body.tokens, "tokens")})
 
-    def props(self) -> bytes:
+    def props(self, caller: Caller) -> bytes:
         """llama-server: get the model's properties and the defaults of /completion."""
-        runner = runner_of(self._models.default)
-        tokenizer = runner.model.tokenizer
-        name = runner.model_name
+        profile = self._pool.profile(self._models.default, caller.cancellation())
+        tokenizer = profile.info.tokenizer
+        name = profile.name
         defaults = CompletionBody.parse({"prompt": ""}, self._settings).generation_settings()
         return json_reply(
             {
-                "default_generation_settings": {"params": defaults, "n_ctx": runner.model.context},
+                "default_generation_settings": {"params": defaults, "n_ctx": profile.info.context},
                 "total_slots": self._settings.slots,
                 "model_alias": name,
                 "model_path": name,  # Do not reveal the server's file paths.
@@ -81,8 +75,8 @@ class LlamaRoutes:
             }
         )
 
-    def _info(self, name: str) -> ModelInfo:
-        return runner_of(self._models.for_compatible_api(name)[0]).model
+    def _info(self, name: str, caller: Caller) -> ModelInfo:
+        return self._pool.profile(self._models.choose(name).model, caller.cancellation()).info
 
 
 def _text_or_bytes(piece: bytes) -> str | list[int]:

@@ -8,13 +8,15 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from sessions.conversation.precondition import Precondition
 from sessions.conversation.setup import Patch, Setup
+from sessions.conversation.turn_prompts import Query
 from sessions.params.memory import MemoryFields
-from sessions.params.sampling import ChatFields, CompletionCount, SamplingFields
+from sessions.params.sampling import ChatFields, CompletionCount, SamplingFields, SamplingParams
 from sessions.params.validation import MAX_FIELDS, Fields, Integer, as_list, at_most, fold_case
 from sessions.prompt.affix_template import EDITABLE_AFFIXES
-from sessions.prompt.builder import Query
+from sessions.prompt.context_window import Prompt
 from sessions.prompt.reply_start import ReplyPrefix
 from sessions.records import Message, Overflow
+from sessions.reply.plan import Profile
 from sessions.schemas.messages import Messages, Metadata, Text, Uuid
 from sessions.schemas.tools import ToolFields, Tools
 
@@ -22,11 +24,6 @@ MAX_PAGE_SIZE = 1000
 
 MessageId = Annotated[Integer, Field(ge=1, lt=2**63)]
 PageSize = Annotated[Integer, Field(ge=1), AfterValidator(lambda n: min(n, MAX_PAGE_SIZE))]
-
-
-def _unless_text(value: object) -> object:
-    """KoboldAI's clients send a text as `memory`, which has always been ignored."""
-    return None if isinstance(value, str) else value
 
 
 class SetupFields(Fields):
@@ -50,7 +47,7 @@ class SetupFields(Fields):
         None, description="Whether a full context drops the oldest messages or is an error."
     )
     tools: Tools | None = None
-    memory: Annotated[MemoryFields | None, BeforeValidator(_unless_text)] = None
+    memory: MemoryFields | None = None
 
     def setup(self) -> Setup:
         return Setup(
@@ -196,6 +193,13 @@ class CompleteBody(SamplingFields):
     )
     n: CompletionCount = Field(1, description="The number of completions.")
     echo: bool = Field(False, description="Include the prompt in the text and the logprobs.")
+
+    def sampling_params(self) -> SamplingParams:
+        return super().sampling_params().replace(n=self.n, echo=self.echo)
+
+    def to_prompt(self, profile: Profile, params: SamplingParams) -> list[Prompt]:
+        for_text = profile.prompts.for_text
+        return [for_text(self.query, add_bos=self.add_bos, encode_special=self.encode_special)]
 
 
 class AppendBody(Fields):

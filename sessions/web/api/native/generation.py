@@ -6,14 +6,15 @@ from uuid import uuid4
 
 from bottle import response
 
-from sessions.conversation.turns import TurnOptions
-from sessions.engine.base import CacheOwner, Delta, Finished, TokenLogprob
+from sessions.caller import Caller
+from sessions.conversation.turns import Turn
+from sessions.engine.base import Delta, Finished, TokenLogprob
 from sessions.errors import SessionsError, UnknownConversation
+from sessions.models.names import Choice
 from sessions.params.sampling import SamplingFields
 from sessions.records import Reply
-from sessions.reply.generate import ReplyPlan
+from sessions.reply.params import NATIVE
 from sessions.service import Service
-from sessions.store.idempotency import IdempotencyKey
 from sessions.web.api.native.bodies import (
     ChatBody,
     CompleteBody,
@@ -21,16 +22,16 @@ from sessions.web.api.native.bodies import (
     PromptBody,
     RegenerateBody,
 )
-from sessions.web.http.context import current_request
+from sessions.web.http.framing import Event
 from sessions.web.http.json_writer import LazyList
-from sessions.web.http.routing import Route, conversation_id, reply_to, runner_of, with_ignored
+from sessions.web.http.routing import KeyedCaller, Route
 from sessions.web.http.streaming import (
-    Event,
     Formatter,
-    disconnect_check,
     error_reply,
     present,
+    reply_to,
     send_reply,
+    with_ignored,
 )
 
 
@@ -41,6 +42,7 @@ class GenerationRoutes:
         self._is_legacy = service.settings.legacy
         self._conversations = service.conversations
         self._turns = service.turns
+        self._stateless = service.stateless
         self._models = service.models
         self.routes = [
             Route("PUT", "/prompt", self.put_prompt),
@@ -50,44 +52,31 @@ class GenerationRoutes:
             Route("POST", "/sessions/{uuid}/continue", self.continue_reply),
         ]
 
-    def put_prompt(self, body: PromptBody, idempotency_key: IdempotencyKey | None) -> bytes:
+    def put_prompt(self, body: PromptBody, caller: KeyedCaller) -> bytes:
         """Create, replace or resume a conversation."""
         uuid = str(uuid4()) if body.uuid is None else body.uuid
-        put = self._conversations.put(
-            conversation_id(uuid), body.setup(), disconnect_check(), idempotency_key
-        )
+        put = self._conversations.put(caller.conversation(uuid), body.setup(), caller)
         return reply_to(body, {"message": "Prompt set", "uuid": put.uuid, "created": put.created})
 
-    def chat(self, body: ChatBody, idempotency_key: IdempotencyKey | None) -> Iterator[bytes]:
+    def chat(self, body: ChatBody, caller: KeyedCaller) -> Iterator[bytes]:
         """Add a user message to a conversation and generate the reply."""
-        return self._turn(body.uuid, body, idempotency_key)
+        return self._turn(body.uuid, body, caller)
 
-    def regenerate(
-        self, uuid: str, body: RegenerateBody, idempotency_key: IdempotencyKey | None
-    ) -> Iterator[bytes]:
+    def regenerate(self, uuid: str, body: RegenerateBody, caller: KeyedCaller) -> Iterator[bytes]:
         """Generate the last reply again, replacing it."""
-        return self._turn(uuid, body, idempotency_key)
+        return self._turn(uuid, body, caller)
 
-    def continue_reply(
-        self, uuid: str, body: ContinueBody, idempotency_key: IdempotencyKey | None
-    ) -> Iterator[bytes]:
+    def continue_reply(self, uuid: str, body: ContinueBody, caller: KeyedCaller) -> Iterator[bytes]:
         """Extend the last reply in place."""
-        return self._turn(uuid, body, idempotency_key)
+        return self._turn(uuid, body, caller)
 
-    def complete(self, body: CompleteBody) -> Iterator[bytes]:
+    def complete(self, body: CompleteBody, caller: Caller) -> Iterator[bytes]:
         """Complete raw text without storing anything."""
-        runner = runner_of(self._models.for_chat(body.model))
-        params = runner.params.resolve(body.sampling_params().replace(n=body.n, echo=body.echo))
-        prompt = runner.prompts.for_text(
-            body.query, add_bos=body.add_bos, encode_special=body.encode_special
-        )
-        plan = ReplyPlan([prompt], params, CacheOwner(current_request().owner))
-        events = runner.run_stateless(plan, disconnect_check())
+        choice = Choice(self._models.for_turn(body.model))
+        events = self._stateless.reply(choice, body, NATIVE, caller)
         return send_reply(events, _NativeFormatter(body, shows_index=body.n > 1))
 
-    def _turn(
-        self, uuid: str | int, body: ContinueBody, idempotency_key: IdempotencyKey | None
-    ) -> Iterator[bytes]:
+    def _turn(self, uuid: str | int, body: ContinueBody, caller: KeyedCaller) -> Iterator[bytes]:
         def on_error(error: Exception) -> bytes:
             reply = error_reply(error)
             is_chat = isinstance(body, ChatBody)
@@ -95,20 +84,15 @@ class GenerationRoutes:
                 response.status = 200
             return reply
 
-        events = self._turns.chat(
-            conversation_id(uuid),
-            body.as_query(),
-            body.sampling_params(),
-            disconnect_check(),
-            idempotency_key,
-            TurnOptions(precondition=body.precondition()),
+        turn = Turn(
+            caller.conversation(uuid), body.as_query(), body.sampling_params(), body.precondition()
         )
         return send_reply(
-            events,
+            self._turns.chat(turn, caller),
             _NativeFormatter(body, uuid),
             stream=body.stream,
             on_error=on_error,
-            outlives_client=idempotency_key is not None,
+            outlives_client=caller.idempotency_key is not None,
         )
 
 

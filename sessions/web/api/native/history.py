@@ -7,12 +7,14 @@ from itertools import islice
 from typing import Any
 from uuid import uuid4
 
+from sessions.caller import Caller
+from sessions.conversation.turns import Turn
 from sessions.errors import InvalidRequest, NotFound
 from sessions.params.validation import Fields
+from sessions.records import ConversationId
 from sessions.service import Service
 from sessions.store.editor import Editor
 from sessions.store.history import History
-from sessions.store.idempotency import IdempotencyKey
 from sessions.store.search.listing import Listed
 from sessions.summary import Summary
 from sessions.web.api.native.bodies import (
@@ -30,9 +32,8 @@ from sessions.web.api.native.bodies import (
     SpeakerQuery,
     SummaryBody,
 )
-from sessions.web.http.context import current_request
-from sessions.web.http.routing import Route, conversation_id, reply_to
-from sessions.web.http.streaming import disconnect_check, json_reply
+from sessions.web.http.routing import KeyedCaller, Route
+from sessions.web.http.streaming import json_reply, reply_to
 
 Json = dict[str, Any]
 
@@ -44,8 +45,9 @@ class HistoryRoutes:
         self._store = service.store
         self._conversations = service.conversations
         self._turns = service.turns
+        self._stopper = service.stopper
         self._templates = service.templates
-        self._memory = service.models.memory
+        self._memory = service.memory
         session_path = "/sessions/{uuid}"
         self.routes = [
             Route("GET", "/sessions", self.sessions),
@@ -68,12 +70,13 @@ class HistoryRoutes:
             Route("DELETE", "/messages", self.erase_speaker),
         ]
 
-    def sessions(self, body: SearchQuery) -> bytes:
+    def sessions(self, body: SearchQuery, caller: Caller) -> bytes:
         """List or search conversations, most recently used first."""
         cursor = _parse_cursor(body, r"([\dT:.Z-]+)_(\d{1,18})")
         before = (cursor[1], int(cursor[2])) if cursor else None
-        owner = current_request().owner
-        found, resume = self._store.matching(owner, body.limit + 1, before, body.q, body.everywhere)
+        found, resume = self._store.matching(
+            caller.owner, body.limit + 1, before, body.q, body.everywhere
+        )
         page = found[: body.limit]
         if len(found) > body.limit:
             resume = page[-1].conversation.updated, page[-1].conversation.id
@@ -82,9 +85,9 @@ class HistoryRoutes:
             body, {"sessions": [_list_entry(each) for each in page], "next": next_cursor}
         )
 
-    def session(self, uuid: str) -> bytes:
+    def session(self, uuid: str, caller: Caller) -> bytes:
         """Get a conversation's settings and its newest messages."""
-        with self._store.history(conversation_id(uuid)) as history:
+        with self._store.history(caller.conversation(uuid)) as history:
             messages = history.system + history.last(MAX_PAGE_SIZE)
         conversation = history.conversation
         result = conversation.as_json() | {"version": conversation.version}
@@ -102,23 +105,20 @@ class HistoryRoutes:
         result["messages"] = [message.as_json() for message in messages]
         return json_reply(result)
 
-    def patch(self, uuid: str, body: PatchBody, idempotency_key: IdempotencyKey | None) -> bytes:
+    def patch(self, uuid: str, body: PatchBody, caller: KeyedCaller) -> bytes:
         """Change some of a conversation's settings, and keep the others."""
-        result = self._conversations.patch(
-            conversation_id(uuid), body.patch(), disconnect_check(), idempotency_key
-        )
+        result = self._conversations.patch(caller.conversation(uuid), body.patch(), caller)
         return reply_to(body, result)
 
-    def delete(self, uuid: str, idempotency_key: IdempotencyKey | None) -> bytes:
+    def delete(self, uuid: str, caller: KeyedCaller) -> bytes:
         """Delete a conversation and its KV cache."""
-        self._conversations.delete(conversation_id(uuid), idempotency_key)
+        self._conversations.delete(caller.conversation(uuid), caller)
         return json_reply({"uuid": uuid, "deleted": True})
 
-    def preview(self, uuid: str, body: PreviewBody) -> bytes:
+    def preview(self, uuid: str, body: PreviewBody, caller: Caller) -> bytes:
         """Preview the prompt that /chat would build, without generating."""
-        chat, first, model = self._turns.preview(
-            conversation_id(uuid), body.as_query(), body.sampling_params(), disconnect_check()
-        )
+        turn = Turn(caller.conversation(uuid), body.as_query(), body.sampling_params())
+        chat, fitted, first, model = self._turns.preview(turn, caller)
         result: Json = {
             "text": chat.prompt.text,
             "tokens": chat.prompt.tokens,
@@ -126,47 +126,45 @@ class HistoryRoutes:
             "recalled": list(chat.recalled),
             "window_start": first.id if first else None,
             "context_length": model.context,
-            "reserved": chat.free_tokens.reserved,
-            "free": chat.free_tokens.free,
+            "reserved": fitted.free_tokens.reserved,
+            "free": fitted.free_tokens.free,
         }
         if body.parts:
             parts = model.tokenizer.parts(chat.prompt.escaped_text)
             result["parts"] = [{"text": text, "control": control} for text, control in parts]
         return reply_to(body, result)
 
-    def messages(self, uuid: str, body: MessageQuery) -> bytes:
+    def messages(self, uuid: str, body: MessageQuery, caller: Caller) -> bytes:
         """List a conversation's messages, oldest first, or search them, most relevant first."""
         if body.pinned:
-            with self._store.history(conversation_id(uuid)) as history:
+            with self._store.history(caller.conversation(uuid)) as history:
                 pinned = [message.as_json() for message in history.pins()]
             return reply_to(body, {"messages": pinned, "next": None})
         if body.q.strip():
-            return reply_to(body, self._search_messages(uuid, body))
+            return reply_to(body, self._search_messages(caller.conversation(uuid), body))
         cursor = _parse_cursor(body, r"-?\d{1,18}")
-        with self._store.history(conversation_id(uuid)) as history:
+        with self._store.history(caller.conversation(uuid)) as history:
             found = history.page(int(cursor[0]) if cursor else None, body.limit + 1)
         next_cursor = None
         if len(found) > body.limit:
             next_cursor = str(found.pop().position)
         return reply_to(body, {"messages": [each.as_json() for each in found], "next": next_cursor})
 
-    def message(self, uuid: str, id: str) -> bytes:
+    def message(self, uuid: str, id: str, caller: Caller) -> bytes:
         """Get one message."""
-        with self._store.history(conversation_id(uuid)) as history:
+        with self._store.history(caller.conversation(uuid)) as history:
             return json_reply(history.message(_parse_message_id(id)).as_json())
 
-    def append(self, uuid: str, body: AppendBody, idempotency_key: IdempotencyKey | None) -> bytes:
+    def append(self, uuid: str, body: AppendBody, caller: KeyedCaller) -> bytes:
         """Append messages without generating a reply."""
 
         def apply(editor: Editor) -> Json:
             added = editor.append(message.message() for message in body.messages)
             return {"messages": [message.as_json() for message in added]}
 
-        return self._change(uuid, apply, body, idempotency_key)
+        return self._change(uuid, apply, body, caller)
 
-    def edit(
-        self, uuid: str, id: str, body: EditBody, idempotency_key: IdempotencyKey | None
-    ) -> bytes:
+    def edit(self, uuid: str, id: str, body: EditBody, caller: KeyedCaller) -> bytes:
         """Change a message's content or metadata, or pin or unpin it."""
         values = {"content": body.content, "metadata": body.metadata, "pinned": body.pinned}
         changes = {name: value for name, value in values.items() if value is not None}
@@ -176,78 +174,68 @@ class HistoryRoutes:
         def apply(editor: Editor) -> Json:
             return editor.edit(_parse_message_id(id), changes).as_json()
 
-        return self._change(uuid, apply, body, idempotency_key)
+        return self._change(uuid, apply, body, caller)
 
-    def remove(
-        self, uuid: str, id: str, body: Fields, idempotency_key: IdempotencyKey | None
-    ) -> bytes:
+    def remove(self, uuid: str, id: str, body: Fields, caller: KeyedCaller) -> bytes:
         """Delete a message."""
 
         def apply(editor: Editor) -> Json:
             return {"removed": editor.remove([editor.message(_parse_message_id(id))])}
 
-        return self._change(uuid, apply, body, idempotency_key)
+        return self._change(uuid, apply, body, caller)
 
-    def undo(
-        self, uuid: str, body: PreconditionFields, idempotency_key: IdempotencyKey | None
-    ) -> bytes:
+    def undo(self, uuid: str, body: PreconditionFields, caller: KeyedCaller) -> bytes:
         """Remove the last message and, if it is a reply, its query."""
 
         def apply(editor: Editor) -> Json:
             body.precondition().check(editor)
             return {"removed": editor.undo()}
 
-        return self._change(uuid, apply, body, idempotency_key)
+        return self._change(uuid, apply, body, caller)
 
-    def fork(self, uuid: str, body: ForkBody, idempotency_key: IdempotencyKey | None) -> bytes:
+    def fork(self, uuid: str, body: ForkBody, caller: KeyedCaller) -> bytes:
         """Copy a conversation, whole or up to a message."""
-        copy = conversation_id(str(uuid4()) if body.uuid is None else body.uuid)
-        forked = self._conversations.fork(
-            conversation_id(uuid), copy, body.at, disconnect_check(), idempotency_key
-        )
+        copy = caller.conversation(str(uuid4()) if body.uuid is None else body.uuid)
+        forked = self._conversations.fork(caller.conversation(uuid), copy, body.at, caller)
         return reply_to(body, forked)
 
-    def cancel(self, uuid: str, body: CancelBody, idempotency_key: IdempotencyKey | None) -> bytes:
+    def cancel(self, uuid: str, body: CancelBody, caller: KeyedCaller) -> bytes:
         """Stop a turn and store its partial reply, or withdraw a turn that has no text."""
-        cancelled = self._turns.stopper.cancel(
-            conversation_id(uuid), body.turn, idempotency_key, withdraw=body.withdraw
+        cancelled = self._stopper.cancel(
+            caller.conversation(uuid), body.turn, caller, withdraw=body.withdraw
         )
         return reply_to(body, {"cancelled": cancelled})
 
-    def summary(self, uuid: str) -> bytes:
+    def summary(self, uuid: str, caller: Caller) -> bytes:
         """Get the rolling summary, and the one that will replace it when the window moves."""
-        with self._store.history(conversation_id(uuid)) as history:
+        with self._store.history(caller.conversation(uuid)) as history:
             conversation = history.conversation
             current = _summary_entry(history, conversation.summary)
             following = _summary_entry(history, conversation.next_summary)
         return json_reply(current | {"next": following if conversation.next_summary else None})
 
-    def set_summary(
-        self, uuid: str, body: SummaryBody, idempotency_key: IdempotencyKey | None
-    ) -> bytes:
+    def set_summary(self, uuid: str, body: SummaryBody, caller: KeyedCaller) -> bytes:
         """Replace the rolling summary."""
         result = self._conversations.set_summary(
-            conversation_id(uuid), body.text.strip(), disconnect_check(), idempotency_key
+            caller.conversation(uuid), body.text.strip(), caller
         )
         return reply_to(body, result)
 
-    def clear_summary(self, uuid: str, idempotency_key: IdempotencyKey | None) -> bytes:
+    def clear_summary(self, uuid: str, caller: KeyedCaller) -> bytes:
         """Clear the rolling summary."""
-        return self.set_summary(uuid, SummaryBody(text=""), idempotency_key)
+        return self.set_summary(uuid, SummaryBody(text=""), caller)
 
-    def erase_speaker(self, body: SpeakerQuery, idempotency_key: IdempotencyKey | None) -> bytes:
+    def erase_speaker(self, body: SpeakerQuery, caller: KeyedCaller) -> bytes:
         """Erase a speaker's messages, and the replies to them, from all conversations."""
-        result = self._conversations.erase_speaker(
-            current_request().owner, body.name, disconnect_check(), idempotency_key
-        )
+        result = self._conversations.erase_speaker(body.name, caller)
         return reply_to(body, result)
 
-    def _search_messages(self, uuid: str, body: MessageQuery) -> Json:
+    def _search_messages(self, conversation_id: ConversationId, body: MessageQuery) -> Json:
         cursor = _parse_cursor(body, r"\d{1,9}")
         start = int(cursor[0]) if cursor else 0
         end = start + body.limit
-        self._store.index_for_recall(conversation_id(uuid))
-        with self._store.history(conversation_id(uuid)) as history:
+        self._store.index_for_recall(conversation_id)
+        with self._store.history(conversation_id) as history:
             found = list(islice(history.ranked(body.q), start, end + 1))
         return {
             "messages": [message.as_json() for message in found[: body.limit]],
@@ -255,18 +243,9 @@ class HistoryRoutes:
         }
 
     def _change(
-        self,
-        uuid: str,
-        apply: Callable[[Editor], Json],
-        body: Fields,
-        idempotency_key: IdempotencyKey | None,
+        self, uuid: str, apply: Callable[[Editor], Json], body: Fields, caller: Caller
     ) -> bytes:
-        return reply_to(
-            body,
-            self._conversations.change(
-                conversation_id(uuid), apply, disconnect_check(), idempotency_key
-            ),
-        )
+        return reply_to(body, self._conversations.change(caller.conversation(uuid), apply, caller))
 
 
 def _parse_cursor(page: PageQuery, pattern: str) -> re.Match[str] | None:

@@ -2,12 +2,14 @@
 
 from pydantic import Field
 
+from sessions.caller import Caller
 from sessions.conversation.queue.live import live_state
 from sessions.params.validation import Fields
 from sessions.service import Service
 from sessions.web.api.native.bodies import PageSize
 from sessions.web.http.context import current_request
-from sessions.web.http.routing import Route, reply_to
+from sessions.web.http.routing import Route
+from sessions.web.http.streaming import reply_to
 
 
 class LiveQuery(Fields):
@@ -22,12 +24,11 @@ class LiveRoutes:
 
     def __init__(self, service: Service) -> None:
         self._store = service.store
-        self._locks = service.models.locks
+        self._queue = service.queue
         self.routes = [Route("GET", "/live", self.live)]
 
-    def live(self, body: LiveQuery) -> bytes:
+    def live(self, body: LiveQuery, caller: Caller) -> bytes:
         """Poll for changes, and for the text of the turns in progress."""
-        context = current_request()
-        context.is_poll = True
-        state = live_state(self._store, self._locks, context.owner, body.uuid, body.limit)
-        return reply_to(body, {"owner": context.owner, **state})
+        current_request().is_poll = True
+        state = live_state(self._store, self._queue, caller.conversation(body.uuid), body.limit)
+        return reply_to(body, {"owner": caller.owner, **state})

@@ -6,12 +6,13 @@ from dataclasses import asdict
 from bottle import response
 from pydantic import Field
 
+from sessions.caller import Caller
 from sessions.errors import Busy
 from sessions.params.sampling import ChatFields
 from sessions.params.validation import Fields
-from sessions.reply.generate import ReplyRunner
+from sessions.reply.plan import Profile
 from sessions.service import Service
-from sessions.web.http.routing import Route, runner_of
+from sessions.web.http.routing import Route
 from sessions.web.http.streaming import json_reply
 from sessions.web.metrics import Metrics
 from sessions.web.openapi import document
@@ -43,32 +44,33 @@ class StatusRoutes:
     def health(self) -> bytes:
         """Check health: 200 if model and database work, otherwise 503. No API key is needed."""
         default = self._service.models.default
-        engine = default.engine
-        if not self._service.models.registry.accepting or default.failure:
+        chat = default.chat
+        if self._service.pool.shutdown.has_begun or default.failure:
             raise Busy("The service is stopping.")
         if self._service.thread.is_stuck(_HANG_SECONDS):
             raise Busy("The model hangs. Restart the service.")
-        if engine and engine.outage:
-            raise Busy(engine.outage)
+        if chat and (outage := chat.engine.outage):
+            raise Busy(outage)
         if damage := self._service.store.damage:
             raise Busy(damage)
-        runner = default.runner
+        profile = default.profile
         return json_reply(
-            {"status": "ok", **(_about(runner) if runner else {"model": default.name})}
+            {"status": "ok", **(_about(profile) if profile else {"model": default.name})}
         )
 
-    def model(self, body: ModelQuery) -> bytes:
+    def model(self, body: ModelQuery, caller: Caller) -> bytes:
         """Get a model's context length, LoRA adapters, and defaults with their sources."""
-        runner = runner_of(self._service.models.for_chat(body.model))
-        defaults = runner.params.resolve()
+        model = self._service.models.for_turn(body.model)
+        profile = self._service.pool.profile(model, caller.cancellation())
+        defaults = profile.params.resolve()
         names = [name for name in ChatFields.model_fields if name != "model"]
         details = {
-            "adapters": sorted(runner.model.adapters),
-            "template": runner.format.template,
+            "adapters": sorted(profile.info.adapters),
+            "template": profile.format.template,
             "defaults": {name: getattr(defaults, name) for name in names},
-            "sources": {name: runner.params.source_of(name) for name in names},
+            "sources": {name: profile.params.source_of(name) for name in names},
         }
-        return json_reply(_about(runner) | details)
+        return json_reply(_about(profile) | details)
 
     def templates(self) -> bytes:
         """List the named prompt formats."""
@@ -85,6 +87,6 @@ class StatusRoutes:
         return json_reply(document([*self._other_routes, *self.routes]))
 
 
-def _about(runner: ReplyRunner) -> dict[str, object]:
-    model = runner.model
-    return {"model": runner.model_name, "type": model.kind, "context_length": model.context}
+def _about(profile: Profile) -> dict[str, object]:
+    model = profile.info
+    return {"model": profile.name, "type": model.kind, "context_length": model.context}

@@ -22,7 +22,10 @@ from sessions.params.sampling import (
 )
 from sessions.params.types import Schema
 from sessions.params.validation import Fields, Integer, aliases, fold_case, limits
+from sessions.prompt.builder import ChatPrompt
+from sessions.prompt.context_window import Prompt
 from sessions.prompt.tools.syntax import leniently
+from sessions.reply.plan import Profile
 from sessions.schemas.messages import Messages
 from sessions.schemas.tools import ToolFields
 from sessions.web.api.openai.thinking import OpenAIThinking
@@ -167,8 +170,15 @@ class TextCompletionBody(ChoicesBody):
 
     def sampling_params(self) -> SamplingParams:
         params = super().sampling_params().replace(echo=self.echo)
-        # The engine always samples a token, which the route then removes.
+        # The engine always samples a token, which the formatter then removes.
         return params.replace(max_length=1) if self.max_length == 0 else params
+
+    def to_prompt(self, profile: Profile, params: SamplingParams) -> list[Prompt]:
+        prompts = profile.prompts
+        return [
+            prompts.for_text(each) if isinstance(each, str) else prompts.for_tokens(each)
+            for each in self.prompt
+        ]
 
 
 def _bool_as_count(value: object) -> object:
@@ -200,3 +210,13 @@ class ChatCompletionBody(ChoicesBody, ToolFields, OpenAIThinking):
 
     def sampling_params(self) -> SamplingParams:
         return super().sampling_params().replace(logprobs=self.top_logprobs or self.logprobs)
+
+    def to_prompt(self, profile: Profile, params: SamplingParams) -> ChatPrompt:
+        messages = [each.message() for each in self.messages]
+        return profile.prompts.for_messages(
+            profile.format,
+            messages,
+            self.tool_options(),
+            params,
+            continues=self.continue_final_message,
+        )

@@ -1,19 +1,20 @@
 """Replies in the formats of OpenAI's text and chat completions, whole or streamed."""
 
 import secrets
-import time
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from sessions.engine.base import Delta, Finished, TokenLogprob
-from sessions.params.sampling import SamplingParams
+from sessions.plumbing import clock
 from sessions.prompt.context_window import Prompt
 from sessions.records import Json, Reply
-from sessions.tokenizer import Tokenizer
+from sessions.reply.plan import Plan
 from sessions.web.api.openai.completion_bodies import ChoicesBody, TextCompletionBody
 from sessions.web.api.openai.logprobs import TextLogprobs, content_logprobs, message_logprobs
-from sessions.web.http.streaming import Event, Formatter, JsonBody, present
+from sessions.web.http.framing import Event
+from sessions.web.http.streaming import Formatter, JsonBody, present
 
 _FINISH_REASONS = {"eos": "stop", "cancelled": "stop"}
 
@@ -28,7 +29,7 @@ class _ChoicesFormatter(Formatter):
     def __init__(self, body: ChoicesBody, model: str) -> None:
         self._body = body
         id = f"{self.id_prefix}-{secrets.token_hex(12)}"
-        self._common_fields = {"id": id, "created": int(time.time()), "model": model}
+        self._common_fields = {"id": id, "created": clock.unix_time(), "model": model}
 
     @abstractmethod
     def _choice(self, finished: Finished) -> Json:
@@ -97,23 +98,44 @@ class TextFormatter(_ChoicesFormatter):
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(
-        self,
-        body: TextCompletionBody,
-        model: str,
-        prompts: Sequence[Prompt],
-        tokenizer: Tokenizer,
-    ) -> None:
+    def __init__(self, body: TextCompletionBody, model: str) -> None:
         super().__init__(body, model)
+        self._echoes = body.echo
+        self._prompts: Sequence[Prompt] = ()
         self._logprobs: list[TextLogprobs] = []
         """One for each completion, if the request asks for logprobs."""
-        if body.logprobs is not None:
-            self._logprobs = [
-                TextLogprobs(tokenizer, prompt, echo=body.echo)
-                for prompt in prompts
-                for _ in range(body.n)
-            ]
         self._characters_sent: Counter[int] = Counter()
+
+    def start(self, plan: Plan) -> None:
+        self._prompts = plan.prompts
+        if self._body.logprobs is not None:
+            self._logprobs = [
+                TextLogprobs(plan.profile.info.tokenizer, prompt, echo=self._echoes)
+                for prompt in plan.prompts
+                for _ in range(self._body.n)
+            ]
+
+    def whole(self, reply: Reply) -> JsonBody:
+        return super().whole(self._as_asked(reply))
+
+    def last(self, reply: Reply) -> Iterator[Event]:
+        return super().last(self._as_asked(reply))
+
+    def _as_asked(self, reply: Reply) -> Reply:
+        """`max_tokens: 0` only scores the prompt, but the engine always samples one token."""
+        if self._body.max_length != 0:
+            return reply
+        first, *others = (
+            replace(
+                each,
+                text=self._prompts[each.index // self._body.n].text if self._echoes else "",
+                tokens=0,
+                reason="length",
+                logprobs=each.logprobs[:-1],
+            )
+            for each in reply.completions
+        )
+        return replace(reply, finished=first, others=others)
 
     def delta(self, delta: Delta) -> Iterator[Event]:
         if self._body.max_length != 0:  # Otherwise the engine's one token is not part of the reply.
@@ -141,14 +163,14 @@ class ChatFormatter(_ChoicesFormatter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(
-        self, body: ChoicesBody, model: str, params: SamplingParams, tokenizer: Tokenizer
-    ) -> None:
+    def __init__(self, body: ChoicesBody, model: str) -> None:
         super().__init__(body, model)
-        self._tokenizer = tokenizer
-        self._wants_logprobs = params.logprobs is not None
         self._role_sent: set[int] = set()
         self._calls_sent: Counter[int] = Counter()
+
+    def start(self, plan: Plan) -> None:
+        self._tokenizer = plan.profile.info.tokenizer
+        self._wants_logprobs = plan.params.logprobs is not None
 
     def delta(self, delta: Delta) -> Iterator[Event]:
         yield from self._role_chunk(delta.index)

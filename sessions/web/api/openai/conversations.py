@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from sessions.caller import Caller
 from sessions.conversation.responses import stored_items
 from sessions.conversation.responses.items import joined
 from sessions.conversation.setup import Setup
@@ -15,11 +16,9 @@ from sessions.records import Json, Message
 from sessions.schemas.messages import Labels
 from sessions.service import Service
 from sessions.store.editor import Editor
-from sessions.store.idempotency import IdempotencyKey
 from sessions.web.api.openai.items import InputItems, item_json
-from sessions.web.http.context import current_request
-from sessions.web.http.routing import Route, conversation_id
-from sessions.web.http.streaming import disconnect_check, json_reply
+from sessions.web.http.routing import KeyedCaller, Route
+from sessions.web.http.streaming import json_reply
 
 _MAX_PAGE_SIZE = 100
 
@@ -70,20 +69,19 @@ class ConversationRoutes:
             Route("DELETE", f"{path}/items/{{id}}", self.delete_item),
         ]
 
-    def create(self, body: NewConversationBody, idempotency_key: IdempotencyKey | None) -> bytes:
+    def create(self, body: NewConversationBody, caller: KeyedCaller) -> bytes:
         """OpenAI: create a conversation."""
-        messages = joined(self._resolved(body.items), keeps_lone_thoughts=True)
+        messages = joined(self._resolved(body.items, caller), keeps_lone_thoughts=True)
         put = self._conversations.put(
-            conversation_id(f"conv_{secrets.token_hex(16)}"),
+            caller.conversation(f"conv_{secrets.token_hex(16)}"),
             Setup(messages=messages, metadata=body.metadata),
-            disconnect_check(),
-            idempotency_key,
+            caller,
         )
-        return self.retrieve(str(put.uuid))
+        return self.retrieve(str(put.uuid), caller)
 
-    def retrieve(self, uuid: str) -> bytes:
+    def retrieve(self, uuid: str, caller: Caller) -> bytes:
         """OpenAI: get a conversation."""
-        with self._store.history(conversation_id(uuid)) as history:
+        with self._store.history(caller.conversation(uuid)) as history:
             conversation = history.conversation
         return json_reply(
             {
@@ -94,26 +92,24 @@ class ConversationRoutes:
             }
         )
 
-    def update(self, uuid: str, body: ConversationUpdateBody) -> bytes:
+    def update(self, uuid: str, body: ConversationUpdateBody, caller: Caller) -> bytes:
         """OpenAI: replace a conversation's metadata."""
 
         def apply(editor: Editor) -> Json:
             editor.set_metadata(body.metadata)
             return {}
 
-        self._conversations.change(conversation_id(uuid), apply, disconnect_check())
-        return self.retrieve(uuid)
+        self._conversations.change(caller.conversation(uuid), apply, caller)
+        return self.retrieve(uuid, caller)
 
-    def delete(self, uuid: str, idempotency_key: IdempotencyKey | None) -> bytes:
+    def delete(self, uuid: str, caller: KeyedCaller) -> bytes:
         """OpenAI: delete a conversation, with its items and its responses."""
-        self._conversations.delete(conversation_id(uuid), idempotency_key)
+        self._conversations.delete(caller.conversation(uuid), caller)
         return json_reply({"id": uuid, "object": "conversation.deleted", "deleted": True})
 
-    def add_items(
-        self, uuid: str, body: NewItemsBody, idempotency_key: IdempotencyKey | None
-    ) -> bytes:
+    def add_items(self, uuid: str, body: NewItemsBody, caller: KeyedCaller) -> bytes:
         """OpenAI: append items without generating a reply."""
-        parts = self._resolved(body.items)
+        parts = self._resolved(body.items, caller)
 
         def apply(editor: Editor) -> Json:
             added = stored_items.append(editor, parts)
@@ -121,43 +117,37 @@ class ConversationRoutes:
             quoted = [{"id": message.id} for message, _ in added]
             return {"messages": quoted, "items": [item_json(item) for _, item in added]}
 
-        result = self._conversations.change(
-            conversation_id(uuid), apply, disconnect_check(), idempotency_key
-        )
+        result = self._conversations.change(caller.conversation(uuid), apply, caller)
         return _list_reply(result["items"], has_more=False)
 
-    def list_items(self, uuid: str, body: ItemsQuery) -> bytes:
+    def list_items(self, uuid: str, body: ItemsQuery, caller: Caller) -> bytes:
         """OpenAI: list a conversation's items, newest first unless `order` is asc."""
-        with self._store.history(conversation_id(uuid)) as history:
+        with self._store.history(caller.conversation(uuid)) as history:
             found = stored_items.page(
                 history, body.after, body.limit + 1, newest_first=body.order == "desc"
             )
         page = [item_json(item) for item in found[: body.limit]]
         return _list_reply(page, has_more=len(found) > body.limit)
 
-    def retrieve_item(self, uuid: str, id: str) -> bytes:
+    def retrieve_item(self, uuid: str, id: str, caller: Caller) -> bytes:
         """OpenAI: get one item."""
-        with self._store.history(conversation_id(uuid)) as history:
+        with self._store.history(caller.conversation(uuid)) as history:
             _, item = stored_items.find(history, id)
         return json_reply(item_json(item))
 
-    def delete_item(
-        self, uuid: str, id: str, body: Fields, idempotency_key: IdempotencyKey | None
-    ) -> bytes:
+    def delete_item(self, uuid: str, id: str, body: Fields, caller: KeyedCaller) -> bytes:
         """OpenAI: delete one item."""
 
         def apply(editor: Editor) -> Json:
             stored_items.remove(editor, id)
             return {}
 
-        self._conversations.change(
-            conversation_id(uuid), apply, disconnect_check(), idempotency_key
-        )
-        return self.retrieve(uuid)
+        self._conversations.change(caller.conversation(uuid), apply, caller)
+        return self.retrieve(uuid, caller)
 
-    def _resolved(self, entries: Sequence[Message | str]) -> list[Message]:
+    def _resolved(self, entries: Sequence[Message | str], caller: Caller) -> list[Message]:
         limit = self._settings.max_body_bytes
-        return stored_items.resolve(self._store, current_request().owner, entries, limit)
+        return stored_items.resolve(self._store, caller.owner, entries, limit)
 
 
 def _list_reply(page: Sequence[Json], *, has_more: bool) -> bytes:

@@ -7,25 +7,18 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from sessions.backends.embedding.base import Vectors, normalized
-from sessions.conversation.queue.places import disconnect_guard
-from sessions.engine.base import stopping
-from sessions.engine.embedding import EmbeddingEngine
-from sessions.errors import InvalidRequest, NotFound
+from sessions.caller import Caller
+from sessions.engine.base import block, stopping
+from sessions.errors import InvalidRequest
 from sessions.models.model import Model
 from sessions.params.validation import Fields, Integer, check_count, fold_case
 from sessions.service import Service
 from sessions.web.api.openai import embedding_inputs
-from sessions.web.http.context import current_request
 from sessions.web.http.json_writer import LazyList
 from sessions.web.http.routing import Route
-from sessions.web.http.streaming import disconnect_check, json_chunks
+from sessions.web.http.streaming import json_chunks
 
 Inputs = list[str] | list[list[int]]
-
-_HOW_TO_CONFIGURE = (
-    "Start the server with --embedding-model sentence-transformers/all-MiniLM-L6-v2, "
-    "or add a [models.NAME] table with `embedding = true` to its configuration."
-)
 
 
 def _as_inputs(value: Any) -> Inputs:
@@ -55,16 +48,16 @@ class EmbeddingRoutes:
 
     def __init__(self, service: Service) -> None:
         self._models = service.models
+        self._pool = service.pool
         self.routes = [Route("POST", "/v1/embeddings", self.embed)]
 
-    def embed(self, body: EmbeddingBody) -> Iterator[bytes]:
+    def embed(self, body: EmbeddingBody, caller: Caller) -> Iterator[bytes]:
         """OpenAI: embed texts or token ids."""
-        named = self._models.find(body.model)
-        model = self._choose(named)
+        model = self._models.choose(body.model, is_embedding=True).model
         for index, each in enumerate(body.input):
             if not each:
                 raise InvalidRequest.about(f"input[{index}]", "is empty.")
-        vectors, tokens = self._compute(model, body, is_named=named is not None)
+        vectors, tokens = self._compute(model, body, caller)
         if body.dimensions and body.dimensions < vectors.shape[1]:
             vectors = normalized(vectors[:, : body.dimensions])
         write = _as_base64 if body.encoding_format == "base64" else _as_floats
@@ -81,36 +74,20 @@ class EmbeddingRoutes:
             }
         )
 
-    def _choose(self, named: Model | None) -> Model:
-        """Clients name OpenAI's models by default, so an unknown name gets the first of ours."""
-        offered = [model for model in self._models.offered if model.config.is_embedding]
-        if named and not named.config.is_embedding:
-            names = ", ".join(repr(model.name) for model in offered)
-            advice = f"Choose one of: {names}." if offered else _HOW_TO_CONFIGURE
-            problem = f"{named.name!r} is a chat model, which gives no embeddings. {advice}"
-            raise InvalidRequest.about("model", problem)
-        if not offered:
-            raise NotFound(f"No embedding model is configured. {_HOW_TO_CONFIGURE}", field="model")
-        return named or offered[0]
-
-    def _compute(self, model: Model, body: EmbeddingBody, *, is_named: bool) -> tuple[Vectors, int]:
+    def _compute(self, model: Model, body: EmbeddingBody, caller: Caller) -> tuple[Vectors, int]:
         """The vectors and the number of tokens. The model stays loaded only during this call."""
-        registry = self._models.registry
-        raise_if_disconnected = disconnect_guard(disconnect_check())
+        cancellation, shutdown = caller.cancellation(), self._pool.shutdown
 
         def raise_if_dropped() -> None:
-            raise_if_disconnected()
-            if registry.has_ended:
+            cancellation.raise_if_dropped()
+            if shutdown.is_overdue:
                 raise stopping()
 
-        if not registry.accepting:
+        if shutdown.has_begun:
             raise stopping()
-        with model.lease() as lease:
-            for _heartbeat in lease.wait(raise_if_dropped):
-                pass
-            engine = lease.engine
-            if not isinstance(engine, EmbeddingEngine):  # A reload has made it a chat model.
-                raise InvalidRequest.about("model", "is no longer an embedding model.")
+        with self._pool.lease(model) as lease:
+            block(lease.wait(cancellation))
+            engine = lease.embedding_engine
             embedder = engine.embedder
             if (body.dimensions or 0) > embedder.dimensions:
                 problem = f"should be at most {embedder.dimensions}, the size of the model's own."
@@ -123,9 +100,9 @@ class EmbeddingRoutes:
                     body.input,
                     raise_if_dropped,
                     requested_name=body.model,
-                    is_offered=is_named,
+                    is_offered=bool(self._models.find(body.model)),
                 )
-            vectors = engine.embed(tokens, current_request().owner, raise_if_dropped)
+            vectors = engine.embed(tokens, caller.owner, raise_if_dropped)
         return vectors, sum(map(len, tokens))
 
 

@@ -1,17 +1,16 @@
 """Listing, loading and unloading models, as both OpenAI's and llama-server's clients expect."""
 
-import time
 from typing import Any
 
 from pydantic import Field
 
-from sessions.conversation.queue.places import disconnect_guard
-from sessions.errors import NotFound
+from sessions.caller import Caller
 from sessions.models.model import Model
 from sessions.params.validation import Fields
+from sessions.plumbing import clock
 from sessions.service import Service
-from sessions.web.http.routing import Route, reply_to
-from sessions.web.http.streaming import disconnect_check, json_reply
+from sessions.web.http.routing import Route
+from sessions.web.http.streaming import json_reply, reply_to
 
 Json = dict[str, Any]
 
@@ -27,7 +26,8 @@ class ModelRoutes:
 
     def __init__(self, service: Service) -> None:
         self._models = service.models
-        self._started = int(time.time())
+        self._pool = service.pool
+        self._started = clock.unix_time()
         self.routes = [
             Route("GET", "/v1/models", self.list_models),
             Route("GET", "/v1/models/{id}", self.get_model, slashes=True),
@@ -37,51 +37,43 @@ class ModelRoutes:
 
     def list_models(self) -> bytes:
         """List the models, the default first, each followed by its LoRA adapters."""
-        return json_reply({"object": "list", "data": list(self._entries().values())})
+        entries: dict[str, Json] = {}
+        for model in self._models.offered:
+            entries[model.name] = self._entry(model)
+            for adapter in sorted(model.adapters):
+                entries.setdefault(model.name_with(adapter), self._entry(model, adapter))
+        return json_reply({"object": "list", "data": list(entries.values())})
 
     def get_model(self, id: str) -> bytes:
         """Get a model or a LoRA adapter by name."""
-        entries = self._entries()
-        model = self._models.find(id)
-        if not (entry := entries.get(model.name if model else id)):
-            names = ", ".join(map(repr, entries))
-            raise NotFound(f"There is no such model. Choose one of: {names}.", field="model")
-        return json_reply(entry)
+        return json_reply(self._entry(*self._models.require(id)))
 
-    def load(self, body: ModelBody) -> bytes:
+    def load(self, body: ModelBody, caller: Caller) -> bytes:
         """Load a model, and return once it is ready."""
-        model = self._models.named(body.model)
-        for _heartbeat in model.wait_for_load(disconnect_guard(disconnect_check())):
-            pass
+        model = self._models.require(body.model).model
+        self._pool.load(model, caller.cancellation())
         return reply_to(body, self._entry(model))
 
-    def unload(self, body: ModelBody) -> bytes:
+    def unload(self, body: ModelBody, caller: Caller) -> bytes:
         """Save a model's KV caches and free its memory, once its running requests have ended."""
-        model = self._models.named(body.model)
-        self._models.registry.unload(model.entry, disconnect_guard(disconnect_check()))
+        model = self._models.require(body.model).model
+        self._pool.unload(model, caller.cancellation())
         return reply_to(body, self._entry(model))
 
-    def _entries(self) -> dict[str, Json]:
-        entries = {}
-        for model in self._models.offered:
-            entries[model.name] = entry = self._entry(model)
-            for adapter in sorted(model.adapters):
-                id = model.name_with(adapter)
-                entries.setdefault(id, entry | {"id": id, "parent": model.name, "default": False})
-        return entries
-
-    def _entry(self, model: Model) -> Json:
+    def _entry(self, model: Model, adapter: str = "") -> Json:
         entry: Json = {
-            "id": model.name,
+            "id": model.name_with(adapter),
             "object": "model",
             "created": self._started,
             "owned_by": "chat-sessions",
             "type": "embedding" if model.config.is_embedding else "chat",
-            "default": model.is_default,
-            "status": {"value": model.entry.state},
+            "default": model.is_default and not adapter,
+            "status": {"value": model.state},
         }
-        if runner := model.runner:
-            info = runner.model
+        if adapter:
+            entry["parent"] = model.name
+        if profile := model.profile:
+            info = profile.info
             entry["meta"] = {
                 "n_vocab": len(info.tokenizer),
                 "n_ctx": info.context,

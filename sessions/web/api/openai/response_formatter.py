@@ -1,7 +1,6 @@
 """Replies in the format of OpenAI's Responses API, whole or as stream events."""
 
 import secrets
-import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any
@@ -9,8 +8,11 @@ from typing import Any
 from sessions.conversation.responses.items import call_item_id, item_id
 from sessions.engine.base import Delta, TokenLogprob
 from sessions.errors import SessionsError
-from sessions.params.sampling import SamplingParams
+from sessions.params.sampling import DEFAULT_PARAMS, SamplingParams
+from sessions.plumbing import clock
 from sessions.records import Json, Reply
+from sessions.reply.plan import Plan
+from sessions.stored_response import StoredResponse
 from sessions.tokenizer import Tokenizer
 from sessions.web.api.openai.logprobs import (
     content_logprobs,
@@ -19,7 +21,8 @@ from sessions.web.api.openai.logprobs import (
     unpack_message_logprobs,
 )
 from sessions.web.api.openai.response_body import ResponseBody
-from sessions.web.http.streaming import Event, Formatter, NamedEvent
+from sessions.web.http.framing import Event, NamedEvent
+from sessions.web.http.streaming import Formatter
 
 _TEXT_EVENTS = {"reasoning": "response.reasoning_text", "message": "response.output_text"}
 
@@ -27,23 +30,18 @@ _TEXT_EVENTS = {"reasoning": "response.reasoning_text", "message": "response.out
 class ResponseFormatter(Formatter):
     """Writes a response. Its output items are the reasoning, the message, then the tool calls."""
 
-    def __init__(
-        self, body: ResponseBody, model: str, params: SamplingParams, tokenizer: Tokenizer
-    ) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, body: ResponseBody, model: str) -> None:
         self._id_suffix = secrets.token_hex(16)
         self.id = f"resp_{self._id_suffix}"
         self._in_progress = {
             "id": self.id,
             "object": "response",
-            "created_at": int(time.time()),
+            "created_at": clock.unix_time(),
             "status": "in_progress",
             "model": model,
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage")),
-            "temperature": params.temperature,
-            "top_p": params.top_p,
-            "max_output_tokens": params.max_length if params.max_length > 0 else None,
+            **_sampling(body.sampling_params()),
             **body.echoed_fields(),
         }
         self._final: Json | None = None
@@ -56,13 +54,19 @@ class ResponseFormatter(Formatter):
         self._logprobs: list[TokenLogprob] = []
         self._logprobs_sent = 0
 
-    def repeat(self, stored: Json) -> None:
-        """Write a retry's reply as the response that the first try stored."""
-        self.id = stored["id"]
-        self._id_suffix = self.id.removeprefix("resp_")
-        body = from_stored(stored["body"])
-        self._in_progress |= {"id": self.id, "created_at": body.get("created_at", int(time.time()))}
-        self._final = body if body.get("output") else None
+    def start(self, plan: Plan) -> None:
+        self._tokenizer = plan.profile.info.tokenizer
+        self._in_progress |= _sampling(plan.params)
+
+    def repeat(self, stored: StoredResponse | None, tokenizer: Tokenizer) -> None:
+        """In place of `start`: write a retry's reply as the response that the first try stored."""
+        self._tokenizer = tokenizer
+        if stored:
+            self.id, self._id_suffix = stored.id, stored.id.removeprefix("resp_")
+            body = from_stored(stored.body)
+            repeated = body.keys() & {"created_at", *_sampling(DEFAULT_PARAMS)}
+            self._in_progress |= {"id": self.id, **{name: body[name] for name in repeated}}
+            self._final = body if stored.has_output else None
 
     def whole(self, reply: Reply) -> Json:
         """The final response. It is built once, so the client gets exactly what was stored."""
@@ -70,11 +74,12 @@ class ResponseFormatter(Formatter):
             self._final = self._final_response(reply)
         return self._final
 
-    def stored(self, reply: Reply) -> Json:
+    def stored(self, reply: Reply) -> StoredResponse:
         """The final response with its logprobs packed. `from_stored` is the inverse."""
-        return _convert_logprobs(
+        body = _convert_logprobs(
             self.whole(reply), lambda lazy: pack_message_logprobs(lazy.items, self._tokenizer) or []
         )
+        return StoredResponse(self.id, None, body)
 
     def delta(self, delta: Delta) -> Iterator[Event]:
         self._logprobs += delta.logprobs
@@ -123,7 +128,7 @@ class ResponseFormatter(Formatter):
         )
         return self._in_progress | {
             "status": status,
-            "completed_at": None if is_cut else int(time.time()),
+            "completed_at": None if is_cut else clock.unix_time(),
             "incomplete_details": cut_details,
             "output": [*output, *map(self._call_item, finished.tool_calls)],
             "usage": {
@@ -216,6 +221,11 @@ class ResponseFormatter(Formatter):
     def _event(self, type: str, /, **fields: object) -> Event:
         event = {"type": type, "sequence_number": next(self._sequence_numbers), **fields}
         return NamedEvent(type, event)
+
+
+def _sampling(params: SamplingParams) -> dict[str, object]:
+    length = params.max_length if params.max_length > 0 else None
+    return {"temperature": params.temperature, "top_p": params.top_p, "max_output_tokens": length}
 
 
 def from_stored(response: Json) -> Json:

@@ -2,23 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 
+from sessions.caller import Caller
 from sessions.conversation.responses import stored_items
 from sessions.conversation.responses.chains import ResponseRequest
 from sessions.conversation.responses.items import joined
-from sessions.conversation.turns import TurnOptions
+from sessions.conversation.turn_prompts import Query
+from sessions.conversation.turns import Turn
 from sessions.errors import InvalidRequest
-from sessions.prompt.builder import Query
-from sessions.records import ConversationId, Json, Message, Reply
-from sessions.reply.events import ReplyEvents, Started
+from sessions.models.model import Model
+from sessions.models.names import Choice
+from sessions.records import ConversationId, Message
+from sessions.reply.events import Replayed, ReplyEvents
 from sessions.service import Service
-from sessions.store.idempotency import IdempotencyKey
-from sessions.web.api.openai.choosing import api_defaults, choose, choose_for_turn
+from sessions.web.api.openai.defaults import api_defaults
 from sessions.web.api.openai.response_body import ResponseBody, RetrieveQuery
 from sessions.web.api.openai.response_formatter import ResponseFormatter, from_stored
-from sessions.web.http.context import current_request
-from sessions.web.http.routing import Route, conversation_id
-from sessions.web.http.streaming import disconnect_check, json_chunks, json_reply, send_reply
+from sessions.web.http.routing import KeyedCaller, Route
+from sessions.web.http.streaming import json_chunks, json_reply, send_reply
 
 
 class ResponseRoutes:
@@ -27,64 +29,64 @@ class ResponseRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._store = service.store
+        self._models = service.models
         self._responses = service.responses
+        self._defaults = api_defaults(service.settings)
         self.routes = [
             Route("POST", "/v1/responses", self.respond),
             Route("GET", "/v1/responses/{id}", self.retrieve),
             Route("DELETE", "/v1/responses/{id}", self.delete),
         ]
 
-    def respond(
-        self, body: ResponseBody, idempotency_key: IdempotencyKey | None
-    ) -> Iterator[bytes]:
+    def respond(self, body: ResponseBody, caller: KeyedCaller) -> Iterator[bytes]:
         """OpenAI: create a response, which may continue a stored one or a conversation."""
-        owner = current_request().owner
         limit = self._service.settings.max_body_bytes
-        messages = joined(stored_items.resolve(self._store, owner, body.input, limit))
+        messages = joined(stored_items.resolve(self._store, caller.owner, body.input, limit))
+        if body.conversation is None or not body.store:
+            caller = replace(caller, idempotency_key=None)
         if body.conversation is not None:
-            key = idempotency_key if body.store else None
-            return self._turn(conversation_id(body.conversation), body, messages, key)
+            return self._turn(caller.conversation(body.conversation), body, messages, caller)
         if not (messages or body.previous_response_id):
             raise InvalidRequest("input is required.", field="input")
-        runner, model, params = choose(self._service, body)
-        formatter = ResponseFormatter(body, model, params, runner.model.tokenizer)
+        choice = self._models.choose(body.model)
+        formatter = ResponseFormatter(body, choice.name_for(body))
         request = ResponseRequest(
-            id=formatter.id,
-            owner=owner,
-            runner=runner,
+            writer=formatter,
+            model=choice.model,
             previous=body.previous_response_id or None,
             instructions=body.instructions or "",
             input=messages,
-            params=params,
+            params=choice.under(body.sampling_params()),
+            defaults=self._defaults,
             tool_options=body.tool_options(),
             truncate=body.truncation == "auto",
             store=body.store,
-            describe=formatter.stored,
         )
-        events = self._responses.respond(request, disconnect_check())
-        return send_reply(events, formatter, stream=params.stream)
+        return send_reply(self._responses.respond(request, caller), formatter, stream=body.stream)
 
-    def retrieve(self, id: str, body: RetrieveQuery) -> Iterator[bytes]:
+    def retrieve(self, id: str, body: RetrieveQuery, caller: Caller) -> Iterator[bytes]:
         """OpenAI: get a stored response."""
-        return json_chunks(from_stored(self._responses.get(current_request().owner, id)))
+        return json_chunks(from_stored(self._responses.get(caller, id)))
 
-    def delete(self, id: str) -> bytes:
+    def delete(self, id: str, caller: Caller) -> bytes:
         """OpenAI: delete a stored response."""
-        self._responses.delete(current_request().owner, id)
+        self._responses.delete(caller, id)
         return json_reply({"id": id, "object": "response", "deleted": True})
 
     def _turn(
-        self,
-        id: ConversationId,
-        body: ResponseBody,
-        messages: list[Message],
-        idempotency_key: IdempotencyKey | None,
+        self, id: ConversationId, body: ResponseBody, messages: list[Message], caller: Caller
     ) -> Iterator[bytes]:
         """Translate the request into a native turn."""
-        service = self._service
-        choice, requested = choose_for_turn(service, body, self._store.conversation(id))
-        runner, model, params = choice
-        formatter = ResponseFormatter(body, model, params, runner.model.tokenizer)
+        conversation = self._store.conversation(id)
+        choice = self._models.choose(body.model)
+        if not self._models.find(body.model):
+            choice = Choice(self._models.for_turn("", conversation))
+        # The last two decide the format of the reply, so no stored setting may change them.
+        requested = choice.under(body.sampling_params()).replace(
+            model=choice.model.name, stream=body.stream, reasoning="separate"
+        )
+        adapter = requested.given().get("lora", conversation.settings.get("lora", ""))
+        formatter = ResponseFormatter(body, choice.model.name_with(adapter))
         has_query = bool(messages) and messages[-1].role == "user"
         query = Query(
             messages[-1] if has_query else None,
@@ -92,32 +94,28 @@ class ResponseRoutes:
             instructions=body.instructions or "",
             tool_options=body.tool_options(),
         )
-
-        def response(reply: Reply) -> Json:
-            return {"id": formatter.id, "window_start": None, "body": formatter.stored(reply)}
-
-        options = TurnOptions(api_defaults(runner, service.settings), body.store, response)
-        events = service.turns.chat(
-            id, query, requested, disconnect_check(), idempotency_key, options
+        turn = Turn(
+            id, query, requested, defaults=self._defaults, store=body.store, response=formatter
         )
+        events = self._service.turns.chat(turn, caller)
         return send_reply(
-            self._as_response(events, id.owner, formatter),
+            self._as_response(events, choice.model, caller, formatter),
             formatter,
-            stream=params.stream,
-            outlives_client=idempotency_key is not None,
+            stream=body.stream,
+            outlives_client=caller.idempotency_key is not None,
         )
 
     def _as_response(
-        self, events: ReplyEvents, owner: str, formatter: ResponseFormatter
+        self, events: ReplyEvents, model: Model, caller: Caller, formatter: ResponseFormatter
     ) -> ReplyEvents:
         """A retry gets the ids of the first try, and an error names this API's field."""
         with closing(events):
             try:
                 for event in events:
-                    if isinstance(event, Started) and event.replayed_id:
-                        stored = self._store.find_message(owner, event.replayed_id)
-                        if stored and stored.response:
-                            formatter.repeat(stored.response)
+                    if isinstance(event, Replayed):
+                        stored = self._store.find_message(caller.owner, event.reply.reply_id or 0)
+                        profile = self._service.pool.profile(model, caller.cancellation())
+                        formatter.repeat(stored and stored.response, profile.info.tokenizer)
                     yield event
             except InvalidRequest as error:
                 raise error.renamed("input") if error.field == "query" else error from None

@@ -118,11 +118,13 @@ def test_a_native_conversation_keeps_its_settings_and_tools(client, server):
     assert respond(client, "7", TWO_CALLS).output[-1].name == "add"
 
 
-def test_an_unknown_model_stands_for_the_conversations(client, server):
+def test_without_a_model_the_conversations_answers(client, server):
     server.put(uuid="moved", settings={"model": "other"})
-    names = [respond(client, "moved", "Hi", model=name).model for name in ("any", "scripted")]
+    names = [respond(client, "moved", "Hi", model=name).model for name in ("", "scripted")]
     replies = server.get("/sessions/moved")["messages"][2::2]
     assert names == [reply["provenance"]["model"] for reply in replies] == ["other", "scripted"]
+    with pytest.raises(openai.NotFoundError, match=r"'scripted'.*'other'"):
+        respond(client, "moved", "Hi", model="othr")
 
 
 def test_the_window_pins_and_recall_apply(client, server):
@@ -149,7 +151,7 @@ def test_nothing_is_stored_without_store_or_after_a_failure(client, server, id):
 def test_a_response_of_a_conversation_can_be_branched_from_and_deleted(client, server, id):
     response = respond(client, id, THOUGHT)
     items = listed(server, id)
-    branch = client.responses.create(model="any", input="And?", previous_response_id=response.id)
+    branch = client.responses.create(input="And?", previous_response_id=response.id)
     assert server.said(branch.id) == [THOUGHT, "Yes.", "And?", "ok"]
     client.responses.delete(response.id)
     with pytest.raises(openai.NotFoundError):
@@ -186,7 +188,7 @@ def test_deleting_the_conversation_ends_its_running_turn(client, server, id):
 
 def test_a_reference_stands_for_its_item_until_that_is_deleted(client, server):
     def create(input):
-        return client.responses.create(model="any", input=input, tools=[TOOL])
+        return client.responses.create(input=input, tools=[TOOL])
 
     first = create(THINKS_AND_CALLS)
     by_value = [item.model_dump(exclude_none=True) for item in first.output]
@@ -203,10 +205,10 @@ def test_a_reference_stands_for_its_item_until_that_is_deleted(client, server):
 
 
 def test_a_reply_that_ended_in_its_thought_can_be_referenced(client):
-    cut = client.responses.create(model="any", input=THOUGHT, max_output_tokens=10)
+    cut = client.responses.create(input=THOUGHT, max_output_tokens=10)
     assert [item.type for item in cut.output] == ["reasoning", "message"] and not cut.output_text
     input = [*references(cut.output), *user("?")]
-    assert client.responses.create(model="any", input=input).output_text == "ok"
+    assert client.responses.create(input=input).output_text == "ok"
 
 
 def test_references_cannot_expand_without_bound(client, id):

@@ -16,7 +16,7 @@ HELLO_IN_CL100K = [9906, 11, 1917, 0]
 
 
 @pytest.fixture(scope="module")
-def embedding_server(tmp_path_factory):
+def embedding_server(tmp_path_factory, tiktoken_cache):
     folder = tmp_path_factory.mktemp("embeddings")
     (folder / "models").mkdir()
     write_tiny_gguf(folder / "models/second.gguf", seed=1)

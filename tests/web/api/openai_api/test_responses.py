@@ -98,10 +98,3 @@ def test_a_failed_response_says_so_and_stores_nothing(server, client):
     failed = openai.types.responses.ResponseFailedEvent(**json.loads(data[6:])).response
     assert (name, failed.status) == ("event: response.failed", "failed")
     assert server.get("/sessions") == before
-
-
-@pytest.mark.parametrize("action", ["input_tokens", "compact"])
-def test_an_action_that_is_not_offered_is_not_taken_for_an_id(server, action):
-    response = server.http.post(f"/v1/responses/{action}", json={"input": "Hi"})
-    assert response.status_code == 404 and "are not offered" in response.json()["error"]["message"]
-    assert server.http.post("/v1/responses/resp_1").status_code == 405

@@ -1,0 +1,1 @@
+"""Small mechanisms that several layers need, each written once."""

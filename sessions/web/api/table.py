@@ -1,0 +1,14 @@
+"""The APIs that the HTTP port serves."""
+
+from sessions.web.api.guidance import GUIDANCE
+from sessions.web.api.llama_server.api import LLAMA_SERVER
+from sessions.web.api.native.api import NATIVE
+from sessions.web.api.openai.api import OPENAI
+from sessions.web.http.api import Api
+
+APIS = (NATIVE, OPENAI, LLAMA_SERVER, GUIDANCE)
+
+
+def api_of(path: str) -> Api:
+    """Go by the path, because a guard may refuse a request before it has been routed."""
+    return next((api for api in APIS if api.covers(path)), NATIVE)
