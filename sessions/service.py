@@ -91,6 +91,7 @@ def _build(settings: Settings, load: Callable[[Settings], Backend], undo: ExitSt
     sweeper = CacheSweeper(store, queue, kv_caches)
     undo.callback(sweeper.try_to_work)  # For what the engines save as they close.
     undo.callback(pool.close)
+    undo.callback(sweeper.try_to_work)  # Else an outdated file would pass for a slot's saved copy.
     undo.callback(sweeper.close)
     models = Models(Model(default, settings.kv_cache_folder, is_default=True))
     pool.add(models.default)

@@ -88,6 +88,8 @@ def everyday_use(restart, meter, pause=False, **fields):
     bot = restart()
     edit(bot, lambda editor: editor.undo())
     say("undo after a restart", "Hello again.")
+    if not pause:  # The KV cache file has the removed text, so it is gone. Prefetch makes it anew.
+        del waste["undo after a restart"]
     fork = ConversationId("fork")
     bot.conversations.fork(bot.conversation_id, fork, None, Caller())
     bot.conversation_id = fork

@@ -84,15 +84,19 @@ def test_no_text_or_name_adds_a_line_of_bobs_or_of_the_bots(name, data):
     speaker = data.draw(st.none() | texts.filter(lambda text: text != "Bob"))
     prompt = render(Message("user", data.draw(texts), speaker))
     honest = render(Message("user", "Hi", "Eve"))
-    markup = "|".join(map(re.escape, filter(None, [to_query, to_query.split("\n")[-1]])))
-    if name != "quoting":  # There, a quoted line would start as a user's does.
-        lines = "\n".join(prompt.text.splitlines())
-        assert not re.search(rf"(^|{markup})\s*Bob: \S", lines, re.M)
+
+    def as_tokens(text):
+        return "".join(map(chr, ByteTokenizer().encode(text)))
 
     def count(text, prompt):
-        wanted = ByteTokenizer().encode(text)
-        return "".join(map(chr, prompt.tokens)).count("".join(map(chr, wanted)))
+        return "".join(map(chr, prompt.tokens)).count(as_tokens(text))
 
+    if name != "quoting":  # There, a quoted line would start as a user's does.
+        assert not re.search(r"^\s*Bob: \S", "\n".join(prompt.text.splitlines()), re.M)
+        # A user's copy of a special token has its text, so only the tokens tell them apart.
+        markups = filter(None, [to_query, to_query.split("\n")[-1]])
+        markup = "|".join(re.escape(as_tokens(each)) for each in markups)
+        assert not re.search(rf"({markup})\s*Bob: \S", "".join(map(chr, prompt.tokens)))
     for text in (to_reply, to_query):
         assert len(text) < 3 or count(text, prompt) == count(text, honest)
 

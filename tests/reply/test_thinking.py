@@ -177,7 +177,7 @@ def test_the_table_agrees_with_how_each_template_writes_a_thought(chat_templates
         except ValueError:
             continue
         reply = Message("assistant", "ANSWER", reasoning="THOUGHT")
-        turns = template._to_turns([Message("user", "QUERY"), reply])
+        turns = template._to_entries([Message("user", "QUERY"), reply])
         variables = {"enable_thinking": True, "thinking": True, "strftime_now": str}
         text = template._render(turns, variables, add_generation_prompt=False)
         before, shown, after = text.rpartition("QUERY")[2].partition("THOUGHT")

@@ -68,7 +68,7 @@ def test_a_killed_conversion_is_done_again(start, kept, model, pristine, convert
         process = start(DIE_MIDWAY)
         process.communicate()
         assert process.returncode == -signal.SIGKILL
-        assert [file.name for file in kept()] == ["partial"]
+        assert [file.suffix for file in kept()] == [".partial"]
     result = convert(model)
     assert kept() == {result}
     assert result.read_bytes() == convert(pristine).read_bytes()

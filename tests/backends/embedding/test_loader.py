@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gguf import PoolingType
 
-from sessions.backends.embedding.base import FixedParts
+from sessions.backends.embedding.base import Frame
 from sessions.backends.embedding.loader import is_embedding_model, load_embedder
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
@@ -41,7 +41,7 @@ MODEL_CONFIG = "config_sentence_transformers.json"
 def test_a_gguf_file_gives_the_same_unit_vectors_in_a_batch_as_alone(tmp_path):
     embedder = load(write_tiny_gguf(tmp_path / "e.gguf"))
     assert (embedder.max_tokens, embedder.dimensions) == (64, 32)
-    assert embedder.frame == FixedParts([CLS], [SEP])
+    assert embedder.frame == Frame([CLS], [SEP])
     inputs = [embedder.tokenize(text) for text in ("a", "some words", "x" * 62)]
     together = embedder.embed(inputs)
     alone = np.concatenate([embedder.embed([tokens]) for tokens in inputs])

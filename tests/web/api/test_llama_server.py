@@ -10,7 +10,7 @@ from tests.support.server import Server, events
 from tests.support.tiny import build_model
 
 CONTEXT = 256
-NEAR_TIE = 0.3  # The two are other builds of llama.cpp, with other kernels.
+NEAR_TIE = 0.05  # The two are other builds of llama.cpp.
 FRANCE = "The capital of France is"
 FRANCE_IDS = [504, 3575, 282, 4649, 314]
 PARIS, END = 7042, 2
@@ -28,7 +28,9 @@ OWN_VALUES = ("model", "id_slot", "generation_settings", "timings", "completion_
 
 
 @pytest.fixture(scope="module")
-def both(tmp_path_factory, gguf_file, cache_dir):
+def both(tmp_path_factory, checkpoint, cache_dir):
+    # At Q8_0, the rounding of activations alone moves this small model's logprobs by 0.3.
+    gguf_file = checkpoint_to_gguf(checkpoint, cache_dir, "f16")
     folder = tmp_path_factory.mktemp("both")
     with (
         LlamaServer(folder / "peer", gguf_file, context=CONTEXT, slots=2) as peer,

@@ -1,5 +1,6 @@
 """/v1/embeddings, on tiny GGUF models."""
 
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,29 +16,20 @@ HELLO = "Hello, world!"
 HELLO_IN_CL100K = [9906, 11, 1917, 0]
 
 
-@pytest.fixture(scope="module")
-def embedding_server(tmp_path_factory, tiktoken_cache):
-    folder = tmp_path_factory.mktemp("embeddings")
-    (folder / "models").mkdir()
-    write_tiny_gguf(folder / "models/second.gguf", seed=1)
-    files = {
-        "first": write_tiny_gguf(folder / "first.gguf"),
-        "reranker": write_tiny_gguf(folder / "reranker.gguf", PoolingType.RANK),
-    }
+@contextmanager
+def serving(folder, files, *flags):
     tables = (
         f'[models.{name}]\nmodel = "{file}"\nembedding = true' for name, file in files.items()
     )
     (folder / "config.toml").write_text("\n".join(tables))
-    flags = ["--config", folder / "config.toml", "--models-dir", folder / "models"]
-    flags += ["--model-name", "talker", "--max-loaded", 1, "--threads", 1]
+    flags += ("--config", folder / "config.toml", "--model-name", "talker", "--threads", 1)
     with Server(folder, *flags, command=SCRIPTED) as server:
         yield server
         assert "A request failed" not in server.log
 
 
-@pytest.fixture(scope="module")
-def embed(embedding_server):
-    create = connect(embedding_server, strict=False).embeddings.create
+def embedding_with(server):
+    create = connect(server, strict=False).embeddings.create
 
     def embed(input, model="first", **fields):
         return np.array(
@@ -45,6 +37,32 @@ def embed(embedding_server):
         )
 
     return embed
+
+
+@pytest.fixture(scope="module")
+def embedding_server(tmp_path_factory, tiktoken_cache):
+    """With one embedding model, which answers to any name."""
+    folder = tmp_path_factory.mktemp("embeddings")
+    with serving(folder, {"first": write_tiny_gguf(folder / "first.gguf")}) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def several(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("several")
+    (folder / "models").mkdir()
+    write_tiny_gguf(folder / "models/second.gguf", seed=1)
+    files = {
+        "first": write_tiny_gguf(folder / "first.gguf"),
+        "reranker": write_tiny_gguf(folder / "reranker.gguf", PoolingType.RANK),
+    }
+    with serving(folder, files, "--models-dir", folder / "models", "--max-loaded", 1) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def embed(embedding_server):
+    return embedding_with(embedding_server)
 
 
 def test_the_reply(embedding_server):
@@ -136,12 +154,11 @@ def test_an_input_that_is_too_long_is_named(embed, fits, too_long, size):
     assert (error.value.code, error.value.param) == ("context_length_exceeded", "input[1]")
 
 
-def test_a_model_from_the_folder_loads_beside_the_chat_model(embedding_server, embed):
+def test_a_model_from_the_folder_loads_beside_the_chat_model(several):
+    embed = embedding_with(several)
     assert not np.allclose(embed(HELLO, "second"), embed(HELLO), atol=0.05)
-    assert {"first", "second"} <= {
-        each["id"] for each in embedding_server.get("/v1/models")["data"]
-    }
-    assert "Unloaded talker" not in embedding_server.log
+    assert {"first", "second"} <= {each["id"] for each in several.get("/v1/models")["data"]}
+    assert "Unloaded talker" not in several.log
 
 
 def test_a_model_is_unloaded_by_hand_and_loads_again(embedding_server, embed):
@@ -152,7 +169,8 @@ def test_a_model_is_unloaded_by_hand_and_loads_again(embedding_server, embed):
     np.testing.assert_array_equal(embed(HELLO), before)
 
 
-def test_a_model_that_cannot_load_fails_only_its_own_requests(embed):
+def test_a_model_that_cannot_load_fails_only_its_own_requests(several):
+    embed = embedding_with(several)
     with pytest.raises(openai.APIStatusError, match="it is a reranker"):
         embed(HELLO, "reranker")
     assert embed(HELLO).shape == (1, 32)
