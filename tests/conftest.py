@@ -137,9 +137,11 @@ def checkpoint():
 
 
 @pytest.fixture(scope="session")
-def cache_dir(tmp_path_factory) -> Path:
-    """A cache folder for the whole run, so that the real model is converted only once."""
-    return share_kernels(tmp_path_factory.mktemp("cache"))
+def cache_dir(tmp_path_factory, request) -> Path:
+    """A cache folder for all workers of a run, so that the real model is converted only once."""
+    own = tmp_path_factory.getbasetemp()
+    is_worker = hasattr(request.config, "workerinput")
+    return share_kernels((own.parent if is_worker else own) / "cache")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -46,6 +46,7 @@ def plain_machine(monkeypatch, tmp_path):
     monkeypatch.delenv("CMAKE_ARGS", raising=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "has_card, has_toolkit, fails, builds, line",
     [
@@ -67,6 +68,7 @@ def test_llama_cpp_is_built_for_the_machine(
     assert line in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_users_own_build_options_replace_the_choice(tmp_path, monkeypatch):
     fake_toolkit(tmp_path / "cuda", "13.0")
     monkeypatch.setenv("CMAKE_ARGS", "-DGGML_VULKAN=on")
@@ -81,6 +83,7 @@ def test_an_installed_llama_cpp_is_kept(monkeypatch, tmp_path):
     assert not llama_cpp_build.is_installed(Environment(tmp_path))
 
 
+@pytest.mark.slow
 def test_missing_compilers_are_named_before_anything_is_installed(tmp_path):
     for name in ("Makefile", "pyproject.toml", "requirements.txt", "installer", "sessions"):
         (tmp_path / name).symlink_to(ROOT / name)

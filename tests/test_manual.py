@@ -47,12 +47,14 @@ def server(tmp_path_factory, cache_dir):
         yield server
 
 
+@pytest.mark.slow
 def test_the_readmes_requests_hold_a_conversation(server):
     put, chat = run_readme_requests(server)
     assert put["created"] and chat["text"]
     assert server.said(put["uuid"])[1] == chat["text"]
 
 
+@pytest.mark.slow
 def test_the_readmes_bot_has_five_lines_and_resumes(server):
     [bot] = examples("README.md", "python")
     printed = [run_example(server, bot, input=f"{line}\n\n") for line in ("Hi.", "Bye.")]
@@ -61,6 +63,7 @@ def test_the_readmes_bot_has_five_lines_and_resumes(server):
     assert printed == [f"> {reply}\n> " for reply in said[1::2]]
 
 
+@pytest.mark.slow
 def test_the_guide_to_writing_a_bot(server):
     *steps, erasure = examples("docs/bots.md", "python")
     peek = "print('Roles:', *(message.role for message in galley.messages()))"
@@ -82,17 +85,20 @@ def test_the_guide_to_writing_a_bot(server):
     assert server.http.get("/sessions/%23galley").status_code == 404
 
 
+@pytest.mark.slow
 def test_the_openai_pages_examples(server):
     code = "\n".join([*examples("docs/openai.md", "python"), "print(conversation.id)"])
     uuid = run_example(server, code).split()[-1]
     assert server.said(uuid)[::2] == ["My name is Ann.", "Who am I?"]
 
 
+@pytest.mark.slow
 def test_the_llama_server_request(server):
     [request] = examples("docs/compatible-apis.md", "sh")
     assert 0 < json.loads(run_example(server, request, "sh"))["tokens_predicted"] <= 8
 
 
+@pytest.mark.slow
 def test_serving_a_model_from_ollamas_store(server, tmp_path, monkeypatch):
     blob = write_gguf(tmp_path / "sha256-00e1317c", "llama")
     (tmp_path / "ollama").write_text(FAKE_OLLAMA.format(blob=blob))

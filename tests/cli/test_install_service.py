@@ -49,6 +49,7 @@ def assert_hardened(unit):
     assert not re.search("PrivateDevices|MemoryDenyWrite|ProcSubset|@resources", "".join(settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sessions.service", "sessions-user.service"])
 def test_the_shipped_units_verify(tmp_path, name):
     text = (ROOT / "systemd" / name).read_text()
@@ -62,6 +63,7 @@ def test_the_example_configuration_loads():
     assert load_settings(file=str(ROOT / "systemd/sessions.toml"), environ={}).port == 8013
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("user", [[], ["--user"]])
 def test_an_installed_unit_verifies_and_its_command_serves(tmp_path, monkeypatch, user):
     monkeypatch.chdir(tmp_path)

@@ -130,6 +130,7 @@ def test_a_bad_url_is_refused(bad):
         Client(bad)
 
 
+@pytest.mark.slow
 def test_it_imports_nothing_heavy():
     script = """
 import sys, asyncio, httpx

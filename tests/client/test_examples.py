@@ -21,6 +21,7 @@ def test_the_clients_first_example(scripted):
     assert run_example(scripted, examples("docs/client.md", "python")[0]) == "ok\nok"
 
 
+@pytest.mark.slow
 def test_the_shell_bot(run, scripted):
     if not (shutil.which("curl") and shutil.which("jq")):
         pytest.skip("This needs curl and jq: apt-get install curl jq")
@@ -31,6 +32,7 @@ def test_the_shell_bot(run, scripted):
         run("examples/bot.sh", "shell", lines="y" * 20_000)
 
 
+@pytest.mark.slow
 def test_the_bot_in_many_rooms(run, scripted):
     scripted.put(uuid="#mast", messages=[{"role": "user", "name": "cy", "content": "A sail!"}])
     lines = [
@@ -55,6 +57,7 @@ def test_the_bot_in_many_rooms(run, scripted):
     assert scripted.said("%23mast") == []
 
 
+@pytest.mark.slow
 def test_the_two_personas(run, scripted):
     assert run(sys.executable, "examples/personas.py") == "Cook: ok\nCaptain: ok\n" * 2
     _, cook = scripted.get("/sessions", limit=2)["sessions"]

@@ -12,6 +12,7 @@ from sessions.client import Client, Delta, Diverged, InvalidRequest, SessionsErr
 from tests.support.server import SCRIPTED, Server
 
 
+@pytest.mark.slow
 def test_a_stream_and_a_change_happen_once_through_kill_9(tmp_path, monkeypatch):
     monkeypatch.setattr("sessions.client._transport._MAX_PAUSE", 0.05)
     with Server(tmp_path, command=SCRIPTED) as first, ThreadPoolExecutor() as pool:

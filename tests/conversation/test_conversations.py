@@ -144,6 +144,7 @@ def test_any_text_comes_back_as_it_was(bot):
     assert contents(bot) == [("user", text)]
 
 
+@pytest.mark.slow
 def test_the_file_is_private_and_sqlite_utils_reads_it(bot):
     bot.put(("system", "Be brief."))
     bot.say("Hi")

@@ -136,6 +136,7 @@ def test_compile_time_counts_once_for_each_completion(monkeypatch, fields):
         compile_constraints(SamplingParams(n=4, **fields))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_the_workers_end_with_the_service(tmp_path, number):
     with Server(tmp_path, command=SCRIPTED) as server:

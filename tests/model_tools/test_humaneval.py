@@ -82,6 +82,7 @@ def test_right_solutions_score_and_wrong_or_endless_ones_do_not(run, output, cap
     assert results == ["passed", "failed: ", "timed out"]
 
 
+@pytest.mark.slow
 def test_the_official_scorer_takes_the_real_models_output(run, output, cache_dir):
     write_jsonl("own.jsonl", [PROBLEMS["HumanEval/23"], PROBLEMS["HumanEval/53"]])
     run("humaneval", "-m", MODEL, "--cache-dir", cache_dir, "--problems", "own.jsonl", "-t", 0)

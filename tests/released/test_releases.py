@@ -126,6 +126,7 @@ def test_a_retry_gets_the_stored_reply_and_changes_nothing(release, server):
     assert_holds(lines(export(server.folder)), recorded, "export")
 
 
+@pytest.mark.slow
 def test_the_export_imports_whole(release, tmp_path):
     command = [BIN / "sessions", "import", release / "export.jsonl", "--data-dir", tmp_path]
     subprocess.run(command, check=True)

@@ -26,6 +26,7 @@ def back_up(folder, file, *flags):
     return CliRunner().invoke(main, ["backup", str(file), "--data-dir", str(folder), *flags])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", FORMATS)
 def test_a_database_of_each_format_opens_whole_and_goes_on(tmp_path, number):
     shutil.copy(ROOT / f"tests/data/format-{number}.db", tmp_path / "sessions.db")
@@ -68,6 +69,7 @@ def test_the_folders_lock_is_the_flock_that_earlier_releases_take(tmp_path, monk
     Store(tmp_path).close()
 
 
+@pytest.mark.slow
 def test_a_backup_while_serving_holds_whole_turns_and_can_be_served(tmp_path):
     (tmp_path / "restored").mkdir()
     copy, done = tmp_path / "restored/sessions.db", threading.Event()

@@ -44,6 +44,7 @@ def stored_after_backup(folder, target):
     return folder_bytes(folder) + target.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "route, body, keeps_query",
     [
@@ -84,6 +85,7 @@ def test_a_removed_reply_is_erased_and_its_retry_repeats_nothing(
     assert (retry.status_code, server.said(uuid)) == (409, before) and "erased" in retry.text
 
 
+@pytest.mark.slow
 def test_appends_edits_metadata_and_system_prompts_are_erased(server, tmp_path):
     def message(role, content, **more):
         return {"role": role, "content": content, **more}
@@ -104,6 +106,7 @@ def test_appends_edits_metadata_and_system_prompts_are_erased(server, tmp_path):
     assert server.said("e") == ["keptline", "keptdraft"]
 
 
+@pytest.mark.slow
 def test_a_change_that_removes_no_text_keeps_the_stored_response(server):
     server.put(uuid="k")
     turn = {"uuid": "k", "query": "«A long reply.»", "max_length": 3}
@@ -113,6 +116,7 @@ def test_a_change_that_removes_no_text_keeps_the_stored_response(server):
     assert send(server, "POST /chat", "kept", **turn).json() == reply
 
 
+@pytest.mark.slow
 def test_responses_and_branches_are_erased_once_no_conversation_holds_them(server, tmp_path):
     def respond(word, previous=None):
         body = {"input": f"«{word}»", "previous_response_id": previous}
@@ -134,6 +138,7 @@ def test_responses_and_branches_are_erased_once_no_conversation_holds_them(serve
     assert left() == set()
 
 
+@pytest.mark.slow
 def test_a_clean_stop_erases_what_was_deleted_before_a_kill(tmp_path):
     with Server(tmp_path, command=RECITING) as server:
         for uuid in ("gone", "kept"):

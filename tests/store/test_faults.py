@@ -83,6 +83,7 @@ def test_damage_fails_check_and_backup_and_the_good_backup_stays(folder, tmp_pat
     assert list(backups.iterdir()) == [good] and good.read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage, uuid", [(overwrite_a_page, "long"), (zero_the_end_of_a_long_row, "wide")]
 )

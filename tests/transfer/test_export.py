@@ -18,6 +18,7 @@ SHARED = [{"from": "human", "value": "Hi é"}, {"from": "GPT", "value": "Yo"}]
 LINE = json.dumps({"messages": TURN}, ensure_ascii=False)
 
 
+@pytest.mark.slow
 def test_an_export_round_trips_whole_into_a_running_server(tmp_path):
     with Server(tmp_path / "old", "-c", 128, command=SCRIPTED) as old:
         old.put(uuid="#a/é", template="chatml", settings={"logit_bias": [[5, False]], "stop": "x"})

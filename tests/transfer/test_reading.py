@@ -132,6 +132,7 @@ def test_a_damaged_file_imports_or_gets_an_error_that_names_the_line(read):
     assert 100 < refused < 800
 
 
+@pytest.mark.slow
 def test_every_import_goes_on_in_a_running_server(tmp_path):
     formats = in_every_format([["Hello?", "Ahoy."], ["Food?", "Stew."]], "Lentils")
     formats[3][0]["title"] = "A/b? #1\n100% é"

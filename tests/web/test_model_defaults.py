@@ -11,6 +11,8 @@ from sessions.errors import StartError
 from tests.support.server import Server
 from tests.support.tiny import CHATML, build_model, edit_json
 
+pytestmark = pytest.mark.slow
+
 RECOMMENDED = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "repetition_penalty": 1.05}
 ALLOWED = [70, 71]
 TOOL_USE = "Tools: {{ tools | tojson }}" + CHATML

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.server import BIN, environment
 
+pytestmark = pytest.mark.slow
+
 CHAT = [BIN / "sessions", "chat"]
 # A new session with the pty as its controlling terminal, so that Ctrl-C is a real signal.
 # A shell's background job inherits an ignored SIGINT, so the default is restored.

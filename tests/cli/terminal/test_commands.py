@@ -106,6 +106,7 @@ def test_a_wrong_key_or_address_gets_one_line(run):
     assert "NAME=VALUE" in run("chat", "--set", "temperature", status=2)
 
 
+@pytest.mark.slow
 def test_help_does_not_import_the_client():
     command = [sys.executable, "-X", "importtime", "-m", "sessions", "chat", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)

@@ -54,6 +54,7 @@ def test_pins_cost_no_prefill_when_the_window_moves(start):
     assert bot.plan("Hi").prompt.text.startswith("You cook.USER: Hungry?\nASSISTANT:Always.\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("which", [0, 2])
 def test_a_tool_call_and_its_results_are_pinned_together(start, which):
     calls = [new_call("tide", "{}", "a"), new_call("wind", "{}", "b")]

@@ -9,6 +9,8 @@ import pytest
 from tests.support.scripted import BOS, EOS
 from tests.support.server import SCRIPTED, Server, events, eventually, response_on
 
+pytestmark = pytest.mark.slow
+
 ROUTES = {
     "/completion": {"prompt": "a"},
     "/tokenize": {"content": "a"},

@@ -20,6 +20,8 @@ from tests.support import MODEL
 from tests.support.scripted import ByteTokenizer
 from tests.support.server import SCRIPTED, Server, eventually, free_port
 
+pytestmark = pytest.mark.slow
+
 KEYS = {"ann": "the-key-of-ann-0123", "bob": "the-key-of-bob-0123"}
 CONTEXT = 16384
 INFER = {"action": "infer", "text": "Hi", "max_new_tokens": 20, "stream": False}

@@ -199,6 +199,7 @@ def test_errors_are_alike(both, body):
     assert ours == theirs
 
 
+@pytest.mark.slow
 def test_bos_and_the_leading_space_of_a_sentencepiece_model(tmp_path):
     gguf = checkpoint_to_gguf(build_model(tmp_path / "model", "sentencepiece"), tmp_path, "f16")
     with (

@@ -17,6 +17,7 @@ def server(tmp_path_factory):
         assert "A request failed" not in server.log
 
 
+@pytest.mark.slow
 def test_a_conversation_can_keep_its_reasoning_separate(server, uuid):
     stored = {"reasoning": "separate", "think": "low", "think_budget": 50}
     server.put(uuid=uuid, settings={"Reasoning": "SEPARATE", "think": "Low ", "think_budget": "50"})
@@ -26,6 +27,7 @@ def test_a_conversation_can_keep_its_reasoning_separate(server, uuid):
     assert server.chat(uuid, THOUGHT, reasoning="inline")["text"] == THOUGHT.strip("«»")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fields",
     [
@@ -70,6 +72,7 @@ def test_a_reasoning_item_goes_with_the_reply_that_follows_it():
     assert [message.reasoning for message in messages] == [None, "Hm.", None, None]
 
 
+@pytest.mark.slow
 def test_a_reply_starts_with_its_prefix_also_when_regenerated(server, uuid):
     server.put(uuid=uuid)
     assert server.chat(uuid, "«one two»", reply_prefix="ONE")["text"] == "ONE two"
@@ -81,6 +84,7 @@ def test_a_reply_starts_with_its_prefix_also_when_regenerated(server, uuid):
     assert server.said(uuid) == ["«one two»", "1.. two"]
 
 
+@pytest.mark.slow
 def test_continue_extends_the_reply_in_place_once_for_each_key(server, uuid):
     server.put(uuid=uuid)
     assert server.http.post(f"/sessions/{uuid}/continue").status_code == 409
@@ -100,6 +104,7 @@ def test_continue_extends_the_reply_in_place_once_for_each_key(server, uuid):
     assert server.get("/sessions", q="two one")["sessions"][0]["uuid"] == uuid
 
 
+@pytest.mark.slow
 def test_openai_continues_a_final_message_only_when_asked(server):
     messages = [
         *user("«One, two, three, four»"),

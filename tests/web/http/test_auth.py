@@ -2,6 +2,8 @@ import pytest
 
 from tests.support.server import SCRIPTED, Server, eventually
 
+pytestmark = pytest.mark.slow
+
 KEYS = {
     "ann": "secret-of-ann==",
     "ann's next": "secret-rotated",

@@ -147,6 +147,7 @@ def test_a_bad_message_is_named_by_its_place(scripted):
     assert reply["field"] == "messages[1].role"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body, limit, status",
     [
@@ -191,10 +192,12 @@ def test_each_limit_holds_just_above_and_not_at_it(capped, body, limit, status):
     assert over.status_code == status and str(limit) in over.json()["message"]
 
 
+@pytest.mark.slow
 def test_brackets_and_commas_in_a_text_are_not_counted(capped):
     assert capped.http.put("/prompt", json={"x": '[{"\\,' * 700_000}).status_code == 200
 
 
+@pytest.mark.slow
 def test_a_long_affix_for_each_of_many_messages_fits_the_memory_cap(capped):
     capped.put(uuid="affix", prefix="a" * 10**6, messages=[{"role": "user"}] * 10_000)
     refusal(capped.http.post("/chat", json={"uuid": "affix"}), 400, "context_exceeded")
@@ -205,6 +208,7 @@ def test_a_client_that_sends_everything_before_it_reads_sees_the_413(scripted):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
+@pytest.mark.slow
 def test_limits_are_settings_and_hold_for_chunked_bodies(tmp_path):
     with Server(tmp_path, "--max-body-bytes", 50, command=SCRIPTED) as server:
         refusal(server.http.put("/prompt", content=iter([b" " * 51])), 413, "too_large")

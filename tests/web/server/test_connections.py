@@ -16,6 +16,8 @@ from sessions.web.server.capacity import capacity_for
 from tests.support.server import SCRIPTED, Server, eventually, forever, response_on
 from tests.support.slow_clients import HEALTH, SLOW_CLIENTS, closed_count, crowd, with_file_limit
 
+pytestmark = pytest.mark.slow
+
 FILES = 400  # Enough for under 150 connections, and about 30 on --ws-port.
 REQUESTS = capacity_for(Settings(max_waiting=0)).requests
 

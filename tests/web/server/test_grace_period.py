@@ -4,9 +4,12 @@ import json
 import signal
 
 import httpx
+import pytest
 
 from tests.support.openai_client import ADD, RECITING, THOUGHT, TWO_CALLS
 from tests.support.server import Server, eventually, response_on
+
+pytestmark = pytest.mark.slow
 
 
 def reply_across_sigterm(folder, path, body):

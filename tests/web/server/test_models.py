@@ -10,6 +10,8 @@ from click.testing import CliRunner
 from sessions.cli import main
 from tests.support.server import SCRIPTED, Server, events, eventually, forever, response_on
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 model = "{folder}/{first}.gguf"
 model_name = "first"

@@ -11,6 +11,8 @@ from websockets.sync.client import connect
 
 from tests.support.server import SCRIPTED, Server, eventually, forever, response_on
 
+pytestmark = pytest.mark.slow
+
 ANN, BOB, FLAG = "secret-of-ann", "secret-of-bob", "secret-in-a-flag"
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.server import SCRIPTED, Server, eventually, free_port
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["path", "abstract"])
 def systemd(request, tmp_path_factory):

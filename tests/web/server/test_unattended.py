@@ -5,6 +5,7 @@ import socket
 from contextlib import ExitStack
 
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.server import (
@@ -14,6 +15,8 @@ from tests.support.server import (
     forever,
     response_on,
 )
+
+pytestmark = pytest.mark.slow
 
 
 def metrics(server):

@@ -174,6 +174,7 @@ def library(tmp_path_factory):
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text, words",
     [
@@ -196,6 +197,7 @@ def test_search_takes_the_query_as_plain_text(library, text, words):
     assert hit["message_id"] == library.get("/sessions/hit")["messages"][0]["id"]
 
 
+@pytest.mark.slow
 def test_search_results_come_in_pages_last_used_first(library):
     for n in range(5):
         library.put(uuid=f"page{n}", messages=[{"role": "user", "content": "paged 页"}] * 2)
@@ -206,6 +208,7 @@ def test_search_results_come_in_pages_last_used_first(library):
         assert (names, rest["next"]) == ([f"page{n}" for n in (4, 3, 2, 1, 0)], None)
 
 
+@pytest.mark.slow
 def test_random_changes_agree_with_a_plain_list_in_history_prompt_and_search(library):
     rng, expected = random.Random(6), []
     library.put(uuid="r")

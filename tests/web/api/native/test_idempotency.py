@@ -12,6 +12,7 @@ def idempotency_key(server, key, method="POST", path="/chat", **body):
     return server.http.request(method, path, json=body or None, headers={"Idempotency-Key": key})
 
 
+@pytest.mark.slow
 def test_a_retry_gets_the_first_reply_even_after_a_crash(tmp_path):
     with Server(tmp_path, "-a", "first", command=SCRIPTED) as server:
         server.put(uuid="a")

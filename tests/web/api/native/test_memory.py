@@ -9,6 +9,8 @@ from sessions.cli import main
 from tests.support.memory import CAT
 from tests.support.server import SCRIPTED, Server, events, eventually, forever, response_on
 
+pytestmark = pytest.mark.slow
+
 ANN, BOB = ({"Authorization": f"Bearer {name}-0123456789"} for name in ("ann", "bob"))
 FILLER = [{"role": "user", "name": "joe", "content": f"Line {n} of the day."} for n in range(60)]
 

@@ -72,6 +72,7 @@ def test_a_long_conversation_shows_its_persona_and_newest_thousand_and_pages_the
     assert [m["content"] for page in paged for m in page] == ["s", "s", *map(str, range(1500))]
 
 
+@pytest.mark.slow
 def test_conversations_are_listed_last_used_first(tmp_path):
     with Server(tmp_path, command=SCRIPTED) as server:
         assert server.get("/sessions", limit="", cursor="") == {"sessions": [], "next": None}
@@ -102,6 +103,7 @@ def test_the_templates_are_listed(scripted):
     assert named["default"]["prefix"] == "USER: "
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("flags, status", [([], 404), (["--legacy"], 200)])
 def test_an_unknown_uuid(tmp_path, flags, status, stream):

@@ -119,6 +119,7 @@ def test_twenty_clients_write_and_read_while_one_streams(scripted, uuid):
         assert list(pool.map(client, range(20))) == [([], "ok")] * 20
 
 
+@pytest.mark.slow
 def test_full_queues_refuse_at_once_and_health_still_answers(tmp_path):
     limits = ["--slots", 1, "--max-waiting", 3, "--max-waiting-per-conversation", 2]
     with Server(tmp_path, *limits, "--time-slice", 0, command=SCRIPTED) as server:
@@ -137,6 +138,7 @@ def test_full_queues_refuse_at_once_and_health_still_answers(tmp_path):
         assert [response_on(connection).status for connection in waiting] == [200] * 4
 
 
+@pytest.mark.slow
 def test_sigterm_mid_stream_finishes_the_turn_and_frees_the_port(tmp_path):
     with Server(tmp_path, command=SCRIPTED) as server:
         server.put(uuid="a")  # Its connection stays open and idle.
@@ -149,6 +151,7 @@ def test_sigterm_mid_stream_finishes_the_turn_and_frees_the_port(tmp_path):
         assert again.said("a") == ["FOREVER", "x" * 100]
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_stream_with_an_error_and_stores_nothing(tmp_path):
     with Server(tmp_path, command=SCRIPTED) as server:
         server.put(uuid="a")

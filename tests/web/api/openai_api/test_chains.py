@@ -99,6 +99,7 @@ def test_a_response_whose_chain_is_deleted_meanwhile_is_not_stored(server, clien
     assert is_gone(client, begun)
 
 
+@pytest.mark.slow
 def test_a_straight_chain_takes_space_in_proportion(tmp_path):
     def size():
         with closing(sqlite3.connect(next(tmp_path.glob("*.db")))) as db:
@@ -113,6 +114,7 @@ def test_a_straight_chain_takes_space_in_proportion(tmp_path):
     assert sizes[2] - sizes[1] < 1.3 * (sizes[1] - sizes[0]) < 50 * 3000
 
 
+@pytest.mark.slow
 def test_chains_belong_to_their_key_and_outlive_a_kill_a_restart_and_an_export(tmp_path):
     def sessions(*arguments, folder):
         variables = environment(SESSIONS_DATA_DIR=tmp_path / folder)

@@ -12,6 +12,8 @@ from tests.support.embeddings import CLS, SEP, VOCABULARY, write_tiny_gguf
 from tests.support.openai_client import connect
 from tests.support.server import SCRIPTED, Server
 
+pytestmark = pytest.mark.slow
+
 HELLO = "Hello, world!"
 HELLO_IN_CL100K = [9906, 11, 1917, 0]
 

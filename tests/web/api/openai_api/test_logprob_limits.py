@@ -34,6 +34,7 @@ def limited(tmp_path_factory):
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path, body, tokens", ROUTES.values(), ids=ROUTES)
 def test_the_limit_counts_the_tokens_to_be_generated(limited, path, body, tokens):
     steps = limited.steps
@@ -43,6 +44,7 @@ def test_the_limit_counts_the_tokens_to_be_generated(limited, path, body, tokens
     assert limited.http.post(path, json=body | {"max_tokens": tokens}).status_code == 200
 
 
+@pytest.mark.slow
 def test_a_reply_without_a_length_limit_ends_at_the_limit_on_logprobs(limited):
     body = {"messages": MESSAGES, "top_logprobs": TOP, "n": 2}
     choices = limited.http.post("/v1/chat/completions", json=body).json()["choices"]
