@@ -1,6 +1,6 @@
 """What a stored reply was generated from, so that its author can see why the model said it.
 
-The keys are stored and exported. `window_start` and `recalled` hold message ids.
+The keys are stored and exported. `window_start`, `recalled` and `pins` hold message ids.
 """
 
 import json
@@ -30,6 +30,8 @@ class Origin(NamedTuple):
     random_seed: int
     """See `Request.random_seed`."""
     window_start: int | None = None
+    pins: Sequence[int] = ()
+    has_summary: bool = False
 
 
 def new_seed(*entropy: object) -> int:
@@ -50,6 +52,7 @@ def provenance_of(
         is_set = name in params.model_fields_set and value != getattr(DEFAULT_PARAMS, name)
         if name in _ALWAYS_LISTED or ((is_set or name in requested) and name not in _LISTED_APART):
             listed[name] = value if len(json.dumps(value)) <= _LONGEST_VALUE else _TOO_LONG
+    memory = {"pins": list(origin.pins), "has_summary": origin.has_summary}
     return {
         "model": model,
         "adapter": params.lora,
@@ -58,7 +61,14 @@ def provenance_of(
         "from_request": [name for name in requested if name != "stream"],
         "window_start": origin.window_start,
         "recalled": list(recalled),
+        **{name: value for name, value in memory.items() if value},
     }
+
+
+def without_constraints(provenance: Json) -> Json:
+    """For an edited reply. A constraint such as `choices` may spell out the old text."""
+    params = {k: v for k, v in provenance["params"].items() if k not in NO_CONSTRAINT}
+    return {**provenance, "params": params}
 
 
 def prompt_params(provenance: Json, settings: Settings) -> SamplingParams:
@@ -71,8 +81,8 @@ def prompt_params(provenance: Json, settings: Settings) -> SamplingParams:
 
 def with_new_ids(provenance: Json, new_ids: Mapping[int, int]) -> Json:
     """For a copy of the reply. Messages that were not copied are left out."""
-    return {
-        **provenance,
-        "window_start": new_ids.get(provenance["window_start"]),
-        "recalled": [new_ids[each] for each in provenance["recalled"] if each in new_ids],
+    lists = {
+        name: [new_ids[each] for each in provenance[name] if each in new_ids]
+        for name in provenance.keys() & {"recalled", "pins"}
     }
+    return {**provenance, "window_start": new_ids.get(provenance["window_start"]), **lists}

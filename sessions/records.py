@@ -76,6 +76,11 @@ class Message(NamedTuple):
     provenance: Json | None = None
     """On a reply: what it was generated from. `provenance.py` lists the keys."""
 
+    @property
+    def version(self) -> str:
+        """Changes when the message is edited or continued."""
+        return digest(self.id, self.content, self.reasoning, self.tool_calls, self.metadata)
+
     def as_json(self) -> dict[str, Any]:
         """The message as the native API shows it, without the fields that are None."""
         shown = {
@@ -86,6 +91,7 @@ class Message(NamedTuple):
             "tool_call_id": self.tool_call_id,
             "id": self.id,
             "created": self.created,
+            "version": self.version if self.id else None,
             "metadata": self.metadata,
             "query_id": self.query_id,
             "stats": self.stats,
@@ -168,6 +174,10 @@ class Conversation:
     def version(self) -> str:
         """Changes with all that the API shows. Only the summaries change without `updated`."""
         return digest(self.id, self.updated, self.summary, self.next_summary)
+
+    @property
+    def summary_version(self) -> str:
+        return digest(self.id, self.summary, self.next_summary)
 
     def as_json(self) -> dict[str, Any]:
         """The conversation as the native API lists it."""

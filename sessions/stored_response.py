@@ -44,7 +44,9 @@ class StoredResponse(NamedTuple):
         return [{"type": "function", "function": function} for function in functions]
 
     def without_output(self) -> "StoredResponse":
-        return self._replace(body={**self.body, "output": []})
+        """The schema in `text` goes too, as it may spell out the output."""
+        plain = {"format": {"type": "text"}}
+        return self._replace(body={**self.body, "output": [], "text": plain})
 
     def as_deleted(self) -> "StoredResponse":
         """What stays of a deleted turn, as its items are named after its id."""

@@ -30,6 +30,7 @@ from sessions.reply.plan import Profile
 from sessions.store.editor import Editor
 from sessions.store.history import History
 from sessions.store.idempotency import AlreadyDone
+from sessions.store.precondition import NO_PRECONDITION, Precondition
 from sessions.store.store import Store
 
 
@@ -46,7 +47,13 @@ class Conversations:
     memory: Memory
     idle_work: IdleWork
 
-    def put(self, conversation_id: ConversationId, setup: Setup, caller: Caller) -> PutResult:
+    def put(
+        self,
+        conversation_id: ConversationId,
+        setup: Setup,
+        caller: Caller,
+        precondition: Precondition = NO_PRECONDITION,
+    ) -> PutResult:
         """Create, replace or resume a conversation. This loads no model."""
         setup = self._without_ignored_model(setup)
         model = self._check(conversation_id, setup, setup.settings or DEFAULT_PARAMS)
@@ -65,12 +72,19 @@ class Conversations:
                 setup.messages,
                 resume=setup.resume,
                 idempotency_key=caller.idempotency_key,
+                precondition=precondition,
                 check=self._check_pins,
             )
 
         return PutResult(*self._in_line(conversation_id, write, caller))
 
-    def patch(self, conversation_id: ConversationId, patch: Patch, caller: Caller) -> Json:
+    def patch(
+        self,
+        conversation_id: ConversationId,
+        patch: Patch,
+        caller: Caller,
+        precondition: Precondition = NO_PRECONDITION,
+    ) -> Json:
         """Change the settings that `patch` names, and keep the others as they then are."""
         patch = replace(patch, setup=self._without_ignored_model(patch.setup))
         settings = {}
@@ -84,10 +98,14 @@ class Conversations:
             self._check_pins(editor.reread())
             return {"uuid": conversation_id.uuid}
 
-        return self.change(conversation_id, apply, caller)
+        return self.change(conversation_id, apply, caller, precondition)
 
     def change(
-        self, conversation_id: ConversationId, apply: Callable[[Editor], Json], caller: Caller
+        self,
+        conversation_id: ConversationId,
+        apply: Callable[[Editor], Json],
+        caller: Caller,
+        precondition: Precondition = NO_PRECONDITION,
     ) -> Json:
         """Edit the history, after the turns that arrived earlier."""
 
@@ -98,11 +116,18 @@ class Conversations:
             return result
 
         def write() -> Json:
-            return self.store.change(conversation_id, apply_and_check, caller.idempotency_key)
+            key = caller.idempotency_key
+            return self.store.change(conversation_id, apply_and_check, key, precondition)
 
         return dict(self._in_line(conversation_id, write, caller))
 
-    def set_summary(self, conversation_id: ConversationId, text: str, caller: Caller) -> Json:
+    def set_summary(
+        self,
+        conversation_id: ConversationId,
+        text: str,
+        caller: Caller,
+        precondition: Precondition = NO_PRECONDITION,
+    ) -> Json:
         """Replace the summary from the next turn on. An empty text clears it."""
         profile = None
         if text:
@@ -115,7 +140,7 @@ class Conversations:
             editor.set_summary(text)
             return {"uuid": conversation_id.uuid}  # A stored result would outlive the text.
 
-        return self.change(conversation_id, apply, caller)
+        return self.change(conversation_id, apply, caller, precondition)
 
     def erase_speaker(self, name: str, caller: Caller) -> Json:
         """Remove a speaker's messages and the replies to them, one conversation after another."""
@@ -146,10 +171,15 @@ class Conversations:
 
         return dict(self._in_line(conversation_id, write, caller))
 
-    def delete(self, conversation_id: ConversationId, caller: Caller) -> None:
+    def delete(
+        self,
+        conversation_id: ConversationId,
+        caller: Caller,
+        precondition: Precondition = NO_PRECONDITION,
+    ) -> None:
         """Delete a conversation and its KV cache at once. A running turn fails."""
         with suppress(AlreadyDone), self.queue.preempt(conversation_id):
-            self.store.delete(conversation_id, caller.idempotency_key)
+            self.store.delete(conversation_id, caller.idempotency_key, precondition)
             self.queue.cancel_running(conversation_id, CancelReason.DELETED)
             self.kv_caches.forget(conversation_id.cache_owner)
 

@@ -20,6 +20,7 @@ from sessions.plumbing import clock
 from sessions.prompt.context_window import Build, ContextBudget, Prompt
 from sessions.prompt.divergence import common_prefix
 from sessions.prompt.renderer import (
+    NO_PREFIX,
     NO_QUERY,
     SHORT_QUERY,
     SUMMARY_HEADING,
@@ -29,6 +30,7 @@ from sessions.prompt.renderer import (
     before,
     last_query_index,
 )
+from sessions.prompt.reply_start import ReplyPrefix
 from sessions.prompt.thought import with_reasoning_apart
 from sessions.records import Message, Window
 from sessions.store.history import History
@@ -57,6 +59,8 @@ class FittedPrompt(NamedTuple):
     recalled: Sequence[int]
     recalled_tokens: range
     free_tokens: FreeTokens
+    memory: Memory
+    """The budgets in force."""
 
 
 class NextWindows(NamedTuple):
@@ -124,7 +128,9 @@ class Layout:
             recalled_tokens = range(start, start + prompt.size - without.size)
         left, free = budget.context - prompt.size, max(budget.limit - size, 0)
         room = FreeTokens(min(budget.reserve, left), min(free, max(left - budget.reserve, 0)))
-        return FittedPrompt(parts, prompt, window, has_moved, recalled.ids, recalled_tokens, room)
+        return FittedPrompt(
+            parts, prompt, window, has_moved, recalled.ids, recalled_tokens, room, self.memory
+        )
 
     def next_windows(self) -> NextWindows:
         budget = self._budget
@@ -175,6 +181,15 @@ class Layout:
                 f"{budget.reserve}. Pin less, or serve a longer --length."
             )
             raise prompt.too_long(budget.context, advice)
+
+    def room_for_pinned_reply(self, prefix: ReplyPrefix) -> int:
+        """How many tokens a pinned reply may gain, so that a quarter of the context stays free."""
+        fixed = replace(self.fixed, context="", prefix=NO_PREFIX)
+        reply = Message("assistant", prefix.text, prefix.name)
+        size = self._renderer.render(fixed, [NO_QUERY, reply, NO_QUERY]).size
+        if (room := ContextBudget(self._renderer.context, 0).limit - size) <= 0:
+            raise Conflict("The pinned messages leave this pinned reply no room to grow. Unpin it.")
+        return room
 
     def _affordable(self, memory: Memory) -> Memory:
         """Recall gets at most half of the free context, and the summary a quarter."""

@@ -9,14 +9,13 @@ from typing import NamedTuple
 from sessions.caller import Caller
 from sessions.conversation.layout import FittedPrompt
 from sessions.conversation.open_contexts import OpenContexts
-from sessions.conversation.precondition import NO_PRECONDITION, Precondition
 from sessions.conversation.queue.places import Place, Queue
 from sessions.conversation.queue.progress import Progress
 from sessions.conversation.queue.stopping import Stopper
 from sessions.conversation.responses.chains import ResponseWriter
 from sessions.conversation.turn_prompts import Query, TurnPrompts
 from sessions.conversation.upkeep.idle_work import IdleWork
-from sessions.engine.base import Delta, Finished, ModelInfo
+from sessions.engine.base import ModelInfo
 from sessions.engine.cancellation import CancelReason
 from sessions.errors import Conflict, ConversationDeleted, UnknownConversation
 from sessions.models.names import Models
@@ -27,13 +26,14 @@ from sessions.prompt.builder import ChatPrompt
 from sessions.prompt.reply_start import ReplyPrefix
 from sessions.provenance import Origin, new_seed
 from sessions.records import Conversation, ConversationId, Message, Reply, new_revision
-from sessions.reply.events import Replayed, ReplyEvents
+from sessions.reply.events import ReplyEvents, replay
 from sessions.reply.generate import generate
 from sessions.reply.params import NATIVE, ApiDefaults
 from sessions.reply.plan import Plan, Profile
 from sessions.store.editor import Editor
 from sessions.store.history import History
 from sessions.store.idempotency import AlreadyDone
+from sessions.store.precondition import NO_PRECONDITION, Precondition
 from sessions.store.store import Store
 from sessions.store.stored_reply import reply_from_json
 
@@ -90,11 +90,7 @@ class Turns:
         except ConversationDeleted:
             raise UnknownConversation(turn.conversation_id.uuid) from None
         except AlreadyDone as done:
-            reply = reply_from_json(done.answer)
-            yield Replayed(reply)
-            if reply.stream:
-                yield from _as_deltas(reply.finished)
-            yield reply
+            yield from replay(reply_from_json(done.answer))
 
     def preview(self, turn: Turn, caller: Caller) -> Preview:
         """The prompt that `chat` would send."""
@@ -137,6 +133,8 @@ class Turns:
         with self._indexed_history(conversation_id) as history:
             conversation = history.conversation
             turn.precondition.check(history)
+            if query.action == "regenerate":
+                turn.precondition.check_before_loss()
             params = profile.params.for_conversation(conversation, requested, turn.defaults)
             old = None if query.action == "add" else history.last_reply()
             if old and query.action == "continue":
@@ -147,6 +145,9 @@ class Turns:
             query = self._with_open_context(conversation_id, visible, query)
             prompts = TurnPrompts(profile.prompts, visible, self.memory)
             chat, fitted = prompts.for_turn(query, params)
+            if old and old.pinned:
+                room = prompts.next_layout(params).room_for_pinned_reply(query.prefix)
+                params = params.replace(max_length=params.limit(room))
 
         if place.progress:
             place.progress.message_id = old.id if old else None
@@ -157,7 +158,9 @@ class Turns:
             requested = requested.replace(max_length=params.max_length)
         key = place.idempotency_key  # A retry after a crash samples as the first try did.
         seed = new_seed(conversation_id.key, key.key, key.request) if key else new_seed()
-        origin = Origin(requested, seed)
+        fixed = fitted.parts.fixed
+        pins = [pin.id for pin in fixed.pins]
+        origin = Origin(requested, seed, pins=pins, has_summary=bool(fixed.summary))
         plan = Plan(profile, chat, params, conversation_id.cache_owner, origin, place.revision)
         return _Planned(plan, query, fitted, conversation, old)
 
@@ -224,12 +227,3 @@ def _continuing(old: Message, query: Query, params: SamplingParams) -> tuple[Que
     if old.reasoning or old.content:
         params = params.replace(reasoning="separate" if old.reasoning else "inline")
     return replace(query, prefix=ReplyPrefix.continuing(old)), params
-
-
-def _as_deltas(finished: Finished) -> Iterator[Delta]:
-    if finished.reasoning:
-        yield Delta("", reasoning=finished.reasoning)
-    if finished.text:
-        yield Delta(finished.text, logprobs=finished.logprobs)
-    for call in finished.tool_calls:
-        yield Delta("", tool_call=call)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import cache
 from itertools import islice
-from typing import Annotated, Any, Self, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 from pydantic import (
     AliasChoices,
@@ -92,6 +92,8 @@ class Fields(BaseModel):
     model_config = ConfigDict(
         extra="allow", allow_inf_nan=False, coerce_numbers_to_str=True, frozen=True
     )
+    may_differ_in_retry: ClassVar[tuple[str, ...]] = ()
+    """Fields for one prompt alone. A client may fill them anew for a retry, as with the time."""
 
     @model_validator(mode="before")
     @classmethod
@@ -128,12 +130,19 @@ class Fields(BaseModel):
 
     def suggestions(self) -> dict[str, str]:
         """For some of the `ignored` fields, the known field that may have been meant."""
-        found = {}
-        for path, (name, kind) in islice(self._first_unknown().items(), _MAX_SUGGESTIONS):
+        return dict(islice(self._guesses(), _MAX_SUGGESTIONS))
+
+    def near_misses(self) -> Iterator[tuple[str, str]]:
+        """The `suggestions` for misspelt fields, without those for misplaced ones."""
+        for path, meant in self._guesses():
+            if path.lower().rpartition(".")[2] != meant.rpartition(".")[2]:
+                yield path, meant
+
+    def _guesses(self) -> Iterator[tuple[str, str]]:
+        for path, (name, kind) in self._first_unknown().items():
             known = kind._paths()
             if nearest := get_close_matches(name[:_LONGEST_NAME].lower(), known, 1, cutoff=0.7):
-                found[path] = path.removesuffix(name) + known[nearest[0]]
-        return found
+                yield path, path.removesuffix(name) + known[nearest[0]]
 
     @classmethod
     @cache

@@ -31,3 +31,17 @@ Submit = Callable[[Request], Iterable[CompletionEvent]]
 
 ReplyEvents = Generator[Waiting | Started | Replayed | Delta | Reply, None, None]
 """What a route gets. It ends with a `Reply` or raises. Closing it early cancels the reply."""
+
+
+def replay(reply: Reply) -> ReplyEvents:
+    """The events of a stored reply, for a retry."""
+    finished = reply.finished
+    yield Replayed(reply)
+    if reply.stream:
+        if finished.reasoning:
+            yield Delta("", reasoning=finished.reasoning)
+        if finished.text:
+            yield Delta(finished.text, logprobs=finished.logprobs)
+        for call in finished.tool_calls:
+            yield Delta("", tool_call=call)
+    yield reply

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from sessions.provenance import without_constraints
 from sessions.records import (
     Conversation,
     Json,
@@ -17,6 +18,8 @@ from sessions.store import idempotency, rows
 from sessions.store.history import History, opening_of, window_start
 from sessions.stored_response import StoredResponse
 from sessions.summary import Summary, edited_summary
+
+_TOTALS = ("tokens", "seconds")  # The stats that cover all of a reply's text.
 
 
 class Editor(History):
@@ -69,7 +72,7 @@ class Editor(History):
             content=content,
             reasoning=(old.reasoning or "") + (added.reasoning or "") or None,
             tool_calls=rows.to_json(added.tool_calls),
-            stats=rows.to_json(added.stats),
+            stats=rows.to_json(_continued_stats(old.stats or {}, added.stats or {})),
             provenance=rows.to_json(added.provenance),
         )
         self._withdraw_summaries([old])
@@ -81,8 +84,8 @@ class Editor(History):
         old = self.message(message_id)
         new = old._replace(**changes)
         is_rewritten = _text_of(new) != _text_of(old)
-        if old.response and is_rewritten:  # The response's output repeats the old content.
-            new = new._replace(response=old.response.without_output())
+        if is_rewritten:
+            new = _without_traces(new)
         columns: dict[str, object] = {
             "metadata": rows.to_json(new.metadata),
             "response": rows.response_column(new.response),
@@ -93,6 +96,8 @@ class Editor(History):
             columns["content"] = new.content
             columns["reasoning"] = new.reasoning
             columns["tool_calls"] = rows.to_json(new.tool_calls)
+            columns["stats"] = rows.to_json(new.stats)
+            columns["provenance"] = rows.to_json(new.provenance)
         rows.update_message(self._db, new.id, **columns)
         if is_rewritten or old.metadata not in (None, new.metadata):
             idempotency.erase_quotes(self._db, self.conversation.id, [old.id])
@@ -102,6 +107,8 @@ class Editor(History):
     def remove(self, messages: Sequence[Message]) -> list[int]:
         self._delete(messages)
         self._note_change(messages)
+        if messages and max(each.position for each in messages) >= self.next_position():
+            self._update(**rows.window_columns(self.reread().window_of_last_reply()))
         return [message.id for message in messages]
 
     def undo(self) -> list[int]:
@@ -116,10 +123,11 @@ class Editor(History):
     def describe(self, conversation: Conversation, messages: Sequence[Message]) -> None:
         """Update a conversation's settings, and the opening messages among `messages`.
 
-        An unchanged opening is left alone, so that a bot which sends it at every start keeps its
-        context window and KV cache.
+        What is unchanged is left alone, so that a bot which sends it at every start keeps its
+        context window and KV cache, and its unused conversations still expire.
         """
-        self._update(**rows.settings_columns(conversation))
+        if conversation != self.conversation:
+            self._update(**rows.settings_columns(conversation))
         if conversation.memory.get("instruction") != self.conversation.memory.get("instruction"):
             self._update(next_summary=None, revision=new_revision())
         system, pins = opening_of(messages)
@@ -248,6 +256,26 @@ class Editor(History):
 
     def _update(self, **columns: object) -> None:
         rows.update_conversation(self._db, self.conversation.id, **columns)
+
+
+def _without_traces(rewritten: Message) -> Message:
+    """Without what repeats or counts the old text."""
+    stats, response, provenance = rewritten.stats, rewritten.response, rewritten.provenance
+    return rewritten._replace(
+        stats=stats and _without_totals(stats) | {"edited": True},
+        response=response and response.without_output(),
+        provenance=provenance and without_constraints(provenance),
+    )
+
+
+def _continued_stats(old: Json, added: Json) -> Json:
+    if not all(isinstance(old.get(name), int | float) for name in _TOTALS):
+        return _without_totals({**old, **added})
+    return {**added, **{name: round(old[name] + added[name], 4) for name in _TOTALS}}
+
+
+def _without_totals(stats: Json) -> dict[str, Any]:
+    return {name: value for name, value in stats.items() if name not in _TOTALS}
 
 
 def _text_of(message: Message) -> object:

@@ -7,31 +7,28 @@ from dataclasses import replace
 from sqlite_utils import Database
 
 from sessions.errors import Busy, Conflict
-from sessions.records import ConversationId
-from sessions.store import idempotency, rows
-from sessions.store.history import History
+from sessions.records import Conversation, ConversationId
+from sessions.store import rows
 from sessions.store.sqlite import bulk
 from sessions.store.sqlite.database import DatabaseFile
 
 
 @contextmanager
 def forking(
-    file: DatabaseFile, source: History, to: ConversationId, revision: str
+    file: DatabaseFile, original: Conversation, end: int, to: ConversationId, revision: str
 ) -> Iterator[Database]:
-    """Copy `source` in batches, and yield the transaction that makes the copy visible.
+    """Copy the messages before `end` in batches, and yield the transaction that publishes them.
 
     The copy keeps the context window, so its prompts reuse the original's KV cache.
     """
-    original = source.conversation
     copy = replace(original, uuid=str(to.uuid), created="", updated="", revision=revision)
-    messages = bulk.read_in_batches(file, original.id, source.end)
+    messages = bulk.read_in_batches(file, original.id, end)
     with bulk.staging(file) as staging:
         staging.add(to.owner, copy, (m._replace(response=None) for m in messages))
         with file.writing(to.owner) as db:
             require_free(db, to)
             staging.finish(db)
             staging.publish(db)
-            idempotency.free_erased(db, to)
             # Deletions and imports do not wait for the conversation's lock.
             now = rows.require_conversation(db, ConversationId(original.uuid, to.owner))
             copied = rows.require_conversation(db, to).message_count

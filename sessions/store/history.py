@@ -9,6 +9,7 @@ from itertools import takewhile
 from sqlite_utils import Database
 
 from sessions.errors import Conflict, NotFound
+from sessions.hashing import digest
 from sessions.records import Conversation, Message, Window, leading_system
 from sessions.store import rows
 from sessions.store.rows import MAX_POSITION, MIN_POSITION
@@ -29,6 +30,11 @@ class History:
         with closing(self.read()) as messages:
             self.system = leading_system(messages)
         self._after_system = self.system[-1].position + 1 if self.system else MIN_POSITION
+
+    def settings_version(self) -> str:
+        """Changes with all that PATCH /sessions/UUID can set."""
+        system = [message.content for message in self.system]
+        return digest(self.conversation.id, rows.settings_columns(self.conversation), system)
 
     def read(
         self, start: int | None = None, order: str = "ASC", count: int = -1, *, whole: bool = True
@@ -140,8 +146,24 @@ class History:
 
     def last_generated(self) -> Message | None:
         """The last reply that has a provenance, unless it is very far back."""
-        start = self.next_position() - _PROVENANCE_LOOKBACK
-        return self._find("position >= ? AND provenance NOT NULL ORDER BY position DESC", start)
+        end = min(self.next_position(), self.end)
+        condition = "position >= ? AND position < ? AND provenance NOT NULL ORDER BY position DESC"
+        return self._find(condition, end - _PROVENANCE_LOOKBACK, end)
+
+    def window_of_last_reply(self) -> Window | None:
+        """The window for a history that has lost its end. None has the next turn choose anew.
+
+        A window that moved for turns that are gone would leave the context nearly empty.
+        """
+        window = self.conversation.window
+        if window is None or window.start is None:
+            return window
+        last = self.last_generated()
+        first = self._find("id = ?", ((last and last.provenance) or {}).get("window_start"))
+        if first is None:
+            return None
+        is_whole = first == self.first_in(None)
+        return replace(window, start=None if is_whole else min(first.position, window.start))
 
     def awaits_reply(self) -> bool:
         """Whether the newest message, ignoring system messages, is from a user or a tool."""
@@ -182,9 +204,9 @@ class History:
         with closing(self.read(call.position + 1)) as later:
             return [call, *takewhile(lambda each: each.role == "tool", later)]
 
-    def _find(self, condition: str, value: object) -> Message | None:
+    def _find(self, condition: str, *values: object) -> Message | None:
         sql = f"SELECT {rows.MESSAGE_COLUMNS} FROM messages WHERE conversation_id = ?"
-        found = self._db.execute(f"{sql} AND {condition} LIMIT 1", (self.conversation.id, value))
+        found = self._db.execute(f"{sql} AND {condition} LIMIT 1", (self.conversation.id, *values))
         row = found.fetchone()
         return rows.to_message(row) if row else None
 

@@ -1,7 +1,7 @@
 """Idempotency records: the result of a change, stored in the transaction that made the change.
 
 A result can quote messages, whose ids are then from `first_id` to `last_id`. When one of them is
-removed, the result is erased. The key stays, so that a retry still repeats nothing.
+removed, the result is erased. The key outlives even its conversation, so a retry repeats nothing.
 """
 
 import json
@@ -32,24 +32,22 @@ class AlreadyDone(Exception):
 
 
 def check(db: Database, owner: str, idempotency_key: IdempotencyKey | None) -> None:
-    """Raises `AlreadyDone` or `Conflict` for a retry, and `KeyReused` for another request."""
+    """Raises unless the key is new. A retry gets `AlreadyDone`, or an error if that is erased."""
     if idempotency_key is None:
         return
     sql = "SELECT request, answer, uuid FROM receipts WHERE owner = ? AND key = ? AND created > ?"
     if not (row := db.execute(sql, (owner, idempotency_key.key, timestamp(-KEPT_FOR))).fetchone()):
         return
     request, answer, uuid = row
-    is_retry = request == idempotency_key.request
-    if answer and is_retry:
-        raise AlreadyDone(json.loads(answer))
-    if answer:
+    if request != idempotency_key.request:
         raise KeyReused("This Idempotency-Key was used for another request. Use a new one.")
-    # Without its conversation, the retry goes on to its 404.
-    if is_retry and rows.find_conversation(db, ConversationId(uuid, owner)):
-        raise Conflict(
-            "This request was already carried out. Its response has been erased, because a "
-            "message in it was changed or deleted. To do it again, use a new Idempotency-Key."
-        )
+    if answer:
+        raise AlreadyDone(json.loads(answer))
+    rows.require_conversation(db, ConversationId(uuid, owner))
+    raise Conflict(
+        "This request was already carried out. Its response has been erased, because a "
+        "message in it was changed or deleted. To do it again, use a new Idempotency-Key."
+    )
 
 
 def keep(
@@ -90,19 +88,6 @@ def erase_quotes(db: Database, conversation_row_id: int, message_ids: Sequence[i
 
 def erase_all_quotes(db: Database, conversation_id: ConversationId) -> None:
     sql = f"{_ERASE} WHERE owner = ? AND uuid = ? AND last_id IS NOT NULL"
-    db.execute(sql, conversation_id.key)
-
-
-def forget(db: Database, conversation_id: ConversationId) -> None:
-    """For a deleted conversation: erase the results that quote it, and free its other keys."""
-    erase_all_quotes(db, conversation_id)
-    sql = "DELETE FROM receipts WHERE owner = ? AND uuid = ? AND answer != ''"
-    db.execute(sql, conversation_id.key)
-
-
-def free_erased(db: Database, conversation_id: ConversationId) -> None:
-    """For a new conversation: free the keys that a deleted one with its uuid has left."""
-    sql = "DELETE FROM receipts WHERE owner = ? AND uuid = ? AND answer = ''"
     db.execute(sql, conversation_id.key)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -17,6 +18,7 @@ from sessions.records import (
     Json,
     Message,
     PutResult,
+    Reply,
     new_revision,
 )
 from sessions.store import idempotency, rows, speakers
@@ -24,6 +26,7 @@ from sessions.store.copy import Copy, numbered
 from sessions.store.editor import Editor
 from sessions.store.forking import forking, require_free
 from sessions.store.history import History
+from sessions.store.precondition import NO_PRECONDITION, Precondition
 from sessions.store.search import listing, recall_index
 from sessions.store.sqlite import bulk
 from sessions.store.sqlite.database import DatabaseFile, RoomWasMade
@@ -170,6 +173,7 @@ class Store:
         *,
         resume: bool,
         idempotency_key: IdempotencyKey | None,
+        precondition: Precondition = NO_PRECONDITION,
         check: Callable[[History], None] = lambda history: None,
     ) -> PutResult:
         """Create, replace or resume a conversation.
@@ -181,15 +185,13 @@ class Store:
             old = rows.find_conversation(db, conversation_id)
             result = PutResult(conversation_id.uuid, created=old is None)
             idempotency.keep(db, conversation_id, idempotency_key, result)
-            if old and resume:
-                Editor(db, old).describe(describe(old), messages)
-            else:
-                if old:
-                    bulk.delete(db, old.id)
-                    idempotency.erase_all_quotes(db, conversation_id)
+            with precondition.guarding(db, conversation_id):
+                if old and resume:
+                    Editor(db, old).describe(describe(old), messages)
                 else:
-                    idempotency.free_erased(db, conversation_id)
-                Copy(conversation_id.owner, describe(None)).write(db, numbered(messages))
+                    if old:
+                        _delete(db, conversation_id, old)
+                    Copy(conversation_id.owner, describe(None)).write(db, numbered(messages))
             check(History(db, rows.require_conversation(db, conversation_id)))
             return result
 
@@ -199,11 +201,14 @@ class Store:
         conversation_id: ConversationId,
         apply: Callable[[Editor], T],
         idempotency_key: IdempotencyKey | None,
+        precondition: Precondition = NO_PRECONDITION,
     ) -> T:
         """Run `apply` on a conversation. Under an idempotency key, its result is stored too."""
         with self._file.writing(conversation_id.owner) as db:
             idempotency.check(db, conversation_id.owner, idempotency_key)
-            result = apply(Editor(db, rows.require_conversation(db, conversation_id)))
+            editor = Editor(db, rows.require_conversation(db, conversation_id))
+            with precondition.guarding(db, conversation_id):
+                result = apply(editor)
             idempotency.keep(db, conversation_id, idempotency_key, result)
             return result
 
@@ -225,8 +230,11 @@ class Store:
             require_free(db, to)
             if at is not None:
                 source = source.before(source.message(at).position + 1)
+            original = source.conversation
+            if source.end < source.next_position():
+                original = replace(original, window=source.window_of_last_reply())
         result = {"uuid": to.uuid}
-        with forking(self._file, source, to, new_revision()) as db:
+        with forking(self._file, original, source.end, to, new_revision()) as db:
             idempotency.keep(db, conversation_id, idempotency_key, result)
         return result
 
@@ -235,6 +243,7 @@ class Store:
         self,
         conversation_id: ConversationId,
         idempotency_key: IdempotencyKey | None = None,
+        precondition: Precondition = NO_PRECONDITION,
         *,
         before: str = _END_OF_TIME,
     ) -> None:
@@ -244,8 +253,8 @@ class Store:
             conversation = rows.require_conversation(db, conversation_id)
             if conversation.updated >= before:
                 raise UnknownConversation(conversation_id.uuid)
-            bulk.delete(db, conversation.id)
-            idempotency.forget(db, conversation_id)
+            with precondition.guarding(db, conversation_id):
+                _delete(db, conversation_id, conversation)
             idempotency.keep(db, conversation_id, idempotency_key, None)
 
     def find_message(self, owner: str, key: str | int) -> Message | None:
@@ -269,26 +278,34 @@ class Store:
         format: Format,
         messages: Sequence[Message],
         revision: str,
+        reply: Reply,
+        idempotency_key: IdempotencyKey | None,
     ) -> None:
         """Store the messages of an OpenAI response that continues the response `previous`.
 
         They are appended to the conversation of `previous` if that still ends there. Otherwise they
         go into a new conversation `own` with this `revision`, a fork if there is a `previous`.
         """
+
+        def keep_reply(db: Database, conversation_id: ConversationId) -> None:
+            stored = replace(reply, reply_id=rows.highest_id(db, "messages"))
+            idempotency.keep(db, conversation_id, idempotency_key, stored)
+
         with self._file.writing(own.owner) as db:
             if previous is None:
                 new = Conversation(
                     uuid=str(own.uuid), format=format, settings={}, revision=revision
                 )
                 Copy(own.owner, new).write(db, messages)
-                return
+                return keep_reply(db, own)
             editor, last = _find_response(db, own.owner, previous)
             if editor.is_end_of_chain(last):
                 editor.append(messages)
-                return
+                return keep_reply(db, replace(own, uuid=editor.conversation.uuid))
             source = editor.before(last.position + 1)
-        with forking(self._file, source, own, revision) as db:
+        with forking(self._file, source.conversation, source.end, own, revision) as db:
             Editor(db, rows.require_conversation(db, own)).append(messages)
+            return keep_reply(db, own)
 
     @_repeated_with_room
     def delete_response(self, owner: str, id: str) -> ConversationId | None:
@@ -298,9 +315,13 @@ class Store:
             if editor.drop_response(last):
                 return None
             conversation_id = ConversationId(editor.conversation.uuid, owner)
-            bulk.delete(db, editor.conversation.id)
-            idempotency.erase_all_quotes(db, conversation_id)
+            _delete(db, conversation_id, editor.conversation)
             return conversation_id
+
+
+def _delete(db: Database, conversation_id: ConversationId, conversation: Conversation) -> None:
+    bulk.delete(db, conversation.id)
+    idempotency.erase_all_quotes(db, conversation_id)
 
 
 def _find_response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:

@@ -209,7 +209,7 @@ def _resolve_taken(db: Database, taken: list[bulk.Taken], if_taken: IfTaken) -> 
         return
     bulk.hide(db, (each.visible_row_id for each in taken))
     for each in taken:
-        idempotency.forget(db, each.conversation_id)
+        idempotency.erase_all_quotes(db, each.conversation_id)
 
 
 def _taken(location: str, uuid: str) -> StartError:

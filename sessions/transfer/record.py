@@ -1,6 +1,7 @@
 """Validation of one imported conversation: a line of an export, or what a reader has made."""
 
 from datetime import UTC, datetime
+from operator import not_
 from typing import Annotated, Any, Self
 from uuid import uuid4
 
@@ -86,6 +87,8 @@ class _Provenance(Fields):
     from_request: list[str] = []  # noqa: RUF012
     window_start: _SafeInteger | None = None
     recalled: list[_SafeInteger] = []  # noqa: RUF012
+    pins: list[_SafeInteger] = Field([], exclude_if=not_)
+    has_summary: bool = Field(False, exclude_if=not_)
 
 
 class _Message(MessageBody):
@@ -97,7 +100,7 @@ class _Message(MessageBody):
     position: _SafeInteger | None = None
     created: _Time | None = None
     query_id: _SafeInteger | None = None
-    stats: dict[str, str | int | float] | None = None
+    stats: dict[str, str | bool | int | float] | None = None
     response: _Response | None = None
     provenance: _Provenance | None = None
 

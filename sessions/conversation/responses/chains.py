@@ -13,6 +13,7 @@ from sessions.conversation.queue.places import Place, Queue
 from sessions.conversation.queue.progress import Progress
 from sessions.engine.base import CacheOwner
 from sessions.engine.cancellation import CancelReason
+from sessions.hashing import digest
 from sessions.models.kv_caches import KvCaches
 from sessions.models.model import Model
 from sessions.models.pool import Pool
@@ -20,11 +21,13 @@ from sessions.params.sampling import DEFAULT_PARAMS, SamplingParams
 from sessions.prompt.tools.syntax import ToolOptions
 from sessions.provenance import Origin, new_seed
 from sessions.records import ConversationId, Json, Message, Reply, new_revision
-from sessions.reply.events import ReplyEvents
+from sessions.reply.events import ReplyEvents, replay
 from sessions.reply.generate import generate
 from sessions.reply.params import NATIVE, ApiDefaults
 from sessions.reply.plan import Plan, Profile
+from sessions.store.idempotency import AlreadyDone
 from sessions.store.store import Store
+from sessions.store.stored_reply import reply_from_json
 from sessions.stored_response import StoredResponse
 
 
@@ -81,20 +84,11 @@ class Responses:
     kv_caches: KvCaches
 
     def respond(self, request: ResponseRequest, caller: Caller) -> ReplyEvents:
-        own = caller.conversation(request.writer.id)
-        chain = self._conversation_of(caller, request.previous) if request.previous else own
-        # Clients may branch any number of responses from one at the same time.
-        with self.queue.join(chain, caller, limits_line=False) as place:
-            yield from place.wait()
-            with self.pool.lease(request.model) as lease:
-                yield from lease.wait(place.cancellation)
-                planned = self._plan(lease.profile, request, chain, own, place)
-                reply = yield from generate(
-                    lease.submit, planned.plan, place.cancellation, place.follower
-                )
-            if request.store:
-                self._commit(request, own, planned, reply)
-        yield reply
+        """A retry of a stored response replays its reply."""
+        try:
+            yield from self._respond(request, caller)
+        except AlreadyDone as done:
+            yield from replay(reply_from_json(done.answer))
 
     def get(self, caller: Caller, id: str) -> Json:
         with self.store.up_to_response(caller.owner, id) as (_, last):
@@ -108,6 +102,26 @@ class Responses:
             if self.store.delete_response(caller.owner, id):
                 self.queue.cancel_running(conversation_id, CancelReason.DELETED)
                 self.kv_caches.forget(conversation_id.cache_owner)
+
+    def _respond(self, request: ResponseRequest, caller: Caller) -> ReplyEvents:
+        self.store.raise_if_retry(caller)
+        own = caller.conversation(request.writer.id)
+        chain = self._conversation_of(caller, request.previous) if request.previous else own
+        if caller.idempotency_key and not request.previous:  # A retry waits for its first try.
+            chain = caller.conversation(f"resp_{digest(caller.idempotency_key)}")
+        # Clients may branch any number of responses from one at the same time.
+        with self.queue.join(chain, caller, limits_line=False) as place:
+            yield from place.wait()
+            self.store.raise_if_retry(caller)
+            with self.pool.lease(request.model) as lease:
+                yield from lease.wait(place.cancellation)
+                planned = self._plan(lease.profile, request, chain, own, place)
+                reply = yield from generate(
+                    lease.submit, planned.plan, place.cancellation, place.follower
+                )
+            if request.store:
+                self._commit(request, own, planned, reply, caller)
+        yield reply
 
     def _conversation_of(self, caller: Caller, id: str) -> ConversationId:
         with self.store.up_to_response(caller.owner, id) as (history, _):
@@ -145,13 +159,24 @@ class Responses:
         return _Planned(plan, new, position + len(new), start)
 
     def _commit(
-        self, request: ResponseRequest, own: ConversationId, planned: _Planned, reply: Reply
+        self,
+        request: ResponseRequest,
+        own: ConversationId,
+        planned: _Planned,
+        reply: Reply,
+        caller: Caller,
     ) -> None:
         response = request.writer.stored(reply)._replace(window_start=planned.window_start)
         last = reply.message(planned.reply_position)._replace(response=response)
         plan = planned.plan
         self.store.add_response(
-            own, request.previous, plan.profile.format, [*planned.input, last], plan.revision
+            own,
+            request.previous,
+            plan.profile.format,
+            [*planned.input, last],
+            plan.revision,
+            reply,
+            caller.idempotency_key,
         )
 
     def _chain(self, owner: str, request: ResponseRequest) -> _Chain:

@@ -42,9 +42,8 @@ class Route:
 
     @property
     def reads_query_string(self) -> bool:
-        """A DELETE has its fields there too, if it has any."""
-        has_fields = self.body_type not in (None, Fields)
-        return self.method == "GET" or (self.method == "DELETE" and has_fields)
+        """A DELETE takes its fields from there and from a body, so that it misses no condition."""
+        return self.method in ("GET", "DELETE")
 
     @cached_property
     def body_type(self) -> type[Fields] | None:
@@ -64,8 +63,12 @@ class Route:
         # Idempotency records store a digest of `content`, so its shape must not change.
         content: object = path_parameters.get("uuid")
         if self.body_type:
-            body = _query_string() if self.reads_query_string else read_json(settings)
+            body = {} if self.method == "GET" else read_json(settings)
+            if self.reads_query_string:
+                body |= _query_string()
             arguments["body"] = self.body_type.parse(body, settings)
+            free = self.body_type.may_differ_in_retry
+            body = {name: value for name, value in body.items() if name.lower() not in free}
             content = [path_parameters, body] if path_parameters else body
         if self._caller_type:
             key = self._idempotency_key(content) if self.takes_idempotency_key else None

@@ -6,7 +6,6 @@ from typing import Annotated
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from sessions.conversation.precondition import Precondition
 from sessions.conversation.setup import Patch, Setup
 from sessions.conversation.turn_prompts import Query
 from sessions.params.memory import MemoryFields
@@ -19,6 +18,7 @@ from sessions.records import Message, Overflow
 from sessions.reply.plan import Profile
 from sessions.schemas.messages import Messages, Metadata, Text, Uuid
 from sessions.schemas.tools import ToolFields, Tools
+from sessions.store.precondition import Precondition, VersionOf
 
 MAX_PAGE_SIZE = 1000
 
@@ -26,7 +26,24 @@ MessageId = Annotated[Integer, Field(ge=1, lt=2**63)]
 PageSize = Annotated[Integer, Field(ge=1), AfterValidator(lambda n: min(n, MAX_PAGE_SIZE))]
 
 
-class SetupFields(Fields):
+class PreconditionFields(Fields):
+    """What the client last saw. If the conversation has moved on, the request gets 409."""
+
+    if_last: MessageId | None = Field(None, description="The id of the last message.")
+    if_updated: str | None = Field(None, description="The conversation's `updated`.")
+    if_version: str | None = Field(
+        None, description="The version of the conversation, or of the part that is changed."
+    )
+
+    def precondition(self, version_of_part: VersionOf | None = None) -> Precondition:
+        # A client may send back what it has read, and mean no condition by these two.
+        misspelt = (pair for pair in self.near_misses() if pair[0] not in ("updated", "version"))
+        return Precondition(
+            self.if_last, self.if_updated, self.if_version, version_of_part, next(misspelt, None)
+        )
+
+
+class SetupFields(PreconditionFields):
     """A conversation's format and settings."""
 
     prefix: str | None = Field(None, description="The text before each user message.")
@@ -121,20 +138,12 @@ class PatchBody(SetupFields):
         return Patch(self.setup(), self.system, frozenset(self.unset))
 
 
-class PreconditionFields(Fields):
-    """What the client last saw. If the conversation has moved on, the request gets 409."""
-
-    if_last: MessageId | None = Field(None, description="The id of the last message.")
-    if_updated: str | None = Field(None, description="The conversation's `updated`.")
-
-    def precondition(self) -> Precondition:
-        return Precondition(self.if_last, self.if_updated)
-
-
 class ContinueBody(ChatFields, ToolFields, PreconditionFields):
     """The options of a turn. On its own, the body of a request to continue the last reply."""
 
     context: str = Field("", description="Text to put before the query, for this turn only.")
+
+    may_differ_in_retry = ("context",)
 
     def as_query(self) -> Query:
         return Query(None, self.context, "continue", tool_options=self.tool_options())
@@ -202,13 +211,13 @@ class CompleteBody(SamplingFields):
         return [for_text(self.query, add_bos=self.add_bos, encode_special=self.encode_special)]
 
 
-class AppendBody(Fields):
+class AppendBody(PreconditionFields):
     """The messages to append to a conversation."""
 
     messages: Messages
 
 
-class EditBody(Fields):
+class EditBody(PreconditionFields):
     """The changes to a message."""
 
     content: Text | None = None
@@ -216,7 +225,7 @@ class EditBody(Fields):
     pinned: bool | None = None
 
 
-class SummaryBody(Fields):
+class SummaryBody(PreconditionFields):
     """A summary that replaces the model's."""
 
     text: Text

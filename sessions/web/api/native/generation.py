@@ -55,7 +55,9 @@ class GenerationRoutes:
     def put_prompt(self, body: PromptBody, caller: KeyedCaller) -> bytes:
         """Create, replace or resume a conversation."""
         uuid = str(uuid4()) if body.uuid is None else body.uuid
-        put = self._conversations.put(caller.conversation(uuid), body.setup(), caller)
+        put = self._conversations.put(
+            caller.conversation(uuid), body.setup(), caller, body.precondition()
+        )
         return reply_to(body, {"message": "Prompt set", "uuid": put.uuid, "created": put.created})
 
     def chat(self, body: ChatBody, caller: KeyedCaller) -> Iterator[bytes]:

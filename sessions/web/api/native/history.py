@@ -10,11 +10,11 @@ from uuid import uuid4
 from sessions.caller import Caller
 from sessions.conversation.turns import Turn
 from sessions.errors import InvalidRequest, NotFound
-from sessions.params.validation import Fields
 from sessions.records import ConversationId
 from sessions.service import Service
 from sessions.store.editor import Editor
 from sessions.store.history import History
+from sessions.store.precondition import VersionOf
 from sessions.store.search.listing import Listed
 from sessions.summary import Summary
 from sessions.web.api.native.bodies import (
@@ -92,6 +92,7 @@ class HistoryRoutes:
         conversation = history.conversation
         result = conversation.as_json() | {"version": conversation.version}
         result["revision"] = conversation.revision
+        result["settings_version"] = history.settings_version()
         if conversation.format.affixes:
             result |= asdict(conversation.format.affixes)
         result["custom_affixes"] = list(self._templates.overridden(conversation.format))
@@ -107,13 +108,16 @@ class HistoryRoutes:
 
     def patch(self, uuid: str, body: PatchBody, caller: KeyedCaller) -> bytes:
         """Change some of a conversation's settings, and keep the others."""
-        result = self._conversations.patch(caller.conversation(uuid), body.patch(), caller)
+        precondition = body.precondition(History.settings_version)
+        result = self._conversations.patch(
+            caller.conversation(uuid), body.patch(), caller, precondition
+        )
         return reply_to(body, result)
 
-    def delete(self, uuid: str, caller: KeyedCaller) -> bytes:
+    def delete(self, uuid: str, body: PreconditionFields, caller: KeyedCaller) -> bytes:
         """Delete a conversation and its KV cache."""
-        self._conversations.delete(caller.conversation(uuid), caller)
-        return json_reply({"uuid": uuid, "deleted": True})
+        self._conversations.delete(caller.conversation(uuid), caller, body.precondition())
+        return reply_to(body, {"uuid": uuid, "deleted": True})
 
     def preview(self, uuid: str, body: PreviewBody, caller: Caller) -> bytes:
         """Preview the prompt that /chat would build, without generating."""
@@ -128,6 +132,8 @@ class HistoryRoutes:
             "context_length": model.context,
             "reserved": fitted.free_tokens.reserved,
             "free": fitted.free_tokens.free,
+            "summary": fitted.parts.fixed.summary,
+            "memory": {"recall": fitted.memory.recall, "summary": fitted.memory.summary},
         }
         if body.parts:
             parts = model.tokenizer.parts(chat.prompt.escaped_text)
@@ -174,21 +180,20 @@ class HistoryRoutes:
         def apply(editor: Editor) -> Json:
             return editor.edit(_parse_message_id(id), changes).as_json()
 
-        return self._change(uuid, apply, body, caller)
+        return self._change(uuid, apply, body, caller, _version_of_message(id))
 
-    def remove(self, uuid: str, id: str, body: Fields, caller: KeyedCaller) -> bytes:
+    def remove(self, uuid: str, id: str, body: PreconditionFields, caller: KeyedCaller) -> bytes:
         """Delete a message."""
 
         def apply(editor: Editor) -> Json:
             return {"removed": editor.remove([editor.message(_parse_message_id(id))])}
 
-        return self._change(uuid, apply, body, caller)
+        return self._change(uuid, apply, body, caller, _version_of_message(id))
 
     def undo(self, uuid: str, body: PreconditionFields, caller: KeyedCaller) -> bytes:
         """Remove the last message and, if it is a reply, its query."""
 
         def apply(editor: Editor) -> Json:
-            body.precondition().check(editor)
             return {"removed": editor.undo()}
 
         return self._change(uuid, apply, body, caller)
@@ -212,18 +217,16 @@ class HistoryRoutes:
             conversation = history.conversation
             current = _summary_entry(history, conversation.summary)
             following = _summary_entry(history, conversation.next_summary)
-        return json_reply(current | {"next": following if conversation.next_summary else None})
+        current["next"] = following if conversation.next_summary else None
+        return json_reply(current | {"version": conversation.summary_version})
 
     def set_summary(self, uuid: str, body: SummaryBody, caller: KeyedCaller) -> bytes:
         """Replace the rolling summary."""
-        result = self._conversations.set_summary(
-            caller.conversation(uuid), body.text.strip(), caller
-        )
-        return reply_to(body, result)
+        return self._set_summary(uuid, body.text.strip(), body, caller)
 
-    def clear_summary(self, uuid: str, caller: KeyedCaller) -> bytes:
+    def clear_summary(self, uuid: str, body: PreconditionFields, caller: KeyedCaller) -> bytes:
         """Clear the rolling summary."""
-        return self.set_summary(uuid, SummaryBody(text=""), caller)
+        return self._set_summary(uuid, "", body, caller)
 
     def erase_speaker(self, body: SpeakerQuery, caller: KeyedCaller) -> bytes:
         """Erase a speaker's messages, and the replies to them, from all conversations."""
@@ -242,10 +245,28 @@ class HistoryRoutes:
             "next": str(end) if len(found) > body.limit else None,
         }
 
+    def _set_summary(self, uuid: str, text: str, body: PreconditionFields, caller: Caller) -> bytes:
+        precondition = body.precondition(lambda history: history.conversation.summary_version)
+        result = self._conversations.set_summary(
+            caller.conversation(uuid), text, caller, precondition
+        )
+        return reply_to(body, result)
+
     def _change(
-        self, uuid: str, apply: Callable[[Editor], Json], body: Fields, caller: Caller
+        self,
+        uuid: str,
+        apply: Callable[[Editor], Json],
+        body: PreconditionFields,
+        caller: Caller,
+        version_of_part: VersionOf | None = None,
     ) -> bytes:
-        return reply_to(body, self._conversations.change(caller.conversation(uuid), apply, caller))
+        precondition = body.precondition(version_of_part)
+        result = self._conversations.change(caller.conversation(uuid), apply, caller, precondition)
+        return reply_to(body, result)
+
+
+def _version_of_message(id: str) -> VersionOf:
+    return lambda history: history.message(_parse_message_id(id)).version
 
 
 def _parse_cursor(page: PageQuery, pattern: str) -> re.Match[str] | None:

@@ -92,7 +92,7 @@ class ConversationRoutes:
             }
         )
 
-    def update(self, uuid: str, body: ConversationUpdateBody, caller: Caller) -> bytes:
+    def update(self, uuid: str, body: ConversationUpdateBody, caller: KeyedCaller) -> bytes:
         """OpenAI: replace a conversation's metadata."""
 
         def apply(editor: Editor) -> Json:

@@ -55,6 +55,8 @@ class ResponseBody(OpenAIBody, ToolFields, OpenAIThinking):
     prompt: Annotated[Any, unsupported("Send instructions and input.")] = None
     image: UnsupportedField = None
 
+    may_differ_in_retry = ("instructions",)
+
     @model_validator(mode="after")
     def _has_one_history(self) -> Self:
         if self.conversation is not None and self.previous_response_id:

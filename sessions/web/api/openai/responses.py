@@ -42,7 +42,7 @@ class ResponseRoutes:
         """OpenAI: create a response, which may continue a stored one or a conversation."""
         limit = self._service.settings.max_body_bytes
         messages = joined(stored_items.resolve(self._store, caller.owner, body.input, limit))
-        if body.conversation is None or not body.store:
+        if not body.store:
             caller = replace(caller, idempotency_key=None)
         if body.conversation is not None:
             return self._turn(caller.conversation(body.conversation), body, messages, caller)
@@ -62,7 +62,8 @@ class ResponseRoutes:
             truncate=body.truncation == "auto",
             store=body.store,
         )
-        return send_reply(self._responses.respond(request, caller), formatter, stream=body.stream)
+        events = self._responses.respond(request, caller)
+        return self._send(events, body, choice.model, caller, formatter)
 
     def retrieve(self, id: str, body: RetrieveQuery, caller: Caller) -> Iterator[bytes]:
         """OpenAI: get a stored response."""
@@ -98,8 +99,18 @@ class ResponseRoutes:
             id, query, requested, defaults=self._defaults, store=body.store, response=formatter
         )
         events = self._service.turns.chat(turn, caller)
+        return self._send(events, body, choice.model, caller, formatter)
+
+    def _send(
+        self,
+        events: ReplyEvents,
+        body: ResponseBody,
+        model: Model,
+        caller: Caller,
+        formatter: ResponseFormatter,
+    ) -> Iterator[bytes]:
         return send_reply(
-            self._as_response(events, choice.model, caller, formatter),
+            self._as_response(events, model, caller, formatter),
             formatter,
             stream=body.stream,
             outlives_client=caller.idempotency_key is not None,
