@@ -185,3 +185,9 @@ class DiskFull(SessionsError):
     """The database could not be written, and nothing was stored."""
 
     code = "disk_full"
+
+
+class DiskFailed(SessionsError):
+    """A read or write of the database failed, on a disk that is not full."""
+
+    code = "disk_failed"

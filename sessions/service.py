@@ -13,6 +13,7 @@ from sessions.conversation.open_contexts import OpenContexts
 from sessions.conversation.queue.places import Queue
 from sessions.conversation.queue.stopping import Stopper
 from sessions.conversation.responses.chains import Responses
+from sessions.conversation.speaker_erasure import SpeakerErasure
 from sessions.conversation.stateless import Stateless
 from sessions.conversation.turns import Turns
 from sessions.conversation.upkeep.cache_sweeper import CacheSweeper
@@ -52,6 +53,7 @@ class Service:
     stateless: Stateless
     responses: Responses
     conversations: Conversations
+    speaker_erasure: SpeakerErasure
     _parts: ExitStack
 
     def close(self) -> None:
@@ -88,7 +90,8 @@ def _build(settings: Settings, load: Callable[[Settings], Backend], undo: ExitSt
     undo.callback(thread.close)
     pool = Pool(Loader(load, thread, templates), settings.max_loaded)
     kv_caches = KvCaches(pool, settings.kv_cache_folder)
-    sweeper = CacheSweeper(store, queue, kv_caches)
+    stateless = Stateless(queue, pool, settings.stateless_time)
+    sweeper = CacheSweeper(store, queue, kv_caches, stateless)
     undo.callback(sweeper.try_to_work)  # For what the engines save as they close.
     undo.callback(pool.close)
     undo.callback(sweeper.try_to_work)  # Else an outdated file would pass for a slot's saved copy.
@@ -119,9 +122,10 @@ def _build(settings: Settings, load: Callable[[Settings], Backend], undo: ExitSt
         idle_work,
         stopper,
         Turns(store, queue, stopper, models, pool, memory, contexts, idle_work),
-        Stateless(queue, pool),
-        Responses(store, queue, pool, kv_caches),
+        stateless,
+        Responses(store, queue, pool, kv_caches, stateless),
         conversations,
+        SpeakerErasure(store, queue, idle_work),
         undo.pop_all(),
     )
 

@@ -23,8 +23,10 @@ class ApiKeys:
     def __init__(self, entries: Iterable[str]) -> None:
         """Each entry is KEY or NAME=KEY."""
         self._owners: dict[bytes, str] = {}
+        unnamed: set[str] = set()
         for entry in entries:
-            named = _NAMED_KEY.fullmatch(entry)
+            if not (named := _NAMED_KEY.fullmatch(entry)):
+                unnamed.add(entry)
             owner, key = named.groups() if named else (DEFAULT_OWNER, entry)
             # Also refuse `NAME=`, as left by `NAME=$UNSET`: the name would become the key.
             if not re.fullmatch(r"[!-~]{12,}", key) or re.fullmatch(r"[\w.-]{,20}=", key):
@@ -36,6 +38,12 @@ class ApiKeys:
                 raise StartError(
                     f"The API key of {owner} is also another name's. Give each its own."
                 )
+        if len(unnamed) > 1:
+            raise StartError(
+                f"{len(unnamed)} API keys have no name, so each could read the others' "
+                "conversations. Name them apart, as in ann=KEY and bob=KEY. To share the "
+                f"conversations stored so far, write {DEFAULT_OWNER}=KEY for each."
+            )
         self.owners = sorted(set(self._owners.values())) or [DEFAULT_OWNER]
 
     def __bool__(self) -> bool:

@@ -131,7 +131,11 @@ def _validate(given: Mapping[str, _Given]) -> Settings:
         raise StartError(f"{source} {problem}{shown}.") from None
     if 0 < settings.length < _MIN_CONTEXT:
         raise StartError(f"{given['length'].source} should be 0, or at least {_MIN_CONTEXT}.")
-    for name, parsed in (("expire_after", "expiry"), ("unload_after", "idle_time")):
+    for name, parsed in (
+        ("expire_after", "expiry"),
+        ("unload_after", "idle_time"),
+        ("kv_cache_stateless", "stateless_time"),
+    ):
         try:
             getattr(settings, parsed)
         except ValueError as error:

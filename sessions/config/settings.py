@@ -271,6 +271,11 @@ class Settings(UpstreamSettings):
     expire_after: str = setting(
         "", "Delete conversations unchanged for this long, such as 30d or 12h. Default: never."
     )
+    kv_cache_stateless: str = setting(
+        "",
+        "Also save the KV caches of requests that store nothing, with their text, for this long "
+        "after their last use, such as 1h. Default: never.",
+    )
     allow_origin: tuple[str, ...] = setting(
         (), "A web origin that may call the API from a browser (CORS). Repeatable."
     )
@@ -327,6 +332,11 @@ class Settings(UpstreamSettings):
     def expiry(self) -> timedelta | None:
         """`expire_after` as a duration, or None for never. Raises ValueError if it is invalid."""
         return parse_duration(self.expire_after, is_short=False)
+
+    @property
+    def stateless_time(self) -> timedelta | None:
+        """`kv_cache_stateless` as a duration, or None. Raises ValueError if it is invalid."""
+        return parse_duration(self.kv_cache_stateless, is_short=True)
 
     @property
     def of_model(self) -> dict[str, Any]:

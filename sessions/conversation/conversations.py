@@ -36,7 +36,7 @@ from sessions.store.store import Store
 
 @dataclass(frozen=True)
 class Conversations:
-    """Every change but a turn goes through here, to wait in line and prepare the next turn."""
+    """A change of one conversation goes through here, to wait in line and prepare the next turn."""
 
     store: Store
     queue: Queue
@@ -142,23 +142,6 @@ class Conversations:
 
         return self.change(conversation_id, apply, caller, precondition)
 
-    def erase_speaker(self, name: str, caller: Caller) -> Json:
-        """Remove a speaker's messages and the replies to them, one conversation after another."""
-        try:
-            self.store.raise_if_retry(caller)
-            # A turn that is running may be about to store the speaker's first message.
-            in_use = self.queue.in_use(caller.owner)
-            counts = [
-                self._erase_speaker_in(each, name, replace(caller, idempotency_key=None))
-                for each in dict.fromkeys(self.store.with_speaker(caller.owner, name) + in_use)
-            ]
-            result = {"messages_removed": sum(counts), "conversations": sum(map(bool, counts))}
-            if caller.idempotency_key:
-                self.store.keep_result(caller.owner, caller.idempotency_key, result)
-            return result
-        except AlreadyDone as done:
-            return dict(done.answer)
-
     def fork(
         self, conversation_id: ConversationId, to: ConversationId, at: int | None, caller: Caller
     ) -> Json:
@@ -235,12 +218,6 @@ class Conversations:
             return profile.format
         # It may go on under a model that has a template.
         return default_format(model, self.templates, has_template=True)
-
-    def _erase_speaker_in(self, conversation_id: ConversationId, name: str, caller: Caller) -> int:
-        def write() -> int:
-            return sum(iter(lambda: self.store.remove_speaker(conversation_id, name), 0))
-
-        return int(self._in_line(conversation_id, write, caller))
 
     def _check_pins(self, history: History) -> None:
         """Without the model's tokenizer, or with unusable settings, the next turn checks."""

@@ -6,6 +6,7 @@ The summary and the recalled text have a fixed allowance, and the window is fitt
 without them. So neither can move the window, and the next window is known before its summary is.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -58,6 +59,8 @@ class FittedPrompt(NamedTuple):
     has_moved: bool
     recalled: Sequence[int]
     recalled_tokens: range
+    own_text_start: float
+    """The number of tokens before the recalled text and the context. Infinite without them."""
     free_tokens: FreeTokens
     memory: Memory
     """The budgets in force."""
@@ -119,17 +122,28 @@ class Layout:
             prompt = self._renderer.render(*parts)
 
         recalled = self._recall(parts, prompt.size) if window.start is not None else Recalled()
-        recalled_tokens = range(0)
+        recalled_tokens, start = range(0), math.inf
         if recalled.text:
             context = before(recalled.text, parts.fixed.context)
             parts = parts._replace(fixed=replace(parts.fixed, context=context))
             without, prompt = prompt, self._renderer.render(*parts)
+            start = shared = common_prefix(without.tokens, prompt.tokens)
+            recalled_tokens = range(shared, shared + prompt.size - without.size)
+        elif parts.fixed.context:
+            without = self._renderer.render(replace(parts.fixed, context=""), parts.messages)
             start = common_prefix(without.tokens, prompt.tokens)
-            recalled_tokens = range(start, start + prompt.size - without.size)
         left, free = budget.context - prompt.size, max(budget.limit - size, 0)
         room = FreeTokens(min(budget.reserve, left), min(free, max(left - budget.reserve, 0)))
         return FittedPrompt(
-            parts, prompt, window, has_moved, recalled.ids, recalled_tokens, room, self.memory
+            parts,
+            prompt,
+            window,
+            has_moved,
+            recalled.ids,
+            recalled_tokens,
+            start,
+            room,
+            self.memory,
         )
 
     def next_windows(self) -> NextWindows:

@@ -17,6 +17,7 @@ from sessions.conversation.turn_prompts import Query, TurnPrompts
 from sessions.conversation.upkeep.idle_work import IdleWork
 from sessions.engine.base import ModelInfo
 from sessions.engine.cancellation import CancelReason
+from sessions.engine.held import NOTHING, Held
 from sessions.errors import Conflict, ConversationDeleted, UnknownConversation
 from sessions.models.names import Models
 from sessions.models.pool import Pool
@@ -161,7 +162,9 @@ class Turns:
         fixed = fitted.parts.fixed
         pins = [pin.id for pin in fixed.pins]
         origin = Origin(requested, seed, pins=pins, has_summary=bool(fixed.summary))
-        plan = Plan(profile, chat, params, conversation_id.cache_owner, origin, place.revision)
+        held = Held(fitted.own_text_start) if turn.store else NOTHING
+        cache_owner = conversation_id.cache_owner
+        plan = Plan(profile, chat, params, cache_owner, origin, place.revision, held)
         return _Planned(plan, query, fitted, conversation, old)
 
     def _commit(self, turn: Turn, planned: _Planned, reply: Reply, place: Place) -> Reply:
@@ -173,6 +176,7 @@ class Turns:
         write = partial(_write, turn, planned, reply, place)
         stored = self.store.change(conversation_id, write, place.idempotency_key)
         if stored.reply_id:
+            planned.plan.held.stored.set()
             self.contexts.record(conversation_id, planned.query.context, stored)
         self.idle_work.prepare(conversation_id)
         return stored

@@ -9,6 +9,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Literal, NamedTuple, Protocol
 
 from sessions.engine.cancellation import Cancellation
+from sessions.engine.held import ALL, Held
 from sessions.errors import Busy, SessionsError
 from sessions.hashing import digest
 from sessions.params.sampling import SamplingParams
@@ -63,6 +64,7 @@ class Prefix(NamedTuple):
     """See `Request.checkpoints`."""
     revision: str = ""
     """See `Request.revision`."""
+    held: Held = ALL
 
 
 PrefixHint = Callable[[], Sequence[Prefix]]
@@ -114,6 +116,7 @@ class Request:
     """
     revision: str = ""
     """The revision of the conversation from which the prompt was built. The KV cache records it."""
+    held: Held = ALL
 
     @property
     def seed(self) -> int | None:

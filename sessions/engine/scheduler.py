@@ -174,7 +174,11 @@ class Scheduler:
         if is_resumed:  # Its tokens now include the reply, so name the end of the real prompt.
             checkpoints = sorted({*checkpoints, max(len(request.prompt) - PROMPT_TAIL, 0)})
         prompt = Prefix(
-            sequence.tokens, sequence.adapter, checkpoints=checkpoints, revision=request.revision
+            sequence.tokens,
+            sequence.adapter,
+            checkpoints=checkpoints,
+            revision=request.revision,
+            held=request.held,
         )
         slot = self._slots.claim(
             prompt,

@@ -70,6 +70,7 @@ def _request(plan: Plan, cancellation: Cancellation) -> Request:
         cancellation=cancellation,
         random_seed=plan.origin.random_seed if plan.origin else None,
         revision=plan.revision,
+        held=plan.held,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sessions.engine.base import CacheOwner, ModelInfo
 from sessions.engine.constraints.compile_queues import compiling_for
+from sessions.engine.held import NOTHING, Held
 from sessions.params.sampling import SamplingParams
 from sessions.prompt.builder import ChatPrompt, PromptBuilder
 from sessions.prompt.context_window import Prompt
@@ -40,6 +41,7 @@ class Plan:
     """Given for a reply that is stored, which then gets its provenance."""
     revision: str = ""
     """See `Request.revision`."""
+    held: Held = NOTHING
 
     @property
     def prompts(self) -> Sequence[Prompt]:

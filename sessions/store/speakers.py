@@ -1,10 +1,13 @@
-"""Finding and removing the messages of one speaker, with the replies to them."""
+"""Finding and removing the messages of one speaker, with the replies that drew on them."""
 
+import json
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from sqlite_utils import Database
 
-from sessions.records import Message
+from sessions.records import ConversationId, Message
 from sessions.store import rows
 from sessions.store.editor import Editor
 from sessions.store.sqlite import bulk
@@ -12,48 +15,73 @@ from sessions.store.sqlite import bulk
 _BY_NAME = "FROM messages INDEXED BY messages_by_speaker WHERE name = :name"
 
 
-def uuids_with(db: Database, owner: str, name: str) -> list[str]:
+def conversations_with(db: Database, owner: str, name: str) -> dict[int, ConversationId]:
+    """By their row ids."""
     found = db.execute(
-        "SELECT uuid FROM conversations c WHERE owner = :owner"
+        "SELECT id, uuid FROM conversations c WHERE owner = :owner"
         f" AND EXISTS (SELECT 1 {_BY_NAME} AND conversation_id = c.id)",
         {"owner": owner, "name": name},
     )
-    return [uuid for (uuid,) in found]
+    return {row_id: ConversationId(uuid, owner) for row_id, uuid in found}
 
 
-def remove_batch(db: Database, editor: Editor, name: str) -> list[int]:
-    """Remove the speaker's oldest messages, and return the ids. A reply goes with its query."""
-    found = db.execute(
-        f"SELECT {rows.MESSAGE_COLUMNS} {_BY_NAME} AND conversation_id = :id ORDER BY position",
-        {"id": editor.conversation.id, "name": name},
-    )
-    batch: dict[int, Message] = {}
-    size = 0
-    with closing(found):
-        for message in map(rows.to_message, found):
-            for each in (message, *_replies_to(editor, message)):
-                batch[each.id] = each
-                size += bulk.size_of(each)
-            if size >= bulk.BATCH_BYTES:
-                break
-    if not batch:
-        return []
-    editor.change_summaries(lambda summary: summary.without_mentions(name))
-    return editor.remove(list(batch.values()))
+class Removal:
+    """What is to go from some conversations, which no turn changes until it has gone."""
+
+    def __init__(self, db: Database, conversation_ids: Sequence[ConversationId], name: str) -> None:
+        self._name = name
+        found = ((each, list(_to_remove(db, each, name))) for each in conversation_ids)
+        self.remaining = deque((each, message_ids) for each, message_ids in found if message_ids)
+        self.counts = [len(message_ids) for _, message_ids in self.remaining]
+
+    def remove_batch(self, db: Database) -> None:
+        """Newest first: after a crash, the speaker's lines still lead to the remaining replies."""
+        size = 0
+        while self.remaining and size < bulk.BATCH_BYTES:
+            conversation_id, message_ids = self.remaining[0]
+            if conversation := rows.find_conversation(db, conversation_id):
+                editor = Editor(db, conversation)
+                batch: list[Message] = []
+                while message_ids and size < bulk.BATCH_BYTES:
+                    if message := editor.by_key(message_ids.pop()):
+                        batch.append(message)
+                        size += bulk.size_of(message)
+                editor.change_summaries(lambda summary: summary.without_mentions(self._name))
+                editor.remove(batch)
+            if not (conversation and message_ids):
+                self.remaining.popleft()
 
 
-def _replies_to(editor: Editor, query: Message) -> list[Message]:
-    """The replies and tool results between a user message and the next.
+def _to_remove(db: Database, conversation_id: ConversationId, name: str) -> Iterator[int]:
+    """The ids of the speaker's messages and of the replies that drew on them, oldest first.
 
-    A reply to an appended line has no `query_id`, so the order decides.
+    A reply drew on the lines since the reply before it, and on those that were recalled for it.
+    It lasts until the next user message, and includes the results of its tool calls.
     """
-    if query.role != "user":
-        return []
-    replies = []
-    with closing(editor.read(query.position + 1)) as later:
-        for message in later:
-            if message.role == "user" or message.query_id not in (None, query.id):
-                break
-            if message.role != "system":
-                replies.append(message)
-    return replies
+    if not (conversation := rows.find_conversation(db, conversation_id)):
+        return
+    later = db.execute(
+        "SELECT id, role, name, tool_calls, tool_call_id, json_extract(provenance, '$.recalled')"
+        " FROM messages WHERE conversation_id = :id"
+        f" AND position >= (SELECT min(position) {_BY_NAME} AND conversation_id = :id)"
+        " ORDER BY position",
+        {"id": conversation.id, "name": name},
+    )
+    removed: set[int] = set()
+    open_calls: set[str] = set()
+    is_drawn_on = has_reply = False
+    with closing(later):
+        for id, role, speaker, tool_calls, call_id, recalled in later:
+            if role == "user":
+                is_drawn_on = speaker == name or (is_drawn_on and not has_reply)
+                has_reply = False
+            elif role == "assistant":
+                is_drawn_on |= not removed.isdisjoint(json.loads(recalled or "[]"))
+                has_reply = True
+            elif call_id in open_calls:  # Another user may have spoken since the call.
+                open_calls.remove(call_id)
+                is_drawn_on = True
+            if speaker == name or (is_drawn_on and role in ("assistant", "tool")):
+                removed.add(id)
+                open_calls.update(call["id"] for call in json.loads(tool_calls or "[]"))
+                yield id

@@ -52,7 +52,7 @@ def _repeated_with_room(write: Callable[P, T]) -> Callable[P, T]:
 
 
 class Store:
-    """The conversations in one data folder. Each method takes effect in one transaction."""
+    """The conversations in one data folder. Most methods take effect in one transaction."""
 
     def __init__(self, folder: Path, make_room: Callable[[], bool] = lambda: False) -> None:
         self._file = DatabaseFile(folder, make_room=make_room)
@@ -117,10 +117,14 @@ class Store:
         with self._file.reading() as db:
             return bulk.current_revisions(db, revisions)
 
-    def with_speaker(self, owner: str, name: str) -> list[ConversationId]:
-        """The conversations that have a message from this speaker."""
+    def with_speaker(self, owner: str, name: str) -> dict[int, ConversationId]:
+        """The conversations that have a message from this speaker, by their row ids."""
         with self._file.reading() as db:
-            return [ConversationId(uuid, owner) for uuid in speakers.uuids_with(db, owner, name)]
+            return speakers.conversations_with(db, owner, name)
+
+    def erase_now(self) -> None:
+        """Erase removed rows from the files, if no other transaction prevents that just now."""
+        self._file.empty_log()
 
     def index_for_recall(
         self, conversation_id: ConversationId, should_stop: Callable[[], bool] = lambda: False
@@ -157,12 +161,14 @@ class Store:
             idempotency.keep(db, ConversationId("", owner), idempotency_key, result)
 
     @_repeated_with_room
-    def remove_speaker(self, conversation_id: ConversationId, name: str) -> int:
-        """Remove one batch of a speaker's messages with their replies. Returns how many."""
-        with self._file.writing_batch() as db:
-            if not (conversation := rows.find_conversation(db, conversation_id)):
-                return 0
-            return len(speakers.remove_batch(db, Editor(db, conversation), name))
+    def remove_speaker(self, conversation_ids: Sequence[ConversationId], name: str) -> list[int]:
+        """Remove a speaker in batches. Returns how many messages each has lost, if any."""
+        with self._file.reading() as db:
+            removal = speakers.Removal(db, conversation_ids, name)
+        while removal.remaining:
+            with self._file.writing_batch() as db:
+                removal.remove_batch(db)
+        return removal.counts
 
     @_repeated_with_room
     def put(

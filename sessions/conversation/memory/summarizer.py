@@ -8,6 +8,7 @@ from sessions.conversation.memory.attribution import Attribution
 from sessions.conversation.memory.summary_step import SummaryStep, next_step
 from sessions.conversation.turn_prompts import TurnPrompts
 from sessions.engine.base import Finished
+from sessions.engine.held import ALL
 from sessions.models.lease import LoadedChat
 from sessions.params.memory import Memory
 from sessions.params.sampling import DEFAULT_PARAMS, SamplingParams
@@ -74,7 +75,9 @@ class Summarizer:
                 params = params.replace(max_length=max(draft.tokens_left, 1))
                 chat = profile.prompts.for_summary(step.parts, params, draft.text)
                 cache_owner = conversation_id.cache_owner
-                plan = Plan(profile, chat, params, cache_owner, revision=conversation.revision)
+                plan = Plan(
+                    profile, chat, params, cache_owner, revision=conversation.revision, held=ALL
+                )
                 draft.continue_with(generate_in_background(model.engine.submit, plan, must_yield))
             if not draft.is_complete:
                 return True

@@ -11,8 +11,9 @@ from typing import NamedTuple, Protocol
 from sessions.caller import Caller
 from sessions.conversation.queue.places import Place, Queue
 from sessions.conversation.queue.progress import Progress
-from sessions.engine.base import CacheOwner
+from sessions.conversation.stateless import Stateless
 from sessions.engine.cancellation import CancelReason
+from sessions.engine.held import NOTHING, Held
 from sessions.hashing import digest
 from sessions.models.kv_caches import KvCaches
 from sessions.models.model import Model
@@ -82,6 +83,7 @@ class Responses:
     queue: Queue
     pool: Pool
     kv_caches: KvCaches
+    stateless: Stateless
 
     def respond(self, request: ResponseRequest, caller: Caller) -> ReplyEvents:
         """A retry of a stored response replays its reply."""
@@ -121,6 +123,7 @@ class Responses:
                 )
             if request.store:
                 self._commit(request, own, planned, reply, caller)
+                planned.plan.held.stored.set()
         yield reply
 
     def _conversation_of(self, caller: Caller, id: str) -> ConversationId:
@@ -153,9 +156,10 @@ class Responses:
             place.revision = revision
             in_window = (m.id for m in earlier if m.role != "system" and m.position >= (start or 0))
             origin = Origin(DEFAULT_PARAMS, new_seed(), next(in_window, None))
-            plan = Plan(profile, chat, params, conversation_id.cache_owner, origin, revision)
+            held = Held() if request.store else NOTHING
+            plan = Plan(profile, chat, params, conversation_id.cache_owner, origin, revision, held)
         else:
-            plan = Plan(profile, chat, params, CacheOwner(own.owner))
+            plan = self.stateless.plan(profile, chat, params, own.owner)
         return _Planned(plan, new, position + len(new), start)
 
     def _commit(

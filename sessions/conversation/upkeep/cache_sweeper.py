@@ -8,6 +8,7 @@ process.
 from contextlib import suppress
 
 from sessions.conversation.queue.places import Queue
+from sessions.conversation.stateless import Stateless
 from sessions.errors import SessionsError
 from sessions.models.kv_caches import KvCaches
 from sessions.plumbing.periodic import Periodic
@@ -19,10 +20,13 @@ SWEEP_SECONDS = 5.0
 class CacheSweeper(Periodic):
     """Has the files of outdated revisions deleted."""
 
-    def __init__(self, store: Store, queue: Queue, kv_caches: KvCaches) -> None:
+    def __init__(
+        self, store: Store, queue: Queue, kv_caches: KvCaches, stateless: Stateless
+    ) -> None:
         self._store = store
         self._queue = queue
         self._kv_caches = kv_caches
+        self._stateless = stateless
         super().__init__("Erasing removed text from the KV cache")
 
     def pause(self) -> float:
@@ -32,6 +36,7 @@ class CacheSweeper(Periodic):
         for keeper in self._kv_caches.keepers():
             # In this order, a turn whose KV cache is listed is seen running or has committed.
             outdated = keeper.cached_revisions() - self._queue.revisions()
+            outdated -= self._stateless.current_revisions(outdated)
             with suppress(SessionsError):  # The store reports a locked or damaged database.
                 if outdated and (outdated := outdated - self._store.current_revisions(outdated)):
                     keeper.erase(outdated)

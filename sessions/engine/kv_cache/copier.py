@@ -45,7 +45,7 @@ class Copier:
                 copied = self._reusable_from_copy(other, key) if reusable[other] else 0
                 gain[other] = copied - len(other.tokens) / _SLOT_COPY_SPEED
         if self.is_worth_offloading(slot, reusable[slot]):
-            self.offload(slot)
+            self.offload(self.cut(slot))
         slot.filled_from = "slot"
         # Best first. The next source is tried if a file turns out to be damaged.
         for source in sorted(gain, key=gain.__getitem__, reverse=True):
@@ -78,6 +78,12 @@ class Copier:
             slot.checkpoints.states = dict(data.checkpoints)
             slot.filled_from = "disk" if entry.data is None else "ram"
 
+    def cut(self, slot: Slot) -> Slot:
+        """Drop a turn's own text from a free slot, so that the rest may reach the disk."""
+        if slot.has_own_text:
+            self._rewinder.truncate(slot, int(slot.held.end))
+        return slot
+
     def offload(self, slot: Slot) -> CacheEntry | None:
         """Copy the slot's KV cache to the tiers. The slot keeps it too."""
         if entry := self.copy_out(slot):
@@ -85,7 +91,9 @@ class Copier:
         return entry
 
     def copy_out(self, slot: Slot) -> CacheEntry | None:
-        """A copy of the slot's KV cache that is in no tier yet, or None if the back end fails."""
+        """A copy of the slot's KV cache that is in no tier yet. None if it is empty or fails."""
+        if not slot.tokens:
+            return None
         try:
             state = self._backend.save(slot.index)
         except Exception as error:
@@ -101,6 +109,7 @@ class Copier:
             prefetched=slot.prefetched,
             data=data,
             checkpoints=list(checkpoints),
+            held=slot.held,
         )
 
     def is_worth_offloading(self, slot: Slot, kept: int) -> bool:
@@ -110,7 +119,7 @@ class Copier:
         """
         if not (self._tiers.has_ram or self._tiers.has_disk):
             return False
-        length = len(slot.tokens)
+        length = slot.lasting_key.length
         cost = max(length / _SLOT_COPY_SPEED, _MIN_TOKENS_TO_KEEP)
         return length - kept > cost and self._tiers.uncached_tokens(slot) > cost
 
@@ -119,7 +128,7 @@ class Copier:
         if not self._tiers.has_ram:
             return False
         if self.is_worth_offloading(slot, 0):
-            self.offload(slot)
+            self.offload(self.cut(slot))
         return not self.is_worth_offloading(slot, 0)
 
     def _reusable_from_copy(self, slot: Slot, key: CacheKey) -> int:

@@ -62,6 +62,11 @@ class DiskTier:
         with self._lock:
             return list(dict.fromkeys([*self._index, *self._queued]))
 
+    def used_by(self, conversation: str) -> list[CacheEntry]:
+        with self._lock:
+            queued = [each for each in self._queued if conversation in each.conversations]
+            return list(dict.fromkeys([*self._index.used_by(conversation), *queued]))
+
     def read(self, entry: CacheEntry) -> Snapshot | None:
         """The entry's data. If its file is damaged, drops the entry and returns None."""
         with self._lock:
@@ -86,8 +91,11 @@ class DiskTier:
     def set_conversations(self, entry: CacheEntry, conversations: Revisions) -> None:
         """Rename the file to match. The caller discards an entry that nobody holds."""
         with self._lock, suppress(OSError):
-            entry.conversations = conversations
-            if entry in self._paths and may_be_on_disk(entry.conversations):
+            if entry not in self._index:
+                entry.conversations = conversations
+                return
+            self._index.set_conversations(entry, conversations)
+            if may_be_on_disk(conversations):
                 old, new = self._paths[entry], self._files.path_for(entry)
                 if new != old:
                     self._paths[entry] = old.replace(new)
@@ -128,9 +136,10 @@ class DiskTier:
 
     def _write(self, entry: CacheEntry) -> None:
         partial = self._files.path_to_write()
+        is_stored = entry.held.wait_until_stored(entry.last_used)
         with disk_space.writing:
             try:
-                if self._write_partial(partial, entry):
+                if is_stored and self._write_partial(partial, entry):
                     self._publish(partial, entry)
             except OSError as error:
                 if not self._has_warned:
@@ -160,9 +169,8 @@ class DiskTier:
 
     def _publish(self, partial: Path, entry: CacheEntry) -> None:
         with self._lock:
-            if entry in self._queued and may_be_on_disk(
-                entry.conversations
-            ):  # Not erased meanwhile.
+            # It may have been erased meanwhile.
+            if entry in self._queued and may_be_on_disk(entry.conversations):
                 path = partial.replace(self._files.path_for(entry))
                 for old in self._index.superseded_by(entry):
                     self._remove(old, keep_file=path)

@@ -26,8 +26,8 @@ class Eraser:
         if not self._tiers.has_disk:
             return set()
         caches: list[Slot | CacheEntry] = [*self._slots, *self._tiers.entries()]
-        holders = (pair for cache in caches for pair in cache.conversations.items())
-        return {revision for name, revision in holders if name and revision is not None}
+        held = (cache.conversations.values() for cache in caches if cache.held.end)
+        return {revision for revisions in held for revision in revisions if revision is not None}
 
     def forget(self, conversation: str) -> None:
         """Delete the KV caches that only this conversation used, and the files that it held."""
@@ -37,15 +37,14 @@ class Eraser:
                 self._slots.truncate(slot, 0)
                 self._slots.free.remove(slot)
                 self._slots.release(slot)
-        for entry in self._tiers.entries():
-            if conversation in entry.conversations:
-                self._update(entry, without(entry.conversations, conversation))
+        for entry in self._tiers.used_by(conversation):
+            self._update(entry, without(entry.conversations, conversation))
 
     def erase(self, outdated: Collection[str]) -> None:
         """See `Engine.erase`. This needs no back end."""
 
         def updated(holders: Revisions) -> Revisions:
-            lost = (name for name, revision in holders.items() if name and revision in outdated)
+            lost = (name for name, revision in holders.items() if revision in outdated)
             return {**holders, **dict.fromkeys(lost)}
 
         for slot in self._slots.free:  # A running one still grows, so it waits for a later erasure.

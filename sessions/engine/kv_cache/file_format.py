@@ -18,7 +18,7 @@ from sessions.engine.kv_cache.prefix_index import Snapshot
 READ_ERRORS = (OSError, ValueError, struct.error)
 """What reading a missing, damaged or foreign file raises."""
 
-_MAGIC = b"sessions-state-2"
+_MAGIC = b"sessions-state-3"
 _HEADER = struct.Struct("<16sQQI")  # The magic, the key's size, the data's size, a CRC of both.
 _COUNT = struct.Struct("<B")
 _ROW = struct.Struct("<QQ")  # A checkpoint's position and size.

@@ -47,11 +47,11 @@ class CacheFiles:
             delete_file(path)
 
     def cached_revisions(self) -> set[str]:
-        return {revision for conversation, revision in self.finished().values() if conversation}
+        return {revision for _, revision in self.finished().values()}
 
     def erase(self, outdated: Collection[str]) -> None:
-        for path, (conversation, revision) in self.finished().items():
-            if conversation and revision in outdated:
+        for path, (_, revision) in self.finished().items():
+            if revision in outdated:
                 delete_file(path)
 
     def forget(self, cache_owner: CacheOwner) -> None:

@@ -126,9 +126,8 @@ class Prefetcher(HintQueue[PrefixHint | list[Prefix]]):
         start = len(slot.tokens)
         end = slot.checkpoints.chunk_end(start, start + max_tokens)
         self._slots.append([Chunk(slot.index, prefix.tokens[start:end], outputs=0)], prefix.adapter)
-        slot.conversations = {
-            cache_owner.conversation: prefix.revision
-        }  # Others held only its start.
+        # Others held only its start.
+        slot.conversations, slot.held = {cache_owner.conversation: prefix.revision}, prefix.held
         self._slots.checkpoint_if_due(slot)
         self._slots.schedule_save(slot)
         self._progress = _Progress(prefix, slot, slot.key)

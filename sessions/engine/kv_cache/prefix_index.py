@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
+from sessions.engine.held import ALL, Held
 from sessions.engine.kv_cache.checkpoints import States
 from sessions.engine.kv_cache.key import CacheKey
 
@@ -65,6 +66,7 @@ class CacheEntry:
     """None if the data is only on disk."""
     checkpoints: Sequence[int] = ()
     """The positions of its checkpoints. The first is where the next prompt should diverge."""
+    held: Held = ALL
 
 
 class _Checkpoint(NamedTuple):
@@ -87,6 +89,7 @@ class PrefixIndex:
         self._checkpoints: list[_Checkpoint] = []
         """Also sorted by key."""
         self._entries: set[CacheEntry] = set()
+        self._by_conversation: dict[str, set[CacheEntry]] = {}
 
     def __iter__(self) -> Iterator[CacheEntry]:
         """Least recently used first. Entries may be removed during the iteration."""
@@ -97,18 +100,27 @@ class PrefixIndex:
 
     def add(self, entry: CacheEntry) -> None:
         insort(self._sorted, entry, key=_KEY)
-        for position in entry.checkpoints:
-            key = CacheKey(entry.key.namespace, entry.key.packed[:position])
-            insort(self._checkpoints, _Checkpoint(key, entry), key=_KEY)
+        for checkpoint in _checkpoints_of(entry):
+            insort(self._checkpoints, checkpoint, key=_KEY)
         self._entries.add(entry)
+        self._list(entry)
         self.size += entry.size
 
     def remove(self, entry: CacheEntry) -> None:
-        self._sorted.remove(entry)
-        if entry.checkpoints:
-            self._checkpoints = [each for each in self._checkpoints if each.entry is not entry]
+        _remove_sorted(self._sorted, entry)
+        for checkpoint in _checkpoints_of(entry):
+            _remove_sorted(self._checkpoints, checkpoint)
         self._entries.remove(entry)
+        self._unlist(entry)
         self.size -= entry.size
+
+    def used_by(self, conversation: str) -> list[CacheEntry]:
+        return list(self._by_conversation.get(conversation, ()))
+
+    def set_conversations(self, entry: CacheEntry, conversations: Revisions) -> None:
+        self._unlist(entry)
+        entry.conversations = conversations
+        self._list(entry)
 
     def nearest(self, key: CacheKey) -> list[CacheEntry]:
         """Up to four candidates for reuse.
@@ -137,7 +149,8 @@ class PrefixIndex:
             length = old.checkpoints[0] if old.checkpoints else old.key.length
             return old.key.common_prefix(new.key) > max(length - _DISPENSABLE_TAIL, length // 2)
 
-        return [old for old in self._sorted if is_superseded(old)]
+        related = {old for conversation in new.conversations for old in self.used_by(conversation)}
+        return [old for old in related if is_superseded(old)]
 
     def victims_for(self, new: CacheEntry, min_bytes: int = 0) -> list[CacheEntry] | None:
         """The entries to evict so that `new` fits, or None if that takes a more recent one."""
@@ -152,6 +165,25 @@ class PrefixIndex:
             if excess <= 0:
                 return victims
         return None
+
+    def _list(self, entry: CacheEntry) -> None:
+        for conversation in entry.conversations:
+            self._by_conversation.setdefault(conversation, set()).add(entry)
+
+    def _unlist(self, entry: CacheEntry) -> None:
+        for conversation in entry.conversations:
+            self._by_conversation[conversation].remove(entry)
+            if not self._by_conversation[conversation]:
+                del self._by_conversation[conversation]
+
+
+def _checkpoints_of(entry: CacheEntry) -> Iterator[_Checkpoint]:
+    for position in entry.checkpoints:
+        yield _Checkpoint(CacheKey(entry.key.namespace, entry.key.packed[:position]), entry)
+
+
+def _remove_sorted(items: list[_Keyed], item: _Keyed) -> None:
+    del items[items.index(item, bisect_left(items, item.key, key=_KEY))]
 
 
 def _longest_prefix(items: list[_Keyed], key: CacheKey) -> _Keyed | None:

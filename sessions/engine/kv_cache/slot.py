@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sessions.backends.base import Backend
+from sessions.engine.held import ALL, Held
 from sessions.engine.kv_cache.checkpoints import Checkpoints, latest
 from sessions.engine.kv_cache.key import CacheKey
 from sessions.engine.kv_cache.prefix_index import Revisions
@@ -26,6 +27,7 @@ class Slot:
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     namespace: str = ""
     conversations: Revisions = field(default_factory=dict)
+    held: Held = ALL
     last_used: float = 0.0
     prefetched: bool = False
     save_at: float = math.inf
@@ -35,6 +37,17 @@ class Slot:
     @property
     def key(self) -> CacheKey:
         return CacheKey.of(self.namespace, self.tokens)
+
+    @property
+    def has_own_text(self) -> bool:
+        """Whether it goes on beyond its conversation, with text that was for one turn alone."""
+        return 0 < self.held.end < len(self.tokens)
+
+    @property
+    def lasting_key(self) -> CacheKey:
+        """The key of the tokens that are worth keeping once the slot is needed."""
+        length = int(self.held.end) if self.has_own_text else None
+        return CacheKey.of(self.namespace, self.tokens[:length])
 
 
 class Rewinder:

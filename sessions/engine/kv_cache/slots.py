@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from sessions.backends.base import BASE_MODEL, Backend, Chunk, Logits
 from sessions.engine.base import CacheOwner, Prefix
+from sessions.engine.held import NOTHING
 from sessions.engine.kv_cache.copier import Copier
 from sessions.engine.kv_cache.key import CacheKey
 from sessions.engine.kv_cache.prefix_index import CacheEntry, with_revision
@@ -18,6 +19,9 @@ from sessions.hashing import digest
 
 IDLE_SECONDS = 1.0
 """How long a slot must be idle before its KV cache is saved."""
+
+OWN_TEXT_SECONDS = 10.0
+"""The same for a slot that saving would cut, as the next round of a tool loop needs it whole."""
 
 _PREFETCHED_AGE_SECONDS = 600  # Backdates a prefetched KV cache, so that it is evicted first.
 
@@ -55,20 +59,22 @@ class Slots:
         """
         conversation = cache_owner.conversation
         key = self._key(prompt.tokens[:max_reused], prompt.adapter, cache_owner)
-        self._tiers.mark_used(key, conversation, prompt.revision, by_request=True)
+        revision = prompt.revision if prompt.held.end else None
+        self._tiers.mark_used(key, conversation, revision, by_request=True)
         reusable = self._reusable(key)
         slot = self._slot_to_extend(reusable, conversation, may_truncate) or self.free[0]
         # Another conversation needs a copy of its own, which outlives the deletion of this one.
         is_takeover = conversation and slot.conversations.keys() - {conversation, ""}
         if is_takeover and not slot.prefetched and self._copier.is_worth_offloading(slot, 0):
-            self._copier.offload(slot)
+            self._copier.offload(self._copier.cut(slot))
         if paused_kv_cache and reusable[slot] < paused_kv_cache.key.length:
             if self._copier.is_worth_offloading(slot, reusable[slot]):
-                self._copier.offload(slot)
+                self._copier.offload(self._copier.cut(slot))
             self._copier.load(slot, paused_kv_cache)
+            slot.held = NOTHING
             reusable = self._reusable(key)
         self._fill_and_plan(slot, key, reusable, prompt, is_request=True)
-        slot.conversations = {conversation: prompt.revision}
+        slot.conversations, slot.held = {conversation: prompt.revision}, prompt.held
         slot.prefetched = False
         self.free.remove(slot)
         return slot
@@ -83,10 +89,13 @@ class Slots:
 
     def release_and_keep(self, slot: Slot) -> CacheEntry | None:
         """Free a paused sequence's slot, and return its KV cache. If that fails, change nothing."""
-        slot.last_used = time.time()
+        slot.last_used, held = time.time(), slot.held
+        slot.held = NOTHING  # Its turn is far from being stored.
         entry = self._copier.offload(slot) if slot.tokens else CacheEntry(slot.key, 0)
         if entry:
             self.release(slot)
+        else:
+            slot.held = held
         return entry
 
     def slot_for_prefetch(self, prefix: Prefix, cache_owner: CacheOwner) -> Slot | None:
@@ -101,9 +110,10 @@ class Slots:
         reusable = self._reusable(key)
 
         def is_current(cache: Slot | CacheEntry) -> bool:
-            """One that goes on with removed text is never saved, so its prefix is taken from it."""
+            """One with removed or unstored text is never saved, so its prefix is taken from it."""
             revision = cache.conversations.get(conversation, prefix.revision)
-            return revision == prefix.revision or cache.key.length == key.length
+            is_held = revision == prefix.revision and cache.held.stored.is_set()
+            return is_held or cache.key.length == key.length
 
         holders = (slot for slot in self._all if reusable[slot] == key.length)
         if holder := next(filter(is_current, holders), None):
@@ -111,6 +121,7 @@ class Slots:
                 holder.conversations = with_revision(
                     holder.conversations, conversation, prefix.revision
                 )
+                holder.held = prefix.held
             return None
         in_ram = filter(self._tiers.in_ram, self._tiers.nearest(key))
         if any(
@@ -131,7 +142,7 @@ class Slots:
             slot.last_used = time.time() - _PREFETCHED_AGE_SECONDS
             self.free.remove(slot)
             self.free.append(slot)
-        slot.conversations = {conversation: prefix.revision}
+        slot.conversations, slot.held = {conversation: prefix.revision}, prefix.held
         self.schedule_save(slot)
         return slot
 
@@ -161,7 +172,8 @@ class Slots:
     def schedule_save(self, slot: Slot) -> None:
         """Restart the slot's idle timer, after its tokens have changed."""
         if self._tiers.has_disk and len(slot.tokens) >= MIN_TOKENS_TO_WRITE:
-            slot.save_at = time.monotonic() + IDLE_SECONDS
+            seconds = OWN_TEXT_SECONDS if slot.has_own_text else IDLE_SECONDS
+            slot.save_at = time.monotonic() + seconds
         else:
             slot.save_at = math.inf
 
@@ -186,7 +198,7 @@ class Slots:
         elif due := next((slot for slot in self.free if slot.save_at <= now), None):
             due.save_at = math.inf
             if self._tiers.unsaved_tokens(due) >= MIN_TOKENS_TO_WRITE:
-                self._copier.offload(due)
+                self._copier.offload(self._copier.cut(due))
 
     def close(self, seconds: float) -> None:
         """Save the slots and then the RAM tier to disk, most recently used first, for `seconds`."""
@@ -195,7 +207,9 @@ class Slots:
             for slot in reversed(self.free):
                 if time.monotonic() >= deadline:
                     break
-                if self._tiers.unsaved_tokens(slot) and (entry := self._copier.copy_out(slot)):
+                if not self._tiers.unsaved_tokens(slot):
+                    continue
+                if entry := self._copier.copy_out(self._copier.cut(slot)):
                     self._tiers.write_at_shutdown(entry)
         self._tiers.close(deadline)
 

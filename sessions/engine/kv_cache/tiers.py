@@ -63,6 +63,10 @@ class CacheTiers:
         """All entries of both tiers. Any thread may call this."""
         return [*self._ram, *(self._disk.entries() if self._disk else ())]
 
+    def used_by(self, conversation: str) -> list[CacheEntry]:
+        on_disk = self._disk.used_by(conversation) if self._disk else []
+        return self._ram.used_by(conversation) + on_disk
+
     def in_ram(self, entry: CacheEntry) -> bool:
         return entry in self._ram
 
@@ -82,37 +86,35 @@ class CacheTiers:
         return smallest // 2 - state_bytes
 
     def uncached_tokens(self, slot: Slot) -> int:
-        """How many of the slot's tokens neither tier has."""
-        key = slot.key
+        """How many of the slot's lasting tokens neither tier has."""
+        key = slot.lasting_key
         entries = self.nearest(key)
-        if may_be_on_disk(
-            slot.conversations
-        ):  # Then an entry that is never written is no substitute.
-            entries = [entry for entry in entries if may_be_on_disk(entry.conversations)]
+        if _is_for_disk(slot):  # Then an entry that is never written is no substitute.
+            entries = list(filter(_is_for_disk, entries))
         return self._tokens_beyond(key, entries)
 
     def unsaved_tokens(self, source: Slot | CacheEntry) -> int:
-        """How many of its tokens are to be written. None are, if it has removed text."""
-        if not may_be_on_disk(source.conversations):
+        """How many of its tokens are to be written. A slot is cut before that."""
+        if not _is_for_disk(source):
             return 0
-        key = source.key
+        key = source.lasting_key if isinstance(source, Slot) else source.key
         return self._tokens_beyond(key, self._nearest_on_disk(key))
 
     def read(self, entry: CacheEntry) -> Snapshot | None:
         return entry.data or (self._disk.read(entry) if self._disk else None)
 
     def mark_used(
-        self, prompt: CacheKey, conversation: str, revision: str, *, by_request: bool
+        self, prompt: CacheKey, conversation: str, revision: str | None, *, by_request: bool
     ) -> None:
         """Record that a conversation uses `prompt`, in both tiers, even if a slot serves it.
 
         An entry that the prompt contains in full is then kept until this conversation is deleted
-        too. A request, unlike a prefetch, also marks as recently used the conversation's own
-        entries, and any entry that the prompt contains more than half of.
+        too, unless `revision` is None. A request, unlike a prefetch, also marks as recently used
+        the conversation's own entries, and any entry that the prompt contains more than half of.
         """
         for entry in self.nearest(prompt):
             shared = entry.key.common_prefix(prompt)
-            if shared == entry.key.length:
+            if shared == entry.key.length and revision is not None:
                 holders = with_revision(entry.conversations, conversation, revision)
                 self.set_conversations(entry, holders)
             is_relevant = conversation in entry.conversations or 2 * shared > entry.key.length
@@ -124,7 +126,7 @@ class CacheTiers:
 
     def set_conversations(self, entry: CacheEntry, conversations: Revisions) -> None:
         if self.in_ram(entry):
-            entry.conversations = conversations
+            self._ram.set_conversations(entry, conversations)
         elif self._disk:
             self._disk.set_conversations(entry, conversations)
 
@@ -185,3 +187,10 @@ class CacheTiers:
     def _tokens_beyond(self, key: CacheKey, entries: list[CacheEntry]) -> int:
         """How many of the key's tokens remain after the best of `entries` is reused."""
         return key.length - max((self.reusable(entry, key) for entry in entries), default=0)
+
+
+def _is_for_disk(cache: Slot | CacheEntry) -> bool:
+    """False if it has text that no conversation holds. Only a slot can still lose such text."""
+    if isinstance(cache, CacheEntry) and cache.key.length > cache.held.end:
+        return False
+    return may_be_on_disk(cache.conversations) and cache.held.may_be_stored(cache.last_used)

@@ -15,6 +15,7 @@ from sqlite_utils import Database
 from sessions.errors import (
     Busy,
     DatabaseDamaged,
+    DiskFailed,
     DiskFull,
     RetryableStartError,
     SessionsError,
@@ -81,7 +82,7 @@ class DatabaseFile:
             if damage := faults.damage_in(error):
                 raise StartError(f"{self.path} is damaged: {damage}. {faults.ADVICE}") from None
             reason = error.strerror if isinstance(error, OSError) else error
-            kind = RetryableStartError if faults.is_temporary(error) else StartError
+            kind = RetryableStartError if faults.is_temporary(error, self.path) else StartError
             raise kind(
                 f"Cannot keep conversations in {self.path}: {reason}. "
                 "Fix that, or give another folder with --data-dir."
@@ -118,9 +119,13 @@ class DatabaseFile:
                 yield db
             time.sleep(_PAUSE_SECONDS)
 
+    def survey(self, should_stop: Callable[[], bool]) -> bool:
+        """See `WriteAheadLog.survey`. The next `empty_log` scrubs what it finds."""
+        return not self._log or self._log.survey(should_stop)
+
     def empty_log(self) -> bool:
         """Empty the write-ahead log. Returns False if a long transaction or a fault prevents it."""
-        if not (self._log and self._log.size):
+        if not (self._log and self._log.has_work):
             return True
         with (
             suppress(Busy),
@@ -174,13 +179,18 @@ class DatabaseFile:
             with self._connection() as db, db.conn:
                 yield db
         except sqlite3.DatabaseError as error:
-            if faults.is_disk_full(error):
+            if faults.is_disk_full(error, self.path):
                 kind = RoomWasMade if self._make_room() else DiskFull
                 raise kind("The disk is full, so nothing was stored. Free some room.") from None
             if faults.is_locked(error):
                 raise Busy(_LOCKED) from None
             if damage := faults.damage_in(error):
                 raise DatabaseDamaged(self._note_damage(damage)) from None
+            if faults.is_io_error(error):
+                log.error("Cannot use %s: %s.", self.path, error.sqlite_errorname)
+                raise DiskFailed(
+                    "The disk reported an I/O error, and is not full. Check the system's log."
+                ) from None
             raise
 
     def _note_damage(self, damage: str) -> str:
@@ -206,7 +216,7 @@ class DatabaseFile:
             try:
                 return self._open()
             except (OSError, sqlite3.Error) as error:
-                if not (faults.is_disk_full(error) and self._make_room()):
+                if not (faults.is_disk_full(error, self.path) and self._make_room()):
                     raise
 
     def _open(self) -> None:

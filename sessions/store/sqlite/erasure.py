@@ -69,7 +69,7 @@ def _erase(file: DatabaseFile, should_stop: Callable[[], bool]) -> bool:
     except SessionsError:
         file.empty_log()
         return False
-    return file.empty_log()
+    return file.empty_log() and file.survey(should_stop) and file.empty_log()
 
 
 def _drop_expired_results(file: DatabaseFile) -> bool:

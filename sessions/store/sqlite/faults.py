@@ -5,13 +5,14 @@ import os
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from sessions.errors import StartError
 
 ADVICE = "Stop the service, keep a copy of its data folder, and restore the last backup."
 
-# SQLite reports an exhausted quota or a file size limit as a failed write.
-_DISK_FULL_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
+_FAILED_WRITES = (sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
+_PROBE_BYTES = 2**16
 _MIN_PAGE_BYTES = 512
 # Only these columns can hold a NUL character. The others hold JSON, timestamps or digests.
 _FREE_TEXT_COLUMNS = ("uuid", "content", "name", "reasoning", "tool_call_id", "template")
@@ -26,19 +27,35 @@ def _code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0)
 
 
-def is_disk_full(error: Exception) -> bool:
+def is_disk_full(error: Exception, database: Path) -> bool:
     if isinstance(error, OSError):
-        return error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return _code(error) in _DISK_FULL_CODES
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    if _code(error) not in _FAILED_WRITES:
+        return _code(error) == sqlite3.SQLITE_FULL
+    # A quota, a file size limit and a failing disk get the same code. A write of our own tells.
+    try:
+        files = database.parent.glob(f"{database.name}*")
+        largest = max((each.stat().st_size for each in files), default=0)
+        with TemporaryFile(dir=database.parent) as probe:
+            probe.seek(largest)
+            probe.write(bytes(_PROBE_BYTES))
+    except OSError as cause:
+        return is_disk_full(cause, database)
+    return False
+
+
+def is_io_error(error: Exception) -> bool:
+    return _code(error) & 0xFF == sqlite3.SQLITE_IOERR
 
 
 def is_locked(error: Exception) -> bool:
     return _code(error) & 0xFF == sqlite3.SQLITE_BUSY
 
 
-def is_temporary(error: Exception) -> bool:
+def is_temporary(error: Exception, database: Path) -> bool:
     """Whether a later start may succeed: the disk is full, or the database is locked."""
-    return is_disk_full(error) or is_locked(error) or _code(error) == sqlite3.SQLITE_IOERR_SHMOPEN
+    is_busy = is_locked(error) or _code(error) == sqlite3.SQLITE_IOERR_SHMOPEN
+    return is_busy or is_disk_full(error, database)
 
 
 def damage_in(error: Exception) -> str | None:

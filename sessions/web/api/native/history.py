@@ -44,6 +44,7 @@ class HistoryRoutes:
     def __init__(self, service: Service) -> None:
         self._store = service.store
         self._conversations = service.conversations
+        self._speaker_erasure = service.speaker_erasure
         self._turns = service.turns
         self._stopper = service.stopper
         self._templates = service.templates
@@ -229,9 +230,8 @@ class HistoryRoutes:
         return self._set_summary(uuid, "", body, caller)
 
     def erase_speaker(self, body: SpeakerQuery, caller: KeyedCaller) -> bytes:
-        """Erase a speaker's messages, and the replies to them, from all conversations."""
-        result = self._conversations.erase_speaker(body.name, caller)
-        return reply_to(body, result)
+        """Erase a speaker's messages, and the replies that drew on them, everywhere."""
+        return reply_to(body, self._speaker_erasure.erase(body.name, caller))
 
     def _search_messages(self, conversation_id: ConversationId, body: MessageQuery) -> Json:
         cursor = _parse_cursor(body, r"\d{1,9}")
