@@ -99,6 +99,7 @@ def _build(settings: Settings, load: Callable[[Settings], Backend], undo: ExitSt
     models = Models(Model(default, settings.kv_cache_folder, is_default=True))
     pool.add(models.default)
     offer_further(models, pool, further)
+    kv_caches.leave_former_folder(settings.data_folder / "kv-cache-folder")
     kv_caches.tidy()
 
     contexts, stopper = OpenContexts(), Stopper(store, queue)

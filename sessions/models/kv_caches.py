@@ -1,11 +1,13 @@
 """The KV caches of all models, loaded or not."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from sessions.engine.base import CacheOwner, Engine
 from sessions.engine.kv_cache.files import CacheFiles, files_of_all_models
 from sessions.models.pool import Pool
+from sessions.plumbing.files import replacing
 
 
 class KvCaches:
@@ -23,6 +25,18 @@ class KvCaches:
     def forget(self, cache_owner: CacheOwner) -> None:
         for keeper in self.keepers():
             keeper.forget(cache_owner)
+
+    def leave_former_folder(self, note: Path) -> None:
+        """Delete the files of the folder in `note`, which erasure would no longer reach."""
+        with suppress(OSError):  # A full disk must not prevent the start.
+            former = Path(note.read_text()) if note.exists() else None
+            if former == self._default_folder.resolve():
+                return
+            for files in files_of_all_models(former) if former and former.name else ():
+                files.erase(files.cached_revisions())
+                files.delete_unfinished()
+            with replacing(note) as new:
+                new.write_text(str(self._default_folder.resolve()))
 
     def tidy(self) -> None:
         """At the start: delete what a crash left, and the files of models that are gone."""

@@ -39,6 +39,8 @@ def back_up(folder: Path, target: Path, *, force: bool) -> int:
             db.execute(f"DELETE FROM conversations WHERE NOT {bulk.VISIBLE}")
         if _has_todays_format(db):
             _erase_in(folder)
+            # After a restore, no KV cache file may pass for current: it can have later turns.
+            db.execute("UPDATE conversations SET revision = hex(randomblob(8))")
         db.vacuum()
         return int(copy.execute("SELECT count(*) FROM conversations").fetchone()[0])
 

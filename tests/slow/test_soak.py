@@ -9,13 +9,15 @@ import time
 
 import pytest
 
-from tests.support.soak.files import check_database, check_erasure
+from tests.support.soak.files import check_database, check_erasure, check_unstored
 from tests.support.soak.server import RestartedServer
 from tests.support.soak.workload import Crowd
 
 KILLS_BETWEEN_CHECKS = 50  # Eviction would hide a KV cache file that outlived its text long ago.
 MEAN_LIFE_SECONDS = 0.5
 KILLS_DURING_START = 0.05
+LIVES_WITH_RELOAD = 0.3
+KILLS_WITH_SEARCH = 0.2
 LONGEST_WAIT_SECONDS = 5
 
 
@@ -43,21 +45,27 @@ def kill_once(server, crowd, chance):
         return
     server.wait_until_ready()
     crowd.watch(chance.expovariate(1 / MEAN_LIFE_SECONDS))
+    if chance.random() < LIVES_WITH_RELOAD:
+        server.reload()
+        crowd.watch(chance.expovariate(1 / MEAN_LIFE_SECONDS))
     server.kill(chance.choice(["arbiter", "worker", "all"]))
+    if chance.random() < KILLS_WITH_SEARCH:
+        check_unstored(server, crowd.everyone)
 
 
 def stop_and_check(server, crowd):
-    """Returns the number of removed words, none of which is in a file."""
+    """Returns the number of removed or unstored words, none of which is in a file."""
     crowd.stop()
     server.stop()
     removed = check_erasure(server, crowd.everyone)  # First, as opening the database changes it.
+    removed += check_unstored(server, crowd.everyone)
     check_database(server, crowd.everyone)
     return removed
 
 
 def report(crowd, removed):
     print(", ".join(f"{count:,} {name}" for name, count in crowd.counts.most_common()))
-    print(f"{removed:,} removed words, none of them in a file")
+    print(f"{removed:,} removed or unstored words, none of them in a file")
     waits = crowd.bystander.client.waits
     median, worst = statistics.median(waits), max(waits)
     print(f"The bystander's {len(waits):,} waits: median {median:.3f} s, worst {worst:.3f} s")
@@ -80,7 +88,7 @@ def test_exactly_what_was_acknowledged_survives_kills(server, crowd, pytestconfi
         removed = stop_and_check(server, crowd)
         print(f"Checked after {goal:,} kills and {time.monotonic() - began:.0f} s", flush=True)
     hits = len(set().union(*(bot.client.interrupted_lives for bot in crowd.bots)))
-    print(f"{hits:,} of {kills:,} kills interrupted a change")
+    print(f"{hits:,} of {kills:,} kills interrupted a change. {server.reloads} reloads.")
     servers, bots = server.cpu_seconds / kills, (time.process_time() - cpu_before) / kills
     print(f"CPU time for each kill: {servers:.2f} s in the server, {bots:.2f} s in the test")
     report(crowd, removed)

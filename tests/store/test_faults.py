@@ -1,15 +1,18 @@
 """Damaged, empty and locked databases."""
 
+import os
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
+import psutil
 import pytest
 
-from sessions.errors import Busy, StartError
+from sessions.errors import Busy, DiskFailed, StartError
 from sessions.records import Message
 from sessions.store.sqlite import database
 from sessions.store.store import Store
-from tests.support.database import run
+from tests.support.database import HandyStore, run
 from tests.support.server import SCRIPTED, Server
 
 PAGE = 4096
@@ -133,3 +136,18 @@ def test_another_programs_write_lock_is_busy_and_reading_goes_on(store, monkeypa
         assert store.matching("default", 1, None, "hi").found
     store.delete(name)
     assert store.uuids() == []
+
+
+def test_a_failed_write_on_a_disk_with_room_deletes_nothing(tmp_path, caplog):
+    asked_for_room = []
+    with closing(HandyStore(tmp_path, lambda: asked_for_room.append(True))) as store:
+        store.fill("before", ["Hi"])
+        handles = [
+            each.fd for each in psutil.Process().open_files() if each.path == f"{store.path}-wal"
+        ]
+        with Path(f"{store.path}-wal").open("rb") as read_only:
+            for handle in handles:
+                os.dup2(read_only.fileno(), handle)
+        with pytest.raises(DiskFailed, match="I/O error"):
+            store.fill("after", ["Hi"])
+    assert not asked_for_room and "SQLITE_IOERR_WRITE" in caplog.text

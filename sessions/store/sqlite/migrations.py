@@ -249,6 +249,13 @@ def m007_folding(db: Database) -> None:
         DROP INDEX receipts_from_format_4;
 
         CREATE INDEX conversations_by_revision ON conversations (revision);
+
+        -- Format 4 left the old text of an edited reply in its stored response.
+        UPDATE messages SET response = json_set(response, '$.body.output', json('[]'))
+        WHERE json_valid(response) AND EXISTS (
+            SELECT 1 FROM json_tree(response, '$.body.output') WHERE key = 'text'
+            AND instr(content, atom) = 0 AND instr(ifnull(reasoning, ''), atom) = 0
+        );
         """
     )
 

@@ -139,3 +139,14 @@ def test_under_a_shorter_context_a_turn_blames_the_pins_and_unpinning_helps(star
     for message in bot.stored()[1:]:
         edit(bot, lambda editor, id=message.id: editor.edit(id, {"pinned": False}))
     assert bot.say("Hi").dropped_messages == 2
+
+
+@pytest.mark.parametrize("action", ["continue", "regenerate"])
+def test_a_pinned_reply_cannot_grow_until_the_conversation_is_unusable(start, action):
+    bot = start(backend(model=lambda tokens, adapter: ord("x"), context=512))
+    bot.put(("system", "Go on."), ("user", "Hi"), Message("assistant", "x", pinned=True))
+    assert bot.say(None, action=action, max_length=0).finished.reason == "length"
+    assert 300 < len(bot.stored()[-1].content) < 384
+    with pytest.raises(Conflict, match="Unpin it"):
+        bot.say(None, action="continue")
+    assert bot.say("Is there still room for a question?", max_length=64).finished.tokens == 64

@@ -1,10 +1,8 @@
 import pytest
 
 from sessions.caller import Caller
-from sessions.prompt.tools.syntax import new_call
-from sessions.records import ConversationId, Message
-from sessions.store.sqlite import bulk
-from tests.support.erasure import prefilled
+from sessions.records import ConversationId
+from tests.support.erasure import prefilled, undo
 from tests.support.memory import append, backend, lines, rest
 
 SYSTEM = ("system", "You cook.")
@@ -46,32 +44,18 @@ def test_a_line_in_an_overflowing_room_does_not_cost_a_whole_window(start):
     assert prefilled(bot, "Hi") == OWN
 
 
-def test_erasing_a_speaker_takes_the_replies_to_them_and_nothing_else(start, monkeypatch):
-    monkeypatch.setattr(bulk, "BATCH_BYTES", 2500)
-    bot = start(prefetch=False)
-    rooms = [ConversationId("a"), ConversationId("b"), ConversationId("a", "other key")]
-    for bot.conversation_id in rooms:
-        bot.put(
-            SYSTEM,
-            ("user", "gone", "eve"),
-            Message("assistant", "gone", tool_calls=[new_call("tide", "{}", "a")]),
-            Message("tool", "gone", tool_call_id="a"),
-            ("system", "A note"),
-            ("assistant", "gone"),
-            ("user", "gone", "eve"),
-            ("user", "Hello", "Eve"),
-            ("assistant", "To the other Eve"),
-            Message("user", "gone", "eve", pinned=True),
-        )
-        bot.say(None)
-        append(bot, Message("user", "gone", "eve"))
-        query_id = bot.say("Deleted later").query_id
-        bot.conversations.change(
-            bot.conversation_id, lambda e, id=query_id: {"": e.remove([e.message(id)])}, Caller()
-        )
-    result = bot.conversations.erase_speaker("eve", Caller())
-    assert result == {"messages_removed": 16, "conversations": 2}
-    assert len(bot.stored()) == 13
-    for bot.conversation_id in rooms[:2]:
-        kept = ["You cook.", "A note", "Hello", "To the other Eve", "Fine."]
-        assert [message.content for message in bot.stored()] == kept
+@pytest.mark.parametrize("how", ["undo", "fork"])
+def test_going_back_to_the_start_of_the_window_brings_back_the_window_before(start, how):
+    bot = start(backend(context=512))
+    bot.put(SYSTEM)
+    replies = [bot.say(f"Line {number}, about nothing much.") for number in range(13)]
+    first_id = bot.stored()[-1].provenance["window_start"]
+    [target] = [reply for reply in replies if reply.query_id == first_id]
+    assert replies[-1].dropped_messages > target.dropped_messages
+    if how == "fork":
+        fork = ConversationId("fork")
+        bot.conversations.fork(bot.conversation_id, fork, target.reply_id, Caller())
+        bot.conversation_id = fork
+    while bot.stored()[-1].id != target.reply_id and how == "undo":
+        undo(bot)
+    assert bot.plan("Hi").dropped_messages == target.dropped_messages

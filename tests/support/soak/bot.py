@@ -31,6 +31,15 @@ class Bot:
         self.last_word = words[0]
         return " ".join(words)
 
+    def unstored_text(self):
+        """Long enough for its KV cache to be worth a file."""
+        words = [new_word(self.chance) for _ in range(self.chance.choice([1, 17]))]
+        self.model.unstored.update(words)
+        return " ".join(words)
+
+    def model_name(self):
+        return self.chance.choice(["first", "first", "second"])
+
     def keyed(self, method, path, body=None):
         return Request(method, path, body, next(self._keys))
 

@@ -1,7 +1,8 @@
-"""The operations of the Responses API, which has no idempotency keys."""
+"""The operations of the Responses API, in chains and in conversations."""
 
 from tests.support.soak.client import Request
 from tests.support.soak.model import UNKNOWN_RESPONSE, Message
+from tests.support.soak.words import words_in
 
 
 def respond(bot, uuid):
@@ -11,7 +12,12 @@ def respond(bot, uuid):
     query = bot.text()
     body = {"input": query, "previous_response_id": previous, "truncation": "auto"}
     body |= {"max_output_tokens": bot.chance.randint(1, 48), "stream": bot.chance.random() < 0.5}
-    if answer := bot.client.attempt(Request("POST", "/v1/responses", body)):
+    body["model"] = bot.model_name()
+    if bot.chance.random() < 0.5:
+        answer = bot.client.insist(bot.keyed("POST", "/v1/responses", body))
+    else:
+        answer = bot.client.attempt(Request("POST", "/v1/responses", body))
+    if answer:
         own_uuid = bot.last_response = answer.body["id"]
         reply = Message("assistant", _text(answer.body), response=own_uuid)
         assert answer.streamed in (None, reply.content), answer
@@ -24,6 +30,26 @@ def respond(bot, uuid):
     else:
         return
     bot.model.add_response(uuid, previous, own_uuid, [Message("user", query), reply])
+
+
+def respond_in_conversation(bot, uuid):
+    query = bot.text()
+    body = {"input": query, "conversation": uuid, "max_output_tokens": bot.chance.randint(1, 48)}
+    answer = bot.change(uuid, bot.keyed("POST", "/v1/responses", body))
+    turn = [
+        Message("user", query, turn=query),
+        Message("assistant", _text(answer.body), turn=query),
+    ]
+    bot.model.conversations[uuid] += turn
+    bot.counts["acknowledged turns"] += 1
+
+
+def add_and_delete_item(bot, uuid):
+    path, text = f"/v1/conversations/{uuid}/items", bot.text()
+    bot.model.written.update(words_in(text))
+    body = {"items": [{"role": "user", "content": text}]}
+    item_id = bot.change(uuid, bot.keyed("POST", path, body)).body["first_id"]
+    bot.change(uuid, bot.keyed("DELETE", f"{path}/{item_id}"))
 
 
 def retrieve_response(bot, uuid):

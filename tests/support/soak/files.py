@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections import defaultdict
-from contextlib import closing
+from contextlib import closing, suppress
 
 from tests.support.soak.model import Message
 from tests.support.soak.words import found_in
@@ -31,10 +31,21 @@ def check_erasure(server, bots):
     held = set().union(*(bot.model.held_words() for bot in bots))
     removed = set().union(*(bot.model.written for bot in bots)) - held
     assert found_in(server.data / "sessions.db", held), "the search for words does not work"
-    paths = [path for folder in (server.data, server.cache) for path in folder.rglob("*")]
-    found = {path: found_in(path, removed) for path in paths if path.is_file()}
-    leaks = [
-        f"{path}: {len(words)}, such as {min(words)}" for path, words in found.items() if words
-    ]
-    assert not leaks, "removed words are in\n" + "\n".join(leaks)
+    _check_absent(server, removed, "removed")
     return len(removed)
+
+
+def check_unstored(server, bots):
+    """No file holds a word that was not to be stored. This holds right after a kill too."""
+    unstored = set().union(*(bot.model.unstored for bot in bots))
+    _check_absent(server, unstored, "unstored")
+    return len(unstored)
+
+
+def _check_absent(server, words, kind):
+    leaks = []
+    for path in [*server.data.rglob("*"), *server.cache.glob("state/*/*")]:
+        with suppress(FileNotFoundError):  # A worker outlives its arbiter for a moment.
+            if found := found_in(path, words):
+                leaks.append(f"{path}: {len(found)}, such as {min(found)}")
+    assert not leaks, f"{kind} words are in\n" + "\n".join(leaks)

@@ -2,7 +2,7 @@
 
 Importing takes most of a start. All else is done anew by each server: gunicorn, the database, the
 engine and the KV cache. The program prints each server's pid, and later its exit status.
-With `-m scripted`, the model writes random words (see words.py).
+A model named scripted.gguf writes random words (see words.py).
 """
 
 import gc
@@ -11,7 +11,7 @@ import sys
 from string import ascii_lowercase
 
 from sessions.backends.loader import load_backend
-from sessions.cli.options import with_settings
+from sessions.cli.options import settings_loader, with_settings
 from sessions.service import build_service
 from sessions.web.server.gunicorn import run
 from tests.support.scripted import EOS, ScriptedBackend
@@ -29,20 +29,21 @@ def write_words(tokens, adapter):
 
 
 def load(settings):
-    if settings.model == "scripted":
+    if settings.model.endswith("scripted.gguf"):
         return ScriptedBackend(write_words, slots=settings.slots, context=settings.length)
     return load_backend(settings)
 
 
 @with_settings
 def launch(settings):
+    reread = settings_loader()
     gc.freeze()
     for _ in sys.stdin:
         if not (pid := os.fork()):
             os.setpgid(0, 0)
             print(os.getpid(), flush=True)
             os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-            run(settings, lambda settings: build_service(settings, load))
+            run(reread(), lambda settings: build_service(settings, load), reread)
             return
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
 

@@ -34,6 +34,8 @@ class Model:
         self.conversations = {}
         self.written = set()
         """The words of all messages so far, including the removed ones."""
+        self.unstored = set()
+        """The words of contexts, and of requests that store nothing."""
 
     def check(self, uuid, stored):
         """Compare with the server's messages, or None if it has no such conversation."""

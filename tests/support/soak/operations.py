@@ -15,6 +15,8 @@ def put(bot, uuid):
     """Create or replace the conversation."""
     persona = bot.text()
     body = {"uuid": uuid, "messages": [{"role": "system", "content": persona}]}
+    body["memory"] = bot.chance.choice([{}, {"recall": 128}, {"recall": 128, "summary": 96}])
+    body["settings"] = {"model": bot.model_name()}
     answer = bot.change(uuid, bot.keyed("PUT", "/prompt", body))
     assert answer.body["created"] == (uuid not in bot.model.conversations), answer
     bot.model.conversations[uuid] = [Message("system", persona)]
@@ -88,6 +90,39 @@ def append(bot, uuid, role="user", **fields):
     )
 
 
+def long_talk(bot, uuid):
+    """Enough lines to move the window, so that recall and the summary have work."""
+    lines = [{"role": "user", "content": bot.text()} for _ in range(20)]
+    answer = bot.change(uuid, bot.keyed("POST", f"/sessions/{uuid}/messages", {"messages": lines}))
+    bot.model.conversations[uuid] += map(Message.from_json, answer.body["messages"])
+
+
+def visitor_is_erased(bot, uuid):
+    """A speaker's line, then another's, and a reply. Only the other's line stays."""
+    name = words.new_word(bot.chance)
+    bot.model.written.add(name)
+    append(bot, uuid, name=name)
+    line = bot.model.conversations[uuid][-1]
+    reply = turn(bot, uuid)
+    bot.check(uuid)
+    bot.change(uuid, bot.keyed("DELETE", f"/messages?name={name}"))
+    for message in (line, reply):
+        bot.model.conversations[uuid].remove(message)
+
+
+def stateless(bot, uuid):
+    text, options = bot.unstored_text(), {"max_tokens": 8, "model": bot.model_name()}
+    path, body = bot.chance.choice(
+        [
+            ("/complete", {"query": text}),
+            ("/v1/chat/completions", {"messages": [{"role": "user", "content": text}]}),
+            ("/v1/responses", {"input": text, "store": False}),
+            ("/v1/responses", {"input": text, "store": False, "conversation": uuid}),
+        ]
+    )
+    bot.client.attempt(Request("POST", path, body | options))
+
+
 def edit(bot, uuid):
     message, content = bot.chance.choice(bot.model.conversations[uuid]), bot.text()
     path = f"/sessions/{uuid}/messages/{message.id}"
@@ -122,7 +157,6 @@ def fork(bot, uuid):
 def delete(bot, uuid):
     bot.client.insist(bot.keyed("DELETE", f"/sessions/{uuid}"))
     del bot.model.conversations[uuid]
-    bot.acknowledged.pop(uuid, None)
 
 
 def delete_during_turn(bot, uuid):
@@ -134,7 +168,7 @@ def delete_during_turn(bot, uuid):
 
 
 def late_retry(bot, uuid):
-    """Repeating an acknowledged request changes nothing, even if its reply was removed since."""
+    """Repeating an acknowledged request changes nothing, even in a new conversation."""
     if bot.acknowledged[uuid]:
         answer = bot.client.insist(bot.chance.choice(bot.acknowledged[uuid]), expect=(200, 409))
         if answer.status == 409:
@@ -154,11 +188,15 @@ def search(bot, uuid):
 
 
 def _options(bot):
-    return {"max_length": bot.chance.randint(1, 48), "stream": bot.chance.random() < 0.5}
+    options = {"max_length": bot.chance.randint(1, 48), "stream": bot.chance.random() < 0.5}
+    return options | ({"context": bot.unstored_text()} if bot.chance.random() < 0.2 else {})
 
 
 def _turn_body(bot, uuid):
-    return {"uuid": uuid, "query": bot.text(), **_options(bot)}
+    query = bot.text()
+    if old := [word for each in bot.model.conversations[uuid][1:3] for word in each.words()]:
+        query += f" {bot.chance.choice(old)}"  # For recall to find.
+    return {"uuid": uuid, "query": query, **_options(bot)}
 
 
 def _reply(answer, turn):
@@ -173,4 +211,5 @@ def _add_turn(bot, request, answer):
         messages.append(Message("user", query, id=answer.body["query_id"], turn=query))
     messages.append(_reply(answer, query))
     bot.counts["acknowledged turns"] += 1
+    bot.counts["turns with recalled lines"] += bool(answer.body["recalled"])
     return messages[-1]

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from sessions.plumbing.files import replacing
 from tests.support.kernels import share_kernels
 from tests.support.server import ROOT, environment, eventually
 
@@ -36,7 +37,12 @@ class RestartedServer:
         self._arbiter = self._life = None
         self._is_closed = False
         self._changed = threading.Condition()
-        flags = ["-m", model, "-c", 1024, "--port", 0, "--prefill-chunk", 64]
+        self._config, self._model, self.reloads = folder / "config.toml", model, 0
+        if model == "scripted":
+            self._model = folder / "scripted.gguf"
+            self._model.write_text("GGUF")
+        self._configure()
+        flags = ["--config", self._config, "-c", 1024, "--port", 0, "--prefill-chunk", 64]
         flags += ["--data-dir", self.data, "--cache-dir", self.cache]
         flags += ["--kv-cache-ram", 4, "--kv-cache-disk", 64]  # Small, so that both tiers evict.
         flags += [f"--api-key={name}={key}" for name, key in API_KEYS.items()]
@@ -90,6 +96,12 @@ class RestartedServer:
             self._life = Life(port)
             self._changed.notify_all()
 
+    def reload(self):
+        """Change the second model's settings, so that it is loaded again."""
+        self.reloads += 1
+        self._configure()
+        self._arbiter.send_signal(signal.SIGHUP)
+
     def kill(self, victim):
         """Send SIGKILL to the "arbiter", the "worker" or "all" of the server's processes."""
         self._count_cpu()
@@ -99,6 +111,12 @@ class RestartedServer:
     def stop(self):
         self._count_cpu()
         assert self._end(self._arbiter.pid, signal.SIGTERM) == 0, self._log.read_text()
+
+    def _configure(self):
+        model = f'model = "{self._model}"'
+        second = f"[models.second]\n{model}\nslots = {2 + self.reloads % 2}"
+        with replacing(self._config) as new:
+            new.write_text(f'{model}\nmodel_name = "first"\nmax_loaded = 2\n{second}\n')
 
     def _end(self, pid, number):
         with self._changed:

@@ -30,6 +30,11 @@ _CONVERSATION_WEIGHTS = {
     operations.delete_during_turn: 2,
     operations.late_retry: 6,
     operations.search: 4,
+    operations.long_talk: 3,
+    operations.visitor_is_erased: 2,
+    operations.stateless: 6,
+    chains.respond_in_conversation: 4,
+    chains.add_and_delete_item: 2,
 }
 _CHAIN_WEIGHTS = {chains.respond: 6, chains.retrieve_response: 1, chains.delete_response: 3}
 

@@ -242,3 +242,28 @@ def test_random_changes_agree_with_a_plain_list_in_history_prompt_and_search(lib
     with closing(sqlite3.connect(library.folder / "sessions.db")) as db:
         indexed = db.execute("SELECT message_id FROM words ORDER BY 1").fetchall()
         assert indexed == db.execute("SELECT id FROM messages ORDER BY 1").fetchall()
+
+
+def test_an_open_that_changes_nothing_does_not_count_as_use(scripted, uuid):
+    opening = {"uuid": uuid, "resume": True, "template": "chatml", "memory": {"recall": 64}}
+    opening |= {"messages": [{"role": "system", "content": "Be brief."}], "prefix": "> "}
+    opening["settings"] = {"stop": ["a"], "logit_bias": {"5": 1}, "choices": ["b"]}
+    opening["tools"] = [{"type": "function", "function": {"name": "tide"}}]
+    scripted.put(**opening)
+    before = scripted.get(f"/sessions/{uuid}")
+    scripted.put(**opening)
+    assert scripted.get(f"/sessions/{uuid}") == before
+    scripted.put(**opening | {"settings": {}})
+    assert scripted.get(f"/sessions/{uuid}")["updated"] > before["updated"]
+
+
+def test_a_replys_stats_follow_its_text(scripted, uuid):
+    scripted.put(uuid=uuid)
+    reply_id = scripted.chat(uuid, "FOREVER", max_length=5)["reply_id"]
+    path = f"/sessions/{uuid}/messages/{reply_id}"
+    scripted.http.post(f"/sessions/{uuid}/continue", json={"max_length": 2})
+    assert scripted.get(path)["stats"]["tokens"] == 7
+    scripted.http.patch(path, json={"content": "xxxx"})
+    scripted.http.post(f"/sessions/{uuid}/continue", json={"max_length": 2})
+    stats = scripted.get(path)["stats"]
+    assert stats["edited"] is True and not stats.keys() & {"tokens", "seconds"}

@@ -2,6 +2,7 @@ import json
 import signal
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -104,3 +105,44 @@ def test_a_key_is_kept_for_a_day(scripted, uuid):
             )
         assert idempotency_key(scripted, uuid, uuid=uuid, query="Hi").is_success
         assert len(scripted.said(uuid)) == stored
+
+
+def test_a_late_retry_spares_the_next_conversation_of_that_name(scripted, uuid):
+    put = partial(idempotency_key, scripted, f"{uuid} put", "PUT", "/prompt", uuid=uuid)
+    turn = partial(idempotency_key, scripted, f"{uuid} turn", uuid=uuid)
+    first = put().json()
+    turn(query="Deleted")
+    scripted.http.delete(f"/sessions/{uuid}")
+    scripted.put(uuid=uuid)
+    scripted.chat(uuid, "New")
+    assert put().json() == first
+    assert (turn(query="Deleted").status_code, turn(query="Other").status_code) == (409, 422)
+    assert scripted.said(uuid) == ["New", "ok"]
+
+
+def test_a_redelivered_message_gets_the_first_reply_whatever_its_context(scripted, uuid):
+    scripted.put(uuid=uuid)
+    turn = partial(idempotency_key, scripted, uuid, uuid=uuid, query="Hi")
+    assert turn(context="It is 9:00.").json() == turn(Context="It is 9:05.").json() == turn().json()
+    assert scripted.said(uuid) == ["Hi", "ok"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_outside_a_conversation_is_stored_once(scripted, uuid, stream):
+    def respond(key, **fields):
+        body = {"input": uuid + key, "stream": stream, **fields}
+        return idempotency_key(scripted, uuid + key, path="/v1/responses", **body)
+
+    def final(answer):
+        return list(events(answer))[-1]["response"] if stream else answer.json()
+
+    with ThreadPoolExecutor(4) as pool:
+        first, *retries = pool.map(lambda n: final(respond("1", instructions=f"9:0{n}")), range(4))
+    assert retries == [first] * 3
+    for key in ("continued", "branched"):
+        again = [final(respond(key, previous_response_id=first["id"])) for _ in range(2)]
+        assert again[0] == again[1] == scripted.get(f"/v1/responses/{again[0]['id']}")
+    assert len(scripted.get(f"/sessions?q={uuid}1")["sessions"]) == 2
+    assert scripted.get(f"/sessions/{first['id']}")["message_count"] == 4
+    scripted.http.delete(f"/sessions/{first['id']}")
+    assert respond("1").status_code == 404

@@ -1,4 +1,4 @@
-"""`if_last` and `if_updated`: nothing is changed that the client has not seen."""
+"""Nothing is changed that the client has not seen, or by a misspelt field."""
 
 import pytest
 
@@ -62,3 +62,102 @@ def test_a_line_after_the_reply_or_a_new_conversation_counts_as_moving_on(keyed,
     for bad in ("last", True, -1, 2**63):
         refused = keyed.post(uuid, "undo", if_last=bad)
         assert (refused.status_code, refused.json()["field"]) == (400, "if_last")
+
+
+def summary_of(server, uuid):
+    return server.get(f"/sessions/{uuid}/summary")
+
+
+CHANGES = {
+    "PUT /prompt": {},
+    "PATCH /sessions/{uuid}": {"system": "New"},
+    "DELETE /sessions/{uuid}": {},
+    "POST /sessions/{uuid}/messages": {"messages": [{"role": "user", "content": "More"}]},
+    "PATCH /sessions/{uuid}/messages/{id}": {"content": "New"},
+    "DELETE /sessions/{uuid}/messages/{id}": {},
+    "PUT /sessions/{uuid}/summary": {"text": "New"},
+    "DELETE /sessions/{uuid}/summary": {},
+    "POST /sessions/{uuid}/undo": {},
+    "POST /sessions/{uuid}/regenerate": {},
+}
+
+
+def sender(server, uuid, route):
+    """Starts a conversation, and returns a function that sends the change to it."""
+    server.put(uuid=uuid, messages=[{"role": "system", "content": "Old"}], memory={"summary": 64})
+    server.http.put(f"/sessions/{uuid}/summary", json={"text": "Old"}).raise_for_status()
+    reply_id = server.chat(uuid, "FOREVER", max_length=1)["reply_id"]
+    method, path = route.format(uuid=uuid, id=reply_id).split()
+    body = CHANGES[route] | ({"uuid": uuid} if path == "/prompt" else {})
+    place = "params" if method == "DELETE" else "json"
+    return lambda **fields: server.http.request(method, path, **{place: body | fields})
+
+
+@pytest.mark.parametrize("route", CHANGES)
+def test_every_change_takes_every_condition(keyed, uuid, route):
+    send = sender(keyed, uuid, route)
+    old = keyed.get(f"/sessions/{uuid}")
+    keyed.chat(uuid, "The bot's")
+    now = keyed.get(f"/sessions/{uuid}")
+
+    def conditions(seen):
+        last = seen["messages"][-1]["id"]
+        return {"if_last": last, "if_updated": seen["updated"], "if_version": seen["version"]}
+
+    for field, value in conditions(old).items():
+        refused = send(**{field: value})
+        assert (refused.status_code, refused.json()["field"]) == (409, field)
+    assert keyed.get(f"/sessions/{uuid}") == now
+    assert "ignored" not in send(**conditions(now)).raise_for_status().json()
+
+
+@pytest.mark.parametrize(
+    "route", [each for each in CHANGES if each.startswith("PATCH") or each.endswith(("id}", "ary"))]
+)
+def test_a_parts_version_holds_until_that_part_changes(keyed, uuid, route):
+    send = sender(keyed, uuid, route)
+
+    def version():
+        if "summary" in route:
+            return summary_of(keyed, uuid)["version"]
+        read = keyed.get(f"/sessions/{uuid}")
+        return read["messages"][2]["version"] if "{id}" in route else read["settings_version"]
+
+    stale = version()
+    keyed.post(uuid, "continue", max_length=1)
+    keyed.http.patch(f"/sessions/{uuid}", json={"settings": {"seed": 1}})
+    keyed.http.put(f"/sessions/{uuid}/summary", json={"text": "The bot's"})
+    assert send(if_version=stale).status_code == 409
+    fresh = version()
+    keyed.chat(uuid, "The bot talks on")
+    assert send(if_version=fresh).status_code == 200
+
+
+def test_a_condition_fails_without_its_conversation_and_counts_in_a_deletes_body(keyed, uuid):
+    assert keyed.http.put("/prompt", json={"uuid": uuid, "if_last": 1}).status_code == 409
+    keyed.put(uuid=uuid)
+    refused = keyed.http.request("DELETE", f"/sessions/{uuid}", json={"if_version": "old"})
+    assert refused.status_code == 409
+
+
+@pytest.mark.parametrize("route", CHANGES)
+@pytest.mark.parametrize("typo", ["if_lats", "ifVersion"])
+def test_a_misspelt_field_stops_only_a_change_that_would_remove_text(keyed, uuid, route, typo):
+    send = sender(keyed, uuid, route)
+    before = keyed.get(f"/sessions/{uuid}")
+    answer = send(**{typo: 1})
+    if route.endswith("/messages"):
+        assert answer.json()["ignored"] == [typo]
+    else:
+        assert (answer.status_code, answer.json()["field"]) == (400, typo)
+        assert keyed.get(f"/sessions/{uuid}") == before
+        assert send(colour="blue", temperature=1, version="1").status_code == 200
+
+
+def test_a_misspelt_resume_costs_no_history(keyed, uuid):
+    assert keyed.put(uuid=uuid, resumed=True)["did_you_mean"] == {"resumed": "resume"}
+    keyed.chat(uuid, "Hi")
+    refused = keyed.http.put("/prompt", json={"uuid": uuid, "resumed": True})
+    assert refused.status_code == 400 and "Did you mean resume?" in refused.json()["message"]
+    keyed.put(uuid=uuid, resume=True, setings={})
+    assert keyed.said(uuid) == ["Hi", "ok"]
