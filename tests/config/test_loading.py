@@ -128,6 +128,7 @@ def test_a_file_is_read_as_people_save_it(tmp_path):
         ('api_key = "ann = 0123456789ab"', "An API key should be"),
         ('api_key = ""', "An API key should be"),
         ('api_key = ["a=0123456789ab", "b=0123456789ab"]', "also another name's"),
+        ('api_key = ["0123456789ab", "ba9876543210"]', "Name them apart.*default=KEY"),
         ("port =", "not valid TOML"),
     ],
 )

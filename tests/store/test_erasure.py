@@ -73,10 +73,8 @@ def test_a_removed_reply_is_erased_and_its_retry_repeats_nothing(
 
     if route == "DELETE /sessions/{uuid}":
         assert send(server, "POST /chat", uuid, **turn).status_code == 404
-        server.put(uuid=uuid)  # A new conversation may use the old one's keys.
-        assert send(server, "POST /chat", uuid, **turn).status_code == 200
-        return
-    if route != "PUT /prompt":
+        server.put(uuid=uuid)
+    elif route != "PUT /prompt":
         assert (
             send(server, "POST /chat", f"{uuid} earlier", uuid=uuid, query="Hi").json() == earlier
         )
@@ -104,6 +102,18 @@ def test_appends_edits_metadata_and_system_prompts_are_erased(server, tmp_path):
     assert send(server, "POST /sessions/e/messages", "add", messages=added).status_code == 409
     assert send(server, patch, "second", content="seconddraft").status_code == 409
     assert server.said("e") == ["keptline", "keptdraft"]
+
+
+@pytest.mark.slow
+def test_an_edit_erases_the_constraint_that_spelt_out_the_reply(server, tmp_path):
+    server.put(uuid="c")
+    schema = {"type": "json_schema", "name": "pick", "schema": {"enum": ["pickedword"]}}
+    send(server, "POST /chat", uuid="c", query="Choose.", choices=["pickedword"])
+    send(server, "POST /v1/responses", conversation="c", input="Again.", text={"format": schema})
+    for reply in server.get("/sessions/c")["messages"][2::2]:
+        assert "pickedword" in reply["content"]
+        send(server, f"PATCH /sessions/c/messages/{reply['id']}", content="new")
+    assert b"pickedword" not in stored_after_backup(server.folder, tmp_path / "backup.db")
 
 
 @pytest.mark.slow
@@ -227,6 +237,28 @@ def test_no_copy_stays_where_sqlite_has_moved_rows_between_pages(store):
     assert query(store.path, "PRAGMA integrity_check") == [("ok",)]
 
 
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_no_name_stays_in_an_index_even_if_a_reader_empties_the_log(store, tmp_path, is_killed):
+    rng = random.Random(0)
+    with store._file._connection() as db:
+        db.execute("PRAGMA synchronous = OFF")
+    words = [f"n{number}x" for number in rng.sample(range(10**6), 200)]
+    names = [store.fill(word * 60, [Message("user", word * 9, word * 60)]) for word in words]
+    for name in names[5:]:
+        store.delete(name)
+    folder = store.path.parent
+    if is_killed:
+        folder = shutil.copytree(folder, tmp_path / "at-the-kill")
+        query(folder / "sessions.db", "SELECT count(*) FROM messages")
+        assert len(set(re.findall(rb"n\d+x", folder_bytes(folder)))) > 5
+        Store(folder).close()
+    else:
+        store.close()
+    found = re.findall(rb"n\d+x", folder_bytes(folder))
+    assert {word.decode() for word in found} == set(words[:5])
+    assert query(folder / "sessions.db", "PRAGMA integrity_check") == [("ok",)]
+
+
 def test_an_import_erases_what_it_replaces(store):
     store.fill("a", ["replacedword"])
     record = {"uuid": "a", "messages": [{"role": "user", "content": "new"}]}
@@ -257,6 +289,18 @@ def older(tmp_path):
 def test_the_upgrade_erases_what_an_older_release_deleted(older):
     Store(older).close()
     assert not OLDER_TEXT.search(folder_bytes(older))
+
+
+def test_the_upgrade_erases_the_old_text_of_a_response_whose_reply_was_edited(older):
+    def outputs():
+        sql = "SELECT json_extract(response, '$.body.output') FROM messages WHERE response NOT NULL"
+        return [output for (output,) in query(older / "sessions.db", f"{sql} ORDER BY id")]
+
+    first = "SELECT min(id) FROM messages WHERE response NOT NULL"
+    query(older / "sessions.db", f"UPDATE messages SET content = 'new' WHERE id = ({first})")
+    _, *others = outputs()
+    Store(older).close()
+    assert others and outputs() == ["[]", *others]
 
 
 def test_records_past_their_day_are_deleted(older):

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from sessions.caller import Caller
-from sessions.errors import ContextExceeded
+from sessions.errors import Conflict, ContextExceeded
 from sessions.prompt.tools.syntax import new_call
 from sessions.records import ConversationId, Message
 from tests.support.erasure import edit, prefilled
