@@ -60,7 +60,7 @@ def test_a_removed_reply_is_erased_and_its_retry_repeats_nothing(
     server, tmp_path, route, body, keeps_query
 ):
     uuid = tmp_path.name
-    asked, said = f"asked{os.urandom(6).hex()}", f"said{os.urandom(6).hex()}"
+    asked, said = f"asked{os.urandom(6).hex()}", f"said{os.urandom(6).hex()}z"
     turn = {"uuid": uuid, "query": asked, "reply_prefix": said, "logprobs": 1}
     server.put(uuid=uuid)
     earlier = send(server, "POST /chat", f"{uuid} earlier", uuid=uuid, query="Hi").json()
