@@ -1,6 +1,6 @@
 """Who sent a request."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sessions.config.api_keys import DEFAULT_OWNER
 from sessions.engine.cancellation import Cancellation, DisconnectCheck
@@ -13,7 +13,9 @@ class IdempotencyKey:
 
     key: str
     request: str
-    """A digest of the request's method, route and body."""
+    """A digest of the request's method, route and body, without `may_differ_in_retry`."""
+    whole_request: str = field(default="", compare=False, repr=False)
+    """The digest with those fields, which the records of format 6 and earlier have."""
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,6 @@ def set_clock(monkeypatch):
 def quick_idle(monkeypatch):
     """Make an engine in this process treat the shortest pause as idle time."""
     monkeypatch.setattr("sessions.engine.kv_cache.slots.IDLE_SECONDS", 0.01)
-    monkeypatch.setattr("sessions.engine.kv_cache.slots.OWN_TEXT_SECONDS", 0.01)
     monkeypatch.setattr("sessions.engine.engine._QUIET_SECONDS", 0.001)
 
 

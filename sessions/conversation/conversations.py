@@ -127,6 +127,7 @@ class Conversations:
         text: str,
         caller: Caller,
         precondition: Precondition = NO_PRECONDITION,
+        through: int | None = None,
     ) -> Json:
         """Replace the summary from the next turn on. An empty text clears it."""
         profile = None
@@ -137,7 +138,7 @@ class Conversations:
         def apply(editor: Editor) -> Json:
             if profile:
                 self._layout(profile, editor).require_room_for_summary(text)
-            editor.set_summary(text)
+            editor.set_summary(text, through)
             return {"uuid": conversation_id.uuid}  # A stored result would outlive the text.
 
         return self.change(conversation_id, apply, caller, precondition)

@@ -11,6 +11,7 @@ from sessions.tokenizer import THINK_TAGS, Tokenizer
 
 _TAG = re.compile(r"(<+[^<>\s]+>+|\[[^\[\]\s]+\])")
 _DISTINCTIVE = re.compile(r".{2,}[^\w\s]")
+_LONGEST_START = 64  # Enough to know a marker by. A pattern of a megabyte takes seconds to compile.
 
 
 class RoleMarkers:
@@ -23,7 +24,8 @@ class RoleMarkers:
         markers = sorted(found - {"", *THINK_TAGS})
         self._anywhere = [marker for marker in markers if _DISTINCTIVE.fullmatch(marker)]
         # A marker such as ">" or "Human" is ordinary text in the middle of a line.
-        others = "|".join(re.escape(each) for each in markers if each not in self._anywhere)
+        plain = (marker for marker in markers if not _DISTINCTIVE.fullmatch(marker))
+        others = "|".join(re.escape(marker[:_LONGEST_START]) for marker in plain)
         self._line_start = re.compile(rf"^([^\S\n]*)(?={others})", re.M) if others else None
 
     def defuse(self, text: str, role: Role = "user") -> str:

@@ -126,8 +126,9 @@ class Editor(History):
         What is unchanged is left alone, so that a bot which sends it at every start keeps its
         context window and KV cache, and its unused conversations still expire.
         """
-        if conversation != self.conversation:
-            self._update(**rows.settings_columns(conversation))
+        columns = rows.settings_columns(conversation)
+        if columns != rows.settings_columns(self.conversation):
+            self._update(**columns)
         if conversation.memory.get("instruction") != self.conversation.memory.get("instruction"):
             self._update(next_summary=None, revision=new_revision())
         system, pins = opening_of(messages)
@@ -141,15 +142,21 @@ class Editor(History):
     def set_metadata(self, metadata: Json) -> None:
         self._update(metadata=rows.to_json(metadata or None))
 
-    def set_summary(self, text: str) -> None:
-        """Put the user's text in place of the summary, and drop the one that was to follow it."""
-        old = self.conversation.summary
-        if old:
-            end = old.end
+    def set_summary(self, text: str, through: int | None = None) -> None:
+        """Put the user's text in place of the summary, and drop the one that was to follow it.
+
+        The model then summarises what comes after the old summary, or after the message `through`.
+        An empty text clears the waiting summary for good too.
+        """
+        old, waiting = self.conversation.summary, self.conversation.next_summary
+        if through:
+            end = self.message(through).position + 1
+        elif covered := (None if text else waiting) or old:
+            end = covered.end
         else:
             first = self.first_in(self.conversation.window)
             end = first.position if first else self.next_position()
-        summary = edited_summary(text, end, [self.conversation.next_summary, old])
+        summary = edited_summary(text, end, [waiting, old])
         self._update(**rows.summary_columns(summary, None), revision=new_revision())
 
     def set_summaries(self, summary: Summary | None, next_summary: Summary | None) -> None:

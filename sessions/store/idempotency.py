@@ -39,7 +39,7 @@ def check(db: Database, owner: str, idempotency_key: IdempotencyKey | None) -> N
     if not (row := db.execute(sql, (owner, idempotency_key.key, timestamp(-KEPT_FOR))).fetchone()):
         return
     request, answer, uuid = row
-    if request != idempotency_key.request:
+    if request not in (idempotency_key.request, idempotency_key.whole_request):
         raise KeyReused("This Idempotency-Key was used for another request. Use a new one.")
     if answer:
         raise AlreadyDone(json.loads(answer))

@@ -29,8 +29,11 @@ class Precondition(NamedTuple):
     @contextmanager
     def guarding(self, db: Database, conversation_id: ConversationId) -> Iterator[None]:
         """Check before and after a change. The caller's transaction undoes a refused one."""
-        before = rows.find_conversation(db, conversation_id) if any(self) else None
-        self.check(before and History(db, before))
+        if self == NO_PRECONDITION:
+            yield
+            return
+        before = rows.find_conversation(db, conversation_id)
+        self.check(History(db, before) if before else None)
         yield
         if before and self.near_miss:
             after = rows.find_conversation(db, conversation_id)
@@ -45,7 +48,7 @@ class Precondition(NamedTuple):
             return
         last_id = _last_id(history) if history else None
         for field, value in conditions.items():
-            if not (history and value in self._accepted(field, history, last_id)):
+            if value not in self._accepted(field, history, last_id):
                 raise Conflict(
                     f"The conversation has moved on since {field} was read. "
                     "Nothing was changed. Read it again.",
@@ -63,7 +66,9 @@ class Precondition(NamedTuple):
                 "so nothing was changed. Correct the field, or leave it out.",
             )
 
-    def _accepted(self, field: str, history: History, last_id: int | None) -> list[object]:
+    def _accepted(self, field: str, history: History | None, last_id: int | None) -> list[object]:
+        if history is None:
+            return [""] if field == "if_version" else []
         if field == "if_last":
             return [last_id]
         if field == "if_updated":

@@ -94,11 +94,15 @@ class Store:
         everywhere: bool = False,
     ) -> listing.Page:
         """Like `recent`, but only the conversations in which one message has all words of `q`."""
-        words = list(dict.fromkeys(q.replace("\0", " ").split()))
-        if not words:
+        if not (words := listing.words_in(q)):
             return listing.Page(self.recent(owner, count, before))
         with self._file.scanning(owner) as db:
             return listing.search(db, owner, count, before or (_END_OF_TIME, 0), words, everywhere)
+
+    def matches_in(self, conversation_id: ConversationId, q: str, count: int) -> list[int]:
+        with self._file.scanning(conversation_id.owner) as db:
+            row_id, words = rows.require_conversation(db, conversation_id).id, listing.words_in(q)
+            return listing.matches(db, row_id, words, count) if words else []
 
     def versions(self, followed: ConversationId, count: int) -> tuple[str, Conversation | None]:
         """`listing.list_version` of the owner, and the conversation as of the same moment."""
@@ -284,8 +288,7 @@ class Store:
         format: Format,
         messages: Sequence[Message],
         revision: str,
-        reply: Reply,
-        idempotency_key: IdempotencyKey | None,
+        receipt: tuple[IdempotencyKey, Reply] | None,
     ) -> None:
         """Store the messages of an OpenAI response that continues the response `previous`.
 
@@ -294,8 +297,10 @@ class Store:
         """
 
         def keep_reply(db: Database, conversation_id: ConversationId) -> None:
-            stored = replace(reply, reply_id=rows.highest_id(db, "messages"))
-            idempotency.keep(db, conversation_id, idempotency_key, stored)
+            if receipt:
+                key, reply = receipt
+                stored = replace(reply, reply_id=rows.highest_id(db, "messages"))
+                idempotency.keep(db, conversation_id, key, stored)
 
         with self._file.writing(own.owner) as db:
             if previous is None:

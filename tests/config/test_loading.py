@@ -149,7 +149,7 @@ def test_lengths_of_time(text, hours):
 def test_keys_come_whole_from_a_flag_a_file_or_a_credential(tmp_path):
     text = "# ours\r\nann = 0123456789==\r\n\r\nanother-key-here\r\n"
     (file := tmp_path / "api-key").write_bytes(text.encode("utf-8-sig"))
-    keys = ("with,a,comma", "ann=0123456789==", "another-key-here")
+    keys = ("default=with,a,comma", "ann=0123456789==", "another-key-here")
     assert from_flags("--api-key", keys[0], "--api-key-file", str(file)).api_key == keys
     assert from_flags(CREDENTIALS_DIRECTORY=str(tmp_path)).api_key == keys[1:]
     assert from_flags(SESSIONS_API_KEY=" ".join(keys)).api_key == keys

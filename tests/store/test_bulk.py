@@ -112,7 +112,9 @@ def test_a_branch_of_a_long_chain_is_copied_and_deleted_in_batches(between, stor
         last = Message(
             "assistant", id, position=len(messages), response=StoredResponse(id, None, {})
         )
-        store.add_response(ConversationId(id), previous, Format("model"), [*messages, last], id)
+        store.add_response(
+            ConversationId(id), previous, Format("model"), [*messages, last], id, None
+        )
 
     add("root", None, [m._replace(position=n) for n, m in enumerate(TURNS)])
     add("trunk", "root", [])

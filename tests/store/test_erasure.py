@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import sqlite3
+import struct
 import sys
 from contextlib import closing
 
@@ -237,26 +238,22 @@ def test_no_copy_stays_where_sqlite_has_moved_rows_between_pages(store):
     assert query(store.path, "PRAGMA integrity_check") == [("ok",)]
 
 
-@pytest.mark.parametrize("is_killed", [False, True])
-def test_no_name_stays_in_an_index_even_if_a_reader_empties_the_log(store, tmp_path, is_killed):
-    rng = random.Random(0)
-    with store._file._connection() as db:
-        db.execute("PRAGMA synchronous = OFF")
-    words = [f"n{number}x" for number in rng.sample(range(10**6), 200)]
-    names = [store.fill(word * 60, [Message("user", word * 9, word * 60)]) for word in words]
-    for name in names[5:]:
-        store.delete(name)
-    folder = store.path.parent
-    if is_killed:
-        folder = shutil.copytree(folder, tmp_path / "at-the-kill")
-        query(folder / "sessions.db", "SELECT count(*) FROM messages")
-        assert len(set(re.findall(rb"n\d+x", folder_bytes(folder)))) > 5
-        Store(folder).close()
-    else:
-        store.close()
-    found = re.findall(rb"n\d+x", folder_bytes(folder))
-    assert {word.decode() for word in found} == set(words[:5])
-    assert query(folder / "sessions.db", "PRAGMA integrity_check") == [("ok",)]
+def test_a_start_erases_leftovers_that_no_log_lists_from_every_kind_of_page(store):
+    """After a crash, any reader may copy the log back. SQLite leaves such rows by chance."""
+    for number in range(40):
+        store.fill(f"{number} " * 200, ["word " * 100])
+    store.close()
+    data, kinds = bytearray(store.path.read_bytes()), set()
+    for page in range(4096, len(data), 4096):
+        kind, cells, content = struct.unpack_from(">BxxHH", data, page)
+        if kind in (2, 5, 10, 13) and content > 12 + 2 * cells + 8:
+            data[page + content - 8 : page + content] = b"leftover"
+            kinds.add(kind)
+    assert len(kinds) == 4  # Interior pages and leaves, of tables and of indexes.
+    store.path.write_bytes(data)
+    Store(store.path.parent).close()
+    assert b"leftover" not in store.path.read_bytes()
+    assert query(store.path, "PRAGMA integrity_check") == [("ok",)]
 
 
 def test_an_import_erases_what_it_replaces(store):

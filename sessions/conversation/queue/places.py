@@ -161,8 +161,9 @@ class Queue:
         if (generates or line) and not self._limit.has_room(lane):
             raise Busy("Too many requests are waiting. Try again shortly.")
         is_retry = key is not None and any(each.idempotency_key == key for each in line)
-        # The first try with an idempotency key goes on after a disconnect. Its retries do not.
-        cancellation = Cancellation() if key and not is_retry else caller.cancellation()
+        # A turn's first try with an idempotency key goes on after a disconnect. Its retries do not.
+        outlives_client = generates and key and not is_retry
+        cancellation = Cancellation() if outlives_client else caller.cancellation()
         place = Place(partial(self._remove, name), cancellation, key, generates, lane)
         place.is_retry = is_retry
         return self._set_line(name, [*line, place], place)

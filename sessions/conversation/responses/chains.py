@@ -172,15 +172,10 @@ class Responses:
     ) -> None:
         response = request.writer.stored(reply)._replace(window_start=planned.window_start)
         last = reply.message(planned.reply_position)._replace(response=response)
-        plan = planned.plan
+        plan, messages, key = planned.plan, [*planned.input, last], caller.idempotency_key
+        receipt = (key, reply) if key else None
         self.store.add_response(
-            own,
-            request.previous,
-            plan.profile.format,
-            [*planned.input, last],
-            plan.revision,
-            reply,
-            caller.idempotency_key,
+            own, request.previous, plan.profile.format, messages, plan.revision, receipt
         )
 
     def _chain(self, owner: str, request: ResponseRequest) -> _Chain:

@@ -20,9 +20,6 @@ from sessions.hashing import digest
 IDLE_SECONDS = 1.0
 """How long a slot must be idle before its KV cache is saved."""
 
-OWN_TEXT_SECONDS = 10.0
-"""The same for a slot that saving would cut, as the next round of a tool loop needs it whole."""
-
 _PREFETCHED_AGE_SECONDS = 600  # Backdates a prefetched KV cache, so that it is evicted first.
 
 
@@ -172,8 +169,7 @@ class Slots:
     def schedule_save(self, slot: Slot) -> None:
         """Restart the slot's idle timer, after its tokens have changed."""
         if self._tiers.has_disk and len(slot.tokens) >= MIN_TOKENS_TO_WRITE:
-            seconds = OWN_TEXT_SECONDS if slot.has_own_text else IDLE_SECONDS
-            slot.save_at = time.monotonic() + seconds
+            slot.save_at = time.monotonic() + IDLE_SECONDS
         else:
             slot.save_at = math.inf
 
@@ -198,7 +194,10 @@ class Slots:
         elif due := next((slot for slot in self.free if slot.save_at <= now), None):
             due.save_at = math.inf
             if self._tiers.unsaved_tokens(due) >= MIN_TOKENS_TO_WRITE:
+                whole = self._copier.copy_out(due) if due.has_own_text else None
                 self._copier.offload(self._copier.cut(due))
+                if whole:  # The next round of a tool loop needs all of it.
+                    self._copier.load(due, whole)
 
     def close(self, seconds: float) -> None:
         """Save the slots and then the RAM tier to disk, most recently used first, for `seconds`."""

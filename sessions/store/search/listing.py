@@ -61,6 +61,10 @@ def list_version(db: Database, owner: str, count: int) -> str:
     return digest(db.execute(sql, (owner, count + 1)).fetchone()[0])
 
 
+def words_in(q: str) -> list[str]:
+    return list(dict.fromkeys(q.replace("\0", " ").split()))
+
+
 def search(
     db: Database,
     owner: str,
@@ -85,19 +89,31 @@ def search(
             if time.monotonic() > deadline:
                 break
     if reached == before:
-        raise InvalidRequest(
-            f"Searching a single conversation took over {_SECONDS_PER_PAGE} s. "
-            "Search for fewer words, or put the rarest first.",
-            field="q",
-        )
+        raise _too_slow()
     return Page(found, reached)
+
+
+def matches(db: Database, row_id: int, words: Sequence[str], count: int) -> list[int]:
+    """The ids of the last `count` matches that a search `everywhere` has in one conversation."""
+    sql, needles = _matches(words, everywhere=True, conversation="?")
+    with _time_limit(db):
+        return [id for (id,) in db.execute(f"{sql} LIMIT ?", (row_id, *needles, count))][::-1]
+    raise _too_slow()
+
+
+def _too_slow() -> InvalidRequest:
+    return InvalidRequest(
+        f"Searching a single conversation took over {_SECONDS_PER_PAGE} s. "
+        "Search for fewer words, or put the rarest first.",
+        field="q",
+    )
 
 
 def _scan(
     db: Database, owner: str, count: int, before: Cursor, words: Sequence[str], everywhere: bool
 ) -> Iterator[tuple[Cursor, Listed | None]]:
     """Yield each match with its cursor, and after each step the cursor that the scan reached."""
-    last_match, needles = _last_match(words, everywhere)
+    last_first, needles = _matches(words, everywhere, conversation="c.id")
     in_name = _name_test(words)
     step = 1  # Small at first, so that even a slow scan gets somewhere.
     while before != _START_OF_TIME:
@@ -108,13 +124,13 @@ def _scan(
         if everywhere:
             uuids = db.execute(f"SELECT id, uuid FROM conversations c WHERE {in_step}", bounds)
             named = [row_id for row_id, uuid in uuids.fetchall() if in_name(uuid)]
-        matches = db.execute(
-            f"SELECT *, ({last_match}) AS message_id FROM conversations c WHERE {in_step}"
+        found = db.execute(
+            f"SELECT *, ({last_first} LIMIT 1) AS message_id FROM conversations c WHERE {in_step}"
             f" AND (message_id OR +c.id IN (SELECT value FROM json_each(?))) {_ORDER}",
             (*needles, *bounds, to_json(named), count),
         )
-        names = [column[0] for column in matches.description]
-        for values in matches.fetchall():
+        names = [column[0] for column in found.description]
+        for values in found.fetchall():
             row = dict(zip(names, values, strict=True))
             if message_id := row["message_id"]:
                 excerpt = excerpts.around(db, message_id, words[0], everywhere=everywhere)
@@ -132,16 +148,16 @@ def _needle(word: str) -> str:
     return folded.strip() if folded.isspace() or _UNSPACED_SCRIPT.search(folded) else folded
 
 
-def _last_match(words: Sequence[str], everywhere: bool) -> tuple[str, list[str]]:
-    """The SQL for the id of conversation `c`'s last message with all `words`, and its values."""
+def _matches(words: Sequence[str], everywhere: bool, conversation: str) -> tuple[str, list[str]]:
+    """The SQL for the ids of the messages with all `words`, last first, and its values."""
     tests = [_tests(word, everywhere) for word in sorted(words, key=lambda w: not _needle(w))]
     conditions = " AND ".join(f"({' OR '.join(each)})" for each in tests)
     tables = "messages m"
     if everywhere or any(map(_needle, words)):
         tables += " CROSS JOIN words w ON w.message_id = m.id"
     sql = (
-        f"SELECT m.id FROM {tables} WHERE conversation_id = c.id AND {conditions}"
-        " ORDER BY position DESC LIMIT 1"
+        f"SELECT m.id FROM {tables} WHERE conversation_id = {conversation} AND {conditions}"
+        " ORDER BY position DESC"
     )
     return sql, [needle for each in tests for needle in each.values()]
 

@@ -60,30 +60,36 @@ class Route:
     def dispatch(self, settings: Settings, owner: str, path_parameters: dict[str, str]) -> Any:
         """Parse the current request and call the handler."""
         arguments: dict[str, object] = dict(path_parameters)
-        # Idempotency records store a digest of `content`, so its shape must not change.
-        content: object = path_parameters.get("uuid")
+        body: dict[str, Any] = {}
         if self.body_type:
             body = {} if self.method == "GET" else read_json(settings)
             if self.reads_query_string:
                 body |= _query_string()
             arguments["body"] = self.body_type.parse(body, settings)
-            free = self.body_type.may_differ_in_retry
-            body = {name: value for name, value in body.items() if name.lower() not in free}
-            content = [path_parameters, body] if path_parameters else body
         if self._caller_type:
-            key = self._idempotency_key(content) if self.takes_idempotency_key else None
+            is_keyed = self.takes_idempotency_key
+            key = self._idempotency_key(path_parameters, body) if is_keyed else None
             arguments["caller"] = Caller(owner, _disconnect_check(), key)
         return self.handler(**arguments)
 
-    def _idempotency_key(self, content: object) -> IdempotencyKey | None:
+    def _idempotency_key(self, path: dict[str, str], body: dict[str, Any]) -> IdempotencyKey | None:
         key = request.environ.get("HTTP_IDEMPOTENCY_KEY")
         if key is None:
             return None
         if not 0 < len(key) <= _LONGEST_KEY:
             raise InvalidRequest(f"Idempotency-Key should have 1 to {_LONGEST_KEY} characters.")
+        free = (self.body_type or Fields).may_differ_in_retry
+        fixed = {name: value for name, value in body.items() if name.lower() not in free}
+        whole = self._digest(path, body)
+        return IdempotencyKey(key, whole if fixed == body else self._digest(path, fixed), whole)
+
+    def _digest(self, path: dict[str, str], body: dict[str, Any]) -> str:
+        """Idempotency records store this, so the shape of `content` must not change."""
+        content: object = [path, body] if path else body
+        if self.method == "DELETE" and list(path) == ["uuid"] and not body:
+            content = path["uuid"]
         # The same fields in another order or with other spacing are the same request.
-        canonical = json.dumps(content, sort_keys=True)
-        return IdempotencyKey(key, digest(self.method, self.path, canonical))
+        return digest(self.method, self.path, json.dumps(content, sort_keys=True))
 
 
 def _disconnect_check() -> DisconnectCheck:

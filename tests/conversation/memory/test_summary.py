@@ -214,11 +214,11 @@ def test_the_users_text_stands_and_later_summaries_follow_it(start):
 
 def test_what_a_cleared_summary_covered_does_not_come_back(start):
     bot = talking(start())
-    first_in_window = stored(bot).window.start // 2
+    first_uncovered = stored(bot).next_summary.end // 2
     set_summary(bot, "")
     assert HEADING not in bot.plan("Hi").prompt.text
     talk(bot, range(24, 40))
-    assert summary_in_prompt(bot).startswith(f"From line {first_in_window} to")
+    assert summary_in_prompt(bot).startswith(f"From line {first_uncovered} to")
 
 
 def test_a_summary_that_cannot_be_shown_is_refused(start):
@@ -315,3 +315,14 @@ def test_with_overflow_error_the_whole_context_is_the_historys(start):
     bot.put(SYSTEM, overflow="error", settings={"max_length": 16})
     append(bot, Message("user", "x" * 950))
     assert bot.say("Hi").prompt_tokens > 950
+
+
+@pytest.mark.parametrize("text", ["", "Mine."])
+def test_a_waiting_summary_that_is_cleared_or_replaced_does_not_come_back(start, text):
+    bot, numbers = talking(start(), turns=0), iter(range(100))
+    while not stored(bot).next_summary:
+        talk(bot, [next(numbers)])
+    through = [m for m in bot.stored() if m.position < stored(bot).next_summary.end][-1].id
+    bot.conversations.set_summary(bot.conversation_id, text, Caller(), through=text and through)
+    rest(bot)
+    assert not stored(bot).next_summary and summary_in_prompt(bot) == text

@@ -72,7 +72,7 @@ def test_a_cleared_summary_does_not_cover_what_follows_an_erasure(start):
     bot.put(SYSTEM, *lines(range(60), "eve"), memory=MEMORY)
     bot.say(None)
     bot.conversations.set_summary(bot.conversation_id, "", Caller())
-    bot.conversations.erase_speaker("eve", Caller())
+    bot.service.speaker_erasure.erase("eve", Caller())
     append(bot, *lines(range(100, 130)))
     rest(bot)
     assert stored(bot).next_summary.text.startswith("From line 100 to")

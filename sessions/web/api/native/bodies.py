@@ -229,6 +229,9 @@ class SummaryBody(PreconditionFields):
     """A summary that replaces the model's."""
 
     text: Text
+    through: MessageId | None = Field(
+        None, description="The id of the last message that it covers. Default: as the old summary."
+    )
 
 
 class SpeakerQuery(Fields):
@@ -271,6 +274,12 @@ class SearchQuery(PageQuery):
     everywhere: bool = Field(
         False, description="Also search conversations' names, speakers and tool calls."
     )
+
+
+class MatchQuery(Fields):
+    """The query string of a search in one conversation."""
+
+    q: str = Field("", max_length=1000, description="Words that a message must all contain.")
 
 
 class MessageQuery(PageQuery):

@@ -23,6 +23,7 @@ from sessions.web.api.native.bodies import (
     CancelBody,
     EditBody,
     ForkBody,
+    MatchQuery,
     MessageQuery,
     PageQuery,
     PatchBody,
@@ -62,6 +63,7 @@ class HistoryRoutes:
             Route("GET", f"{session_path}/messages/{{id}}", self.message),
             Route("PATCH", f"{session_path}/messages/{{id}}", self.edit),
             Route("DELETE", f"{session_path}/messages/{{id}}", self.remove),
+            Route("GET", f"{session_path}/matches", self.matches),
             Route("POST", f"{session_path}/undo", self.undo),
             Route("POST", f"{session_path}/fork", self.fork),
             Route("POST", f"{session_path}/cancel", self.cancel),
@@ -157,6 +159,11 @@ class HistoryRoutes:
             next_cursor = str(found.pop().position)
         return reply_to(body, {"messages": [each.as_json() for each in found], "next": next_cursor})
 
+    def matches(self, uuid: str, body: MatchQuery, caller: Caller) -> bytes:
+        """List the ids of the messages that a search finds in one conversation, oldest first."""
+        ids = self._store.matches_in(caller.conversation(uuid), body.q, MAX_PAGE_SIZE)
+        return reply_to(body, {"ids": ids})
+
     def message(self, uuid: str, id: str, caller: Caller) -> bytes:
         """Get one message."""
         with self._store.history(caller.conversation(uuid)) as history:
@@ -223,11 +230,19 @@ class HistoryRoutes:
 
     def set_summary(self, uuid: str, body: SummaryBody, caller: KeyedCaller) -> bytes:
         """Replace the rolling summary."""
-        return self._set_summary(uuid, body.text.strip(), body, caller)
+        precondition = body.precondition(_version_of_summary)
+        result = self._conversations.set_summary(
+            caller.conversation(uuid), body.text.strip(), caller, precondition, body.through
+        )
+        return reply_to(body, result)
 
     def clear_summary(self, uuid: str, body: PreconditionFields, caller: KeyedCaller) -> bytes:
         """Clear the rolling summary."""
-        return self._set_summary(uuid, "", body, caller)
+        precondition = body.precondition(_version_of_summary)
+        result = self._conversations.set_summary(
+            caller.conversation(uuid), "", caller, precondition
+        )
+        return reply_to(body, result)
 
     def erase_speaker(self, body: SpeakerQuery, caller: KeyedCaller) -> bytes:
         """Erase a speaker's messages, and the replies that drew on them, everywhere."""
@@ -245,13 +260,6 @@ class HistoryRoutes:
             "next": str(end) if len(found) > body.limit else None,
         }
 
-    def _set_summary(self, uuid: str, text: str, body: PreconditionFields, caller: Caller) -> bytes:
-        precondition = body.precondition(lambda history: history.conversation.summary_version)
-        result = self._conversations.set_summary(
-            caller.conversation(uuid), text, caller, precondition
-        )
-        return reply_to(body, result)
-
     def _change(
         self,
         uuid: str,
@@ -263,6 +271,10 @@ class HistoryRoutes:
         precondition = body.precondition(version_of_part)
         result = self._conversations.change(caller.conversation(uuid), apply, caller, precondition)
         return reply_to(body, result)
+
+
+def _version_of_summary(history: History) -> str:
+    return history.conversation.summary_version
 
 
 def _version_of_message(id: str) -> VersionOf:

@@ -112,7 +112,7 @@ def test_every_change_takes_every_condition(keyed, uuid, route):
 
 
 @pytest.mark.parametrize(
-    "route", [each for each in CHANGES if each.startswith("PATCH") or each.endswith(("id}", "ary"))]
+    "route", [each for each in CHANGES if "PATCH" in each or each.endswith(("{id}", "summary"))]
 )
 def test_a_parts_version_holds_until_that_part_changes(keyed, uuid, route):
     send = sender(keyed, uuid, route)
@@ -135,7 +135,8 @@ def test_a_parts_version_holds_until_that_part_changes(keyed, uuid, route):
 
 def test_a_condition_fails_without_its_conversation_and_counts_in_a_deletes_body(keyed, uuid):
     assert keyed.http.put("/prompt", json={"uuid": uuid, "if_last": 1}).status_code == 409
-    keyed.put(uuid=uuid)
+    keyed.put(uuid=uuid, if_version="")
+    assert keyed.http.put("/prompt", json={"uuid": uuid, "if_version": ""}).status_code == 409
     refused = keyed.http.request("DELETE", f"/sessions/{uuid}", json={"if_version": "old"})
     assert refused.status_code == 409
 

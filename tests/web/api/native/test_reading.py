@@ -54,6 +54,7 @@ def test_a_conversation_shows_all_that_was_stored(scripted, uuid):
         "name": "Ann",
         "metadata": {"at": [1, None], "big": 2**70},
         "created": query["created"],
+        "version": query["version"],
     }
     assert (answer["id"], answer["role"]) == (reply["reply_id"], "assistant")
 
@@ -92,6 +93,7 @@ def test_the_preview_takes_the_body_of_chat_and_changes_nothing(scripted, uuid):
     text = "USER: Noon. Ann: Hi\nASSISTANT:"
     room = {"dropped_messages": 0, "window_start": None, "context_length": 16384}
     room |= {"reserved": 256, "free": 16384 - 256 - len(text)}
+    room |= {"summary": "", "memory": {"recall": 0, "summary": 0}}
     assert preview == {"text": text, "tokens": list(text.encode()), "recalled": [], **room}
     assert scripted.get(f"/sessions/{uuid}") == before
     assert scripted.chat(**body)["prompt_tokens"] == len(text)

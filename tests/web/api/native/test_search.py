@@ -72,3 +72,12 @@ def test_the_index_follows_edits_and_forks(keyed, uuid):
     assert len(keyed.get("/sessions", q="quentin bye", everywhere=True)["sessions"]) == 2
     keyed.http.delete("/messages?name=Quentin")
     assert keyed.get("/sessions", q="quentin", everywhere=True)["sessions"] == []
+
+
+def test_every_match_in_a_conversation_is_listed(scripted, uuid):
+    lines = [("The tide", None), ("Tidy", None), ("Hi", "Tide"), ("tide!", None)]
+    messages = [{"role": "user", "content": text, "name": name} for text, name in lines]
+    scripted.put(uuid=uuid, messages=messages)
+    first, _, *rest = (message["id"] for message in scripted.get(f"/sessions/{uuid}")["messages"])
+    for q, ids in {"TIDE": [first, *rest], "the tide": [first], "": []}.items():
+        assert scripted.get(f"/sessions/{uuid}/matches?q={q}") == {"ids": ids}
