@@ -142,7 +142,7 @@ def test_with_every_slot_busy_the_file_still_goes(make_bot, on_disk):
 
 @pytest.mark.parametrize("kv_cache_ram", [0, 50])
 @pytest.mark.parametrize("name", ["undo", "delete"])
-def test_a_paused_replys_kv_cache_is_erased(make_bot, on_disk, name, kv_cache_ram):
+def test_a_paused_replys_kv_cache_stays_off_the_disk(make_bot, on_disk, name, kv_cache_ram):
     model = ScriptedBackend(lambda *_: ord("x"), slots=1, context=10**5)
     model.before_step = lambda _: time.sleep(0.002)
     bot = make_bot(model, time_slice=0.05, kv_cache_ram=kv_cache_ram)
@@ -152,7 +152,8 @@ def test_a_paused_replys_kv_cache_is_erased(make_bot, on_disk, name, kv_cache_ra
         turn = pool.submit(bot.say, SECRET, max_length=0)
         eventually(lambda: engine.generating)
         submit(engine, max_length=0, cancellation=(stop := Cancellation()))
-        eventually(on_disk)  # Only a pause saves a reply that has not ended.
+        eventually(lambda: model.loads)  # It has been paused, and resumed.
+        assert not on_disk()
         if name == "delete":
             DELETIONS[name](bot)
             assert isinstance(turn.exception(), UnknownConversation)
