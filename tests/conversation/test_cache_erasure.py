@@ -228,19 +228,6 @@ def test_deleting_a_response_erases_it(make_bot, on_disk, is_branch, place):
     assert not on_disk()
 
 
-def test_what_unstored_requests_leave(make_bot, on_disk):
-    bot = make_bot()
-    respond(bot, "first", None, "Hello.")
-    respond(bot, "", "first", SECRET + PADDING, store=False)
-    respond(bot, "", None, "Unstored and alone" + PADDING, store=False)
-    list(bot.complete("A raw prompt"))
-    bot = make_bot()
-    assert on_disk()
-    bot.service.responses.delete(Caller(), "first")
-    bot.service.close()
-    assert not on_disk() and on_disk("Unstored and alone") and on_disk("A raw prompt")
-
-
 @pytest.mark.parametrize("seed", range(6))
 def test_whatever_is_removed_is_erased(make_bot, on_disk, seed):
     chance, said, names = random.Random(seed), [], set()

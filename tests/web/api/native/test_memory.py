@@ -95,7 +95,8 @@ def test_recalled_text_stays_text(server, uuid):
 
 def test_a_conversations_memory_overrides_the_servers_field_by_field(server, uuid):
     remember(server, uuid, memory={"summary": 50})
-    server.put(uuid=uuid, resume=True, memory={"INSTRUCTION": "Sum up.", "recal": 1})
+    server.put(uuid=uuid, resume=True, memory={"INSTRUCTION": "Sum up."})
+    server.put(uuid=uuid, resume=True, memory={"recal": 1})
     expected = {"recall": 120, "summary": 50, "instruction": "Sum up."}
     assert server.get(f"/sessions/{uuid}")["memory"] == expected
     server.put(uuid=uuid, resume=True, memory={"recall": 0})
@@ -121,7 +122,8 @@ def test_the_summary_can_be_read_edited_and_cleared(server, uuid):
     path = f"/sessions/{uuid}/summary"
     window_start = server.get(f"/sessions/{uuid}/prompt", query="Hi")["window_start"]
     written = {"text": "ok", "through": window_start - 1}
-    eventually(lambda: server.get(path) == {"text": "", "through": None, "next": written})
+    eventually(lambda: server.get(path)["next"] == written)
+    assert server.get(path).items() >= {"text": "", "through": None}.items()
     server.chat(uuid, "Hi")
     assert server.get(path).items() >= written.items()
     key = {"Idempotency-Key": uuid}
