@@ -11,6 +11,7 @@ from benchmarks import (
     archive,
     constrained,
     embeddings,
+    erasure,
     four_bits,
     hybrid,
     latency,
@@ -29,7 +30,7 @@ from sessions.backends.llama_cpp.kernels import loading
 from sessions.config.settings import ModelSettings
 
 # These take long, so they run only when they are named.
-ON_DEMAND = (other_models.larger_model, replies)
+ON_DEMAND = (other_models.larger_model, erasure.speaker_erasure, replies)
 WORKLOADS = {
     workload.__name__.replace("_", "-"): workload
     for workload in (
