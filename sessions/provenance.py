@@ -51,7 +51,7 @@ def provenance_of(
         value = getattr(params, name)
         is_set = name in params.model_fields_set and value != getattr(DEFAULT_PARAMS, name)
         if name in _ALWAYS_LISTED or ((is_set or name in requested) and name not in _LISTED_APART):
-            listed[name] = value if len(json.dumps(value)) <= _LONGEST_VALUE else _TOO_LONG
+            listed[name] = value if is_kept(value) else _TOO_LONG
     memory = {"pins": list(origin.pins), "has_summary": origin.has_summary}
     return {
         "model": model,
@@ -63,6 +63,18 @@ def provenance_of(
         "recalled": list(recalled),
         **{name: value for name, value in memory.items() if value},
     }
+
+
+def continued(old: Json | None, added: Json | None) -> Json | None:
+    """That of the continuation. The reply still draws on what was recalled for its start."""
+    if not (old and added):
+        return added
+    return {**added, "recalled": list(dict.fromkeys([*old["recalled"], *added["recalled"]]))}
+
+
+def is_kept(value: object) -> bool:
+    """Whether a provenance has room for this value of a parameter."""
+    return len(json.dumps(value)) <= _LONGEST_VALUE
 
 
 def without_constraints(provenance: Json) -> Json:

@@ -1,7 +1,7 @@
 """The turns of a stored conversation: taking one, and previewing its prompt."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -25,7 +25,7 @@ from sessions.params.memory import Memory
 from sessions.params.sampling import SamplingParams
 from sessions.prompt.builder import ChatPrompt
 from sessions.prompt.reply_start import ReplyPrefix
-from sessions.provenance import Origin, new_seed
+from sessions.provenance import Origin, is_kept, new_seed
 from sessions.records import Conversation, ConversationId, Message, Reply, new_revision
 from sessions.reply.events import ReplyEvents, replay
 from sessions.reply.generate import generate
@@ -110,7 +110,7 @@ class Turns:
     def _take(self, turn: Turn, caller: Caller) -> ReplyEvents:
         conversation_id = turn.conversation_id
         self.store.raise_if_retry(caller)
-        with self.queue.join(conversation_id, caller) as place:
+        with self.queue.join(conversation_id, caller) as place, ExitStack() as afterwards:
             unless_withdrawn = partial(self.stopper.unless_withdrawn, conversation_id, place)
             progress = Progress(turn.query.action, turn.query.messages) if turn.store else None
             place.progress = None if place.is_retry else progress  # Its turn may be stored already.
@@ -123,6 +123,8 @@ class Turns:
             with self.pool.lease(self.models.for_turn(turn.params.model, conversation)) as lease:
                 yield from unless_withdrawn(lease.wait(place.cancellation))
                 planned = self._plan(lease.profile, turn, place)
+                # Also after a failure, as prefetch then saves what the slot has of stored text.
+                afterwards.callback(self.idle_work.prepare, conversation_id)
                 reply = yield from generate(
                     lease.submit, planned.plan, place.cancellation, place.follower
                 )
@@ -162,7 +164,7 @@ class Turns:
         fixed = fitted.parts.fixed
         pins = [pin.id for pin in fixed.pins]
         origin = Origin(requested, seed, pins=pins, has_summary=bool(fixed.summary))
-        held = Held(fitted.own_text_start) if turn.store else NOTHING
+        held = _held(turn, conversation, fitted)
         cache_owner = conversation_id.cache_owner
         plan = Plan(profile, chat, params, cache_owner, origin, place.revision, held)
         return _Planned(plan, query, fitted, conversation, old)
@@ -176,9 +178,8 @@ class Turns:
         write = partial(_write, turn, planned, reply, place)
         stored = self.store.change(conversation_id, write, place.idempotency_key)
         if stored.reply_id:
-            planned.plan.held.stored.set()
+            planned.plan.held.commit()
             self.contexts.record(conversation_id, planned.query.context, stored)
-        self.idle_work.prepare(conversation_id)
         return stored
 
     def _with_open_context(
@@ -199,6 +200,15 @@ class Turns:
         self.store.index_for_recall(conversation_id)
         with self.store.history(conversation_id) as history:
             yield history
+
+
+def _held(turn: Turn, conversation: Conversation, fitted: FittedPrompt) -> Held:
+    """Tools and template variables may stand anywhere, so unstored ones leave nothing to save."""
+    tools = fitted.parts.fixed.tools
+    are_tools_stored = not tools or turn.response or list(tools) == list(conversation.tools)
+    if turn.store and are_tools_stored and is_kept(turn.params.template_vars):
+        return Held(fitted.own_text_start)
+    return NOTHING
 
 
 def _write(turn: Turn, planned: _Planned, reply: Reply, place: Place, editor: Editor) -> Reply:

@@ -18,6 +18,10 @@ class Held:
     stored: threading.Event = field(default_factory=threading.Event)
     """Set once the turn is committed, and so never for a turn that fails."""
 
+    def commit(self) -> None:
+        if self.end:  # `NOTHING` is shared.
+            self.stored.set()
+
     def may_be_stored(self, last_used: float) -> bool:
         return self.end > 0 and (self.stored.is_set() or time.time() < last_used + COMMIT_SECONDS)
 
@@ -28,4 +32,4 @@ class Held:
 
 NOTHING = Held(0)
 ALL = Held()
-ALL.stored.set()
+ALL.commit()

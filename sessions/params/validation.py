@@ -117,6 +117,10 @@ class Fields(BaseModel):
         return {*cls.model_fields, *(str(name) for names in choices for name in names)}
 
     @classmethod
+    def has(cls, name: str) -> bool:
+        return name.lower() in cls._names()
+
+    @classmethod
     def parse(cls, body: object, settings: Settings) -> Self:
         try:
             return cls.model_validate(body, context=settings)

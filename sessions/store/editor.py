@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sessions.provenance import without_constraints
+from sessions.provenance import continued, without_constraints
 from sessions.records import (
     Conversation,
     Json,
@@ -73,7 +73,7 @@ class Editor(History):
             reasoning=(old.reasoning or "") + (added.reasoning or "") or None,
             tool_calls=rows.to_json(added.tool_calls),
             stats=rows.to_json(_continued_stats(old.stats or {}, added.stats or {})),
-            provenance=rows.to_json(added.provenance),
+            provenance=rows.to_json(continued(old.provenance, added.provenance)),
         )
         self._withdraw_summaries([old])
         self._update(**rows.window_columns(window))
@@ -126,9 +126,8 @@ class Editor(History):
         What is unchanged is left alone, so that a bot which sends it at every start keeps its
         context window and KV cache, and its unused conversations still expire.
         """
-        columns = rows.settings_columns(conversation)
-        if columns != rows.settings_columns(self.conversation):
-            self._update(**columns)
+        if _comparable_settings(conversation) != _comparable_settings(self.conversation):
+            self._update(**rows.settings_columns(conversation))
         if conversation.memory.get("instruction") != self.conversation.memory.get("instruction"):
             self._update(next_summary=None, revision=new_revision())
         system, pins = opening_of(messages)
@@ -182,6 +181,7 @@ class Editor(History):
         Returns whether it did. The response's messages go too, unless later ones build on them.
         Those of a conversation's turn stay, and so does the id that their items are named after.
         """
+        idempotency.erase_quotes(self._db, self.conversation.id, [last.id])
         if last.response and last.response.is_turn:
             response = rows.response_column(last.response.as_deleted())
             rows.update_message(self._db, last.id, response=response)
@@ -287,6 +287,11 @@ def _without_totals(stats: Json) -> dict[str, Any]:
 
 def _text_of(message: Message) -> object:
     return message.content, message.reasoning, message.tool_calls
+
+
+def _comparable_settings(conversation: Conversation) -> object:
+    in_order = dict(sorted(conversation.settings.items()))
+    return rows.settings_columns(replace(conversation, settings=in_order))
 
 
 def _comparable(messages: Sequence[Message]) -> list[object]:

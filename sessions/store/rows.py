@@ -241,7 +241,7 @@ def settings_columns(conversation: Conversation) -> dict[str, object]:
         "uuid": conversation.uuid,
         "template": conversation.format.template,
         "affixes": to_json(affixes_json(conversation.format.affixes)),
-        "settings": to_json(dict(sorted(conversation.settings.items()))),
+        "settings": to_json(conversation.settings),
         "overflow": conversation.overflow,
         "tools": to_json(conversation.tools or None),
         "memory": to_json(conversation.memory or None),

@@ -55,33 +55,32 @@ class Removal:
 def _to_remove(db: Database, conversation_id: ConversationId, name: str) -> Iterator[int]:
     """The ids of the speaker's messages and of the replies that drew on them, oldest first.
 
-    A reply drew on the lines since the reply before it, and on those that were recalled for it.
-    It lasts until the next user message, and includes the results of its tool calls.
+    A reply drew on the lines since the answer before it, and on those that were recalled for it.
+    Tool calls are no answer yet, and their results go with them.
     """
     if not (conversation := rows.find_conversation(db, conversation_id)):
         return
     later = db.execute(
-        "SELECT id, role, name, tool_calls, tool_call_id, json_extract(provenance, '$.recalled')"
+        "SELECT id, role, name, tool_calls NOT NULL, json_extract(provenance, '$.recalled')"
         " FROM messages WHERE conversation_id = :id"
         f" AND position >= (SELECT min(position) {_BY_NAME} AND conversation_id = :id)"
         " ORDER BY position",
         {"id": conversation.id, "name": name},
     )
     removed: set[int] = set()
-    open_calls: set[str] = set()
-    is_drawn_on = has_reply = False
+    is_drawn_on = is_answered = are_calls_removed = False
     with closing(later):
-        for id, role, speaker, tool_calls, call_id, recalled in later:
+        for id, role, speaker, has_calls, recalled in later:
+            goes = speaker == name
             if role == "user":
-                is_drawn_on = speaker == name or (is_drawn_on and not has_reply)
-                has_reply = False
+                is_drawn_on = goes or (is_drawn_on and not is_answered)
+                is_answered = False
             elif role == "assistant":
                 is_drawn_on |= not removed.isdisjoint(json.loads(recalled or "[]"))
-                has_reply = True
-            elif call_id in open_calls:  # Another user may have spoken since the call.
-                open_calls.remove(call_id)
-                is_drawn_on = True
-            if speaker == name or (is_drawn_on and role in ("assistant", "tool")):
+                goes |= is_drawn_on
+                is_answered, are_calls_removed = not has_calls, goes and has_calls
+            elif role == "tool":
+                goes |= are_calls_removed
+            if goes:
                 removed.add(id)
-                open_calls.update(call["id"] for call in json.loads(tool_calls or "[]"))
                 yield id

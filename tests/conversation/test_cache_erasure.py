@@ -84,11 +84,11 @@ def test_on_llama_cpp_prefetch_saves_the_prefix_before_the_removed_text(
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_regenerate_erases_the_old_reply_and_keeps_the_new(make_bot, on_disk, kind):
     bot = make_bot(backend(kind, says=SECRET))
-    bot.put(PERSONA, *HISTORY)
-    bot.say("Where is the key?", tool_options=TOOLS)
+    bot.put(PERSONA, *HISTORY, tools=TOOLS.tools)
+    bot.say("Where is the key?")
     bot = make_bot(backend(kind, says="It is lost for good."))
     assert on_disk()
-    bot.say(None, action="regenerate", tool_options=TOOLS)
+    bot.say(None, action="regenerate")
     sweep(bot)
     assert not on_disk() and on_disk("It is lost for good")
 

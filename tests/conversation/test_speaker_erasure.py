@@ -37,6 +37,8 @@ def contents(bot):
         [BOB, KEPT, EVE, BOB, BOB, GONE, GONE, BOB, KEPT],
         [EVE, EVE, EVE, GONE, BOB, KEPT, EVE],
         [EVE, CALL, BOB, RESULT, GONE, BOB, KEPT],
+        [EVE, CALL, RESULT, BOB, GONE, BOB, KEPT],
+        [BOB, CALL._replace(content=""), EVE, RESULT._replace(content="Dry"), GONE],
         [("user", "Hello", "Eve"), KEPT, Message(*EVE, pinned=True), GONE],
         [BOB, ("assistant", "gone", "eve"), BOB, KEPT],
     ],
@@ -58,6 +60,8 @@ def test_a_reply_that_recalled_the_speaker_or_such_a_reply_goes_too(make_bot):
     told = [("user", "I live in Quayside.", "eve"), ("assistant", "Near the lighthouse.")]
     bot.put(SYSTEM, *told, *lines(range(60), "bob"), memory={"recall": 128})
     drew = [bot.say("Who lives in Quayside?"), bot.say("Which lighthouse?")]
+    bot.put(resume=True, memory={"recall": 0})
+    bot.say(None, action="continue")
     unrelated = bot.say("Thanks")
     assert all(reply.recalled for reply in drew) and not unrelated.recalled
     assert erase(bot)["messages_removed"] == 4

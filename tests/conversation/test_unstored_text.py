@@ -9,6 +9,7 @@ from sessions.backends.loader import load_backend
 from sessions.config.settings import ModelSettings
 from sessions.engine.kv_cache import file_format
 from sessions.errors import DiskFull
+from sessions.prompt.tools.syntax import ToolOptions
 from sessions.transfer.backup import back_up
 from tests.support.engine import settle
 from tests.support.erasure import (
@@ -23,6 +24,8 @@ from tests.support.erasure import (
     sweep,
 )
 from tests.support.memory import lines
+from tests.support.scripted import ByteTokenizer, ScriptedBackend, reciting
+from tests.support.tiny import CHATML
 from tests.support.tiny_gguf import write_gguf
 
 pytestmark = pytest.mark.usefixtures("quick_idle")
@@ -88,10 +91,15 @@ def test_a_saved_kv_cache_ends_before_the_recalled_lines(make_bot, ever_written)
 
 
 @pytest.mark.parametrize("leaving", LEAVING)
-@pytest.mark.parametrize("how", ["complete", "response", "chained response", "failed turn"])
+@pytest.mark.parametrize(
+    "how", ["complete", "response", "chained response", "tools", "variables", "failed turn"]
+)
 def test_what_is_not_stored_is_not_saved(make_bot, ever_written, monkeypatch, how, leaving):
     monkeypatch.setattr("sessions.engine.held.COMMIT_SECONDS", 0.05)
-    bot = make_bot(backend(slots=1))
+    template = "{{ note }}" + CHATML if how == "variables" else None
+    bot = make_bot(
+        ScriptedBackend(reciting(b" Fine."), ByteTokenizer(chat_template=template), slots=1)
+    )
     if how == "complete":
         list(bot.complete(LONG))
     elif how == "response":
@@ -99,6 +107,13 @@ def test_what_is_not_stored_is_not_saved(make_bot, ever_written, monkeypatch, ho
     elif how == "chained response":
         list(bot.respond("resp_1", "Hi", {}))
         list(bot.respond("resp_2", LONG, {}, previous="resp_1", store=False))
+    elif how == "tools":
+        bot.put(PERSONA)
+        function = {"name": "open", "description": SECRET}
+        bot.say("Hi", tool_options=ToolOptions(tools=[{"type": "function", "function": function}]))
+    elif how == "variables":
+        bot.put(PERSONA)
+        bot.say("Hi", template_vars={"note": LONG * 4})
     else:
         bot.put(PERSONA)
         monkeypatch.setattr("sessions.store.editor.Editor.add_turn", _raise_disk_full)
@@ -111,6 +126,18 @@ def test_what_is_not_stored_is_not_saved(make_bot, ever_written, monkeypatch, ho
 
 def _raise_disk_full(*_):
     raise DiskFull("No room.")
+
+
+def test_the_history_is_saved_after_a_turn_that_failed(make_bot, ever_written, monkeypatch):
+    bot = make_bot(prefetch=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(bot.service.idle_work, "prepare", lambda _: None)
+        bot.put(PERSONA)
+    monkeypatch.setattr("sessions.store.editor.Editor.add_turn", _raise_disk_full)
+    with pytest.raises(DiskFull):
+        bot.say(LONG)
+    bot.engine.wait_until_idle()
+    assert ever_written(PERSONA[1]) and not ever_written()
 
 
 def test_ram_still_serves_a_stateless_prompt(make_bot):

@@ -17,7 +17,7 @@ from sessions.records import ConversationId, Message
 from sessions.store.sqlite import erasure
 from sessions.store.sqlite.wal import WriteAheadLog
 from sessions.store.store import Store
-from tests.support.database import folder_bytes, query, run
+from tests.support.database import HandyStore, folder_bytes, query, run
 from tests.support.server import ROOT, Server, eventually
 
 RECITING = [sys.executable, "-m", "tests.support.reciting_server"]
@@ -253,6 +253,15 @@ def test_a_start_erases_leftovers_that_no_log_lists_from_every_kind_of_page(stor
     store.path.write_bytes(data)
     Store(store.path.parent).close()
     assert b"leftover" not in store.path.read_bytes()
+    assert query(store.path, "PRAGMA integrity_check") == [("ok",)]
+
+
+def test_the_scrub_spares_the_pointer_maps_of_auto_vacuum(store):
+    store.close()
+    with closing(sqlite3.connect(store.path)) as db:
+        db.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
+    with closing(HandyStore(store.path.parent)) as again:
+        again.delete(again.fill("a", ["word " * 2000] * 900))
     assert query(store.path, "PRAGMA integrity_check") == [("ok",)]
 
 

@@ -123,7 +123,7 @@ class Responses:
                 )
             if request.store:
                 self._commit(request, own, planned, reply, caller)
-                planned.plan.held.stored.set()
+                planned.plan.held.commit()
         yield reply
 
     def _conversation_of(self, caller: Caller, id: str) -> ConversationId:

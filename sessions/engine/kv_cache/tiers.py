@@ -98,7 +98,10 @@ class CacheTiers:
         if not _is_for_disk(source):
             return 0
         key = source.lasting_key if isinstance(source, Slot) else source.key
-        return self._tokens_beyond(key, self._nearest_on_disk(key))
+        on_disk = self._nearest_on_disk(key)
+        # A queued write is dropped if its turn fails.
+        certain = [e for e in on_disk if e.held is source.held or e.held.stored.is_set()]
+        return self._tokens_beyond(key, certain)
 
     def read(self, entry: CacheEntry) -> Snapshot | None:
         return entry.data or (self._disk.read(entry) if self._disk else None)

@@ -22,6 +22,7 @@ _FRAMES_PER_READ = 1024
 _HEADER_BYTES = {0x02: 12, 0x05: 12, 0x0A: 8, 0x0D: 8}  # By the first byte: interior pages, leaves.
 # An overflow page starts with a page number. From this number on, that can look like such a byte.
 _AMBIGUOUS_PAGE_COUNT = 0x02 << 24
+_AUTO_VACUUM_OFFSET = 52
 _POLL_SECONDS = 0.005
 
 
@@ -95,13 +96,16 @@ class WriteAheadLog:
         handle, page_size = self._database.fileno(), self._page_size
         file_size = os.fstat(handle).st_size
         found = self._found.copy()
+        # If another program has turned on `auto_vacuum`, such a map looks like an interior page.
+        has_pointer_maps = any(os.pread(handle, 4, _AUTO_VACUUM_OFFSET))
         has_written = False
         for number in found | {number for number, page in self._frames() if _leftovers(page)}:
             if not 0 < number <= file_size // page_size < _AMBIGUOUS_PAGE_COUNT:
                 continue
             # The frame may be outdated or rolled back, so go by the page in the database.
             offset = (number - 1) * page_size
-            if region := _leftovers(os.pread(handle, page_size, offset)):
+            page = os.pread(handle, page_size, offset)
+            if (region := _leftovers(page)) and not (has_pointer_maps and page[0] <= 0x05):
                 os.pwrite(handle, bytes(len(region)), offset + region.start)
                 has_written = True
         if has_written:

@@ -20,6 +20,7 @@ from sessions.params.validation import Fields
 from sessions.web.http.json_body import read_json
 
 _LONGEST_KEY = 256
+_MAY_BE_EMPTY = ("query", "lora", "if_last", "if_updated", "if_version")
 
 KeyedCaller = Annotated[Caller, "Idempotency-Key"]
 """The annotation of `caller` on a route that takes that header."""
@@ -42,7 +43,7 @@ class Route:
 
     @property
     def reads_query_string(self) -> bool:
-        """A DELETE takes its fields from there and from a body, so that it misses no condition."""
+        """Whether that is the usual place of its fields."""
         return self.method in ("GET", "DELETE")
 
     @cached_property
@@ -62,9 +63,11 @@ class Route:
         arguments: dict[str, object] = dict(path_parameters)
         body: dict[str, Any] = {}
         if self.body_type:
-            body = {} if self.method == "GET" else read_json(settings)
-            if self.reads_query_string:
-                body |= _query_string()
+            body = _query_string()
+            if not self.reads_query_string:  # `?resume=true` must count, but no cache buster.
+                body = {name: value for name, value in body.items() if self.body_type.has(name)}
+            if self.method != "GET":
+                body |= read_json(settings)
             arguments["body"] = self.body_type.parse(body, settings)
         if self._caller_type:
             is_keyed = self.takes_idempotency_key
@@ -107,10 +110,10 @@ def _disconnect_check() -> DisconnectCheck:
     return is_disconnected
 
 
-def _query_string() -> dict[str, str]:
+def _query_string() -> dict[str, Any]:
     try:
         text = request.query_string.encode("latin-1").decode()
         pairs = parse_qsl(text, keep_blank_values=True, errors="strict")
-        return {name: value for name, value in pairs if value or name in ("query", "lora")}
+        return {name: value for name, value in pairs if value or name in _MAY_BE_EMPTY}
     except UnicodeError:
         raise InvalidRequest("The query string is not UTF-8.") from None

@@ -1,13 +1,14 @@
 """The bodies and query strings of the native routes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, ClassVar, Self
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
 
 from sessions.conversation.setup import Patch, Setup
 from sessions.conversation.turn_prompts import Query
+from sessions.errors import InvalidRequest
 from sessions.params.memory import MemoryFields
 from sessions.params.sampling import ChatFields, CompletionCount, SamplingFields, SamplingParams
 from sessions.params.validation import MAX_FIELDS, Fields, Integer, as_list, at_most, fold_case
@@ -35,11 +36,17 @@ class PreconditionFields(Fields):
         None, description="The version of the conversation, or of the part that is changed."
     )
 
+    sent_back: ClassVar[tuple[str, ...]] = ()
+    """Fields that a client may return with what it has read, and mean no condition by."""
+
     def precondition(self, version_of_part: VersionOf | None = None) -> Precondition:
-        # A client may send back what it has read, and mean no condition by these two.
-        misspelt = (pair for pair in self.near_misses() if pair[0] not in ("updated", "version"))
+        misspelt = [pair for pair in self.near_misses() if pair[0] not in self.sent_back]
+        for unknown, meant in misspelt:
+            if unknown.lower().startswith("if") and meant.startswith("if_"):
+                raise InvalidRequest.about(unknown, f"is not a field. Did you mean {meant}?")
+        near_miss = misspelt[0] if misspelt else None
         return Precondition(
-            self.if_last, self.if_updated, self.if_version, version_of_part, next(misspelt, None)
+            self.if_last, self.if_updated, self.if_version, version_of_part, near_miss
         )
 
 
@@ -65,6 +72,8 @@ class SetupFields(PreconditionFields):
     )
     tools: Tools | None = None
     memory: MemoryFields | None = None
+
+    sent_back = ("updated", "version")
 
     def setup(self) -> Setup:
         return Setup(
@@ -92,6 +101,10 @@ class PromptBody(SetupFields, _ContentFields):
     def setup(self) -> Setup:
         messages = [message.message() for message in self.messages]
         return replace(super().setup(), messages=messages, resume=self.resume)
+
+    def near_misses(self) -> Iterator[tuple[str, str]]:
+        yield from super().near_misses()
+        yield from ((path, "resume") for path in self.ignored() if path.endswith(".resume"))
 
 
 def _spellings(prefix: str, fields: type[Fields], names: Iterable[str]) -> dict[str, str]:
@@ -224,6 +237,8 @@ class EditBody(PreconditionFields):
     metadata: Metadata = None
     pinned: bool | None = None
 
+    sent_back = ("version",)
+
 
 class SummaryBody(PreconditionFields):
     """A summary that replaces the model's."""
@@ -238,6 +253,14 @@ class SpeakerQuery(Fields):
     """The speaker whose messages are erased."""
 
     name: str = Field(min_length=1, description="The `name` of the messages, exactly.")
+
+    @model_validator(mode="after")
+    def _is_unrestricted(self) -> Self:
+        for field in self.ignored():
+            if field.lower().startswith(("uuid", "if_")):
+                problem = "does not apply: a speaker is erased from all conversations."
+                raise InvalidRequest.about(field, problem)
+        return self
 
 
 class ForkBody(Fields):

@@ -16,6 +16,7 @@ from sessions.records import Json, Message
 from sessions.schemas.messages import Labels
 from sessions.service import Service
 from sessions.store.editor import Editor
+from sessions.web.api.native.bodies import PreconditionFields
 from sessions.web.api.openai.items import InputItems, item_json
 from sessions.web.http.routing import KeyedCaller, Route
 from sessions.web.http.streaming import json_reply
@@ -102,9 +103,9 @@ class ConversationRoutes:
         self._conversations.change(caller.conversation(uuid), apply, caller)
         return self.retrieve(uuid, caller)
 
-    def delete(self, uuid: str, caller: KeyedCaller) -> bytes:
+    def delete(self, uuid: str, body: PreconditionFields, caller: KeyedCaller) -> bytes:
         """OpenAI: delete a conversation, with its items and its responses."""
-        self._conversations.delete(caller.conversation(uuid), caller)
+        self._conversations.delete(caller.conversation(uuid), caller, body.precondition())
         return json_reply({"id": uuid, "object": "conversation.deleted", "deleted": True})
 
     def add_items(self, uuid: str, body: NewItemsBody, caller: KeyedCaller) -> bytes:
@@ -135,14 +136,16 @@ class ConversationRoutes:
             _, item = stored_items.find(history, id)
         return json_reply(item_json(item))
 
-    def delete_item(self, uuid: str, id: str, body: Fields, caller: KeyedCaller) -> bytes:
+    def delete_item(
+        self, uuid: str, id: str, body: PreconditionFields, caller: KeyedCaller
+    ) -> bytes:
         """OpenAI: delete one item."""
 
         def apply(editor: Editor) -> Json:
             stored_items.remove(editor, id)
             return {}
 
-        self._conversations.change(caller.conversation(uuid), apply, caller)
+        self._conversations.change(caller.conversation(uuid), apply, caller, body.precondition())
         return self.retrieve(uuid, caller)
 
     def _resolved(self, entries: Sequence[Message | str], caller: Caller) -> list[Message]:

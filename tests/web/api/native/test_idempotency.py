@@ -144,5 +144,7 @@ def test_a_response_outside_a_conversation_is_stored_once(scripted, uuid, stream
         assert again[0] == again[1] == scripted.get(f"/v1/responses/{again[0]['id']}")
     assert len(scripted.get(f"/sessions?q={uuid}1")["sessions"]) == 2
     assert scripted.get(f"/sessions/{first['id']}")["message_count"] == 4
+    scripted.http.delete(f"/v1/responses/{first['id']}")
+    assert respond("1").status_code == 409
     scripted.http.delete(f"/sessions/{first['id']}")
     assert respond("1").status_code == 404

@@ -86,7 +86,8 @@ def sender(server, uuid, route):
     """Starts a conversation, and returns a function that sends the change to it."""
     server.put(uuid=uuid, messages=[{"role": "system", "content": "Old"}], memory={"summary": 64})
     server.http.put(f"/sessions/{uuid}/summary", json={"text": "Old"}).raise_for_status()
-    reply_id = server.chat(uuid, "FOREVER", max_length=1)["reply_id"]
+    server.put(uuid=uuid, resume=True, settings={"max_length": 1})
+    reply_id = server.chat(uuid, "FOREVER")["reply_id"]
     method, path = route.format(uuid=uuid, id=reply_id).split()
     body = CHANGES[route] | ({"uuid": uuid} if path == "/prompt" else {})
     place = "params" if method == "DELETE" else "json"
@@ -142,17 +143,34 @@ def test_a_condition_fails_without_its_conversation_and_counts_in_a_deletes_body
 
 
 @pytest.mark.parametrize("route", CHANGES)
-@pytest.mark.parametrize("typo", ["if_lats", "ifVersion"])
-def test_a_misspelt_field_stops_only_a_change_that_would_remove_text(keyed, uuid, route, typo):
+def test_a_near_miss_stops_a_change_that_would_remove_text(keyed, uuid, route):
     send = sender(keyed, uuid, route)
     before = keyed.get(f"/sessions/{uuid}")
-    answer = send(**{typo: 1})
-    if route.endswith("/messages"):
-        assert answer.json()["ignored"] == [typo]
-    else:
+    is_harmless = route.endswith("/messages")
+    for typo in ["if_lats", "ifVersion"] + ["last"] * (not is_harmless):
+        answer = send(**{typo: 1})
         assert (answer.status_code, answer.json()["field"]) == (400, typo)
-        assert keyed.get(f"/sessions/{uuid}") == before
-        assert send(colour="blue", temperature=1, version="1").status_code == 200
+    assert keyed.get(f"/sessions/{uuid}") == before
+    assert send(colour="blue", **{"last": 1} if is_harmless else {}).status_code == 200
+
+
+def test_no_condition_is_dropped_wherever_it_is_sent(keyed, uuid):
+    keyed.put(uuid=uuid)
+    keyed.chat(uuid, "Hi", name="ann")
+    assert not keyed.http.put("/prompt?resume=true&_=1", json={"uuid": uuid}).json().get("ignored")
+    refusals = {
+        f"POST /sessions/{uuid}/undo?if_last=1": 409,
+        f"DELETE /v1/conversations/{uuid}?if_last=1": 409,
+        f"DELETE /sessions/{uuid}?if_version=": 409,
+        f"DELETE /sessions/{uuid}?version=old": 400,
+        f"DELETE /messages?name=ann&uuid={uuid}": 400,
+    }
+    for route, status in refusals.items():
+        assert keyed.http.request(*route.split()).status_code == status, route
+    misplaced = {"uuid": uuid, "settings": {"resume": True}}
+    assert keyed.http.put("/prompt", json=misplaced).status_code == 400
+    assert keyed.said(uuid) == ["Hi", "ok"]
+    keyed.put(**keyed.get(f"/sessions/{uuid}"))  # What was read can be sent back.
 
 
 def test_a_misspelt_resume_costs_no_history(keyed, uuid):
