@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import click
 
@@ -79,34 +79,53 @@ def export_(settings: Settings, file: Path | None, owner: str | None, force: boo
 
 
 def import_(
-    settings: Settings, file: BinaryIO, owner: str | None, if_taken: Any, as_json: bool
+    settings: Settings,
+    files: tuple[Path, ...],
+    owner: str | None,
+    if_taken: Any,
+    if_invalid: Any,
+    as_json: bool,
 ) -> None:
-    """Import the conversations in FILE. If any is invalid, none is stored.
+    """Import the conversations in FILES, which can also be folders and ZIP archives.
 
-    FILE is an export, OpenAI or ShareGPT data, or chats from Open WebUI, SillyTavern,
-    text-generation-webui or ChatGPT. - is standard input.
+    A file is an export, OpenAI or ShareGPT data, or chats from Open WebUI, SillyTavern,
+    text-generation-webui or ChatGPT. - is standard input. The exit status is 1 if invalid records
+    were left out, and the rest was imported.
     """
     from sessions.transfer.export import import_all
+    from sessions.transfer.omissions import Omissions
     from sessions.transfer.reading import read_conversations
+    from sessions.transfer.sources import sources
 
+    omissions = Omissions(if_invalid)
     try:
-        records = read_conversations(file, settings, owner)
-        stored, skipped, left_out = import_all(settings.data_folder, records, if_taken)
+        records = read_conversations(sources(files, omissions), settings, owner, omissions)
+        stored, skipped = import_all(settings.data_folder, records, if_taken, omissions)
     except (StartError, SessionsError, OSError, UnicodeError) as error:
-        raise StartError(f"{str(error).rstrip('.')}. Nothing was imported.") from None
+        raise StartError(f"{_printable(str(error)).rstrip('.')}. Nothing was imported.") from None
+    except MemoryError:
+        raise StartError("A conversation does not fit in memory. Nothing was imported.") from None
+    for problem in omissions.problems:
+        click.echo(_printable(problem), err=True)
+    left_out = omissions.counts
     if as_json:
         report: dict[str, object] = {"imported": stored, "skipped": skipped}
         if left_out:
             report["left_out"] = {what.name.lower(): count for what, count in left_out.items()}
         click.echo(json.dumps(report))
-        return
-    if skipped:
-        click.echo(f"Imported {_count_phrase(stored)}, and skipped {skipped}.")
     else:
-        click.echo(f"Imported {_count_phrase(stored)}.")
-    if left_out:
-        phrases = (what.phrase(count) for what, count in left_out.most_common())
-        click.echo(f"Left out: {', '.join(phrases)}.")
+        and_skipped = f", and skipped {skipped}" if skipped else ""
+        click.echo(f"Imported {_count_phrase(stored)}{and_skipped}.")
+        if left_out:
+            phrases = (what.phrase(count) for what, count in left_out.most_common())
+            click.echo(f"Left out: {', '.join(phrases)}.")
+    if omissions.problems:
+        raise SystemExit(1)
+
+
+def _printable(message: str) -> str:
+    """A message may quote a key or a file's name, so escape terminal control characters."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in message)
 
 
 def install(
@@ -146,7 +165,12 @@ _EXPORT = with_settings(
 )
 _IMPORT = with_settings(
     import_,
-    click.Argument(["file"], type=click.File("rb")),
+    click.Argument(
+        ["files"],
+        type=click.Path(exists=True, allow_dash=True, path_type=Path),
+        nargs=-1,
+        required=True,
+    ),
     click.Option(
         ["--owner"], metavar="NAME", help="Assign all conversations to this API key name."
     ),
@@ -156,6 +180,11 @@ _IMPORT = with_settings(
         default="fail",
         show_default=True,
         help="What to do when a conversation's uuid already exists.",
+    ),
+    click.Option(
+        ["--if-invalid"],
+        type=click.Choice(["fail", "skip"], case_sensitive=False),
+        help="What to do with an invalid record. By default it is skipped, except in an export.",
     ),
     click.Option(["as_json", "--json"], is_flag=True, help="Print the counts as JSON."),
     only={"data_dir", "template", "template_dir"},

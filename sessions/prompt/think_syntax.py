@@ -40,7 +40,7 @@ class ThinkSyntax:
 THINK = ThinkSyntax(*THINK_TAGS, gap="\n\n")
 """The most common syntax. Replies that keep their thought inline use it for every family."""
 
-_FAMILIES = {
+FAMILIES = {
     "gpt-oss": ThinkSyntax(
         "<|channel|>analysis<|message|>",
         "<|end|>",
@@ -103,11 +103,11 @@ _FAMILIES = {
 def find_think_syntax(tokenizer: Tokenizer) -> ThinkSyntax | None:
     """The syntax that the chat template mentions, or else that the vocabulary has tokens for."""
     template = tokenizer.chat_template or ""
-    for syntax in _FAMILIES.values():
+    for syntax in FAMILIES.values():
         texts = [syntax.template_text] if syntax.template_text else [syntax.opening, syntax.closing]
         if all(text in template for text in texts):
             return syntax
-    for syntax in _FAMILIES.values():
+    for syntax in FAMILIES.values():
         if tokenizer.is_added(syntax.opening) and tokenizer.is_added(syntax.closing):
             return syntax
     return THINK if THINK.closing in template else None

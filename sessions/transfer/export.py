@@ -1,15 +1,15 @@
 """Export and import. Both work on the data folder, with or without a running server.
 
-The keys of an export are written out here and read in `importing/record.py`. They are a
+The keys of an export are written out here and read in `record.py`. They are a
 released format, so renaming a field of a record must not change them.
 """
 
 import json
 import pickle
 import tempfile
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Literal, NamedTuple
 
@@ -21,7 +21,7 @@ from sessions.store import idempotency, rows
 from sessions.store.history import History
 from sessions.store.sqlite import bulk, erasure, faults
 from sessions.store.sqlite.database import FILE_NAME, DatabaseFile
-from sessions.transfer.left_out import LeftOut
+from sessions.transfer.omissions import Omissions
 from sessions.transfer.reading import Imported
 from sessions.transfer.record import VERSION
 
@@ -30,11 +30,10 @@ IfTaken = Literal["fail", "skip", "replace"]
 
 
 class ImportCounts(NamedTuple):
-    """The conversations that an import stored and skipped, and what the stored ones lack."""
+    """The conversations that an import stored and skipped."""
 
     stored: int
     skipped: int
-    left_out: Counter[LeftOut]
 
 
 def export(folder: Path, out: IO[bytes], owner: str | None = None) -> int:
@@ -126,11 +125,13 @@ def _encode(value: object) -> bytes:
     return json.dumps(value).encode()
 
 
-def import_all(folder: Path, records: Iterable[Imported], if_taken: IfTaken) -> ImportCounts:
-    """Import all conversations or none."""
+def import_all(
+    folder: Path, records: Iterable[Imported], if_taken: IfTaken, omissions: Omissions
+) -> ImportCounts:
+    """Store all of the records at once, or none."""
     file = DatabaseFile(folder, serving=False)
     with closing(file), tempfile.TemporaryFile(dir=folder) as validated:
-        count, last_ids, left_out = _validate(file, records, if_taken, validated)
+        count, last_ids = _validate(file, records, if_taken, omissions, validated)
         validated.seek(0)
         reserved = _reserve_ids(file, max(last_ids, default=0))
         try:
@@ -141,35 +142,60 @@ def import_all(folder: Path, records: Iterable[Imported], if_taken: IfTaken) -> 
                 rows.release_message_ids(db, reserved)  # So that a second try keeps the ids too.
             raise
         erasure.erase_now(file)  # What the import has replaced.
-    return ImportCounts(stored, count - stored, left_out)
+    return ImportCounts(stored, count - stored)
 
 
 def _validate(
-    file: DatabaseFile, records: Iterable[Imported], if_taken: IfTaken, out: IO[bytes]
-) -> tuple[int, list[int], Counter[LeftOut]]:
+    file: DatabaseFile,
+    records: Iterable[Imported],
+    if_taken: IfTaken,
+    omissions: Omissions,
+    out: IO[bytes],
+) -> tuple[int, list[int]]:
     """Pickle the records that are not skipped.
 
-    Returns the number read, each pickled record's `_last_id`, and what those records left out.
+    Returns the number of valid records, and each pickled record's `_last_id`.
     """
     count = 0
     seen: set[ConversationId] = set()
     last_ids = []
-    left_out: Counter[LeftOut] = Counter()
-    for record in records:
-        count += 1
-        uuid = record.conversation.uuid
-        if record.conversation_id in seen:
-            raise StartError(f"{record.location} repeats the uuid {uuid!r}. Give each its own.")
+    earlier_uuids = _uuids_by_origin(file)
+    for location, conversation_id, conversation, messages, left_out, is_named_by_title in records:
         with file.reading() as db:
-            is_taken = rows.find_conversation(db, record.conversation_id) is not None
+            is_taken = rows.find_conversation(db, conversation_id) is not None
+        if is_named_by_title and not is_taken:  # The chat may have had another title.
+            origin = _origin(conversation_id, conversation.metadata.get("source_id"))
+            if is_taken := origin in earlier_uuids:
+                conversation = replace(conversation, uuid=earlier_uuids[origin])
+                conversation_id = replace(conversation_id, uuid=conversation.uuid)
+        if conversation_id in seen:
+            problem = f"repeats the uuid {conversation.uuid!r}. Give each its own."
+            omissions.invalid(f"{location} {problem}")
+            continue
+        count += 1
+        seen.add(conversation_id)
         if is_taken and if_taken == "fail":
-            raise _taken(record.location, uuid)
+            raise _taken(location, conversation.uuid)
         if not (is_taken and if_taken == "skip"):
-            seen.add(record.conversation_id)
-            last_ids.append(_last_id(record.messages))
-            left_out.update(record.left_out)
-            pickle.dump((record.conversation_id, record.conversation, record.messages), out)
-    return count, last_ids, left_out
+            last_ids.append(_last_id(messages))
+            omissions.counts.update(left_out)
+            pickle.dump((conversation_id, conversation, messages), out)
+    return count, last_ids
+
+
+def _origin(conversation_id: ConversationId, source_id: str | None) -> tuple[object, ...]:
+    """What stays when a chat gets another title. The uuid's hash tells the chat from its forks."""
+    return conversation_id.owner, source_id, str(conversation_id.uuid).rpartition(" ")[2]
+
+
+def _uuids_by_origin(file: DatabaseFile) -> dict[tuple[object, ...], str]:
+    sql = (
+        "SELECT uuid, owner, json_extract(metadata, '$.source_id') AS source_id"
+        " FROM conversations WHERE source_id IS NOT NULL"
+    )
+    with file.reading() as db:
+        found = db.execute(sql)
+        return {_origin(ConversationId(uuid, owner), id): uuid for uuid, owner, id in found}
 
 
 def _reserve_ids(file: DatabaseFile, last_id: int) -> range:

@@ -1,10 +1,9 @@
 """The kinds of file that can be imported, and telling which kind a record is."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from sessions.errors import StartError
 from sessions.records import Json
 from sessions.transfer.formats import (
     chatgpt,
@@ -13,7 +12,8 @@ from sessions.transfer.formats import (
     sillytavern,
     text_generation_webui,
 )
-from sessions.transfer.json_records import in_lower_case
+from sessions.transfer.json_records import Records, in_lower_case
+from sessions.transfer.omissions import Omissions
 from sessions.transfer.transcript import Converted
 
 
@@ -32,26 +32,24 @@ def _is_export(fields: Json) -> bool:
     return "version" in fields and "format" in fields and "messages" in fields
 
 
+EXPORT = Kind("chat-sessions exports", _is_export, lambda record: Converted(record, Counter()))
 KINDS = (
-    Kind("chat-sessions exports", _is_export, lambda record: Converted(record, Counter())),
+    EXPORT,
     Kind("Open WebUI exports", open_webui.matches, open_webui.read),
     Kind("OpenAI or ShareGPT messages", sharegpt.matches, sharegpt.read),
     Kind("SillyTavern chats", sillytavern.matches, sillytavern.read, sillytavern.is_message),
     Kind("text-generation-webui chats", text_generation_webui.matches, text_generation_webui.read),
-    Kind("ChatGPT's conversations.json (unzip its export first)", chatgpt.matches, chatgpt.read),
+    Kind("ChatGPT exports", chatgpt.matches, chatgpt.read),
 )
 """The first kind that matches a record reads it."""
 
-
-def unknown_kind(subject: str) -> StartError:
-    names = ", ".join(kind.name for kind in KINDS[:-1])
-    return StartError(
-        f"{subject} is of no known kind. Import reads these, as JSON or JSON Lines: "
-        f"{names} and {KINDS[-1].name}."
-    )
+KNOWN_KINDS = (
+    "Import reads these, as JSON or JSON Lines: "
+    f"{', '.join(kind.name for kind in KINDS[:-1])} and {KINDS[-1].name}."
+)
 
 
-def with_kinds(records: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Kind, Any]]:
+def with_kinds(records: Records, omissions: Omissions) -> Iterator[tuple[str, Kind, Any]]:
     """Each conversation's location, its kind, and the value that the kind's reader takes."""
     unfinished: tuple[str, Kind, list[Any]] | None = None
     for location, value in records:
@@ -59,7 +57,8 @@ def with_kinds(records: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Kind, 
         fields = in_lower_case(record)
         kind = next((kind for kind in KINDS if kind.matches(fields)), None)
         if kind is None:
-            raise unknown_kind(location)
+            omissions.invalid(f"{location} is of no known kind.")
+            continue
         if unfinished:
             _, unfinished_kind, lines = unfinished
             if kind is unfinished_kind and kind.continues and kind.continues(fields):

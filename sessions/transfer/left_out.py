@@ -1,4 +1,4 @@
-"""What an import can leave out of another program's conversation, for its summary."""
+"""What an import can leave out of a file, for its summary."""
 
 from enum import Enum
 
@@ -12,10 +12,15 @@ class LeftOut(Enum):
     ALTERNATIVES = "swipe or other version of a message", "swipes or other versions of messages"
     HIDDEN_MESSAGES = "hidden message", "hidden messages"
     AUTHORS_NOTES = "author's note", "author's notes"
+    GROUP_CHATS = "group chat", "group chats"
     CITATIONS = "citation", "citations"
     REPEATED_TOOLS = "tool with a repeated name", "tools with repeated names"
     UNREADABLE_TIMES = "unreadable time", "unreadable times"
     UNKNOWN_CONTENT = "message or part of an unknown type", "messages or parts of unknown types"
+    OTHER_FILES = "other file", "other files"
+    INVALID_RECORDS = "invalid record", "invalid records"
+    INVALID_MESSAGES = "invalid message", "invalid messages"
+    BROKEN_FILES = "unreadable rest of a file", "unreadable rests of files"
 
     @classmethod
     def for_type(cls, media_type: str) -> "LeftOut":

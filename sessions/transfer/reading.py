@@ -1,26 +1,25 @@
 """Reading a file for `sessions import`: each record is converted, named and validated."""
 
-import json
-import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from sessions.config.settings import Settings
 from sessions.errors import InvalidBody, SessionsError, StartError
 from sessions.hashing import digest
-from sessions.params.validation import first_problem, whole_characters
+from sessions.params.validation import first_problem
 from sessions.prompt.affix_template import Templates
 from sessions.records import Conversation, ConversationId, Message
-from sessions.transfer.json_records import NotJson, read_records
-from sessions.transfer.kinds import Kind, unknown_kind, with_kinds
+from sessions.transfer.json_records import Records, in_lower_case, read_records
+from sessions.transfer.kinds import EXPORT, KNOWN_KINDS, Kind, with_kinds
 from sessions.transfer.left_out import LeftOut
+from sessions.transfer.omissions import Omissions
 from sessions.transfer.record import validate_record
+from sessions.transfer.sources import CHATGPT_GROUPS, Source
 from sessions.transfer.transcript import Converted, Origin
 
 _LIMITS = [setting.name for setting in fields(Settings) if setting.name.startswith("max_")]
@@ -37,6 +36,7 @@ class Imported(NamedTuple):
     conversation: Conversation
     messages: list[Message]
     left_out: Counter[LeftOut]
+    is_named_by_title: bool
 
 
 class _Names:
@@ -45,52 +45,63 @@ class _Names:
     A hash keeps equal titles apart. It is the same at each import, so `--if-taken` applies.
     """
 
-    def __init__(self, file: BinaryIO) -> None:
-        name = getattr(file, "name", None)
-        stem = Path(name).stem if isinstance(name, str) and name != "<stdin>" else ""
-        self._file_title = os.fsencode(stem).decode(errors="replace")
+    def __init__(self) -> None:
         self._uses: Counter[str] = Counter()
 
-    def fields(self, origin: Origin, source: object) -> dict[str, Any]:
-        """The record's `uuid` and `metadata`. `source` is the conversation as the file has it."""
-        title = origin.title or self._file_title
+    def fields(self, origin: Origin, file_title: str, value: object) -> dict[str, Any]:
+        """The record's `uuid` and `metadata`. `value` is the conversation as the file has it."""
+        title = origin.title or file_title
         printable = "".join(char if char.isprintable() else " " for char in title)
         words = printable.lstrip()[:_TITLE_LENGTH_IN_UUID].split()
-        uuid = " ".join([*words, digest(origin.id or source)[:8]])
-        self._uses[uuid] += 1
-        if self._uses[uuid] > 1:  # As when an old and a new export were joined.
-            uuid += f"-{self._uses[uuid]}"
+        uuid = " ".join([*words, digest(origin.id or value)[:8]])
+        self._uses[origin.id or uuid] += 1
+        if (uses := self._uses[origin.id or uuid]) > 1:  # As with an old and a new export.
+            uuid += f"-{uses}"
         labels = {"title": title, "source_id": origin.id}
         metadata = {key: text[:_LABEL_LENGTH] for key, text in labels.items() if text}
         return {"uuid": uuid, "metadata": metadata}
 
 
-def read_conversations(file: BinaryIO, settings: Settings, owner: str | None) -> Iterator[Imported]:
-    """Validate and yield each conversation in `file`. `owner` overrides each record's owner."""
+def read_conversations(
+    sources: Iterable[Source], settings: Settings, owner: str | None, omissions: Omissions
+) -> Iterator[Imported]:
+    """Validate and yield each valid conversation. `owner` overrides each record's owner."""
     templates = Templates(settings.template_dir)
-    names = _Names(file)
+    names = _Names()
     # An export must import whole, even if its server ran with higher limits than this one.
     unlimited = replace(settings, **dict.fromkeys(_LIMITS, sys.maxsize))  # type: ignore[arg-type]
-    for location, kind, value in with_kinds(_records(file)):
-        try:
-            # Done for each record, because it can copy its whole value several times.
-            value = json.loads(whole_characters(json.dumps(value, ensure_ascii=False)))
-            record, left_out, origin = _convert(kind, value)
-            if origin:
-                record |= names.fields(origin, value)
-            limits = unlimited if "version" in record else settings
-            yield Imported(location, *validate_record(record, templates, limits, owner), left_out)
-        except SessionsError as error:
-            raise StartError(f"{location}: {_describe(error)}") from None
-        except RecursionError:
-            raise StartError(f"{location} is nested too deep.") from None
+    any_known = any_valid = False
+    for source in sources:
+        for location, kind, value in with_kinds(_records(source, omissions), omissions):
+            any_known = True
+            if kind is EXPORT:
+                omissions.note_backup()
+            try:
+                record, left_out, origin, invalid_messages = _convert(kind, value)
+                if origin:
+                    record |= names.fields(origin, source.title, value)
+                limits = unlimited if "version" in record else settings
+                validated = validate_record(record, templates, limits, owner)
+            except SessionsError as error:
+                omissions.invalid(f"{location}: {_describe(error)}")
+            except RecursionError:
+                omissions.invalid(f"{location} is nested too deep.")
+            else:
+                any_valid = True
+                for problem in invalid_messages:
+                    omissions.invalid(f"{location}: {problem}", LeftOut.INVALID_MESSAGES)
+                yield Imported(location, *validated, left_out, origin is not None)
+    if omissions.problems and not any_valid:
+        raise StartError(omissions.problems[0] + ("" if any_known else f" {KNOWN_KINDS}"))
 
 
-def _records(file: BinaryIO) -> Iterator[tuple[str, Any]]:
-    try:
-        yield from read_records(file)
-    except NotJson as error:
-        raise unknown_kind(f"{error}, so the file") from None
+def _records(source: Source, omissions: Omissions) -> Records:
+    for location, value in read_records(source, omissions):
+        chats = in_lower_case(value).get("chats") if source.title == CHATGPT_GROUPS else None
+        if isinstance(chats, list):
+            omissions.leave_out(LeftOut.GROUP_CHATS, len(chats))
+        else:
+            yield location, value
 
 
 def _convert(kind: Kind, value: object) -> Converted:
@@ -103,6 +114,4 @@ def _convert(kind: Kind, value: object) -> Converted:
 
 def _describe(error: SessionsError) -> str:
     is_about_whole_record = error.field == "" and error.problem
-    message = f"a conversation {error.problem}" if is_about_whole_record else str(error)
-    # The message may quote a key from the file, so escape terminal control characters.
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in message)
+    return f"a conversation {error.problem}" if is_about_whole_record else str(error)

@@ -3,12 +3,18 @@
 import json
 import re
 from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
+from pydantic import ValidationError
+
+from sessions.params.validation import Fields, first_problem
 from sessions.prompt.tools.syntax import new_call_id, parse_json
 from sessions.transfer.left_out import LeftOut
 from sessions.transfer.markup import as_text
 from sessions.transfer.times import read_time
+
+_F = TypeVar("_F", bound=Fields)
 
 
 class Origin(NamedTuple):
@@ -24,6 +30,8 @@ class Converted(NamedTuple):
     record: dict[str, Any]
     left_out: Counter[LeftOut]
     origin: Origin | None = None
+    invalid_messages: Sequence[str] = ()
+    """What is wrong with each message that was left out as invalid."""
 
 
 def tool_name(name: str) -> str:
@@ -36,6 +44,7 @@ class Transcript:
 
     def __init__(self) -> None:
         self.left_out: Counter[LeftOut] = Counter()
+        self._invalid: list[str] = []
         self._messages: list[Any] = []
         self._fields: dict[str, Any] = {}
         self._thoughts: list[str] = []
@@ -48,6 +57,15 @@ class Transcript:
         if count > 0:
             self.left_out[what] += count
 
+    def parse(self, model: type[_F], value: object, field: str) -> _F | None:
+        """One of the file's messages, or None if it is invalid, which spoils no other."""
+        try:
+            return model.model_validate(value)
+        except ValidationError as error:
+            inner, problem = first_problem(error)
+            self._invalid.append(f"{field}{inner and '.'}{inner} {problem}.")
+            return None
+
     def time(self, value: object) -> str | None:
         """The stored form of a time. Programs write 0 or an empty string for an unknown one."""
         if not value:
@@ -56,10 +74,10 @@ class Transcript:
             self.leave_out(LeftOut.UNREADABLE_TIMES)
         return time
 
-    def start(self, time: object = None, name: str | None = None, model: str = "") -> None:
-        """Set the time, speaker and model of the messages that follow."""
-        metadata = {"model": model} if model else None
-        self.start_with({"created": self.time(time), "name": name or None, "metadata": metadata})
+    def start(self, time: object = None, name: str | None = None, **metadata: object) -> None:
+        """Set the time, speaker and metadata of the messages that follow."""
+        given = {key: value for key, value in metadata.items() if value} or None
+        self.start_with({"created": self.time(time), "name": name or None, "metadata": given})
 
     def start_with(self, fields: dict[str, Any]) -> None:
         """Set any fields of the messages that follow."""
@@ -127,7 +145,7 @@ class Transcript:
         record = {"created": time, "updated": last, "messages": messages}
         for message in messages:
             time = message["created"] = message.get("created") or time
-        return Converted(record, self.left_out, origin)
+        return Converted(record, self.left_out, origin, self._invalid)
 
     def _add_reply(self, text: str, fields: dict[str, Any] | None = None) -> dict[str, Any]:
         reply = (fields or self._fields) | {"role": "assistant", "content": text}

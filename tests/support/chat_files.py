@@ -26,6 +26,10 @@ def imported(folder, *records):
     return conversation, json.loads(result.stdout).get("left_out", {})
 
 
+def first_texts(folder):
+    return [conversation["messages"][0]["content"] for conversation in exported(folder)]
+
+
 def outline(conversation):
     """One line for each message. A result names the call that its id refers to."""
     calls = {}
@@ -81,3 +85,51 @@ def tavern_line(name, text, **fields):
 
 def sharegpt(*turns, **fields):
     return {"conversations": [{"from": who, "value": text} for who, text in turns], **fields}
+
+
+def in_every_format(pairs, result):
+    """Each format's records for the pairs of query and reply. The last reply follows a call."""
+    said = [each for pair in pairs for each in zip(("user", "assistant"), pair, strict=True)]
+    *before, (_, last) = said
+    arguments = json.dumps(MENU_CALL["arguments"])
+    output = [
+        {"type": "function_call", "call_id": "c", "name": "menu", "arguments": arguments},
+        {"type": "function_call_output", "call_id": "c", "output": [{"text": result}]},
+        {"type": "message", "content": [{"type": "output_text", "text": last}]},
+    ]
+    invocation = {"id": "c", "name": "menu", "parameters": arguments, "result": result}
+    steps = [{"tool_calls": [{"id": "c", "function": MENU_CALL}]}, {"content": result}]
+    parts = [(role, "text", text) for role, text in before]
+    parts += [("assistant", "tool_call", json.dumps(MENU_CALL)), ("tool", "text", result)]
+    parts += [("assistant", "text", last)]
+    call = [("function_call", json.dumps(MENU_CALL)), ("observation", result), ("gpt", last)]
+    return [
+        [sharegpt(*before, *call, tools=json.dumps([MENU]), id="with tools")],
+        [[{"role": role, "content": [{"type": t, "value": v}]} for role, t, v in parts]],
+        [
+            open_webui(
+                *({"role": role, "content": text, "timestamp": NOON} for role, text in before),
+                {"role": "assistant", "output": output},
+            )
+        ],
+        [
+            chatgpt(
+                *(chatgpt_message(role, text, create_time=NOON) for role, text in before),
+                chatgpt_message("assistant", arguments, recipient="menu"),
+                chatgpt_message("tool", result, "menu"),
+                chatgpt_message("assistant", last),
+            )
+        ],
+        [
+            tavern_header(),
+            *(tavern_line("Ann" if role == "user" else "Cook", text) for role, text in before),
+            tavern_line("System", "", is_system=True, extra={"tool_invocations": [invocation]}),
+            tavern_line("Cook", last, send_date="June 19, 2023 2:20pm", swipes=[last]),
+        ],
+        [
+            {
+                "internal": pairs,
+                "metadata": {f"assistant_{len(pairs) - 1}": {"tool_sequence": steps}},
+            }
+        ],
+    ]

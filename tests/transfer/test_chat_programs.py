@@ -64,6 +64,36 @@ def test_open_webui_bare_or_without_a_tree(tmp_path, record):
     assert stored["uuid"].startswith("Supper ")
 
 
+@pytest.mark.parametrize(
+    "links, children",
+    [
+        pytest.param({}, ["4"], id="listed-by-its-query"),
+        pytest.param({}, [], id="no-link-at-all"),
+        pytest.param({"role": "assistant", "parentId": None}, [], id="null-parent"),
+        pytest.param({"role": "assistant", "parentId": "gone"}, [], id="unknown-parent"),
+    ],
+)
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_open_webui_reply_that_was_saved_without_its_links(tmp_path, links, children, goes_on):
+    record = open_webui(QUERY, REPLY, QUERY | {"childrenIds": children}, REPLY, *[QUERY] * goes_on)
+    tree = record["chat"]["history"]["messages"]
+    tree["4"] = {"content": "Fish.", "model": "llama3", **links}
+    if children:
+        tree["3"] = tree.pop("3")  # The order of the file would mislead.
+    stored, left_out = imported(tmp_path, record)
+    expected = ["Food?", "Stew.", "Food?", "Fish.", *["Food?"] * goes_on]
+    assert ([message["content"] for message in stored["messages"]], left_out) == (expected, {})
+    assert stored["messages"][3]["role"] == "assistant"
+
+
+def test_open_webui_keeps_the_chat_behind_an_empty_stub_and_apart_from_an_edit(tmp_path):
+    record = open_webui(QUERY, REPLY, QUERY | {"parentId": None, "content": "Drink?"}, REPLY, {})
+    record["chat"]["history"]["messages"]["5"] = {"followUps": ["More?"]}
+    stored, left_out = imported(tmp_path, record)
+    assert outline(stored) == ["user: Drink?", "assistant: Stew."]
+    assert left_out == {"other_branches": 2}
+
+
 def _rendered(result_attribute="", result_body=""):
     return (
         '<details type="reasoning" done="true" duration="2">\n<summary>Thought</summary>\n'
@@ -175,6 +205,7 @@ def test_chatgpt_references_become_links_or_names(tmp_path):
         pytest.param({"b": "a", "c": "a", "a": None}, None, "ac", id="last-leaf"),
         pytest.param({"a": None, "b": "a"}, "gone", "ab", id="unknown-current"),
         pytest.param({"a": "gone", "b": "a"}, "b", "ab", id="unknown-parent"),
+        pytest.param({"a": None, "b": "a", "c": "gone"}, "c", "ab", id="detached-current"),
         pytest.param({"a": "c", "b": "a", "c": "b"}, "b", "cab", id="cycle"),
         pytest.param({"a": "a"}, None, "a", id="cycle-without-a-leaf"),
         pytest.param({}, None, "", id="empty"),
@@ -210,7 +241,7 @@ def test_a_sillytavern_group_chat(tmp_path, has_header):
         tavern_line("Mate", "Again?", extra={"media": [{"type": "image"}, {"type": "video"}]}),
     ]
     stored, left_out = imported(tmp_path, *([header, *chat] if has_header else chat))
-    assert outline(stored) == [
+    assert outline(stored) == ["system: Keep it short."] * has_header + [
         "system System: Dusk.",
         "user Ann: Food?",
         f"assistant Cook: ({THOUGHT}) Wait. menu{ARGUMENTS}",
@@ -218,8 +249,21 @@ def test_a_sillytavern_group_chat(tmp_path, has_header):
         "assistant Cook: Stew.",
         "assistant Mate: Again?",
     ]
-    assert left_out.pop("authors_notes", 0) == has_header
     assert left_out == {"images": 2, "attachments": 2, "alternatives": 2, "hidden_messages": 1}
+
+
+def test_sillytavern_lines_that_were_hidden_are_stored_and_marked(tmp_path):
+    stored, left_out = imported(
+        tmp_path,
+        tavern_header(chat_metadata={"note_prompt": "Off.", "note_interval": 0}),
+        tavern_line("System", "Dusk.", is_system=True, extra={"type": "narrator"}),
+        tavern_line("Ann", "Food?", is_system=True),
+        tavern_line("Cook", "Stew.", is_system=True),
+        tavern_line("SillyTavern System", "Group chat created.", is_system=True),
+    )
+    assert outline(stored) == ["system System: Dusk.", "user Ann: Food?", "assistant Cook: Stew."]
+    assert [message["metadata"] for message in stored["messages"]] == [{"hidden": True}] * 3
+    assert left_out == {"hidden_messages": 1, "authors_notes": 1}
 
 
 @pytest.mark.parametrize(

@@ -78,8 +78,8 @@ def test_other_programs_files_are_read_as_they_are_saved(tmp_path, data):
     [
         (f"{LINE}\n\n{LINE[:-3]}\n{LINE}", "Line 3 is not valid JSON"),
         (f'{LINE}\n{{"messages": [{{"role": "narrator"}}]}}', "Line 2: messages[0].role should"),
-        (f'[\n{LINE},\n{LINE},\n{{"text": 1}}\n]', "Line 1, record 3 is of no known kind"),
-        (f"[\n{LINE},\n{LINE}", "Line 3 is not valid JSON"),
+        (f'[\n{LINE},\n{LINE},\n{{"text": 1}}\n]', "Record 3 is of no known kind"),
+        (f"[\n{LINE},\n{LINE}", "Record 3 is not valid JSON"),
         (f'{LINE}\n{{"messages": [\n{LINE}\n{LINE}', "Line 2 is not valid JSON"),
         ('[{"role": "user", "body": "Hi"}]', "Line 1: messages[0] should have its text in content"),
         ('[{"role": "user", "stats": {"\\u001b[2J": []}}]', r"messages[0].stats.\x1b[2J"),
@@ -87,14 +87,15 @@ def test_other_programs_files_are_read_as_they_are_saved(tmp_path, data):
         (f"{LINE}\n".encode() + LINE.encode("cp1252"), "Line 2 is not UTF-8"),
         ('{"id": 1, "messages": []}\n' * 2, "Line 2 repeats the uuid '1'"),
         ('{"version": 99, "messages": []}', "newer release"),
-        (f"[\n{LINE},\n{{oops}},\n{LINE}\n]", "Line 3 is not valid JSON"),
-        ('{\n"messages": []\n}\n\n{\n"text": 1\n}', "Line 5 is of no known kind"),
+        (f"[\n{LINE},\n{{oops}},\n{LINE}\n]", "Record 2 is not valid JSON"),
+        ('{\n"messages": []\n}\n\n{\n"text": 1\n}', "Record 2 is of no known kind"),
         ('{"window": {"date": "soon", "key": "k"}, "messages": []}', "Line 1: window.date"),
-        ("[" * 5000, "Line 1 is nested too deep"),
+        ("[" * 5000 + "]" * 5000, "Line 1 is nested too deep"),
+        (f"[\n{LINE}]".encode("cp1252"), "The file is not UTF-8"),
     ],
 )
 def test_a_bad_record_is_named_and_nothing_is_stored(tmp_path, data, problem):
-    result = run(tmp_path, "import", "-", input=data)
+    result = run(tmp_path, "import", "-", "--if-invalid", "fail", input=data)
     assert result.exit_code and problem in result.stderr and "Nothing was imported" in result.stderr
     assert exported(tmp_path) == []
 

@@ -1,25 +1,22 @@
 """What holds for every kind of file: names, the summary, errors, and going on with a chat."""
 
-import io
 import json
 import random
 import re
-from functools import cache
 from urllib.parse import quote
 
 import pytest
 
-from sessions.config.settings import Settings
 from sessions.errors import StartError
-from sessions.transfer import reading
+from sessions.transfer import json_records
 from sessions.transfer.kinds import KINDS
 from tests.support.chat_files import (
-    MENU,
     MENU_CALL,
-    NOON,
     chatgpt,
     chatgpt_message,
     exported,
+    first_texts,
+    in_every_format,
     lines,
     open_webui,
     sharegpt,
@@ -30,62 +27,8 @@ from tests.support.database import run
 from tests.support.server import SCRIPTED, Server
 
 
-def in_every_format(pairs, result):
-    """Each format's records for the pairs of query and reply. The last reply follows a call."""
-    said = [each for pair in pairs for each in zip(("user", "assistant"), pair, strict=True)]
-    *before, (_, last) = said
-    arguments = json.dumps(MENU_CALL["arguments"])
-    output = [
-        {"type": "function_call", "call_id": "c", "name": "menu", "arguments": arguments},
-        {"type": "function_call_output", "call_id": "c", "output": [{"text": result}]},
-        {"type": "message", "content": [{"type": "output_text", "text": last}]},
-    ]
-    invocation = {"id": "c", "name": "menu", "parameters": arguments, "result": result}
-    steps = [{"tool_calls": [{"id": "c", "function": MENU_CALL}]}, {"content": result}]
-    parts = [(role, "text", text) for role, text in before]
-    parts += [("assistant", "tool_call", json.dumps(MENU_CALL)), ("tool", "text", result)]
-    parts += [("assistant", "text", last)]
-    call = [("function_call", json.dumps(MENU_CALL)), ("observation", result), ("gpt", last)]
-    return [
-        [sharegpt(*before, *call, tools=json.dumps([MENU]), id="with tools")],
-        [[{"role": role, "content": [{"type": t, "value": v}]} for role, t, v in parts]],
-        [
-            open_webui(
-                *({"role": role, "content": text, "timestamp": NOON} for role, text in before),
-                {"role": "assistant", "output": output},
-            )
-        ],
-        [
-            chatgpt(
-                *(chatgpt_message(role, text, create_time=NOON) for role, text in before),
-                chatgpt_message("assistant", arguments, recipient="menu"),
-                chatgpt_message("tool", result, "menu"),
-                chatgpt_message("assistant", last),
-            )
-        ],
-        [
-            tavern_header(),
-            *(tavern_line("Ann" if role == "user" else "Cook", text) for role, text in before),
-            tavern_line("System", "", is_system=True, extra={"tool_invocations": [invocation]}),
-            tavern_line("Cook", last, send_date="June 19, 2023 2:20pm", swipes=[last]),
-        ],
-        [
-            {
-                "internal": pairs,
-                "metadata": {f"assistant_{len(pairs) - 1}": {"tool_sequence": steps}},
-            }
-        ],
-    ]
-
-
-@pytest.fixture
-def read(monkeypatch):
-    monkeypatch.setattr(reading, "Templates", cache(reading.Templates))  # Slow to load each time.
-    return lambda data: list(reading.read_conversations(io.BytesIO(data), Settings(), None))
-
-
-def test_any_text_comes_through_every_format_however_it_is_saved(read):
-    pieces = [*"a é猫🙂\n\r\t\\\"'{[<>&\0\u2028", "&amp;", "</think>", "<tool_call>", "null", "12"]
+def test_any_text_comes_through_every_format_however_it_is_saved(read, monkeypatch):
+    pieces = [*"a é猫🙂\n\r\t\\\"'{[<>&\0\u2028", "&amp;", "</b>", "<tool_call>", "null", "12"]
     rng = random.Random(1)
 
     def text():
@@ -99,7 +42,8 @@ def test_any_text_comes_through_every_format_however_it_is_saved(read):
             options = {"indent": rng.choice([None, 1]), "ensure_ascii": rng.random() < 0.5}
             saved = "\n".join(json.dumps(each, **options) for each in records)
             saved = saved.replace("\n", rng.choice(["\n", "\r\n"]))
-            [found] = read(saved.encode(rng.choice(["utf-8", "utf-8-sig"])))
+            monkeypatch.setattr(json_records, "_CHUNK", rng.choice([7, 10_000]))
+            [found], _ = read(saved.encode(rng.choice(["utf-8", "utf-8-sig"])))
             assert [message.content for message in found.messages] == [*before, "", result, last]
             [call] = found.messages[-3].tool_calls
             assert json.loads(call["function"]["arguments"]) == MENU_CALL["arguments"]
@@ -125,7 +69,7 @@ def test_a_damaged_file_imports_or_gets_an_error_that_names_the_line(read):
             container, key = rng.choice(list(_places(records)))
             container[key] = json.loads(json.dumps(rng.choice(junk)))
         try:
-            read(lines(*records).encode())
+            read(lines(*records).encode(), "fail")
         except StartError as error:
             assert re.match(r"Line \d", str(error))
             refused += 1
@@ -167,6 +111,22 @@ def test_equal_titles_and_a_second_import_lose_nothing(tmp_path):
     assert [each["messages"][0]["content"] for each in exported(tmp_path)] == list("123456")
 
 
+def test_a_renamed_chat_meets_its_older_copy(tmp_path):
+    def chat(title, text):
+        return lines(chatgpt(chatgpt_message("user", text), id="a", title=title))
+
+    run(tmp_path, "import", "-", input=chat("Old", "1"))
+    [old] = exported(tmp_path)
+    assert old["uuid"] in run(tmp_path, "import", "-", input=chat("New", "2")).stderr
+    run(tmp_path, "import", "-", "--if-taken", "skip", input=chat("New", "2"))
+    assert exported(tmp_path) == [old]
+    run(tmp_path, "import", "-", "--if-taken", "replace", input=chat("New", "2"))
+    [new] = exported(tmp_path)
+    assert (new["uuid"], new["metadata"]["title"]) == (old["uuid"], "New")
+    run(tmp_path, "import", "-", "--owner", "ann", input=chat("Newer", "3"))
+    assert first_texts(tmp_path) == ["2", "3"]
+
+
 def test_temporary_chats_of_open_webui_are_told_apart_by_their_content(tmp_path):
     for text in "ab":
         record = open_webui({"role": "user", "content": text}) | {"id": "local:socket"}
@@ -195,11 +155,11 @@ def test_the_summary_counts_what_the_stored_conversations_lack(tmp_path):
 
 @pytest.mark.parametrize(
     "data",
-    ['{"version": 2}', '[{"instruction": "a"}]', "<html>", "a,b\n1,2", b"PK\x03\x04\x14\0\xff\xfe"],
+    ['{"version": 2}', '[{"instruction": "a"}]', "<html>", "a,b\n1,2", "7"],
 )
 def test_a_file_of_no_known_kind_gets_the_list_of_kinds(tmp_path, data):
     error = run(tmp_path, "import", "-", input=data).stderr
-    assert "no known kind" in error and all(kind.name in error for kind in KINDS)
+    assert "Nothing was imported" in error and all(kind.name in error for kind in KINDS)
 
 
 @pytest.mark.parametrize(
@@ -210,12 +170,12 @@ def test_a_file_of_no_known_kind_gets_the_list_of_kinds(tmp_path, data):
         ([[{"role": "user", "content": [{"type": "text"}]}]], "should have text or value"),
         ([[{"role": "user", "content": [{"type": "txt", "text": "a"}]}]], "unknown type 'txt'"),
         ([chatgpt({"content": {}})], "mapping.1.message.author is required"),
-        ([open_webui({"role": "cook"})], "chat.history.messages.1.role should be"),
+        ([open_webui({"role": "cook"})], "history.messages.1.role should be"),
         ([tavern_header(), tavern_line("Ann", [])], "lines[1].mes should be a valid string"),
-        ([{"internal": [["a", "b"], 7]}], "internal[1] should be"),
+        ([{"internal": [["a", "b"], 7]}], "internal[1].texts should be"),
     ],
 )
 def test_a_bad_field_is_named(tmp_path, records, problem):
-    error = run(tmp_path, "import", "-", input=lines(*records)).stderr
+    error = run(tmp_path, "import", "-", "--if-invalid", "fail", input=lines(*records)).stderr
     assert "Line 1: " in error and problem in error
     assert exported(tmp_path) == []

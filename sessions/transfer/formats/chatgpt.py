@@ -1,4 +1,4 @@
-"""ChatGPT's conversations.json. A conversation's `mapping` is a tree of messages."""
+"""ChatGPT's conversations. A conversation's `mapping` is a tree of messages."""
 
 import re
 from itertools import groupby
@@ -9,10 +9,11 @@ from pydantic import BeforeValidator
 from sessions.params.validation import Fields, aliases, fold_case
 from sessions.prompt.tools.syntax import parse_json
 from sessions.records import Json
+from sessions.transfer.json_records import in_lower_case
 from sessions.transfer.left_out import LeftOut
 from sessions.transfer.markup import as_text
 from sessions.transfer.transcript import Converted, Origin, Transcript
-from sessions.transfer.tree import current_branch
+from sessions.transfer.tree import current_branch, parents_of
 
 # Private characters enclose a reference, such as a citation, and the text that it supports.
 _REFERENCE = re.compile("\ue200([^\ue200\ue201]*)\ue201|[\ue203\ue204]")
@@ -73,18 +74,13 @@ class _Message(Fields):
         return self.author.role == "tool" and self.author.name != _THINKING_TOOL
 
 
-class _Node(Fields):
-    parent: str | None = None
-    message: _Message | None = None
-
-
 class _Conversation(Fields):
     id: str = aliases("", "conversation_id", "id")
     title: str = ""
     create_time: Any = None
     update_time: Any = None
     current_node: str | None = None
-    mapping: dict[str, _Node]
+    mapping: dict[str, Any]
 
 
 def matches(fields: Json) -> bool:
@@ -93,13 +89,17 @@ def matches(fields: Json) -> bool:
 
 def read(value: object) -> Converted:
     conversation = _Conversation.model_validate(value)
-    nodes = conversation.mapping
-    parents = {id: node.parent for id, node in nodes.items()}
-    branch = current_branch(parents, conversation.current_node)
-    messages = [message for id in branch if (message := nodes[id].message)]
+    nodes = {id: in_lower_case(node) for id, node in conversation.mapping.items()}
+    parents = parents_of(nodes, "parent", "children")
+    current = conversation.current_node or ""
+    # Only the empty root has no parent, so any other such node has lost its branch.
+    branch = current_branch(parents, current if parents.get(current) else None)
+    bodies = {id: nodes[id]["message"] for id in branch if "message" in nodes[id]}
     transcript = Transcript()
-    total = sum(1 for node in nodes.values() if node.message)
-    transcript.leave_out(LeftOut.OTHER_BRANCHES, total - len(messages))
+    total = sum("message" in node for node in nodes.values())
+    transcript.leave_out(LeftOut.OTHER_BRANCHES, total - len(bodies))
+    parsed = (transcript.parse(_Message, bodies[id], f"mapping.{id}.message") for id in bodies)
+    messages = filter(None, parsed)
     for are_results, run in groupby(messages, lambda message: message.is_result):
         if are_results:
             _add_results(list(run), transcript)
@@ -118,7 +118,8 @@ def _add(message: _Message, transcript: Transcript) -> None:
     role = message.author.role
     is_reply = role in ("assistant", "tool")
     name = None if is_reply else message.author.name
-    transcript.start(message.create_time, name, message.metadata.model_slug if is_reply else "")
+    model = message.metadata.model_slug if is_reply else ""
+    transcript.start(message.create_time, name, model=model)
     match content.content_type:
         case "user_editable_context":  # The custom instructions.
             texts = (content.user_profile, content.user_instructions)

@@ -2,6 +2,7 @@
 
 import html
 import re
+from itertools import pairwise
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -14,7 +15,7 @@ from sessions.transfer.left_out import LeftOut
 from sessions.transfer.markup import as_text, split_blocks, split_thought
 from sessions.transfer.record import role_of
 from sessions.transfer.transcript import Converted, Origin, Transcript
-from sessions.transfer.tree import current_branch
+from sessions.transfer.tree import current_branch, parents_of
 
 _BLOCK_OPENING = '<details type="'
 _ATTRIBUTE = re.compile(r'\s(\w+)="([^"]*)"')
@@ -49,9 +50,9 @@ class _File(Fields):
 
 
 class _Message(Fields):
-    role: Annotated[Role, BeforeValidator(role_of)] | None = None
+    # The program's server saves a reply piece by piece, and can miss its role and its parent.
+    role: Annotated[Role, BeforeValidator(role_of)] = "assistant"
     content: str | list[_Part] = ""
-    parent: str | None = aliases(None, "parentId", "parentid")
     timestamp: Any = None
     model: str = ""
     output: list[_Item] = []  # noqa: RUF012
@@ -60,7 +61,7 @@ class _Message(Fields):
 
 
 class _History(Fields):
-    messages: dict[str, _Message | None] = {}  # noqa: RUF012
+    messages: dict[str, Any] = {}  # noqa: RUF012
     current: str | None = aliases(None, "currentId", "currentid")
 
 
@@ -72,7 +73,7 @@ class _Chat(Fields):
     id: str = ""
     title: str = ""
     history: _History = _History()
-    messages: list[_Message] = []  # noqa: RUF012
+    messages: list[Any] = []  # noqa: RUF012
     params: _Params = _Params()
     system: str = ""
     timestamp: Any = None
@@ -99,13 +100,14 @@ def read(value: object) -> Converted:
     export = _Export.model_validate(value)
     chat = export.chat or export
     transcript = Transcript()
-    messages = chat.messages
-    if tree := {id: message for id, message in chat.history.messages.items() if message}:
-        parents = {id: message.parent for id, message in tree.items()}
-        messages = [tree[id] for id in current_branch(parents, chat.history.current)]
-        transcript.leave_out(LeftOut.OTHER_BRANCHES, len(tree) - len(messages))
-    for message in messages:
-        _add(message, transcript)
+    bodies = {f"messages[{index}]": body for index, body in enumerate(chat.messages)}
+    if tree := {id: body for id, body in chat.history.messages.items() if body}:
+        branch = current_branch(_parents(tree), chat.history.current)
+        bodies = {f"history.messages.{id}": tree[id] for id in branch}
+        transcript.leave_out(LeftOut.OTHER_BRANCHES, len(tree) - len(branch))
+    for field, body in bodies.items():
+        if message := transcript.parse(_Message, body, field):
+            _add(message, transcript)
     chat_id = export.id or chat.id
     is_temporary = chat_id.partition(":")[0] == "local"  # Such chats share an id.
     return transcript.converted(
@@ -116,14 +118,25 @@ def read(value: object) -> Converted:
     )
 
 
+def _parents(tree: Json) -> dict[str, str | None]:
+    """A message that has lost its parent follows the one that was saved before it."""
+    nodes = {id: in_lower_case(body) for id, body in tree.items()}
+    parents = parents_of(nodes, "parentid", "childrenids")
+    for previous, id in pairwise(nodes):
+        is_root = role_of(nodes[id].get("role")) in ("user", "system") and not nodes[id].get(
+            "parentid"
+        )
+        if parents[id] is None and not is_root:
+            parents[id] = previous
+    return parents
+
+
 def _add(message: _Message, transcript: Transcript) -> None:
     transcript.start(message.timestamp, model=message.model)
     for file in message.files:
         transcript.leave_out(LeftOut.for_attachment(file.type + file.content_type))
     transcript.leave_out(LeftOut.CITATIONS, len(message.sources))
-    if message.role is None:  # An interrupted save can leave such a stub.
-        transcript.leave_out(LeftOut.UNKNOWN_CONTENT)
-    elif message.role != "assistant":
+    if message.role != "assistant":
         transcript.say(message.role, _text(message.content, transcript))
     elif message.output:  # `content` then holds only a rendering of these items, or nothing.
         for item in message.output:

@@ -12,14 +12,12 @@ from sessions.errors import InvalidBody
 from sessions.params.validation import as_list, fold_case
 from sessions.prompt.tools.syntax import parse_json
 from sessions.records import Json
-from sessions.transfer.json_records import in_lower_case
+from sessions.transfer.json_records import MESSAGES_KEYS, ROLE_KEYS, in_lower_case
 from sessions.transfer.left_out import LeftOut
 from sessions.transfer.markup import split_blocks, split_thought
 from sessions.transfer.record import role_of
 from sessions.transfer.transcript import Converted, Transcript, tool_name
 
-_MESSAGES_KEYS = ("messages", "conversations", "conversation")
-_ROLE_KEYS = ("role", "from")
 _TEXT_KEYS = ("content", "value", "text")
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
 _UNREAD_FIELDS = {
@@ -33,7 +31,7 @@ _UNREAD_FIELDS = {
 
 
 def matches(fields: Json) -> bool:
-    return any(key in fields for key in _MESSAGES_KEYS)
+    return any(key in fields for key in MESSAGES_KEYS)
 
 
 def read(record: dict[str, Any]) -> Converted:
@@ -48,7 +46,7 @@ def read(record: dict[str, Any]) -> Converted:
     has_tags = isinstance(fields.get("tools"), str)
     if has_tags:
         changed["tools"] = _tools(fields["tools"], transcript)
-    key = next(key for key in _MESSAGES_KEYS if key in fields)
+    key = next(key for key in MESSAGES_KEYS if key in fields)
     if isinstance(fields[key], list):
         for index, message in enumerate(fields[key]):
             _add(message, transcript, has_tags, f"{key}[{index}]")
@@ -81,7 +79,7 @@ def _tools(text: str, transcript: Transcript) -> list[Any]:
 
 def _add(message: object, transcript: Transcript, has_tags: bool, field: str) -> None:
     fields = in_lower_case(message)
-    role = role_of(_first(fields, _ROLE_KEYS))
+    role = role_of(_first(fields, ROLE_KEYS))
     content = _first(fields, _TEXT_KEYS)
     is_result = role == "observation" or (role == "tool" and (has_tags or transcript.open_calls))
     is_reply = role == "assistant" and not fields.get("tool_calls")
@@ -90,7 +88,7 @@ def _add(message: object, transcript: Transcript, has_tags: bool, field: str) ->
     if not (role == "function_call" or is_result or is_tagged or has_other_parts):
         transcript.keep(message)
         return
-    read_keys = (*_ROLE_KEYS, *_TEXT_KEYS)
+    read_keys = (*ROLE_KEYS, *_TEXT_KEYS)
     others = {key: each for key, each in fields.items() if key not in read_keys}
     transcript.start_with({key: each for key, each in others.items() if key != "tool_calls"})
     calls: list[Json] = []

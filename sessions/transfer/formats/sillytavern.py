@@ -6,11 +6,13 @@ from pydantic import BeforeValidator
 
 from sessions.params.validation import Fields
 from sessions.records import Json
+from sessions.transfer.json_records import in_lower_case
 from sessions.transfer.left_out import LeftOut
 from sessions.transfer.markup import split_thought
 from sessions.transfer.transcript import Converted, Origin, Transcript
 
 _Flag = Annotated[bool, BeforeValidator(lambda value: value or False)]  # As in JavaScript.
+_PROGRAM = "SillyTavern System"  # The speaker of its own notices.
 
 
 class _Invocation(Fields):
@@ -40,24 +42,28 @@ class _Extra(Fields):
 
 class _ChatMetadata(Fields):
     note_prompt: str = ""
+    note_interval: Any = None
+
+
+class _Header(Fields):
+    create_date: Any = None
+    chat_metadata: _ChatMetadata = _ChatMetadata()
 
 
 class _Line(Fields):
-    """A message, or the header, which has no `mes`."""
-
-    mes: str | None = None
+    mes: str
     name: str = ""
     is_user: _Flag = False
     is_system: _Flag = False
     send_date: Any = None
     swipes: list[Any] = []  # noqa: RUF012
     extra: _Extra = _Extra()
-    create_date: Any = None
-    chat_metadata: _ChatMetadata = _ChatMetadata()
 
-
-class _Chat(Fields):
-    lines: list[_Line]
+    @property
+    def is_notice(self) -> bool:
+        """A comment or help text. `is_system` also marks the lines of the story that are hidden."""
+        is_spoken = self.extra.type.lower() in ("", "narrator") and self.name not in ("", _PROGRAM)
+        return self.is_system and not is_spoken
 
 
 def is_message(fields: Json) -> bool:
@@ -69,20 +75,24 @@ def matches(fields: Json) -> bool:
     return is_header or is_message(fields)
 
 
-def read(value: object) -> Converted:
-    lines = _Chat.model_validate({"lines": value}).lines
+def read(lines: list[Any]) -> Converted:
     transcript = Transcript()
-    if lines[0].chat_metadata.note_prompt.strip():
+    header = _Header()
+    for index, value in enumerate(lines):
+        if not is_message(in_lower_case(value)):
+            header = transcript.parse(_Header, value, f"lines[{index}]") or header
+        elif line := transcript.parse(_Line, value, f"lines[{index}]"):
+            _add(line, transcript)
+    note = header.chat_metadata.note_prompt
+    if note.strip() and header.chat_metadata.note_interval == 0:  # It is switched off.
         transcript.leave_out(LeftOut.AUTHORS_NOTES)
-    for line in lines:
-        if line.mes is not None:
-            _add(line, line.mes, transcript)
+        note = ""
     # A chat's title is the name of its file.
-    return transcript.converted(Origin("", ""), created=lines[0].create_date)
+    return transcript.converted(Origin("", ""), system=note, created=header.create_date)
 
 
-def _add(line: _Line, text: str, transcript: Transcript) -> None:
-    extra = line.extra
+def _add(line: _Line, transcript: Transcript) -> None:
+    text, extra = line.mes, line.extra
     if extra.tool_invocations:  # The text only displays these.
         transcript.start(line.send_date)
         for invocation in extra.tool_invocations:
@@ -92,10 +102,10 @@ def _add(line: _Line, text: str, transcript: Transcript) -> None:
         return
     _count_media(extra, transcript)
     transcript.leave_out(LeftOut.ALTERNATIVES, len(line.swipes) - 1)  # `mes` is the chosen swipe.
-    if line.is_system:  # The flag means that the program keeps the message out of its prompts.
+    if line.is_notice:
         transcript.leave_out(LeftOut.HIDDEN_MESSAGES)
         return
-    transcript.start(line.send_date, line.name, extra.model)
+    transcript.start(line.send_date, line.name, model=extra.model, hidden=line.is_system)
     if extra.type.lower() == "narrator":
         transcript.say("system", text)
     elif line.is_user:

@@ -41,11 +41,15 @@ class _Metadata(Fields):
     tool_sequence: list[_ToolStep] = []  # noqa: RUF012
 
 
+class _Row(Fields):
+    texts: tuple[str | None, str | None]
+
+
 class _Chat(Fields):
     """`visible` has the same rows as HTML, after the extensions have changed them."""
 
-    rows: list[tuple[str | None, str | None]] = aliases([], "internal", "data")
-    metadata: dict[str, _Metadata] = {}  # noqa: RUF012
+    rows: list[Any] = aliases([], "internal", "data")
+    metadata: dict[str, Any] = {}  # noqa: RUF012
 
 
 def matches(fields: Json) -> bool:
@@ -56,14 +60,22 @@ def matches(fields: Json) -> bool:
 def read(value: object) -> Converted:
     chat = _Chat.model_validate(value)
     metadata = {key.lower(): each for key, each in chat.metadata.items()}
-    none = _Metadata()
     transcript = Transcript()
-    for row, (query, reply) in enumerate(chat.rows):
-        about_query = metadata.get(f"user_{row}", none)
+
+    def about(key: str) -> _Metadata:
+        return (
+            transcript.parse(_Metadata, metadata.get(key) or {}, f"metadata.{key}") or _Metadata()
+        )
+
+    for index, texts in enumerate(chat.rows):
+        if not (row := transcript.parse(_Row, {"texts": texts}, f"internal[{index}]")):
+            continue
+        query, reply = row.texts
+        about_query = about(f"user_{index}")
         _start(about_query, transcript)
         if query != _BEFORE_GREETING and (query or about_query.attachments):
             transcript.say("user", query or "")
-        about_reply = metadata.get(f"assistant_{row}", none)
+        about_reply = about(f"assistant_{index}")
         _start(about_reply, transcript)
         for step in about_reply.tool_sequence:
             _add_step(step, transcript)
@@ -89,6 +101,6 @@ def _add_step(step: _ToolStep, transcript: Transcript) -> None:
 
 
 def _add_reply(text: str, transcript: Transcript) -> None:
-    thought, answer = split_thought(text)
+    thought, answer = split_thought(text, may_be_open=True)
     transcript.think(thought)
     transcript.say("assistant", answer)
