@@ -7,8 +7,11 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 import pytest
 
-from sessions.store.sqlite import bulk
+from sessions.config.settings import Settings
 from sessions.transfer import json_records
+from sessions.transfer.omissions import Omissions
+from sessions.transfer.reading import read_conversations
+from sessions.transfer.sources import sources
 from tests.support.chat_files import (
     chatgpt,
     chatgpt_message,
@@ -99,13 +102,10 @@ FILES = {
 @pytest.mark.parametrize("form", FILES)
 def test_memory_does_not_follow_the_file(tmp_path, monkeypatch, form):
     monkeypatch.setattr(json_records, "_CHUNK", 10_000)
-    monkeypatch.setattr(bulk, "BATCH_BYTES", 100_000)
-    (tmp_path / "small").write_bytes(FILES[form](1))
-    (tmp_path / "large").write_bytes(FILES[form](150))
-    run(tmp_path / "warm", "import", tmp_path / "small")
+    (tmp_path / "file").write_bytes(FILES[form](150))
+    files = sources([tmp_path / "file"], omissions := Omissions())
     tracemalloc.start()
-    result = run(tmp_path, "import", tmp_path / "large")
+    count = sum(1 for _ in read_conversations(files, Settings(), None, omissions))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert result.output == "Imported 150 conversations.\n"
-    assert peak < 150 * len(TEXT) / 2
+    assert count == 150 and peak < 1_000_000  # The texts take three times that.
