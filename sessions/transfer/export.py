@@ -172,6 +172,11 @@ def _validate(
             problem = f"repeats the uuid {conversation.uuid!r}. Give each its own."
             omissions.invalid(f"{location} {problem}")
             continue
+        try:
+            pickled = pickle.dumps((conversation_id, conversation, messages))
+        except RecursionError:
+            omissions.invalid(f"{location} is nested too deep.")
+            continue
         count += 1
         seen.add(conversation_id)
         if is_taken and if_taken == "fail":
@@ -179,7 +184,7 @@ def _validate(
         if not (is_taken and if_taken == "skip"):
             last_ids.append(_last_id(messages))
             omissions.counts.update(left_out)
-            pickle.dump((conversation_id, conversation, messages), out)
+            out.write(pickled)
     return count, last_ids
 
 

@@ -80,6 +80,14 @@ def test_the_rest_is_stored_and_the_command_says_what_is_missing(tmp_path):
     assert (result.exit_code, first_texts(tmp_path)) == (1, ["a", "c"])
 
 
+@pytest.mark.parametrize("depth", [700, 3000])
+def test_a_record_that_is_nested_too_deep_spoils_no_other(tmp_path, depth):
+    deep = '{"messages": [{"role": "user", "content": "a", "metadata": %s}]}'
+    data = f"[\n{deep % ('[' * depth + ']' * depth)}, {json.dumps(said('b'))}]"
+    result = run(tmp_path, "import", "-", input=data)
+    assert "Imported" in result.stdout and first_texts(tmp_path)[-1] == "b"
+
+
 def test_a_bad_line_does_not_split_a_sillytavern_chat(read):
     first, last = lines(tavern_line("Ann", "a")), lines(tavern_line("Ann", "b"))
     odd = lines({"is_user": True, "name": "Ann"}, {})
