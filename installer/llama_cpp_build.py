@@ -53,5 +53,11 @@ def _build_for_cuda(venv: Environment) -> bool:
 
 def _compile(venv: Environment, defines: list[str], *, use_cache: bool) -> None:
     defines = ["LLAVA_BUILD=OFF", f"CMAKE_PROJECT_llama.cpp_INCLUDE={_SHORTCUTS}", *defines]
-    options = ["--force-reinstall", "--no-deps", *([] if use_cache else ["--no-cache-dir"])]
+    cache = f"--cache-dir={_own_pip_cache()}" if use_cache else "--no-cache-dir"
+    options = ["--force-reinstall", "--no-deps", cache]
     venv.install(*options, _PACKAGE, variables={"SKBUILD_CMAKE_DEFINE": ";".join(defines)})
+
+
+def _own_pip_cache() -> Path:
+    """In pip's usual cache, other projects would find this wheel, which lacks parts."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sessions/pip"

@@ -91,7 +91,7 @@ class InputTooLong(ContextExceeded):
         SessionsError.__init__(
             self,
             f"input[{index}] has {size}, and the embedding model takes at most {limit} tokens. "
-            "Split it into shorter texts.",
+            'Split it into shorter texts, or send "truncate": true.',
             field=f"input[{index}]",
             context_length=limit,
         )

@@ -30,6 +30,7 @@ class RecordingEnvironment:
         defines = dict(each.split("=") for each in variables["SKBUILD_CMAKE_DEFINE"].split(";"))
         kind = "cuda" if "GGML_CUDA" in defines else "cpu" if len(defines) > 2 else "custom"
         self.builds.append((kind, "--no-cache-dir" not in arguments))
+        assert any(each == "--no-cache-dir" or each.endswith("/sessions/pip") for each in arguments)
         if self.fails == "compile" and kind == "cuda":
             raise subprocess.CalledProcessError(1, "pip")
 

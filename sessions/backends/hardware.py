@@ -14,17 +14,20 @@ _M_ARENA_MAX = -8
 def usable_cores(root: Path = Path("/")) -> int:
     """The number of physical cores within the CPU affinity and the cgroup's quota.
 
-    Compute threads spin while they wait for each other, so a surplus thread slows them all.
+    Compute threads spin while they wait for each other, so a surplus thread slows them all. So
+    does one on Intel's efficiency cores, which count only if there are no others.
     """
     allowed = os.sched_getaffinity(0)
+    allowed = allowed - _listed_cpus(root / "sys/devices/cpu_atom/cpus") or allowed
     topology = root / "sys/devices/system/cpu"
     cores = {_read(topology / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed}
     return max(1, min([len(cores), *_quotas(root)]))
 
 
-def has_nvidia_gpu() -> bool:
+def has_nvidia_gpu(root: Path = Path("/")) -> bool:
     """Whether the NVIDIA driver exposes a GPU. A runtime may still be unable to use it."""
-    return any(Path("/dev").glob("nvidia[0-9]*"))
+    is_in_wsl = (root / "dev/dxg").exists() and (root / "usr/lib/wsl/lib/libcuda.so.1").exists()
+    return is_in_wsl or any(root.glob("dev/nvidia[0-9]*"))
 
 
 def usable_memory(root: Path = Path("/")) -> int:
@@ -33,6 +36,12 @@ def usable_memory(root: Path = Path("/")) -> int:
     limits = [_read(folder / name) for folder in _cgroup_folders(root, "memory") for name in names]
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _listed_cpus(file: Path) -> set[int]:
+    """From a list such as 0-3,8."""
+    spans = [span.split("-") for span in _read(file).split(",") if span]
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
 
 def _quotas(root: Path) -> list[int]:

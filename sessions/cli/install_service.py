@@ -1,6 +1,7 @@
 """`sessions service install`, which writes a systemd unit for this installation."""
 
 import glob
+import grp
 import json
 import os
 import pwd
@@ -27,6 +28,12 @@ _HIDDEN_FOLDERS = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 _SECRET_SETTINGS = ("api_key", "upstream_key")
 # The system unit copies the key file, which only root may be able to read, for the service.
 _SHIPPED_KEY_FILE = "/etc/sessions/api-key"
+# Variables of other programs that the service needs too. Only a user unit shares the folders.
+_DEVICE_VARIABLES = (
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "GGML_VK_VISIBLE_DEVICES"),
+    *("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HSA_OVERRIDE_GFX_VERSION"),
+)
+_FOLDER_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME", "XDG_DATA_HOME")
 # What two services must not share: their folders, and that copy.
 _UNITS_OWN = re.compile(r"(?:(?<=Directory=)|(?<=%C/)|(?<=/run/)|(?<=Description=chat-))sessions")
 
@@ -96,16 +103,21 @@ def _unit(
     values = _flag_values(settings, given, config)
     if settings.api_key_file:
         values["api_key_file"] = settings.api_key_file if user else Path(f"/run/{unit}-api-key")
+    lines = []
+    if config and not user and _is_hidden(config):
+        values["config"] = copy = Path(f"/run/{unit}.toml")
+        lines += _copy_for_service(config, copy)
     command = [sys.executable, "-P", "-m", "sessions", "serve", *_arguments(values)]
-    lines = ["ExecStart=" + " ".join(map(_command_word, command))]
+    lines.append("ExecStart=" + " ".join(map(_command_word, command)))
     if settings.upstream_key_file:
         source = str(settings.upstream_key_file.absolute()).replace("%", "%%")
         lines.append(f"LoadCredential=upstream-key:{source}")
-    if toolkit := cuda_toolkit.from_environment():  # The service has another PATH.
-        lines.append("Environment=" + _quote(f"CUDA_HOME={toolkit}"))
+    lines += (f"Environment={_quote(f'{name}={value}')}" for name, value in _variables(user=user))
     template = "sessions-user.service" if user else "sessions.service"
     text = _UNITS_OWN.sub(unit, (shipped("systemd") / template).read_text())
-    if not user and (mounts := _bind_mounts(settings, config)):
+    if any(group.gr_name == "render" for group in grp.getgrall()):  # A missing one fails a start.
+        text = text.replace("SupplementaryGroups=video", "SupplementaryGroups=video render")
+    if not user and (mounts := _bind_mounts(settings)):
         lines += mounts
         # ProtectHome=yes makes the folders inaccessible, and nothing can be mounted below those.
         text = text.replace("ProtectHome=yes", "ProtectHome=tmpfs")
@@ -115,6 +127,21 @@ def _unit(
     else:
         text = re.sub(r"^(# Root copies|Exec\w+=\+).*\n", "", text, flags=re.M)
     return re.sub(r"^ExecStart=.*", lambda _: "\n".join(lines), text, flags=re.M)
+
+
+def _copy_for_service(file: Path, copy: Path) -> list[str]:
+    """A bind mount would keep the old file once an editor has replaced it."""
+    command = f"+install -T -m 400 -o sessions {_command_word(str(file.absolute()))} {copy}"
+    return [f"ExecStartPre={command}", f"ExecReload={command}", f"ExecStopPost=+rm -f {copy}"]
+
+
+def _variables(*, user: bool) -> Iterator[tuple[str, object]]:
+    if toolkit := cuda_toolkit.from_environment():  # The service has another PATH.
+        yield "CUDA_HOME", toolkit
+    yield from ((name, os.environ[name]) for name in _DEVICE_VARIABLES if name in os.environ)
+    for name in _FOLDER_VARIABLES if user else ():
+        if folder := os.environ.get(name):
+            yield name, Path(folder).expanduser().absolute()
 
 
 def _flag_values(settings: Settings, given: set[str], config: Path | None) -> dict[str, object]:
@@ -196,12 +223,12 @@ def _written_folders(settings: Settings) -> list[Path]:
     return [folder.absolute() for folder in (settings.data_dir, settings.cache_dir) if folder]
 
 
-def _bind_mounts(settings: Settings, config: Path | None) -> list[str]:
+def _bind_mounts(settings: Settings) -> list[str]:
     """The unit's lines that let the service reach its files from inside the sandbox."""
     needed = [Path(sys.prefix), Path(sys.base_prefix), shipped("templates").parent]
     if (toolkit := cuda_toolkit.from_environment()) and toolkit.is_dir():
         needed.append(toolkit)
-    for path in (config, settings.template_dir, *_model_files(settings)):
+    for path in (settings.template_dir, *_model_files(settings)):
         if path:
             needed += _files_to_mount(path)
     if folder := settings.models_dir:  # A mount of each model would fail once it is deleted.
@@ -239,8 +266,8 @@ def _command_word(text: str) -> str:
 
 
 def _quote(text: str) -> str:
-    """Quote one word for a unit file."""
+    """Quote one word for a unit file. In a bind mount, a bare colon would end the path."""
     text = text.replace("%", "%%")
-    if re.fullmatch(r"[\w%@=:,./+-]+", text):
+    if re.fullmatch(r"[\w%@=,./+-]+", text):
         return text
     return '"{}"'.format(text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n"))

@@ -26,6 +26,8 @@ class ModelConfig(NamedTuple):
 
     settings: Settings
     is_embedding: bool = False
+    states_kind: bool = True
+    """Otherwise its files tell whether it is an embedding model."""
 
     @property
     def name(self) -> str:
@@ -42,6 +44,7 @@ def from_table(top: Settings, name: str, table: object) -> ModelConfig:
     if not isinstance(table, dict):
         raise StartError(f"{where} should be a table, with the model's path or hub id in `model`.")
     values = {_key(where, key, value): value for key, value in table.items()}
+    states_kind = any(values.get(key) is not None for key in ("embedding", "upstream", "lora"))
     is_embedding = _switch(values.pop("embedding", False), f"embedding in {where}")
     if not values.get("model"):
         raise StartError(f"{where} needs `model`: a path or a hub id.")
@@ -51,7 +54,7 @@ def from_table(top: Settings, name: str, table: object) -> ModelConfig:
     settings = replace(settings, generation=_generation(top, own))
     if is_embedding and (settings.upstream or settings.lora):
         raise StartError(f"{where} is an embedding model, which takes no upstream and no adapter.")
-    return ModelConfig(replace(settings, model_name=name.strip()), is_embedding)
+    return ModelConfig(replace(settings, model_name=name.strip()), is_embedding, states_kind)
 
 
 def _key(where: str, key: str, value: object) -> str:

@@ -121,9 +121,6 @@ class ModelSettings:
     mlock: bool = setting(
         False, "Lock the model in RAM, so that it is never swapped out.", backend="llama.cpp"
     )
-    row_split: bool = setting(
-        False, "Split the model across GPUs by rows instead of layers.", backend="llama.cpp"
-    )
     numa: Literal["off", "distribute", "isolate", "numactl"] = setting(
         "off", "Thread placement on a NUMA machine.", backend="llama.cpp"
     )

@@ -10,8 +10,9 @@ from pathlib import PurePosixPath
 DEFAULT_QUANTISATIONS = ("Q4_K_M", "Q8_0")
 
 _SPLIT_PART = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)")
-# Files that accompany a model: vision projectors, importance matrices and draft models.
-_COMPANIONS = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")
+# Vision projectors and draft models accompany a model. They have these in a name, or as a folder.
+_COMPANIONS = ("mmproj", "mtp-", "dflash-", "eagle3-", "dspark-")
+_QUANTISATION = re.compile(r"(?<![a-z])(?:[it]?q\d|b?f(?:16|32)|mxfp4)", re.I)
 
 
 def is_gguf(name: str) -> bool:
@@ -32,12 +33,19 @@ def split_parts(name: str) -> list[str]:
     return [_SPLIT_PART.sub(f"-{number:05}-of-{split['count']}", name) for number in numbers]
 
 
-def models(files: Collection[str], companions: Collection[str] = _COMPANIONS) -> list[str]:
-    """The first file of each GGUF model among `files`. `companions` are words that rule one out."""
+def models(files: Collection[str]) -> list[str]:
+    """The first file of each GGUF model among `files`."""
     first_parts = {split_parts(file)[0] for file in files if is_gguf(file)}
-    return sorted(
-        file for file in first_parts if not any(word in stem(file) for word in companions)
-    )
+    found = [file for file in first_parts if not _is_companion(file)]
+    # An importance matrix has this word in its name, but so may a model that was made with one.
+    certain = [file for file in found if "imatrix" not in stem(file)]
+    quantised = [file for file in found if file not in certain and _QUANTISATION.search(stem(file))]
+    return sorted(certain) + sorted(quantised) or sorted(found)
+
+
+def _is_companion(file: str) -> bool:
+    folders = [folder.lower() for folder in PurePosixPath(file).parent.parts]
+    return any(word in stem(file) or word.rstrip("-") in folders for word in _COMPANIONS)
 
 
 def with_quantisation(files: Collection[str], tag: str) -> str | None:

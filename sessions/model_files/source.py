@@ -46,13 +46,19 @@ def find_model(name: str, *, weights: bool = True) -> Path:
         raise StartError(f"Cannot read the model {path}: {error.strerror}.") from error
 
 
-def require_downloaded(name: str, *, weights: bool) -> None:
-    """Raise if `find_model` would have to download the model, as after its cache was cleared."""
-    if hub_name := on_hub(name):
-        from sessions.model_files.hub import cache
+def present_model(name: str, *, weights: bool) -> Path | None:
+    """The path that `name` stands for, or None if `find_model` would have to download it."""
+    if not (hub_name := on_hub(name)):
+        return Path(os.path.expanduser(name))  # noqa: PTH111
+    from sessions.model_files.hub import cache
 
-        if not (cache.complete_model(hub_name, weights) or cache.usable_model(hub_name, weights)):
-            raise StartError(f"{name} is not downloaded. SIGHUP or a restart downloads it.")
+    return cache.complete_model(hub_name, weights) or cache.usable_model(hub_name, weights)
+
+
+def require_downloaded(name: str, *, weights: bool) -> None:
+    """A model can be missing again, as after the hub's cache was cleared."""
+    if not present_model(name, weights=weights):
+        raise StartError(f"{name} is not downloaded. SIGHUP or a restart downloads it.")
 
 
 def names_hub_model(name: str) -> bool:
@@ -83,8 +89,7 @@ def _local_model(path: Path) -> Path:
     if not path.is_dir():
         return _local_gguf(path)
     files = [file.name for file in path.iterdir()]
-    # A folder's only model may have a word such as "imatrix" in its name.
-    models = gguf_names.models(files) or gguf_names.models(files, companions=["mmproj"])
+    models = gguf_names.models(files)
     has_weights = any(file.endswith((".safetensors", ".bin")) for file in files)
     if "config.json" in files and (has_weights or not models):
         return path

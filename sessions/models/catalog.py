@@ -11,14 +11,16 @@ from sessions.config.model_tables import ModelConfig, from_table
 from sessions.config.settings import Settings
 from sessions.errors import StartError
 from sessions.model_files import gguf_names
-from sessions.model_files.source import model_alias
+from sessions.model_files.source import model_alias, present_model
 
 log = logging.getLogger(__name__)
+
+_FOLDER_LEVELS = 2  # LM Studio has PUBLISHER/MODEL/FILE.gguf.
 
 
 def offered_models(settings: Settings) -> list[ModelConfig]:
     """The default model comes first. No two names differ only in letter case."""
-    tables = [from_table(settings, name, table) for name, table in settings.models.items()]
+    tables = [recognised(from_table(settings, *each)) for each in settings.models.items()]
     if path := settings.embedding_model:
         tables.append(from_table(settings, model_alias(path), {"model": path, "embedding": True}))
     by_name: dict[str, ModelConfig] = {}
@@ -37,6 +39,14 @@ def offered_models(settings: Settings) -> list[ModelConfig]:
         )
     by_name.pop(default.name.casefold(), None)
     return [default, *by_name.values()]
+
+
+def recognised(config: ModelConfig) -> ModelConfig:
+    """As an embedding model, if its files are here and say so."""
+    path = None if config.states_kind else present_model(config.settings.model, weights=False)
+    if path and is_embedding_model(path):
+        return config._replace(is_embedding=True, states_kind=True)
+    return config
 
 
 def _default(settings: Settings, others: dict[str, ModelConfig]) -> ModelConfig:
@@ -76,23 +86,35 @@ def _is_folder(path: Path) -> bool:
 
 
 def _in_folder(folder: Path) -> Iterator[tuple[str, Path]]:
-    """The GGUF models and checkpoints in `folder`, and the GGUF models one level down."""
+    """The GGUF models and checkpoints in `folder` and its subfolders, each with its name."""
     try:
-        entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        files, subfolders = _listing(folder)
     except OSError as error:
         raise StartError(f"Cannot read --models-dir {folder}: {error.strerror}.") from None
-    for file in gguf_names.models([path.name for path in entries if not _is_folder(path)]):
-        yield gguf_names.stem(file), folder / file
-    for subfolder in filter(_is_folder, entries):
-        try:
-            names = [path.name for path in subfolder.iterdir() if not path.name.startswith(".")]
-        except OSError as error:
-            log.warning("Skipping %s: %s.", subfolder, error.strerror)
-            continue
-        files = gguf_names.models(names)
-        if "config.json" in names:
-            yield subfolder.name, subfolder
-        elif len(files) == 1:
-            yield subfolder.name, subfolder / files[0]
-        else:
-            yield from ((gguf_names.stem(file), subfolder / file) for file in files)
+    yield from ((gguf_names.stem(file), folder / file) for file in gguf_names.models(files))
+    for subfolder in subfolders:
+        yield from _in_subfolder(subfolder, _FOLDER_LEVELS)
+
+
+def _in_subfolder(folder: Path, levels: int) -> Iterator[tuple[str, Path]]:
+    """A folder's only model has the folder's name."""
+    try:
+        files, subfolders = _listing(folder)
+    except OSError as error:
+        log.warning("Skipping %s: %s.", folder, error.strerror)
+        return
+    if "config.json" in files:
+        yield folder.name, folder
+        return
+    models = gguf_names.models(files)
+    for file in models:
+        yield folder.name if len(models) == 1 else gguf_names.stem(file), folder / file
+    for subfolder in subfolders if levels > 1 and not models else ():
+        yield from _in_subfolder(subfolder, levels - 1)
+
+
+def _listing(folder: Path) -> tuple[list[str], list[Path]]:
+    """The names of its files, and its subfolders. Hidden ones are left out."""
+    entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    subfolders = list(filter(_is_folder, entries))
+    return [path.name for path in entries if not _is_folder(path)], subfolders

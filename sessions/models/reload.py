@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Sequence
+from functools import partial
 
 from sessions.backends.loader import find_adapters
 from sessions.config.model_tables import ModelConfig
@@ -11,7 +12,7 @@ from sessions.engine.cancellation import Cancellation
 from sessions.engine.kv_cache.files import further_folder
 from sessions.errors import Busy, ModelFailed
 from sessions.model_files.source import find_model, on_hub
-from sessions.models.catalog import offered_models
+from sessions.models.catalog import offered_models, recognised
 from sessions.models.model import Model
 from sessions.models.names import Models
 from sessions.models.pool import Pool
@@ -39,6 +40,8 @@ def offer_further(models: Models, pool: Pool, configs: Sequence[ModelConfig]) ->
             folder = further_folder(models.default.kv_cache_folder, config.name)
             pool.add(model := Model(config, folder, is_default=False))
         model.start_download()
+        if model.download and not config.states_kind:
+            model.download.add_done_callback(partial(_recognise, pool, model))
         further.append(model)
     models.offered = [models.default, *further]
     for model in known.values():
@@ -70,6 +73,11 @@ def reload(models: Models, pool: Pool, settings: Settings, templates: Templates)
     for model in set(changed).intersection(working):
         arguments = (pool, model, before[model])
         threading.Thread(target=_load_or_go_back, args=arguments, daemon=True).start()
+
+
+def _recognise(pool: Pool, model: Model, _: object) -> None:
+    if model.is_offered:
+        pool.reconfigure(model, recognised(model.config))
 
 
 def _further_by_name(pool: Pool) -> dict[str, Model]:

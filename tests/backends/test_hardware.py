@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from sessions.backends.hardware import usable_cores, usable_memory
+from sessions.backends.hardware import has_nvidia_gpu, usable_cores, usable_memory
 
 V2 = {"proc/self/cgroup": "0::/system.slice/a.service"}
 SLICE = "sys/fs/cgroup/system.slice"
@@ -14,6 +14,8 @@ SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     [
         pytest.param({}, 8, id="affinity"),
         pytest.param({SIBLINGS.format(n): f"{n % 4},{n % 4 + 4}" for n in range(8)}, 4, id="smt"),
+        pytest.param({"sys/devices/cpu_atom/cpus": "2,4-7"}, 3, id="efficiency-cores"),
+        pytest.param({"sys/devices/cpu_atom/cpus": "0-7"}, 8, id="only-efficiency-cores"),
         pytest.param(V2 | {f"{SLICE}/a.service/cpu.max": "max 100000"}, 8, id="no-quota"),
         pytest.param(V2 | {f"{SLICE}/a.service/cpu.max": "250000 100000"}, 2, id="quota"),
         pytest.param(V2 | {f"{SLICE}/cpu.max": "300000 100000"}, 3, id="parent-quota"),
@@ -45,3 +47,19 @@ def test_memory_is_within_the_control_groups_limit(tmp_path):
     assert usable_memory(tmp_path) > 10**8
     (tmp_path / SLICE / "memory.max").write_text("1000000")
     assert usable_memory(tmp_path) == 10**6
+
+
+@pytest.mark.parametrize(
+    "files, expected",
+    [
+        (["dev/nvidia0"], True),
+        (["dev/nvidiactl"], False),
+        (["dev/dxg", "usr/lib/wsl/lib/libcuda.so.1"], True),
+        (["dev/dxg"], False),  # WSL 2 with another maker's card.
+    ],
+)
+def test_an_nvidia_card_is_seen(tmp_path, files, expected):
+    for name in files:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert has_nvidia_gpu(tmp_path) == expected

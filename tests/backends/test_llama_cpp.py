@@ -11,7 +11,7 @@ from sessions.backends.loader import load_backend
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from tests.support.logits import ROUNDING, TOKENS, gap, run
-from tests.support.tiny_gguf import write_gguf
+from tests.support.tiny_gguf import Shape, write_gguf
 
 
 def load(model, cache_dir, **settings):
@@ -25,7 +25,7 @@ def load(model, cache_dir, **settings):
     [
         ({"mmap": False, "mlock": True, "kv_offload": False, "device": "cpu"}, ROUNDING),
         ({"threads": 1, "batch_threads": 2, "batch_size": 280, "slots": 1}, ROUNDING),
-        ({"gpu_layers": 1, "tensor_split": (3, 1), "row_split": True}, ROUNDING),
+        ({"gpu_layers": 1, "tensor_split": (3, 1)}, ROUNDING),
         ({"cache_type": "f32"}, ROUNDING),
         ({"cache_type": "q8_0"}, 5 * ROUNDING),
     ],
@@ -110,3 +110,24 @@ def test_sliding_window_layers_do_not_allocate_the_whole_context(tmp_path, caplo
     load(path, tmp_path, length=8192, slots=4, flash_attention="on")
     cells = re.findall(r"SWA KV cache, size = (\d+) cells", caplog.text)
     assert list(map(int, cells)) == [4 * 8192, 4 * 128 + 512]
+
+
+def test_long_rope_goes_by_the_length_of_one_slot(tmp_path):
+    path = write_gguf(tmp_path / "long.gguf", "llama", shape=Shape(long_rope_from=256))
+    plain = write_gguf(tmp_path / "plain.gguf", "llama")
+    short, long, expected = (
+        run(load(model, tmp_path, length=length, slots=4), 1, list(range(10, 200)))
+        for model, length in ((path, 256), (path, 512), (plain, 256))
+    )
+    assert gap(short, expected) < ROUNDING < gap(long, expected) / 10
+
+
+def test_llama_cpps_warning_about_an_old_file_is_logged_once(tmp_path, caplog, monkeypatch):
+    write_gguf(tmp_path / "new.gguf", "llama")
+    monkeypatch.setattr(gguf.GGUFWriter, "add_tokenizer_pre", lambda *_: None)
+    write_gguf(tmp_path / "old.gguf", "llama")
+    caplog.set_level(logging.WARNING)
+    load(tmp_path / "new.gguf", tmp_path, length=16384)
+    assert not caplog.messages
+    load(tmp_path / "old.gguf", tmp_path)
+    assert caplog.text.count("missing pre-tokenizer") == 1 and "***" not in caplog.text

@@ -191,3 +191,32 @@ def test_the_unit_names_this_shells_cuda_toolkit(tmp_path, monkeypatch, variable
     assert install(tmp_path, "--device", "cpu").exit_code == 0
     unit = (tmp_path / "sessions.service").read_text()
     assert [f"CUDA_HOME={toolkit}"] in commands(unit, "Environment")
+
+
+def test_the_unit_keeps_this_shells_cards_and_a_user_unit_its_downloads(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("HF_HOME", "/big disk/hf")
+    for user in (["--user"], []):
+        install(tmp_path, "--device", "cpu", "--force", *user)
+        variables = commands((tmp_path / "sessions.service").read_text(), "Environment")
+        assert ["CUDA_VISIBLE_DEVICES="] in variables
+        assert (["HF_HOME=/big disk/hf"] in variables) == bool(user)
+
+
+@pytest.mark.slow
+def test_a_hidden_configuration_is_copied_at_each_reload_and_a_colon_stays_in_its_path(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("sessions.cli.install_service._HIDDEN_FOLDERS", [tmp_path])
+    (model := tmp_path / "a:q4.gguf").write_text("GGUF")
+    (config := tmp_path / "a.toml").write_text("slots = 1")
+    install(tmp_path, "--device", "cpu", "--config", config, "-m", model)
+    assert analyze("verify", tmp_path / "sessions.service") == ""
+    text = (tmp_path / "sessions.service").read_text()
+    text = text.replace("/run/sessions.", f"{tmp_path}/copy.").replace(" -o sessions", "")
+    assert f"--config={tmp_path}/copy.toml" in commands(text, "ExecStart")[0]
+    (tmp_path / "saved").write_text("slots = 2")
+    (tmp_path / "saved").replace(config)
+    copy, signal = commands(text, "ExecReload")
+    subprocess.run(copy, check=True)
+    assert (tmp_path / "copy.toml").read_text() == "slots = 2" and "HUP" in signal[-1]

@@ -61,7 +61,8 @@ def test_a_folder_offers_each_model_once(offered, tmp_path):
     names = """
     one.gguf split-00001-of-00002.gguf split-00002-of-00002.gguf mmproj-one.gguf notes.txt
     checkpoint/config.json repo/only.gguf two/a-Q4.gguf two/a-Q8.gguf lora/adapter_config.json
-    .hidden/config.json default.gguf tuned.gguf
+    .hidden/config.json default.gguf tuned.gguf maker/studio-GGUF/studio-Q4_K_M.gguf
+    maker/x/y/z.gguf cook-IQ4_XS-imatrix.gguf imatrix.gguf repo/MTP/draft.gguf
     """
     for name in names.split():
         (file := tmp_path / "models" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +70,10 @@ def test_a_folder_offers_each_model_once(offered, tmp_path):
     folder = tmp_path / "models"
     text = '[models.tuned]\nmodel = "elsewhere"'
     models = offered(text, models_dir=str(folder), model=str(folder / "default.gguf"))
-    assert " ".join(models) == "default tuned one split checkpoint repo a-Q4 a-Q8"
+    assert (
+        " ".join(models)
+        == "default tuned one split cook-IQ4_XS-imatrix checkpoint studio-GGUF repo a-Q4 a-Q8"
+    )
     assert models["split"].model == str(folder / "split-00001-of-00002.gguf")
     assert models["tuned"].model == "elsewhere"
 

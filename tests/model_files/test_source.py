@@ -20,6 +20,7 @@ QUANTISED = [
     "BF16/m-BF16-00001-of-00002.gguf",
     "BF16/m-BF16-00002-of-00002.gguf",
     "a-imatrix-Q8_0.gguf",
+    "MTP/m-Q8_0.gguf",
     "m-F16.gguf",
     "m-IQ4_XS.gguf",
     "m-Q4_K_M.gguf",
@@ -174,7 +175,8 @@ def test_hub_names(text, expected):
         ("latest", "", ["m-Q4_K_M.gguf"]),
         (None, "", ["m-Q4_K_M.gguf"]),
         (None, "Q4_K_M", ["m.q8_0.gguf"]),
-        (None, "Q4_K_M|q8_0", QUANTISED[2:4]),
+        (None, "Q4_K_M|q8_0", ["a-imatrix-Q8_0.gguf"]),
+        (None, "Q4_K_M|q8_0|imatrix", QUANTISED[2:4]),
     ],
 )
 def test_a_quantisation_selects_a_model(tag, without, expected):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -30,6 +31,7 @@ VARYING = {
 # From CHANGELOG.md: the defaults that have changed, and the fields that restore the old sampling.
 NEW_DEFAULTS = {"repetition_penalty": 1, "reasoning": "separate"}
 UNFILTERED = {"temperature": 1, "top_k": 0, "top_p": 1}
+REMOVED = re.compile("row.split", re.I)  # The changelog has the upgrade step.
 UPGRADE_STEPS = {
     "/complete": {"repetition_penalty": 1.15},
     **dict.fromkeys(("/v1/completions", "/v1/chat/completions", "/v1/responses"), UNFILTERED),
@@ -77,14 +79,14 @@ def test_all_that_the_docs_showed_is_still_there(release, server):
     server.complete("Hi")
     now = public_surface(server)
     for kind, facts in json.loads((release / "surface.json").read_text()).items():
-        assert set(facts) - set(now[kind]) == set(), kind
+        assert {fact for fact in facts if not REMOVED.search(fact)} <= set(now[kind]), kind
 
 
 @each_release
 def test_every_variable_is_still_read(release, caplog):
     for variable in json.loads((release / "surface.json").read_text())["variables"]:
         with caplog.at_level(logging.WARNING), suppress(StartError):
-            load_settings(environ={variable: "1"})
+            load_settings(environ={} if REMOVED.search(variable) else {variable: "1"})
     assert "is no setting" not in caplog.text
     load_settings(environ={"SESSIONS_ABSENT": "1"})
     assert "is no setting" in caplog.text

@@ -21,7 +21,7 @@ TINY_BERT = {
 }
 
 
-def write_tiny_gguf(path, pooling=gguf.PoolingType.MEAN, seed=0):
+def write_tiny_gguf(path, pooling=gguf.PoolingType.MEAN, seed=0, labels=()):
     """A random BERT with a token for each letter. It needs neither torch nor a download."""
     width, inner = TINY_BERT["hidden_size"], TINY_BERT["intermediate_size"]
     tables = {"word": len(VOCABULARY), "position": 64, "token_type": 2}
@@ -38,7 +38,7 @@ def write_tiny_gguf(path, pooling=gguf.PoolingType.MEAN, seed=0):
         name: 0.2 * chance.standard_normal(shape, np.float32) + name.endswith("Norm.weight")
         for name, shape in shapes.items()
     }
-    return _write_bert(path, TINY_BERT, VOCABULARY, tensors, pooling)
+    return _write_bert(path, TINY_BERT, VOCABULARY, tensors, pooling, labels)
 
 
 def convert_bert(folder, path, pooling=gguf.PoolingType.MEAN):
@@ -48,7 +48,7 @@ def convert_bert(folder, path, pooling=gguf.PoolingType.MEAN):
     return _write_bert(path, config, vocabulary, load_file(folder / "model.safetensors"), pooling)
 
 
-def _write_bert(path, config, vocabulary, tensors, pooling):
+def _write_bert(path, config, vocabulary, tensors, pooling, labels=()):
     writer = gguf.GGUFWriter(path, "bert")
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -59,6 +59,8 @@ def _write_bert(path, config, vocabulary, tensors, pooling):
     writer.add_causal_attention(False)
     if pooling is not None:
         writer.add_pooling_type(pooling)
+    if labels:
+        writer.add_classifier_output_labels(labels)
     _add_tokenizer(writer, vocabulary)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
     for name, values in tensors.items():

@@ -37,6 +37,8 @@ class Shape:
     state_size: int = 32
     experts: int = 0
     """For `llama`. Each token uses all but one."""
+    long_rope_from: int = 0
+    """For `llama`: the context beyond which LongRoPE has other factors."""
 
 
 TINY = Shape()
@@ -57,6 +59,12 @@ def write_gguf(
     for layer in range(shape.layers):
         for name, dimensions in _layer_tensors(architecture, shape, layer).items():
             tensors[f"blk.{layer}.{name}"] = dimensions
+    if shape.long_rope_from:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)
+        writer.add_rope_scaling_orig_ctx_len(shape.long_rope_from)
+        for name, factor in (("short", 1), ("long", 8)):
+            factors = np.full(shape.head_size // 2, factor, np.float32)
+            writer.add_tensor(f"rope_factors_{name}.weight", factors)
     chance = np.random.default_rng(0)
     for name, dimensions in tensors.items():
         if len(dimensions) == 1:

@@ -121,7 +121,8 @@ class GgufEmbedder:
 
 def _pooling(path: Path, model: Any) -> int:
     pooling = int(library.architecture_text(model, "pooling_type") or 0)
-    if pooling == llama.LLAMA_POOLING_TYPE_RANK or llama.llama_model_cls_label(model, 0):
+    is_classifier = not pooling and llama.llama_model_cls_label(model, 0)
+    if pooling == llama.LLAMA_POOLING_TYPE_RANK or is_classifier:
         raise not_an_embedding_model(path, "it is a reranker or a classifier")
     if not llama.LLAMA_POOLING_TYPE_NONE < pooling < llama.LLAMA_POOLING_TYPE_RANK:
         reason = "like a chat model, it has no pooling type in its metadata"

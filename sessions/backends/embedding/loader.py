@@ -50,9 +50,10 @@ def _is_embedding_gguf(path: Path) -> bool:
     with path.open("rb") as file:
         parameters = gguf_parameters(file)
     architecture = str(parameters.get("general.architecture"))
-    if f"{architecture}.classifier.output_labels" in parameters:
-        return False
+    # The converter also gives a plain encoder the label LABEL_0, so the pooling goes first.
     if pooling := parameters.get(f"{architecture}.pooling_type"):
         return pooling in _SENTENCE_POOLING
+    if f"{architecture}.classifier.output_labels" in parameters:
+        return False
     is_bidirectional = parameters.get(f"{architecture}.attention.causal") == 0
     return is_bidirectional and not architecture.startswith(_DIFFUSION_MODELS)

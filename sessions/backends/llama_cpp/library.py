@@ -3,10 +3,11 @@
 import ctypes
 import logging
 import os
+import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,9 @@ from sessions.model_files.headers import check_not_truncated
 log = logging.getLogger(__name__)
 
 SPACE_PREFIX_KEY = "tokenizer.ggml.add_space_prefix"
-_ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
+_WARNING_LEVEL, _ERROR_LEVEL = 3, 4  # Values of ggml_log_level.
+# It takes all slots for one context, notes what it has mended itself, and draws frames of stars.
+_NO_CAUSE_FOR_ALARM = re.compile(r"n_ctx_seq|control-looking|special_eo|EOG list|override|: *\**$")
 
 # llama.cpp gives the reason for a failure only in its process-wide log.
 _errors: deque[str] = deque(maxlen=8)
@@ -32,6 +35,13 @@ def _on_log(level: int, text: bytes, _: object) -> None:
     for lines in _captures:
         lines.append(line)
     log.debug("%s", line)
+    if level == _WARNING_LEVEL and not _NO_CAUSE_FOR_ALARM.search(line):
+        _warn_once(" ".join(line.split(": ", 1)[-1].split()))
+
+
+@lru_cache(maxsize=256)
+def _warn_once(text: str) -> None:
+    log.warning("llama.cpp: %s", text)
 
 
 _log_callback = llama.llama_log_callback(_on_log)

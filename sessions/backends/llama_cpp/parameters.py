@@ -45,8 +45,6 @@ def for_model(settings: ModelSettings) -> llama.llama_model_params:
     params: llama.llama_model_params = llama.llama_model_default_params()
     params.n_gpu_layers = settings.gpu_layers if _uses_gpu(settings) else 0
     params.load_mode = _LOAD_MODES[settings.mmap, settings.mlock]
-    if settings.row_split:
-        params.split_mode = llama.LLAMA_SPLIT_MODE_ROW
     if shares := settings.tensor_split:
         devices = llama.llama_max_devices()
         if len(shares) > devices or min(shares) < 0 or not any(shares):
@@ -70,7 +68,7 @@ def for_context(
     params.n_threads_batch = settings.batch_threads or params.n_threads
     params.flash_attn_type = FLASH_ATTENTION[settings.flash_attention]
     # A unified KV cache can batch any slots, but only flash attention skips the other slots' cells.
-    params.kv_unified = settings.flash_attention != "off"
+    params.kv_unified = settings.flash_attention != "off" and not _needs_short_rope(model, context)
     params.type_k = params.type_v = choose_cache(settings, _CACHE_TYPES, "llama.cpp")
     params.offload_kqv = settings.kv_offload
     params.swa_full = False  # Sliding-window layers keep only their window. Checkpoints go back.
@@ -85,6 +83,13 @@ def for_context(
         params.rope_scaling_type = llama.LLAMA_ROPE_SCALING_TYPE_LINEAR
         params.rope_freq_scale = llama.llama_model_rope_freq_scale_train(model) / settings.scale
     return params
+
+
+def _needs_short_rope(model: Any, context: int) -> bool:
+    """llama.cpp chooses LongRoPE's factors by the size of a unified KV cache, and not of a slot."""
+    original = library.architecture_number(model, "rope.scaling.original_context_length") or 0
+    kind = library.architecture_text(model, "rope.scaling.type")
+    return context <= original and kind in (None, "longrope")
 
 
 def _head_size(model: Any) -> float:

@@ -91,6 +91,18 @@ def test_other_gguf_files_are_declined(tmp_path):
         assert str(path) not in Path("/proc/self/maps").read_text()
 
 
+def test_a_label_makes_a_classifier_only_without_a_pooling_type(tmp_path):
+    like_bge = write_tiny_gguf(tmp_path / "e.gguf", PoolingType.CLS, labels=["LABEL_0"])
+    assert is_embedding_model(like_bge)
+    embedder = load(like_bge)
+    assert embedder.embed([embedder.tokenize("a")]).shape == (1, 32)
+    embedder.close()
+    classifier = write_tiny_gguf(tmp_path / "c.gguf", None, labels=["LABEL_0"])
+    assert not is_embedding_model(classifier)
+    with pytest.raises(StartError, match="a classifier"):
+        load(classifier)
+
+
 def test_recognising_gguf_files(tmp_path):
     path = write_tiny_gguf(tmp_path / "e.gguf")
     assert is_embedding_model(path) and is_embedding_model(tmp_path)

@@ -3,6 +3,7 @@
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from sessions.backends.embedding.base import Embedder
 from sessions.errors import InputTooLong, InvalidRequest, TooLarge
@@ -22,75 +23,76 @@ _OTHER_VOCABULARIES = re.compile(
 _SEND_TEXTS = "Send texts instead; in LangChain, set check_embedding_ctx_length=False."
 
 
-def from_texts(
-    embedder: Embedder, texts: Iterable[str], raise_if_dropped: Callable[[], None]
-) -> list[Sequence[int]]:
-    return _within_limits(embedder, _tokenized(embedder, texts, raise_if_dropped))
+@dataclass(frozen=True)
+class InputReader:
+    embedder: Embedder
+    raise_if_dropped: Callable[[], None]
+    truncates: bool
+    """An input that is too long loses its end, and is no error."""
 
+    def from_texts(self, texts: Iterable[str]) -> list[Sequence[int]]:
+        return self._within_limits(self._tokenized(texts))
 
-def from_token_ids(
-    embedder: Embedder,
-    inputs: Sequence[list[int]],
-    raise_if_dropped: Callable[[], None],
-    *,
-    requested_name: str,
-    is_offered: bool,
-) -> list[Sequence[int]]:
-    """Token ids do not say which vocabulary they are from, so refuse them where that is in doubt.
+    def from_token_ids(
+        self, inputs: Sequence[list[int]], requested_name: str, *, is_offered: bool
+    ) -> list[Sequence[int]]:
+        """Token ids do not say which vocabulary they are from, so refuse them if that is in doubt.
 
-    LangChain sends OpenAI's ids whatever the model's name. They never have our special tokens.
-    """
-    if not _OPENAI_EMBEDDINGS.fullmatch(requested_name):
-        is_framed = [embedder.frame.encloses(tokens) for tokens in inputs]
-        if all(is_framed):
-            _check_range(inputs, embedder.vocab_size, "the model's vocabulary")
-            return _within_limits(embedder, inputs)
-        if is_offered or _OTHER_VOCABULARIES.fullmatch(requested_name):
-            raise _unknown_vocabulary(embedder, is_framed.index(False))
-    _check_range(inputs, cl100k.SIZE, "OpenAI's vocabulary cl100k_base")
-    return from_texts(embedder, _decoded(embedder, inputs), raise_if_dropped)
+        LangChain sends OpenAI's ids whatever the model's name. They never have our special tokens.
+        """
+        if not _OPENAI_EMBEDDINGS.fullmatch(requested_name):
+            is_framed = [self.embedder.frame.encloses(tokens) for tokens in inputs]
+            if all(is_framed):
+                _check_range(inputs, self.embedder.vocab_size, "the model's vocabulary")
+                return self._within_limits(inputs)
+            if is_offered or _OTHER_VOCABULARIES.fullmatch(requested_name):
+                raise _unknown_vocabulary(self.embedder, is_framed.index(False))
+        _check_range(inputs, cl100k.SIZE, "OpenAI's vocabulary cl100k_base")
+        return self.from_texts(self._decoded(inputs))
 
+    @property
+    def _max_characters(self) -> int:
+        """No more of a text is tokenized."""
+        return max(2**16, 32 * self.embedder.max_tokens)
 
-def _max_characters(embedder: Embedder) -> int:
-    """A longer text is refused without being tokenized."""
-    return max(2**16, 32 * embedder.max_tokens)
+    def _decoded(self, inputs: Iterable[list[int]]) -> Iterator[str]:
+        for index, tokens in enumerate(inputs):
+            if len(tokens) > self._max_characters:
+                self._refuse_unless_truncating(index, f"{len(tokens)} token ids")
+            yield cl100k.decode(tokens[: self._max_characters])
 
+    def _tokenized(self, texts: Iterable[str]) -> Iterator[list[int]]:
+        limit = self._max_characters
+        characters = 0
+        for index, text in enumerate(texts):
+            if len(text) > limit:
+                self._refuse_unless_truncating(index, f"over {limit} characters")
+            characters += min(len(text), limit)
+            if characters > MAX_TOTAL_CHARACTERS:
+                raise _too_much(f"{MAX_TOTAL_CHARACTERS} characters")
+            self.raise_if_dropped()
+            yield self.embedder.tokenize(text[:limit])
 
-def _decoded(embedder: Embedder, inputs: Iterable[list[int]]) -> Iterator[str]:
-    for index, tokens in enumerate(inputs):
-        if len(tokens) > _max_characters(embedder):
-            raise InputTooLong(index, f"{len(tokens)} token ids", embedder.max_tokens)
-        yield cl100k.decode(tokens)
+    def _within_limits(self, inputs: Iterable[list[int]]) -> list[Sequence[int]]:
+        limit, end = self.embedder.max_tokens, self.embedder.frame.end
+        checked: list[Sequence[int]] = []
+        total = 0
+        for index, tokens in enumerate(inputs):
+            if not tokens:
+                problem = "has nothing that the model can read."
+                raise InvalidRequest.about(f"input[{index}]", problem)
+            if len(tokens) > limit:
+                self._refuse_unless_truncating(index, f"{len(tokens)} tokens")
+                tokens = tokens[: limit - len(end)] + end
+            total += len(tokens)
+            if total > MAX_TOTAL_TOKENS:
+                raise _too_much(f"{MAX_TOTAL_TOKENS} tokens")
+            checked.append(array("i", tokens))  # A list takes nine times the memory.
+        return checked
 
-
-def _tokenized(
-    embedder: Embedder, texts: Iterable[str], raise_if_dropped: Callable[[], None]
-) -> Iterator[list[int]]:
-    limit = _max_characters(embedder)
-    characters = 0
-    for index, text in enumerate(texts):
-        if len(text) > limit:
-            raise InputTooLong(index, f"over {limit} characters", embedder.max_tokens)
-        characters += len(text)
-        if characters > MAX_TOTAL_CHARACTERS:
-            raise _too_much(f"{MAX_TOTAL_CHARACTERS} characters")
-        raise_if_dropped()
-        yield embedder.tokenize(text)
-
-
-def _within_limits(embedder: Embedder, inputs: Iterable[list[int]]) -> list[Sequence[int]]:
-    checked: list[Sequence[int]] = []
-    total = 0
-    for index, tokens in enumerate(inputs):
-        if not tokens:
-            raise InvalidRequest.about(f"input[{index}]", "has nothing that the model can read.")
-        if len(tokens) > embedder.max_tokens:
-            raise InputTooLong(index, f"{len(tokens)} tokens", embedder.max_tokens)
-        total += len(tokens)
-        if total > MAX_TOTAL_TOKENS:
-            raise _too_much(f"{MAX_TOTAL_TOKENS} tokens")
-        checked.append(array("i", tokens))  # A list takes nine times the memory.
-    return checked
+    def _refuse_unless_truncating(self, index: int, size: str) -> None:
+        if not self.truncates:
+            raise InputTooLong(index, size, self.embedder.max_tokens)
 
 
 def _check_range(inputs: Sequence[list[int]], size: int, vocabulary: str) -> None:

@@ -13,7 +13,7 @@ from sessions.errors import InvalidRequest
 from sessions.models.model import Model
 from sessions.params.validation import Fields, Integer, check_count, fold_case
 from sessions.service import Service
-from sessions.web.api.openai import embedding_inputs
+from sessions.web.api.openai.embedding_inputs import MAX_INPUTS, InputReader
 from sessions.web.http.json_writer import LazyList
 from sessions.web.http.routing import Route
 from sessions.web.http.streaming import json_chunks
@@ -25,7 +25,7 @@ def _as_inputs(value: Any) -> Inputs:
     if value == []:
         raise ValueError("should not be an empty list")
     is_single = not isinstance(value, list) or type(value[0]) is int
-    entries: list[Any] = check_count([value] if is_single else value, embedding_inputs.MAX_INPUTS)
+    entries: list[Any] = check_count([value] if is_single else value, MAX_INPUTS)
     kinds = set(map(type, entries))
     if kinds == {str} or (kinds == {list} and all({*map(type, ids)} <= {int} for ids in entries)):
         return entries
@@ -41,6 +41,7 @@ class EmbeddingBody(Fields):
     model: str = ""
     encoding_format: Annotated[Literal["float", "base64"], BeforeValidator(fold_case)] = "float"
     dimensions: Annotated[Integer, Field(ge=1)] | None = None
+    truncate: bool = Field(False, description="Cut an input that is too long for the model.")
 
 
 class EmbeddingRoutes:
@@ -92,16 +93,12 @@ class EmbeddingRoutes:
             if (body.dimensions or 0) > embedder.dimensions:
                 problem = f"should be at most {embedder.dimensions}, the size of the model's own."
                 raise InvalidRequest.about("dimensions", problem)
+            reader = InputReader(embedder, raise_if_dropped, body.truncate)
             if isinstance(body.input[0], str):
-                tokens = embedding_inputs.from_texts(embedder, body.input, raise_if_dropped)
+                tokens = reader.from_texts(body.input)
             else:
-                tokens = embedding_inputs.from_token_ids(
-                    embedder,
-                    body.input,
-                    raise_if_dropped,
-                    requested_name=body.model,
-                    is_offered=bool(self._models.find(body.model)),
-                )
+                is_offered = bool(self._models.find(body.model))
+                tokens = reader.from_token_ids(body.input, body.model, is_offered=is_offered)
             vectors = engine.embed(tokens, caller.owner, raise_if_dropped)
         return vectors, sum(map(len, tokens))
 

@@ -1,5 +1,6 @@
 """/v1/embeddings, on tiny GGUF models."""
 
+import json
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,8 +10,9 @@ import pytest
 from gguf import PoolingType
 
 from tests.support.embeddings import CLS, SEP, VOCABULARY, write_tiny_gguf
+from tests.support.hub import Hub
 from tests.support.openai_client import connect
-from tests.support.server import SCRIPTED, Server
+from tests.support.server import SCRIPTED, Server, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -176,3 +178,23 @@ def test_a_model_that_cannot_load_fails_only_its_own_requests(several):
     with pytest.raises(openai.APIStatusError, match="it is a reranker"):
         embed(HELLO, "reranker")
     assert embed(HELLO).shape == (1, 32)
+
+
+def test_with_truncate_a_long_input_is_its_start(embed):
+    start = embed("a" * 62)[0]
+    texts = ["a" * 62 + " b", "a" * 62 + " c" * 50_000, "b"]
+    *cut, short = embed(texts, extra_body={"truncate": True})
+    np.testing.assert_allclose([*cut, short], [start, start, embed("b")[0]], atol=1e-3)
+
+
+def test_a_tables_model_is_recognised_here_or_once_it_is_downloaded(tmp_path):
+    file = write_tiny_gguf(tmp_path / "e.gguf")
+    tables = json.dumps({"here": str(file), "far": "owner/repo"})
+    with Hub(tmp_path / "hub") as hub:
+        hub.files, hub.contents = ["e-F32.gguf"], {"e-F32.gguf": file.read_bytes()}
+        variables = {name: hub.env[name] for name in ("HF_ENDPOINT", "HF_HOME", "no_proxy")}
+        variables |= {"HF_HUB_OFFLINE": 0, "HF_HUB_CACHE": tmp_path / "hub"}
+        with Server(tmp_path, "--models", tables, command=SCRIPTED, **variables) as server:
+            eventually(lambda: server.get("/v1/models")["data"][2]["type"] == "embedding")
+            embed = embedding_with(server)
+            np.testing.assert_allclose(embed("a", "here"), embed("a", "far"))
