@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from sessions.backends import hardware
 from sessions.backends.footprint import Footprint
 from sessions.backends.loader import checkpoint_tokenizer, find_adapters, load_tokenizer
 from sessions.backends.runtimes import RUNTIMES, Candidate
@@ -113,6 +114,11 @@ def _memory_report(footprint: Footprint, settings: UpstreamSettings) -> Iterator
     yield f"  KV cache: {_size(footprint.kv_cache)} for {slots}"
     if footprint.compute:
         yield f"  Compute buffers: {_size(footprint.compute)}"
+    if total > (ram := hardware.usable_memory()):
+        yield (
+            f"Warning: this machine has only {_size(ram)} of RAM. Unless a GPU takes the rest, "
+            "lower --length or --slots, or choose a smaller model."
+        )
     limits = [f"{_size(ram_bytes(settings.kv_cache_ram))} of saved KV caches"]
     if footprint.has_recurrent_state or footprint.sliding_window:
         limits.append(f"{_size(ram_bytes(settings.checkpoint_ram))} of checkpoints")

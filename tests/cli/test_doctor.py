@@ -3,9 +3,10 @@
 import pytest
 
 from sessions.cli.doctor import report
-from sessions.cli.doctor_model import template_report
+from sessions.cli.doctor_model import model_report, template_report
 from sessions.config.settings import Settings
 from tests.support.templates import TemplateTokenizer
+from tests.support.tiny_gguf import write_gguf
 
 
 @pytest.mark.parametrize(
@@ -40,3 +41,11 @@ def test_a_table_can_be_reported_on_and_the_other_models_are_listed(tmp_path, mo
     tables = {"b": {"model": "b.gguf", "length": 99}}
     *_, model, length, _, other = report(Settings(model="b", models=tables, models_dir=tmp_path))
     assert (model, length, other) == ("Model b.gguf", "  99", f"  a: {tmp_path}/a.gguf")
+
+
+@pytest.mark.parametrize("ram, warns", [(10**6, True), (10**12, False)])
+def test_it_warns_of_a_model_that_needs_more_than_the_ram(tmp_path, monkeypatch, ram, warns):
+    monkeypatch.setattr("sessions.backends.hardware.usable_memory", lambda: ram)
+    model = write_gguf(tmp_path / "a.gguf", "llama")
+    lines = model_report(Settings(model=str(model), cache_dir=tmp_path))
+    assert any(line.startswith("Warning: this machine has only") for line in lines) == warns
