@@ -107,6 +107,21 @@ def failing(page):
         page.unroute(pattern)
 
 
+def lose_response(page, pattern):
+    """The next such request is carried out, but the page never learns that."""
+
+    def lose(route):
+        route.fetch()
+        route.abort()
+
+    page.route(pattern, lose, times=1)
+
+
+def enter_key(page, key):
+    page.get_by_label("API key").fill(key)
+    press(page.locator("#key"), "Continue")
+
+
 def settle(page):
     """Wait until the page has polled twice, by when it has repeated any request that waited."""
     expect(page.locator("#connection")).to_be_empty()

@@ -27,7 +27,11 @@ def recite(tokens, adapter):
     script, said = found[1] or found[2] or b"", turn[found.end() :].rpartition(b"ASSISTANT:")[2]
     if len(said) >= len(script) and b"FOREVER" in turn:
         return scripted_server.obey(list(b"FOREVER"), adapter)
-    return [*(script.upper() if adapter else script)[len(said) :], EOS][0]
+    return [*(_loud(script) if adapter else script)[len(said) :], EOS][0]
+
+
+def _loud(script):
+    return script.upper().replace(b"THINK>", b"think>")
 
 
 def load(settings):

@@ -23,11 +23,14 @@ export function stored(details, edited) {
   return { template: choiceOf(details), ...eachAffix((name) => escape(source?.[name] ?? "")) };
 }
 
-/** Choosing a format drops the edited affixes. An affix needs a format that has affixes. */
+/**
+ * Choosing a format drops the edited affixes. An affix needs a format that has affixes, but the
+ * other fields stay as empty as the user saw them: the next one may be about to be typed.
+ */
 export function follow(details, name, edited) {
   if (name === "template") return eachAffix(() => null);
   const isModels = (edited.template ?? details.template) === "model";
-  return AFFIXES.includes(name) && isModels ? { template: "default" } : {};
+  return AFFIXES.includes(name) && isModels ? { template: "default", ...eachAffix(() => "") } : {};
 }
 
 export function draw(details, values) {

@@ -31,11 +31,19 @@ const keepBigIntegers = (_, value, context) =>
 
 const json = async (response) => JSON.parse(await response.text(), keepBigIntegers);
 
-/** `before` runs ahead of each attempt, and may throw. An attempt ends after `timeoutMs`. */
+/**
+ * `before` runs ahead of each attempt, and may throw. It may resolve to more fields for the body.
+ * A DELETE has its fields in the query string. An attempt ends after `timeoutMs`.
+ */
 export async function call(method, path, options = {}) {
-  const { body, idempotencyKey, signal, before, timeoutMs, read = json } = options;
+  const { idempotencyKey, signal, before, timeoutMs, read = json } = options;
   for (let wait = 250; ; wait = Math.min(2 * wait, LONGEST_WAIT_MS)) {
-    if (before) await unlessAborted(before(), signal);
+    const more = before && (await unlessAborted(before(), signal));
+    const fields = more ? { ...options.body, ...more } : options.body;
+    const [url, body] =
+      method === "DELETE"
+        ? [`${path}?${new URLSearchParams(fields)}`]
+        : [path, JSON.stringify(fields)];
     const key = currentKey();
     const headers = {
       ...(key && { Authorization: `Bearer ${key}` }),
@@ -43,10 +51,10 @@ export async function call(method, path, options = {}) {
     };
     let reason = UNREACHABLE_MESSAGE;
     try {
-      const response = await fetch(path, {
+      const response = await fetch(url, {
         method,
         headers,
-        body: JSON.stringify(body),
+        body,
         cache: "no-store",
         signal: AbortSignal.any(
           [signal, timeoutMs && AbortSignal.timeout(timeoutMs)].filter(Boolean),

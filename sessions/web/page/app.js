@@ -5,17 +5,29 @@ import * as catalog from "./catalog.js";
 import * as composer from "./composer.js";
 import { onChange, open, opened } from "./conversation.js";
 import { confirmDeletion, leaveDialogs } from "./dialog.js";
-import { $, element, fitHeight, guardButtons, setEnabled, setItems, setText } from "./dom.js";
+import {
+  $,
+  element,
+  fitHeight,
+  focusMessageBox,
+  guardButtons,
+  setEnabled,
+  setItems,
+  setText,
+} from "./dom.js";
 import { followForever, poll, pollSoon } from "./follow.js";
 import { drawForm } from "./form.js";
 import { number, pluralize } from "./format.js";
 import * as inspector from "./inspector.js";
+import * as leftovers from "./leftovers.js";
 import * as list from "./list.js";
+import * as matches from "./matches.js";
 import { openSummaryEditor } from "./memory.js";
 import { refreshPreview } from "./preview.js";
 import { hasUnsavedCreation, openCreation, openSettings } from "./settings.js";
 import { setOwner } from "./storage.js";
 import * as transcript from "./transcript.js";
+import * as turns from "./turns.js";
 
 const FORMS = { settings: openSettings, "summary-editor": openSummaryEditor };
 
@@ -38,8 +50,10 @@ function openFromUrl() {
   opened?.load().then(pollSoon);
   showPane(shown ? "chat" : "list");
   if (!shown) return;
-  transcript.show(shown, Number(params.get("message")));
-  composer.focus();
+  const messageId = Number(params.get("message"));
+  transcript.show(shown, messageId);
+  matches.show(shown, messageId, params.get("q"));
+  focusMessageBox();
 }
 
 function draw() {
@@ -61,6 +75,8 @@ function draw() {
 
 function switchTo(conversation) {
   if (shown) leaveDialogs();
+  if (shown?.isGone) list.remove(shown.uuid);
+  matches.show(null);
   shown = conversation;
   shownDetails = null;
   document.body.classList.toggle("open", Boolean(shown));
@@ -75,13 +91,12 @@ function drawLoaded() {
   const { details, last, unsaved } = shown;
   const before = shownDetails;
   shownDetails = details;
-  if (before && before.created !== details.created) leaveDialogs(); // It was replaced.
   drawForm();
   if (before) {
     // Announce the complete reply to screen readers, not each streamed piece.
     setText($("#announcer"), last?.role === "assistant" ? last.content : "");
   } else if (!$("dialog[open]")) {
-    FORMS[unsaved.form?.id]?.(shown);
+    FORMS[Object.keys(unsaved.forms)[0]]?.(shown);
   }
 }
 
@@ -99,16 +114,19 @@ function drawModel() {
 
 function askToDelete(conversation) {
   const seen = conversation.details;
-  let isWarned = false;
+  let warnedOf;
   function check() {
-    if (isWarned || conversation.details?.updated === seen.updated) return;
-    isWarned = true; // Once, or a conversation with a busy bot could never be deleted.
-    throw new Error("The conversation has changed since you chose this. Delete it all the same?");
+    const { created, updated } = conversation.details;
+    // One warning covers later messages, or a conversation with a busy bot could never be deleted.
+    if (updated === seen.updated || created === warnedOf) return;
+    warnedOf = created;
+    throw new Error(
+      "The conversation has changed since you chose this. Delete it, with all that is added?",
+    );
   }
   const detail = `It has ${pluralize(seen.message_count, "message")}.`;
   confirmDeletion(`Delete “${conversation.uuid}”?`, detail, async (signal) => {
     await actions.deleteConversation(conversation, { check, signal });
-    pollSoon();
     if (conversation === opened) location.hash = "";
   });
 }
@@ -125,6 +143,8 @@ function onKey(event) {
     showPane("list");
     $("#search").focus();
     $("#search").select();
+  } else if (/^\S$/u.test(key) && target.matches("#transcript, #transcript :not(textarea)")) {
+    $("#query").focus(); // Or the line's first space would press the focused button, such as Undo.
   }
 }
 
@@ -149,12 +169,13 @@ for (const each of [$("#new"), $("#start")]) {
 }
 $("#open-settings").onclick = () => openSettings(shown);
 $("#delete").onclick = () => askToDelete(shown);
-// A link to the open conversation fires no hashchange, but a phone must still switch to the chat.
-$("#list").onclick = ({ target }) => {
+// A link to the present URL fires no hashchange, but the user may have moved away from its target.
+addEventListener("click", ({ target }) => {
   if (target.closest("a")?.href === location.href) openFromUrl();
-};
+});
 
-actions.resumeTurns();
+leftovers.draw();
+turns.resume();
 openFromUrl();
 if (hasUnsavedCreation()) openCreation();
 followForever();

@@ -2,21 +2,18 @@
 
 import * as actions from "./actions.js";
 import { opened } from "./conversation.js";
-import { $, fitHeight, isTouch, setEnabled, setText, submitOnEnter } from "./dom.js";
+import { $, fitHeight, focusMessageBox, setEnabled, setText, submitOnEnter } from "./dom.js";
 import * as transcript from "./transcript.js";
+import * as turns from "./turns.js";
 
 const query = $("#query");
-
-export function focus() {
-  if (!isTouch) query.focus();
-}
 
 export function drawProblem(error) {
   $("#problem").hidden = !error;
   setText($("#problem p"), error?.message ?? "");
 }
 
-export function draw({ unsaved, turn, turns, pending, isBusy }) {
+export function draw({ unsaved, turn, turns: inProgress, pending, isBusy }) {
   if (query.value !== unsaved.draft) {
     query.value = unsaved.draft;
     fitHeight(query);
@@ -28,13 +25,13 @@ export function draw({ unsaved, turn, turns, pending, isBusy }) {
   // A change without a label has a dialog, which shows that it waits.
   const isWaiting = Boolean(pending?.label && pending.isSlow);
   $("#pending").hidden = !isWaiting;
-  const cause = turns.length ? "the reply in progress" : "the service";
+  const cause = inProgress.length ? "the reply in progress" : "the service";
   setText($("#pending p"), isWaiting ? `${pending.label} is waiting for ${cause}.` : "");
-  if (focused.closest("#stop[hidden], #pending[hidden]")) focus();
+  if (focused.closest("#stop[hidden], #pending[hidden]")) focusMessageBox();
 }
 
 export function stop() {
-  if (opened.turn) actions.attempt(opened, actions.stop, opened.turn.id);
+  if (opened.turn) actions.attempt(opened, turns.stop, opened.turn.id);
 }
 
 $("#composer").onsubmit = (event) => {
@@ -43,9 +40,9 @@ $("#composer").onsubmit = (event) => {
   if (opened.isBusy || !line.trim()) return;
   opened.loadsAllMessages = false;
   opened.keep({ draft: "" });
-  actions.attempt(opened, actions.say, line);
+  actions.attempt(opened, turns.say, line);
   transcript.show(opened);
-  focus();
+  if (document.activeElement !== query) focusMessageBox();
 };
 submitOnEnter(query);
 query.oninput = () => {

@@ -2,7 +2,8 @@
 
 import { element, setChildren, setText } from "./dom.js";
 
-const FENCE = /^[ \t]*(`{3,}|~{3,})([^`]*)$/;
+const OPENING = /^[ \t]*(`{3,}|~{3,})(.*)$/;
+const LANGUAGE = /^[\w+#.-]*$/;
 const INDENTED = /^(?: {4}|\t)[ \t]*(?![-*+•] |\d+[.)] )\S/; // But not a nested list.
 const INLINE_THOUGHT = /^\s*<think>(.*?)(?:<\/think>|$)(.*)/s;
 
@@ -13,27 +14,46 @@ export function splitThought({ role, content = "", reasoning = "" }) {
   return { thought: thought.trim(), answer };
 }
 
+/**
+ * The fenced block that opens at `lines[start]`, if any. It closes at `lines[end]`, where `after`
+ * follows the fence. Unlike Markdown, people and models put code on the fences' own lines too.
+ */
+function fencedAt(lines, start) {
+  const [, fence, rest] = OPENING.exec(lines[start]) ?? [];
+  if (!fence || rest.includes(fence.slice(0, 3))) return null;
+  const hasCode = !LANGUAGE.test(rest.trim());
+  const block = { language: hasCode ? "" : rest.trim(), lines: hasCode ? [rest.trim()] : [] };
+  for (let end = start + 1; end < lines.length; end++) {
+    const at = lines[end].indexOf(fence);
+    const before = lines[end].slice(0, at);
+    const after = lines[end].slice(at).replace(/^(.)\1*/, "");
+    if (at >= 0 && (hasCode ? !/^\w/.test(after) : !after.trim())) {
+      if (before.trim()) block.lines.push(before);
+      return { ...block, end, after: after.trim() };
+    }
+    block.lines.push(lines[end]);
+  }
+  // A reply may end inside its code. But "~~~ Dear diary" opens nothing.
+  return hasCode ? null : { ...block, end: lines.length };
+}
+
 /** Splits text into fenced blocks, and paragraphs. A paragraph with an indented line is code. */
 function pieces(text) {
   const found = [];
-  let fence = null;
-  let isBlankBefore = true;
   // Models start a reply with one space or a line break. More spaces are indentation.
-  for (const line of text.replace(/^(?:\s*\n| (?=\S))/, "").split(/\r?\n/)) {
-    const [, marks, language] = FENCE.exec(line) ?? [];
-    const isBlank = !line.trim();
-    if (fence && marks?.startsWith(fence) && !language.trim()) fence = null;
-    else if (fence) found.at(-1).lines.push(line);
-    else if (marks) {
-      fence = marks;
-      found.push({ isCode: true, isFenced: true, language: language.trim(), lines: [] });
-    } else {
-      const isStart = !found.length || found.at(-1).isFenced || (isBlankBefore && !isBlank);
-      if (isStart) found.push({ isCode: false, lines: [] });
-      found.at(-1).lines.push(line);
-      found.at(-1).isCode ||= INDENTED.test(line);
+  const lines = text.replace(/^(?:\s*\n| (?=\S))/, "").split(/\r?\n/);
+  for (let n = 0; n < lines.length; n++) {
+    const fenced = fencedAt(lines, n);
+    if (fenced) {
+      found.push({ isCode: true, isFenced: true, language: fenced.language, lines: fenced.lines });
+      if (fenced.after) found.push({ isCode: false, lines: [fenced.after] });
+      n = fenced.end;
+      continue;
     }
-    isBlankBefore = isBlank;
+    const isStart = !n || found.at(-1).isFenced || (!lines[n - 1].trim() && lines[n].trim());
+    if (isStart) found.push({ isCode: false, lines: [] });
+    found.at(-1).lines.push(lines[n]);
+    found.at(-1).isCode ||= INDENTED.test(lines[n]);
   }
   return found;
 }

@@ -2,11 +2,15 @@
 // work. The views only read it. follow.js keeps it in step, and actions.js changes it.
 
 import * as api from "./api.js";
+import { asTyped } from "./dom.js";
+import * as leftovers from "./leftovers.js";
 import { readUnsaved, writeUnsaved } from "./storage.js";
 import { serialized } from "./timing.js";
 
 const TIME_TO_NOTICE_MS = 700;
 const LOAD_TIMEOUT_MS = 60_000; // A dead connection would otherwise hold up all later loads.
+const REPLACED = "Another client has replaced this conversation. What you typed is still here.";
+const NO_SUMMARY = { text: "", next: null };
 
 /** The conversation that the page shows, or null. */
 export let opened = null;
@@ -36,10 +40,14 @@ export function open(uuid) {
   announce();
 }
 
-export const linkTo = (uuid, message) =>
-  `#${new URLSearchParams({ uuid, ...(message && { message }) })}`;
+/** `q` is the search that found the message. */
+export const linkTo = (uuid, message, q) =>
+  `#${new URLSearchParams({ uuid, ...(message && { message }), ...(message && q && { q }) })}`;
 
-const nothingUnsaved = () => ({ draft: "", turn: null, edits: {}, form: null });
+const nothingUnsaved = () => ({ draft: "", turn: null, edits: {}, forms: {} });
+
+/** An editor's text, unless that is still the message's own. */
+export const typedIn = ({ text, original }) => (text === asTyped(original) ? null : text);
 
 class Conversation {
   // What the server holds.
@@ -47,7 +55,7 @@ class Conversation {
   system = [];
   messages = [];
   pins = [];
-  summary = "";
+  summary = NO_SUMMARY;
   /** The turns in progress, of any client, as GET /live lists them. */
   liveTurns = [];
   /** The next prompt, from preview.js. */
@@ -70,14 +78,14 @@ class Conversation {
 
   /**
    * What survives a reload. `draft` is the message box, and `turn` the request of the own turn.
-   * `edits` has the open editors by message id, and `form` the edited fields of a dialog.
+   * `edits` has the open editors by message id, and `forms` the edited fields by dialog.
    */
   unsaved;
   #noticeTimer;
 
   constructor(uuid) {
     this.uuid = uuid;
-    this.unsaved = readUnsaved(uuid) ?? nothingUnsaved();
+    this.unsaved = { ...nothingUnsaved(), ...readUnsaved(uuid) };
   }
 
   update(fields) {
@@ -88,8 +96,7 @@ class Conversation {
   keep(fields) {
     const unsaved = { ...this.unsaved, ...fields };
     unsaved.created = this.details?.created ?? unsaved.created;
-    const { draft, turn, edits, form } = unsaved;
-    writeUnsaved(this.uuid, draft || turn || form || Object.keys(edits).length ? unsaved : null);
+    writeUnsaved(this.uuid, unsaved);
     this.update({ unsaved });
   }
 
@@ -112,6 +119,11 @@ class Conversation {
     return this.messages.at(-1);
   }
 
+  /** The summary that waits for the window to move builds on the one before it. */
+  get newestSummary() {
+    return (this.summary.next ?? this.summary).text;
+  }
+
   get awaitsReply() {
     return ["user", "tool"].includes(this.messages.findLast(({ role }) => role !== "system")?.role);
   }
@@ -126,7 +138,7 @@ class Conversation {
     const isCurrent = (turn) => !turn.since || turn.since === this.details?.updated;
     const others = this.liveTurns.filter((turn) => isCurrent(turn) && turn.id !== this.endedTurnId);
     if (!this.turn) return others;
-    const { id, request, text, reasoning, stopping } = this.turn;
+    const { id, request, text, reasoning } = this.turn;
     const listed = this.liveTurns.find((turn) => turn.id === id);
     const hasBegun = text || reasoning || (!others.length && api.isReachable());
     const own = {
@@ -137,8 +149,8 @@ class Conversation {
       ...listed,
       // The stream is ahead of the poll. After a reload, the stream is silent until the end.
       ...((text || reasoning) && { text, reasoning, state: "running" }),
-      message_id: request.body.if_last,
-      stopping,
+      message_id: request.action === "add" ? null : request.body.if_last,
+      stopping: request.isStopped,
       isOwn: true,
     };
     return listed ? others.map((turn) => (turn === listed ? own : turn)) : [...others, own];
@@ -168,7 +180,7 @@ class Conversation {
         this.#get("/messages?pinned=true"),
         this.#get("/summary"),
       ]);
-      this.#apply(details, all, { pins: pins.messages, summary: summary.text });
+      this.#apply(details, all, { pins: pins.messages, summary });
     } catch (error) {
       if (error.error === "not_found") this.markDeleted();
       else this.update({ loadProblem: error, isGone: error.error === "unaddressable" });
@@ -181,24 +193,34 @@ class Conversation {
     await this.load();
   }
 
-  /** Drops everything, the unsaved work too. */
+  /** Drops everything. What the user had typed goes to the leftovers. */
   markDeleted() {
     if (this.isGone) return;
     const message = this.details
       ? `“${this.uuid}” was deleted.`
       : `There is no conversation named “${this.uuid}”.`;
-    this.#dropWork();
-    const empty = { details: null, system: [], messages: [], pins: [], summary: "", liveTurns: [] };
-    this.update({ ...empty, isGone: true, preview: null, problem: null, loadProblem: { message } });
+    this.#giveUpWork();
+    Object.assign(this, { details: null, system: [], messages: [], pins: [], summary: NO_SUMMARY });
+    const state = { liveTurns: [], preview: null, problem: null, loadProblem: { message } };
+    this.update({ ...state, isGone: true });
   }
 
   #get(rest) {
     return api.call("GET", this.path(rest), { timeoutMs: LOAD_TIMEOUT_MS });
   }
 
-  #dropWork() {
+  #giveUpWork() {
+    const { draft, turn, edits, forms } = this.unsaved;
+    const fields = Object.values(forms).flatMap(Object.values);
+    const texts = [
+      turn?.body.query,
+      draft,
+      ...Object.values(edits).map(typedIn),
+      ...fields.map(({ value }) => value),
+    ];
+    leftovers.add(this.uuid, texts.filter(Boolean));
     this.unsaved = nothingUnsaved();
-    writeUnsaved(this.uuid, null);
+    writeUnsaved(this.uuid, this.unsaved);
     this.turn?.controller.abort();
     this.pending?.controller.abort();
   }
@@ -208,21 +230,18 @@ class Conversation {
     const system = firstOther < 0 ? all : all.slice(0, firstOther);
     const messages = all.slice(system.length);
     const created = this.details?.created ?? this.unsaved.created;
-    if (created && created !== details.created) {
-      // Another conversation has taken the name. A line that is being typed right now stays.
-      const { draft } = this.unsaved;
-      this.#dropWork();
-      if (this.details && this === opened) this.unsaved.draft = draft;
-    }
-    if (this.details) this.#noteMove(messages.at(-1)?.id ?? 0);
+    const isReplaced = created && created !== details.created;
+    if (isReplaced && readUnsaved(this.uuid)) this.problem = { message: REPLACED };
+    if (this.details) this.#noteMove(messages.at(-1));
     Object.assign(this, { details, system, messages, ...more, isGone: false, loadProblem: null });
     this.keep({});
   }
 
-  #noteMove(lastId) {
-    const oldId = this.last?.id ?? 0;
-    const isOwn = lastId === this.turn?.replyId || (this.pending && lastId < oldId);
-    if (lastId === oldId || isOwn) return;
+  #noteMove(last) {
+    const [id, oldId] = [last?.id ?? 0, this.last?.id ?? 0];
+    const isOwnChange = this.pending && (id < oldId || id === this.pending.messageId);
+    const isSame = id === oldId && last?.version === this.last?.version;
+    if (isSame || isOwnChange || id === this.turn?.replyId) return;
     this.hasJustMoved = true;
     clearTimeout(this.#noticeTimer);
     this.#noticeTimer = setTimeout(() => this.update({ hasJustMoved: false }), TIME_TO_NOTICE_MS);

@@ -1,6 +1,6 @@
 // Modal dialogs. Closing a dialog calls off the request that it is waiting for.
 
-import { $, setEnabled } from "./dom.js";
+import { $, escapeHandler, focusMessageBox, setEnabled } from "./dom.js";
 import { isAbort } from "./timing.js";
 
 const WAITING_NOTE = "Waiting for the service. Cancel calls this off.";
@@ -10,9 +10,9 @@ const leaving = new Map();
 /**
  * Opens a dialog. It closes if `submit(fields, signal)` succeeds, or shows the error and keeps
  * the input. `onDone` runs when it is submitted or cancelled, but not after `leaveDialogs`.
- * A page-wide dialog belongs to no conversation.
+ * `hasTyped` tells whether cancelling drops text. A page-wide dialog belongs to no conversation.
  */
-export function openDialog(dialog, submit, { onDone, isPageWide } = {}) {
+export function openDialog(dialog, submit, { onDone, hasTyped = () => false, isPageWide } = {}) {
   const form = $("form", dialog);
   const confirm = $("[type=submit]", form);
   const note = $(".waiting", form);
@@ -22,6 +22,9 @@ export function openDialog(dialog, submit, { onDone, isPageWide } = {}) {
     controller.abort();
     leaving.delete(dialog);
     dialog.close();
+    // The button that opened the dialog may have gone with what it deleted.
+    const focused = document.activeElement;
+    if (focused === document.body || !focused.checkVisibility()) focusMessageBox();
   }
   function finish() {
     leave();
@@ -35,12 +38,11 @@ export function openDialog(dialog, submit, { onDone, isPageWide } = {}) {
     note.textContent = "";
   }
 
-  form.onclick = (event) => {
-    if (event.target.matches(".cancel")) finish();
-  };
-  dialog.oncancel = (event) => {
-    if (!event.defaultPrevented) finish();
-  };
+  const cancel = $(".cancel", form);
+  if (cancel) cancel.onclick = finish;
+  dialog.onkeydown = escapeHandler(() => cancel?.click(), hasTyped, note);
+  // A phone's back button. If the browser insists on closing, the typed text stays for next time.
+  dialog.oncancel = (event) => (event.cancelable ? dialog.onkeydown(event) : leave());
   form.onsubmit = async (event) => {
     event.preventDefault();
     if (confirm.ariaDisabled) return;

@@ -27,7 +27,8 @@ export function guardButtons() {
   }
   function onClick(event) {
     const target = event.target.closest("button");
-    if (target && (target.ariaDisabled || event.detail > 1)) drop(event);
+    const isSecond = event.detail > 1 && !target?.matches(".repeatable");
+    if (target && (target.ariaDisabled || isSecond)) drop(event);
   }
   function onKey(event) {
     if (event.repeat && event.key === "Enter" && event.target.matches("button")) drop(event);
@@ -129,11 +130,31 @@ export const asTyped = (text) => text.replace(/\r\n?/g, "\n");
 
 export const isTouch = matchMedia("(pointer: coarse)").matches;
 
+/** Where the focus goes when a task is done. On a touch screen that would raise the keyboard. */
+export const focusMessageBox = () =>
+  $(isTouch ? "#transcript" : "#query").focus({ preventScroll: true });
+
+/** Makes a handler for Esc that calls `cancel`. If that would drop typed text, it first asks. */
+export function escapeHandler(cancel, hasTyped, note) {
+  const question = "Press Esc again to discard what you typed.";
+  return (event) => {
+    if (event.type === "keydown" && (event.key !== "Escape" || event.isComposing)) {
+      if (note.textContent === question) note.textContent = "";
+      return;
+    }
+    event.preventDefault();
+    event.stopPropagation();
+    if (event.repeat) return;
+    if (hasTyped() && note.textContent !== question) note.textContent = question;
+    else cancel();
+  };
+}
+
 /** Enter submits the form, except with Shift, on a touch keyboard or during IME composition. */
 export function submitOnEnter(textarea) {
   textarea.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing || isTouch) return;
     event.preventDefault();
-    textarea.form.requestSubmit();
+    if (!event.repeat) textarea.form.requestSubmit(); // A held key must not also send the draft.
   });
 }

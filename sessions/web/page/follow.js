@@ -4,7 +4,7 @@
 import * as api from "./api.js";
 import { conversationNamed, opened } from "./conversation.js";
 import * as list from "./list.js";
-import { owner, uuidsWithUnsaved } from "./storage.js";
+import { owner, restart, uuidsWithUnsaved } from "./storage.js";
 import { sleep } from "./timing.js";
 
 const IDLE_MS = 1000;
@@ -41,7 +41,7 @@ export async function followForever() {
 async function step() {
   const conversation = opened;
   const live = await poll({ limit: list.size(), ...(conversation && { uuid: conversation.uuid }) });
-  if (live.owner !== owner) return location.reload(); // The key was given another name.
+  if (live.owner !== owner) return restart(); // The key was given another name.
   list.follow(live);
   if (conversation) {
     const isStale = live.version !== (conversation.details?.version ?? null);
@@ -51,11 +51,11 @@ async function step() {
     if (live.turns.length || conversation.liveTurns.length)
       conversation.update({ liveTurns: live.turns });
   }
-  await dropWorkOfDeleted(live.list);
+  await findDeleted(live.list);
 }
 
 /** After a change of the list, checks the conversations with unsaved work, one at each poll. */
-async function dropWorkOfDeleted(listVersion) {
+async function findDeleted(listVersion) {
   if (!unverified.length && listVersion !== verifiedList) {
     verifiedList = listVersion;
     unverified = uuidsWithUnsaved().filter((uuid) => uuid !== opened?.uuid);

@@ -11,7 +11,7 @@ let redraw = null;
 export const drawForm = () => redraw?.();
 
 /**
- * `holder` is the conversation, or has its `unsaved` and `keep`. All values are strings, by the
+ * `holder` is the conversation, or `pageWide`. All values are strings, by the
  * name of their field. `edited` has those that the user changed, and `values` all that are shown.
  *
  * - `stored(edited)` returns the server's values.
@@ -22,12 +22,15 @@ export const drawForm = () => redraw?.();
 export function openForm(dialog, holder, { stored, draw, follow, save }) {
   const form = $("form", dialog);
   // For each edited field: its `value`, and in `base` the stored value that the user saw.
-  const edits = holder.unsaved.form?.id === dialog.id ? holder.unsaved.form.edits : {};
+  const edits = { ...holder.unsaved.forms[dialog.id] };
+  const hasTyped = () => Object.keys(edits).length > 0;
   const edited = () => mapValues(edits, ({ value }) => value);
   const storedNow = () => mapValues(stored(edited()), asTyped);
 
-  function keep() {
-    holder.keep({ form: Object.keys(edits).length ? { id: dialog.id, edits } : null });
+  function keep(isWanted = hasTyped()) {
+    const forms = { ...holder.unsaved.forms, [dialog.id]: edits };
+    if (!isWanted) delete forms[dialog.id];
+    holder.keep({ forms });
   }
   function edit(name, value) {
     const now = storedNow()[name] ?? "";
@@ -38,7 +41,8 @@ export function openForm(dialog, holder, { stored, draw, follow, save }) {
   function check() {
     const now = storedNow();
     for (const [name, { base, value }] of Object.entries(edits)) {
-      if ([base, value].includes(now[name] ?? "")) continue;
+      // An earlier attempt may have stored the value, which the server may have trimmed.
+      if ([base, value, value.trim()].includes(now[name] ?? "")) continue;
       edits[name].base = now[name] ?? "";
       keep();
       const options = [...(form.elements.namedItem(name).options ?? [])];
@@ -65,7 +69,8 @@ export function openForm(dialog, holder, { stored, draw, follow, save }) {
   redraw = () => dialog.open && fill();
   fill();
   openDialog(dialog, (_, signal) => save(edited(), { check, signal }), {
-    onDone: () => holder.keep({ form: null }),
+    onDone: () => keep(false),
+    hasTyped,
     isPageWide: !holder.uuid,
   });
 }

@@ -1,18 +1,26 @@
-// Asks for the API key.
+// Asks for the API key, and forgets it.
 
 import { openDialog } from "./dialog.js";
 import { $ } from "./dom.js";
 import * as storage from "./storage.js";
 
+let forgetting = storage.lastForgetting();
 let key = storage.readKey();
 let pendingDialog;
 
-export const currentKey = () => key;
+export function currentKey() {
+  followOtherTabs(); // A tab that was frozen has missed the event.
+  return key;
+}
 
-function storeKey(value, remember) {
-  key = value;
-  storage.writeKey(key, remember);
-  $("#forget-key").hidden = !key;
+function followOtherTabs() {
+  if (key && storage.lastForgetting() !== forgetting) signOut();
+}
+
+function signOut() {
+  key = "";
+  history.replaceState(null, "", location.pathname);
+  storage.restart();
 }
 
 /** Asks for a key to replace a rejected one. Concurrent callers share one dialog. */
@@ -29,24 +37,21 @@ function askForKey(rejectedKey) {
       if (!/^[ -~]+$/.test(typed))
         throw new Error("A key has only ASCII letters, digits and punctuation.");
       fields.key.value = "";
-      if (storage.owner === null) {
-        storeKey(typed, fields.remember.checked);
-        resolve();
-      } else {
-        // The new key may be another owner's, so no waiting request may be sent with it.
-        storage.writeKey(typed, fields.remember.checked);
-        location.reload();
-      }
+      storage.writeKey(typed, fields.remember.checked);
+      // The new key may be another owner's, so no waiting request may be sent with it.
+      if (storage.owner !== null) return storage.restart();
+      [key, forgetting] = [typed, storage.lastForgetting()];
+      $("#forget-key").hidden = false;
+      resolve();
     }
     openDialog($("#key"), submit, { isPageWide: true });
     if (rejectedKey) $("#key .error").textContent = "The service does not know that key.";
   });
 }
 
-// A browser without `closedby` lets Esc close the dialog.
-$("#key").addEventListener("cancel", (event) => event.preventDefault());
+addEventListener("storage", followOtherTabs);
 $("#forget-key").hidden = !key;
 $("#forget-key").onclick = () => {
-  storeKey("");
-  location.replace(location.pathname);
+  storage.forgetKeyInAllTabs();
+  signOut();
 };

@@ -9,6 +9,9 @@ import { isAbort } from "./timing.js";
 const PAGE_SIZE = 50;
 const MAX_PAGE_SIZE = 1000;
 const REST_PER_LOAD_TIME = 4; // A slow search must not keep the server busy while bots talk.
+// GET /live does not tell of an old conversation's deletion, so a search is repeated now and then.
+const REPEAT_PER_LOAD_TIME = 50;
+const SOONEST_REPEAT_MS = 2000;
 const list = $("#list");
 const search = $("#search");
 const more = $("#more");
@@ -19,6 +22,7 @@ let wanted = PAGE_SIZE;
 let replying = [];
 let request, searchTimer, loadedVersion;
 let restUntil = 0;
+let repeatAt = Infinity;
 
 export const size = () => wanted;
 
@@ -31,8 +35,15 @@ export function showProblem(error) {
 export function follow(live) {
   replying = live.replying;
   draw();
-  if (live.list === loadedVersion || request || performance.now() < restUntil) return;
+  const now = performance.now();
+  if ((live.list === loadedVersion && now < repeatAt) || request || now < restUntil) return;
   loadedVersion = live.list;
+  load();
+}
+
+/** Takes out a conversation that is known to be gone, without waiting for a search. */
+export function remove(uuid) {
+  shown.sessions = shown.sessions.filter((session) => String(session.uuid) !== uuid);
   load();
 }
 
@@ -62,7 +73,9 @@ async function load() {
   }
   request = null;
   const now = performance.now();
-  restUntil = query ? now + Math.min(REST_PER_LOAD_TIME * (now - began), 30_000) : 0;
+  const took = now - began;
+  restUntil = query ? now + Math.min(REST_PER_LOAD_TIME * took, 30_000) : 0;
+  repeatAt = query ? now + Math.max(REPEAT_PER_LOAD_TIME * took, SOONEST_REPEAT_MS) : Infinity;
 }
 
 export function draw() {
@@ -77,7 +90,7 @@ export function draw() {
 function drawRow(session, uuid) {
   const row = rows.get(uuid, () => element("li", {}, element("a")));
   const link = row.firstChild;
-  link.href = linkTo(uuid, session.message_id);
+  link.href = linkTo(uuid, session.message_id, shown.query);
   link.title = pluralize(session.message_count, "message");
   link.ariaCurrent = uuid === opened?.uuid ? "page" : null;
   link.classList.toggle("replying", replying.includes(uuid));

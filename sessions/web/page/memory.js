@@ -5,29 +5,25 @@ import { opened } from "./conversation.js";
 import { confirmDeletion } from "./dialog.js";
 import { $, element, setItems, setText } from "./dom.js";
 import { openForm } from "./form.js";
-import { messageLine, pluralize } from "./format.js";
+import { messageLine, number, pluralize } from "./format.js";
 import { messageLink } from "./provenance.js";
 
 const recalled = $("#recalled");
 
 export function draw(conversation) {
-  const { details, pins, summary, preview } = conversation;
+  const { details, pins, preview } = conversation;
   $("#memory").hidden = !details;
   if (!details) return;
-  const budget = (tokens) => (tokens ? pluralize(tokens, "token") : "off");
-  const budgets = `Recall: ${budget(details.memory.recall)} · Summary: ${budget(details.memory.summary)}`;
-  setText($("#memory-settings"), budgets);
+  const prompt = preview?.prompt;
+  setText($("#memory-settings"), prompt ? budgets(prompt.memory, details.memory) : "");
 
   $("#pins").hidden = !pins.length;
   setText($("#pins summary"), pluralize(pins.length, "pin"));
   setItems($("#pins ul"), pins, messageLine);
 
-  // A stored summary can be read and cleared even after summaries were turned off.
-  $("#summary").hidden = !(summary || details.memory.summary);
-  setText($("#summary-text"), summary || "None yet.");
-  $("#clear-summary").hidden = !summary;
+  drawSummary(conversation, prompt?.summary ?? "");
 
-  const ids = preview?.prompt?.recalled ?? [];
+  const ids = prompt?.recalled ?? [];
   recalled.hidden = !ids.length;
   setText($("summary", recalled), `${pluralize(ids.length, "message")} recalled`);
   // The texts are fetched only while the list is open, as every pause in typing changes them.
@@ -35,28 +31,45 @@ export function draw(conversation) {
   setItems($("ul", recalled), listed, ([id]) => element("li", {}, messageLink(conversation, id)));
 }
 
+/** A small context grants less than the conversation asks for. */
+function budgets(inForce, asked) {
+  function budget(name) {
+    const text = inForce[name] ? pluralize(inForce[name], "token") : "off";
+    return inForce[name] === asked[name] ? text : `${text} (${number(asked[name])} asked for)`;
+  }
+  return `Recall: ${budget("recall")} · Summary: ${budget("summary")}`;
+}
+
+function drawSummary({ details, summary, newestSummary }, inPrompt) {
+  const isStored = Boolean(summary.text || newestSummary);
+  // A stored summary can be read and cleared even after summaries were turned off.
+  $("#summary").hidden = !(isStored || details.memory.summary);
+  $("#clear-summary").hidden = !isStored;
+  setText($("#summary-text"), inPrompt || (isStored ? "None in this prompt." : "None yet."));
+  $("#newest-summary").hidden = !newestSummary || newestSummary === inPrompt;
+  setText($("#newest-summary b"), summary.next ? "After the window moves" : "Stored");
+  setText($("#newest-summary p"), newestSummary);
+}
+
 export function openSummaryEditor(conversation) {
   openForm($("#summary-editor"), conversation, {
     stored: () => ({
-      text: conversation.summary,
+      text: conversation.newestSummary,
       instruction: conversation.details.memory.instruction,
     }),
+    draw: () => ($("#both-summaries").hidden = !conversation.summary.next),
     async save({ text, instruction }, options) {
       if (text !== undefined) await actions.saveSummary(conversation, text, options);
       if (instruction !== undefined)
-        await actions.saveSettings(
-          conversation,
-          { memory: { instruction } },
-          { signal: options.signal },
-        );
+        await actions.saveSettings(conversation, { memory: { instruction } }, options);
     },
   });
 }
 
 function askToClearSummary(conversation) {
-  const seen = conversation.summary;
+  const seen = conversation.newestSummary || conversation.summary.text;
   function check() {
-    if (![seen, ""].includes(conversation.summary))
+    if (![seen, ""].includes(conversation.newestSummary))
       throw new Error("A newer summary has replaced this one, so nothing was deleted.");
   }
   confirmDeletion("Delete the summary?", seen, (signal) =>

@@ -9,6 +9,7 @@ import { $, asTyped, button, element, setChildren, setEnabled, setItems, setText
 import { Editor } from "./editor.js";
 import { excerpt, number, pluralize, speaker, speed, time } from "./format.js";
 import { explain } from "./provenance.js";
+import * as turns from "./turns.js";
 
 const FINISH_REASON_LABELS = { length: "cut at the token limit", cancelled: "stopped" };
 
@@ -61,7 +62,7 @@ export class LiveReply {
   constructor(conversation, turn) {
     this.#bubble.node.ariaBusy = "true";
     if (turn.isOwn) return;
-    const stop = () => actions.attempt(conversation, actions.stop, turn.id);
+    const stop = () => actions.attempt(conversation, turns.stop, turn.id);
     this.#bubble.header.append(button("Stop this reply", stop, "quiet stop"));
   }
 
@@ -121,10 +122,10 @@ export class StoredMessage {
   }
 
   /** `pin` is the message's entry in the pins, which also hold the rest of a pinned tool call. */
-  draw(message, pin, isDeleted) {
+  draw(message, { pin, isDeleted, isRewritten }) {
     const { pending, unsaved, system } = this.#conversation;
     const edit = unsaved.edits[message.id];
-    const inputs = [message, pin, pending, edit];
+    const inputs = [message, pin, pending, edit, isDeleted, isRewritten];
     if (inputs.every((input, n) => input === this.#drawn[n])) return this.#bubble.node;
     this.#drawn = inputs;
     this.#message = message;
@@ -138,17 +139,15 @@ export class StoredMessage {
     const buttons = [why, this.#edit, pinButton, this.#fork, this.#delete];
     setChildren(this.#buttons, isDeleted ? [] : buttons);
 
-    const hadFocus = this.#editor?.node.contains(document.activeElement);
-    this.#editor = edit ? (this.#editor ?? new Editor(this.#conversation, edit)) : null;
-    const body = this.#editor?.draw(isDeleted ? null : message, this.#bubble.content);
-    const node = this.#bubble.draw(message, { footer: formatStats(message.stats), body });
-    if (hadFocus && !edit) this.#edit.focus({ preventScroll: true });
-    return node;
+    this.#editor = edit ? (this.#editor ?? new Editor(this.#conversation, message.id)) : null;
+    const body = this.#editor?.draw(isDeleted ? null : message, this.#bubble.content, isRewritten);
+    return this.#bubble.draw(message, { footer: formatStats(message.stats), body });
   }
 }
 
 function formatStats(stats) {
   if (!stats) return "";
+  if (stats.edited) return "edited";
   const parts = [
     pluralize(stats.tokens, "token"),
     `${speed(stats)} tokens/s`,

@@ -1,9 +1,9 @@
 // Fetches the open conversation's next prompt, whenever the conversation or its draft has changed.
 
-import { TURN_OPTIONS } from "./actions.js";
 import * as api from "./api.js";
 import { opened } from "./conversation.js";
 import { isAbort, serialized, sleep } from "./timing.js";
+import * as turns from "./turns.js";
 
 const REST_MS = 200; // Between two previews, so that typing does not send one for each key.
 let request = { conversation: null, controller: new AbortController() };
@@ -28,7 +28,7 @@ const fetchPreview = serialized(async () => {
   const query = nextQuery(conversation);
   const preview = { input: inputOf(conversation), isAnswer: query === undefined };
   try {
-    const body = { query, parts: true, ...TURN_OPTIONS };
+    const body = { query, parts: true, ...turns.OPTIONS };
     preview.prompt = await api.call("POST", conversation.path("/prompt"), { body, signal });
   } catch (error) {
     if (isAbort(error)) return;

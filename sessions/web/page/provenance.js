@@ -26,14 +26,18 @@ export function explain(conversation, provenance) {
   const params = Object.entries(provenance.params).map(
     ([name, value]) => `${name}=${JSON.stringify(value)}`,
   );
-  const items = provenance.recalled.map((id) => element("li", {}, link(id)));
+  const links = (ids) =>
+    ids.length ? element("ul", {}, ...ids.map((id) => element("li", {}, link(id)))) : "nothing";
+  const { window_start: start, pins = [], has_summary: hasSummary } = provenance;
   const rows = {
     Model: provenance.model,
     Adapter: provenance.adapter || "none",
     Sampling: element("code", {}, params.join(" ")),
     Seed: JSON.stringify(provenance.seed), // A large seed is raw JSON.
-    "Window start": provenance.window_start ? link(provenance.window_start) : "unknown",
-    Recalled: items.length ? element("ul", {}, ...items) : "nothing",
+    Summary: hasSummary ? "in the prompt" : "none",
+    Pinned: links(pins),
+    "Window start": start ? link(start) : "unknown",
+    Recalled: links(provenance.recalled),
   };
   $("dl", dialog).replaceChildren(
     ...Object.entries(rows).flatMap(([name, value]) => [

@@ -6,7 +6,7 @@ import * as catalog from "./catalog.js";
 import { linkTo } from "./conversation.js";
 import { $, element, setChildren, setText } from "./dom.js";
 import { openForm, setOptions } from "./form.js";
-import { readUnsaved, writeUnsaved } from "./storage.js";
+import { pageWide } from "./storage.js";
 
 const dialog = $("#settings");
 const fields = $("form", dialog).elements;
@@ -30,13 +30,9 @@ export function openSettings(conversation) {
   });
 }
 
-export const hasUnsavedCreation = () => Boolean(readUnsaved(""));
+export const hasUnsavedCreation = () => dialog.id in pageWide.unsaved.forms;
 
 export function openCreation() {
-  const holder = {
-    unsaved: { form: readUnsaved("") },
-    keep: ({ form }) => writeUnsaved("", form),
-  };
   function detailsOf(edited) {
     const { template } = catalog.infoOf(JSON.parse(edited.model ?? "null")) ?? catalog.infoOf("");
     const named = catalog.templates.find(({ name }) => name === template);
@@ -50,7 +46,7 @@ export function openCreation() {
     body.uuid = edited.uuid?.trim() || null;
     location.hash = linkTo(await actions.create(body, signal));
   }
-  open(holder, { title: "New conversation", isNew: true, detailsOf, personaOf: () => [], save });
+  open(pageWide, { title: "New conversation", isNew: true, detailsOf, personaOf: () => [], save });
 }
 
 function open(holder, { title, isNew, detailsOf, personaOf, save }) {

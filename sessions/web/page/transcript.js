@@ -14,6 +14,7 @@ import {
 import { pluralize } from "./format.js";
 import { Bubble, LiveReply, StoredMessage } from "./message.js";
 import { windowIndex } from "./preview.js";
+import { answer, continueReply, regenerate } from "./turns.js";
 
 const PAGE_SIZE = 100;
 const view = $("#transcript");
@@ -26,11 +27,17 @@ const later = button("", showLater, "quiet wide");
 // These buttons stay on the page, so that they keep the focus.
 const act = (action) => () => actions.attempt(conversation, action);
 const lastButtons = {
-  generate: button("", () => act(hasReply() ? actions.regenerate : actions.answer)(), ""),
-  extend: button("Continue", act(actions.continueReply), ""),
+  generate: button("", () => act(hasReply() ? regenerate : answer)(), ""),
+  extend: button("Continue", act(continueReply), ""),
   undo: button("Undo", act(actions.undo), ""),
 };
 const lastActions = element("p", { className: "last-actions" }, ...Object.values(lastButtons));
+
+// But not out of view, where Space or Enter would act on messages that the user has not seen.
+new IntersectionObserver((entries) => {
+  if (!entries.at(-1).isIntersecting && lastActions.contains(document.activeElement))
+    view.focus({ preventScroll: true });
+}).observe(lastActions);
 
 let conversation, views;
 /** The rendered messages, counted from the oldest. `start` is null until the next drawing. */
@@ -136,7 +143,11 @@ function storedNodes(start, stop, turns) {
   const nodeOf = (message, isDeleted) =>
     views
       .get(message.id, () => new StoredMessage(conversation, message))
-      .draw(message, pinOf.get(message.id), isDeleted);
+      .draw(message, {
+        pin: pinOf.get(message.id),
+        isDeleted,
+        isRewritten: message.id === rewritten,
+      });
 
   // An editor stays open wherever its message is, and also once the message has been deleted.
   const orphans = Object.values(unsaved.edits)

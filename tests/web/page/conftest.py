@@ -28,6 +28,7 @@ def shared_tab(browser: Browser, server):
 @pytest.fixture
 def page(shared_tab, server):
     yield shared_tab
-    shared_tab.keyboard.press("Escape")  # A failed test may leave a dialog open.
+    if (cancel := shared_tab.locator("dialog[open] .cancel")).count():  # After a failure.
+        cancel.click()
     for uuid in server.live()["replying"]:
         server.post(uuid, "cancel")

@@ -78,6 +78,7 @@ def test_an_edit_outlives_a_change_and_the_deletion_of_its_message(page, server,
     expect(said(page)).to_have_text(["one", "the bot's"])
     assert server.said(uuid) == ["one", "the bot's"]
 
+    editor.focus()
     server.post(uuid, "regenerate").raise_for_status()
     expect(page.locator(".message .warning")).to_contain_text("was deleted")
     expect(editor).to_have_value("mine")
@@ -112,8 +113,11 @@ def test_unsaved_work_survives_a_switch_and_a_reload(page, server, uuid):
 
     visit(page, "elsewhere")
     server.http.delete(f"/sessions/{uuid}").raise_for_status()
-    is_dropped = "uuid => !Object.keys(sessionStorage).some(name => name.endsWith(uuid))"
-    page.wait_for_function(is_dropped, arg=uuid)
+    expect(page.locator("#leftovers pre")).to_have_text(["a draft", "an edit"])
+    page.reload()
+    press(page, "Discard")
+    expect(page.locator("#leftovers li")).to_have_count(0)
+    assert "an edit" not in page.evaluate("JSON.stringify(sessionStorage)")
 
 
 def test_an_untouched_editor_can_put_back_the_text_that_a_bot_replaced(page, server, uuid):
@@ -122,7 +126,73 @@ def test_an_untouched_editor_can_put_back_the_text_that_a_bot_replaced(page, ser
     visit(page, uuid)
     press(message(page, "one"), "Edit")
     server.http.patch(path, json={"content": "the bot's"}).raise_for_status()
-    expect(page.locator(".message .warning")).to_contain_text("Save replaces that")
+    expect(page.locator(".message .warning")).to_contain_text("Saving replaces that")
+    press(page, "Save")
+    expect(page.locator("#problem")).to_contain_text("Save again")
     press(page, "Save")
     expect(page.get_by_label("Edit message")).to_be_hidden()
     assert server.said(uuid) == ["one"]
+
+
+def test_typed_text_outlives_a_bots_put_and_deletion(page, server, uuid):
+    server.put(uuid=uuid, messages=dialogue("one"))
+    visit(page, uuid)
+    page.locator("#query").fill("a draft")
+    press(message(page, "one"), "Edit")
+    page.get_by_label("Edit message").fill("an edit")
+    press(page, "Settings")
+    page.get_by_label("Persona").fill("a persona")
+    server.put(uuid=uuid, messages=dialogue("new"))
+    for reloads in [False, True]:
+        if reloads:
+            with failing(page):
+                server.put(uuid=uuid, messages=dialogue("new"))
+                page.reload()
+        expect(page.locator("#problem")).to_contain_text("has replaced this conversation")
+        expect(page.get_by_label("Persona")).to_have_value("a persona")
+        expect(page.locator("#query")).to_have_value("a draft")
+        expect(page.get_by_label("Edit message")).to_have_value("an edit")
+
+    server.http.delete(f"/sessions/{uuid}").raise_for_status()
+    expect(page.locator("#leftovers pre")).to_have_text(["a draft", "an edit", "a persona"])
+    press(page, "Discard")
+
+
+def test_a_key_does_not_press_undo_while_that_is_out_of_view(page, server, uuid):
+    server.put(uuid=uuid, messages=dialogue(*(f"line {n}." for n in range(40))))
+    visit(page, uuid)
+    press(page, "Undo")
+    expect(said(page)).to_have_count(39)
+    page.mouse.wheel(0, -5000)
+    expect(page.locator("#transcript")).to_be_focused()
+    server.chat(uuid, "«unseen»")
+    expect(said(page).last).to_have_text("unseen")
+    expect(page.get_by_role("button", name="Undo")).to_be_enabled()
+    page.keyboard.press("Space")
+    expect(said(page).first).not_to_be_in_viewport()
+    assert server.said(uuid)[-1] == "unseen"
+
+
+@pytest.mark.parametrize("is_saved_meanwhile", [True, False], ids=["during", "after"])
+def test_an_edit_does_not_overwrite_a_bots_continuation(page, server, uuid, is_saved_meanwhile):
+    long = "a\n" * 60
+    server.put(uuid=uuid, messages=dialogue(*["old"] * 20, f"«{long}» FOREVER", "a"))
+    visit(page, uuid)
+    press(page.locator(".message").last, "Edit")
+    page.keyboard.type("mine")
+    warning = page.locator(".message .warning")
+    with server.start(uuid, path=f"/sessions/{uuid}/continue", max_length=0):
+        expect(warning).to_contain_text("continued")
+        if is_saved_meanwhile:
+            page.keyboard.press("Enter")
+            server.wait_for_queue(1)
+        server.turn(uuid, lambda turn: "x" in turn["text"])
+        server.post(uuid, "cancel").raise_for_status()
+    expect(warning).to_contain_text("has changed")
+    if not is_saved_meanwhile:
+        expect(warning).to_be_in_viewport()
+        page.keyboard.press("Enter")
+    expect(page.locator("#problem")).to_contain_text("Save again")
+    assert server.said(uuid)[-1].startswith(long)
+    press(page, "Save")
+    expect(said(page).last).to_contain_text("mine")

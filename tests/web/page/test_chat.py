@@ -1,4 +1,4 @@
-"""Chatting, editing and searching on the page. What it shows is compared with the API."""
+"""Chatting and editing on the page. What it shows is compared with the API."""
 
 import re
 from urllib.parse import quote
@@ -52,12 +52,13 @@ def test_a_conversation_is_made_and_held_by_keyboard_alone(page, server):
 
     keys.press("ArrowUp")
     keys.press("ControlOrMeta+a")
-    keys.type("Bye\n")
+    keys.type("Bye\nand a next line")
     expect(said(page)).to_have_text(["Bye", "ok"])
-    expect(page.locator(".user .edit")).to_be_focused()
+    expect(page.locator("#query")).to_have_value("and a next line")
     stored = server.get("/sessions/galley")["messages"]
     assert [each["content"] for each in stored] == ["Be brief.", "Bye", "ok"]
 
+    keys.press("Escape")
     keys.press("/")
     keys.press("ArrowDown")
     expect(page.locator("#list a", has_text="galley")).to_be_focused()
@@ -116,6 +117,33 @@ def test_the_thought_streams_apart_from_the_answer(page, server, uuid):
     press(page, "Stop")
 
 
+def test_a_reply_that_thinks_under_an_adapter_is_continued_and_edited(page, server, uuid):
+    script = "<think>\nHm.\n</think>\n\nYes, and more."
+    reply = page.locator(".assistant[data-id]")
+    server.put(uuid=uuid, settings={"lora": "loud", "max_length": 25, "think_budget": -1})
+    visit(page, uuid)
+    page.locator("#query").fill(f"«{script}»")
+    expect(page.locator("#prompt")).to_contain_text("more.»")
+    shown = int(page.locator("#used").text_content())
+    press(page, "Send")
+    expect(reply.locator("footer")).to_contain_text(re.compile(f"^25 tokens.* of {shown} cached"))
+    press(page, "Continue")
+    expect(reply.locator(".content")).to_have_text("YES, AND MORE.")
+    tokens = server.get(f"/sessions/{uuid}")["messages"][-1]["stats"]["tokens"]
+    assert tokens > len(script)
+    expect(reply.locator("footer")).to_contain_text(f"{tokens} tokens")
+
+    press(reply, "Edit")
+    page.get_by_label("Edit message").fill("No.")
+    press(reply, "Save")
+    expect(reply.locator("> footer")).to_have_text("edited")
+    expect(reply.locator("details div")).to_have_text("HM.")
+    expect(page.locator("#replies tbody td").nth(1)).to_have_text("–")
+    press(reply, "Why?")
+    expect(page.locator("#why dd").nth(1)).to_have_text("loud")
+    press(page, "Close")
+
+
 def test_a_failed_turn_gives_the_line_back(page, server, uuid):
     server.put(uuid=uuid)
     visit(page, uuid)
@@ -143,8 +171,12 @@ def test_regenerate_undo_fork_answer_and_delete(page, server, uuid):
     press(message(page, "two"), "Delete")
     press(page.locator("#confirm"), "Delete")
     expect(said(page)).to_have_text(["one", "three", "ok"])
+    expect(page.locator("#query")).to_be_focused()
     press(page, "Undo")
     expect(said(page).last).not_to_have_text("ok")
+    page.keyboard.type("a next line")
+    expect(page.locator("#query")).to_have_value("a next line")
+    page.locator("#query").clear()
     expect(said(page)).to_have_text(server.said("branch"))
 
     press(page, "Delete conversation")
@@ -177,6 +209,24 @@ def test_code_keeps_its_indentation_and_stays_text(page, server, uuid):
     assert page.locator(".content p").all_inner_texts() == ["Try:", prose]
     expect(blocks.last).to_have_css("font-family", re.compile("monospace"))
     assert page.locator("body img[src=x], body script").count() == 0
+
+
+def test_a_fence_takes_no_more_than_its_code(page, server, uuid):
+    cases = {
+        "```x = 1\ny = 2```\nDone.": ["pre x = 1\ny = 2", "p Done."],
+        "```f(\n1)``` Done.": ["pre f(\n1)", "p Done."],
+        "```py\nx = 1```\nDone.": ["pre x = 1", "p Done."],
+        "~~~ hello ~~~\nDone.": ["p ~~~ hello ~~~\nDone."],
+        "```x = 1```\nDone.": ["p ```x = 1```\nDone."],
+        "~~~ Dear diary\nDone.": ["p ~~~ Dear diary\nDone."],
+        "````md\n```py\n```\n````": ["pre ```py\n```"],
+        "```\nSay ```a```\n```": ["pre Say ```a```"],
+        "```py\ncut short": ["pre cut short"],
+    }
+    server.put(uuid=uuid, messages=dialogue(*cases))
+    visit(page, uuid)
+    blocks = "all => all.map(n => [...n.children].map(b => `${b.localName} ${b.textContent}`))"
+    assert said(page).evaluate_all(blocks) == list(cases.values())
 
 
 def test_a_second_click_or_escape_elsewhere_does_no_harm(page, server, uuid):
@@ -212,19 +262,6 @@ def test_the_focus_stays_on_regenerate_continue_and_undo(page, server, uuid):
     assert server.said(uuid) == ["«one two»"]
 
 
-def test_search_finds_names_speakers_and_tool_calls(page, server):
-    call = {"id": "a", "function": {"name": "forecast", "arguments": '{"city": "Tromsø"}'}}
-    server.put(uuid="quarterdeck", messages=dialogue("Hi"))
-    server.put(uuid="spoken", messages=[{"role": "user", "name": "Ishmael", "content": "Hi"}])
-    server.put(uuid="called", messages=[{"role": "assistant", "tool_calls": [call]}])
-    page.goto("/")
-    expect(page.locator("#list a", has_text="called")).to_contain_text("forecast(")
-    for query, found in [("quarter", "quarterdeck"), ("ishmael", "spoken"), ("Tromsø", "called")]:
-        page.get_by_label("Search").fill(query)
-        expect(page.locator("#list b")).to_have_text([found])
-        expect(page.locator("#list mark")).to_have_text(re.compile(query, re.I))
-
-
 def test_the_browser_refuses_to_parse_a_string_as_markup(browser, server):
     with browser.new_page() as page:
         page.goto(str(server.http.base_url))
@@ -238,43 +275,10 @@ def test_a_conversation_that_cannot_be_opened_says_why(page, name, why):
     expect(page.locator("#problem")).to_contain_text(why)
 
 
-def test_the_list_pages_and_a_search_leads_into_a_long_conversation(page, server):
-    lines = [f"line {n}" for n in range(1200)]
-    lines[70] = "the rare kumquat"
-    server.put(uuid="long", messages=dialogue(*lines))
-    for n in range(55):
-        server.put(uuid=f"room {n}")
-    page.goto("/")
-    expect(page.locator("#list a")).to_have_count(50)
-    press(page, "Show more")
-    everything = [each["uuid"] for each in server.get("/sessions")["sessions"]]
-    expect(page.locator("#list b")).to_have_text(everything)
-
-    visit(page, "long")
-    expect(said(page)).to_have_text(lines[-100:])
-    expect(said(page).last).to_be_in_viewport()
-    page.get_by_text("Show earlier (1,100 messages)").click()
-    expect(said(page)).to_have_text(lines[-200:])
-
-    page.get_by_label("Search").fill('"Kumquat(')
-    expect(page.locator("#list b")).to_have_text(["long"])
-    page.locator("#list mark", has_text="kumquat").click()
-    expect(page.locator(".found")).to_contain_text("the rare kumquat")
-    expect(page.locator(".found")).to_be_in_viewport()
-    page.get_by_text("Show later").click()
-    expect(said(page)).to_have_text(lines[21:221])
-    old_id = message(page, "kumquat").get_attribute("data-id")
-    server.http.patch(f"/sessions/long/messages/{old_id}", json={"content": lines[70] + "s"})
-    expect(page.locator(".found")).to_contain_text("kumquats")
-    send(page, "Hi")
-    expect(said(page)).to_have_text([*lines[-100:], "Hi", "ok"])
-    page.get_by_label("Search").fill("nowhere")
-    expect(page.locator("#list-note")).to_contain_text("Nothing has")
-
-
 def test_a_phone_shows_one_pane_at_a_time(browser, server):
     name = "phone" * 40
-    server.put(uuid=name, messages=dialogue("w" * 500, "ok"))
+    memory = {"recall": 10_000, "summary": 10_000}
+    server.put(uuid=name, messages=dialogue("w" * 500, "ok"), memory=memory)
     phone = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}
     with tab(browser, server.port, KEY, color_scheme="dark", **phone) as page:
 
@@ -293,6 +297,10 @@ def test_a_phone_shows_one_pane_at_a_time(browser, server):
         expect(said(page)).to_have_count(4)
         press(page, "Prompt")
         shows_only("inspector-pane")
+        expect(page.locator("#memory-settings")).to_contain_text("asked for")
+        for heading in page.locator("#inspector-pane h3").all():
+            assert heading.evaluate("h => h.scrollWidth <= h.clientWidth && h.clientHeight < 30")
+        assert page.locator("#inspector-pane").evaluate("pane => pane.scrollWidth") == 360
         press(page, "Conversations")
         shows_only("list-pane")
         page.locator("#list a", has_text=name).tap()

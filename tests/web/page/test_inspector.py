@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import MARKUP, dialogue, field, message, press, said, visit
+from tests.support.server import eventually
 
 CAT = f"My cat is Biscuit. {MARKUP}"
 
@@ -108,16 +109,22 @@ def test_pins_recall_and_why_it_said_that(page, server, uuid):
 
     why = page.locator("#why")
     press(page.locator("#transcript"), "Why?")
-    facts = [reply["model"], "none", "temperature=0.5", str(2**63 + 1), "Nice weather.", CAT]
-    expect(why.locator("dd")).to_contain_text(facts)
+    facts = [reply["model"], "none", "temperature=0.5", str(2**63 + 1), "none", "No nuts."]
+    expect(why.locator("dd")).to_contain_text([*facts, "Nice weather.", CAT])
     assert page.locator("body img[src=x], body script").count() == 0
     why.get_by_role("link", name="Biscuit").click()
     expect(page.locator(".found")).to_contain_text(CAT)
+    press(page.locator("#transcript"), "Why?")
+    expect(page.locator(".found")).not_to_be_in_viewport()
+    why.get_by_role("link", name="Biscuit").click()
+    expect(page.locator(".found")).to_be_in_viewport()
 
     cat_id = reply["recalled"][0]
     server.http.delete(f"/sessions/{uuid}/messages/{cat_id}").raise_for_status()
     press(page.locator("#replies"), "Why?")
-    expect(why.locator("li").first).to_have_text(f"Message {cat_id} was deleted.")
+    expect(why.locator("dd").last.locator("li").first).to_have_text(
+        f"Message {cat_id} was deleted."
+    )
     press(why, "Close")
 
 
@@ -150,6 +157,50 @@ def test_the_summary_is_edited_and_settings_keep_the_memory(page, server, uuid):
     press(page.locator("#confirm"), "Delete")
     expect(page.locator("#summary-text")).to_have_text("None yet.")
     assert server.get(f"/sessions/{uuid}/summary")["text"] == ""
+
+
+def test_the_budgets_are_those_in_force(page, server, uuid):
+    server.put(uuid=uuid, settings={"model": "second"}, memory={"recall": 512, "summary": 256})
+    granted = server.get(f"/sessions/{uuid}/prompt", query="")["memory"]
+    assert granted["recall"] + granted["summary"] < 512
+    visit(page, uuid)
+    expect(page.locator("#memory-settings")).to_have_text(
+        f"Recall: {granted['recall']} tokens (512 asked for) · "
+        f"Summary: {granted['summary']} tokens (256 asked for)"
+    )
+
+
+@pytest.mark.parametrize("mine", ["Mine.", ""], ids=["edit", "clear"])
+def test_the_summary_that_waits_is_shown_edited_and_cleared(page, server, uuid, mine):
+    path = f"/sessions/{uuid}"
+    memory = {"summary": 40, "instruction": "«Facts.»"}
+    settings = {"model": "second", "max_length": 16}
+    server.put(uuid=uuid, messages=dialogue(*["." * 20] * 12), memory=memory, settings=settings)
+    visit(page, uuid)
+    eventually(lambda: server.get(f"{path}/summary")["next"])
+    page.locator("#summary").evaluate("details => details.open = true")
+    expect(page.locator("#newest-summary")).to_have_text("After the window movesFacts.")
+    expect(page.locator("#summary-text")).to_have_text("None in this prompt.")
+    page.locator("#query").fill("long enough to move the window" * 4)
+    expect(page.locator("#prompt")).to_contain_text("Facts.")
+    expect(page.locator("#summary-text")).to_have_text("Facts.")
+    expect(page.locator("#newest-summary")).to_be_hidden()
+
+    if mine:
+        press(page, "Edit summary")
+        expect(field(page, "Summary")).to_have_value("Facts.")
+        field(page, "Summary").fill(mine)
+        press(page, "Save")
+    else:
+        press(page, "Clear summary")
+        expect(page.locator("#confirm-detail")).to_have_text("Facts.")
+        press(page.locator("#confirm"), "Delete")
+    expect(page.locator("#summary-text")).to_have_text(mine or "None yet.")
+    expect(page.locator("#prompt")).not_to_contain_text("Facts.")
+    press(page, "Send")
+    press(page.locator("#transcript"), "Why?")
+    expect(page.locator("#why dd").nth(4)).to_have_text("in the prompt" if mine else "none")
+    press(page, "Close")
 
 
 def test_an_excerpt_has_the_answer_and_not_an_inline_thought(page, server, uuid):

@@ -2,9 +2,11 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import dialogue, field, press, said, send, visit
+from tests.support.browser import dialogue, field, message, press, said, send, visit
+from tests.support.two_keys import ENDLESS
 
 
 def save(page):
@@ -57,6 +59,50 @@ def test_a_field_that_a_bot_changed_too_is_replaced_only_after_a_warning(page, s
     assert server.get(f"/sessions/{uuid}")["messages"][0]["content"] == "Mine."
 
 
+@pytest.mark.parametrize("bots_field", ["top_p", "top_k"])
+def test_a_save_is_checked_against_a_bots_change_that_is_queued(page, server, uuid, bots_field):
+    server.put(uuid=uuid)
+    visit(page, uuid)
+    press(page, "Settings")
+    field(page, "Top-k").fill("7")
+    with (
+        server.start(uuid, **ENDLESS),
+        server.send(f"/sessions/{uuid}", {"settings": {bots_field: 1}}, "PATCH"),
+    ):
+        server.wait_for_queue(1)
+        press(page.locator("#settings"), "Save")
+        server.wait_for_queue(2)
+        server.post(uuid, "cancel").raise_for_status()
+        if bots_field == "top_k":
+            expect(page.locator("#settings .error")).to_contain_text("another client, to “1”")
+            press(page.locator("#settings"), "Cancel")
+        expect(page.locator("#settings")).to_be_hidden()
+    assert server.get(f"/sessions/{uuid}")["settings"] == {"top_k": 7} | {bots_field: 1}
+
+
+def test_escape_asks_before_it_drops_typed_text(page, server, uuid):
+    server.put(uuid=uuid, messages=dialogue("one"))
+    visit(page, uuid)
+    question = page.get_by_text("Press Esc again").filter(visible=True)
+    for within, name, label in [
+        (page, "Settings", "Persona"),
+        (message(page, "one"), "Edit", "Edit message"),
+    ]:
+        press(within, name)
+        page.keyboard.press("Escape")
+        expect(page.get_by_label(label)).to_be_hidden()
+        press(within, name)
+        for text in "ab":  # Typing on takes the question back.
+            page.keyboard.type(text)
+            expect(question).to_be_hidden()
+            page.keyboard.press("Escape")
+            expect(question).to_be_visible()
+        expect(page.get_by_label(label)).to_have_value(re.compile("ab"))
+        page.keyboard.press("Escape")
+        expect(page.get_by_label(label)).to_be_hidden()
+    assert server.said(uuid) == ["one"]
+
+
 def test_errors_name_the_forms_labels(page, server, uuid):
     server.put(uuid=uuid)
     visit(page, uuid)
@@ -95,7 +141,10 @@ def test_affixes_are_shown_edited_and_never_erased_unannounced(page, server, uui
     press(page, "Settings")
     field(page, "Format").select_option("the model’s own")
     field(page, "Prefix").fill("> ")
+    field(page, "Suffix").press("End")
+    page.keyboard.type("A:")
     expect(field(page, "Format")).to_have_value("default")
+    expect(page.locator("#affix-sample")).to_have_text("> Hi.A:Hello.")
     field(page, "Format").select_option("chatml")
     field(page, "End").fill("!")
     save(page)

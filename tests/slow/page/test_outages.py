@@ -1,55 +1,28 @@
-"""The page while the service is busy, hangs or crashes, and with two API keys."""
+"""The page while the service is busy, hangs or cannot be reached."""
 
 import os
 import re
 import signal
 import sqlite3
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from datetime import datetime, timedelta
 
-import httpx
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import (
-    KEY,
     dialogue,
     failing,
     field,
-    launch,
     message,
-    page_server,
     press,
     replying,
     said,
     send,
     settle,
-    tab,
     visit,
 )
-from tests.support.server import SCRIPTED, Server, eventually, free_port
-from tests.support.two_keys import BOB, ENDLESS
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with launch() as browser:
-        yield browser
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with page_server(tmp_path_factory.mktemp("page")) as server:
-        yield server
-
-
-@pytest.fixture
-def page(browser, server):
-    server.put(uuid="a", messages=dialogue("one", "two", "three", "four"))
-    server.put(uuid="b", messages=[{"role": "system", "content": "Of b."}])
-    with tab(browser, server.port, KEY) as page:
-        visit(page, "a")
-        yield page
+from tests.support.two_keys import ENDLESS
 
 
 @contextmanager
@@ -65,11 +38,6 @@ def hung(server, page):
 
 def unreachable(server, page):
     return failing(page)
-
-
-def enter_key(page, key):
-    page.get_by_label("API key").fill(key)
-    press(page.locator("#key"), "Continue")
 
 
 @pytest.mark.parametrize("outage", [hung, unreachable])
@@ -90,7 +58,8 @@ def test_cancel_calls_off_a_waiting_change(page, server, outage):
         press(page, "Settings")
         field(page, "Persona").fill("Never.")
         press(page.locator("#settings"), "Save")
-        page.keyboard.press("Escape")
+        for _ in range(2):
+            page.keyboard.press("Escape")
 
         press(page, "Undo")
         press(page.locator("#pending"), "Cancel")
@@ -157,19 +126,6 @@ def test_clicks_do_not_pile_up(page, server):
     settle(page)
     assert server.said("a") == ["one", "two", "three"]
     expect(page.locator("#pins")).to_be_hidden()
-
-
-def test_an_undo_whose_response_was_lost_is_not_reported_as_refused(page, server):
-    def lose_response(route):
-        route.fetch()
-        route.abort()
-
-    page.route("**/undo", lose_response, times=1)
-    with page.expect_response(lambda response: response.status == 409):
-        press(page, "Undo")
-    expect(page.get_by_role("button", name="Undo")).to_be_enabled()
-    expect(page.locator("#problem")).to_be_hidden()
-    assert server.said("a") == ["one", "two", "three"]
 
 
 def test_a_bots_long_reply_keeps_its_stop_button_in_view(page, server):
@@ -251,78 +207,60 @@ def test_a_hidden_tab_does_not_poll(page, server):
     expect(said(page)).to_have_count(14)
 
 
-def test_two_keys_never_see_each_others_drafts(browser, server):
-    server.put(uuid="shared")
-    server.http.put("/prompt", json={"uuid": "shared"}, headers=BOB).raise_for_status()
-
-    def sign_in(key):
-        page.goto("/#uuid=shared")
-        enter_key(page, key)
-        expect(page.locator("#open-settings")).to_be_enabled()
-
-    def forget_key():
-        with page.expect_event("load"):
-            press(page, "Forget key")
-
-    with tab(browser, server.port) as page:
-        sign_in(KEY)
-        page.locator("#query").fill("of ann")
-        forget_key()
-        sign_in("secret-of-bob")
-        expect(page.locator("#list b")).to_have_text(["shared"])
-        expect(page.locator("#query")).to_be_empty()
-
-        # Bob's key is revoked while his line waits, and Ann enters hers.
-        page.route("**/chat", lambda route: route.fulfill(status=401), times=1)
-        send(page, "of bob")
-        with page.expect_event("load"):
-            enter_key(page, KEY)
-        expect(page.locator("#query")).to_have_value("of ann")
-        settle(page)
-        assert server.said("shared") == []
+def test_closing_a_tab_with_typed_text_asks_first(page):
+    page.locator("#query").press("a")
+    with page.expect_event("dialog") as asked:
+        page.close(run_before_unload=True)
+    assert asked.value.type == "beforeunload"
+    asked.value.dismiss()
 
 
-def test_it_asks_for_the_key_and_waits_out_loading_and_a_crash(browser, tmp_path):
-    port = free_port()
-    flags = ["--api-key", KEY, "--port", port]
-    (tmp_path / "keep-loading").touch()
+def test_a_line_that_waits_is_not_sent_to_a_conversation_that_took_the_name(page, server):
+    with failing(page):
+        send(page, "mine")
+        server.put(uuid="a", messages=dialogue("new"))
+    expect(page.locator("#query")).to_have_value("mine")
+    expect(page.locator("#problem")).to_contain_text("has replaced")
+    assert server.said("a") == ["new"]
 
-    def serves_the_page():
-        with suppress(httpx.TransportError):
-            return first.http.get(f"http://127.0.0.1:{port}/").is_success
 
-    with (
-        Server(tmp_path, *flags, command=SCRIPTED, wait=False) as first,
-        tab(browser, port) as page,
-    ):
-        eventually(serves_the_page)
-        page.goto("/")
-        for key, problem in [("ключ", "ASCII"), ("wrong", "does not know"), (f" {KEY} ", None)]:
-            enter_key(page, key)
-            if problem:
-                expect(page.locator("#key .error")).to_contain_text(problem)
-        expect(page.locator("#connection")).to_contain_text("still loading")
-        (tmp_path / "keep-loading").unlink()
-        press(page, "Start a conversation")
-        page.get_by_label("Name", exact=True).fill("kept")
-        page.get_by_label("Reply tokens").fill("0")
-        press(page, "Create")
-        expect(page.locator("#title")).to_have_text("kept")
-        page.reload()
-        expect(page.locator("#title")).to_have_text("kept")
-        assert page.evaluate("localStorage.length") == 0
+def test_an_editor_takes_text_while_its_messages_pin_waits(page):
+    with failing(page):
+        press(message(page, "one"), "Pin")
+        press(message(page, "one"), "Edit")
+        page.keyboard.type("!")
+        expect(page.get_by_label("Edit message")).to_have_value(re.compile("!"))
 
-        send(page, "FOREVER")
-        expect(replying(page)).to_contain_text("xxx")
-        os.kill(first.worker_pid, signal.SIGKILL)
-        first.process.wait(60)
-        expect(page.locator("#connection")).to_contain_text("does not answer")
-        with Server(tmp_path, *flags, command=SCRIPTED) as second:
-            second.http.headers["Authorization"] = f"Bearer {KEY}"
-            eventually(lambda: any(t["text"] for t in second.get("/live", uuid="kept")["turns"]))
-            expect(page.locator("#connection")).to_be_empty()
-            press(page, "Stop")
-            expect(said(page)).to_have_text(["FOREVER", re.compile("^x+$")])
-            expect(said(page)).to_have_text(second.said("kept"))
-            press(page, "Forget key")
-            expect(page.get_by_label("API key")).to_be_visible()
+
+def test_every_change_and_deletion_carries_a_condition(page, server):
+    server.put(uuid="a", resume=True, memory={"summary": 50})
+    changes = []
+
+    def record(sent):
+        if sent.method != "GET" and not sent.url.endswith("/prompt"):
+            changes.append(sent.url + (sent.post_data or ""))
+
+    def confirm(within, name):
+        press(within, name)
+        press(page.locator("#confirm"), "Delete")
+
+    page.on("request", record)
+    for name in ["Regenerate", "Continue", "Undo", "Answer"]:
+        press(page.locator(".last-actions"), name)
+    press(message(page, "one"), "Pin")
+    press(message(page, "one"), "Edit")
+    page.keyboard.type("!")
+    press(page, "Save")
+    confirm(message(page, "two"), "Delete")
+    press(page, "Settings")
+    field(page, "Persona").fill("New.")
+    press(page, "Save")
+    page.locator("#summary summary").click()
+    press(page, "Edit summary")
+    field(page, "Summary").fill("Mine.")
+    press(page, "Save")
+    confirm(page, "Clear summary")
+    confirm(page, "Delete conversation")
+    expect(page.locator("#welcome")).to_be_visible()
+    assert len(changes) == 11
+    assert [each for each in changes if not re.search("if_version|if_updated", each)] == []
