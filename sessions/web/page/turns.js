@@ -43,7 +43,7 @@ async function run(conversation, request) {
   const isChat = action === "add";
   async function before() {
     // After a reload or an outage, first see whether the conversation is still the same one.
-    if (!(conversation.details && api.isReachable())) await conversation.load();
+    if (request.wasSent || !conversation.details || !api.isReachable()) await conversation.load();
     signal.throwIfAborted();
     const isReplaced = request.created && request.created !== conversation.details?.created;
     if (isReplaced || Date.now() - request.sent > OUTDATED_MS) request.isStopped = true;

@@ -217,7 +217,8 @@ def test_closing_a_tab_with_typed_text_asks_first(page):
 
 def test_a_line_that_waits_is_not_sent_to_a_conversation_that_took_the_name(page, server):
     with failing(page):
-        send(page, "mine")
+        with page.expect_event("requestfailed", lambda sent: "/live" not in sent.url):
+            send(page, "mine")
         server.put(uuid="a", messages=dialogue("new"))
     expect(page.locator("#query")).to_have_value("mine")
     expect(page.locator("#problem")).to_contain_text("has replaced")
