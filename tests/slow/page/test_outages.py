@@ -207,12 +207,12 @@ def test_a_hidden_tab_does_not_poll(page, server):
     expect(said(page)).to_have_count(14)
 
 
-def test_closing_a_tab_with_typed_text_asks_first(page):
-    page.locator("#query").press("a")
-    with page.expect_event("dialog") as asked:
-        page.close(run_before_unload=True)
-    assert asked.value.type == "beforeunload"
-    asked.value.dismiss()
+def test_closing_the_tab_asks_first_only_with_typed_text(page):
+    # Not a real close: Chromium may exit if its context is closed just after a refused one.
+    asks = "!dispatchEvent(new Event('beforeunload', { cancelable: true }))"
+    assert not page.evaluate(asks)
+    page.locator("#query").fill("a draft")
+    assert page.evaluate(asks)
 
 
 def test_a_line_that_waits_is_not_sent_to_a_conversation_that_took_the_name(page, server):
