@@ -37,7 +37,7 @@ def turn_overhead(harness: Harness) -> Iterator[Result]:
 
 
 def quadratic_template(harness: Harness) -> Iterator[Result]:
-    """Gemma 4's template goes through the earlier messages again for each message."""
+    """As written, Gemma 4's template goes through the earlier messages again for each message."""
     template = (llama_cpp_source() / "models/templates/google-gemma-4-31B-it.jinja").read_text()
     model = harness.folder() / "tiny.gguf"
     write_gguf(model, "llama", template, Shape(layers=1), vocabulary=harness.gguf)

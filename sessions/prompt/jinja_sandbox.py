@@ -23,7 +23,30 @@ def compile_template(source: str) -> Template:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise
-    return environment.from_string(source)
+    tree = environment.parse(source)
+    for loop in list(tree.find_all(nodes.For)):
+        _break_once_done(loop)
+    return environment.from_string(tree)
+
+
+def _break_once_done(loop: nodes.For) -> None:
+    """Leave a loop whose whole body is skipped once a flag is set, as nothing can unset it then.
+
+    Gemma 4's template searches like that for each message, which would take quadratic time.
+    """
+    match loop:
+        case nodes.For(
+            target=nodes.Name(name=counter),
+            iter=nodes.Call(node=nodes.Name(name="range")),
+            body=[nodes.If() as step],
+            else_=[],
+        ):
+            match step.test:
+                case nodes.Getattr(node=nodes.Name(name=name)) if name not in (counter, "loop"):
+                    step.body = step.body or [nodes.Break()]
+                case nodes.Not(node=nodes.Getattr(node=nodes.Name(name=name))):
+                    if name not in (counter, "loop") and not step.elif_:
+                        step.else_ = step.else_ or [nodes.Break()]
 
 
 def template_value(value: Any, escape: Callable[[str], str]) -> Any:

@@ -155,7 +155,7 @@ def test_messages_outside_the_window_are_never_read(small, monkeypatch):
 
 @pytest.mark.parametrize("memory, most", [({}, 1), ({"summary": 40}, 1), ({"recall": 200}, 2)])
 def test_a_turn_and_its_prefetch_seldom_render_the_window(make_bot, monkeypatch, memory, most):
-    """Gemma 4's template takes quadratic time, so each rendering counts."""
+    """Some templates take quadratic time, so each rendering counts."""
     chance, sizes, render = random.Random(0), [], Renderer.render
 
     def counting(self, fixed, window):

@@ -3,8 +3,10 @@ from datetime import datetime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jinja2.sandbox import SandboxedEnvironment
 
 from sessions.errors import InvalidRequest
+from sessions.prompt.jinja_sandbox import compile_template
 from sessions.prompt.jinja_template import JinjaTemplate
 from sessions.records import Message
 from sessions.tokenizer import ESCAPE_MARK
@@ -146,3 +148,38 @@ def test_every_real_template_takes_a_system_message_alone(chat_templates):
         text = template.render([Message("system", "Greet the guests.")], "2000-01-01")
         assert "Greet the guests." in text, name
     assert usable > 70
+
+
+def test_gemma_4s_work_grows_no_faster_than_the_conversation(chat_templates, monkeypatch):
+    source = chat_templates["google-gemma-4-31B-it"]
+    template, lookups = JinjaTemplate(source, TemplateTokenizer(source)), []
+    real = SandboxedEnvironment.getattr
+    monkeypatch.setattr(SandboxedEnvironment, "getattr", lambda *a: lookups.append(1) or real(*a))
+
+    def work(turns):
+        lookups.clear()
+        template.render(
+            [Message(role, "Yes.") for role in ["user", "assistant"] * turns], "2026-01-01"
+        )
+        return len(lookups)
+
+    assert work(100) < 11 * work(10)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{% if not ns.done %}{{ i }}{% set ns.done = i == 2 %}{% endif %}",
+        "{% if not ns.done %}{% set ns.done = true %}{% else %}{{ i }}{% endif %}",
+        "{% if not ns.done %}{% set ns.done = true %}{% elif i > 2 %}{{ i }}{% endif %}",
+        "{% if not ns.done %}{% set ns.done = true %}{% endif %}{{ i }}",
+        "{% if ns.done %}{% elif i == 2 %}{% set ns.done = true %}{% else %}{{ i }}{% endif %}",
+        "{% if not loop.first %}{{ i }}{% endif %}",
+        "{% if not i.real %}{{ i }}{% endif %}",
+    ],
+)
+def test_leaving_a_loop_early_changes_no_text(body):
+    source = (
+        "{% set ns = namespace(done=false) %}{% for i in range(-1, 5) %}" + body + "{% endfor %}"
+    )
+    assert compile_template(source).render() == SandboxedEnvironment().from_string(source).render()
