@@ -71,7 +71,7 @@ def paired(workload: str, unit: str, rounds: int, *sides: Callable[[int], float]
 
 def _format_ratios(ratios: Sequence[float]) -> str:
     middle, low, high = map(_format_number, (median(ratios), min(ratios), max(ratios)))
-    return f"{middle}× ({low}–{high})"
+    return f"{middle}× ({low}–{high})" if len(ratios) > 1 else f"{middle}×"
 
 
 def _format_number(value: float) -> str:

@@ -11,7 +11,8 @@ import pytest
 from sessions.engine.embedding import BATCH_SECONDS, EmbeddingEngine
 from sessions.engine.thread import EngineThread
 from sessions.errors import Busy, ClientDisconnected, SessionsError, TooLarge, Unsupported
-from sessions.web.api.openai import cl100k, embedding_inputs
+from sessions.web.api.openai import cl100k
+from sessions.web.api.openai.embedding_inputs import InputReader
 from tests.support.server import eventually
 
 pytestmark = pytest.mark.usefixtures("tiktoken_cache")
@@ -140,7 +141,7 @@ def test_a_vector_that_is_not_a_number_is_an_error(engine):
 def test_tokenizing_stops_at_the_limit_for_a_request(text, limit):
     texts = iter([text] * 2048)
     with pytest.raises(TooLarge, match=limit):
-        embedding_inputs.from_texts(FakeEmbedder(), texts, connected)
+        InputReader(FakeEmbedder(), connected, truncates=False).from_texts(texts)
     assert len(list(texts)) > 1000
 
 

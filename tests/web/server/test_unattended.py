@@ -78,16 +78,18 @@ def test_a_full_disk_is_a_507_and_service_resumes_with_room(tmp_path):
         assert server.said("a") == ["before", "ok", "after", "ok"]
 
 
-def test_a_turn_that_outlasts_sigterm_gets_a_retryable_error_and_the_kv_cache_is_saved(tmp_path):
+def test_a_turn_that_outlasts_sigterm_gets_a_retryable_error_and_other_kv_caches_are_saved(tmp_path):
     with Server(tmp_path, command=SCRIPTED) as server:
         server.put(uuid="a", messages=[{"role": "system", "content": "s" * 100}])
-        with forever(server, "a") as running:
+        server.chat("a", "before")
+        server.put(uuid="b")
+        with forever(server, "b") as running:
             assert server.stop() == 0
             response = response_on(running)
             assert (response.status, response.getheader("Retry-After")) == (503, "1")
     # Prefetch would move the KV cache from the disk into a slot before the request.
     with Server(tmp_path, "--no-prefetch", command=SCRIPTED) as again:
-        assert again.said("a") == [] and again.chat("a", "Hi")["cached_tokens"] >= 100
+        assert again.said("b") == [] and again.chat("a", "Hi")["cached_tokens"] >= 100
         assert metrics(again)["prompt_tokens_total disk"] >= 100
 
 
