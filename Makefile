@@ -4,8 +4,8 @@ BIN := .venv/bin
 INSTALLER = @$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 	"Python 3.11 or later is needed. Name one: make PYTHON=python3.12")' && $(PYTHON) -u -m installer
 
-.PHONY: run install llama-cpp test test-fast lint soak test-smollm3 bench test-gpu bench-gpu \
-	test-gpu-service check-cuda-build
+.PHONY: run install llama-cpp test test-fast bytecode lint soak test-smollm3 test-systemd bench \
+	test-gpu bench-gpu test-gpu-service check-cuda-build
 
 # torch takes gigabytes, so it is installed only once a card or a model calls for it.
 run: .venv/service-installed
@@ -22,12 +22,16 @@ llama-cpp:
 # Two test files run at once. Passive waiting keeps one's idle threads from slowing the other.
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test: lint
+test: lint bytecode
 	$(PYTEST) $(ARGS)
 
 # No download, browser or outside program. tests/support/speed.py says what is left out.
-test-fast: .venv/dev-installed
+test-fast: bytecode
 	HF_HUB_OFFLINE=1 $(PYTEST) --fast --timeout 120 $(ARGS)
+
+# The tests start hundreds of processes, which may be set not to keep what they compile.
+bytecode: .venv/dev-installed
+	@$(BIN)/python -m compileall -q sessions tests/support
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -45,6 +49,10 @@ soak: .venv/dev-installed
 # A real model that thinks and calls tools. It downloads 6 GB, so CI does not run this.
 test-smollm3: .venv/dev-installed
 	$(BIN)/pytest tests/on_demand/test_smollm3.py $(ARGS)
+
+# Both units in a Debian guest under qemu. It needs root, debootstrap and qemu-system-x86.
+test-systemd: .venv/dev-installed
+	PYTEST_TIMEOUT=3600 $(BIN)/pytest --capture=no tests/on_demand/test_systemd.py $(ARGS)
 
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ARGS)

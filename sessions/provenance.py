@@ -19,7 +19,7 @@ _LISTED_APART = ("model", "lora", "seed", "stream")
 _HOLD_TEXT = ("template_vars", "stop", "stop_regex", *NO_CONSTRAINT)
 _LONGEST_VALUE = 1024  # Characters of JSON. A schema of 64 KiB must not be stored with every reply.
 _TOO_LONG = "(too long to store)"
-_SHAPE_THE_PROMPT = ("model", "max_length", "lora", "think", "template_vars")
+_SHAPE_THE_PROMPT = ("model", "max_length", "context_length", "lora", "think", "template_vars")
 
 
 class Origin(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from sessions.backends.base import Backend
-from sessions.backends.loader import load_backend
+from sessions.backends.loader import fits_in_free_memory, load_backend
 from sessions.config.settings import Settings
 from sessions.conversation.conversations import Conversations
 from sessions.conversation.open_contexts import OpenContexts
@@ -28,6 +28,7 @@ from sessions.models.model import Model
 from sessions.models.names import Models
 from sessions.models.pool import Pool
 from sessions.models.reload import checked_configs, offer_further
+from sessions.models.watcher import ModelWatcher
 from sessions.params.memory import Memory, MemoryFields
 from sessions.prompt.affix_template import Templates
 from sessions.store.store import Store
@@ -46,6 +47,7 @@ class Service:
     thread: EngineThread
     pool: Pool
     models: Models
+    watcher: ModelWatcher
     sweeper: CacheSweeper
     idle_work: IdleWork
     stopper: Stopper
@@ -61,19 +63,26 @@ class Service:
 
 
 def build_service(
-    settings: Settings, load: Callable[[Settings], Backend] = load_backend
+    settings: Settings,
+    load: Callable[[Settings], Backend] = load_backend,
+    fits: Callable[[Settings], bool] = fits_in_free_memory,
 ) -> Service:
     """Returns once the default model can generate."""
     with ExitStack() as undo:
         try:
-            return _build(settings, load, undo)
+            return _build(settings, load, fits, undo)
         except InvalidRequest as error:
             raise StartError(f"In the settings: {error}") from None
         except DatabaseDamaged as error:
             raise StartError(str(error)) from None
 
 
-def _build(settings: Settings, load: Callable[[Settings], Backend], undo: ExitStack) -> Service:
+def _build(
+    settings: Settings,
+    load: Callable[[Settings], Backend],
+    fits: Callable[[Settings], bool],
+    undo: ExitStack,
+) -> Service:
     """Quick checks come first, to fail early. `undo` closes the parts in reverse order."""
     templates = Templates(settings.template_dir)
     templates.get(settings.template)
@@ -88,7 +97,7 @@ def _build(settings: Settings, load: Callable[[Settings], Backend], undo: ExitSt
 
     thread = EngineThread()
     undo.callback(thread.close)
-    pool = Pool(Loader(load, thread, templates), settings.max_loaded)
+    pool = Pool(Loader(load, fits, thread, templates), settings.max_loaded)
     kv_caches = KvCaches(pool, settings.kv_cache_folder)
     stateless = Stateless(queue, pool, settings.stateless_time)
     sweeper = CacheSweeper(store, queue, kv_caches, stateless)
@@ -101,6 +110,8 @@ def _build(settings: Settings, load: Callable[[Settings], Backend], undo: ExitSt
     offer_further(models, pool, further)
     kv_caches.leave_former_folder(settings.data_folder / "kv-cache-folder")
     kv_caches.tidy()
+    watcher = ModelWatcher(models, pool, settings, templates)
+    undo.callback(watcher.close)
 
     contexts, stopper = OpenContexts(), Stopper(store, queue)
     idle_work = IdleWork(store, queue, models, pool, memory, contexts, settings)
@@ -119,6 +130,7 @@ def _build(settings: Settings, load: Callable[[Settings], Backend], undo: ExitSt
         thread,
         pool,
         models,
+        watcher,
         sweeper,
         idle_work,
         stopper,

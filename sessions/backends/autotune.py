@@ -55,7 +55,7 @@ def timed(backend: Backend, tokens: int) -> float:
 def _fill(backend: Backend) -> int:
     """Prefill slot 0 with some history, less on a slow machine, and return its length."""
     size = min(64, backend.batch_size)
-    wanted = min(_CONTEXT_TOKENS, backend.context // 2)
+    wanted = min(_CONTEXT_TOKENS, backend.capacity.window // 2)
     filled = 0
     seconds = 0.0
     while filled + size <= wanted and seconds < _PREFILL_SECONDS:
@@ -68,7 +68,7 @@ def best_chunk(backend: Backend, cache: Path, threads: int) -> int:
     """The prefill chunk size with the best throughput that stalls decoding only briefly."""
 
     def measure() -> int:
-        room = backend.context - _fill(backend) - 2
+        room = backend.capacity.window - _fill(backend) - 2
         decode_seconds = min(timed(backend, 1) for _ in range(2))
         allowed_pause = max(_PAUSE_IN_DECODE_STEPS * decode_seconds, _LONGEST_PAUSE_SECONDS / 5)
         allowed_pause = min(allowed_pause, _LONGEST_PAUSE_SECONDS)
@@ -88,5 +88,11 @@ def best_chunk(backend: Backend, cache: Path, threads: int) -> int:
         backend.rewind(0, 0)
         return best
 
-    key = (backend.fingerprint(), backend.batch_size, backend.context, threads)
+    key = (
+        backend.fingerprint(),
+        backend.batch_size,
+        backend.usage.uses_cpu,
+        backend.usage.video > 0,
+        threads,
+    )
     return remembered(cache / "measured" / f"chunk-size-{digest(key, platform.machine())}", measure)

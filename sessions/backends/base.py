@@ -12,6 +12,8 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from sessions.backends.capacity import Capacity
+from sessions.backends.footprint import Usage
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from sessions.hashing import digest
@@ -23,8 +25,6 @@ Logits = NDArray[np.float32]
 
 BASE_MODEL = ""
 """The adapter name that means no adapter."""
-
-_LONGEST_DEFAULT_CONTEXT = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +44,9 @@ class Backend(Protocol):
     tokenizer: Tokenizer
     adapters: frozenset[str]
     slots: int
-    context: int
-    """Tokens that each slot can hold."""
+    capacity: Capacity
+    """The caller keeps each slot within `context`, and all of them within `total`."""
+    usage: Usage
     batch_size: int
     """The most tokens in one forward pass, over all chunks. At least `slots`."""
     sliding_window: int
@@ -109,17 +110,6 @@ class KeepsAllKeys:
 
     def restore(self, slot: int, length: int, checkpoint: memoryview) -> None:
         self.rewind(slot, length)
-
-
-def context_length(settings: ModelSettings, trained: int, *, learned: bool = False) -> int:
-    """The context size of each slot: `--length`, or else the trained context up to a limit.
-
-    `trained` is 0 if the model does not state it. `learned` means learned position embeddings,
-    which unlike RoPE cannot go beyond the trained context.
-    """
-    if learned and 0 < trained < settings.length:
-        raise StartError(f"This model has only {trained} positions. Lower --length to that.")
-    return settings.length or min(trained or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)
 
 
 def choose_cache(settings: ModelSettings, kinds: Mapping[str, T], runtime: str) -> T:

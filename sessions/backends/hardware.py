@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -36,6 +37,14 @@ def usable_memory(root: Path = Path("/")) -> int:
     limits = [_read(folder / name) for folder in _cgroup_folders(root, "memory") for name in names]
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """Bytes of RAM for a further model. The kernel calls mapped weights available; they are not."""
+    lines = _read(root / "proc/meminfo") + "\n" + _read(root / "proc/self/status")
+    sizes = {name: int(n) * 1024 for name, n in re.findall(r"^(\w+):\s+(\d+) kB", lines, re.M)}
+    available = sizes["MemAvailable"] - sizes.get("RssFile", 0)
+    return max(min(available, usable_memory(root) - sizes["VmRSS"]), 0)
 
 
 def _listed_cpus(file: Path) -> set[int]:

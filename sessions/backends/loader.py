@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from sessions.backends.runtimes import RUNTIMES, using
 from sessions.backends.selection import Choice, choices
 from sessions.config.settings import DEFAULT_ADAPTER, ModelSettings
 from sessions.errors import StartError
-from sessions.model_files.checkpoint.files import count, explain_errors, read_json
+from sessions.model_files.checkpoint.files import UnsupportedModel, count, explain_errors, read_json
 from sessions.model_files.headers import check_not_truncated
 from sessions.model_files.source import find_model
 from sessions.tokenizer import Tokenizer
@@ -39,6 +40,16 @@ def load_backend(settings: ModelSettings) -> Backend:
         log.info("Not using %s: %s", first.backend, error)
     gc.collect()  # The failed attempt may still hold video memory.
     return _load(fallback[0], path, adapters, settings)
+
+
+def fits_in_free_memory(settings: ModelSettings) -> bool:
+    """A downloaded model that cannot be estimated counts as fitting. Its load has the error."""
+    with suppress(StartError):
+        path = find_model(settings.model)
+        for backend, _ in choices(path, settings):
+            with suppress(UnsupportedModel), using(backend) as runtime:
+                return runtime.fits(path, settings)
+    return True
 
 
 def load_tokenizer(settings: ModelSettings) -> Tokenizer:

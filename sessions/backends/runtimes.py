@@ -4,15 +4,17 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from sessions.backends import convert
+from sessions.backends import convert, hardware
 from sessions.backends.base import Backend
 from sessions.backends.embedding.base import Embedder
 from sessions.backends.embedding.modules import read_pipeline
 from sessions.backends.exllama.config import supported_config
+from sessions.backends.fit import CARD_MARGIN
 from sessions.backends.footprint import Footprint
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
@@ -49,6 +51,8 @@ class Runtime:
     """Raises `UnsupportedModel` if it cannot serve the checkpoint here."""
     dry_run: Callable[[Candidate], tuple[Tokenizer | None, Footprint]]
     """For a candidate that has passed `check`. Without a tokenizer, the checkpoint's applies."""
+    fits: Callable[[Path, ModelSettings], bool]
+    """Whether the memory that is free now is enough to run a downloaded model well."""
     has_cuda: Callable[[], bool]
 
     def why_not(self, candidate: Candidate) -> str | None:
@@ -62,14 +66,18 @@ class Runtime:
 def _load_llama(path: Path, adapters: Mapping[str, Path], settings: ModelSettings) -> Backend:
     from sessions.backends.llama_cpp.backend import LlamaBackend
 
-    cache = settings.cache_folder
-    if path.is_dir():
-        path = convert.checkpoint_to_gguf(path, cache, settings.convert_to)
+    path, cache = _as_gguf(path, settings), settings.cache_folder
     files = {
         name: convert.adapter_to_gguf(source, path, cache) if source.is_dir() else source
         for name, source in adapters.items()
     }
     return LlamaBackend(path, files, settings)
+
+
+def _as_gguf(path: Path, settings: ModelSettings) -> Path:
+    if not path.is_dir():
+        return path
+    return convert.checkpoint_to_gguf(path, settings.cache_folder, settings.convert_to)
 
 
 def _load_llama_embedder(path: Path, settings: ModelSettings) -> Embedder:
@@ -93,9 +101,19 @@ def _check_conversion(candidate: Candidate) -> None:
 
 
 def _dry_run_llama(candidate: Candidate) -> tuple[Tokenizer, Footprint]:
-    from sessions.backends.llama_cpp.dry_run import dry_run
+    from sessions.backends.llama_cpp.dry_run import DryRun
 
-    return dry_run(candidate.scratch / "outline.gguf", candidate.settings)
+    dry_run = DryRun(candidate.scratch / "outline.gguf", candidate.settings)
+    return dry_run.tokenizer, dry_run.footprint()
+
+
+def _llama_fits(path: Path, settings: ModelSettings) -> bool:
+    from sessions.backends.llama_cpp.allocation import planning
+    from sessions.backends.llama_cpp.dry_run import DryRun
+
+    file = _as_gguf(path, settings)
+    with planning:
+        return DryRun(file, settings).fits()
 
 
 def _llama_has_cuda() -> bool:
@@ -160,6 +178,16 @@ def _dry_run_transformers(candidate: Candidate) -> tuple[None, Footprint]:
     return None, estimate(candidate.folder, candidate.settings, _stored_bytes(candidate))
 
 
+def _torch_fits(backend: str, path: Path, settings: ModelSettings) -> bool:
+    from sessions.backends.torch_support import free_video_memory
+
+    with _torch_loading:
+        _, footprint = RUNTIMES[backend].dry_run(Candidate(path, {}, settings, Path()))
+        if footprint.ram or not _torch_has_cuda():
+            return footprint.total <= hardware.free_memory()
+        return footprint.total + CARD_MARGIN <= free_video_memory()
+
+
 def _torch_has_cuda() -> bool:
     from sessions.backends.torch_support import cuda_problem
 
@@ -188,6 +216,7 @@ RUNTIMES = {
         declines_with=UnsupportedModel,  # Any other error means broken files.
         check=_check_conversion,
         dry_run=_dry_run_llama,
+        fits=_llama_fits,
         has_cuda=_llama_has_cuda,
     ),
     EXLLAMA: Runtime(
@@ -195,6 +224,7 @@ RUNTIMES = {
         load=_load_exllama,
         check=_check_exllama,
         dry_run=_dry_run_exllama,
+        fits=partial(_torch_fits, EXLLAMA),
         has_cuda=_torch_has_cuda,
     ),
     TRANSFORMERS: Runtime(
@@ -203,6 +233,7 @@ RUNTIMES = {
         load_embedder=_load_transformers_embedder,
         check=_check_transformers,
         dry_run=_dry_run_transformers,
+        fits=partial(_torch_fits, TRANSFORMERS),
         has_cuda=_torch_has_cuda,
     ),
 }

@@ -64,6 +64,15 @@ def gpu_names() -> list[str]:
     return [f"{card.name} ({card.total_memory / 2**30:.0f} GiB)" for card in cards]
 
 
+def video_memory_in_use() -> int:
+    """By this process's tensors, on all cards. This does not start CUDA."""
+    return sum(map(torch.cuda.memory_allocated, range(torch.cuda.device_count())))
+
+
+def free_video_memory() -> int:
+    return sum(torch.cuda.mem_get_info(card)[0] for card in range(torch.cuda.device_count()))
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     phrases = ("out of memory", "Insufficient VRAM", "Insufficient space", "dispatched on the CPU")
     return isinstance(error, torch.OutOfMemoryError) or any(p in str(error) for p in phrases)

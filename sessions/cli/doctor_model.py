@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sessions.backends import hardware
-from sessions.backends.footprint import Footprint
+from sessions.backends.footprint import Footprint, ram_warning, size_text
 from sessions.backends.loader import checkpoint_tokenizer, find_adapters, load_tokenizer
 from sessions.backends.runtimes import RUNTIMES, Candidate
 from sessions.backends.selection import choices
@@ -67,7 +67,7 @@ def template_report(tokenizer: Tokenizer) -> Iterator[str]:
 
 
 def _gguf_report(path: Path, settings: UpstreamSettings, scratch: Path) -> Iterator[str]:
-    from sessions.backends.llama_cpp.dry_run import dry_run
+    from sessions.backends.llama_cpp.dry_run import DryRun
 
     [(backend, reason)] = choices(path, settings)
     yield f"Back end: {backend}, as {reason}."
@@ -78,9 +78,9 @@ def _gguf_report(path: Path, settings: UpstreamSettings, scratch: Path) -> Itera
         path = preview.gguf_outline(hub_name, path, scratch)
     else:
         yield f"File: {path}"
-    tokenizer, footprint = dry_run(path, settings)
-    yield from _memory_report(footprint, settings)
-    yield from template_report(tokenizer)
+    dry_run = DryRun(path, settings)
+    yield from _memory_report(dry_run.footprint(), settings)
+    yield from template_report(dry_run.tokenizer)
 
 
 def _checkpoint_report(candidate: Candidate, settings: UpstreamSettings) -> Iterator[str]:
@@ -106,26 +106,17 @@ def _checkpoint_report(candidate: Candidate, settings: UpstreamSettings) -> Iter
 
 def _memory_report(footprint: Footprint, settings: UpstreamSettings) -> Iterator[str]:
     yield f"Cache: {footprint.cache_kind}"
-    total = (footprint.weights or 0) + (footprint.kv_cache or 0) + footprint.compute
     without = f", without {footprint.not_counted}" if footprint.not_counted else ""
-    yield f"Memory: {_size(total)}{without}"
-    yield f"  Weights: {_size(footprint.weights)}"
-    slots = f"{settings.slots} slots of {footprint.context:,} tokens"
-    yield f"  KV cache: {_size(footprint.kv_cache)} for {slots}"
+    yield f"Memory: {size_text(footprint.total)}{without}"
+    yield f"  Weights: {size_text(footprint.weights)}"
+    slots = footprint.capacity.describe(settings.slots)
+    yield f"  KV cache: {size_text(footprint.kv_cache)} for {slots}"
     if footprint.compute:
-        yield f"  Compute buffers: {_size(footprint.compute)}"
-    if total > (ram := hardware.usable_memory()):
-        yield (
-            f"Warning: this machine has only {_size(ram)} of RAM. Unless a GPU takes the rest, "
-            "lower --length or --slots, or choose a smaller model."
-        )
-    limits = [f"{_size(ram_bytes(settings.kv_cache_ram))} of saved KV caches"]
+        yield f"  Compute buffers: {size_text(footprint.compute)}"
+    yield from footprint.placement
+    if warning := ram_warning(footprint.ram, hardware.free_memory()):
+        yield f"Warning: {warning}"
+    limits = [f"{size_text(ram_bytes(settings.kv_cache_ram))} of saved KV caches"]
     if footprint.has_recurrent_state or footprint.sliding_window:
-        limits.append(f"{_size(ram_bytes(settings.checkpoint_ram))} of checkpoints")
+        limits.append(f"{size_text(ram_bytes(settings.checkpoint_ram))} of checkpoints")
     yield f"Further RAM with use: up to {' and '.join(limits)}"
-
-
-def _size(size: int | None) -> str:
-    if size is None:
-        return "not counted"
-    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

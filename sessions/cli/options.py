@@ -80,7 +80,7 @@ def with_settings(
         from sessions.config.loading import load_settings
 
         arguments = {str(parameter.name): values[str(parameter.name)] for parameter in parameters}
-        environ = os.environ if only is None else _environ_without_keys()
+        environ = os.environ if only is None else environ_without_keys()
         logging.basicConfig(format="%(message)s")
         try:
             run(load_settings(given_flags(), config, environ), **arguments)
@@ -95,7 +95,7 @@ def with_settings(
     return click.Command(name, CONTEXT, callback, options, help=run.__doc__)
 
 
-def _environ_without_keys() -> Mapping[str, str]:
+def environ_without_keys() -> Mapping[str, str]:
     """For commands that serve nothing, which a mistake in an API key variable must not stop."""
     return {name: value for name, value in os.environ.items() if "KEY" not in name}
 

@@ -38,7 +38,8 @@ class ModelSettings:
     )
     length: int = setting(
         0,
-        "Context length of each conversation, in tokens. 0: the model's own, up to 8,192.",
+        "Context length of each conversation and request, in tokens. "
+        "0: fit it to the model and the memory.",
         "-c",
         "--context-length",
         ge=0,
@@ -96,7 +97,15 @@ class ModelSettings:
         "q8_0", "Weight type when a checkpoint is converted to GGUF.", backend="llama.cpp"
     )
     gpu_layers: int = setting(
-        -1, "Layers to offload to the GPU. -1: all.", backend="llama.cpp", ge=-1, le=65536
+        -1, "Layers on the GPUs. -1: as many as fit.", backend="llama.cpp", ge=-1, le=65536
+    )
+    cpu_experts: int = setting(
+        -1,
+        "Layers of a mixture whose experts stay on the CPU. -1: as few as possible.",
+        "--n-cpu-moe",
+        backend="llama.cpp",
+        ge=-1,
+        le=65536,
     )
     batch_threads: int = setting(
         0,

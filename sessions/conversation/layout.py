@@ -64,6 +64,7 @@ class FittedPrompt(NamedTuple):
     free_tokens: FreeTokens
     memory: Memory
     """The budgets in force."""
+    context: int
 
 
 class NextWindows(NamedTuple):
@@ -87,7 +88,12 @@ class Layout:
         conversation = history.conversation
         self._renderer = renderer
         self._history = history
-        key = digest(renderer.model_key, conversation.format.affixes, conversation.overflow)
+        model, wanted = renderer.model, fixed.params.context_length
+        has_window = conversation.overflow == "truncate"
+        self.context = model.window(wanted if has_window else wanted or model.context)
+        """The tokens that this conversation may use."""
+        model_key = digest(model.tokenizer.chat_template, len(model.tokenizer), self.context)
+        key = digest(model_key, conversation.format.affixes, conversation.overflow)
         self._fresh = Window(None, clock.local_time(), key)
         stored = conversation.window
         self._window = stored if stored and stored.key == key else self._fresh
@@ -97,7 +103,7 @@ class Layout:
         set_aside = self.memory.recall
         if self.memory.summary:
             set_aside += self.memory.summary + renderer.count(SUMMARY_HEADING) + _SUMMARY_MARKUP
-        self._budget = ContextBudget(renderer.context, fixed.params.max_length, set_aside)
+        self._budget = ContextBudget(self.context, fixed.params.max_length, set_aside)
 
     def fit(self, pending: list[Message]) -> FittedPrompt:
         """The prompt that answers the history and then `pending`. The window moves if it has to."""
@@ -144,6 +150,7 @@ class Layout:
             start,
             room,
             self.memory,
+            self.context,
         )
 
     def next_windows(self) -> NextWindows:
@@ -187,12 +194,12 @@ class Layout:
         """Raise if the pins, with any `pending` ones, leave no room for a query and its reply."""
         if not (self.fixed.pins or pending):
             return
-        budget = ContextBudget(self._renderer.context, self.fixed.params.max_length)
+        budget = ContextBudget(self.context, self.fixed.params.max_length)
         prompt = self._renderer.render(replace(self.fixed, context=""), [*pending, NO_QUERY])
         if prompt.size >= budget.limit:
             advice = (
                 "That is only the system prompt and the pinned messages, and the reply needs "
-                f"{budget.reserve}. Pin less, or serve a longer --length."
+                f"{budget.reserve}. Pin less, or raise `context_length` or --length."
             )
             raise prompt.too_long(budget.context, advice)
 
@@ -201,7 +208,7 @@ class Layout:
         fixed = replace(self.fixed, context="", prefix=NO_PREFIX)
         reply = Message("assistant", prefix.text, prefix.name)
         size = self._renderer.render(fixed, [NO_QUERY, reply, NO_QUERY]).size
-        if (room := ContextBudget(self._renderer.context, 0).limit - size) <= 0:
+        if (room := ContextBudget(self.context, 0).limit - size) <= 0:
             raise Conflict("The pinned messages leave this pinned reply no room to grow. Unpin it.")
         return room
 
@@ -215,7 +222,7 @@ class Layout:
         bare = FixedParts(fixed.format, fixed.system, fixed.tools, fixed.params, date=fixed.date)
         size = self._renderer.render(replace(bare, pins=fixed.pins), [NO_QUERY]).size
         # The largest reserve for a reply, so that the outcome does not depend on `max_length`.
-        free = max(ContextBudget(self._renderer.context, 0).limit - size, 0)
+        free = max(ContextBudget(self.context, 0).limit - size, 0)
         return replace(
             memory, recall=min(memory.recall, free // 2), summary=min(memory.summary, free // 4)
         )

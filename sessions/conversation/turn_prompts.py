@@ -107,7 +107,7 @@ class TurnPrompts:
         has_summary = backlog_end(self._history, layout, windows) is None
         if windows.next and (windows.is_move_imminent or has_summary):
             prefixes.append(self._prompts.before_query(windows.next))
-        usable = [each for each in prefixes if 0 < len(each.tokens) < self._prompts.model.context]
+        usable = [each for each in prefixes if 0 < len(each.tokens) < layout.context]
         revision = self._history.conversation.revision
         return [each._replace(later=n > 0, revision=revision) for n, each in enumerate(usable)]
 

@@ -8,6 +8,7 @@ from itertools import starmap
 from queue import Empty, SimpleQueue
 from typing import Any, Literal, NamedTuple, Protocol
 
+from sessions.backends.footprint import Usage
 from sessions.engine.cancellation import Cancellation
 from sessions.engine.held import ALL, Held
 from sessions.errors import Busy, SessionsError
@@ -243,11 +244,18 @@ class ModelInfo:
     kind: str
     tokenizer: Tokenizer
     context: int
+    """The most tokens of one request."""
+    default_window: int = 0
+    """The tokens that a stored conversation uses by default. 0 means the whole context."""
     adapters: frozenset[str]
     samples_locally: bool = True
     """An upstream lacks `token_healing`, `self_repeat_penalty` and `spares_facts`."""
     needs_checkpoints: bool = False
     """Whether a prefix of a cached prompt is reusable only up to a checkpoint."""
+
+    def window(self, wanted: int = 0) -> int:
+        """The tokens of a stored conversation whose `context_length` is `wanted`."""
+        return min(wanted or self.default_window or self.context, self.context)
 
     def is_like(self, other: "ModelInfo") -> bool:
         """Whether the same prompts suit both, as they do for two loads of the same files."""
@@ -264,6 +272,7 @@ class Engine(Protocol):
     """Generates text from token prompts, locally or on an upstream server. Thread-safe."""
 
     model: ModelInfo
+    usage: Usage
     failure: Exception | None
     """The error that ended the engine, if it ended without `stop` or `close`."""
     outage: str | None

@@ -63,6 +63,7 @@ class LocalEngine:
         self._idle_waiters: list[threading.Event] = []
         self._ended = threading.Event()
         self._backend = on_new_thread(load)
+        self.usage = self._backend.usage
         self._thread = thread or EngineThread()
         try:
             self.model = self._thread.call(self._set_up)
@@ -159,7 +160,7 @@ class LocalEngine:
     def seconds_until_work(self) -> float:
         if self._scheduler.running or self.failure:
             return 0
-        if self._scheduler.waiting:  # The free slots may be reserved, so do not spin.
+        if self._scheduler.waiting:  # For a reserved slot or a file, so do not spin.
             return _RESERVATION_POLL_SECONDS
         wake_at = min(self._shutdown.deadline, self._slots.next_save_at)
         if self._wants_prefetch:
@@ -181,7 +182,7 @@ class LocalEngine:
     def maintain(self, is_idle: bool) -> None:
         if not is_idle:
             self._prefetch_at = time.monotonic() + _QUIET_SECONDS
-        self._guarded(self._maintain_cache)
+        self._guarded(lambda: self._maintain_cache(is_idle))
         self._guarded(self._notify_if_idle)
 
     def _guarded(self, work: Callable[[], None]) -> None:
@@ -195,14 +196,14 @@ class LocalEngine:
     def _set_up(self) -> ModelInfo:
         backend = self._backend
         settings = self._settings
-        rewindable_length = warm_up(backend)
-        needs_checkpoints = rewindable_length < backend.context
+        shape = warm_up(backend)
+        needs_checkpoints = shape.rewindable_length < backend.capacity.context
         checkpoint_bytes = ram_bytes(settings.checkpoint_ram) if needs_checkpoints else 0
         threads = settings.threads or hardware.usable_cores()
         chunk = settings.prefill_chunk or autotune.best_chunk(
             backend, settings.cache_folder, threads
         )
-        self._tiers = CacheTiers(settings, self._kv_cache_folder, rewindable_length)
+        self._tiers = CacheTiers(settings, self._kv_cache_folder, shape)
         self._slots = Slots(backend, self._tiers, checkpoint_bytes)
         self._eraser = Eraser(self._slots, self._tiers)
         self._prefetcher = Prefetcher(self._slots, self._thread.wake)
@@ -210,14 +211,15 @@ class LocalEngine:
             self._slots,
             backend.batch_size,
             chunk,
-            speculative_decoding=settings.speculative_decoding and rewindable_length > 0,
+            speculative_decoding=settings.speculative_decoding and shape.rewindable_length > 0,
             time_slice=settings.time_slice,
             paused_bytes=ram_bytes(settings.kv_cache_ram),
         )
         return ModelInfo(
             kind=backend.kind,
             tokenizer=backend.tokenizer,
-            context=backend.context,
+            context=backend.capacity.context,
+            default_window=backend.capacity.window,
             adapters=backend.adapters,
             needs_checkpoints=checkpoint_bytes > 0,
         )
@@ -233,11 +235,12 @@ class LocalEngine:
             self._shutdown.has_begun or self._scheduler.has_work
         )
 
-    def _maintain_cache(self) -> None:
+    def _maintain_cache(self, is_idle: bool) -> None:
         """Save a KV cache that a crash would lose, or else prefetch one chunk."""
+        self._prefetcher.drop_unused_file()
         now = time.monotonic()
         if self._slots.next_save_at <= now:
-            self._slots.save_next()
+            self._slots.save_next(is_idle)
         elif self._prefetch_at <= now and self._wants_prefetch:
             self._prefetcher.step(self._scheduler.prefill_chunk)
 

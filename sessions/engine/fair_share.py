@@ -31,7 +31,6 @@ class FairShare:
         self._slot_seconds: WeakKeyDictionary[Cancellation, float] = WeakKeyDictionary()
         self._held_since: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
         self._slice_began: WeakKeyDictionary[Cancellation, float] = WeakKeyDictionary()
-        self._arrived: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
         self._just_overtaken: set[Lane] = set()
         self._last_served: dict[Group, float] = {}
         self._charged_at = time.monotonic()
@@ -46,9 +45,6 @@ class FairShare:
                 # The reply has just held a slot, so its new group must lose the next tie.
                 self._last_served[self._length_group(sequence)] = now
         self._charged_at = now
-
-    def record_arrival(self, sequence: Sequence) -> None:
-        self._arrived[sequence] = time.monotonic()
 
     def record_slot_change(self, sequence: Sequence) -> None:
         """Note that the sequence gets or gives up a slot now. Its groups then lose the next tie."""
@@ -112,7 +108,7 @@ class FairShare:
             for each in reversed(waiting)
             if each.request.cache_owner.lane == lane and not each.is_continuation
         )
-        is_latecomer = self._arrived[newest] - self._arrived[oldest] >= self._time_slice
+        is_latecomer = newest.arrived - oldest.arrived >= self._time_slice
         if is_latecomer and lane not in self._just_overtaken:
             self._just_overtaken.add(lane)
             return newest

@@ -1,5 +1,6 @@
 """Continuous batching: which sequences get a slot, and which tokens go into the next batch."""
 
+import time
 from collections.abc import Callable
 
 from sessions.backends.base import BASE_MODEL, Chunk
@@ -10,6 +11,7 @@ from sessions.engine.kv_cache.slot import Slot
 from sessions.engine.kv_cache.slots import Slots
 from sessions.engine.reservations import Reservations
 from sessions.engine.sequence import Sequence
+from sessions.engine.shared_memory import SharedMemory
 
 Batch = dict[Sequence, Chunk]
 """The input of one forward pass. All its sequences use the same LoRA adapter."""
@@ -52,6 +54,7 @@ class Scheduler:
         self._adapter = BASE_MODEL
         self._reservations = Reservations()
         self._fair_share = FairShare(time_slice)
+        self._memory = SharedMemory(slots.capacity, time_slice, MAX_SPECULATIVE_BATCH)
         self._paused_bytes = paused_bytes
         self._adapter_batches_left = 0
 
@@ -65,16 +68,20 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.has_reservation = self._reservations.remove(sequence.request)
-        self._fair_share.record_arrival(sequence)
-        self.waiting.append(sequence)
+        sequence.arrived = time.monotonic()
+        self._enqueue(sequence)
 
     def schedule(self) -> Batch:
         """Drop cancelled sequences, fill the free slots, and return the next batch, if any."""
         self._drop_cancelled()
+        while outgrown := self._memory.outgrown(self.running):
+            self._pause(outgrown)
         if self.waiting:
             self._admit()
-        if self.waiting and not self._slots.free:
-            self._pause_for_waiting()
+        if self.waiting and not self._has_slot_to_give:
+            self._pause_for_slot()
+        if self.waiting:
+            self._pause_for_memory()
         self.limits.restore_if_due()
         return self._next_batch() if self.running else {}
 
@@ -123,18 +130,38 @@ class Scheduler:
         for sequence in self._take_waiting(lambda each: bool(each.request.cancellation.reason)):
             sequence.finish("cancelled")
 
+    def _enqueue(self, sequence: Sequence) -> None:
+        self._memory.record_wait(sequence)
+        self.waiting.append(sequence)
+
     def _admit(self) -> None:
-        while self._slots.free and (candidates := self._candidates()):
+        for sequence in self._readers():
+            if self._slots.free and not sequence.is_held_up:
+                if self._memory.fits(sequence, self.running):
+                    self._start(sequence)
+                sequence.reading = None
+        while self._has_slot_to_give and (candidates := self._fitting(self._candidates())):
             sequence = self._fair_share.choose(candidates, self.running)
             if sequence.request.cancellation.poll():
                 sequence.finish("cancelled")
+                self.waiting.remove(sequence)
             else:
                 self._start(sequence)
-            self.waiting.remove(sequence)
+
+    def _readers(self) -> list[Sequence]:
+        """The waiting sequences for which a slot and memory are kept while their files are read."""
+        return [sequence for sequence in self.waiting if sequence.reading]
+
+    @property
+    def _has_slot_to_give(self) -> bool:
+        return len(self._slots.free) > len(self._readers())
+
+    def _fitting(self, candidates: list[Sequence]) -> list[Sequence]:
+        return self._memory.fitting(candidates, [*self.running, *self._readers()])
 
     def _candidates(self) -> list[Sequence]:
         """The waiting sequences that may take a slot now."""
-        candidates = [sequence for sequence in self.waiting if not sequence.waits_for_leader]
+        candidates = [s for s in self.waiting if not (s.is_held_up or s.reading)]
         if 0 < len(self._slots.free) <= self._reservations.count():
             candidates = [s for s in candidates if s.is_continuation and not s.paused_kv_cache]
         paused = {
@@ -152,21 +179,43 @@ class Scheduler:
             ]
         return candidates
 
-    def _pause_for_waiting(self) -> None:
+    def _pause_for_slot(self) -> None:
         """Give one running sequence's slot to a waiting one, if that is fair."""
+        candidates = self._fitting(self._candidates())
+        if victim := self._fair_share.to_pause(candidates, self.running):
+            self._pause(victim)
+            self._start(self._fair_share.choose(candidates, self.running))
+
+    def _pause_for_memory(self) -> None:
+        """Give the KV cache memory of running sequences to a waiting one, if that is due."""
         candidates = self._candidates()
-        if not (victim := self._fair_share.to_pause(candidates, self.running)):
-            return
-        self._fair_share.record_slot_change(victim)
-        if kv_cache := self._slots.release_and_keep(self.running[victim]):
-            del self.running[victim]
-            victim.pause(kv_cache)
-            successor = self._fair_share.choose(candidates, self.running)
+        fitting = set(self._fitting(candidates))
+        victims = {
+            s: self._memory.displaced_by(s, self.running) for s in candidates if s not in fitting
+        }
+        if due := [sequence for sequence in victims if victims[sequence]]:
+            successor = self._fair_share.choose(due, self.running)
+            for victim in victims[successor]:
+                self._pause(victim)
             self._start(successor)
-            self.waiting.remove(successor)
-            self.waiting.append(victim)
+            self._memory.record_displacement()
+
+    def _pause(self, sequence: Sequence) -> None:
+        self._fair_share.record_slot_change(sequence)
+        sequence.pause(self._slots.release_and_keep(self.running.pop(sequence)))
+        self._enqueue(sequence)
 
     def _start(self, sequence: Sequence) -> None:
+        """Give a waiting sequence a free slot, unless its file has to be read first."""
+        if not (sequence.reading or sequence.paused_kv_cache):
+            reused, cache_owner = (
+                sequence.tokens[: sequence.max_reused],
+                sequence.request.cache_owner,
+            )
+            sequence.reading = self._slots.start_reading(reused, sequence.adapter, cache_owner)
+            if sequence.is_held_up:
+                return
+        self.waiting.remove(sequence)
         is_resumed, paused_kv_cache = sequence.has_started, sequence.paused_kv_cache
         sequence.start()
         request = sequence.request
@@ -192,7 +241,7 @@ class Scheduler:
             sequence.tier = slot.filled_from
         self.running[sequence] = slot
         self._fair_share.record_slot_change(sequence)
-        sequence.has_reservation = False
+        sequence.has_reservation, sequence.reading = False, None
 
     def _next_batch(self) -> Batch:
         """One token for each decoding sequence, plus prefill chunks or else draft tokens."""

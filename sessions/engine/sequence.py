@@ -7,6 +7,7 @@ from sessions.backends.base import Logits
 from sessions.engine.base import EventStream, FinishReason, ModelInfo, Request
 from sessions.engine.constraints import matcher
 from sessions.engine.constraints.grammar import constraint_grammar
+from sessions.engine.kv_cache.disk import Reading
 from sessions.engine.kv_cache.prefix_index import CacheEntry
 from sessions.engine.output import Output
 from sessions.engine.sampling import logprobs
@@ -34,6 +35,8 @@ class Sequence:
         params, tokenizer = request.params, model.tokenizer
         self.request = request
         self.adapter = params.lora
+        self.arrived = 0.0
+        """When the scheduler got it."""
         self.cached_tokens = 0
         self.tier = "slot"
         self.has_started = False
@@ -42,6 +45,8 @@ class Sequence:
         """Whether a slot is being kept free for it, as the next stage of a reply."""
         self.paused_kv_cache: CacheEntry | None = None
         """While it is paused: its KV cache. This reference outlives an eviction from RAM."""
+        self.reading: Reading | None = None
+        """While it waits: the file from which its slot is to be filled."""
         self._paused_at = 0.0
         self._stream = stream
         self._leader = leader
@@ -90,8 +95,10 @@ class Sequence:
         return self.request.is_continuation
 
     @property
-    def waits_for_leader(self) -> bool:
-        """Whether it is a follower whose leader has not yet prefilled the prompt."""
+    def is_held_up(self) -> bool:
+        """Whether it waits for its file, or as a follower for its leader's prefill."""
+        if self.reading and not self.reading.done():
+            return True
         return self._leader is not None and not (self._leader.sampled or self._leader.done)
 
     @property

@@ -2,18 +2,29 @@
 
 import logging
 import math
+from typing import NamedTuple
 
 from sessions.backends.base import Backend, Chunk
 
 log = logging.getLogger(__name__)
 
 
-def warm_up(backend: Backend) -> float:
-    """Log the KV cache's size, and return the length up to which it rewinds to any position.
+class CacheShape(NamedTuple):
+    rewindable_length: float = math.inf
+    """The length up to which a KV cache rewinds to any position.
 
     That is infinite with full attention, the window's size with a sliding window, and 0 with
     recurrent state.
     """
+    fixed_bytes: int = 0
+    """Of recurrent state, or of full sliding windows."""
+    bytes_per_token: int = 0
+
+    def size(self, tokens: int) -> int:
+        return self.fixed_bytes + self.bytes_per_token * tokens
+
+
+def warm_up(backend: Backend) -> CacheShape:
     sizes = []
     window_sizes = []
     for _ in range(2):
@@ -22,15 +33,13 @@ def warm_up(backend: Backend) -> float:
         window_sizes.append(backend.checkpoint(0).nbytes if backend.sliding_window else 0)
     can_rewind = backend.rewind(0, 1) == 1
     backend.rewind(0, 0)
-    slot_bytes = sizes[0] + (sizes[1] - sizes[0]) * (backend.context - 1)
-    beyond_window = max(backend.context - backend.sliding_window, 0)
-    slot_bytes -= (window_sizes[1] - window_sizes[0]) * beyond_window
-    log.info(
-        "Context: %d tokens in each of %d slots, which takes about %d MB.",
-        backend.context,
-        backend.slots,
-        slot_bytes * backend.slots / 1e6,
+    growth, window_growth = sizes[1] - sizes[0], window_sizes[1] - window_sizes[0]
+    capacity = backend.capacity
+    shape = CacheShape(
+        (backend.sliding_window or math.inf) if can_rewind else 0,
+        sizes[0] - growth + window_growth * min(backend.sliding_window, capacity.context),
+        growth - window_growth,
     )
-    if not can_rewind:
-        return 0
-    return backend.sliding_window or math.inf
+    size = shape.fixed_bytes * backend.slots + shape.bytes_per_token * capacity.total
+    log.info("KV cache: about %d MB for %s.", size / 1e6, capacity.describe(backend.slots))
+    return shape

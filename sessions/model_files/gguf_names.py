@@ -12,7 +12,9 @@ DEFAULT_QUANTISATIONS = ("Q4_K_M", "Q8_0")
 _SPLIT_PART = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)")
 # Vision projectors and draft models accompany a model. They have these in a name, or as a folder.
 _COMPANIONS = ("mmproj", "mtp-", "dflash-", "eagle3-", "dspark-")
-_QUANTISATION = re.compile(r"(?<![a-z])(?:[it]?q\d|b?f(?:16|32)|mxfp4)", re.I)
+_QUANTISATION = re.compile(
+    r"(?<![a-z])(?:[it]?q\d(?:_[a-z\d]{1,2}(?![a-z\d]))*|b?f(?:16|32)|mxfp4)", re.I
+)
 
 
 def is_gguf(name: str) -> bool:
@@ -22,6 +24,11 @@ def is_gguf(name: str) -> bool:
 def stem(name: str) -> str:
     """A file's name without its folder, part number and suffix."""
     return PurePosixPath(_SPLIT_PART.sub("", name)).stem
+
+
+def quantisation(name: str) -> str | None:
+    """Such as Q4_K_M, if the name says so."""
+    return next((found.upper() for found in reversed(_QUANTISATION.findall(stem(name)))), None)
 
 
 def split_parts(name: str) -> list[str]:

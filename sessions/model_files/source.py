@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from sessions.errors import StartError
@@ -17,17 +18,19 @@ _OLLAMA_HINT = (
 )
 
 
-def find_model(name: str, *, weights: bool = True) -> Path:
+def find_model(
+    name: str, *, weights: bool = True, on_progress: Callable[[int], None] = lambda _: None
+) -> Path:
     """Return the path of a checkpoint folder or a .gguf file (the first part, if it is split).
 
     With `weights=False` only the configuration and tokenizer are downloaded, so a .gguf path may
-    not exist.
+    not exist. `on_progress` is given the percentage of a download.
     """
     # Path.expanduser raises on an unknown user.
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     try:
         if name and path.exists():
-            return _local_model(path.absolute())
+            return local_model(path.absolute())
         hub_name = HubName.parse(name)
         if not hub_name:
             problem = f"The model {str(path) if name else name!r} does not exist. {_HINT}"
@@ -41,7 +44,7 @@ def find_model(name: str, *, weights: bool = True) -> Path:
             )
         from sessions.model_files.hub.download import hub_model  # Its library is slow to load.
 
-        return hub_model(hub_name, weights)
+        return hub_model(hub_name, weights, on_progress)
     except OSError as error:
         raise StartError(f"Cannot read the model {path}: {error.strerror}.") from error
 
@@ -85,7 +88,7 @@ def model_alias(name: str) -> str:
     return gguf_names.stem(last) if gguf_names.is_gguf(last) else last
 
 
-def _local_model(path: Path) -> Path:
+def local_model(path: Path) -> Path:
     if not path.is_dir():
         return _local_gguf(path)
     files = [file.name for file in path.iterdir()]

@@ -1,4 +1,4 @@
-"""Listing the models that the settings offer: the default, the tables and --models-dir."""
+"""Listing the offered models: the default, the tables, --models-dir and the pulled ones."""
 
 import logging
 import os
@@ -11,6 +11,7 @@ from sessions.config.model_tables import ModelConfig, from_table
 from sessions.config.settings import Settings
 from sessions.errors import StartError
 from sessions.model_files import gguf_names
+from sessions.model_files.pulled import PulledModels
 from sessions.model_files.source import model_alias, present_model
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,9 @@ def offered_models(settings: Settings) -> list[ModelConfig]:
         # Absolute, because a relative path would be taken for a hub id once its file is gone.
         for key, config in _from_folder(settings, settings.models_dir.absolute()).items():
             by_name.setdefault(key, config)  # A table of that name says how to serve it.
+    for name, path in PulledModels(settings.data_folder).paths().items():
+        table = {"model": path, "embedding": is_embedding_model(Path(path))}
+        by_name.setdefault(name.casefold(), from_table(settings, name, table))
     default = _default(settings, by_name)
     if default.name.casefold() in by_name and by_name[default.name.casefold()] in tables:
         raise StartError(

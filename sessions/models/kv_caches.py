@@ -36,6 +36,7 @@ class KvCaches:
                 files.erase(files.cached_revisions())
                 files.delete_unfinished()
             with replacing(note) as new:
+                new.touch(mode=0o600)
                 new.write_text(str(self._default_folder.resolve()))
 
     def tidy(self) -> None:

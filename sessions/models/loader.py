@@ -1,7 +1,6 @@
 """One load of a model: starting its engine, and making its profile."""
 
 import logging
-import re
 import shutil
 from collections.abc import Callable
 from functools import partial
@@ -16,9 +15,10 @@ from sessions.engine.embedding import EmbeddingEngine
 from sessions.engine.engine import LocalEngine
 from sessions.engine.thread import EngineThread
 from sessions.errors import ModelFailed, SessionsError, StartError
-from sessions.model_files.source import require_downloaded
+from sessions.model_files.source import present_model, require_downloaded
+from sessions.models.file_guard import FileGuard
 from sessions.models.lease import Loaded, LoadedChat, LoadedEmbedding
-from sessions.models.model import Model
+from sessions.models.model import Model, for_clients
 from sessions.params.sampling import ChatFields
 from sessions.prompt.affix_template import DEFAULT, MODEL, Templates
 from sessions.prompt.builder import PromptBuilder
@@ -29,22 +29,41 @@ from sessions.upstream.engine import UpstreamEngine
 
 log = logging.getLogger(__name__)
 
-_FOLDERS_OF_A_PATH = re.compile(r"(?<![\w:/])/(?:[^\s/]+/)+")
-
 
 class Loader:
     def __init__(
         self,
         load_backend: Callable[[Settings], Backend],
+        fits: Callable[[Settings], bool],
         thread: EngineThread,
         templates: Templates,
     ) -> None:
         self._load_backend = load_backend
+        self._fits = fits
         self._thread = thread
         self._templates = templates
 
+    def fits(self, config: ModelConfig) -> bool:
+        """Whether enough memory is free for a chat model. If in doubt, its load will tell."""
+        settings = config.settings
+        try:
+            is_here = not settings.upstream and present_model(settings.model, weights=True)
+            return not is_here or self._fits(settings)
+        except Exception:
+            log.exception("The memory that %s needs could not be estimated.", config.name)
+            return True
+
     def load(self, model: Model, config: ModelConfig) -> Loaded:
         """Returns once the model is ready. A reload may meanwhile replace `model.config`."""
+        model.error = None
+        model.file_guard = None if config.settings.upstream else FileGuard(config.settings)
+        try:
+            return self._load(model, config)
+        except BaseException:
+            model.release_files()
+            raise
+
+    def _load(self, model: Model, config: ModelConfig) -> Loaded:
         if config.is_embedding:
             embedder = load_embedder(config.settings)
             return LoadedEmbedding(config, EmbeddingEngine(embedder, self._thread))
@@ -72,8 +91,8 @@ class Loader:
         except Exception:
             log.exception("Error: %s could not be loaded.", config.name)
             cause = "The server's log has the cause."
-        cause = _FOLDERS_OF_A_PATH.sub("", cause)  # A client need not learn the server's folders.
-        return ModelFailed(f"The model {config.name!r} could not be loaded. {cause}")
+        model.error = for_clients(cause)
+        return ModelFailed(f"The model {config.name!r} could not be loaded. {model.error}")
 
     def _start_engine(self, model: Model, settings: Settings) -> Engine:
         if not settings.upstream:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import threading
 from concurrent.futures import Future
 from pathlib import Path
@@ -12,10 +13,13 @@ from sessions.config.model_tables import ModelConfig
 from sessions.errors import StartError
 from sessions.model_files.source import find_model, on_hub
 from sessions.models.drain import Drain
+from sessions.models.file_guard import FileGuard
 from sessions.models.lease import Lease, Loaded, LoadedChat
 from sessions.reply.plan import Profile
 
 log = logging.getLogger(__name__)
+
+_FOLDERS_OF_A_PATH = re.compile(r"(?<![\w:/])/(?:[^\s/]+/)+")
 
 
 class Model:
@@ -28,6 +32,12 @@ class Model:
         self.is_offered = True
         """False once a reload has removed it."""
         self.download: Future[None] | None = None
+        self.percent_downloaded = 0
+        self.error: str | None = None
+        """Why its last download or load failed, until the next one begins."""
+        self.needs_memory = False
+        """Whether it waits for another model to leave, as too little memory is free."""
+        self.file_guard: FileGuard | None = None
         self.state: Literal["unloaded", "loading", "loaded", "unloading"] = "unloaded"
         self.loaded: Loaded | None = None
         self.profile: Profile | None = None
@@ -75,6 +85,11 @@ class Model:
         return bool(self.chat and (self.chat.engine.generating or self.chat.engine.waiting))
 
     @property
+    def is_file_wanted(self) -> bool:
+        guard = self.file_guard
+        return bool(guard and guard.is_wanted)
+
+    @property
     def is_downloading(self) -> bool:
         return bool(self.download and not self.download.done())
 
@@ -97,9 +112,30 @@ class Model:
     def start_download(self) -> None:
         """Fetch a model from the hub in the background, so that no request has to."""
         if not self.is_downloading and on_hub(self.config.settings.model):
-            self.download = Future()
+            self.download, self.percent_downloaded, self.error = Future(), 0, None
             arguments = (self.config, self.download)
-            threading.Thread(target=_download, args=arguments, name="download", daemon=True).start()
+            threading.Thread(
+                target=self._fetch, args=arguments, name="download", daemon=True
+            ).start()
+
+    def release_files(self) -> None:
+        if guard := self.file_guard:
+            self.file_guard = None
+            guard.close()
+
+    def _fetch(self, config: ModelConfig, result: Future[None]) -> None:
+        def on_progress(percent: int) -> None:
+            self.percent_downloaded = percent
+
+        settings = config.settings
+        try:
+            find_model(settings.model, weights=not settings.upstream, on_progress=on_progress)
+            result.set_result(None)
+        except Exception as error:
+            log.error("Error: %s", error)
+            if result is self.download:
+                self.error = for_clients(error)
+            result.set_exception(StartError(f"{error} SIGHUP or a restart tries again."))
 
     @property
     def _has_weights(self) -> bool:
@@ -107,10 +143,6 @@ class Model:
         return bool(settings.upstream_command or not settings.upstream)
 
 
-def _download(config: ModelConfig, result: Future[None]) -> None:
-    try:
-        find_model(config.settings.model, weights=not config.settings.upstream)
-        result.set_result(None)
-    except Exception as error:
-        log.error("Error: %s", error)
-        result.set_exception(StartError(f"{error} SIGHUP or a restart tries again."))
+def for_clients(cause: object) -> str:
+    """On one line, and without the server's folders."""
+    return _FOLDERS_OF_A_PATH.sub("", " ".join(str(cause).split()))

@@ -112,6 +112,11 @@ class Pool:
                     model.start_download()
             self._decide()
 
+    def reconsider(self) -> None:
+        """Call when a writer wants a model's file."""
+        with self._changed:
+            self._decide()
+
     def stop(self, grace_seconds: float = 0) -> None:
         """See `Engine.stop`. This takes no lock either."""
         self.shutdown.begin(grace_seconds)
@@ -132,6 +137,11 @@ class Pool:
         for model in self.models:
             if model.loaded:
                 model.loaded.engine.close()
+                model.release_files()
+
+    @property
+    def _unloads(self) -> int:
+        return sum(model.unloads for model in self.models)
 
     def _release(self, model: Model, lease: Lease) -> None:
         with self._changed:
@@ -141,6 +151,7 @@ class Pool:
                 model.last_used = time.monotonic()
             elif lease in model.waiting:
                 model.waiting.remove(lease)
+                model.needs_memory &= bool(model.waiting)
             self._decide()
 
     # Each of these three methods has a thread of its own.
@@ -155,7 +166,14 @@ class Pool:
                     self._decide_at = math.inf
                     self._decide()
 
-    def _load(self, model: Model, config: ModelConfig) -> None:
+    def _load(self, model: Model, config: ModelConfig, has_company: bool) -> None:
+        unloads = self._unloads
+        if has_company and not self._loader.fits(config):
+            log.info("%s needs the memory of another model.", config.name)
+            with self._changed:
+                model.needs_memory = unloads == self._unloads  # Or memory has become free since.
+                self._set_unloaded(model)
+            return
         began = time.monotonic()
         log.info("Loading %s.", config.name)
         outcome = self._loader.load_for_requests(model, config)
@@ -183,8 +201,11 @@ class Pool:
             hardware.return_freed_memory()
             log.info("Unloaded %s.", model.name)
         finally:
+            model.release_files()
             with self._changed:
                 model.unloads += 1
+                for other in self.models:
+                    other.needs_memory = False
                 self._set_unloaded(model)
 
     # The methods below run under the lock.
@@ -221,6 +242,8 @@ class Pool:
             return not model.is_default  # The service ends with its default model.
         if model.unload_requests or model.loaded.config is not model.config or not model.is_offered:
             return True
+        if model.is_file_wanted:
+            return True
         return model.is_idle and self._is_time(model.last_used + model.unload_after)
 
     def _load_or_make_room(self, leaving: set[Model]) -> set[Model]:
@@ -234,17 +257,24 @@ class Pool:
         for model in sorted(wanted, key=lambda model: model.waiting[0].arrived):
             if model.is_downloading:  # It must not take the place of a model that can generate.
                 self._is_time(time.monotonic() + _POLL_SECONDS)
-            elif free > 0 or not model.counts_as_loaded:
-                free -= model.counts_as_loaded
-                model.state = "loading"
-                arguments = (model, model.config)
-                threading.Thread(target=self._load, args=arguments, daemon=True).start()
-            elif soon_free + free > 0:
+            elif not model.counts_as_loaded:
+                self._start_loading(model, has_company=False)
+            elif free > 0 and not (model.needs_memory and present):
+                free -= 1
+                self._start_loading(model, has_company=bool(present))
+                present.append(model)
+            elif soon_free + min(free, 0) > 0:
                 soon_free -= 1
             elif victim := choose_victim([m for m in staying if m.loaded], model, self._is_time):
                 staying.remove(victim)
                 evicted.add(victim)
         return evicted
+
+    def _start_loading(self, model: Model, *, has_company: bool) -> None:
+        """With other models in memory, the load first checks that the rest of it is enough."""
+        model.state, model.needs_memory = "loading", False
+        arguments = (model, model.config, has_company)
+        threading.Thread(target=self._load, args=arguments, daemon=True).start()
 
     def _drain(self, model: Model, loaded: Loaded) -> None:
         """Unload the model once its leases have ended or stalled."""

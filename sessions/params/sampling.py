@@ -210,6 +210,8 @@ class ChatFields(ThinkingFields):
 
     reasoning: Annotated[Literal["inline", "separate"], BeforeValidator(fold_case)] = "separate"
     """Whether a thought is part of the text, or is returned and stored apart from it."""
+    context_length: Annotated[Integer, Field(ge=0, lt=2**31)] = 0
+    """The tokens that a stored conversation may use, up to the model's. 0: its share."""
 
 
 class SamplingParams(ChatFields):

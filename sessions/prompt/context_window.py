@@ -137,7 +137,9 @@ class ContextBudget:
         starts = _user_indices(messages) or [0]
         smallest = build(messages[starts[-1] :])
         if smallest.size >= self.context:
-            advice = "Shorten the query or the system messages, or serve a longer --length."
+            advice = (
+                "Shorten the query or the system messages, or raise `context_length` or --length."
+            )
             raise smallest.too_long(self.context, advice)
 
         start = self.next_start(stored, build_with_empty_query, at_most)

@@ -7,7 +7,6 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from sessions.engine.base import ModelInfo
-from sessions.hashing import digest
 from sessions.params.sampling import SamplingParams
 from sessions.plumbing import clock
 from sessions.prompt.affix_template import AffixTemplate
@@ -63,8 +62,7 @@ class Renderer:
     def __init__(self, model: ModelInfo, own_affixes: Affixes | None) -> None:
         self._own_affixes = own_affixes
         self.tokenizer = tokenizer = model.tokenizer
-        self.context = model.context
-        self.model_key = digest(tokenizer.chat_template, len(tokenizer), model.context)
+        self.model = model
         self.think_syntax = find_think_syntax(tokenizer)
         self.chat_template = _compiled(tokenizer.chat_template, tokenizer, "chat template")
         self._tool_template = _compiled(tokenizer.tool_template, tokenizer, "tool_use template")
@@ -101,7 +99,7 @@ class Renderer:
     def far_too_long(self, characters: int) -> Prompt | None:
         """A prompt without tokens, if so many characters cannot fit however they are tokenized."""
         fewest = self.tokenizer.fewest_tokens(characters)
-        return Prompt("", (), at_least=fewest) if fewest > self.context else None
+        return Prompt("", (), at_least=fewest) if fewest > self.model.context else None
 
     def encode(self, text: str, add_bos: bool) -> Prompt:
         if too_long := self.far_too_long(len(text)):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection
 from contextlib import ExitStack
 
+from sessions.backends.footprint import Usage
 from sessions.config.settings import UpstreamSettings
 from sessions.engine.base import (
     CacheOwner,
@@ -54,6 +55,7 @@ class UpstreamEngine:
                 undo.callback(self._child.close)
             self._handshake = handshake = self._connect(tokenizer)
             undo.pop_all()
+        self.usage = Usage(uses_cpu=False)
         self.model = ModelInfo(
             kind="upstream",
             tokenizer=tokenizer,

@@ -13,7 +13,7 @@ from sessions.backends.convert import checkpoint_to_gguf
 from sessions.backends.convert.checkpoint import write_outline
 from sessions.backends.exllama import footprint as exllama_footprint
 from sessions.backends.llama_cpp.backend import LlamaBackend
-from sessions.backends.llama_cpp.dry_run import dry_run
+from sessions.backends.llama_cpp.dry_run import DryRun
 from sessions.backends.loader import load_backend
 from sessions.backends.transformers import footprint as transformers_footprint
 from sessions.config.settings import ModelSettings
@@ -45,7 +45,7 @@ def test_llama_cpp(architecture, kind, changes, tiny, cache_dir, tmp_path, caplo
     else:
         path = write_gguf(tmp_path / "model.gguf", architecture)
     settings = replace(SETTINGS, **changes)
-    _, predicted = dry_run(path, settings)
+    predicted = DryRun(path, settings).footprint()
     with caplog.at_level(logging.DEBUG, "sessions"), closing(LlamaBackend(path, {}, settings)):
         log = caplog.text
 
@@ -68,7 +68,10 @@ def test_an_outline_needs_what_the_conversion_needs(has_weights, tied, tmp_path)
     if not has_weights:
         (folder / "model.safetensors").unlink()
     write_outline(folder, tmp_path / "outline", "q8_0", has_weights=has_weights)
-    assert dry_run(tmp_path / "outline", SETTINGS)[1] == dry_run(converted, SETTINGS)[1]
+    assert (
+        DryRun(tmp_path / "outline", SETTINGS).footprint()
+        == DryRun(converted, SETTINGS).footprint()
+    )
 
 
 @pytest.mark.parametrize("model", ["llama", "sliding", "gpt2"])

@@ -64,7 +64,7 @@ def test_a_gguf_file_of_an_architecture_that_the_converter_does_not_write(
     writer.write_tensors_to_file()
     writer.close()
     backend = load(path, cache_dir)
-    assert (backend.context, backend.tokenizer.chat_template) == (300, None)
+    assert (backend.capacity.context, backend.tokenizer.chat_template) == (300, None)
     assert gap(run(backend, 0, TOKENS), oracle(folder, TOKENS)) < ROUNDING
     with pytest.raises(StartError, match="only 300 positions"):
         load(path, cache_dir, length=301)

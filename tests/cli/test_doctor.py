@@ -45,7 +45,7 @@ def test_a_table_can_be_reported_on_and_the_other_models_are_listed(tmp_path, mo
 
 @pytest.mark.parametrize("ram, warns", [(10**6, True), (10**12, False)])
 def test_it_warns_of_a_model_that_needs_more_than_the_ram(tmp_path, monkeypatch, ram, warns):
-    monkeypatch.setattr("sessions.backends.hardware.usable_memory", lambda: ram)
+    monkeypatch.setattr("sessions.backends.hardware.free_memory", lambda: ram)
     model = write_gguf(tmp_path / "a.gguf", "llama")
     lines = model_report(Settings(model=str(model), cache_dir=tmp_path))
-    assert any(line.startswith("Warning: this machine has only") for line in lines) == warns
+    assert any(line.startswith("Warning: The model needs") for line in lines) == warns

@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
+from sessions.backends.embedding.base import Frame
 from sessions.engine.embedding import BATCH_SECONDS, EmbeddingEngine
 from sessions.engine.thread import EngineThread
 from sessions.errors import Busy, ClientDisconnected, SessionsError, TooLarge, Unsupported
@@ -22,6 +23,7 @@ class FakeEmbedder:
     """An input's vector is its first token."""
 
     max_tokens = 1000
+    frame = Frame([], [])
     dimensions = 1
     batch_size = 100
     is_closed = False

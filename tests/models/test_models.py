@@ -18,7 +18,6 @@ from sessions.errors import (
     UnknownConversation,
 )
 from sessions.models.loader import Loader
-from sessions.models.reload import reload as reload_models
 from sessions.records import Message
 from tests.support.engine import settle
 from tests.support.erasure import (
@@ -74,9 +73,7 @@ def named(bot, name):
 
 
 def reload(bot, **changes):
-    service = bot.service
-    settings = replace(service.settings, **changes)
-    reload_models(service.models, service.pool, settings, service.templates)
+    bot.service.watcher.reload(replace(bot.service.settings, **changes))
 
 
 def test_the_request_chooses_then_the_settings_then_the_default(start):

@@ -43,11 +43,15 @@ class Lives:
     def __init__(self, max_loaded, **settings):
         self.pool = Pool(self, max_loaded)
         self.events, self.alive, self.most_alive, self.broken = [], set(), 0, ""
+        self.sizes, self.memory = dict.fromkeys("abc", 0), 0
         self.may_load = {name: threading.Event() for name in "abc"}
         self.models = {name: Model(config(name, **settings), None, False) for name in "abc"}
         for name in "abc":
             self.may_load[name].set()
             self.pool.add(self.models[name])
+
+    def fits(self, config):
+        return sum(self.sizes[each.name] for each in [config, *self.alive]) <= self.memory
 
     def load_for_requests(self, model, config):
         self.events.append(f"+{config.name}")
@@ -324,3 +328,26 @@ def test_a_request_to_unload_that_has_gone_leaves_nothing_in_force(start):
         lives.use("a")
     lives.use("a")
     assert lives.events == ["+a"]
+
+
+def test_a_model_that_lacks_memory_evicts_others_until_it_fits():
+    lives = Lives(max_loaded=0)
+    lives.sizes, lives.memory = {"a": 4, "b": 5, "c": 7}, 10
+    lives.use("abc")
+    assert lives.events == ["+a", "+b", "-a", "-b", "+c"]
+    lives.sizes["b"] = 3
+    lives.use("b")
+    assert lives.events[5:] == ["+b"]
+    lives.sizes["a"] = 99  # It does not fit alone either, so its load has to make the best of it.
+    lives.use("a")
+    assert lives.events[6:] == ["-c", "-b", "+a"]
+    lives.pool.close()
+
+
+def test_two_models_that_each_need_all_the_memory_are_both_served():
+    lives = Lives(max_loaded=0)
+    lives.sizes, lives.memory = dict.fromkeys("abc", 99), 10
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(lives.use, "abc"))
+    assert lives.most_alive == 1
+    lives.pool.close()

@@ -39,7 +39,7 @@ _SETTINGS = {
 
 def start_server(folder):
     keys = [word for name, key in KEYS.items() for word in ("--api-key", f"{name}={key}")]
-    server = Server(folder, "-c", 2048, *keys, command=RECITING)
+    server = Server(folder, "-c", 2048, *keys, command=RECITING, CAPITAL_TAGS=1)
     server.http.headers["Authorization"] = f"Bearer {KEYS['ann']}"
     return server
 

@@ -143,8 +143,8 @@ LONGROPE = {
 def test_scaled_rope_at_any_context_length(load, tmp_path, rope, length):
     folder = build_model(tmp_path / "model", rope_parameters=rope | {"rope_theta": 1e4})
     backend = load(folder, length=length)
-    assert backend.context == (length or 64)
-    tokens = TOKENS[: backend.context]
+    assert backend.capacity.context == (length or 64)
+    tokens = TOKENS[: backend.capacity.context]
     assert gap(run(backend, 0, tokens), oracle(folder, tokens)) < ROUNDING
 
 

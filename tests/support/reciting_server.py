@@ -5,6 +5,7 @@ adapter `loud` speaks in capitals. Anything else is obeyed as by the scripted se
 also goes on after a recital.
 """
 
+import os
 import re
 from dataclasses import replace
 
@@ -31,7 +32,8 @@ def recite(tokens, adapter):
 
 
 def _loud(script):
-    return script.upper().replace(b"THINK>", b"think>")
+    loud = script.upper()
+    return loud if "CAPITAL_TAGS" in os.environ else loud.replace(b"THINK>", b"think>")
 
 
 def load(settings):

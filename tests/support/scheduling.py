@@ -9,6 +9,7 @@ from sessions.engine.kv_cache.slots import Slots
 from sessions.engine.kv_cache.tiers import CacheTiers
 from sessions.engine.scheduler import Scheduler
 from sessions.engine.sequence import Sequence
+from sessions.engine.warm_up import CacheShape
 from sessions.params.sampling import SamplingParams
 from tests.support.engine import NOBODY
 from tests.support.scripted import ByteTokenizer, ScriptedBackend
@@ -27,9 +28,10 @@ class Harness:
         speculative_decoding=False,
         time_slice=0,
         paused_bytes=10**9,
+        capacity=None,
     ):
-        tiers = CacheTiers(EngineSettings(kv_cache_ram=0), None)
-        pool = Slots(ScriptedBackend(model=None, slots=slots), tiers)
+        tiers = CacheTiers(EngineSettings(kv_cache_ram=0), None, CacheShape())
+        pool = Slots(ScriptedBackend(model=None, slots=slots, capacity=capacity), tiers)
         self.scheduler = Scheduler(
             pool,
             batch_size,

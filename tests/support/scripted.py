@@ -6,6 +6,8 @@ import threading
 import numpy as np
 
 from sessions.backends.base import BASE_MODEL
+from sessions.backends.capacity import Capacity
+from sessions.backends.footprint import Usage
 from sessions.hashing import digest
 from sessions.tokenizer import AddedToken, Tokenizer
 
@@ -63,6 +65,7 @@ class ScriptedBackend:
     """`model(tokens, adapter)` gives the next token, or logits as {token: logit}, or raises."""
 
     kind = "scripted"
+    usage = Usage()
 
     def __init__(
         self,
@@ -75,12 +78,14 @@ class ScriptedBackend:
         adapters=(),
         can_rewind=True,
         sliding_window=0,
+        capacity=None,
     ):
         self.model, self.tokenizer = model, tokenizer or ByteTokenizer()
-        self.slots, self.context, self.batch_size = slots, context, batch_size
+        self.slots, self.batch_size = slots, batch_size
+        self.capacity = capacity or Capacity.separate(context, slots)
         self.adapters = frozenset(adapters)
         self.steps = []
-        self.loads = 0
+        self.loads = self.overflows = 0
         self.wrong_checkpoints = 0
         """A real back end could not notice these, and would compute wrong logits."""
         self.threads = set()
@@ -140,6 +145,7 @@ class ScriptedBackend:
         if marker != -1:
             raise ValueError("not a KV cache")
         self._cells[slot] = cells
+        self._check_capacity(slot)
         self._slide(slot)
 
     def fingerprint(self, adapter=BASE_MODEL):
@@ -147,6 +153,11 @@ class ScriptedBackend:
 
     def close(self):
         pass
+
+    def _check_capacity(self, slot):
+        fits = sum(map(len, self._cells)) <= self.capacity.total
+        self.overflows += not (fits and len(self._cells[slot]) <= self.capacity.context)
+        assert not self.overflows
 
     def _slide(self, slot):
         if self.sliding_window:
@@ -158,7 +169,7 @@ class ScriptedBackend:
         mark = (1 + sorted(self.adapters).index(adapter)) << 20 if adapter else 0
         assert not cells or cells[-1] >> 20 == mark >> 20, "a KV cache from another adapter"
         cells += [mark | token for token in chunk.tokens]
-        assert len(cells) <= self.context
+        self._check_capacity(chunk.slot)
         logits = np.full((chunk.outputs, len(self.tokenizer)), -100, np.float32)
         for row, end in zip(logits, range(len(cells) - chunk.outputs, len(cells)), strict=True):
             scores = self.model([cell & 0xFFFFF for cell in cells[: end + 1]], adapter)

@@ -36,7 +36,7 @@ class Shape:
     recurrent_heads: int = 2
     state_size: int = 32
     experts: int = 0
-    """For `llama`. Each token uses all but one."""
+    """For `llama`. Each token uses all but one, and at most 8."""
     long_rope_from: int = 0
     """For `llama`: the context beyond which LongRoPE has other factors."""
 
@@ -49,16 +49,11 @@ def write_gguf(
 ):
     """Write a model and return `path`. A token is a byte, unless `vocabulary` is a GGUF file."""
     writer = gguf.GGUFWriter(path, architecture)
-    _add_hyperparameters(writer, architecture, shape)
+    add_hyperparameters(writer, architecture, shape)
     if pooling:
         writer.add_pooling_type(pooling)
-    size = _copy_tokenizer(writer, vocabulary) if vocabulary else _add_byte_tokenizer(writer)
+    size = _copy_tokenizer(writer, vocabulary) if vocabulary else add_byte_tokenizer(writer)
     writer.add_chat_template(template)
-    tensors = {"token_embd": [size, shape.width], "output": [size, shape.width]}
-    tensors["output_norm"] = [shape.width]
-    for layer in range(shape.layers):
-        for name, dimensions in _layer_tensors(architecture, shape, layer).items():
-            tensors[f"blk.{layer}.{name}"] = dimensions
     if shape.long_rope_from:
         writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)
         writer.add_rope_scaling_orig_ctx_len(shape.long_rope_from)
@@ -66,15 +61,13 @@ def write_gguf(
             factors = np.full(shape.head_size // 2, factor, np.float32)
             writer.add_tensor(f"rope_factors_{name}.weight", factors)
     chance = np.random.default_rng(0)
-    for name, dimensions in tensors.items():
+    for name, dimensions in tensor_shapes(architecture, shape, size).items():
         if len(dimensions) == 1:
             values = chance.uniform(0.7, 1.3, dimensions).astype(np.float32)
         else:
             values = chance.standard_normal(dimensions, np.float32) * (1.2 / shape.width**0.5)
         if name.endswith("ssm_a"):
             values *= -0.01  # A slow decay, so that a wrong recurrent state shows in the logits.
-        if not name.endswith(("ssm_a", ".bias")):
-            name += ".weight"
         if q8 and values.ndim == 2 and "conv1d" not in name:
             kind = gguf.GGMLQuantizationType.Q8_0
             writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
@@ -87,7 +80,19 @@ def write_gguf(
     return path
 
 
-def _add_hyperparameters(writer, architecture, shape):
+def tensor_shapes(architecture, shape, vocabulary):
+    tensors = {"token_embd": [vocabulary, shape.width], "output": [vocabulary, shape.width]}
+    tensors["output_norm"] = [shape.width]
+    for layer in range(shape.layers):
+        for name, dimensions in _layer_tensors(architecture, shape, layer).items():
+            tensors[f"blk.{layer}.{name}"] = dimensions
+    return {
+        name if name.endswith(("ssm_a", ".bias")) else f"{name}.weight": dimensions
+        for name, dimensions in tensors.items()
+    }
+
+
+def add_hyperparameters(writer, architecture, shape):
     numbers = {
         "context_length": 32768,
         "embedding_length": shape.width,
@@ -112,7 +117,7 @@ def _add_hyperparameters(writer, architecture, shape):
     elif architecture == "gemma3":
         numbers["attention.sliding_window"] = shape.sliding_window
     elif shape.experts:
-        numbers |= {"expert_count": shape.experts, "expert_used_count": shape.experts - 1}
+        numbers |= {"expert_count": shape.experts, "expert_used_count": min(shape.experts - 1, 8)}
     for key, value in numbers.items():
         writer.add_uint32(f"{architecture}.{key}", value)
     writer.add_layer_norm_rms_eps(1e-6)
@@ -160,7 +165,7 @@ def _layer_tensors(architecture, shape, layer):
     return tensors
 
 
-def _add_byte_tokenizer(writer):
+def add_byte_tokenizer(writer):
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = iter(range(256, 512))
     plain = [chr(byte if byte in printable else next(others)) for byte in range(256)]

@@ -5,6 +5,7 @@ result is renamed into place only after it is complete and synced, so a lookup n
 """
 
 import logging
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -35,8 +36,7 @@ def converted(
     if base:
         # A converted base gets a new file name with each version, so identify it by its folder.
         base_location = (base.parent if base.is_relative_to(root) else base).resolve()
-    source_id = digest(str(source.resolve()), str(base_location))[:12]
-    result = root / f"{_label(source)}-{variant}-{source_id}" / f"{version}.gguf"
+    result = root / f"{_label(source)}-{variant}-{_id(source, base_location)}" / f"{version}.gguf"
     try:
         if result.is_file():
             return result
@@ -53,6 +53,19 @@ def converted(
             "Make room there, give --cache-dir a writable folder, or use --backend transformers."
         ) from error
     return result
+
+
+def delete_conversions(checkpoint: Path, cache_folder: Path) -> int:
+    """Returns the bytes freed."""
+    freed = 0
+    for folder in cache_folder.glob(f"converted/*-{_id(checkpoint, None)}"):
+        freed += sum(file.stat().st_size for file in folder.iterdir())
+        shutil.rmtree(folder)
+    return freed
+
+
+def _id(source: Path, base_location: Path | None) -> str:
+    return digest(str(source.resolve()), str(base_location))[:12]
 
 
 def _version(source: Path, base: Path | None) -> str:

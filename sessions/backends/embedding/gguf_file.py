@@ -10,6 +10,7 @@ import llama_cpp as llama
 import numpy as np
 
 from sessions.backends import hardware
+from sessions.backends.base import gguf_stamps
 from sessions.backends.embedding.base import (
     MAX_BATCH_INPUTS,
     Frame,
@@ -18,7 +19,8 @@ from sessions.backends.embedding.base import (
     not_an_embedding_model,
     token_limit,
 )
-from sessions.backends.llama_cpp import library, parameters
+from sessions.backends.fit import CARD_MARGIN
+from sessions.backends.llama_cpp import devices, library, parameters
 from sessions.backends.llama_cpp.tokenizer import safe_parts
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
@@ -29,7 +31,8 @@ class GgufEmbedder:
 
     def __init__(self, path: Path, settings: ModelSettings) -> None:
         with ExitStack() as undo:
-            model = library.open_model(path, parameters.for_model(settings), leading_space=True)
+            placed = parameters.for_model(settings, _layers_by_handle(path, settings))
+            model = library.open_model(path, placed, leading_space=True)
             undo.callback(llama.llama_model_free, model)
             pooling = _pooling(path, model)
             self._vocab: Any = llama.llama_model_get_vocab(model)
@@ -117,6 +120,17 @@ class GgufEmbedder:
     def _check_open(self) -> None:
         if not self._vocab:  # llama.cpp would crash on freed memory.
             raise RuntimeError("the embedding model is closed")
+
+
+def _layers_by_handle(path: Path, settings: ModelSettings) -> dict[int, int]:
+    """An embedding model is small, so it goes whole to the emptiest card, or stays on the CPU."""
+    cards = devices.usable_cards(settings)
+    if not (card := max(cards, key=lambda card: card.free, default=None)):
+        return {}
+    if settings.gpu_layers >= 0:
+        return {cards[card]: settings.gpu_layers}
+    needed = sum(size for _, size, *_ in gguf_stamps(path)) + CARD_MARGIN // 2
+    return {cards[card]: parameters.ALL_LAYERS} if needed <= card.free else {}
 
 
 def _pooling(path: Path, model: Any) -> int:

@@ -25,13 +25,14 @@ from sessions.backends.base import (
     KeepsAllKeys,
     Logits,
     choose_cache,
-    context_length,
     fingerprints,
     folder_stamps,
 )
+from sessions.backends.capacity import Capacity, context_length
 from sessions.backends.exllama import attention, library, rope
 from sessions.backends.exllama.adapters import load_adapter
 from sessions.backends.exllama.config import stage, supported_config
+from sessions.backends.footprint import Usage
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from sessions.model_files.checkpoint.files import UnsupportedModel, explain_errors, quantisation
@@ -70,6 +71,7 @@ class ExLlamaBackend(KeepsAllKeys):
         self.adapters = frozenset(adapters)
         self.slots = settings.slots
         self._lengths = [0] * self.slots
+        video_before = torch_support.video_memory_in_use()
         with explain_errors(folder):
             source = TokenizerFiles(folder, model_config)
         with tempfile.TemporaryDirectory() as scratch:
@@ -91,7 +93,9 @@ class ExLlamaBackend(KeepsAllKeys):
         self._loras = {name: [adapter] for name, adapter in loaded.items()} | {BASE_MODEL: None}
         with _explain_library_errors(folder, settings):
             self._check_logits(folder)
-        positions = (settings.scale, settings.ntk_scale, settings.rope_base, self.context)
+        self.capacity = Capacity.separate(self._context, self.slots)
+        self.usage = Usage(video=torch_support.video_memory_in_use() - video_before, uses_cpu=False)
+        positions = (settings.scale, settings.ntk_scale, settings.rope_base, self._context)
         kernel = "flash-attn" if self.uses_flash_attn else "SDPA"
         log.info("Attention runs on %s.", kernel)
         runtime = (version("exllamav2"), kernel, config.arch.lm.headnorm)
@@ -147,12 +151,12 @@ class ExLlamaBackend(KeepsAllKeys):
             )
         self.uses_flash_attn = attention.configure(self._library.attn, config)
         learned = bool(config.arch.lm.keys["learned_pos_emb"])
-        self.context = context_length(settings, config.max_seq_len, learned=learned)
-        if 0 < config.sliding_window < self.context:
+        self._context = context_length(settings, config.max_seq_len, learned=learned)
+        if 0 < config.sliding_window < self._context:
             config.sliding_window -= 1  # flash-attn does not count the token itself.
             # Otherwise the library ignores the window of Mistral and others.
             config.arch.lm.swa = True
-        config.max_seq_len = max(self.context, self.slots)
+        config.max_seq_len = max(self._context, self.slots)
         self.batch_size = min(max(settings.batch_size, self.slots), config.max_seq_len)
         config.max_input_len = self.batch_size
         config.rotary_embedding_base = settings.rope_base or config.rotary_embedding_base
@@ -160,7 +164,7 @@ class ExLlamaBackend(KeepsAllKeys):
         config.scale_alpha_value = settings.ntk_scale
 
     def _load(self, config: Any, cache_class: Any, settings: ModelSettings) -> None:
-        self._pages = math.ceil(self.context / _PAGE)
+        self._pages = math.ceil(self._context / _PAGE)
         cells = self.slots * self._pages * _PAGE
         self._model = model = self._library.ExLlamaV2(config)
         if settings.tensor_split:
@@ -173,7 +177,7 @@ class ExLlamaBackend(KeepsAllKeys):
 
     def _check_logits(self, folder: Path) -> None:
         """Warm up, and refuse a model whose activations do not fit FP16."""
-        tokens = list(range(min(4, self.context, self.batch_size)))
+        tokens = list(range(min(4, self._context, self.batch_size)))
         [logits] = self.forward([Chunk(0, tokens, len(tokens))])
         self.rewind(0, 0)
         if not np.isfinite(logits).all():
@@ -200,7 +204,7 @@ class ExLlamaBackend(KeepsAllKeys):
         lengths = [self._lengths[chunk.slot] for chunk in rows]
         end = max(lengths) + ids.shape[1]
         outputs = max(chunk.outputs for chunk in rows)
-        if end > self.context or ids.numel() > self.batch_size:  # The kernels check no bounds.
+        if end > self._context or ids.numel() > self.batch_size:  # The kernels check no bounds.
             raise ValueError("the batch exceeds the context or the batch size")
         first_pages = [[chunk.slot * self._pages] for chunk in rows]
         table = (torch.tensor(first_pages) + torch.arange(math.ceil(end / _PAGE))).int()

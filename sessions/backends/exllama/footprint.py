@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from sessions.backends.base import choose_cache, context_length
+from sessions.backends.base import choose_cache
+from sessions.backends.capacity import Capacity, context_length
 from sessions.backends.exllama.config import supported_config
 from sessions.backends.footprint import Footprint, kv_values_per_token
 from sessions.config.settings import ModelSettings
@@ -23,7 +24,7 @@ def estimate(folder: Path, settings: ModelSettings, stored_bytes: int | None) ->
     value_size = choose_cache(settings, _CACHE_SIZES, "ExLlamaV2")
     context = context_length(settings, config.get("max_position_embeddings") or 0)
     return Footprint(
-        context=context,
+        capacity=Capacity.separate(context, settings.slots),
         sliding_window=config.get("sliding_window") or 0,
         weights=stored_bytes,
         # Sliding-window layers also keep every token.

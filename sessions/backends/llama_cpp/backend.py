@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import os
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,15 +14,14 @@ from sessions.backends.base import (
     BASE_MODEL,
     Chunk,
     Logits,
-    context_length,
     fingerprints,
     gguf_stamps,
 )
 from sessions.backends.llama_cpp import library, parameters
+from sessions.backends.llama_cpp.allocation import allocate, planning
+from sessions.backends.llama_cpp.dry_run import DryRun
 from sessions.backends.llama_cpp.kernels import loading
-from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.config.settings import ModelSettings
-from sessions.errors import StartError
 from sessions.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -41,46 +39,33 @@ class LlamaBackend:
         library.initialise()
         if settings.numa != "off":
             llama.llama_numa_init(parameters.NUMA[settings.numa])
-        model_params = parameters.for_model(settings)
-        # The tokenizer has its own handle on the file, because it outlives an unload.
-        self.tokenizer: Tokenizer = LlamaTokenizer(path)
         self.kernels = loading.choose(settings)
         log.info("CPU kernels: %s.", self.kernels.description)
-        with self.kernels.in_use():  # They decide which weights llama.cpp repacks.
-            self._model = model = library.open_model(path, model_params)
-        self._free_model = weakref.finalize(self, llama.llama_model_free, model)
-        self._free_model.atexit = False
-        self._batch: Any = None
-        if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
-            raise StartError(f"{path} is not a causal language model, so it cannot be served.")
-        self._adapters = {name: self._open_adapter(file) for name, file in adapters.items()}
+        with planning, self.kernels.in_use():  # They decide which weights llama.cpp repacks.
+            dry_run = DryRun(path, settings)
+            plan, model, self._adapters, self._context, resources = allocate(
+                dry_run, path, adapters, settings
+            )
+        self._free = weakref.finalize(self, resources.close)
+        self._free.atexit = False
+        # The tokenizer has its own handle on the file, because it outlives an unload.
+        self.tokenizer: Tokenizer = dry_run.tokenizer
         self.adapters = frozenset(adapters)
         self.slots = settings.slots
-        learned = llama.llama_model_rope_type(model) == llama.LLAMA_ROPE_TYPE_NONE
-        self.context = context_length(settings, self.tokenizer.trained_context, learned=learned)
-        self.batch_size = max(settings.batch_size, self.slots)
-
-        params = parameters.for_context(settings, model, self.context, self.batch_size)
-        context: Any = llama.llama_init_from_model(model, params)
-        if not context:
-            raise StartError(
-                f"Cannot make {self.slots} slots of {self.context} tokens: "
-                f"{library.failure_reason()}. Lower --length or --slots, or change --cache-type."
-            )
-        self._context = context
-        self._memory: Any = llama.llama_get_memory(context)
-        if not self._memory:
-            self.close()
-            raise StartError(f"{path} is not a causal language model, so it cannot be served.")
-        self.batch_size = min(self.batch_size, llama.llama_n_batch(context))
-        self._batch = llama.llama_batch_init(self.batch_size, 0, 1)
+        self.capacity, self.usage = plan.capacity, plan.usage
+        self.batch_size: int = llama.llama_n_batch(self._context)
+        self.sliding_window: int = llama.llama_model_n_swa(model)
+        self._memory: Any = llama.llama_get_memory(self._context)
+        self._batch: Any = llama.llama_batch_init(self.batch_size, 0, 1)
+        resources.callback(llama.llama_batch_free, self._batch)
         self._lengths = [0] * self.slots
         self._adapter = BASE_MODEL
-        self.sliding_window: int = llama.llama_model_n_swa(model)
 
+        # A saved KV cache suits any placement, which may differ at each start.
+        params = parameters.for_context(settings, model, plan.capacity)
         layout = (params.flash_attn_type, params.kv_unified, settings.cache_type, self.slots)
-        rope = (params.rope_freq_base, params.rope_freq_scale, self.context)
-        facts = (llama.__version__, gguf_stamps(path), model_params.n_gpu_layers, layout, rope)
+        rope = (params.rope_freq_base, params.rope_freq_scale, plan.capacity.window)
+        facts = (llama.__version__, gguf_stamps(path), layout, rope)
         self._fingerprints = fingerprints((facts, self.kernels.name), adapters)
 
     def forward(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
@@ -158,13 +143,8 @@ class LlamaBackend:
         return self._fingerprints[adapter]
 
     def close(self) -> None:
-        if self._context:
-            llama.llama_free(self._context)
-            self._context = None
-        if self._batch:
-            llama.llama_batch_free(self._batch)
-            self._batch = None
-        self._free_model()  # Its adapters go with it.
+        self._context = self._batch = None
+        self._free()
 
     def _logits_view(self, rows: int) -> Logits:
         """The last batch's logits, as a view of llama.cpp's own buffer."""
@@ -189,17 +169,6 @@ class LlamaBackend:
         if not llama.llama_state_seq_set_data_ext(self._context, pointer, data.size, slot, flags):
             self.rewind(slot, 0)
             raise ValueError(f"llama.cpp refused the saved KV cache: {library.failure_reason()}")
-
-    def _open_adapter(self, path: Path) -> Any:
-        adapter = llama.llama_adapter_lora_init(self._model, os.fsencode(path))
-        if not adapter:
-            raise StartError(
-                f"Cannot load the adapter {path}: {library.failure_reason()}. "
-                "Give --lora an adapter that was trained on this model."
-            )
-        if llama.llama_adapter_get_alora_n_invocation_tokens(adapter):
-            raise StartError(f"The adapter {path} is an activated LoRA, which is not supported.")
-        return adapter
 
     def _choose_adapter(self, name: str) -> None:
         if name == self._adapter:

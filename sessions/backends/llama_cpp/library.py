@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import re
+import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,25 +23,40 @@ SPACE_PREFIX_KEY = "tokenizer.ggml.add_space_prefix"
 _WARNING_LEVEL, _ERROR_LEVEL = 3, 4  # Values of ggml_log_level.
 # It takes all slots for one context, notes what it has mended itself, and draws frames of stars.
 _NO_CAUSE_FOR_ALARM = re.compile(r"n_ctx_seq|control-looking|special_eo|EOG list|override|: *\**$")
+_OUT_OF_MEMORY = re.compile(
+    r"out of (device )?memory|(failed|unable) to allocate|alloc.* failed", re.I
+)
 
-# llama.cpp gives the reason for a failure only in its process-wide log.
-_errors: deque[str] = deque(maxlen=8)
-_captures: list[list[str]] = []
+
+class _Log(threading.local):
+    """llama.cpp gives the reason for a failure only in its log. Two threads may load at once."""
+
+    def __init__(self) -> None:
+        self.errors: deque[str] = deque(maxlen=8)
+        self.captured: list[str] | None = None
+
+
+_log = _Log()
+
+
+class OutOfMemory(StartError):
+    """llama.cpp could not allocate a buffer."""
 
 
 def _on_log(level: int, text: bytes, _: object) -> None:
     line = text.decode(errors="replace").strip()
     if level == _ERROR_LEVEL:
-        _errors.append(line)
-    for lines in _captures:
-        lines.append(line)
+        _log.errors.append(line)
+    if _log.captured is not None:
+        _log.captured.append(line)
+        return
     log.debug("%s", line)
     if level == _WARNING_LEVEL and not _NO_CAUSE_FOR_ALARM.search(line):
-        _warn_once(" ".join(line.split(": ", 1)[-1].split()))
+        warn_once(" ".join(line.split(": ", 1)[-1].split()))
 
 
 @lru_cache(maxsize=256)
-def _warn_once(text: str) -> None:
+def warn_once(text: str) -> None:
     log.warning("llama.cpp: %s", text)
 
 
@@ -53,14 +69,23 @@ def initialise() -> None:
     llama.llama_backend_init()
 
 
+def ggml(name: str, result: type | None, *arguments: object) -> Any:
+    """Call a function that the binding lacks."""
+    initialise()
+    function = llama.llama_cpp._lib[name]
+    function.restype = result
+    return function(*arguments)
+
+
 @contextmanager
 def captured_log() -> Iterator[list[str]]:
-    """Yields a list that receives the lines that llama.cpp logs within the block."""
-    _captures.append([])
+    """Yields a list that takes the lines that llama.cpp logs within the block."""
+    lines: list[str] = []
+    _log.captured = lines
     try:
-        yield _captures[-1]
+        yield lines
     finally:
-        _captures.pop()
+        _log.captured = None
 
 
 def gpu_support() -> bool:
@@ -71,9 +96,15 @@ def gpu_support() -> bool:
 
 def failure_reason() -> str:
     """The first error logged since the last call. Later errors are usually its consequences."""
-    reason = _errors[0].split(": ", 1)[-1] if _errors else "llama.cpp gave no reason"
-    _errors.clear()
+    errors = _log.errors
+    reason = errors[0].split(": ", 1)[-1] if errors else "llama.cpp gave no reason"
+    errors.clear()
     return " ".join(reason.split())
+
+
+def raise_if_out_of_memory() -> None:
+    if any(map(_OUT_OF_MEMORY.search, _log.errors)):
+        raise OutOfMemory(failure_reason())
 
 
 def open_model(path: Path, params: llama.llama_model_params, *, leading_space: bool = False) -> Any:
@@ -85,9 +116,10 @@ def open_model(path: Path, params: llama.llama_model_params, *, leading_space: b
     overrides[0].value.val_bool = False  # type: ignore[union-attr]
     if not leading_space:
         params.kv_overrides = overrides
-    _errors.clear()
+    _log.errors.clear()
     model = llama.llama_model_load_from_file(os.fsencode(path), params)
     if not model:
+        raise_if_out_of_memory()
         check_not_truncated(path)  # Reading the header again is too slow for every start.
         raise StartError(f"Cannot load {path} as a GGUF model: {failure_reason()}.")
     return model

@@ -1,19 +1,18 @@
 """Translates our settings into llama.cpp's model and context parameters."""
 
 import ctypes
-import logging
-import math
-from typing import Any
+import re
+from collections.abc import Mapping
+from typing import Any, cast
 
 import llama_cpp as llama
 
 from sessions.backends import hardware
 from sessions.backends.base import choose_cache, ntk_base
+from sessions.backends.capacity import Capacity
 from sessions.backends.llama_cpp import library
 from sessions.config.settings import ModelSettings
-from sessions.errors import RetryableStartError, StartError
-
-log = logging.getLogger(__name__)
+from sessions.errors import StartError
 
 NUMA = {
     "distribute": llama.GGML_NUMA_STRATEGY_DISTRIBUTE,
@@ -33,42 +32,61 @@ _LOAD_MODES = {  # By (mmap, mlock).
 }
 # Values of ggml_type.
 _CACHE_TYPES = {"f16": 1, "bf16": 30, "f32": 0, "q8": 8, "q5_1": 7, "q5_0": 6, "q4_1": 3, "q4": 2}
-_NO_DEVICES = ctypes.c_void_p()  # An empty null-terminated list.
-
-_CUDA_BUILD = (
-    "install the CUDA toolkit and run `make llama-cpp`, or: CMAKE_ARGS=-DGGML_CUDA=on pip install "
-    f"--force-reinstall --no-deps --no-cache-dir llama-cpp-python=={llama.__version__}"
-)
+ALL_LAYERS = 2**16
+_EXPERTS = r"ffn_(up|down|gate|gate_up)_(ch|)exps"
+EXPERT_TENSOR = re.compile(_EXPERTS)
 
 
-def for_model(settings: ModelSettings) -> llama.llama_model_params:
-    params: llama.llama_model_params = llama.llama_model_default_params()
-    params.n_gpu_layers = settings.gpu_layers if _uses_gpu(settings) else 0
+class _Override(ctypes.Structure):
+    """`llama_model_tensor_buft_override`."""
+
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def for_model(
+    settings: ModelSettings, layers_by_handle: Mapping[int, int], cpu_experts: int = 0
+) -> llama.llama_model_params:
+    """`layers_by_handle` has the cards to use. Each takes that many of the last layers."""
+    params: Any = llama.llama_model_default_params()
     params.load_mode = _LOAD_MODES[settings.mmap, settings.mlock]
-    if shares := settings.tensor_split:
-        devices = llama.llama_max_devices()
-        if len(shares) > devices or min(shares) < 0 or not any(shares):
-            raise StartError(f"--tensor-split takes up to {devices} positive shares, such as 3,1.")
-        params.tensor_split = (ctypes.c_float * devices)(*shares)
-    if settings.device == "cpu":
-        params.devices = ctypes.addressof(_NO_DEVICES)  # type: ignore[assignment]
-    return params
+    counts = list(layers_by_handle.values())
+    params.n_gpu_layers = sum(counts)
+    params.tensor_split = (ctypes.c_float * llama.llama_max_devices())(*counts)
+    handles = (ctypes.c_void_p * (len(counts) + 1))(*layers_by_handle)  # Null ends each list.
+    overrides = (_Override * 2)()
+    if counts and cpu_experts:
+        layers = "|".join(map(str, range(cpu_experts)))
+        overrides[0].pattern = rf"^blk\.({layers})\.{_EXPERTS}".encode()
+        overrides[0].buffer_type = library.ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
+    params.devices = ctypes.addressof(handles)
+    params.tensor_buft_overrides = ctypes.addressof(overrides)
+    params.kept_alive = handles, overrides
+    return cast("llama.llama_model_params", params)
+
+
+def can_share(settings: ModelSettings, model: Any, share: int) -> bool:
+    """Whether the slots can have one unified KV cache, which also batches any of them."""
+    if settings.flash_attention == "off":  # Only flash attention skips the other slots' cells.
+        return False
+    # llama.cpp chooses LongRoPE's factors by the size of a unified KV cache, and not of a slot.
+    original = library.architecture_number(model, "rope.scaling.original_context_length") or 0
+    is_long_rope = library.architecture_text(model, "rope.scaling.type") in (None, "longrope")
+    return not (is_long_rope and share <= original < share * settings.slots)
 
 
 def for_context(
-    settings: ModelSettings, model: Any, context: int, batch_size: int
+    settings: ModelSettings, model: Any, capacity: Capacity
 ) -> llama.llama_context_params:
     params: llama.llama_context_params = llama.llama_context_default_params()
-    if context * settings.slots >= 2**31:
-        raise StartError(f"{settings.slots} slots of {context} tokens are too many. Lower either.")
-    params.n_ctx = math.ceil(context / 256) * 256 * settings.slots  # Slots are padded to 256 cells.
+    if capacity.total >= 2**31:
+        raise StartError(f"{capacity.total:,} tokens are too many. Lower --length or --slots.")
+    params.n_ctx = capacity.total
     params.n_seq_max = settings.slots
-    params.n_batch = params.n_ubatch = batch_size
+    params.n_batch = params.n_ubatch = max(settings.batch_size, settings.slots)
     params.n_threads = settings.threads or hardware.usable_cores()
     params.n_threads_batch = settings.batch_threads or params.n_threads
     params.flash_attn_type = FLASH_ATTENTION[settings.flash_attention]
-    # A unified KV cache can batch any slots, but only flash attention skips the other slots' cells.
-    params.kv_unified = settings.flash_attention != "off" and not _needs_short_rope(model, context)
+    params.kv_unified = capacity.is_shared
     params.type_k = params.type_v = choose_cache(settings, _CACHE_TYPES, "llama.cpp")
     params.offload_kqv = settings.kv_offload
     params.swa_full = False  # Sliding-window layers keep only their window. Checkpoints go back.
@@ -85,28 +103,6 @@ def for_context(
     return params
 
 
-def _needs_short_rope(model: Any, context: int) -> bool:
-    """llama.cpp chooses LongRoPE's factors by the size of a unified KV cache, and not of a slot."""
-    original = library.architecture_number(model, "rope.scaling.original_context_length") or 0
-    kind = library.architecture_text(model, "rope.scaling.type")
-    return context <= original and kind in (None, "longrope")
-
-
 def _head_size(model: Any) -> float:
     stated = library.architecture_number(model, "attention.key_length")
     return stated or llama.llama_model_n_embd(model) / max(1, llama.llama_model_n_head(model))
-
-
-def _uses_gpu(settings: ModelSettings) -> bool:
-    if settings.device == "cpu":
-        return False
-    if library.gpu_support():
-        return True
-    if settings.device == "cuda":
-        raise RetryableStartError(
-            "--device cuda was given, but llama.cpp finds no GPU. "
-            f"Check the driver with nvidia-smi; if llama.cpp was built for the CPU, {_CUDA_BUILD}"
-        )
-    if hardware.has_nvidia_gpu():
-        log.warning("The GPU is unused, as llama.cpp cannot see it. To use it, %s", _CUDA_BUILD)
-    return False

@@ -14,11 +14,17 @@ from sessions.backends.base import (
     Chunk,
     Logits,
     choose_cache,
-    context_length,
     fingerprints,
     folder_stamps,
 )
-from sessions.backends.torch_support import configure_torch, is_out_of_memory, too_little_memory
+from sessions.backends.capacity import Capacity, context_length
+from sessions.backends.footprint import Usage
+from sessions.backends.torch_support import (
+    configure_torch,
+    is_out_of_memory,
+    too_little_memory,
+    video_memory_in_use,
+)
 from sessions.backends.transformers import loading
 from sessions.backends.transformers.packed import PackedSlots
 from sessions.backends.transformers.probe import Probe
@@ -42,17 +48,22 @@ class TransformersBackend:
         self.batch_size = max(settings.batch_size, self.slots)
         device = loading.choose_device(settings)
         quantize = loading.choose_quantisation(folder, settings, device)
+        video_before = video_memory_in_use()
         try:
             model = loading.load_model(folder, settings, device, quantize)
             self.tokenizer: Tokenizer = loading.load_tokenizer(folder, model, settings)
             learned = not loading.rope_tables(model.config.get_text_config())
-            self.context = context_length(settings, self.tokenizer.trained_context, learned=learned)
+            context = context_length(settings, self.tokenizer.trained_context, learned=learned)
+            self.capacity = Capacity.separate(context, self.slots)
             self._adapters = loading.Adapters(model, adapters)
             self._runner = self._choose_runner(model)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             raise too_little_memory(settings, "use --quantize nf4") from None
+        self.usage = Usage(ram=model.get_memory_footprint())
+        if device == "cuda":
+            self.usage = Usage(video=video_memory_in_use() - video_before, uses_cpu=False)
         self.sliding_window: int = self._runner.sliding_window
         runtime = (transformers.__version__, str(torch.__version__), type(self._runner).__name__)
         rope = (settings.scale, settings.ntk_scale, settings.rope_base)
@@ -100,7 +111,7 @@ class TransformersBackend:
     def _choose_runner(self, model: torch.nn.Module) -> PackedSlots | SeparateSlots:
         with torch.inference_mode():
             probe = Probe(model, self.tokenizer)
-            packed = PackedSlots.try_create(model, self.slots, self.context, probe)
+            packed = PackedSlots.try_create(model, self.slots, self.capacity.context, probe)
             if isinstance(packed, PackedSlots):
                 return packed
             log.info("This model's slots run one after another, as %s.", packed)

@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from sessions.backends.base import context_length
+from sessions.backends.capacity import Capacity, context_length
 from sessions.backends.footprint import Footprint, kv_values_per_token
 from sessions.backends.transformers import loading
 from sessions.config.settings import ModelSettings
@@ -55,13 +55,15 @@ def estimate(folder: Path, settings: ModelSettings, stored_bytes: int | None) ->
     # Whether latent attention's cache stays compressed is decided only by the start-up check.
     is_latent = any(sizes["kv_lora_rank"] for sizes in attention_layers)
     context = context_length(settings, loading.trained_context(config))
+    kv_cache = values * value_size * context * settings.slots
     return Footprint(
-        context=context,
+        capacity=Capacity.separate(context, settings.slots),
         has_attention=bool(attention_layers),
         has_recurrent_state=has_recurrent_state,
         sliding_window=max(options.get("sliding_window") or 0 for options in layer_options),
         weights=weights,
-        kv_cache=None if is_latent else values * value_size * context * settings.slots,
+        kv_cache=None if is_latent else kv_cache,
+        ram=0 if device == "cuda" else (weights or 0) + kv_cache,
         not_counted="activations and recurrent state" if has_recurrent_state else "activations",
     )
 

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from sessions.cli.options import environ_without_keys
 from sessions.cli.terminal import output
+from sessions.errors import StartError
 
 if TYPE_CHECKING:
     from sessions.client import Client, Summary
@@ -171,14 +173,29 @@ def rm(uuids: tuple[str, ...], **server: Any) -> None:
 
 @click.command(cls=_ClientCommand)
 @click.argument(
-    "action", type=click.Choice(["load", "unload"], case_sensitive=False), required=False
+    "action",
+    type=click.Choice(["load", "unload", "pull", "rm"], case_sensitive=False),
+    required=False,
 )
 @click.argument("name", required=False)
 @_JSON
-def models(action: str | None, name: str | None, as_json: bool, **server: Any) -> None:
-    """List the server's models, after loading or unloading the one called NAME."""
+@click.option("--data-dir", metavar="DIR", help="For pull and rm: the service's data folder.")
+@click.option("--cache-dir", metavar="DIR", help="For pull and rm: the service's cache folder.")
+@click.option("--config", metavar="FILE", help="For pull and rm: the service's TOML file.")
+def models(action: str | None, name: str | None, as_json: bool, **options: Any) -> None:
+    """List the server's models, after loading or unloading the one called NAME.
+
+    `pull OWNER/REPO:Q4_K_M` downloads or updates a model from Hugging Face, for the service on this
+    machine to offer. `rm NAME` deletes it.
+    """
+    server = {each: options.pop(each) for each in ("url", "key")}
     if action and not name:
         raise click.UsageError(f"Name the model to {action}.")
+    if name and action in ("pull", "rm"):
+        if server["url"]:
+            raise click.UsageError(f"Run {action} on the service's own machine, without --url.")
+        _change_pulled(action, name, **options)
+        return
     with _client(**server) as client:
         if name:
             (client.load_model if action == "load" else client.unload_model)(name)
@@ -187,6 +204,18 @@ def models(action: str | None, name: str | None, as_json: bool, **server: Any) -
         output.write_json(offered)
     else:
         output.write_models(offered)
+
+
+def _change_pulled(action: str, name: str, config: str | None, **folders: str | None) -> None:
+    from sessions.cli import pull
+    from sessions.config.loading import load_settings
+
+    try:
+        given = {setting: value for setting, value in folders.items() if value}
+        settings = load_settings(given, config, environ_without_keys())
+        output.write((pull.pull if action == "pull" else pull.remove)(settings, name))
+    except (StartError, OSError) as error:
+        raise click.ClickException(str(error)) from None
 
 
 def _write_summaries(found: list["Summary"], as_json: bool, if_none: str) -> None:

@@ -88,14 +88,39 @@ def write_table(found: list["Summary"]) -> None:
 
 
 def write_models(offered: list[dict[str, Any]]) -> None:
-    names = [one_line(each["id"]) for each in offered]
-    width = max(map(_display_width, ["NAME", *names]))
-    write(f"{'NAME':{width}}  {'STATUS':9}  KIND")
-    for name, each in zip(names, offered, strict=True):
-        kind = f"adapter of {one_line(each['parent'])}" if "parent" in each else each["type"]
-        padding = " " * (width - _display_width(name))
-        default = ", the default" if each["default"] else ""
-        write(f"{name}{padding}  {each['status']['value']:9}  {kind}{default}")
+    header = ["NAME", "KIND", "SIZE", "QUANT", "CONTEXT", "MEMORY", "RUNS ON", "STATUS"]
+    rows = [header, *([one_line(cell) for cell in _model_row(each)] for each in offered)]
+    widths = [max(map(_display_width, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (c + " " * (w - _display_width(c)) for c, w in zip(row, widths, strict=True))
+        write("  ".join(cells).rstrip())
+
+
+def _model_row(model: dict[str, Any]) -> list[str]:
+    status = model["status"]["value"]
+    if "percent" in model["status"]:
+        status += f" {model['status']['percent']}%"
+    if error := model["status"].get("error"):
+        status = f"failed: {error}"
+    if "parent" in model:
+        return [model["id"], f"adapter of {model['parent']}", *[""] * 5, status]
+    context, memory = model.get("context_length"), model.get("memory", {})
+    return [
+        model["id"],
+        model["type"] + (", the default" if model["default"] else ""),
+        _size(model.get("size")),
+        model.get("quantization") or "",
+        f"{context:,}" if context else "",
+        _size(sum(memory.values())),
+        model.get("runs_on", ""),
+        status,
+    ]
+
+
+def _size(size: int | None) -> str:
+    if not size:
+        return ""
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
 
 
 def _indented(text: str) -> str:

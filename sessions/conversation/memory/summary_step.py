@@ -56,7 +56,7 @@ def backlog_end(history: History, layout: Layout, next_windows: NextWindows) -> 
 
 
 def next_step(renderer: Renderer, history: History, layout: Layout) -> SummaryStep | None:
-    if not (due := _due(history, layout, renderer.context)):
+    if not (due := _due(history, layout, layout.context)):
         return None
     summary, source = due
     budget, instruction = layout.memory.summary, layout.memory.instruction
@@ -67,7 +67,7 @@ def next_step(renderer: Renderer, history: History, layout: Layout) -> SummarySt
         first = min((part.source.start for part in written if part.source), default=source.start)
         earlier = Summary(written, source.start).text
         step = SummaryStep(None, range(first, source.stop), budget * 3 // 2, "", earlier)
-    backlog, is_whole = _first_messages(history, source, _CHARACTERS_PER_TOKEN * renderer.context)
+    backlog, is_whole = _first_messages(history, source, _CHARACTERS_PER_TOKEN * layout.context)
     if not backlog:
         return step
     fixed = FixedParts(
@@ -85,7 +85,7 @@ def next_step(renderer: Renderer, history: History, layout: Layout) -> SummarySt
 
     def is_too_long(lines: list[str]) -> bool:
         size = renderer.render(*parts(lines)).size
-        return size > renderer.context - step.max_length - _REPLY_MARKUP
+        return size > layout.context - step.max_length - _REPLY_MARKUP
 
     if is_whole and not is_too_long(lines):
         return step._replace(parts=parts(lines), messages=backlog)

@@ -1,20 +1,16 @@
 """Copying KV caches into and out of the slots, where a copy takes less time than a prefill."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from sessions.backends.base import Backend
+from sessions.engine.kv_cache.disk import Reading
 from sessions.engine.kv_cache.key import CacheKey
 from sessions.engine.kv_cache.prefix_index import CacheEntry, Snapshot
 from sessions.engine.kv_cache.slot import Rewinder, Slot
 from sessions.engine.kv_cache.tiers import CacheTiers
 
 log = logging.getLogger(__name__)
-
-# Rough speeds, relative to prefill: loading 512 tokens from RAM takes as long as prefilling one.
-_SLOT_COPY_SPEED = 64
-_DISK_LOAD_SPEED = 128
-_RAM_LOAD_SPEED = 512
 
 _MIN_TOKENS_TO_KEEP = 8  # Prefilling this many again is cheaper than any copy.
 
@@ -23,27 +19,33 @@ class Copier:
     """Fills a slot from another slot, RAM or the disk, and offloads slots to those tiers."""
 
     def __init__(
-        self, backend: Backend, slots: Sequence[Slot], tiers: CacheTiers, rewinder: Rewinder
+        self,
+        backend: Backend,
+        slots: Sequence[Slot],
+        tiers: CacheTiers,
+        rewinder: Rewinder,
+        make_room: Callable[[Slot, int], bool],
     ) -> None:
+        """`make_room` lets a slot have a number of tokens, and returns whether it can."""
         self._backend = backend
         self._slots = slots
         self._tiers = tiers
+        self._costs = tiers.costs
         self._rewinder = rewinder
+        self._make_room = make_room
+
+    def start_reading(self, slot: Slot, key: CacheKey, reusable: dict[Slot, int]) -> Reading | None:
+        """If `fill` would take a file, have another thread read it first."""
+        gain = self._gains(slot, key, reusable)
+        best = max(gain, key=gain.__getitem__)
+        return self._tiers.start_reading(best) if isinstance(best, CacheEntry) else None
 
     def fill(self, slot: Slot, key: CacheKey, reusable: dict[Slot, int]) -> None:
         """Put into `slot` the cached prefix of `key` that saves the most time.
 
         `reusable` is how many of the key's tokens each slot can supply.
         """
-        # Each source's gain, in tokens of prefill: those that it supplies, minus the time to copy.
-        gain: dict[Slot | CacheEntry, float] = {slot: reusable[slot]}
-        for entry in self._tiers.nearest(key):
-            speed = _RAM_LOAD_SPEED if self._tiers.in_ram(entry) else _DISK_LOAD_SPEED
-            gain[entry] = self._tiers.reusable(entry, key) - entry.key.length / speed
-        for other in self._slots:
-            if other is not slot:
-                copied = self._reusable_from_copy(other, key) if reusable[other] else 0
-                gain[other] = copied - len(other.tokens) / _SLOT_COPY_SPEED
+        gain = self._gains(slot, key, reusable)
         if self.is_worth_offloading(slot, reusable[slot]):
             self.offload(self.cut(slot))
         slot.filled_from = "slot"
@@ -62,9 +64,16 @@ class Copier:
         entry = source if isinstance(source, CacheEntry) else self.offload(source)
         if entry is None or (data := self._tiers.read(entry)) is None:
             return
+        # Making room may empty the source.
+        checkpoints = dict(
+            source.checkpoints.states if isinstance(source, Slot) else data.checkpoints
+        )
+        if not self._make_room(slot, entry.key.length):
+            return
         self._rewinder.truncate(slot, 0)
         try:
-            self._backend.load(slot.index, data.state)
+            with self._costs.timing("load", data.state.nbytes):
+                self._backend.load(slot.index, data.state)
         except Exception as error:
             log.warning("A saved KV cache was refused (%s), and is computed again.", error)
             self._tiers.discard(entry)
@@ -72,10 +81,8 @@ class Copier:
             return
         slot.namespace = entry.key.namespace
         slot.tokens = entry.key.tokens()
-        if isinstance(source, Slot):
-            slot.checkpoints.states = dict(source.checkpoints.states)
-        else:
-            slot.checkpoints.states = dict(data.checkpoints)
+        slot.checkpoints.states = checkpoints
+        if isinstance(source, CacheEntry):
             slot.filled_from = "disk" if entry.data is None else "ram"
 
     def cut(self, slot: Slot) -> Slot:
@@ -95,7 +102,8 @@ class Copier:
         if not slot.tokens:
             return None
         try:
-            state = self._backend.save(slot.index)
+            with self._costs.timing("save", self._costs.shape.size(len(slot.tokens))):
+                state = self._backend.save(slot.index)
         except Exception as error:
             log.warning("A KV cache could not be saved: %r", error)
             return None
@@ -120,7 +128,7 @@ class Copier:
         if not (self._tiers.has_ram or self._tiers.has_disk):
             return False
         length = slot.lasting_key.length
-        cost = max(length / _SLOT_COPY_SPEED, _MIN_TOKENS_TO_KEEP)
+        cost = max(self._costs.of(length, "save", "load"), _MIN_TOKENS_TO_KEEP)
         return length - kept > cost and self._tiers.uncached_tokens(slot) > cost
 
     def back_up(self, slot: Slot) -> bool:
@@ -130,6 +138,22 @@ class Copier:
         if self.is_worth_offloading(slot, 0):
             self.offload(self.cut(slot))
         return not self.is_worth_offloading(slot, 0)
+
+    def _gains(
+        self, slot: Slot, key: CacheKey, reusable: dict[Slot, int]
+    ) -> dict[Slot | CacheEntry, float]:
+        """For each source: the tokens of prefill that it supplies, minus the cost of its copy."""
+        gain: dict[Slot | CacheEntry, float] = {slot: reusable[slot]}
+        for entry in self._tiers.nearest(key):
+            cost = self._costs.of(entry.key.length, "load")
+            if not self._tiers.is_at_hand(entry):
+                cost += self._costs.of(entry.key.length, "read")
+            gain[entry] = self._tiers.reusable(entry, key) - cost
+        for other in self._slots:
+            if other is not slot:
+                copied = self._reusable_from_copy(other, key) if reusable[other] else 0
+                gain[other] = copied - self._costs.of(len(other.tokens), "save", "load")
+        return gain
 
     def _reusable_from_copy(self, slot: Slot, key: CacheKey) -> int:
         """How many of the key's tokens a copy of the slot can supply.

@@ -1,7 +1,7 @@
 """The disk tier of the KV cache. Any failure here costs a prefill and nothing else.
 
-A file's modification time is its last use. The engine thread looks up and reads files. A writer
-thread writes them.
+A file's modification time is its last use. The engine thread looks up files. A reader thread reads
+them, and a writer thread writes them.
 """
 
 import errno
@@ -11,12 +11,14 @@ import os
 import threading
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from sessions.engine.kv_cache import disk_space, file_format
+from sessions.engine.kv_cache.costs import Costs
 from sessions.engine.kv_cache.files import CacheFiles, delete_file
 from sessions.engine.kv_cache.key import CacheKey
 from sessions.engine.kv_cache.prefix_index import (
@@ -32,11 +34,15 @@ log = logging.getLogger(__name__)
 _HOUR = 3600
 _MAX_QUEUED_BYTES = 256 * 2**20
 
+Reading = Future[Snapshot | None]
+"""The reading of a file. Its data stays in memory for as long as somebody keeps this."""
+
 
 class DiskTier:
     """A folder of KV cache files, with a size limit and an hourly write budget."""
 
-    def __init__(self, folder: Path, capacity: int, bytes_per_hour: int) -> None:
+    def __init__(self, folder: Path, capacity: int, bytes_per_hour: int, costs: Costs) -> None:
+        self._costs = costs
         self._folder = folder
         self._files = CacheFiles(folder)
         self._bytes_per_hour = bytes_per_hour
@@ -48,6 +54,8 @@ class DiskTier:
         self._recent_writes: deque[tuple[float, int]] = deque()
         """The time and size of each write in the last hour."""
         self._writer = ThreadPoolExecutor(1, "kv-cache-writer")
+        self._reader = ThreadPoolExecutor(1, "kv-cache-reader")
+        self._readings: WeakValueDictionary[CacheEntry, Reading] = WeakValueDictionary()
         self._has_warned = False
         self._scan()
 
@@ -67,17 +75,19 @@ class DiskTier:
             queued = [each for each in self._queued if conversation in each.conversations]
             return list(dict.fromkeys([*self._index.used_by(conversation), *queued]))
 
+    def start_reading(self, entry: CacheEntry) -> Reading:
+        if not (reading := self._readings.get(entry)):
+            reading = self._readings[entry] = self._reader.submit(self._read, entry)
+        return reading
+
+    def is_read(self, entry: CacheEntry) -> bool:
+        reading = self._readings.get(entry)
+        return bool(reading and reading.done())
+
     def read(self, entry: CacheEntry) -> Snapshot | None:
         """The entry's data. If its file is damaged, drops the entry and returns None."""
-        with self._lock:
-            data = entry.data
-            path = self._paths.get(entry)
-        if data is None and path:
-            with suppress(*file_format.READ_ERRORS):
-                data = file_format.read_data(path, entry.key, entry.size)
-        if data is None:
-            self.discard(entry)
-        return data
+        reading = self._readings.get(entry)
+        return (reading and reading.result()) or self._read(entry)
 
     def record_use(self, entry: CacheEntry) -> None:
         with self._lock, suppress(OSError):
@@ -132,7 +142,21 @@ class DiskTier:
         self._writer.submit(lambda: None).result()
 
     def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
         self._writer.shutdown()
+
+    def _read(self, entry: CacheEntry) -> Snapshot | None:
+        with self._lock:
+            data = entry.data
+            path = self._paths.get(entry)
+        if data is None and path:
+            with suppress(*file_format.READ_ERRORS), self._costs.timing("read", entry.size):
+                data = file_format.read_data(path, entry.key, entry.size)
+        if data is None:
+            with self._lock:
+                if self._paths.get(entry) == path:  # Otherwise the file was only renamed.
+                    self._remove(entry)
+        return data
 
     def _write(self, entry: CacheEntry) -> None:
         partial = self._files.path_to_write()

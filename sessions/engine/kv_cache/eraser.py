@@ -34,9 +34,7 @@ class Eraser:
         for slot in [slot for slot in self._slots.free if conversation in slot.conversations]:
             slot.conversations = without(slot.conversations, conversation)
             if not slot.conversations:
-                self._slots.truncate(slot, 0)
-                self._slots.free.remove(slot)
-                self._slots.release(slot)
+                self._slots.clear(slot)
         for entry in self._tiers.used_by(conversation):
             self._update(entry, without(entry.conversations, conversation))
 

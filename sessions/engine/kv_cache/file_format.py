@@ -55,7 +55,7 @@ def read_key(path: Path) -> tuple[CacheKey, list[int]]:
 def read_data(path: Path, key: CacheKey, size: int) -> Snapshot:
     """The data of a file that should have this `key` and `size`. Verifies the checksum.
 
-    The KV cache is a view of the mapped file, which spares a copy. Use it at once, then drop it.
+    The KV cache is a view of the mapped file, which spares a copy.
     """
     encoded_key = _encode(key)
     with path.open("rb") as file:
@@ -74,7 +74,9 @@ def read_data(path: Path, key: CacheKey, size: int) -> Snapshot:
             raise ValueError("the table of checkpoints is damaged")
         file.seek(end)
         checkpoints = {position: memoryview(file.read(each)) for position, each in sizes.items()}
-        mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+        mapping = mmap.mmap(
+            file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ
+        )
     return Snapshot(memoryview(mapping)[start:end], checkpoints)
 
 

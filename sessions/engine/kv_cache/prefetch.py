@@ -10,6 +10,7 @@ from cachetools import FIFOCache
 
 from sessions.backends.base import Chunk
 from sessions.engine.base import CacheOwner, Prefix, PrefixHint
+from sessions.engine.kv_cache.disk import Reading
 from sessions.engine.kv_cache.key import CacheKey
 from sessions.engine.kv_cache.slot import Slot
 from sessions.engine.kv_cache.slots import Slots
@@ -80,10 +81,12 @@ class Prefetcher(HintQueue[PrefixHint | list[Prefix]]):
         self._worker = ThreadPoolExecutor(1, "prefix-hints")
         self._is_evaluating = False
         self._progress: _Progress | None = None
+        self._reading: Reading | None = None
 
     @property
     def can_step(self) -> bool:
-        return self.has_hints and not self._is_evaluating
+        is_reading = self._reading and not self._reading.done()
+        return self.has_hints and not (self._is_evaluating or is_reading)
 
     def step(self, max_tokens: int) -> None:
         """Prefill one chunk, or start evaluating a hint. No slot is reserved between steps."""
@@ -95,6 +98,8 @@ class Prefetcher(HintQueue[PrefixHint | list[Prefix]]):
             self._worker.submit(self._evaluate, cache_owner, task)
             return
         try:
+            if self._waits_for_file(cache_owner, task[0]):
+                return
             is_complete = self._prefill_chunk(cache_owner, task[0], max_tokens)
         except Exception:
             log.exception("Prefetch failed.")
@@ -102,6 +107,11 @@ class Prefetcher(HintQueue[PrefixHint | list[Prefix]]):
         else:
             if is_complete:
                 self.update(cache_owner, task, task[1:])
+        self._reading = None
+
+    def drop_unused_file(self) -> None:
+        if not self.has_hints:
+            self._reading = None
 
     def close(self) -> None:
         """Wait for a hint that is being evaluated, because the database is closed next."""
@@ -116,6 +126,15 @@ class Prefetcher(HintQueue[PrefixHint | list[Prefix]]):
         self.update(cache_owner, hint, prefixes)
         self._is_evaluating = False
         self._wake_engine()
+
+    def _waits_for_file(self, cache_owner: CacheOwner, prefix: Prefix) -> bool:
+        if self._slot_in_progress(prefix):
+            return False
+        self._reading = self._slots.start_reading(prefix.tokens, prefix.adapter, cache_owner)
+        if not self._reading or self._reading.done():
+            return False
+        self._reading.add_done_callback(lambda _: self._wake_engine())
+        return True
 
     def _prefill_chunk(self, cache_owner: CacheOwner, prefix: Prefix, max_tokens: int) -> bool:
         """Returns whether nothing more can be done for this prefix."""

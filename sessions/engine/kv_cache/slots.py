@@ -5,12 +5,13 @@ Reuse only saves time. A correct result never depends on it.
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from sessions.backends.base import BASE_MODEL, Backend, Chunk, Logits
 from sessions.engine.base import CacheOwner, Prefix
 from sessions.engine.held import NOTHING
 from sessions.engine.kv_cache.copier import Copier
+from sessions.engine.kv_cache.disk import Reading
 from sessions.engine.kv_cache.key import CacheKey
 from sessions.engine.kv_cache.prefix_index import CacheEntry, with_revision
 from sessions.engine.kv_cache.slot import Rewinder, Slot
@@ -20,6 +21,7 @@ from sessions.hashing import digest
 IDLE_SECONDS = 1.0
 """How long a slot must be idle before its KV cache is saved."""
 
+_STALLING_BYTES = 128 * 2**20  # Saving more pauses other replies, so it waits until none runs.
 _PREFETCHED_AGE_SECONDS = 600  # Backdates a prefetched KV cache, so that it is evicted first.
 
 
@@ -32,13 +34,27 @@ class Slots:
         self._tiers = tiers
         self._all = [Slot(index) for index in range(backend.slots)]
         self._rewinder = Rewinder(backend, self._all, checkpoint_bytes)
-        self._copier = Copier(backend, self._all, tiers, self._rewinder)
+        self._copier = Copier(backend, self._all, tiers, self._rewinder, self._make_room)
         self.count = backend.slots
+        self.capacity = backend.capacity
         self.free = list(self._all)
         """The slots with no running sequence: empty ones first, then least recently used first."""
 
     def __iter__(self) -> Iterator[Slot]:
         return iter(self._all)
+
+    def start_reading(
+        self, tokens: Sequence[int], adapter: str, cache_owner: CacheOwner
+    ) -> Reading | None:
+        """If the best prefix of `tokens` is in a file, read it, so that filling a slot need not."""
+        if not (self.free and self._tiers.has_disk):
+            return None
+        key = self._key(tokens, adapter, cache_owner)
+        if all(entry.data for entry in self._tiers.nearest(key)):
+            return None
+        reusable = self._reusable(key)
+        slot = self._slot_to_extend(reusable, cache_owner.conversation, True) or self.free[0]
+        return self._copier.start_reading(slot, key, reusable)
 
     def claim(
         self,
@@ -84,15 +100,12 @@ class Slots:
         slot.last_used = time.time()
         self.schedule_save(slot)
 
-    def release_and_keep(self, slot: Slot) -> CacheEntry | None:
-        """Free a paused sequence's slot, and return its KV cache. If that fails, change nothing."""
-        slot.last_used, held = time.time(), slot.held
+    def release_and_keep(self, slot: Slot) -> CacheEntry:
+        """Free a paused sequence's slot, and return its KV cache. That is empty after a failure."""
+        slot.last_used = time.time()
         slot.held = NOTHING  # Its turn is far from being stored.
-        entry = self._copier.offload(slot) if slot.tokens else CacheEntry(slot.key, 0)
-        if entry:
-            self.release(slot)
-        else:
-            slot.held = held
+        entry = self._copier.offload(slot) or CacheEntry(CacheKey.of(slot.namespace, ()), 0)
+        self.release(slot)
         return entry
 
     def slot_for_prefetch(self, prefix: Prefix, cache_owner: CacheOwner) -> Slot | None:
@@ -131,7 +144,7 @@ class Slots:
             slot = extendable
         else:
             slot = self._spare_slot(keep_current)
-        if slot is None:
+        if slot is None or self._tokens_beside(slot) + key.length > self.capacity.total:
             return None
         self._fill_and_plan(slot, key, reusable, prefix, is_request=False)
         if slot is not extendable:
@@ -145,8 +158,14 @@ class Slots:
 
     def append(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
         """One forward pass, which adds each chunk to its slot. A failure empties those slots."""
+        growing = [self._all[chunk.slot] for chunk in chunks]
+        added = sum(len(chunk.tokens) for chunk in chunks)
+        self._evict(self._tokens_beside(None) + added - self.capacity.total, keep=growing)
+        # Without logits to wait for, a card may still be computing when the call returns.
+        timed_tokens = added if any(chunk.outputs for chunk in chunks) else 0
         try:
-            logits = self._backend.forward(chunks, adapter)
+            with self._tiers.costs.timing("prefill", timed_tokens):
+                logits = self._backend.forward(chunks, adapter)
         except Exception:
             for chunk in chunks:
                 self.truncate(self._all[chunk.slot], 0)
@@ -158,6 +177,13 @@ class Slots:
     def truncate(self, slot: Slot, length: int) -> None:
         """Keep at most `length` tokens. A model that cannot rewind goes back to a checkpoint."""
         self._rewinder.truncate(slot, length)
+
+    def clear(self, slot: Slot) -> None:
+        """Empty a free slot, which is then the first to be taken."""
+        self.truncate(slot, 0)
+        slot.conversations = {}
+        self.free.remove(slot)
+        self.release(slot)
 
     def can_rewind(self, slot: Slot) -> bool:
         """Whether the slot can go back without a checkpoint, as it must after a rejected draft."""
@@ -184,7 +210,7 @@ class Slots:
             return True
         return any(slot.save_at < math.inf for slot in self.free)
 
-    def save_next(self) -> None:
+    def save_next(self, is_idle: bool) -> None:
         """Retry the postponed disk writes if they are due, or else save one idle slot."""
         now = time.monotonic()
         if self._tiers.retry_at <= now:
@@ -193,7 +219,12 @@ class Slots:
                 self.schedule_save(slot)
         elif due := next((slot for slot in self.free if slot.save_at <= now), None):
             due.save_at = math.inf
-            if self._tiers.unsaved_tokens(due) >= MIN_TOKENS_TO_WRITE:
+            costs, length = self._tiers.costs, len(due.tokens)
+            if not is_idle and costs.shape.size(length) > _STALLING_BYTES:
+                due.save_at = now + IDLE_SECONDS
+            elif costs.of(length, "load") >= length:
+                pass  # A prefill would be quicker than restoring it.
+            elif self._tiers.unsaved_tokens(due) >= MIN_TOKENS_TO_WRITE:
                 whole = self._copier.copy_out(due) if due.has_own_text else None
                 self._copier.offload(self._copier.cut(due))
                 if whole:  # The next round of a tool loop needs all of it.
@@ -211,6 +242,27 @@ class Slots:
                 if entry := self._copier.copy_out(self._copier.cut(slot)):
                     self._tiers.write_at_shutdown(entry)
         self._tiers.close(deadline)
+
+    def _tokens_beside(self, slot: Slot | None) -> int:
+        return sum(len(other.tokens) for other in self._all if other is not slot)
+
+    def _make_room(self, slot: Slot, tokens: int) -> bool:
+        """Let `slot` hold `tokens`. Only free slots give way, so this may fail."""
+        excess = self._tokens_beside(slot) + tokens - self.capacity.total
+        spare = sum(len(other.tokens) for other in self.free if other is not slot)
+        if tokens > self.capacity.context or excess > spare:
+            return False
+        self._evict(excess, keep=[slot])
+        return True
+
+    def _evict(self, tokens: int, keep: Collection[Slot]) -> None:
+        """Move free slots' KV caches to the tiers, oldest first, until `tokens` have left."""
+        for slot in sorted(self.free, key=lambda slot: slot.last_used) if tokens > 0 else ():
+            if tokens > 0 and slot.tokens and slot not in keep:
+                tokens -= len(slot.tokens)
+                if self._copier.is_worth_offloading(slot, 0):
+                    self._copier.offload(self._copier.cut(slot))
+                self.clear(slot)
 
     def _key(self, tokens: Sequence[int], adapter: str, cache_owner: CacheOwner) -> CacheKey:
         return CacheKey.of(digest(cache_owner.owner, self._backend.fingerprint(adapter)), tokens)

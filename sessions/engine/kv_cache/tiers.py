@@ -7,7 +7,8 @@ from pathlib import Path
 from sessions.backends import hardware
 from sessions.config.settings import EngineSettings
 from sessions.engine.kv_cache.checkpoints import latest
-from sessions.engine.kv_cache.disk import DiskTier
+from sessions.engine.kv_cache.costs import Costs
+from sessions.engine.kv_cache.disk import DiskTier, Reading
 from sessions.engine.kv_cache.key import CacheKey
 from sessions.engine.kv_cache.prefix_index import (
     CacheEntry,
@@ -18,6 +19,7 @@ from sessions.engine.kv_cache.prefix_index import (
     with_revision,
 )
 from sessions.engine.kv_cache.slot import Slot
+from sessions.engine.warm_up import CacheShape
 
 MIN_TOKENS_TO_WRITE = 256
 """A KV cache is written once it has this many unsaved tokens, so several turns share one write."""
@@ -36,19 +38,14 @@ def ram_bytes(megabytes: float) -> int:
 class CacheTiers:
     """Holds the KV caches that were copied out of slots, and decides when they go to disk."""
 
-    def __init__(
-        self, settings: EngineSettings, folder: Path | None, rewindable_length: float = math.inf
-    ) -> None:
-        """A KV cache of up to `rewindable_length` tokens can be truncated to any length.
-
-        A longer one can be truncated only at a checkpoint.
-        """
-        self._rewindable_length = rewindable_length
+    def __init__(self, settings: EngineSettings, folder: Path | None, shape: CacheShape) -> None:
+        self._rewindable_length = shape.rewindable_length
+        self.costs = Costs(shape)
         disk_bytes = int(settings.kv_cache_disk * _MB)
         bytes_per_hour = int(settings.kv_cache_writes * _MB)
         self._ram = PrefixIndex(ram_bytes(settings.kv_cache_ram))
         # With a capacity of 0, opening the disk tier deletes the files of earlier runs.
-        self._disk = DiskTier(folder, disk_bytes, bytes_per_hour) if folder else None
+        self._disk = DiskTier(folder, disk_bytes, bytes_per_hour, self.costs) if folder else None
         self.has_ram = self._ram.capacity > 0
         self.has_disk = self._disk is not None and disk_bytes > 0
         self._capacities = [self._ram.capacity, disk_bytes if self.has_disk else 0]
@@ -102,6 +99,14 @@ class CacheTiers:
         # A queued write is dropped if its turn fails.
         certain = [e for e in on_disk if e.held is source.held or e.held.stored.is_set()]
         return self._tokens_beyond(key, certain)
+
+    def is_at_hand(self, entry: CacheEntry) -> bool:
+        """Whether `read` returns at once."""
+        return bool(entry.data or not self._disk or self._disk.is_read(entry))
+
+    def start_reading(self, entry: CacheEntry) -> Reading | None:
+        """None for an entry whose data is in RAM."""
+        return self._disk.start_reading(entry) if self._disk and not entry.data else None
 
     def read(self, entry: CacheEntry) -> Snapshot | None:
         return entry.data or (self._disk.read(entry) if self._disk else None)

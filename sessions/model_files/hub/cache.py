@@ -8,10 +8,10 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from huggingface_hub import constants, errors, get_cached_repo_tree
+from huggingface_hub import constants, errors, get_cached_repo_tree, scan_cache_dir
 
 from sessions.errors import StartError
-from sessions.model_files.gguf_names import is_gguf
+from sessions.model_files.gguf_names import is_gguf, split_parts
 from sessions.model_files.hub import files
 from sessions.model_files.hub.name import HubName
 
@@ -58,7 +58,7 @@ def usable_model(name: HubName, weights: bool) -> Path | None:
 
 def snapshot_of(name: HubName, commit: str) -> Path:
     """The folder for a commit's files, which may not exist yet."""
-    return _repo_folder(name) / "snapshots" / commit
+    return repo_folder(name) / "snapshots" / commit
 
 
 def listing(name: HubName, snapshot: Path) -> dict[str, int]:
@@ -68,6 +68,28 @@ def listing(name: HubName, snapshot: Path) -> dict[str, int]:
     except (OSError, ValueError, errors.CachedRepoTreeNotFoundError):
         return {}
     return {file.path: file.size for file in tree}
+
+
+def delete(model: Path, *, in_all_snapshots: bool) -> int:
+    """Delete a model's files, and return the bytes freed. Other files may share their data."""
+    if model.is_dir():
+        paths = {file for file in model.rglob("*") if not is_gguf(file.name)}
+    else:
+        paths = {model.with_name(part) for part in split_parts(model.name)}
+    snapshot = next(each for each in (model, *model.parents) if each.parent.name == "snapshots")
+    if not snapshot.exists():
+        return 0
+    scan = scan_cache_dir(snapshot.parents[2])
+    repos = (repo for repo in scan.repos if repo.repo_path == snapshot.parents[1].resolve())
+    cached = [file for repo in repos for revision in repo.revisions for file in revision.files]
+    paths = {path.parent.resolve() / path.name for path in paths}
+    chosen = [file for file in cached if file.file_path in paths]
+    if in_all_snapshots:
+        blobs = {file.blob_path for file in chosen}
+        chosen = [file for file in cached if file.blob_path in blobs]
+    deletion = scan.delete_files(*chosen)
+    deletion.execute()
+    return deletion.expected_freed_size
 
 
 def _has_usable_checkpoint(name: HubName, snapshot: Path, weights: bool) -> bool:
@@ -92,7 +114,7 @@ def _model_among(
     return model if set(needed) <= set(_present(snapshot)) else None
 
 
-def _repo_folder(name: HubName) -> Path:
+def repo_folder(name: HubName) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{name.repo.replace('/', '--')}"
 
 
@@ -102,7 +124,7 @@ def _snapshot(name: HubName) -> Path | None:
     if _COMMIT.fullmatch(revision):
         return snapshot_of(name, revision)
     try:
-        return snapshot_of(name, (_repo_folder(name) / "refs" / revision).read_text().strip())
+        return snapshot_of(name, (repo_folder(name) / "refs" / revision).read_text().strip())
     except (OSError, ValueError):
         return None
 
@@ -112,7 +134,7 @@ def _unnamed_snapshots(name: HubName) -> list[Path]:
 
     A file is left in one when a later download of another file finds a newer commit.
     """
-    folder = _repo_folder(name)
+    folder = repo_folder(name)
     named = {ref.read_text().strip() for ref in folder.glob("refs/**/*") if ref.is_file()}
     snapshots = [snapshot for snapshot in folder.glob("snapshots/*") if snapshot.name not in named]
     return sorted(snapshots, key=lambda snapshot: snapshot.stat().st_mtime, reverse=True)

@@ -18,28 +18,38 @@ from huggingface_hub import (
 from sessions.errors import RetryableStartError, StartError
 from sessions.model_files.hub import cache, files
 from sessions.model_files.hub.name import HubName
+from sessions.model_files.hub.resumable import OnProgress, fetch_weights
 
 log = logging.getLogger(__name__)
 
 HUB_TIMEOUT_SECONDS = 30
 
 
-def hub_model(name: HubName, weights: bool) -> Path:
+def hub_model(name: HubName, weights: bool, on_progress: OnProgress) -> Path:
     """The path of the model in the cache, as `find_model` returns it."""
     if model := cache.complete_model(name, weights):
         return model
     try:
-        with explain_hub_errors(name.location):
-            info = model_info(name.repo, revision=name.revision, timeout=HUB_TIMEOUT_SECONDS)
+        info = _info(name)
     except StartError as error:
         if model := cache.usable_model(name, weights):
             log.warning("Using the cached %s. %s", model, error)
             return model
         raise
-    return _download(name, info, weights)
+    return _download(name, info, weights, on_progress)
 
 
-def _download(name: HubName, info: ModelInfo, weights: bool) -> Path:
+def newest_model(name: HubName, on_progress: OnProgress) -> Path:
+    """Download whatever the cache lacks of the model as the hub has it now."""
+    return _download(name, _info(name), True, on_progress)
+
+
+def _info(name: HubName) -> ModelInfo:
+    with explain_hub_errors(name.location):
+        return model_info(name.repo, revision=name.revision, timeout=HUB_TIMEOUT_SECONDS)
+
+
+def _download(name: HubName, info: ModelInfo, weights: bool, on_progress: OnProgress) -> Path:
     def fetch(file: str) -> Path:
         with explain_hub_errors(name.location):
             return Path(hf_hub_download(name.repo, file, revision=name.revision))
@@ -50,7 +60,9 @@ def _download(name: HubName, info: ModelInfo, weights: bool) -> Path:
     if not needed:  # A GGUF model has no files besides its weights.
         return files.model_path(cache.snapshot_of(name, str(info.sha)), model_files)
     patterns = [glob.escape(file) for file in needed]
+    small = files.without_weights(needed)
     with explain_hub_errors(name.location):
+        fetch_weights(name, str(info.sha), [f for f in needed if f not in small], on_progress)
         snapshot = Path(
             snapshot_download(name.repo, revision=name.revision, allow_patterns=patterns)
         )
@@ -65,6 +77,8 @@ def _download(name: HubName, info: ModelInfo, weights: bool) -> Path:
 def explain_hub_errors(repo: str) -> Iterator[None]:
     try:
         yield
+    except StartError:
+        raise
     except Exception as error:  # The hub's transports share no base class.
         kind = StartError if _is_permanent(error) else RetryableStartError
         raise kind(f"Cannot download {repo}: {_describe_hub_error(error)}") from error

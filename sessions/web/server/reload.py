@@ -11,7 +11,6 @@ from sessions.config.api_keys import ApiKeys
 from sessions.config.loading import with_keys_from_file
 from sessions.config.settings import Settings
 from sessions.errors import SessionsError, StartError
-from sessions.models.reload import reload
 from sessions.service import Service
 from sessions.web.api.exllama_ws.server import WebsocketServer
 from sessions.web.app import Application
@@ -52,7 +51,7 @@ def reload_on_sighup(app: Application, websocket: WebsocketServer | None, reread
 
 def _reload_models(service: Service, reread: Reread) -> None:
     try:
-        reload(service.models, service.pool, reread(), service.templates)
+        service.watcher.reload(reread())
     except (StartError, SessionsError) as error:
         log.error("Error: The models are unchanged. %s", error)
     except Exception:  # This thread must live on, as it also rereads the API keys.

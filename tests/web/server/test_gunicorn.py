@@ -29,7 +29,15 @@ def failure(folder, *flags, status=4, **options):
     """The one line that a failed start ends in. systemd retries on status 3, and not on 4."""
     with Server(folder, *flags, wait=False, **options) as server:
         assert server.process.wait(120) == status
-    progress = ("Converting", "Compiling", "CPU kernels", "Context", "Back end", "Measuring")
+    progress = (
+        "Converting",
+        "Compiling",
+        "CPU kernels",
+        "CPU:",
+        "KV cache",
+        "Back end",
+        "Measuring",
+    )
     [line] = [line for line in server.log.splitlines() if not line.startswith(progress)]
     assert line.startswith("Error: ")
     return line
@@ -49,7 +57,7 @@ def test_each_command_serves_and_fails_alike(tmp_path, model, command):
     ) as server:
         server.put(uuid="a")
         assert server.chat("a", "Hi", max_length=3)["model"] == "tiny"
-        assert "tokens in each of 4 slots" in server.log
+        assert "tokens in 4 slots" in server.log
         assert "Address already in use" in failure(
             tmp_path / "second", command=command, status=3, SESSIONS_PORT=server.port
         )

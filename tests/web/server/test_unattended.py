@@ -78,7 +78,9 @@ def test_a_full_disk_is_a_507_and_service_resumes_with_room(tmp_path):
         assert server.said("a") == ["before", "ok", "after", "ok"]
 
 
-def test_a_turn_that_outlasts_sigterm_gets_a_retryable_error_and_other_kv_caches_are_saved(tmp_path):
+def test_a_turn_that_outlasts_sigterm_gets_a_retryable_error_and_other_kv_caches_are_saved(
+    tmp_path,
+):
     with Server(tmp_path, command=SCRIPTED) as server:
         server.put(uuid="a", messages=[{"role": "system", "content": "s" * 100}])
         server.chat("a", "before")

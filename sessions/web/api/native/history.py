@@ -132,7 +132,7 @@ class HistoryRoutes:
             "dropped_messages": chat.dropped_messages,
             "recalled": list(chat.recalled),
             "window_start": first.id if first else None,
-            "context_length": model.context,
+            "context_length": fitted.context,
             "reserved": fitted.free_tokens.reserved,
             "free": fitted.free_tokens.free,
             "summary": fitted.parts.fixed.summary,

@@ -65,6 +65,7 @@ class StatusRoutes:
         defaults = profile.params.resolve()
         names = [name for name in ChatFields.model_fields if name != "model"]
         details = {
+            "window_length": profile.info.window(),
             "adapters": sorted(profile.info.adapters),
             "template": profile.format.template,
             "defaults": {name: getattr(defaults, name) for name in names},

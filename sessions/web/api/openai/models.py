@@ -5,6 +5,8 @@ from typing import Any
 from pydantic import Field
 
 from sessions.caller import Caller
+from sessions.model_files.pulled import Pulled, PulledModels
+from sessions.models.description import describe
 from sessions.models.model import Model
 from sessions.params.validation import Fields
 from sessions.plumbing import clock
@@ -27,6 +29,7 @@ class ModelRoutes:
     def __init__(self, service: Service) -> None:
         self._models = service.models
         self._pool = service.pool
+        self._pulled = PulledModels(service.settings.data_folder)
         self._started = clock.unix_time()
         self.routes = [
             Route("GET", "/v1/models", self.list_models),
@@ -42,6 +45,9 @@ class ModelRoutes:
             entries[model.name] = self._entry(model)
             for adapter in sorted(model.adapters):
                 entries.setdefault(model.name_with(adapter), self._entry(model, adapter))
+        for pulled in self._pulled:
+            if not pulled.path:
+                entries.setdefault(pulled.name, self._unfinished_pull(pulled))
         return json_reply({"object": "list", "data": list(entries.values())})
 
     def get_model(self, id: str) -> bytes:
@@ -61,22 +67,50 @@ class ModelRoutes:
         return reply_to(body, self._entry(model))
 
     def _entry(self, model: Model, adapter: str = "") -> Json:
-        entry: Json = {
-            "id": model.name_with(adapter),
-            "object": "model",
-            "created": self._started,
-            "owned_by": "chat-sessions",
+        files = describe(model.config)
+        entry = self._basics(model.name_with(adapter), _status(model)) | {
             "type": "embedding" if model.config.is_embedding else "chat",
             "default": model.is_default and not adapter,
-            "status": {"value": model.state},
+            "context_length": files.context,
+            "size": files.size,
+            "quantization": files.quantisation,
         }
         if adapter:
             entry["parent"] = model.name
         if profile := model.profile:
             info = profile.info
+            entry["context_length"] = info.context
             entry["meta"] = {
                 "n_vocab": len(info.tokenizer),
                 "n_ctx": info.context,
                 "n_ctx_train": info.tokenizer.trained_context,
             }
+        if chat := model.chat:
+            usage = chat.engine.usage
+            devices = ["GPU"] * (usage.video > 0) + ["CPU"] * usage.uses_cpu
+            entry["runs_on"] = "upstream" if chat.config.settings.upstream else "+".join(devices)
+            entry["memory"] = {"ram": usage.ram, "video": usage.video}
         return entry
+
+    def _unfinished_pull(self, model: Pulled) -> Json:
+        status = {"value": "unloaded", "error": "The download was interrupted. Pull it again."}
+        if self._pulled.is_changing(model.name):
+            return self._basics(model.name, {"value": "downloading", "percent": model.percent})
+        return self._basics(model.name, status)
+
+    def _basics(self, name: str, status: Json) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "chat-sessions",
+            "type": "chat",
+            "default": False,
+            "status": status,
+        }
+
+
+def _status(model: Model) -> Json:
+    if model.is_downloading and not model.loaded:
+        return {"value": "downloading", "percent": model.percent_downloaded}
+    return {"value": model.state} | ({"error": model.error} if model.error else {})

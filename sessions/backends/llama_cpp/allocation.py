@@ -1,0 +1,91 @@
+"""Loads a model's weights and makes its context, where the planner puts them."""
+
+import logging
+import os
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llama_cpp as llama
+
+from sessions.backends import hardware
+from sessions.backends.fit import CARD_MARGIN, Plan
+from sessions.backends.footprint import ram_warning
+from sessions.backends.llama_cpp import library, parameters
+from sessions.backends.llama_cpp.dry_run import DryRun
+from sessions.config.settings import ModelSettings
+from sessions.errors import StartError
+
+log = logging.getLogger(__name__)
+
+planning = threading.Lock()
+"""Held from reading the free memory until it is taken, so that no two models count on it."""
+
+
+class Allocation(NamedTuple):
+    plan: Plan
+    model: Any
+    adapters: dict[str, Any]
+    context: Any
+    resources: ExitStack
+
+
+def allocate(
+    dry_run: DryRun, path: Path, adapters: Mapping[str, Path], settings: ModelSettings
+) -> Allocation:
+    """If a card's memory runs out all the same, plan again with twice the margin."""
+    margin = CARD_MARGIN + sum(file.stat().st_size for file in adapters.values())
+    plan = dry_run.plan(margin)
+    while True:
+        _log(plan)
+        try:
+            return _allocate(plan, dry_run, path, adapters, settings)
+        except library.OutOfMemory as error:
+            failed, reason = plan, str(error)
+        while plan.usage == failed.usage:
+            if margin > max((card.free for card in plan.cards), default=0):
+                raise StartError(
+                    f"{path.name} does not fit in memory: {reason}. Lower --length, leave out "
+                    "--gpu-layers and --cpu-experts, or choose a smaller model or quantisation."
+                )
+            margin *= 2
+            plan = dry_run.plan(margin)
+        log.warning("The load ran out of memory (%s). Planning again with less.", reason)
+
+
+def _log(plan: Plan) -> None:
+    for line in plan.describe():
+        log.info("%s.", line)
+    if warning := ram_warning(plan.ram, hardware.free_memory()):
+        log.warning("%s", warning)
+
+
+def _allocate(
+    plan: Plan, dry_run: DryRun, path: Path, adapters: Mapping[str, Path], settings: ModelSettings
+) -> Allocation:
+    layers = {dry_run.cards[card]: share.layers for card, share in plan.cards.items()}
+    with ExitStack() as undo:
+        model = library.open_model(path, parameters.for_model(settings, layers, plan.cpu_experts))
+        undo.callback(llama.llama_model_free, model)  # Its adapters go with it.
+        opened = {name: _open_adapter(model, file) for name, file in adapters.items()}
+        params = parameters.for_context(settings, model, plan.capacity)
+        if not (context := llama.llama_init_from_model(model, params)):
+            library.raise_if_out_of_memory()
+            raise StartError(f"Cannot run {path}: {library.failure_reason()}.")
+        undo.callback(llama.llama_free, context)
+        return Allocation(plan, model, opened, context, undo.pop_all())
+
+
+def _open_adapter(model: Any, path: Path) -> Any:
+    adapter = llama.llama_adapter_lora_init(model, os.fsencode(path))
+    if not adapter:
+        library.raise_if_out_of_memory()
+        raise StartError(
+            f"Cannot load the adapter {path}: {library.failure_reason()}. "
+            "Give --lora an adapter that was trained on this model."
+        )
+    if llama.llama_adapter_get_alora_n_invocation_tokens(adapter):
+        raise StartError(f"The adapter {path} is an activated LoRA, which is not supported.")
+    return adapter
