@@ -5,9 +5,9 @@ INSTALLER = @$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 	"Python 3.11 or later is needed. Name one: make PYTHON=python3.12")' && $(PYTHON) -u -m installer
 
 .PHONY: run install llama-cpp test test-fast bytecode lint soak test-smollm3 test-systemd bench \
-	test-gpu bench-gpu test-gpu-service check-cuda-build
+	test-gpu bench-gpu test-gpu-service check-cuda-build check-llama-cuda-build
 
-# torch takes gigabytes, so it is installed only once a card or a model calls for it.
+# torch takes gigabytes, so it is installed only once a model calls for it.
 run: .venv/service-installed
 	@if test -e .venv/installed || $(BIN)/python -m installer.needs_torch $(ARGS); then \
 		$(MAKE) --silent --no-print-directory install; fi
@@ -15,7 +15,7 @@ run: .venv/service-installed
 
 install: .venv/installed
 
-# Builds llama.cpp again: for CUDA if there is a card and a toolkit, or as CMAKE_ARGS says.
+# Builds llama.cpp again: for CUDA if there is an NVIDIA card, or as CMAKE_ARGS says.
 llama-cpp:
 	$(INSTALLER) llama-cpp
 
@@ -78,9 +78,13 @@ bench-gpu:
 check-cuda-build:
 	$(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/pip install --constraint requirements.txt --constraint requirements-dev.txt \
-		$(subst ==,===,$(shell grep ^torch== requirements.txt)) 'cuda-toolkit[nvcc,cccl]' \
+		$(subst ==,===,$(shell grep ^torch== requirements.txt)) 'cuda-toolkit[nvcc,nvvm,crt,cccl]' \
 		exllamav2 pytest pytest-timeout tokenizers
 	.venv-cuda/bin/pytest --noconftest --timeout 7200 tests/on_demand/test_cuda_build.py $(ARGS)
+
+# Compiles llama.cpp with pip's toolkit. It needs no GPU, but 30 CPU-minutes.
+check-llama-cuda-build: .venv/dev-installed
+	$(BIN)/pytest --timeout 7200 --capture=no tests/on_demand/test_llama_cuda_build.py $(ARGS)
 
 .venv/service-installed: requirements.txt pyproject.toml
 	$(INSTALLER) service

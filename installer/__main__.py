@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from subprocess import CalledProcessError
 
-from installer import llama_cpp_build, prerequisites
+from installer import cuda, llama_cpp_build, prerequisites
 from installer.environment import REQUIREMENTS, Environment
 from sessions.backends import hardware
 
@@ -19,24 +19,23 @@ def service(venv: Environment) -> None:
 
 
 def torch_runtimes(venv: Environment) -> None:
+    if hardware.has_nvidia_gpu() and (headers := prerequisites.missing_headers()):
+        sys.exit(f"Install this first, then run make again:\n  {headers}")
     venv.install("--requirement", REQUIREMENTS)
     # A CUDA build of torch brings NVIDIA's libraries. ExLlamaV2 needs their compiler too.
     if version := venv.version_of("cuda-toolkit"):
-        venv.install(f"cuda-toolkit[nvcc,cccl]=={version}")
+        venv.install(f"cuda-toolkit[{cuda.COMPILER_EXTRAS}]=={version}")
 
 
 def llama_cpp(venv: Environment) -> None:
-    """Build llama.cpp again, as after a CUDA toolkit was installed."""
+    """Build llama.cpp again, as after a card or its driver has changed."""
     _prepare(venv)
     llama_cpp_build.build(venv, has_card=hardware.has_nvidia_gpu(), use_cache=False)
 
 
 def _prepare(venv: Environment) -> None:
-    has_card = hardware.has_nvidia_gpu()
-    if lines := prerequisites.missing(needs_venv=not venv.exists, has_card=has_card):
+    if lines := prerequisites.missing(needs_venv=not venv.exists):
         sys.exit("\n  ".join(["Install these first, then run make again:", *lines]))
-    if headers := prerequisites.missing_headers():
-        print(f"Missing, but not needed on this machine: {headers}")
     if not venv.exists:
         venv.create()
 

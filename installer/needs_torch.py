@@ -33,13 +33,10 @@ def reason(arguments: list[str]) -> str | None:
         return None
     finally:
         logging.disable(logging.NOTSET)
-    local = [model for model in models if not model.settings.upstream]
-    if hardware.has_nvidia_gpu() and any(model.settings.device != "cpu" for model in local):
-        return "there is an NVIDIA card"
-    for model in local:
+    for model in (model for model in models if not model.settings.upstream):
         with suppress(StartError):
-            if _runs_on_torch(model):
-                return f"llama.cpp does not run {model.name}"
+            if found := _why_torch(model):
+                return found
     return None
 
 
@@ -48,13 +45,19 @@ def _settings(arguments: list[str]) -> Settings:
         return load_settings(given_flags(), context.params["config"])
 
 
-def _runs_on_torch(model: ModelConfig) -> bool:
+def _why_torch(model: ModelConfig) -> str | None:
     settings = model.settings
     path = find_model(settings.model, weights=False)
     if not path.is_dir():
-        return False
-    if model.is_embedding:
-        return True
+        return None
+    if model.is_embedding or _is_beyond_llama_cpp(path, settings):
+        return f"llama.cpp does not run {model.name}"
+    if hardware.has_nvidia_gpu() and settings.device != "cpu" and settings.backend == "auto":
+        return f"{model.name} is a checkpoint, and there is an NVIDIA card"
+    return None
+
+
+def _is_beyond_llama_cpp(path: Path, settings: Settings) -> bool:
     first, *fallback = choices(path, settings)
     runtime = RUNTIMES[first.backend]
     if runtime.extra:

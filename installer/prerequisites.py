@@ -11,7 +11,7 @@ from pathlib import Path
 _PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 
 
-def missing(*, needs_venv: bool, has_card: bool) -> list[str]:
+def missing(*, needs_venv: bool) -> list[str]:
     """One line for each thing without which the install, or the first start, would fail."""
     lines = []
     if needs_venv and not (find_spec("venv") and find_spec("ensurepip")):
@@ -20,8 +20,6 @@ def missing(*, needs_venv: bool, has_card: bool) -> list[str]:
         lines.append(_line("A C compiler, for llama.cpp", "gcc", "gcc"))
     if not _has_compiler("CXX", "c++", "g++", "clang++"):
         lines.append(_line("A C++ compiler, for llama.cpp", "g++", "gcc-c++"))
-    if has_card and (headers := missing_headers()):
-        lines.append(headers)
     return lines
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,12 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from installer import llama_cpp_build, needs_torch, prerequisites
+from installer import cuda, llama_cpp_build, needs_torch, prerequisites
 from installer.environment import Environment
 from sessions.backends import cuda_toolkit, hardware
-from tests.support.cuda import fake_toolkit
+from tests.support.cuda import fake_driver, fake_toolkit
 from tests.support.server import ROOT
 from tests.support.tiny import build_model
+
+DRIVER = cuda.Driver(Path("libcuda.so.1"), 13000, [86, 89])
 
 
 class RecordingEnvironment:
@@ -26,9 +29,18 @@ class RecordingEnvironment:
         library.parent.mkdir(parents=True)
         library.touch()
 
-    def install(self, *arguments, variables):
-        defines = dict(each.split("=") for each in variables["SKBUILD_CMAKE_DEFINE"].split(";"))
-        kind = "cuda" if "GGML_CUDA" in defines else "cpu" if len(defines) > 2 else "custom"
+    def version_of(self, package):
+        return None
+
+    def install(self, package):
+        assert package.startswith("cuda-toolkit[nvcc")
+        (self.folder / "lib/python3/site-packages/nvidia/cu13").mkdir(parents=True)
+        self.builds.append("pip's toolkit")
+
+    def compile(self, *arguments, variables):
+        kind = "cpu" if "QUICK_BUILD" in variables["SKBUILD_CMAKE_DEFINE"] else "custom"
+        if "-DCMAKE_CUDA_ARCHITECTURES=86-real;89-real" in shlex.split(variables["CMAKE_ARGS"]):
+            kind = "cuda"
         self.builds.append((kind, "--no-cache-dir" not in arguments))
         assert any(each == "--no-cache-dir" or each.endswith("/sessions/pip") for each in arguments)
         if self.fails == "compile" and kind == "cuda":
@@ -49,22 +61,25 @@ def plain_machine(monkeypatch, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "has_card, has_toolkit, fails, builds, line",
+    "driver, has_toolkit, fails, builds, line",
     [
-        (False, True, None, [("cpu", True)], "for the CPU"),
-        (True, False, None, [("cpu", True)], "no CUDA toolkit"),
-        (True, True, None, [("cuda", False)], "for CUDA"),
-        (True, True, "compile", [("cuda", False), ("cpu", True)], "CUDA build failed"),
-        (True, True, "load", [("cuda", False), ("cpu", True)], "CUDA build failed"),
+        (None, True, None, [("cpu", True)], "for the CPU"),
+        (DRIVER, False, None, ["pip's toolkit", ("cuda", False)], "for CUDA"),
+        (DRIVER._replace(cuda_version=12080), False, None, [("cpu", True)], "older than 580"),
+        (DRIVER._replace(architectures=[61]), False, None, [("cpu", True)], "CUDA 12 toolkit"),
+        (DRIVER._replace(cuda_version=12080), True, None, [("cuda", False)], "for CUDA"),
+        (DRIVER, True, "compile", [("cuda", False), ("cpu", True)], "CUDA build failed"),
+        (DRIVER, True, "load", [("cuda", False), ("cpu", True)], "CUDA build failed"),
     ],
 )
 def test_llama_cpp_is_built_for_the_machine(
-    tmp_path, capsys, has_card, has_toolkit, fails, builds, line
+    tmp_path, capsys, monkeypatch, driver, has_toolkit, fails, builds, line
 ):
+    monkeypatch.setattr(cuda, "find_driver", lambda: driver)
     if has_toolkit:
         fake_toolkit(tmp_path / "cuda", "13.0")
     venv = RecordingEnvironment(tmp_path / "venv", fails)
-    llama_cpp_build.build(venv, has_card=has_card, use_cache=True)
+    llama_cpp_build.build(venv, has_card=bool(driver), use_cache=True)
     assert venv.builds == builds
     assert line in capsys.readouterr().out
 
@@ -76,6 +91,28 @@ def test_the_users_own_build_options_replace_the_choice(tmp_path, monkeypatch):
     venv = RecordingEnvironment(tmp_path / "venv")
     llama_cpp_build.build(venv, has_card=True, use_cache=True)
     assert venv.builds == [("custom", False)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("status, said", [(0, "13000, architectures=[120]"), (803, "error 803")])
+def test_the_driver_is_asked_about_the_card(tmp_path, status, said):
+    folder = fake_driver(tmp_path, architecture=120, status=status)
+    command = [sys.executable, "-c", "from installer import cuda; print(cuda.find_driver())"]
+    environment = os.environ | {"LD_LIBRARY_PATH": str(folder)}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert said in result.stdout + result.stderr
+
+
+def test_a_compile_shows_its_progress_and_only_a_failures_output(tmp_path, capsys):
+    python = tmp_path / "bin/python"
+    python.parent.mkdir()
+    python.write_text('#!/bin/sh\nprintf "  [1/40] a\\n  [21/40] b\\nerror: c\\n"; exit $STATUS')
+    python.chmod(0o755)
+    Environment(tmp_path).compile(variables={"STATUS": "0"})
+    assert capsys.readouterr() == ("  Compiled 50%\n", "")
+    with pytest.raises(subprocess.CalledProcessError):
+        Environment(tmp_path).compile(variables={"STATUS": "1"})
+    assert "error: c" in capsys.readouterr().err
 
 
 def test_an_installed_llama_cpp_is_kept(monkeypatch, tmp_path):
@@ -98,9 +135,9 @@ def test_missing_compilers_are_named_before_anything_is_installed(tmp_path):
 def test_missing_parts_of_python_are_named_where_they_are_needed(monkeypatch, tmp_path):
     monkeypatch.setattr(prerequisites, "find_spec", lambda name: name != "ensurepip")
     monkeypatch.setattr(prerequisites.sysconfig, "get_path", lambda name: tmp_path)
-    venv, headers = prerequisites.missing(needs_venv=True, has_card=True)
-    assert "-venv" in venv and "Python.h" in headers
-    assert prerequisites.missing(needs_venv=False, has_card=False) == []
+    [venv] = prerequisites.missing(needs_venv=True)
+    assert "-venv" in venv and "Python.h" in prerequisites.missing_headers()
+    assert prerequisites.missing(needs_venv=False) == []
 
 
 @pytest.fixture(scope="module")
@@ -148,5 +185,6 @@ def test_torch_is_installed_for_the_models_that_need_it(models, flags, needing):
 
 def test_torch_is_installed_for_a_card_that_may_be_used(models, monkeypatch):
     monkeypatch.setattr(hardware, "has_nvidia_gpu", lambda: True)
-    assert needs_torch.reason(["-m", "llama"]) == "there is an NVIDIA card"
+    assert needs_torch.reason(["-m", "llama"]).endswith("there is an NVIDIA card")
+    assert needs_torch.reason(["-m", "model.gguf"]) is None
     assert needs_torch.reason(["-m", "llama", "--device", "cpu"]) is None

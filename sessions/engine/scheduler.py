@@ -215,7 +215,6 @@ class Scheduler:
             sequence.reading = self._slots.start_reading(reused, sequence.adapter, cache_owner)
             if sequence.is_held_up:
                 return
-        self.waiting.remove(sequence)
         is_resumed, paused_kv_cache = sequence.has_started, sequence.paused_kv_cache
         sequence.start()
         request = sequence.request
@@ -240,6 +239,7 @@ class Scheduler:
             sequence.cached_tokens = len(slot.tokens)
             sequence.tier = slot.filled_from
         self.running[sequence] = slot
+        self.waiting.remove(sequence)
         self._fair_share.record_slot_change(sequence)
         sequence.has_reservation, sequence.reading = False, None
 

@@ -3,11 +3,13 @@
 import random
 import threading
 from collections import Counter
+from itertools import groupby
 from types import SimpleNamespace
 
 import pytest
 
-from sessions.engine import fair_share, reservations
+from sessions.backends.capacity import Capacity
+from sessions.engine import fair_share, reservations, scheduler, shared_memory
 from sessions.engine.base import CacheOwner, Finished
 from sessions.engine.cancellation import Cancellation, CancelReason
 from tests.support.engine import cold, result, submit, text, together
@@ -15,6 +17,7 @@ from tests.support.scheduling import Harness
 from tests.support.scripted import ScriptedBackend
 
 SLICE = 10
+SHARED = Capacity(1024, 4096, 4096, is_shared=True)
 ALICE, BOB = CacheOwner("alice"), CacheOwner("bob")
 ALICES_CHAT = CacheOwner("alice", "chat")
 
@@ -23,7 +26,8 @@ ALICES_CHAT = CacheOwner("alice", "chat")
 def make(monkeypatch):
     def make(**options):
         ticks = SimpleNamespace(monotonic=lambda: 0)
-        monkeypatch.setattr(fair_share, "time", ticks)
+        for module in (fair_share, scheduler, shared_memory):
+            monkeypatch.setattr(module, "time", ticks)
         harness = Harness(time_slice=SLICE, **options)
         ticks.monotonic = lambda: harness.steps
         return harness
@@ -212,3 +216,30 @@ def test_many_pauses_keep_a_hybrid_models_checkpoint_at_the_end_of_the_prompt(st
     )
     assert all(map(result, streams)) and backend.loads > 20
     assert result(submit(engine, text(0, 400), max_length=1)).cached_tokens > 380
+
+
+def test_a_short_turn_displaces_a_request_that_has_all_the_memory(make):
+    for owner in (ALICE, BOB):
+        harness = make(slots=4, capacity=SHARED)
+        harness.add("a", 3800, owner=ALICE)
+        run(harness, 20)
+        assert wait_of(harness, owner) <= SLICE + 1
+        assert run(harness, 20)["a"] > 10
+
+
+def test_a_lanes_large_requests_run_in_order_without_copies(make):
+    harness = make(slots=4, capacity=SHARED)
+    for name in "abc":
+        harness.add(name, 2500, owner=ALICE, max_length=10 * SLICE)
+    assert [name for name, _ in groupby(harness.order())] == ["a", "b", "c"]
+
+
+def test_small_requests_cannot_keep_a_large_one_out(make):
+    harness = make(slots=4, capacity=SHARED)
+    harness.add("s", owner=ALICE, max_length=5)
+    harness.add("L", 3900, owner=ALICE, max_length=1)
+    for step in range(4 * SLICE):
+        harness.add(f"s{step}", owner=ALICE, max_length=3)
+        if "L" in harness.step():
+            return
+    pytest.fail("It never started.")

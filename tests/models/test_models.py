@@ -187,7 +187,7 @@ def test_prefetch_and_the_summary_use_the_model_of_the_last_turn(start):
 
 
 def test_a_long_prefill_shares_the_thread_with_another_models_reply(start):
-    endless = {"model": lambda tokens, adapter: ord("x")}
+    endless = {"model": lambda tokens, adapter: ord("x"), "context": 10**5}
     bot = start({"a": endless, "b": endless}, speculative_decoding=False)
     bot.put(("system", "s" * 3000), settings={"model": "b", "max_length": 1})
     bot.plan("Hi")
@@ -241,7 +241,8 @@ def test_a_slow_reader_keeps_no_model_loaded_and_still_gets_its_reply(start, mon
 def test_a_download_evicts_nothing_and_its_failure_ends_with_new_settings(start, monkeypatch):
     may_end = threading.Event()
 
-    def download(name, weights):
+    def download(name, weights, on_progress):
+        on_progress(43)
         may_end.wait(60)
         raise StartError("There is no such model on the hub.")
 
@@ -253,6 +254,7 @@ def test_a_download_evicts_nothing_and_its_failure_ends_with_new_settings(start,
         heartbeats = lease.wait(Cancellation())
         next(heartbeats)
         assert bot.say("Hi").model == "a" and len(bot.loads) == 1
+        assert named(bot, "b").percent_downloaded == 43
         may_end.set()
         with pytest.raises(ModelFailed, match="on the hub"):
             list(heartbeats)
@@ -261,7 +263,7 @@ def test_a_download_evicts_nothing_and_its_failure_ends_with_new_settings(start,
 
 
 def test_a_request_does_not_download_a_model_again_whose_cache_was_cleared(start, monkeypatch):
-    monkeypatch.setattr("sessions.models.model.find_model", lambda name, weights: None)
+    monkeypatch.setattr("sessions.models.model.find_model", lambda name, **_: None)
     bot = start(b={"model": "owner/not-in-the-cache"})
     bot.put(PERSONA)
     with pytest.raises(ModelFailed, match="is not downloaded"):
@@ -351,3 +353,15 @@ def test_among_several_models_of_a_kind_a_name_must_be_known(start, name, is_emb
         models.choose(name, is_embedding=is_embedding)
     sole = start(models={"english": embedding["english"]}).service.models
     assert sole.choose(name, is_embedding=is_embedding).model.name in ("a", "english")
+
+
+def test_a_writer_of_a_loaded_file_waits_until_its_model_is_unloaded(start, tmp_path):
+    (file := tmp_path / "b.gguf").write_text("GGUF")
+    bot = start(b={"model": str(file)})
+    bot.put(PERSONA)
+    bot.say("Hi", model="b")
+    with file.open("w"):
+        assert bot.loads[1].is_closed
+        with pytest.raises(ModelFailed, match=r"Another program is writing b\.gguf"):
+            bot.say("Hi", model="b")
+    assert bot.say("Hi", model="b").model == "b" and not bot.loads[0].is_closed

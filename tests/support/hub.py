@@ -65,7 +65,10 @@ class HubHandler(BaseHTTPRequestHandler):
             self.reply(b"", 410)
         else:
             tag = hashlib.sha256(hub.content(name)).hexdigest()
-            self.reply(hub.content(name), 200, {"ETag": f'"{tag}"', "X-Repo-Commit": commit})
+            start = int(re.sub(r"\D", "", self.headers.get("Range", "0")))
+            hub.ranges += [start] * (start > 0)
+            headers = {"ETag": f'"{tag}"', "X-Repo-Commit": commit}
+            self.reply(hub.content(name)[start:], 206 if start else 200, headers)
 
     do_HEAD = do_GET
 
@@ -76,7 +79,9 @@ class HubHandler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             with suppress(ConnectionError):  # A client may want only the header.
-                self.wfile.write(body)
+                self.wfile.write(body[: self.server.stalls_after])
+                if len(body) > self.server.stalls_after:
+                    self.rfile.read()  # Until the client hangs up.
 
     def log_message(self, *_):
         pass
@@ -92,6 +97,7 @@ class Hub(ThreadingHTTPServer):
         self.commit = COMMIT
         self.branches = {}  # Besides main. Each name maps to a commit and its files.
         self.gated = self.hangs_up = False
+        self.stalls_after, self.ranges = 2**40, []
         self.env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         self.env |= {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",

@@ -66,6 +66,7 @@ class ScriptedBackend:
 
     kind = "scripted"
     usage = Usage()
+    is_closed = False
 
     def __init__(
         self,
@@ -152,7 +153,7 @@ class ScriptedBackend:
         return digest(self.weights, adapter)
 
     def close(self):
-        pass
+        self.is_closed = True
 
     def _check_capacity(self, slot):
         fits = sum(map(len, self._cells)) <= self.capacity.total

@@ -1,0 +1,87 @@
+"""`sessions models pull` and `rm` beside a running service, against a mock of the hub."""
+
+import hashlib
+import random
+import signal
+import subprocess
+
+import pytest
+from click.testing import CliRunner
+
+from sessions.cli import main
+from tests.support.hub import Hub
+from tests.support.server import BIN, SCRIPTED, Server, eventually
+from tests.support.tiny_gguf import write_gguf
+
+pytestmark = pytest.mark.slow
+
+NAME, FILE = "repo:Q4_K_M", "m-Q4_K_M.gguf"
+
+
+@pytest.fixture
+def hub(tmp_path):
+    header = write_gguf(tmp_path / "header", "llama").read_bytes()
+    with Hub(tmp_path / "hub") as hub:
+        hub.files = [FILE, "m-Q8_0.gguf"]
+        hub.contents[FILE] = header + random.Random(0).randbytes(25 * 2**20 - len(header))
+        hub.env |= {
+            "SESSIONS_DATA_DIR": str(tmp_path / "data"),
+            "SESSIONS_CACHE_DIR": str(tmp_path),
+        }
+        yield hub
+
+
+def start(hub, *arguments):
+    command = [BIN / "sessions", "models", *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, env=hub.env, **pipes)
+
+
+def models(hub, *arguments, status=0):
+    output, _ = (process := start(hub, *arguments)).communicate()
+    assert process.returncode == status, output
+    return output
+
+
+def disk_used(folder):
+    return sum(file.stat().st_size for file in folder.glob("hub/hub/*/blobs/*")) // 2**20
+
+
+def test_a_pull_resumes_is_offered_updates_and_is_removed(hub, tmp_path):
+    def row():
+        table = CliRunner().invoke(main, ["models", "--url", str(server.http.base_url)]).output
+        return next((" ".join(line.split()) for line in table.splitlines() if NAME in line), "")
+
+    with Server(tmp_path / "data", command=SCRIPTED) as server:
+        hub.stalls_after = 11 * 2**20
+        with start(hub, "pull", f"owner/{NAME}") as pull:
+            eventually(lambda: row() == f"{NAME} chat downloading 40%")
+            pull.send_signal(signal.SIGINT)
+        assert "failed: The download was interrupted" in row()
+        hub.stalls_after = 2**40
+        assert f"Pulled {NAME}" in models(hub, "pull", NAME.lower())
+        assert hub.ranges == [10 * 2**20]
+        eventually(lambda: row() == f"{NAME} chat 26 MB Q4_K_M 32,768 unloaded")
+        server.put(uuid="a", messages=[{"role": "system", "content": "s" * 300}])
+        assert server.chat("a", "Hi", model=NAME)["model"] == NAME
+        assert row().endswith("CPU loaded")
+
+        hub.commit, hub.contents[FILE] = "b" * 40, hub.contents[FILE][: 2 * 2**20]
+        models(hub, "pull", f"owner/{NAME}")
+        eventually(lambda: " 2 MB " in row())
+        assert disk_used(tmp_path) == 2 and set(hub.downloads()) == {FILE}
+        assert server.chat("a", "Hi", model=NAME)["model"] == NAME
+
+        assert "frees 2.0 MiB" in models(hub, "rm", NAME)
+        eventually(lambda: not row() and len(list(server.folder.glob("cache/state/*"))) <= 1)
+        assert disk_used(tmp_path) == 0 and "Traceback" not in server.log
+
+
+def test_a_damaged_partial_file_is_noticed_and_mistakes_are_named(hub, tmp_path):
+    blobs = tmp_path / "hub/hub/models--owner--repo/blobs"
+    blobs.mkdir(parents=True)
+    (blobs / f"{hashlib.sha256(hub.contents[FILE]).hexdigest()}.partial").write_bytes(bytes(99))
+    assert "is damaged" in models(hub, "pull", "owner/repo", status=1)
+    assert "Pulled repo." in models(hub, "pull", "owner/repo")
+    assert "OWNER/REPO" in models(hub, "pull", "llama3:8b", status=1)
+    assert "The pulled models are: repo." in models(hub, "rm", "rep", status=1)
