@@ -58,8 +58,11 @@ def guest(tmp_path_factory):
         yield guest
 
 
-def follow(guest, printed):
-    """Run the commands that `service install` prints."""
+def install(guest, command, unit_folder, sudo=""):
+    """Run `service install`, and then the commands that it prints."""
+    printed = guest.run(f"{sudo} {SESSIONS} service install {command}")
+    drop_in = f"{unit_folder}/sessions.service.d/watchdog.conf"
+    guest.run(f"printf '{WATCHDOG}' | {sudo} install -D -m 644 /dev/stdin {drop_in}")
     guest.run("\n".join(printed.splitlines()[1:]))
 
 
@@ -67,24 +70,15 @@ def follow(guest, printed):
 def units(guest):
     system = Unit(guest, "sudo systemctl", "sudo journalctl", 8013, "/etc/sessions/sessions.toml")
     user = Unit(guest, "systemctl --user", "journalctl --user", 8014, "/home/ann/sessions.toml")
-    printed = guest.run(f"""
+    guest.run(f"""
         sudo install -D -m 644 systemd/sessions.toml {system.config}
         sudo sed -i 's|^model = .*|model = "{MODEL}"|' {system.config}
         sudo sh -c 'umask 077; openssl rand -hex 24 > /etc/sessions/api-key'
-        sudo {SESSIONS} service install --config {system.config} --api-key-file /etc/sessions/api-key
-    """)
-    guest.run(
-        f"printf '{WATCHDOG}' | sudo install -D -m 644 /dev/stdin /etc/systemd/system/sessions.service.d/a.conf"
-    )
-    follow(guest, printed)
-    printed = guest.run(f"""
         sed s/8013/{user.port}/ {system.config} > {user.config}
-        {SESSIONS} service install --user --config {user.config}
     """)
-    guest.run(
-        f"printf '{WATCHDOG}' | install -D /dev/stdin ~/.config/systemd/user/sessions.service.d/a.conf"
-    )
-    follow(guest, printed)
+    flags = f"--config {system.config} --api-key-file /etc/sessions/api-key"
+    install(guest, flags, "/etc/systemd/system", "sudo")
+    install(guest, f"--user --config {user.config}", "~/.config/systemd/user")
     return {"system": system, "user": user}
 
 

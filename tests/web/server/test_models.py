@@ -65,11 +65,11 @@ def reload(server, **changes):
 
 def test_the_terminal_lists_loads_and_unloads(server):
     assert sessions_models(server, "unload", "Second").output.splitlines() == [
-        "NAME         STATUS     KIND",
-        "first        loaded     chat, the default",
-        "second       unloaded   chat",
-        "second:loud  unloaded   adapter of second",
-        "broken       unloaded   chat",
+        "NAME         KIND               SIZE  QUANT  CONTEXT  MEMORY  RUNS ON  STATUS",
+        "first        chat, the default               16,384           CPU      loaded",
+        "second       chat                            512                       unloaded",
+        "second:loud  adapter of second                                         unloaded",
+        "broken       chat                                                      unloaded",
     ]
     listed = json.loads(sessions_models(server, "load", "second", "--json").output)
     assert (listed[1]["status"]["value"], listed[1]["meta"]["n_ctx"]) == ("loaded", 512)
