@@ -2,6 +2,8 @@
 
 import ctypes
 import re
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,18 +49,20 @@ def find_driver() -> Driver:
     return Driver(Path(library), ask("cuDriverGetVersion"), sorted(architectures))
 
 
-def cmake_options(venv: Environment, driver: Driver) -> list[str]:
-    """This installs pip's toolkit, unless the system has one."""
-    toolkit = next(cuda_toolkit.system_toolkits(), None)
-    options = []
-    if toolkit is None:
-        toolkit = _install_toolkit(venv, driver)
-        options = [
-            f"-DCMAKE_SHARED_LINKER_FLAGS=-Wl,-rpath,'{toolkit}/lib'",
-            f"-DCUDA_cuda_driver_LIBRARY={driver.library}",
-        ]
+def toolkits(venv: Environment, driver: Driver) -> Iterator[list[str]]:
+    """CMake's options for each toolkit to try. The system's may be too old, so pip's follows."""
+    for toolkit in islice(cuda_toolkit.system_toolkits(), 1):
+        yield _options(toolkit, driver)
+    toolkit = _install_toolkit(venv, driver)
+    yield [
+        *_options(toolkit, driver),
+        f"-DCMAKE_SHARED_LINKER_FLAGS=-Wl,-rpath,'{toolkit}/lib'",
+        f"-DCUDA_cuda_driver_LIBRARY={driver.library}",
+    ]
+
+
+def _options(toolkit: Path, driver: Driver) -> list[str]:
     return [
-        *options,
         "-DGGML_CUDA=ON",
         f"-DCUDAToolkit_ROOT={toolkit}",
         f"-DCMAKE_CUDA_COMPILER={toolkit}/bin/nvcc",
@@ -73,7 +77,7 @@ def _install_toolkit(venv: Environment, driver: Driver) -> Path:
         raise Unusable("the driver is older than 580. Update it, or install a CUDA 12 toolkit")
     print("Installing NVIDIA's compiler and cuBLAS from pip.")
     version = venv.version_of("cuda-toolkit") or _PIP_VERSION  # torch may have pinned one.
-    venv.install(f"cuda-toolkit[{COMPILER_EXTRAS},cudart,cublas]=={version}")
+    venv.install(f"cuda-toolkit[{COMPILER_EXTRAS},cudart,cublas,nvml]=={version}")
     [toolkit] = venv.folder.absolute().glob("lib/python*/site-packages/nvidia/cu13")
     # The wheels lack the names under which CMake and nvcc look for libraries.
     links = {library.with_suffix(""): library.name for library in toolkit.glob("lib/lib*.so.13")}

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from subprocess import CalledProcessError
 
@@ -29,19 +30,18 @@ def build(venv: Environment, *, has_card: bool, use_cache: bool) -> None:
 
 
 def _build_for_cuda(venv: Environment) -> bool:
+    problem = "the CUDA build failed with the error above. Fix its cause"
     try:
-        options = cuda.cmake_options(venv, cuda.find_driver())
-        print("Building llama.cpp for CUDA, for this card only. This takes about 30 CPU-minutes.")
-        _compile(venv, [], use_cache=False, cmake_args=shlex.join(options))
-        # Load the library alone, as the package's dependencies are not installed yet.
-        [library] = venv.folder.glob("lib/python*/site-packages/llama_cpp/lib/libllama.so")
-        venv.python("-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", str(library))
+        for options in cuda.toolkits(venv, cuda.find_driver()):
+            print("Building llama.cpp for CUDA, for this card only: about 30 CPU-minutes.")
+            with suppress(CalledProcessError):
+                _compile(venv, [], use_cache=False, cmake_args=shlex.join(options))
+                # Load the library alone, as the package's dependencies are not installed yet.
+                [library] = venv.folder.glob("lib/python*/site-packages/llama_cpp/lib/libllama.so")
+                venv.python("-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", str(library))
+                return True
     except cuda.Unusable as reason:
         problem = str(reason)
-    except CalledProcessError:
-        problem = "the CUDA build failed with the error above. Fix its cause"
-    else:
-        return True
     print(f"GGUF models will run on the CPU, as {problem}, and then run `make llama-cpp`.")
     return False
 

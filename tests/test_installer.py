@@ -18,6 +18,7 @@ from tests.support.server import ROOT
 from tests.support.tiny import build_model
 
 DRIVER = cuda.Driver(Path("libcuda.so.1"), 13000, [86, 89])
+BOTH_TOOLKITS_FAIL = [("cuda", False), "pip's toolkit", ("cuda", False), ("cpu", True)]
 
 
 class RecordingEnvironment:
@@ -68,8 +69,8 @@ def plain_machine(monkeypatch, tmp_path):
         (DRIVER._replace(cuda_version=12080), False, None, [("cpu", True)], "older than 580"),
         (DRIVER._replace(architectures=[61]), False, None, [("cpu", True)], "CUDA 12 toolkit"),
         (DRIVER._replace(cuda_version=12080), True, None, [("cuda", False)], "for CUDA"),
-        (DRIVER, True, "compile", [("cuda", False), ("cpu", True)], "CUDA build failed"),
-        (DRIVER, True, "load", [("cuda", False), ("cpu", True)], "CUDA build failed"),
+        (DRIVER, True, "compile", BOTH_TOOLKITS_FAIL, "CUDA build failed"),
+        (DRIVER, True, "load", BOTH_TOOLKITS_FAIL, "CUDA build failed"),
     ],
 )
 def test_llama_cpp_is_built_for_the_machine(

@@ -118,6 +118,12 @@ class Request:
     revision: str = ""
     """The revision of the conversation from which the prompt was built. The KV cache records it."""
     held: Held = ALL
+    context: int = 0
+    """The most tokens of prompt and reply together. 0 means the model's context."""
+
+    def max_tokens(self, model: "ModelInfo") -> int:
+        """The most tokens to generate."""
+        return self.params.limit((self.context or model.context) - len(self.prompt))
 
     @property
     def seed(self) -> int | None:

@@ -67,8 +67,9 @@ class Scheduler:
         return min(self._prefill_chunk, self.limits.tokens)
 
     def add(self, sequence: Sequence) -> None:
-        sequence.has_reservation = self._reservations.remove(sequence.request)
-        sequence.arrived = time.monotonic()
+        last_stage = self._reservations.remove(sequence)
+        sequence.has_reservation = last_stage is not None
+        sequence.arrived = last_stage.arrived if last_stage else time.monotonic()
         self._enqueue(sequence)
 
     def schedule(self) -> Batch:
@@ -90,7 +91,7 @@ class Scheduler:
         self._fair_share.charge(self.running)
         for sequence in [sequence for sequence in self.running if sequence.done]:
             self._slots.release(self.running.pop(sequence))
-            self._reservations.add(sequence.request)
+            self._reservations.add(sequence)
 
     def cancel_running(self, cache_owner: CacheOwner) -> None:
         """Cancel the conversation's running and paused sequences."""
@@ -157,12 +158,13 @@ class Scheduler:
         return len(self._slots.free) > len(self._readers())
 
     def _fitting(self, candidates: list[Sequence]) -> list[Sequence]:
-        return self._memory.fitting(candidates, [*self.running, *self._readers()])
+        holders = [*self.running, *self._readers(), *self._reservations.stages()]
+        return self._memory.fitting(candidates, holders)
 
     def _candidates(self) -> list[Sequence]:
         """The waiting sequences that may take a slot now."""
         candidates = [s for s in self.waiting if not (s.is_held_up or s.reading)]
-        if 0 < len(self._slots.free) <= self._reservations.count():
+        if 0 < len(self._slots.free) - len(self._readers()) <= len(self._reservations.stages()):
             candidates = [s for s in candidates if s.is_continuation and not s.paused_kv_cache]
         paused = {
             sequence: sequence.paused_kv_cache.size
@@ -195,10 +197,12 @@ class Scheduler:
         }
         if due := [sequence for sequence in victims if victims[sequence]]:
             successor = self._fair_share.choose(due, self.running)
-            for victim in victims[successor]:
-                self._pause(victim)
-            self._start(successor)
-            self._memory.record_displacement()
+            if successor.request.cancellation.poll():
+                return
+            with self._memory.displacing():
+                for victim in victims[successor]:
+                    self._pause(victim)
+                self._start(successor)
 
     def _pause(self, sequence: Sequence) -> None:
         self._fair_share.record_slot_change(sequence)

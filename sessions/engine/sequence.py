@@ -36,7 +36,7 @@ class Sequence:
         self.request = request
         self.adapter = params.lora
         self.arrived = 0.0
-        """When the scheduler got it."""
+        """When the scheduler got it, or an earlier stage of its reply."""
         self.cached_tokens = 0
         self.tier = "slot"
         self.has_started = False
@@ -57,7 +57,7 @@ class Sequence:
         self.tokens = list(request.prompt[:-1] if healed else request.prompt)
         """The prompt, followed by the sampled tokens."""
         self._prompt_length = len(self.tokens)
-        self._max_sampled = params.limit(model.context - len(request.prompt))
+        self._max_sampled = request.max_tokens(model)
         penalised = self.tokens[: request.quotable.start] + self.tokens[request.quotable.stop :]
         self._sampler = Sampler(
             params, tokenizer, penalised, request.seed, index, request.transcript

@@ -6,14 +6,15 @@ KV caches, so within a lane, sequences of a like size simply run in order of arr
 
 import math
 import time
-from collections.abc import Collection, Iterable
-from itertools import takewhile
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 from sessions.backends.capacity import Capacity
 from sessions.engine.fair_share import LONG_REPLY_SLICES
 from sessions.engine.sequence import Sequence
 
+_WORK_PER_COPYING = 4
 _TOKENS_TO_START = 256  # Room to grow, so that a sequence is not paused as soon as it starts.
 
 
@@ -24,14 +25,18 @@ class SharedMemory:
         self._time_slice = time_slice or math.inf
         self._tokens_per_step = tokens_per_step
         self._waits_since: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
-        self._displaced_at = -math.inf
+        self._settled_until = -math.inf
 
     def record_wait(self, sequence: Sequence) -> None:
         self._waits_since[sequence] = time.monotonic()
 
-    def record_displacement(self) -> None:
-        """Call after the copies, so that they do not use up the newcomer's time slice."""
-        self._displaced_at = time.monotonic()
+    @contextmanager
+    def displacing(self) -> Iterator[None]:
+        """Times the copies. The newcomer then keeps the memory long enough to make up for them."""
+        began = time.monotonic()
+        yield
+        now = time.monotonic()
+        self._settled_until = now + max(self._time_slice, _WORK_PER_COPYING * (now - began))
 
     def fits(self, sequence: Sequence, running: Iterable[Sequence]) -> bool:
         return self._excess([sequence, *running], _TOKENS_TO_START) <= 0
@@ -39,8 +44,13 @@ class SharedMemory:
     def fitting(self, waiting: list[Sequence], running: Collection[Sequence]) -> list[Sequence]:
         """Those that can start beside `running`. Without pauses, overtaking could starve others."""
         room = -self._excess(running, _TOKENS_TO_START)
-        select = takewhile if self._time_slice == math.inf else filter
-        return list(select(lambda each: self._need(each, _TOKENS_TO_START) <= room, waiting))
+        found, is_blocked = [], False
+        for sequence in waiting:
+            if self._need(sequence, _TOKENS_TO_START) > room:
+                is_blocked = self._time_slice == math.inf
+            elif sequence.has_reservation or not is_blocked:
+                found.append(sequence)
+        return found
 
     def outgrown(self, running: Collection[Sequence]) -> Sequence | None:
         """The sequence to pause, if the next step would not fit."""
@@ -51,8 +61,8 @@ class SharedMemory:
     def displaced_by(self, sequence: Sequence, running: Collection[Sequence]) -> list[Sequence]:
         """The running sequences that now owe their memory to a waiting one, if they have enough."""
         slices = LONG_REPLY_SLICES if sequence.has_started else 1
-        waited = time.monotonic() - max(self._waits_since[sequence], self._displaced_at)
-        if waited < slices * self._time_slice:
+        due = self._waits_since[sequence] + slices * self._time_slice
+        if time.monotonic() < max(due, self._settled_until):
             return []
         staying, victims = set(running), []
         for victim in sorted(running, key=lambda each: -len(each.tokens)):

@@ -4,7 +4,7 @@ The weights are in the hub's cache, as those of `--model` are.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +25,9 @@ class Pulled(NamedTuple):
     path: str | None = None
     """None until its first download is complete."""
     percent: int = 0
+    blobs: Sequence[str] = ()
+    """Those of an unfinished download."""
+    error: str = ""
 
 
 class PulledModels:
@@ -36,7 +39,7 @@ class PulledModels:
         for file in self._folder.glob("*.json"):
             with suppress(OSError, ValueError, TypeError):  # It may just have been removed.
                 found.append(Pulled(**json.loads(file.read_bytes())))
-        return iter(sorted(found))
+        return iter(sorted(found, key=lambda each: each.name))
 
     def paths(self) -> dict[str, str]:
         """Of the complete models, by name."""

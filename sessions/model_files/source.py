@@ -44,7 +44,7 @@ def find_model(
             )
         from sessions.model_files.hub.download import hub_model  # Its library is slow to load.
 
-        return hub_model(hub_name, weights, on_progress)
+        return hub_model(hub_name, weights, lambda progress: on_progress(progress.percent))
     except OSError as error:
         raise StartError(f"Cannot read the model {path}: {error.strerror}.") from error
 

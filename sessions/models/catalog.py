@@ -33,8 +33,7 @@ def offered_models(settings: Settings) -> list[ModelConfig]:
         for key, config in _from_folder(settings, settings.models_dir.absolute()).items():
             by_name.setdefault(key, config)  # A table of that name says how to serve it.
     for name, path in PulledModels(settings.data_folder).paths().items():
-        table = {"model": path, "embedding": is_embedding_model(Path(path))}
-        by_name.setdefault(name.casefold(), from_table(settings, name, table))
+        by_name.setdefault(name.casefold(), pulled_config(settings, name, path))
     default = _default(settings, by_name)
     if default.name.casefold() in by_name and by_name[default.name.casefold()] in tables:
         raise StartError(
@@ -43,6 +42,10 @@ def offered_models(settings: Settings) -> list[ModelConfig]:
         )
     by_name.pop(default.name.casefold(), None)
     return [default, *by_name.values()]
+
+
+def pulled_config(settings: Settings, name: str, path: str) -> ModelConfig:
+    return from_table(settings, name, {"model": path, "embedding": is_embedding_model(Path(path))})
 
 
 def recognised(config: ModelConfig) -> ModelConfig:

@@ -58,10 +58,12 @@ class Loader:
         model.error = None
         model.file_guard = None if config.settings.upstream else FileGuard(config.settings)
         try:
-            return self._load(model, config)
+            loaded = self._load(model, config)
         except BaseException:
             model.release_files()
             raise
+        model.path = present_model(config.settings.model, weights=True)
+        return loaded
 
     def _load(self, model: Model, config: ModelConfig) -> Loaded:
         if config.is_embedding:

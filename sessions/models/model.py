@@ -38,6 +38,8 @@ class Model:
         self.needs_memory = False
         """Whether it waits for another model to leave, as too little memory is free."""
         self.file_guard: FileGuard | None = None
+        self.path: Path | None = None
+        """The files of its last load."""
         self.state: Literal["unloaded", "loading", "loaded", "unloading"] = "unloaded"
         self.loaded: Loaded | None = None
         self.profile: Profile | None = None
@@ -92,6 +94,10 @@ class Model:
     @property
     def is_downloading(self) -> bool:
         return bool(self.download and not self.download.done())
+
+    @property
+    def is_local(self) -> bool:
+        return not self.config.settings.upstream
 
     @property
     def counts_as_loaded(self) -> bool:

@@ -253,12 +253,15 @@ class Pool:
         free = (self.max_loaded or math.inf) - len(present)
         soon_free = len(present) - len(staying)
         evicted: set[Model] = set()
+        is_memory_claimed = any(model.state == "loading" and model.is_local for model in present)
         wanted = [model for model in self.models if model.waiting and model.state == "unloaded"]
         for model in sorted(wanted, key=lambda model: model.waiting[0].arrived):
             if model.is_downloading:  # It must not take the place of a model that can generate.
                 self._is_time(time.monotonic() + _POLL_SECONDS)
             elif not model.counts_as_loaded:
                 self._start_loading(model, has_company=False)
+            elif is_memory_claimed and model.is_local and free > 0:
+                continue  # How much is free shows only once the earlier model has loaded.
             elif free > 0 and not (model.needs_memory and present):
                 free -= 1
                 self._start_loading(model, has_company=bool(present))
@@ -268,6 +271,7 @@ class Pool:
             elif victim := choose_victim([m for m in staying if m.loaded], model, self._is_time):
                 staying.remove(victim)
                 evicted.add(victim)
+            is_memory_claimed |= (model in present and model.is_local) or model.needs_memory
         return evicted
 
     def _start_loading(self, model: Model, *, has_company: bool) -> None:
@@ -282,7 +286,8 @@ class Pool:
         drain.update(model.holders, model.is_computing)
         if model.holders and not drain.is_stalled:
             self._is_time(time.monotonic() + _POLL_SECONDS)
-            if not model.failure and time.monotonic() >= drain.holds_back_until:
+            is_running = not (model.failure or model.is_file_wanted)
+            if is_running and time.monotonic() >= drain.holds_back_until:
                 _grant(model, loaded, [each for each in model.waiting if not each.is_patient])
             return
         while model.holders:

@@ -3,13 +3,18 @@
 import logging
 import shutil
 import threading
+from dataclasses import replace
+from pathlib import Path
 
+from sessions.config.model_tables import ModelConfig
 from sessions.config.settings import Settings
 from sessions.model_files.pulled import PulledModels
+from sessions.model_files.source import on_hub, present_model
+from sessions.models.catalog import pulled_config
 from sessions.models.model import Model
 from sessions.models.names import Models
 from sessions.models.pool import Pool
-from sessions.models.reload import reload
+from sessions.models.reload import offer_further, reload
 from sessions.plumbing.periodic import Periodic
 from sessions.prompt.affix_template import Templates
 
@@ -54,9 +59,30 @@ class ModelWatcher(Periodic):
                 shutil.rmtree(model.kv_cache_folder, ignore_errors=True)
 
     def _offer_pulled(self, paths: dict[str, str]) -> None:
-        before, self._paths = self._paths, paths
-        offered = self._models.offered
-        self._removed |= {model for model in offered if model.name in before.keys() - paths.keys()}
-        is_current = paths.items() <= {(m.name, m.config.settings.model) for m in offered}
-        if self._removed or not is_current:
-            reload(self._models, self._pool, self._settings, self._templates)
+        """Unlike a reload, this leaves every other model as it is."""
+        default, *further = self._models.offered
+        configs = {model: self._updated(model, paths) for model in self._models.offered}
+        self._pool.reconfigure(default, configs.pop(default) or default.config)
+        self._removed |= {model for model in further if not configs[model]}
+        kept = list(filter(None, configs.values()))
+        taken = {config.name.casefold(): config for config in (default.config, *kept)}
+        for name in paths.keys() - self._paths.keys():
+            if not (other := taken.get(name.casefold())):
+                kept.append(pulled_config(self._settings, name, paths[name]))
+            elif present_model(other.settings.model, weights=True) != Path(paths[name]):
+                log.warning("The pulled %s is not offered, as another model has that name.", name)
+        offer_further(self._models, self._pool, kept)
+        self._paths = paths
+
+    def _updated(self, model: Model, paths: dict[str, str]) -> ModelConfig | None:
+        """None if it was pulled, and is removed."""
+        config, source = model.config, model.config.settings.model
+        for name, old_path in self._paths.items():
+            if source == old_path != paths.get(name):
+                if name not in paths:
+                    return None
+                return config._replace(settings=replace(config.settings, model=paths[name]))
+        newest = present_model(source, weights=True) if model.is_local and model.loaded else None
+        if on_hub(source) and newest != model.path and str(newest) in paths.values():
+            self._pool.reconfigure(model, config._replace())  # The same settings, for new files.
+        return model.config

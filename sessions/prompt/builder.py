@@ -29,6 +29,8 @@ class ChatPrompt:
     """Rendered messages, with what is needed to generate and store their reply."""
 
     prompt: Prompt
+    context: int
+    """The most tokens of prompt and reply together."""
     stops: Sequence[str]
     """The template's stop strings."""
     window: Window
@@ -186,6 +188,7 @@ class PromptBuilder:
         cast = Cast.of(fixed.system, said)
         return ChatPrompt(
             prompt=prompt,
+            context=self._context,
             stops=template.stops,
             window=window,
             dropped_messages=dropped,

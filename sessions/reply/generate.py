@@ -111,6 +111,7 @@ def _chat_completions(
         checkpoints=chat.checkpoints,
         quotable=chat.quotable,
         transcript=chat.transcript,
+        context=chat.context,
     )
 
     def in_stages() -> CompletionEvents:

@@ -62,7 +62,7 @@ class StageWriter:
         self._index = index
         self.params = request.params
         self.tokenizer = model.tokenizer
-        self.limit = request.params.limit(model.context - prompt.size)
+        self.limit = request.max_tokens(model)
         """The most tokens that all stages may sample together."""
         self.written = ""
         """The escaped text that follows the prompt so far, inserted markup included."""
@@ -203,11 +203,11 @@ class StageWriter:
         prompt = self._next_prompt()
         if after:
             prompt = replace(prompt, tokens=[*prompt.tokens, *after])
-        left = min(self.tokens_left, self._model.context - prompt.size)
+        left = min(self.tokens_left, self._request.context - prompt.size)
         if left <= 0 and self._stages:
             raise CutShort("length")
         if left <= 0:
-            raise prompt.too_long(self._model.context, "Shorten it.")
+            raise prompt.too_long(self._request.context, "Shorten it.")
         if self._stages and self._stages[-1].ids[-1:] == prompt.tokens[-1:]:
             heal = False  # The model chose that token, and removing it would rewind the KV cache.
         number = 1000 * self._index + len(self._stages)  # Each stage gets its own random numbers.

@@ -32,7 +32,7 @@ class UpstreamRequest:
         model: ModelInfo,
         settings: UpstreamSettings,
     ) -> None:
-        max_length = request.params.limit(model.context - len(request.prompt))
+        max_length = request.max_tokens(model)
         self.request = replace(request, params=request.params.replace(max_length=max_length))
         self.connection = UpstreamConnection(settings, request.cache_owner.conversation)
         self._probe_connection = UpstreamConnection(settings, request.cache_owner.conversation)

@@ -85,3 +85,24 @@ def test_a_damaged_partial_file_is_noticed_and_mistakes_are_named(hub, tmp_path)
     assert "Pulled repo." in models(hub, "pull", "owner/repo")
     assert "OWNER/REPO" in models(hub, "pull", "llama3:8b", status=1)
     assert "The pulled models are: repo." in models(hub, "rm", "rep", status=1)
+
+
+def test_rm_takes_the_parts_of_an_interrupted_pull_and_nothing_else(hub, tmp_path):
+    first, second = parts = [f"m-Q4_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
+    hub.files, hub.stalls_after = [*parts, "m-Q8_0.gguf"], 11 * 2**20
+    hub.contents |= {first: bytes(2**20), second: hub.contents[FILE]}
+    with start(hub, "pull", f"owner/{NAME}") as pull:
+        eventually(lambda: disk_used(tmp_path) == 11)
+        pull.kill()
+    assert "not a downloaded model" in models(hub, "rm", "owner/repo:Q8_0", status=1)
+    assert "frees 11.0 MiB" in models(hub, "rm", NAME) and disk_used(tmp_path) == 0
+
+
+def test_a_pull_updates_the_model_that_the_service_was_started_with(hub, tmp_path):
+    hub.find(f"owner/{NAME}")
+    with Server(tmp_path / "data", "-m", f"owner/{NAME}", command=SCRIPTED, **hub.env) as server:
+        hub.commit, hub.contents[FILE] = "b" * 40, hub.contents[FILE][: 2 * 2**20]
+        models(hub, "pull", f"owner/{NAME}")
+        eventually(lambda: f"Unloaded {NAME}" in server.log)
+        assert server.complete("Hi")["model"] == NAME and disk_used(tmp_path) == 2
+        assert len(server.get("/v1/models")["data"]) == 1 and "not offered" not in server.log

@@ -45,3 +45,11 @@ def test_raising_it_brings_old_messages_back(bot):
     assert "000 x" not in bot.plan("Hi").prompt.text
     bot.put(settings={"context_length": 4096}, resume=True)
     assert "000 x" in bot.plan("Hi").prompt.text
+
+
+@pytest.mark.parametrize("fields, total", [({}, 1024), ({"context_length": 2000}, 2000)])
+def test_an_endless_reply_ends_with_the_conversations_context(bot, fields, total):
+    bot.backend.model = lambda tokens, adapter: ord("x")
+    bot.put()
+    reply = bot.say("Hi", max_length=0, **fields)
+    assert reply.prompt_tokens + reply.finished.tokens == total

@@ -243,3 +243,28 @@ def test_small_requests_cannot_keep_a_large_one_out(make):
         if "L" in harness.step():
             return
     pytest.fail("It never started.")
+
+
+@pytest.mark.parametrize("time_slice", [0, SLICE])
+def test_a_reply_keeps_its_memory_between_two_stages(time_slice, monkeypatch):
+    monkeypatch.setattr(reservations, "RESERVED_SECONDS", 60)
+    harness, ended = Harness(slots=4, capacity=SHARED, time_slice=time_slice), threading.Event()
+    harness.add("a", 2500, ended=ended, max_length=2)
+    harness.add("b", 2500, max_length=2)
+    assert set(harness.order()) == {"a"}
+    harness.add("answer", 2510, continuation=True, ended=ended, max_length=2)
+    assert set(harness.order()) == {"answer"}
+    ended.set()
+    assert set(harness.order()) == {"b"}
+
+
+def test_a_paused_reply_gets_its_turn_while_others_displace_each_other(make):
+    harness = make(slots=4, capacity=SHARED)
+    harness.add("a", 3800, owner=ALICE)
+    steps_of_a = 0
+    for step in range(40 * SLICE):
+        if step % (3 * SLICE) == 0:
+            harness.add(f"b{step}", 2900, owner=BOB, max_length=3 * SLICE)
+            harness.add(f"c{step}", 1500, owner=CacheOwner("carol"), max_length=3 * SLICE)
+        steps_of_a += "a" in harness.step()
+    assert steps_of_a >= 5 * SLICE

@@ -134,11 +134,12 @@ def test_models_beyond_any_limit_all_stay(start, limit, options):
     assert lives.events == ["+a", "+b", "+c"]
 
 
-def test_a_slow_load_holds_up_no_other_model(start):
+def test_a_slow_load_holds_up_no_loaded_model(start):
     lives = start(2)
+    lives.use("b")
     lives.may_load["a"].clear()
     with lives.lease("a") as first, lives.lease("a") as second:
-        lives.use("bc")
+        lives.use("bb")
         lives.may_load["a"].set()
         first.wait(), second.wait()
         assert first.engine is second.engine and lives.events.count("+a") == 1
@@ -350,4 +351,20 @@ def test_two_models_that_each_need_all_the_memory_are_both_served():
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(lives.use, "abc"))
     assert lives.most_alive == 1
+    lives.pool.close()
+
+
+def test_an_evicted_model_does_not_take_its_memory_back_first():
+    lives = Lives(max_loaded=0)
+    lives.sizes, lives.memory = {"a": 7, "b": 0, "c": 8}, 10
+    lives.may_load["c"].clear()
+    lives.use("a")
+    with lives.lease("c") as large:
+        eventually(lambda: "+c" in lives.events)
+        with lives.lease("a") as again:
+            assert lives.models["a"].state == "unloaded"
+            lives.may_load["c"].set()
+            large.wait().close()
+            again.wait()
+    assert lives.events == ["+a", "-a", "+c", "-c", "+a"]
     lives.pool.close()

@@ -17,8 +17,8 @@ TREE = Path(sys.prefix, f"guest-{RELEASE}")
 CHECKOUT = "/home/ann/chat-sessions"
 
 _PACKAGES = (
-    "ca-certificates,curl,dbus-user-session,g++,libpam-systemd,linux-image-cloud-amd64,make,"
-    "openssh-server,openssl,python3-venv,sudo,systemd-sysv,udev"
+    "ca-certificates,curl,dbus,dbus-user-session,g++,libpam-systemd,linux-image-cloud-amd64,"
+    "make,openssh-server,openssl,python3-venv,sudo,systemd-sysv,udev"
 )
 # The emulated processor may lack instructions that the host has.
 _QUICK_BUILD = (

@@ -222,7 +222,7 @@ class Slots:
             costs, length = self._tiers.costs, len(due.tokens)
             if not is_idle and costs.shape.size(length) > _STALLING_BYTES:
                 due.save_at = now + IDLE_SECONDS
-            elif costs.of(length, "load") >= length:
+            elif costs.of(length, "read", "load") >= length:
                 pass  # A prefill would be quicker than restoring it.
             elif self._tiers.unsaved_tokens(due) >= MIN_TOKENS_TO_WRITE:
                 whole = self._copier.copy_out(due) if due.has_own_text else None

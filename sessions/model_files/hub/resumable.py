@@ -7,11 +7,10 @@ import hashlib
 import io
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
@@ -21,10 +20,16 @@ from sessions.model_files.hub import cache
 from sessions.model_files.hub.name import HubName
 from sessions.plumbing.files import UNFINISHED
 
-OnProgress = Callable[[int], None]
-"""Is given the percentage that has been downloaded."""
-
 _SHA_256 = re.compile("[0-9a-f]{64}")
+
+
+class Progress(NamedTuple):
+    percent: int
+    blobs: Sequence[str]
+    """The names under which the cache keeps the files' data."""
+
+
+OnProgress = Callable[[Progress], None]
 
 
 def fetch_weights(
@@ -36,14 +41,15 @@ def fetch_weights(
     }
     metadata = {file: get_hf_file_metadata(url) for file, url in urls.items()}
     total, done = sum(each.size or 0 for each in metadata.values()), 0
+    blobs = {file: Path(each.etag or "").name for file, each in metadata.items()}
 
     def report(position: int) -> None:
-        on_progress(100 * (done + position) // total)
+        on_progress(Progress(100 * (done + position) // total, list(blobs.values())))
 
     for file, each in metadata.items():
         # Only the library's other transport can fetch a larger file.
         if each.size and each.etag and each.size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
-            blob = cache.repo_folder(name) / "blobs" / Path(each.etag).name
+            blob = cache.repo_folder(name) / "blobs" / blobs[file]
             blob.parent.mkdir(parents=True, exist_ok=True)
             with _lock(blob):
                 if not blob.exists():
@@ -51,13 +57,16 @@ def fetch_weights(
         done += each.size or 0
 
 
-def delete_unfinished(name: HubName) -> int:
-    """Delete the repository's partial files that no download is writing. Returns their bytes."""
+def delete_unfinished(name: HubName, blobs: Sequence[str]) -> int:
+    """Delete what an interrupted download of `blobs` has left. Returns the bytes freed."""
+    folder = cache.repo_folder(name)
+    linked = {file.resolve() for file in folder.glob("snapshots/**/*")}
     freed = 0
-    for partial in cache.repo_folder(name).glob(f"blobs/*{UNFINISHED}"):
-        with suppress(Timeout), _lock(partial.with_suffix("")).acquire(blocking=False):
-            freed += partial.stat().st_size
-            partial.unlink()
+    for blob in (folder / "blobs" / each for each in blobs):
+        for file in (blob, blob.with_name(blob.name + UNFINISHED)):
+            if file.exists() and file.resolve() not in linked:
+                freed += file.stat().st_size
+                file.unlink()
     return freed
 
 
@@ -72,7 +81,7 @@ def _fetch(url: str, file: str, blob: Path, size: int, report: Callable[[int], N
     with _ReportingFile(partial, report) as output:
         if output.tell() > size:
             output.truncate(output.seek(0))
-        resumed_at = output.tell()
+        report(resumed_at := output.tell())
         http_get(
             url,
             output,

@@ -7,7 +7,7 @@ from pydantic import Field
 from sessions.caller import Caller
 from sessions.model_files.pulled import Pulled, PulledModels
 from sessions.models.description import describe
-from sessions.models.model import Model
+from sessions.models.model import Model, for_clients
 from sessions.params.validation import Fields
 from sessions.plumbing import clock
 from sessions.service import Service
@@ -47,7 +47,9 @@ class ModelRoutes:
                 entries.setdefault(model.name_with(adapter), self._entry(model, adapter))
         for pulled in self._pulled:
             if not pulled.path:
-                entries.setdefault(pulled.name, self._unfinished_pull(pulled))
+                entries.setdefault(
+                    pulled.name, self._basics(pulled.name, self._pull_status(pulled))
+                )
         return json_reply({"object": "list", "data": list(entries.values())})
 
     def get_model(self, id: str) -> bytes:
@@ -92,11 +94,11 @@ class ModelRoutes:
             entry["memory"] = {"ram": usage.ram, "video": usage.video}
         return entry
 
-    def _unfinished_pull(self, model: Pulled) -> Json:
-        status = {"value": "unloaded", "error": "The download was interrupted. Pull it again."}
+    def _pull_status(self, model: Pulled) -> Json:
         if self._pulled.is_changing(model.name):
-            return self._basics(model.name, {"value": "downloading", "percent": model.percent})
-        return self._basics(model.name, status)
+            return {"value": "downloading", "percent": model.percent}
+        error = for_clients(model.error) or "The download was interrupted. Pull it again."
+        return {"value": "unloaded", "error": error}
 
     def _basics(self, name: str, status: Json) -> Json:
         return {
