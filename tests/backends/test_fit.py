@@ -4,6 +4,7 @@ import logging
 from contextlib import closing
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from sessions.backends.base import Chunk
 from sessions.backends.capacity import Capacity, capacities
+from sessions.backends.embedding.gguf_file import GgufEmbedder
 from sessions.backends.fit import CARD_MARGIN, Buffers, Card, Layer, Planner, Sizes
 from sessions.backends.llama_cpp.backend import LlamaBackend
 from sessions.backends.llama_cpp.dry_run import DryRun
@@ -111,13 +113,18 @@ def logits_of(backend):
 
 
 @pytest.mark.parametrize(
-    "architecture, experts, spare",
-    [("llama", 0, [16]), ("llama", 4, [40]), ("qwen35", 0, [12, 12]), ("gemma3", 0, [16])],
+    "architecture, shape, spare",
+    [
+        ("llama", {}, [16]),
+        ("llama", {"experts": 4}, [40]),
+        ("qwen35", {"mtp_layers": 1}, [12, 12]),
+        ("gemma3", {}, [16]),
+    ],
 )
 def test_a_split_model_takes_what_was_planned_and_computes_the_same(
-    architecture, experts, spare, tmp_path
+    architecture, shape, spare, tmp_path
 ):
-    path = write_gguf(tmp_path / "model.gguf", architecture, shape=replace(SMALL, experts=experts))
+    path = write_gguf(tmp_path / "model.gguf", architecture, shape=replace(SMALL, **shape))
     with closing(LlamaBackend(path, {}, SETTINGS)) as on_cpu:
         expected, saved = logits_of(on_cpu), on_cpu.save(0)
         after_saving = on_cpu.forward([Chunk(0, [8])])[0].copy()
@@ -162,3 +169,13 @@ def test_scattered_cells_hold_one_long_prompt_and_a_restored_one(tmp_path):
         backend.rewind(1, 0)
         for _ in range(16):
             assert np.isfinite(backend.forward([Chunk(0, [11] * 512)])[0]).all()
+
+
+def test_an_embedding_model_stays_on_the_cpu_if_the_card_is_full(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", "llama", pooling=gguf.PoolingType.MEAN)
+    vectors = []
+    for size in (GIB, GIB / 4):
+        with cards.installed(size) as used, closing(GgufEmbedder(path, SETTINGS)) as embedder:
+            vectors.append(embedder.embed([TOKENS]))
+            assert bool(used()[0]) == (size == GIB)
+    np.testing.assert_allclose(*vectors, atol=0.01)

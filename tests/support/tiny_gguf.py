@@ -37,6 +37,8 @@ class Shape:
     state_size: int = 32
     experts: int = 0
     """For `llama`. Each token uses all but one, and at most 8."""
+    mtp_layers: int = 0
+    """For `qwen35`. They are counted, but have no weights."""
     long_rope_from: int = 0
     """For `llama`: the context beyond which LongRoPE has other factors."""
 
@@ -97,7 +99,7 @@ def add_hyperparameters(writer, architecture, shape):
         "context_length": 32768,
         "embedding_length": shape.width,
         "feed_forward_length": shape.feed_forward,
-        "block_count": shape.layers,
+        "block_count": shape.layers + shape.mtp_layers,
         "attention.head_count": shape.heads,
         "attention.head_count_kv": shape.kv_heads,
         "attention.key_length": shape.head_size,
@@ -106,6 +108,7 @@ def add_hyperparameters(writer, architecture, shape):
     }
     if architecture == "qwen35":
         numbers |= {
+            "nextn_predict_layers": shape.mtp_layers,
             "ssm.conv_kernel": 4,
             "ssm.inner_size": shape.recurrent_heads * shape.state_size,
             "ssm.state_size": shape.state_size,
