@@ -93,7 +93,8 @@ def _next_commands(settings: Settings, unit: str, *, user: bool) -> Iterator[str
     yield f"{systemctl} daemon-reload && {systemctl} enable {unit}"
     yield f"{systemctl} restart {unit}"
     if user:
-        yield "loginctl enable-linger   # to keep it running after you log out"
+        # Without sudo, this is refused wherever polkit is missing.
+        yield 'sudo loginctl enable-linger "$USER"   # to keep it running after you log out'
 
 
 def _unit(

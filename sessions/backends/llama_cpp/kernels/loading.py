@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 # A failed build may be due to a busy machine or a full disk, so a later start tries again.
 RETRY_SECONDS = 3600
-_CHECK_SECONDS = 120
+_CHECK_SECONDS = 600
 
 Faults = dict[str, str]
 """What is wrong with each kernel that failed the self-check, by its name."""
