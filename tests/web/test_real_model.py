@@ -32,8 +32,9 @@ def adapters(checkpoint, tmp_path_factory):
     }
 
 
-@pytest.fixture(scope="module", params=BACKENDS)
+@pytest.fixture(scope="module", params=["llama.cpp", "transformers"])
 def backend(request):
+    """ExLlamaV2's stand-in kernels take a minute, so tests/slow has that back end."""
     return request.param
 
 

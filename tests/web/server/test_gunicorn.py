@@ -8,6 +8,7 @@ import sys
 import httpx
 import pytest
 
+from tests.support.kernels import share_kernels
 from tests.support.server import BIN, ROOT, SCRIPTED, SERVE, Server, eventually, free_port
 from tests.support.tiny import build_adapter, build_model
 
@@ -52,6 +53,7 @@ def health(port):
 
 @pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
 def test_each_command_serves_and_fails_alike(tmp_path, model, command):
+    share_kernels(tmp_path / "cache")
     with Server(
         tmp_path, command=command, SESSIONS_MODEL=model, SESSIONS_MODEL_NAME="tiny"
     ) as server:
