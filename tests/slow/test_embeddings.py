@@ -90,6 +90,7 @@ def test_the_real_checkpoint(minilm, reference):
     assert weights() is None
 
 
+@pytest.mark.usefixtures("tiktoken_cache")
 def test_the_server_with_the_real_model_a_disconnect_and_a_shutdown(tmp_path, reference):
     with Server(tmp_path, "--embedding-model", MINILM, "--threads", 1, command=SCRIPTED) as server:
         create = connect(server, strict=False).embeddings.create

@@ -4,7 +4,7 @@ from tests.support.server import BIN, SCRIPTED, Server, environment
 
 
 def test_schemathesis_gets_no_500(tmp_path):
-    with Server(tmp_path, "-c", 256, command=SCRIPTED) as server:
+    with Server(tmp_path, "-m", "scripted", "-c", 256, command=SCRIPTED) as server:
         for uuid in ("0", "1", "00"):
             server.put(uuid=uuid)
         options = "--checks not_a_server_error --max-examples 25 --seed 1 --phases coverage,fuzzing"

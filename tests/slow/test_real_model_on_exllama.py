@@ -4,9 +4,10 @@ from inspect import signature
 
 import pytest
 
+from tests.web import conftest
 from tests.web import test_real_model as shared
 
-adapters, server = shared.adapters, shared.server
+adapters, server, uuid = shared.adapters, shared.server, conftest.uuid
 globals().update(
     (name, test)
     for name, test in vars(shared).items()

@@ -172,7 +172,7 @@ def late_retry(bot, uuid):
     if bot.acknowledged[uuid]:
         answer = bot.client.insist(bot.chance.choice(bot.acknowledged[uuid]), expect=(200, 409))
         if answer.status == 409:
-            assert "erased" in answer.body["message"], answer
+            assert "erased" in str(answer.body), answer  # Each API has its own shape of errors.
             bot.counts["retries of erased responses"] += 1
         bot.check(uuid)
 
