@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from statistics import median
 
 from benchmarks.harness import Harness
 from benchmarks.results import Result
@@ -44,5 +45,7 @@ def large_cache(harness: Harness) -> Iterator[Result]:
                     os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             server.start()
             restoring.append(longest_pause(lambda bot=bot: bot.say("", 1)))
-    yield Result("A stream's longest pause beside an idle KV cache of 500 MB", "ms", saving)
-    yield Result("… beside a turn that restores it from a cold disk", "ms", restoring)
+    yield Result(
+        "A stream's longest pause beside an idle KV cache of 500 MB", "ms", [median(saving)]
+    )
+    yield Result("… beside a turn that restores it from a cold disk", "ms", [median(restoring)])
