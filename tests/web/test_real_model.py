@@ -32,10 +32,10 @@ def adapters(checkpoint, tmp_path_factory):
     }
 
 
-@pytest.fixture(scope="module", params=["llama.cpp", "transformers"])
-def backend(request):
-    """ExLlamaV2's stand-in kernels take a minute, so tests/slow has that back end."""
-    return request.param
+@pytest.fixture(scope="module")
+def backend():
+    """The other two take minutes, so tests/slow has them."""
+    return "llama.cpp"
 
 
 @pytest.fixture(scope="module")

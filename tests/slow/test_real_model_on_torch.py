@@ -1,4 +1,4 @@
-"""The real model's tests that run on each back end, on ExLlamaV2 with its stand-in kernels."""
+"""The real model's tests for each back end, on Transformers and on ExLlamaV2's stand-in kernels."""
 
 from inspect import signature
 
@@ -15,6 +15,6 @@ globals().update(
 )
 
 
-@pytest.fixture(scope="module")
-def backend():
-    return "exllamav2"
+@pytest.fixture(scope="module", params=["transformers", "exllamav2"])
+def backend(request):
+    return request.param

@@ -12,8 +12,6 @@ from tests.support.kernels import share_kernels
 from tests.support.server import BIN, ROOT, SCRIPTED, SERVE, Server, eventually, free_port
 from tests.support.tiny import build_adapter, build_model
 
-pytestmark = pytest.mark.slow
-
 COMMANDS = {
     "sessions serve": SERVE,
     "python app.py": [sys.executable, "app.py"],
