@@ -244,8 +244,11 @@ def test_a_kv_cache_that_a_fork_used_whole_outlives_the_original_and_no_longer(s
     engine = start(ScriptedBackend())
     computed(engine, text("a"), "a")
     settle(engine)
-    computed(engine, text("a") + b"x", "fork")
-    engine.forget(CacheOwner("", "a"))
+    with pytest.MonkeyPatch.context() as patch:
+        # This engine stays alive, but a crashed engine would write no more files.
+        patch.setattr("sessions.engine.kv_cache.slots.IDLE_SECONDS", 600)
+        computed(engine, text("a") + b"x", "fork")
+        engine.forget(CacheOwner("", "a"))
     after_a_crash = start(ScriptedBackend())
     assert computed(after_a_crash, text("a") + b"x", "fork") == 1
     after_a_crash.forget(CacheOwner("", "fork"))
