@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from sessions.backends.base import Backend
-from sessions.backends.loader import fits_in_free_memory, load_backend
+from sessions.backends.loader import load_backend
 from sessions.config.settings import Settings
 from sessions.conversation.conversations import Conversations
 from sessions.conversation.open_contexts import OpenContexts
@@ -63,26 +63,19 @@ class Service:
 
 
 def build_service(
-    settings: Settings,
-    load: Callable[[Settings], Backend] = load_backend,
-    fits: Callable[[Settings], bool] = fits_in_free_memory,
+    settings: Settings, load: Callable[[Settings], Backend] = load_backend
 ) -> Service:
     """Returns once the default model can generate."""
     with ExitStack() as undo:
         try:
-            return _build(settings, load, fits, undo)
+            return _build(settings, load, undo)
         except InvalidRequest as error:
             raise StartError(f"In the settings: {error}") from None
         except DatabaseDamaged as error:
             raise StartError(str(error)) from None
 
 
-def _build(
-    settings: Settings,
-    load: Callable[[Settings], Backend],
-    fits: Callable[[Settings], bool],
-    undo: ExitStack,
-) -> Service:
+def _build(settings: Settings, load: Callable[[Settings], Backend], undo: ExitStack) -> Service:
     """Quick checks come first, to fail early. `undo` closes the parts in reverse order."""
     templates = Templates(settings.template_dir)
     templates.get(settings.template)
@@ -97,7 +90,7 @@ def _build(
 
     thread = EngineThread()
     undo.callback(thread.close)
-    pool = Pool(Loader(load, fits, thread, templates), settings.max_loaded)
+    pool = Pool(Loader(load, thread, templates), settings.max_loaded)
     kv_caches = KvCaches(pool, settings.kv_cache_folder)
     stateless = Stateless(queue, pool, settings.stateless_time)
     sweeper = CacheSweeper(store, queue, kv_caches, stateless)

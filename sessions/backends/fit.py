@@ -18,7 +18,7 @@ from sessions.config.settings import ModelSettings
 CARD_MARGIN = 2**30
 """Left free on each card, for the runtime's scratch memory and for the desktop."""
 _RAM_MARGIN = 2**29
-_TOLERANCE = 1.03  # A larger KV cache is worth this factor of weights on the CPU.
+_TOLERANCE = 1.03  # A larger KV cache may put 3% more weights on the CPU than the smallest does.
 
 
 class Card(NamedTuple):
@@ -146,13 +146,13 @@ class Planner:
     def _splits(self, costs: Sequence[int], fixed: int) -> Iterator[list[int]]:
         """Ways to deal the layers to the cards, as a count for each card."""
         given = self.settings.tensor_split
-        shares = [max(card.free - self.margin - fixed, 0) for card in self.cards]
+        rooms = [max(card.free - self.margin - fixed, 0) for card in self.cards]
         if given and len(self.cards) > 1:
             yield _in_proportion(len(costs), [*given, *[0] * len(self.cards)][: len(self.cards)])
             return
-        yield _in_proportion(len(costs), shares)
+        yield _in_proportion(len(costs), rooms)
         counts, left = [], list(costs)
-        for room in shares[:0:-1]:  # Fill each card from the last. The first takes the rest.
+        for room in reversed(rooms[1:]):  # The last card fills first. The first takes the rest.
             count = sum(total <= room for total in accumulate(reversed(left)))
             counts.append(count)
             del left[len(left) - count :]
@@ -190,9 +190,9 @@ class Planner:
         )
 
 
-def _in_proportion(count: int, shares: Sequence[float]) -> list[int]:
-    if not any(shares):
-        shares = [1] * len(shares)
-    sums = list(accumulate(shares))
+def _in_proportion(count: int, ratios: Sequence[float]) -> list[int]:
+    if not any(ratios):
+        ratios = [1] * len(ratios)
+    sums = list(accumulate(ratios))
     ends = [min(ceil(count * each / sums[-1]), count) for each in sums]
     return [end - start for start, end in pairwise([0, *ends])]

@@ -65,6 +65,7 @@ class FittedPrompt(NamedTuple):
     memory: Memory
     """The budgets in force."""
     context: int
+    """The tokens that the prompt and its reply may use together."""
 
 
 class NextWindows(NamedTuple):
@@ -89,8 +90,9 @@ class Layout:
         self._renderer = renderer
         self._history = history
         model, wanted = renderer.model, fixed.params.context_length
-        has_window = conversation.overflow == "truncate"
-        self.context = model.window(wanted if has_window else wanted or model.context)
+        if not wanted and conversation.overflow != "truncate":
+            wanted = model.context  # No message can be dropped, so the default window is no limit.
+        self.context = model.window(wanted)
         """The tokens that this conversation may use."""
         model_key = digest(model.tokenizer.chat_template, len(model.tokenizer), self.context)
         key = digest(model_key, conversation.format.affixes, conversation.overflow)

@@ -77,8 +77,10 @@ class TurnPrompts:
         chat = self._prompts.chat_prompt(
             fitted.prompt, fitted.parts, fitted.window, dropped, tool_options
         )
-        chat = replace(chat, recalled=fitted.recalled, quotable=fitted.recalled_tokens)
-        return replace(chat, context=fitted.context), fitted
+        chat = replace(
+            chat, recalled=fitted.recalled, quotable=fitted.recalled_tokens, context=fitted.context
+        )
+        return chat, fitted
 
     def next_layout(self, params: SamplingParams) -> Layout:
         """The layout that the next turn is expected to have.

@@ -160,7 +160,7 @@ class LocalEngine:
     def seconds_until_work(self) -> float:
         if self._scheduler.running or self.failure:
             return 0
-        if self._scheduler.waiting:  # For a reserved slot or a file, so do not spin.
+        if self._scheduler.waiting:  # The requests wait for a reserved slot, or for a file's read.
             return _RESERVATION_POLL_SECONDS
         wake_at = min(self._shutdown.deadline, self._slots.next_save_at)
         if self._wants_prefetch:

@@ -14,7 +14,7 @@ from sessions.backends.capacity import Capacity
 from sessions.engine.fair_share import LONG_REPLY_SLICES
 from sessions.engine.sequence import Sequence
 
-_WORK_PER_COPYING = 4
+_WORK_PER_COPYING = 4  # Seconds of work for each second of copying, so requests do not thrash.
 _TOKENS_TO_START = 256  # Room to grow, so that a sequence is not paused as soon as it starts.
 
 

@@ -1,7 +1,7 @@
 """Keeps a program such as `cp` from writing into a GGUF file while its model is loaded.
 
-The file is mapped, so a write would change the weights, or end the service with SIGBUS. A lease
-has the kernel hold up the writer, for up to 45 s, until the model is unloaded.
+The file is mapped, so a write would change the weights, or end the service with SIGBUS. A Linux
+file lease has the kernel hold up the writer, for up to 45 s, until the model is unloaded.
 """
 
 import fcntl

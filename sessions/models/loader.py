@@ -7,7 +7,7 @@ from functools import partial
 
 from sessions.backends.base import Backend
 from sessions.backends.embedding.loader import load_embedder
-from sessions.backends.loader import load_tokenizer
+from sessions.backends.loader import fits_in_free_memory, load_tokenizer
 from sessions.config.model_tables import ModelConfig
 from sessions.config.settings import Settings
 from sessions.engine.base import Engine, ModelInfo
@@ -34,12 +34,10 @@ class Loader:
     def __init__(
         self,
         load_backend: Callable[[Settings], Backend],
-        fits: Callable[[Settings], bool],
         thread: EngineThread,
         templates: Templates,
     ) -> None:
         self._load_backend = load_backend
-        self._fits = fits
         self._thread = thread
         self._templates = templates
 
@@ -48,7 +46,7 @@ class Loader:
         settings = config.settings
         try:
             is_here = not settings.upstream and present_model(settings.model, weights=True)
-            return not is_here or self._fits(settings)
+            return not is_here or fits_in_free_memory(settings)
         except Exception:
             log.exception("The memory that %s needs could not be estimated.", config.name)
             return True

@@ -41,7 +41,8 @@ class LlamaBackend:
             llama.llama_numa_init(parameters.NUMA[settings.numa])
         self.kernels = loading.choose(settings)
         log.info("CPU kernels: %s.", self.kernels.description)
-        with planning, self.kernels.in_use():  # They decide which weights llama.cpp repacks.
+        # The kernels decide which weights llama.cpp repacks.
+        with planning, self.kernels.in_use():
             dry_run = DryRun(path, settings)
             plan, model, self._adapters, self._context, resources = allocate(
                 dry_run, path, adapters, settings

@@ -33,8 +33,7 @@ _LOAD_MODES = {  # By (mmap, mlock).
 # Values of ggml_type.
 _CACHE_TYPES = {"f16": 1, "bf16": 30, "f32": 0, "q8": 8, "q5_1": 7, "q5_0": 6, "q4_1": 3, "q4": 2}
 ALL_LAYERS = 2**16
-_EXPERTS = r"ffn_(up|down|gate|gate_up)_(ch|)exps"
-EXPERT_TENSOR = re.compile(_EXPERTS)
+EXPERT_TENSOR = re.compile(r"ffn_(up|down|gate|gate_up)_(ch|)exps")
 
 
 class _Override(ctypes.Structure):
@@ -56,7 +55,7 @@ def for_model(
     overrides = (_Override * 2)()
     if counts and cpu_experts:
         layers = "|".join(map(str, range(cpu_experts)))
-        overrides[0].pattern = rf"^blk\.({layers})\.{_EXPERTS}".encode()
+        overrides[0].pattern = rf"^blk\.({layers})\.{EXPERT_TENSOR.pattern}".encode()
         overrides[0].buffer_type = library.ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
     params.devices = ctypes.addressof(handles)
     params.tensor_buft_overrides = ctypes.addressof(overrides)

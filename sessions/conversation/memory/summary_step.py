@@ -56,7 +56,7 @@ def backlog_end(history: History, layout: Layout, next_windows: NextWindows) -> 
 
 
 def next_step(renderer: Renderer, history: History, layout: Layout) -> SummaryStep | None:
-    if not (due := _due(history, layout, layout.context)):
+    if not (due := _due(history, layout)):
         return None
     summary, source = due
     budget, instruction = layout.memory.summary, layout.memory.instruction
@@ -100,11 +100,11 @@ def next_step(renderer: Renderer, history: History, layout: Layout) -> SummarySt
     return step._replace(parts=parts(shown), source=source, messages=messages)
 
 
-def _due(history: History, layout: Layout, context: int) -> tuple[Summary, range] | None:
+def _due(history: History, layout: Layout) -> tuple[Summary, range] | None:
     """The summary to work on, and the positions to summarise. Outdated parts come first."""
     if not layout.memory.summary:
         return None
-    conversation = history.conversation
+    conversation, context = history.conversation, layout.context
     for summary in filter(None, [conversation.summary, conversation.next_summary]):
         if outdated := summary.outdated:
             is_unknown = outdated.start == BEFORE_ALL

@@ -78,11 +78,10 @@ class Slots:
         slot = self._slot_to_extend(reusable, conversation, may_truncate) or self.free[0]
         # Another conversation needs a copy of its own, which outlives the deletion of this one.
         is_takeover = conversation and slot.conversations.keys() - {conversation, ""}
-        if is_takeover and not slot.prefetched and self._copier.is_worth_offloading(slot, 0):
-            self._copier.offload(self._copier.cut(slot))
+        if is_takeover and not slot.prefetched:
+            self._offload_if_worthwhile(slot, 0)
         if paused_kv_cache and reusable[slot] < paused_kv_cache.key.length:
-            if self._copier.is_worth_offloading(slot, reusable[slot]):
-                self._copier.offload(self._copier.cut(slot))
+            self._offload_if_worthwhile(slot, reusable[slot])
             self._copier.load(slot, paused_kv_cache)
             slot.held = NOTHING
             reusable = self._reusable(key)
@@ -160,7 +159,9 @@ class Slots:
         """One forward pass, which adds each chunk to its slot. A failure empties those slots."""
         growing = [self._all[chunk.slot] for chunk in chunks]
         added = sum(len(chunk.tokens) for chunk in chunks)
-        self._evict(self._tokens_beside(None) + added - self.capacity.total, keep=growing)
+        in_use = sum(len(slot.tokens) for slot in self._all)
+        if (excess := in_use + added - self.capacity.total) > 0:
+            self._evict(excess, keep=growing)
         # Without logits to wait for, a card may still be computing when the call returns.
         timed_tokens = added if any(chunk.outputs for chunk in chunks) else 0
         try:
@@ -220,11 +221,10 @@ class Slots:
         elif due := next((slot for slot in self.free if slot.save_at <= now), None):
             due.save_at = math.inf
             costs, length = self._tiers.costs, len(due.tokens)
+            restore_pays_off = costs.of(length, "read", "load") < length
             if not is_idle and costs.shape.size(length) > _STALLING_BYTES:
                 due.save_at = now + IDLE_SECONDS
-            elif costs.of(length, "read", "load") >= length:
-                pass  # A prefill would be quicker than restoring it.
-            elif self._tiers.unsaved_tokens(due) >= MIN_TOKENS_TO_WRITE:
+            elif restore_pays_off and self._tiers.unsaved_tokens(due) >= MIN_TOKENS_TO_WRITE:
                 whole = self._copier.copy_out(due) if due.has_own_text else None
                 self._copier.offload(self._copier.cut(due))
                 if whole:  # The next round of a tool loop needs all of it.
@@ -243,7 +243,7 @@ class Slots:
                     self._tiers.write_at_shutdown(entry)
         self._tiers.close(deadline)
 
-    def _tokens_beside(self, slot: Slot | None) -> int:
+    def _tokens_beside(self, slot: Slot) -> int:
         return sum(len(other.tokens) for other in self._all if other is not slot)
 
     def _make_room(self, slot: Slot, tokens: int) -> bool:
@@ -257,12 +257,17 @@ class Slots:
 
     def _evict(self, tokens: int, keep: Collection[Slot]) -> None:
         """Move free slots' KV caches to the tiers, oldest first, until `tokens` have left."""
-        for slot in sorted(self.free, key=lambda slot: slot.last_used) if tokens > 0 else ():
-            if tokens > 0 and slot.tokens and slot not in keep:
+        for slot in sorted(self.free, key=lambda slot: slot.last_used):
+            if tokens <= 0:
+                return
+            if slot.tokens and slot not in keep:
                 tokens -= len(slot.tokens)
-                if self._copier.is_worth_offloading(slot, 0):
-                    self._copier.offload(self._copier.cut(slot))
+                self._offload_if_worthwhile(slot, 0)
                 self.clear(slot)
+
+    def _offload_if_worthwhile(self, slot: Slot, kept: int) -> None:
+        if self._copier.is_worth_offloading(slot, kept):
+            self._copier.offload(self._copier.cut(slot))
 
     def _key(self, tokens: Sequence[int], adapter: str, cache_owner: CacheOwner) -> CacheKey:
         return CacheKey.of(digest(cache_owner.owner, self._backend.fingerprint(adapter)), tokens)

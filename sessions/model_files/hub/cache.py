@@ -61,6 +61,11 @@ def snapshot_of(name: HubName, commit: str) -> Path:
     return repo_folder(name) / "snapshots" / commit
 
 
+def enclosing_snapshot(path: Path) -> Path:
+    """The snapshot folder that is `path` or contains it."""
+    return next(each for each in (path, *path.parents) if each.parent.name == "snapshots")
+
+
 def listing(name: HubName, snapshot: Path) -> dict[str, int]:
     """The size of each file of the snapshot's commit, downloaded or not. Empty if not cached."""
     try:
@@ -76,7 +81,7 @@ def delete(model: Path, *, in_all_snapshots: bool) -> int:
         paths = {file for file in model.rglob("*") if not is_gguf(file.name)}
     else:
         paths = {model.with_name(part) for part in split_parts(model.name)}
-    snapshot = next(each for each in (model, *model.parents) if each.parent.name == "snapshots")
+    snapshot = enclosing_snapshot(model)
     if not snapshot.exists():
         return 0
     scan = scan_cache_dir(snapshot.parents[2])

@@ -29,7 +29,7 @@ def gguf_outline(name: HubName, model: Path, scratch: Path) -> Path:
 
     Each part is a sparse file of the full size, with only the header downloaded.
     """
-    snapshot = next(folder for folder in model.parents if folder.parent.name == "snapshots")
+    snapshot = cache.enclosing_snapshot(model.parent)
     for part in gguf_names.split_parts(model.relative_to(snapshot).as_posix()):
         url = hf_hub_url(name.repo, part, revision=snapshot.name)
         with explain_hub_errors(name.location):
