@@ -21,6 +21,8 @@ class ChatServer(PeerServer):
         return ChatBot(self, messages)
 
     def reply(self, messages: list[Json], max_length: int, fields: Json) -> Turn:
+        if "repetition_penalty" in fields:
+            fields["repeat_penalty"] = fields.pop("repetition_penalty")
         body = {
             "messages": messages,
             "max_tokens": max_length,

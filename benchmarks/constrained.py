@@ -9,13 +9,13 @@ from benchmarks.harness import Harness
 from benchmarks.results import Result, paired
 
 _TEXT = {"type": "string"}
-_PERSON = {
+PERSON = {
     "type": "object",
     "properties": {"name": _TEXT, "age": {"type": "integer"}, "city": _TEXT, "story": _TEXT},
     "required": ["name", "age", "city", "story"],
     "additionalProperties": False,
 }
-_SCHEMA = {"type": "array", "items": _PERSON, "minItems": 20}
+_SCHEMA = {"type": "array", "items": PERSON, "minItems": 20}
 
 
 def json_schema(harness: Harness) -> Iterator[Result]:
@@ -23,7 +23,7 @@ def json_schema(harness: Harness) -> Iterator[Result]:
 
     def speed(fields: dict[str, object], round: int) -> float:
         harness.texts.reseed(f"schema {round}")
-        bot = server.bot([{"role": "system", "content": f"Answer as {json.dumps(_PERSON)}."}])
+        bot = server.bot([{"role": "system", "content": f"Answer as {json.dumps(PERSON)}."}])
         server.wait_until_idle()
         began = time.perf_counter()
         turn = bot.say(

@@ -28,7 +28,7 @@ _SHAPE = Shape(
 """Qwen3.5's architecture, at the width of a small real model but with fewer layers."""
 
 
-def _template() -> str:
+def template() -> str:
     return (llama_cpp_source() / "models/templates/Qwen3.5-4B.jinja").read_text()
 
 
@@ -40,7 +40,7 @@ def four_bit_hybrid_file() -> Path:
         with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
             exact, partial = Path(scratch, "f32.gguf"), Path(scratch, "quantised.gguf")
             vocabulary = llama_cpp_source() / "models/ggml-vocab-qwen35.gguf"
-            write_gguf(exact, "qwen35", _template(), replace(_SHAPE, layers=24), vocabulary)
+            write_gguf(exact, "qwen35", template(), replace(_SHAPE, layers=24), vocabulary)
             quantise(exact, partial, "Q4_K_M")
             partial.replace(result)
     return result
@@ -48,7 +48,7 @@ def four_bit_hybrid_file() -> Path:
 
 def hybrid(harness: Harness) -> Iterator[Result]:
     path = harness.folder() / "hybrid.gguf"
-    write_gguf(path, "qwen35", _template(), _SHAPE, vocabulary=harness.gguf, q8=True)
+    write_gguf(path, "qwen35", template(), _SHAPE, vocabulary=harness.gguf, q8=True)
     with harness.sides(model=path, peer_type=ChatServer) as sides:
         history = harness.texts.history(2000)
         query = harness.texts.sentence()

@@ -51,6 +51,11 @@ class Backend(Protocol):
     """The most tokens in one forward pass, over all chunks. At least `slots`."""
     sliding_window: int
     """If some layers drop the keys of older tokens, how many they keep. Otherwise 0."""
+    rollback: int
+    """With recurrent state, how many tokens `rewind` can take back right after a forward pass.
+
+    That holds once for each slot, if all chunks had one length of at most `rollback` + 1.
+    """
 
     def forward(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
         """Run one batch, and return an (outputs, vocabulary) array of logits for each chunk.
@@ -65,7 +70,7 @@ class Backend(Protocol):
     def rewind_limit(self, slot: int) -> int:
         """`rewind` empties the slot if asked to keep fewer tokens than this.
 
-        It is 0 with full attention, and the slot's length with recurrent state.
+        It is 0 with full attention. With recurrent state, it is the slot's length less a rollback.
         """
 
     def checkpoint(self, slot: int) -> memoryview:
@@ -78,8 +83,8 @@ class Backend(Protocol):
         rewound to 0.
         """
 
-    def save(self, slot: int) -> memoryview:
-        """Return a serialised copy of the slot's KV cache."""
+    def save(self, slot: int, suffix: bytes = b"") -> memoryview:
+        """Return a serialised copy of the slot's KV cache, followed by `suffix`."""
 
     def load(self, slot: int, state: memoryview) -> None:
         """Restore a KV cache saved under the same fingerprint, or raise ValueError."""
@@ -94,7 +99,7 @@ class Backend(Protocol):
 class KeepsAllKeys:
     """`Backend`'s rewinding, for a KV cache that drops no keys, even outside a sliding window."""
 
-    sliding_window = 0
+    sliding_window = rollback = 0
     _lengths: list[int]
     """The number of tokens in each slot, which the subclass keeps up to date."""
 

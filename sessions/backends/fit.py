@@ -41,6 +41,11 @@ class Buffers(NamedTuple):
     staging: int = 0
     """In RAM, for the inputs and outputs of a card."""
 
+    def plus(self, other: "Buffers") -> "Buffers":
+        """With those of a context that runs where the output does."""
+        caches = [*self.caches[:-1], self.caches[-1] + sum(other.caches)]
+        return Buffers(caches, self.compute + other.compute, self.staging + other.staging)
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -72,6 +77,10 @@ class Plan:
     ram: int
     excess: int
     """By how much it exceeds the margins of all devices."""
+    has_head: bool = False
+    """Whether it includes an MTP head."""
+    rollback: int = 0
+    """See `Backend.rollback`."""
 
     @property
     def usage(self) -> Usage:
@@ -85,6 +94,11 @@ class Plan:
         if self.cpu_experts > self.cpu_layers:
             parts.append(f"the experts of {self.cpu_experts - self.cpu_layers} layers")
         yield f"CPU: {' and '.join(parts) or 'no layers'}, {size_text(self.ram)} of RAM"
+        yield from self.describe_drafting()
+
+    def describe_drafting(self) -> Iterator[str]:
+        if self.has_head:
+            yield "Speculative decoding: with an MTP head"
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,11 @@ class Usage(NamedTuple):
     uses_cpu: bool = True
     """Whether the CPU runs any of its layers or experts."""
 
+    def plus(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.ram + other.ram, self.video + other.video, self.uses_cpu or other.uses_cpu
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:

@@ -5,24 +5,48 @@ import logging
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import fields
+from contextlib import ExitStack, suppress
+from dataclasses import fields, replace
 from pathlib import Path
 
 from sessions.backends.base import Backend
-from sessions.backends.runtimes import RUNTIMES, using
+from sessions.backends.drafted import DraftedBackend, check_vocabulary, draft_settings
+from sessions.backends.runtimes import RUNTIMES, find_draft_model, using
 from sessions.backends.selection import Choice, choices
 from sessions.config.settings import DEFAULT_ADAPTER, ModelSettings
 from sessions.errors import StartError
 from sessions.model_files.checkpoint.files import UnsupportedModel, count, explain_errors, read_json
 from sessions.model_files.headers import check_not_truncated
-from sessions.model_files.source import find_model
+from sessions.model_files.source import find_model, on_hub
 from sessions.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
 def load_backend(settings: ModelSettings) -> Backend:
+    """Load the model, with its draft model if it has one."""
+    if not settings.uses_draft_model:
+        return _load_preferred(settings)
+    if not on_hub(settings.draft_model):  # Report a typo before a long download.
+        find_draft_model(settings)
+    target = _load_preferred(settings)
+    if isinstance(target, DraftedBackend):  # llama.cpp plans and loads the two together.
+        return target
+    with ExitStack() as undo:
+        undo.callback(target.close)
+        own = draft_settings(settings, target.capacity.context)
+        if find_draft_model(settings).is_dir():
+            own = replace(own, backend=settings.backend)
+        draft = _load_preferred(own)
+        undo.callback(draft.close)
+        check_vocabulary(target.tokenizer, draft.tokenizer, settings.draft_model)
+        backend = DraftedBackend(target, draft, len(draft.tokenizer))
+        backend.usage = target.usage.plus(draft.usage)
+        undo.pop_all()
+        return backend
+
+
+def _load_preferred(settings: ModelSettings) -> Backend:
     """Load the preferred back end, falling back to Transformers where that can help."""
     # Check the adapters first, so that a typo is reported before a long download.
     adapters = find_adapters(settings.lora)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from sessions.backends import convert, hardware
 from sessions.backends.base import Backend
+from sessions.backends.drafted import draft_settings
 from sessions.backends.embedding.base import Embedder
 from sessions.backends.embedding.modules import read_pipeline
 from sessions.backends.exllama.config import supported_config
@@ -20,7 +21,7 @@ from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from sessions.model_files.checkpoint import lora
 from sessions.model_files.checkpoint.files import UnsupportedModel, explain_errors, weight_files
-from sessions.model_files.source import on_hub
+from sessions.model_files.source import find_model, on_hub
 from sessions.tokenizer import Tokenizer
 
 LLAMA, EXLLAMA, TRANSFORMERS = "llama.cpp", "exllamav2", "transformers"
@@ -64,20 +65,36 @@ class Runtime:
 
 
 def _load_llama(path: Path, adapters: Mapping[str, Path], settings: ModelSettings) -> Backend:
-    from sessions.backends.llama_cpp.backend import LlamaBackend
+    from sessions.backends.llama_cpp.backend import load
 
     path, cache = _as_gguf(path, settings), settings.cache_folder
     files = {
         name: convert.adapter_to_gguf(source, path, cache) if source.is_dir() else source
         for name, source in adapters.items()
     }
-    return LlamaBackend(path, files, settings)
+    return load(path, files, settings, _llama_draft(settings))
 
 
 def _as_gguf(path: Path, settings: ModelSettings) -> Path:
     if not path.is_dir():
         return path
     return convert.checkpoint_to_gguf(path, settings.cache_folder, settings.convert_to)
+
+
+def _llama_draft(settings: ModelSettings) -> Path | None:
+    if not settings.uses_draft_model:
+        return None
+    try:
+        return _as_gguf(find_draft_model(settings), draft_settings(settings, 0))
+    except UnsupportedModel as error:  # As that kind, it would send the target to Transformers.
+        raise StartError(f"{error} Give --draft-model a GGUF file.") from None
+
+
+def find_draft_model(settings: ModelSettings, *, weights: bool = True) -> Path:
+    try:
+        return find_model(settings.draft_model, weights=weights)
+    except StartError as error:
+        raise type(error)(str(error).replace("--model", "--draft-model")) from None
 
 
 def _load_llama_embedder(path: Path, settings: ModelSettings) -> Embedder:
@@ -111,9 +128,9 @@ def _llama_fits(path: Path, settings: ModelSettings) -> bool:
     from sessions.backends.llama_cpp.allocation import planning
     from sessions.backends.llama_cpp.dry_run import DryRun
 
-    file = _as_gguf(path, settings)
+    file, draft = _as_gguf(path, settings), _llama_draft(settings)
     with planning:
-        return DryRun(file, settings).fits()
+        return DryRun(file, settings, draft).fits()
 
 
 def _llama_has_cuda() -> bool:

@@ -98,6 +98,10 @@ def pack(tensors: Mapping[str, torch.Tensor]) -> memoryview:
     return memoryview(safetensors.torch.save(copies))
 
 
+def with_suffix(state: memoryview, suffix: bytes) -> memoryview:
+    return memoryview(b"".join([state, suffix])) if suffix else state
+
+
 def unpack(state: memoryview) -> dict[str, torch.Tensor]:
     try:
         return safetensors.torch.load(bytes(state))

@@ -19,7 +19,7 @@ from sessions.config.loading import names_in_environ, names_in_file, setting_nam
 from sessions.config.model_tables import from_table
 from sessions.config.settings import Settings, flag_of
 from sessions.errors import StartError
-from sessions.model_files.source import find_model, names_hub_model
+from sessions.model_files.source import companions, find_model, names_hub_model
 from sessions.models.catalog import offered_models
 from sessions.shipped import shipped
 
@@ -166,8 +166,10 @@ def _flag_values(settings: Settings, given: set[str], config: Path | None) -> di
     }
     values |= {name: path for name, path in paths.items() if path}
     # A flag would hide later changes to the file from SIGHUP, so absolute paths stay in the file.
-    if (model := _local(settings.model)) and not _is_absolute(settings.model):
-        values["model"] = model
+    for name in ("model", "draft_model"):
+        source = getattr(settings, name)
+        if _local(source) and not _is_absolute(source):
+            values[name] = _local(source)
     adapters = find_adapters(settings.lora)
     if not all(map(_is_absolute, settings.lora)):
         values["lora"] = tuple(f"{name}={path.absolute()}" for name, path in adapters.items())
@@ -192,9 +194,7 @@ def _check_tables(settings: Settings, given: set[str]) -> None:
         keys = map(setting_name, table) if isinstance(table, dict) else ()
         if "models" in given and "upstream_key" in keys:
             raise StartError(f"Anyone can read a unit. Give {name} an upstream_key_file.")
-        locations = list(own.lora)
-        if _local(own.model):
-            locations.append(own.model)
+        locations = [*own.lora, *filter(_local, own.sources)]
         if own.upstream_key_file:
             locations.append(str(own.upstream_key_file))
         for location in locations:
@@ -205,16 +205,19 @@ def _check_tables(settings: Settings, given: set[str]) -> None:
 def _check_models_exist(settings: Settings) -> None:
     """Otherwise a typing error would show only in the journal. A hub id is not looked up."""
     for config in offered_models(settings):
-        model = config.settings.model
-        is_in_folder = settings.models_dir and settings.models_dir.absolute() in Path(model).parents
-        if not (is_in_folder or names_hub_model(model)):
-            find_model(model)
+        for model in config.settings.sources:
+            folder = settings.models_dir
+            if not (
+                (folder and folder.absolute() in Path(model).parents) or names_hub_model(model)
+            ):
+                find_model(model)
 
 
 def _model_files(settings: Settings) -> Iterator[Path | None]:
     yield settings.models_dir
     for config in offered_models(settings):
-        yield _local(config.settings.model)
+        for path in filter(None, map(_local, config.settings.sources)):
+            yield from (path, *companions(path))
         if config.settings.upstream_key_file != settings.upstream_key_file:  # No credential.
             yield config.settings.upstream_key_file
         yield from find_adapters(config.settings.lora).values()

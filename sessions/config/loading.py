@@ -208,7 +208,8 @@ def _with_upstream(settings: Settings, environ: Mapping[str, str]) -> Settings:
     for field in fields(EngineSettings):
         if field.name not in USED_WITH_UPSTREAM and getattr(settings, field.name) != field.default:
             log.warning("%s has no effect with --upstream.", flag_of(field.name))
-    return replace(settings, upstream=_base_url(settings), upstream_key=key, upstream_header=header)
+    url = _base_url(settings)
+    return replace(settings, upstream=url, upstream_key=key, upstream_header=header, draft_model="")
 
 
 def _check_command(command: str) -> None:

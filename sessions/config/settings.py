@@ -36,6 +36,18 @@ class ModelSettings:
         "-l",
         "--lora-dir",
     )
+    speculative_decoding: bool = setting(
+        True,
+        "Verify several guessed tokens in one forward pass, wherever that is faster. The guesses "
+        "come from the prompt, a constraint, the model's MTP head or --draft-model.",
+        "--draft",
+    )
+    draft_model: str = setting(
+        "",
+        "A small model with the same vocabulary, or an MTP head, that guesses tokens for "
+        "speculative decoding. It is named like --model.",
+        "--model-draft",
+    )
     length: int = setting(
         0,
         "Context length of each conversation and request, in tokens. "
@@ -136,6 +148,15 @@ class ModelSettings:
     kv_offload: bool = setting(True, "Keep the KV cache on the GPU.", backend="llama.cpp")
 
     @property
+    def uses_draft_model(self) -> bool:
+        return bool(self.speculative_decoding and self.draft_model)
+
+    @property
+    def sources(self) -> list[str]:
+        """The paths or hub ids of the model and of its draft model."""
+        return [self.model, self.draft_model] if self.uses_draft_model else [self.model]
+
+    @property
     def cache_folder(self) -> Path:
         from platformdirs import user_cache_path
 
@@ -172,11 +193,6 @@ class EngineSettings(ModelSettings):
         True,
         "While idle, prefill the known prefix of each conversation's next prompt.",
         "--read-ahead",
-    )
-    speculative_decoding: bool = setting(
-        True,
-        "Speculative decoding by prompt lookup, which needs no draft model.",
-        "--draft",
     )
     prefill_chunk: int = setting(
         0,

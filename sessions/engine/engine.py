@@ -24,6 +24,7 @@ from sessions.engine.kv_cache.slots import Slots
 from sessions.engine.kv_cache.tiers import CacheTiers, ram_bytes
 from sessions.engine.scheduler import Scheduler
 from sessions.engine.sequence import Sequence
+from sessions.engine.speculative.speculator import Speculator
 from sessions.engine.step import run_step
 from sessions.engine.thread import EngineThread, on_new_thread
 from sessions.engine.warm_up import warm_up
@@ -211,9 +212,11 @@ class LocalEngine:
             self._slots,
             backend.batch_size,
             chunk,
-            speculative_decoding=settings.speculative_decoding and shape.rewindable_length > 0,
             time_slice=settings.time_slice,
             paused_bytes=ram_bytes(settings.kv_cache_ram),
+        )
+        self._speculator = Speculator(
+            backend, self._slots, self._scheduler, is_on=settings.speculative_decoding
         )
         return ModelInfo(
             kind=backend.kind,
@@ -227,13 +230,13 @@ class LocalEngine:
     def _step(self) -> None:
         if self._shutdown.has_begun:
             self._scheduler.refuse_new()
-        run_step(self._slots, self._scheduler)
+        run_step(self._slots, self._scheduler, self._speculator)
 
     @property
     def _wants_prefetch(self) -> bool:
-        return self._prefetcher.can_step and not (
-            self._shutdown.has_begun or self._scheduler.has_work
-        )
+        if self._shutdown.has_begun or self._scheduler.has_work:
+            return False
+        return self._prefetcher.can_step or self._speculator.lagging_slot is not None
 
     def _maintain_cache(self, is_idle: bool) -> None:
         """Save a KV cache that a crash would lose, or else prefetch one chunk."""
@@ -242,12 +245,16 @@ class LocalEngine:
         if self._slots.next_save_at <= now:
             self._slots.save_next(is_idle)
         elif self._prefetch_at <= now and self._wants_prefetch:
-            self._prefetcher.step(self._scheduler.prefill_chunk)
+            if slot := self._speculator.lagging_slot:
+                self._speculator.catch_up(slot)
+            else:
+                self._prefetcher.step(self._scheduler.prefill_chunk)
 
     def _notify_if_idle(self) -> None:
         if not self._idle_waiters or self._scheduler.has_work or self._slots.has_pending_save:
             return
-        if self._prefetcher.has_hints and not self._shutdown.has_begun:
+        has_work = self._prefetcher.has_hints or self._speculator.lagging_slot
+        if has_work and not self._shutdown.has_begun:
             return
         self._tiers.flush()
         self._release_idle_waiters()

@@ -12,15 +12,13 @@ from sessions.engine.kv_cache.slots import Slots
 from sessions.engine.reservations import Reservations
 from sessions.engine.sequence import Sequence
 from sessions.engine.shared_memory import SharedMemory
+from sessions.engine.speculative.drafts import MAX_DRAFT
 
 Batch = dict[Sequence, Chunk]
 """The input of one forward pass. All its sequences use the same LoRA adapter."""
 
 BATCHES_PER_ADAPTER = 16
 """Switching the adapter takes time, so each adapter gets this many batches in a row."""
-
-MAX_SPECULATIVE_BATCH = 24
-"""In a larger batch, one more draft token costs about as much time as it can save."""
 
 _MAX_SCORED_CHUNK = 32  # Each scored token produces a row of logits as long as the vocabulary.
 
@@ -34,7 +32,6 @@ class Scheduler:
         batch_size: int,
         prefill_chunk: int,
         *,
-        speculative_decoding: bool,
         time_slice: float,
         paused_bytes: int,
     ) -> None:
@@ -48,13 +45,12 @@ class Scheduler:
         self.limits = BatchLimits(slots.count, batch_size)
         self.is_shared = False
         """Whether another model waits for the engine thread."""
-        self._speculative_decoding = speculative_decoding
         self._slots = slots
         self._prefill_chunk = prefill_chunk
         self._adapter = BASE_MODEL
         self._reservations = Reservations()
         self._fair_share = FairShare(time_slice)
-        self._memory = SharedMemory(slots.capacity, time_slice, MAX_SPECULATIVE_BATCH)
+        self._memory = SharedMemory(slots.capacity, time_slice, 1 + MAX_DRAFT)
         self._paused_bytes = paused_bytes
         self._adapter_batches_left = 0
 
@@ -248,7 +244,7 @@ class Scheduler:
         sequence.has_reservation, sequence.reading = False, None
 
     def _next_batch(self) -> Batch:
-        """One token for each decoding sequence, plus prefill chunks or else draft tokens."""
+        """One token for each decoding sequence, plus prefill chunks."""
         batch: Batch = {}
         prefilling = []
         for sequence in self._next_sequences():
@@ -256,12 +252,8 @@ class Scheduler:
                 batch[sequence] = self._chunk(sequence, 1)
             else:
                 prefilling.append(sequence)
-        # With every slot of several busy, the batch is already efficient without drafts.
-        is_saturated = self._slots.count > 1 and not self._slots.free
         if prefilling:
             self._add_prefill(batch, prefilling)
-        elif self._speculative_decoding and not is_saturated:
-            self._add_drafts(batch)
         return batch
 
     def _next_sequences(self) -> list[Sequence]:
@@ -293,16 +285,6 @@ class Scheduler:
             batch[sequence] = self._chunk(sequence, budget)
             budget -= len(batch[sequence].tokens)
 
-    def _add_drafts(self, batch: Batch) -> None:
-        """Speculative decoding: append draft tokens, which this forward pass verifies."""
-        max_draft = min(MAX_SPECULATIVE_BATCH, self.limits.tokens) // len(batch) - 1
-        if max_draft <= 0:
-            return
-        for sequence, chunk in batch.items():
-            draft = sequence.draft(max_draft) if sequence.sampled else ()
-            if draft and self._slots.can_rewind(self.running[sequence]):
-                batch[sequence] = Chunk(chunk.slot, [*chunk.tokens, *draft], outputs=1 + len(draft))
-
     def _uncomputed(self, sequence: Sequence) -> int:
         """The number of the sequence's tokens that are not yet in its KV cache."""
         return len(sequence.tokens) - len(self.running[sequence].tokens)
@@ -317,6 +299,7 @@ class Scheduler:
             return Chunk(slot.index, sequence.tokens[start:end], outputs=end - start)
         # The batch size affects the logits' rounding. A cached prompt has only its last token
         # computed, so with a seed that token is computed separately the first time too.
-        if sequence.request.params.seed != -1 and end == length and end - start > 1:
+        is_seeded = sequence.request.params.seed != -1
+        if is_seeded and not sequence.sampled and end == length and end - start > 1:
             end -= 1
         return Chunk(slot.index, sequence.tokens[start:end], outputs=1 if end == length else 0)

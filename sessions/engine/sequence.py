@@ -12,8 +12,7 @@ from sessions.engine.kv_cache.prefix_index import CacheEntry
 from sessions.engine.output import Output
 from sessions.engine.sampling import logprobs
 from sessions.engine.sampling.filters import Candidates
-from sessions.engine.sampling.sampler import Mask, Sampler
-from sessions.engine.speculative import PromptLookup
+from sessions.engine.sampling.sampler import Guess, Mask, Sampler
 from sessions.errors import SessionsError
 
 
@@ -71,7 +70,7 @@ class Sequence:
             )
         elif healed:
             self._first_token_mask = matcher.tokens_starting_with(tokenizer, healed)
-        self._lookup = PromptLookup()
+        self._drafted = self._accepted = 0
         self._output = Output(stream, request, tokenizer, index, skip_bytes=len(healed))
         self._scores_prompt = params.echo and params.logprobs is not None
         if self._scores_prompt:
@@ -81,6 +80,10 @@ class Sequence:
     def sampled(self) -> int:
         """The number of tokens generated so far."""
         return len(self._output.ids)
+
+    @property
+    def tokens_left(self) -> int:
+        return self._max_sampled - self.sampled
 
     @property
     def is_scoring(self) -> bool:
@@ -121,11 +124,19 @@ class Sequence:
         self.paused_kv_cache = kv_cache
         self._paused_at = time.perf_counter()
 
-    def draft(self, max_tokens: int) -> abc.Sequence[int]:
-        """Tokens for speculative decoding: those that the constraint forces, or a prompt lookup."""
-        max_tokens = min(max_tokens, self._max_sampled - self.sampled - 1)
-        forced = self._constraint.forced if self._constraint else ()
-        return forced[:max_tokens] or self._lookup.propose(self.tokens, max_tokens)
+    @property
+    def forced(self) -> abc.Sequence[int]:
+        """The next tokens, as far as the constraint leaves no choice."""
+        return self._constraint.forced if self._constraint else ()
+
+    def allowed_prefix(self, draft: list[int]) -> list[int]:
+        return self._constraint.allowed_prefix(draft) if self._constraint and draft else draft
+
+    def guess(self, logits: Logits, draft: list[int]) -> Guess | None:
+        """What would most likely be sampled after `draft`, if these were the model's logits."""
+        guesses = self._sampler.guesses(logits, len(self._tokenizer), is_next=not draft)
+        allowed = (g for g in guesses if len(self.allowed_prefix([*draft, g.token])) > len(draft))
+        return next(allowed, None)
 
     def score_prompt(self, start: int, logits: Logits) -> None:
         """Record logprobs from `logits`, whose first row is for the prompt position `start`."""
@@ -136,13 +147,13 @@ class Sequence:
 
     def advance(self, logits: Logits, draft: abc.Sequence[int]) -> None:
         """Sample a token, and one more for each draft token that matches what was sampled."""
-        accepted = 0
+        self._drafted += len(draft)
         self._sample(logits[0])
-        while accepted < len(draft) and not self.done and self.tokens[-1] == draft[accepted]:
-            accepted += 1
-            self._sample(logits[accepted])
-        if draft:
-            self._lookup.record(len(draft), accepted)
+        for token, row in zip(draft, logits[1:], strict=True):
+            if self.done or self.tokens[-1] != token:
+                break
+            self._accepted += 1
+            self._sample(row)
 
     def finish(self, reason: FinishReason, stop_text: str | None = None) -> None:
         self.done = True
@@ -151,8 +162,8 @@ class Sequence:
             stop_text,
             cached_tokens=self.cached_tokens,
             tier=self.tier,
-            drafted=self._lookup.drafted,
-            accepted=self._lookup.accepted,
+            drafted=self._drafted,
+            accepted=self._accepted,
         )
 
     def fail(self, error: SessionsError) -> None:

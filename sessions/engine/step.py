@@ -1,4 +1,4 @@
-"""One step of the local engine: schedule a batch, run the forward pass, post-process."""
+"""One step of the local engine: schedule, draft, run the forward pass, post-process."""
 
 import logging
 
@@ -7,18 +7,20 @@ from sessions.engine.kv_cache.slot import Slot
 from sessions.engine.kv_cache.slots import Slots
 from sessions.engine.scheduler import Batch, Scheduler
 from sessions.engine.sequence import Sequence
+from sessions.engine.speculative.speculator import Speculator
 from sessions.errors import SessionsError
 
 log = logging.getLogger(__name__)
 
 
-def run_step(slots: Slots, scheduler: Scheduler) -> None:
+def run_step(slots: Slots, scheduler: Scheduler, speculator: Speculator) -> None:
     """Compute the next batch, if there is one. Raises if the back end can compute nothing more."""
     batch = scheduler.schedule()
     if not batch:
         return
     try:
-        outputs = slots.append(list(batch.values()), next(iter(batch)).adapter)
+        with speculator.drafting(batch):
+            outputs = slots.append(list(batch.values()), next(iter(batch)).adapter)
     except Exception as error:
         _recover(slots, scheduler, batch, error)
     else:
@@ -38,8 +40,9 @@ def _post_process(
         elif chunk.outputs:
             draft_start = len(chunk.tokens) - chunk.outputs + 1
             sequence.advance(logits, draft=chunk.tokens[draft_start:])
-            if len(slot.tokens) >= len(sequence.tokens):  # Some draft tokens were rejected.
-                slots.truncate(slot, len(sequence.tokens) - 1)
+            last = len(sequence.tokens) - 1
+            if len(slot.tokens) > last and slot.tokens[last:] != sequence.tokens[last:]:
+                slots.truncate(slot, last)  # The rest of the draft was rejected.
         slots.checkpoint_if_due(slot)
     except Exception as error:
         slots.truncate(slot, 0)

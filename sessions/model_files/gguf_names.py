@@ -9,9 +9,12 @@ from pathlib import PurePosixPath
 
 DEFAULT_QUANTISATIONS = ("Q4_K_M", "Q8_0")
 
+MTP_HEAD = "mtp-"
+USED_COMPANIONS = (MTP_HEAD,)
+
 _SPLIT_PART = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)")
 # Vision projectors and draft models accompany a model. They have these in a name, or as a folder.
-_COMPANIONS = ("mmproj", "mtp-", "dflash-", "eagle3-", "dspark-")
+_COMPANIONS = ("mmproj", MTP_HEAD, "dflash-", "eagle3-", "dspark-")
 _QUANTISATION = re.compile(
     r"(?<![a-z])(?:[it]?q\d(?:_[a-z\d]{1,2}(?![a-z\d]))*|b?f(?:16|32)|mxfp4)", re.I
 )
@@ -50,9 +53,29 @@ def models(files: Collection[str]) -> list[str]:
     return sorted(certain) + sorted(quantised) or sorted(found)
 
 
-def _is_companion(file: str) -> bool:
+def companion(model: str, files: Collection[str], kind: str) -> str | None:
+    """The first file of the model's companion of this kind, such as `MTP_HEAD`.
+
+    Among the files of several different models, it must be named after its own.
+    """
+    found = sorted({split_parts(f)[0] for f in files if is_gguf(f) and _is_companion(f, [kind])})
+    named = [file for file in found if _family(file) == _family(model)]
+    if named or len(set(map(_family, models(files)))) > 1:
+        found = named
+    preferred = (quantisation(model), "Q8_0", "F16", "BF16")
+    matches = (file for tag in preferred for file in found if quantisation(file) == tag)
+    return next(matches, found[0] if found else None)
+
+
+def _family(file: str) -> str:
+    """The name without what differs among the files that were made from one checkpoint."""
+    words = re.split(r"[-._ ]", _QUANTISATION.sub("", stem(file)).lower())
+    return "".join(word for word in words if word not in ("ud", "i1", "mtp", "mmproj"))
+
+
+def _is_companion(file: str, kinds: Collection[str] = _COMPANIONS) -> bool:
     folders = [folder.lower() for folder in PurePosixPath(file).parent.parts]
-    return any(word in stem(file) or word.rstrip("-") in folders for word in _COMPANIONS)
+    return any(word in stem(file) or word.rstrip("-") in folders for word in kinds)
 
 
 def with_quantisation(files: Collection[str], tag: str) -> str | None:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from sessions.errors import StartError
@@ -56,6 +57,27 @@ def present_model(name: str, *, weights: bool) -> Path | None:
     from sessions.model_files.hub import cache
 
     return cache.complete_model(hub_name, weights) or cache.usable_model(hub_name, weights)
+
+
+def find_companion(model: Path, kind: str) -> Path | None:
+    """A GGUF model's companion: in its repository, or else in or just below its folder."""
+    snapshots = [folder for folder in model.parents if folder.parent.name == "snapshots"]
+    folder = snapshots[0] if snapshots else model.parent
+    with suppress(OSError):
+        below = [
+            each for each in folder.iterdir() if snapshots or each.name.lower() == kind.strip("-")
+        ]
+        files = [*folder.iterdir(), *(file for each in below for file in each.rglob("*"))]
+        names = [file.relative_to(folder).as_posix() for file in files]
+        if found := gguf_names.companion(model.relative_to(folder).as_posix(), names, kind):
+            return folder / found
+    return None
+
+
+def companions(model: Path) -> list[Path]:
+    """The first file of each companion that a model uses. A folder has all within."""
+    found = (find_companion(model, kind) for kind in gguf_names.USED_COMPANIONS)
+    return list(filter(None, found)) if model.is_file() else []
 
 
 def require_downloaded(name: str, *, weights: bool) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from sessions.config.settings import ModelSettings
 from sessions.errors import RetryableStartError
 from sessions.model_files import gguf_names
-from sessions.model_files.source import present_model
+from sessions.model_files.source import companions, present_model
 
 
 class FileGuard:
@@ -24,8 +24,9 @@ class FileGuard:
         self._stamps: dict[FileIO, tuple[int, int]] = {}
         with ExitStack() as files:
             with suppress(OSError):
-                for path in _gguf_files(settings.model) if settings.mmap else ():
-                    self._guard(files.enter_context(FileIO(path)))
+                for source in settings.sources if settings.mmap else ():
+                    for path in _gguf_files(source):
+                        self._guard(files.enter_context(FileIO(path)))
             self.close = files.pop_all().close
 
     @property
@@ -54,7 +55,8 @@ def _gguf_files(model: str) -> list[Path]:
         return []
     if path.is_dir():
         return [file for file in path.iterdir() if gguf_names.is_gguf(file.name)]
-    return [path.with_name(part) for part in gguf_names.split_parts(path.name)]
+    firsts = [path, *companions(path)]
+    return [file.with_name(part) for file in firsts for part in gguf_names.split_parts(file.name)]
 
 
 def _is_local(file: FileIO) -> bool:

@@ -45,8 +45,8 @@ class Loader:
         """Whether enough memory is free for a chat model. If in doubt, its load will tell."""
         settings = config.settings
         try:
-            is_here = not settings.upstream and present_model(settings.model, weights=True)
-            return not is_here or fits_in_free_memory(settings)
+            is_here = all(present_model(source, weights=True) for source in settings.sources)
+            return bool(settings.upstream) or not is_here or fits_in_free_memory(settings)
         except Exception:
             log.exception("The memory that %s needs could not be estimated.", config.name)
             return True
@@ -83,7 +83,8 @@ class Loader:
         try:
             if model.download:
                 model.download.result()
-            require_downloaded(config.settings.model, weights=not config.settings.upstream)
+            for source in config.settings.sources:
+                require_downloaded(source, weights=not config.settings.upstream)
             return self.load(model, config)
         except (StartError, SessionsError) as error:
             cause = " ".join(str(error).split())

@@ -117,7 +117,7 @@ class Model:
 
     def start_download(self) -> None:
         """Fetch a model from the hub in the background, so that no request has to."""
-        if not self.is_downloading and on_hub(self.config.settings.model):
+        if not self.is_downloading and any(map(on_hub, self.config.settings.sources)):
             self.download, self.percent_downloaded, self.error = Future(), 0, None
             arguments = (self.config, self.download)
             threading.Thread(
@@ -135,7 +135,8 @@ class Model:
 
         settings = config.settings
         try:
-            find_model(settings.model, weights=not settings.upstream, on_progress=on_progress)
+            for source in settings.sources:
+                find_model(source, weights=not settings.upstream, on_progress=on_progress)
             result.set_result(None)
         except Exception as error:
             log.error("Error: %s", error)

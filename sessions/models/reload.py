@@ -56,8 +56,9 @@ def reload(models: Models, pool: Pool, settings: Settings, templates: Templates)
         model = models.default if config is default else known.get(config.name.casefold())
         if model and model.loaded:
             find_adapters(config.settings.lora)
-            if not on_hub(config.settings.model):
-                find_model(config.settings.model)
+            for source in config.settings.sources:
+                if not on_hub(source):
+                    find_model(source)
 
     before = {model: model.config for model in models.offered}
     working = [model for model in before if model.loaded or model.is_default]

@@ -1,7 +1,7 @@
 """GGUF models with random weights, which run llama.cpp's real cache code for an architecture.
 
-`qwen35` is a hybrid, whose recurrent layers cannot be rewound. `gemma3` has a sliding window.
-`llama` has neither.
+`qwen35` is a hybrid, whose recurrent layers cannot be rewound. `gemma3` has a sliding window,
+and so has `gemma4`, whose MTP head is `gemma4-assistant`. `llama` has neither.
 """
 
 from dataclasses import dataclass
@@ -38,7 +38,11 @@ class Shape:
     experts: int = 0
     """For `llama`. Each token uses all but one, and at most 8."""
     mtp_layers: int = 0
-    """For `qwen35`. They are counted, but have no weights."""
+    """For `qwen35`. They are counted, but have weights only with `has_head`."""
+    has_head: bool = False
+    has_trunk: bool = True
+    target_width: int = 0
+    """For `gemma4-assistant`."""
     long_rope_from: int = 0
     """For `llama`: the context beyond which LongRoPE has other factors."""
 
@@ -47,9 +51,19 @@ TINY = Shape()
 
 
 def write_gguf(
-    path, architecture, template=TEMPLATE, shape=TINY, vocabulary=None, q8=False, pooling=None
+    path,
+    architecture,
+    template=TEMPLATE,
+    shape=TINY,
+    vocabulary=None,
+    q8=False,
+    pooling=None,
+    matrices=None,
 ):
-    """Write a model and return `path`. A token is a byte, unless `vocabulary` is a GGUF file."""
+    """Write a model and return `path`. A token is a byte, unless `vocabulary` is a GGUF file.
+
+    `matrices(name, dimensions)` gives a matrix's data and its quantised type, if any.
+    """
     writer = gguf.GGUFWriter(path, architecture)
     add_hyperparameters(writer, architecture, shape)
     if pooling:
@@ -64,12 +78,18 @@ def write_gguf(
             writer.add_tensor(f"rope_factors_{name}.weight", factors)
     chance = np.random.default_rng(0)
     for name, dimensions in tensor_shapes(architecture, shape, size).items():
+        if matrices and len(dimensions) == 2 and "conv1d" not in name:
+            data, kind = matrices(name, dimensions)
+            writer.add_tensor(name, data, raw_dtype=kind)
+            continue
         if len(dimensions) == 1:
             values = chance.uniform(0.7, 1.3, dimensions).astype(np.float32)
         else:
             values = chance.standard_normal(dimensions, np.float32) * (1.2 / shape.width**0.5)
         if name.endswith("ssm_a"):
             values *= -0.01  # A slow decay, so that a wrong recurrent state shows in the logits.
+        if matrices and "norm" in name:
+            values[:] = 1
         if q8 and values.ndim == 2 and "conv1d" not in name:
             kind = gguf.GGMLQuantizationType.Q8_0
             writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
@@ -85,7 +105,13 @@ def write_gguf(
 def tensor_shapes(architecture, shape, vocabulary):
     tensors = {"token_embd": [vocabulary, shape.width], "output": [vocabulary, shape.width]}
     tensors["output_norm"] = [shape.width]
-    for layer in range(shape.layers):
+    if architecture.startswith("gemma4"):
+        tensors["rope_freqs"] = [shape.head_size // 2]
+    if architecture == "gemma4-assistant":
+        del tensors["output"]
+        tensors["nextn.pre_projection"] = [shape.width, 2 * shape.target_width]
+        tensors["nextn.post_projection"] = [shape.target_width, shape.width]
+    for layer in range(0 if shape.has_trunk else shape.layers, shape.layers + shape.has_head):
         for name, dimensions in _layer_tensors(architecture, shape, layer).items():
             tensors[f"blk.{layer}.{name}"] = dimensions
     return {
@@ -119,6 +145,17 @@ def add_hyperparameters(writer, architecture, shape):
         writer.add_array("qwen35.rope.dimension_sections", [6, 5, 5, 0])
     elif architecture == "gemma3":
         numbers["attention.sliding_window"] = shape.sliding_window
+    elif architecture.startswith("gemma4"):
+        numbers |= {
+            "attention.sliding_window": shape.sliding_window,
+            "attention.key_length_swa": shape.head_size,
+            "attention.value_length_swa": shape.head_size,
+            "embedding_length_per_layer_input": 0,
+        }
+        if shape.target_width:
+            numbers["embedding_length_out"] = shape.target_width
+            numbers["nextn_predict_layers"] = shape.layers
+        writer.add_sliding_window_pattern([n % 2 == 0 for n in range(shape.layers)])
     elif shape.experts:
         numbers |= {"expert_count": shape.experts, "expert_used_count": min(shape.experts - 1, 8)}
     for key, value in numbers.items():
@@ -139,7 +176,10 @@ def _layer_tensors(architecture, shape, layer):
         for name in ("ffn_gate", "ffn_up", "ffn_down"):
             tensors[f"{name}_exps"] = [shape.experts, *tensors.pop(name)]
         tensors["ffn_gate_inp"] = [shape.experts, width]
-    if architecture == "qwen35" and (layer + 1) % shape.full_attention_interval:
+    if layer == shape.layers:
+        tensors |= {"nextn.eh_proj": [width, 2 * width], "nextn.enorm": [width]}
+        tensors["nextn.hnorm"] = [width]
+    elif architecture == "qwen35" and (layer + 1) % shape.full_attention_interval:
         heads = shape.recurrent_heads
         inner = heads * shape.state_size
         return tensors | {
@@ -163,8 +203,11 @@ def _layer_tensors(architecture, shape, layer):
     }
     if architecture != "llama":
         tensors |= {"attn_q_norm": [shape.head_size], "attn_k_norm": [shape.head_size]}
-    if architecture == "gemma3":
+    if architecture.startswith("gemma"):
         tensors |= {"ffn_norm": [width], "post_ffw_norm": [width]}
+    if architecture == "gemma4-assistant":
+        tensors["layer_output_scale"] = [1]
+        del tensors["attn_k"], tensors["attn_v"], tensors["attn_k_norm"]
     return tensors
 
 

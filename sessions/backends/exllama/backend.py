@@ -116,12 +116,11 @@ class ExLlamaBackend(KeepsAllKeys):
                 self._lengths[chunk.slot] += len(chunk.tokens)
         return [results[chunk.slot] for chunk in chunks]
 
-    def save(self, slot: int) -> memoryview:
+    def save(self, slot: int, suffix: bytes = b"") -> memoryview:
         length = self._lengths[slot]
         with torch.inference_mode():
-            return torch_support.pack(
-                self._slot_tensors(slot, length) | {"length": torch.tensor(length)}
-            )
+            tensors = self._slot_tensors(slot, length) | {"length": torch.tensor(length)}
+            return torch_support.with_suffix(torch_support.pack(tensors), suffix)
 
     def load(self, slot: int, state: memoryview) -> None:
         self._lengths[slot] = 0

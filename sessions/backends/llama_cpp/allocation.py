@@ -29,6 +29,8 @@ class Allocation(NamedTuple):
     model: Any
     adapters: dict[str, Any]
     context: Any
+    head: Any
+    """The context of the MTP head, or None."""
     resources: ExitStack
 
 
@@ -66,16 +68,35 @@ def _allocate(
     plan: Plan, dry_run: DryRun, path: Path, adapters: Mapping[str, Path], settings: ModelSettings
 ) -> Allocation:
     layers = {dry_run.cards[card]: share.layers for card, share in plan.cards.items()}
+    head = dry_run.head if plan.has_head else None
     with ExitStack() as undo:
-        model = library.open_model(path, parameters.for_model(settings, layers, plan.cpu_experts))
-        undo.callback(llama.llama_model_free, model)  # Its adapters go with it.
+
+        def open_model(file: Path, params: llama.llama_model_params) -> Any:
+            model = library.open_model(file, params)
+            undo.callback(llama.llama_model_free, model)  # Its adapters go with it.
+            return model
+
+        def open_context(model: Any, params: llama.llama_context_params) -> Any:
+            if not (context := llama.llama_init_from_model(model, params)):
+                library.raise_if_out_of_memory()
+                raise StartError(f"Cannot run {path}: {library.failure_reason()}.")
+            undo.callback(llama.llama_free, context)
+            return context
+
+        is_inside = head is not None and head.path == path
+        placed = parameters.for_model(settings, layers, plan.cpu_experts, with_head=is_inside)
+        model = head_model = open_model(path, placed)
         opened = {name: _open_adapter(model, file) for name, file in adapters.items()}
-        params = parameters.for_context(settings, model, plan.capacity)
-        if not (context := llama.llama_init_from_model(model, params)):
-            library.raise_if_out_of_memory()
-            raise StartError(f"Cannot run {path}: {library.failure_reason()}.")
-        undo.callback(llama.llama_free, context)
-        return Allocation(plan, model, opened, context, undo.pop_all())
+        params = parameters.for_context(settings, model, plan.capacity, plan.rollback)
+        context, head_context = open_context(model, params), None
+        if head and not is_inside:  # It goes where the model's output is.
+            cards = [card for card in layers if layers[card]]
+            last = dict.fromkeys(cards[-1:], parameters.ALL_LAYERS)
+            head_model = open_model(head.path, parameters.for_model(settings, last, with_head=True))
+        if head:
+            params = parameters.for_head(settings, head_model, plan.capacity, context)
+            head_context = open_context(head_model, params)
+        return Allocation(plan, model, opened, context, head_context, undo.pop_all())
 
 
 def _open_adapter(model: Any, path: Path) -> Any:

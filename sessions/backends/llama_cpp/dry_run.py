@@ -1,135 +1,185 @@
-"""Has llama.cpp work out a model's memory from its metadata, without allocating any."""
+"""Plans where a GGUF model goes, with its MTP head or draft model, from their headers alone."""
 
-import ctypes
-import os
-import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from ctypes import c_char_p, c_int64, c_size_t, c_void_p
+import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import llama_cpp as llama
 
 from sessions.backends import hardware
 from sessions.backends.capacity import Capacity, capacities, context_length
+from sessions.backends.drafted import check_vocabulary, draft_settings
 from sessions.backends.fit import CARD_MARGIN, Buffers, Layer, Plan, Planner, Sizes
 from sessions.backends.footprint import Footprint
-from sessions.backends.llama_cpp import devices, library, parameters
-from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
+from sessions.backends.llama_cpp import devices, parameters
+from sessions.backends.llama_cpp.outline import Outline, Weights
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from sessions.model_files import gguf_names
+from sessions.model_files.source import find_companion
 
-# The C interface has no call for these sizes, so they are read from the log.
-_CACHED_LAYER = re.compile(r"layer +(\d+): dev = ")
-_CACHE_SIZE = re.compile(r"[:,] size = +([\d.]+) MiB")
-_COMPUTE_SIZE = re.compile(r"(\S+) compute buffer size = +([\d.]+) MiB")
-_LAYER_TENSOR = re.compile(r"blk\.(\d+)\.")
+log = logging.getLogger(__name__)
+
+_ROLLBACKS = (3, 1)
+"""The best first. Each token that recurrent state can take back costs a copy of that state."""
+_DRAFTING_TOLERANCE = 1.2  # Drafts make up for a fifth more weights on the CPU.
 
 
-class _GgufOptions(ctypes.Structure):
-    """`gguf_init_params`."""
-
-    _fields_ = (("no_alloc", ctypes.c_bool), ("context", c_void_p))
+class _Drafting(NamedTuple):
+    has_head: bool = False
+    rollback: int = 0
 
 
 class DryRun:
-    """A GGUF model without its weights. Only the header is read, but the file must be whole."""
-
-    def __init__(self, path: Path, settings: ModelSettings) -> None:
+    def __init__(
+        self,
+        path: Path,
+        settings: ModelSettings,
+        draft: Path | None = None,
+        capacity: Capacity | None = None,
+    ) -> None:
+        """`draft` is the file of `--draft-model`. With `capacity`, no other is tried."""
         shares = settings.tensor_split
         if shares and (min(shares) < 0 or not any(shares)):
             raise StartError("--tensor-split takes a share for each GPU, such as 3,1.")
-        self._path, self._settings = path, settings
+        self._settings = settings
         self.cards = devices.usable_cards(settings)
-        on_one_card = dict.fromkeys(list(self.cards.values())[:1], parameters.ALL_LAYERS)
-        params = parameters.for_model(replace(settings, mmap=False, mlock=False), on_one_card)
-        params.no_alloc = True
-        with library.captured_log():
-            self.tokenizer = LlamaTokenizer(path, params)
-        self._model = model = self.tokenizer.model
+        self._target = self._outline(path)
+        self.tokenizer = self._target.tokenizer
+        self._model = model = self._target.model
         if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
             raise self._not_causal()
-        trained = self.tokenizer.trained_context
-        learned = llama.llama_model_rope_type(model) == llama.LLAMA_ROPE_TYPE_NONE
-        share = context_length(settings, trained, learned=learned)
-        can_share = parameters.can_share(settings, model, share)
-        self._capacities = list(capacities(settings, share, trained, can_share=can_share))
-        self._buffers: dict[Capacity, Buffers] = {}
-        self._embeddings, self._layers, self._largest_tensor = self._weights()
+        if self._target.is_only_a_head:
+            raise StartError(f"{path.name} is an MTP head. Give --model the model that it is for.")
+        self._capacities = [capacity] if capacity else self._default_capacities()
+        self._buffers: dict[tuple[_Drafting, Capacity], Buffers] = {}
+        self.head: Outline | None = None
+        self._draft: Outline | None = None
+        if draft:
+            given = self._checked(self._outline(draft))
+            self.head, self._draft = (given, None) if given.is_only_a_head else (None, given)
+        elif settings.speculative_decoding:
+            self.head = self._own_head()
 
     def plan(self, margin: int = CARD_MARGIN) -> Plan:
-        sizes = Sizes(self._embeddings, self._layers, self._buffers_at, self._largest_tensor)
-        planner = Planner(sizes, self._settings, list(self.cards), hardware.free_memory(), margin)
-        return planner.plan(self._capacities)
+        """With the best drafting that costs little in placement, and nothing in context."""
+        best, *lesser = self._ways_to_draft()
+        first = self._plan(best, margin)
+        if not lesser or self._is_ideal(first):
+            return first
+        *others, least = [self._plan(drafting, margin) for drafting in lesser]
+        return next(
+            plan
+            for plan in (first, *others, least)
+            if plan.excess <= least.excess
+            and plan.cpu_weights <= _DRAFTING_TOLERANCE * least.cpu_weights
+            and plan.capacity.window >= least.capacity.window
+        )
 
     def fits(self) -> bool:
         """Whether more free memory would neither speed it up nor lengthen its conversations."""
-        plan = self.plan()
-        is_forced = self._settings.gpu_layers >= 0 or self._settings.cpu_experts >= 0
-        spills = bool(self.cards and plan.cpu_weights) and not is_forced
-        return not (spills or plan.excess or plan.capacity.window < self._capacities[0].window)
+        return self._is_ideal(self.plan())
 
     def footprint(self) -> Footprint:
         plan, model = self.plan(), self._model
-        buffers = self._buffers_at(plan.capacity)
+        buffers = self._buffers_at(_Drafting(plan.has_head, plan.rollback), plan.capacity)
         is_recurrent = llama.llama_model_is_recurrent(model)
         return Footprint(
             capacity=plan.capacity,
             has_attention=not is_recurrent,
             has_recurrent_state=is_recurrent or llama.llama_model_is_hybrid(model),
             sliding_window=llama.llama_model_n_swa(model),
-            weights=llama.llama_model_size(model),
+            weights=self._weights(plan.has_head).total,
             kv_cache=sum(buffers.caches),
             compute=buffers.compute + buffers.staging,
-            placement=list(plan.describe()) if self.cards else (),
+            placement=list(plan.describe() if self.cards else plan.describe_drafting()),
             ram=plan.ram,
         )
 
-    def _weights(self) -> tuple[int, list[Layer], int]:
-        """The bytes of the embeddings, of each layer, and of the layers' largest tensor."""
-        dense, experts, others = Counter[int](), Counter[int](), Counter[str]()
-        largest = 0
-        for name, size in _tensor_sizes(self._path):
-            if layer := _LAYER_TENSOR.match(name):
-                (experts if parameters.EXPERT_TENSOR.search(name) else dense)[int(layer[1])] += size
-                largest = max(largest, size)
-            else:
-                others[name] = size
-        if "output.weight" not in others:  # The weights are tied.
-            others["output.weight"] = others.pop("token_embd.weight", 0)
-        embeddings = sum(size for name, size in others.items() if "_embd" in name)
-        layers = [
-            Layer(dense[n], experts[n]) for n in range(llama.llama_model_n_layer(self._model))
-        ]
-        # An MTP head is not loaded, but llama.cpp counts its layers.
-        layers += [Layer(0)] * llama.llama_model_n_layer_nextn(self._model)
-        return embeddings, [*layers, Layer(others.total() - embeddings)], largest
+    def _outline(self, path: Path) -> Outline:
+        return Outline(path, self._settings, list(self.cards.values()))
 
-    def _buffers_at(self, capacity: Capacity) -> Buffers:
-        if capacity not in self._buffers:
-            lines = self._log_of_a_context(capacity)
-            compute = {name: _bytes(size) for name, size in _COMPUTE_SIZE.findall("\n".join(lines))}
-            on_card = next(iter(compute.values()), 0)  # The CPU comes last.
-            caches = _caches(lines, len(self._layers))
-            self._buffers[capacity] = Buffers(caches, on_card, sum(compute.values()) - on_card)
-        return self._buffers[capacity]
+    def _default_capacities(self) -> list[Capacity]:
+        trained = self.tokenizer.trained_context
+        learned = llama.llama_model_rope_type(self._model) == llama.LLAMA_ROPE_TYPE_NONE
+        share = context_length(self._settings, trained, learned=learned)
+        can_share = parameters.can_share(self._settings, self._model, share)
+        return list(capacities(self._settings, share, trained, can_share=can_share))
 
-    def _log_of_a_context(self, capacity: Capacity) -> list[str]:
-        params = parameters.for_context(self._settings, self._model, capacity)
-        with library.captured_log() as lines:
-            context = llama.llama_init_from_model(self._model, params)
-            if not context:
-                raise StartError(
-                    f"Cannot make a KV cache of {capacity.total:,} tokens: "
-                    f"{library.failure_reason()}. Lower --length, or change --cache-type."
-                )
-            has_cache = bool(llama.llama_get_memory(context))
-            llama.llama_free(context)
-        if not has_cache:
-            raise self._not_causal()
-        return lines
+    def _own_head(self) -> Outline | None:
+        if self._target.has_head:
+            return self._target
+        if file := find_companion(self._target.path, gguf_names.MTP_HEAD):
+            try:
+                if (head := self._checked(self._outline(file))).is_only_a_head:
+                    return head
+            except StartError as error:
+                log.warning("%s is not used. %s", file.name, error)
+        return None
+
+    def _checked(self, draft: Outline) -> Outline:
+        check_vocabulary(self.tokenizer, draft.tokenizer, draft.path.name)
+        widths = {llama.llama_model_n_embd_out(each) for each in (self._model, draft.model)}
+        if draft.is_only_a_head and (len(widths) > 1 or len(draft.tokenizer) < len(self.tokenizer)):
+            raise StartError(f"The MTP head {draft.path.name} is for a model of another size.")
+        return draft
+
+    def _ways_to_draft(self) -> list[_Drafting]:
+        """The best first. What `--draft-model` names is never left out."""
+        if not (self.head or self._draft):
+            return [_Drafting()]
+        # Without a shared KV cache, llama.cpp splits batches in ways that lose snapshots.
+        can_roll_back = llama.llama_model_is_hybrid(self._model) and self._capacities[0].is_shared
+        rollbacks = _ROLLBACKS if can_roll_back else (0,)
+        ways = [_Drafting(self.head is not None, rollback) for rollback in rollbacks]
+        return ways if self._settings.draft_model else [*ways, _Drafting()]
+
+    def _is_ideal(self, plan: Plan) -> bool:
+        is_forced = self._settings.gpu_layers >= 0 or self._settings.cpu_experts >= 0
+        spills = bool(self.cards and plan.cpu_weights) and not is_forced
+        return not (spills or plan.excess or plan.capacity.window < self._capacities[0].window)
+
+    def _plan(self, drafting: _Drafting, margin: int) -> Plan:
+        embeddings, layers, largest_tensor = self._weights(drafting.has_head)
+        sizes = Sizes(embeddings, layers, partial(self._buffers_at, drafting), largest_tensor)
+        planner = Planner(sizes, self._settings, list(self.cards), hardware.free_memory(), margin)
+        plan = planner.plan(self._capacities)
+        return replace(plan, has_head=drafting.has_head, rollback=drafting.rollback)
+
+    def _weights(self, has_head: bool) -> Weights:
+        """Those of a further file count with the output, as they go to the same device."""
+        weights = self._target.weights(with_head=has_head and self.head is self._target)
+        further = self.head if has_head and self.head is not self._target else self._draft
+        if not further:
+            return weights
+        *layers, output = weights.layers
+        return weights._replace(layers=[*layers, Layer(output.dense + _total(further))])
+
+    def _buffers_at(self, drafting: _Drafting, capacity: Capacity) -> Buffers:
+        if (drafting, capacity) not in self._buffers:
+            self._buffers[drafting, capacity] = self._measure(drafting, capacity)
+        return self._buffers[drafting, capacity]
+
+    def _measure(self, drafting: _Drafting, capacity: Capacity) -> Buffers:
+        params = parameters.for_context(self._settings, self._model, capacity, drafting.rollback)
+        with self._target.context(params) as (context, buffers):
+            if not llama.llama_get_memory(context):
+                raise self._not_causal()
+            if self._draft:
+                return buffers.plus(self._draft_buffers(self._draft, capacity))
+            if not (self.head and drafting.has_head):
+                return buffers
+            params = parameters.for_head(self._settings, self.head.model, capacity, context)
+            with self.head.context(params) as (_, heads):
+                has_own_cache = parameters.has_own_cache(self.head.model)
+                return buffers.plus(heads if has_own_cache else heads._replace(caches=()))
+
+    def _draft_buffers(self, draft: Outline, capacity: Capacity) -> Buffers:
+        settings = draft_settings(self._settings, capacity.window)
+        with draft.context(parameters.for_context(settings, draft.model, capacity)) as (_, buffers):
+            return buffers
 
     def _not_causal(self) -> StartError:
         return StartError(
@@ -137,35 +187,5 @@ class DryRun:
         )
 
 
-def _tensor_sizes(path: Path) -> Iterator[tuple[str, int]]:
-    for part in gguf_names.split_parts(path.name):
-        name = os.fsencode(path.with_name(part))
-        file = c_void_p(library.ggml("gguf_init_from_file", c_void_p, name, _GgufOptions(True)))
-        if not file:
-            raise StartError(f"Cannot read {part}: {library.failure_reason()}.")
-        try:
-            for index in map(c_int64, range(library.ggml("gguf_get_n_tensors", c_int64, file))):
-                tensor = library.ggml("gguf_get_tensor_name", c_char_p, file, index)
-                size = library.ggml("gguf_get_tensor_size", c_size_t, file, index)
-                yield tensor.decode(errors="replace"), size
-        finally:
-            library.ggml("gguf_free", None, file)
-
-
-def _caches(lines: Sequence[str], layer_count: int) -> list[int]:
-    """Each kind of cache logs its layers, and then their size."""
-    caches = [0] * layer_count
-    layers = []
-    for line in lines:
-        if layer := _CACHED_LAYER.search(line):
-            layers.append(int(layer[1]))
-        elif size := _CACHE_SIZE.search(line):
-            layers = layers or list(range(layer_count - 1))
-            for index in layers:
-                caches[index] += _bytes(size[1]) // len(layers)
-            layers = []
-    return caches
-
-
-def _bytes(mebibytes: str) -> int:
-    return round(float(mebibytes) * 2**20)
+def _total(outline: Outline) -> int:
+    return outline.weights(with_head=outline.is_only_a_head).total

@@ -10,6 +10,7 @@ import llama_cpp as llama
 from sessions.backends import hardware
 from sessions.backends.base import choose_cache, ntk_base
 from sessions.backends.capacity import Capacity
+from sessions.backends.drafted import DRAFT_BATCH
 from sessions.backends.llama_cpp import library
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
@@ -43,11 +44,16 @@ class _Override(ctypes.Structure):
 
 
 def for_model(
-    settings: ModelSettings, layers_by_handle: Mapping[int, int], cpu_experts: int = 0
+    settings: ModelSettings,
+    layers_by_handle: Mapping[int, int],
+    cpu_experts: int = 0,
+    *,
+    with_head: bool = False,
 ) -> llama.llama_model_params:
     """`layers_by_handle` has the cards to use. Each takes that many of the last layers."""
     params: Any = llama.llama_model_default_params()
     params.load_mode = _LOAD_MODES[settings.mmap, settings.mlock]
+    params.load_mtp = with_head
     counts = list(layers_by_handle.values())
     params.n_gpu_layers = sum(counts)
     params.tensor_split = (ctypes.c_float * llama.llama_max_devices())(*counts)
@@ -74,7 +80,7 @@ def can_share(settings: ModelSettings, model: Any, share: int) -> bool:
 
 
 def for_context(
-    settings: ModelSettings, model: Any, capacity: Capacity
+    settings: ModelSettings, model: Any, capacity: Capacity, rollback: int = 0
 ) -> llama.llama_context_params:
     params: llama.llama_context_params = llama.llama_context_default_params()
     if capacity.total >= 2**31:
@@ -82,6 +88,7 @@ def for_context(
     params.n_ctx = capacity.total
     params.n_seq_max = settings.slots
     params.n_batch = params.n_ubatch = max(settings.batch_size, settings.slots)
+    params.n_rs_seq = min(rollback, max(params.n_batch - 2, 0))  # llama.cpp asserts this limit.
     params.n_threads = settings.threads or hardware.usable_cores()
     params.n_threads_batch = settings.batch_threads or params.n_threads
     params.flash_attn_type = FLASH_ATTENTION[settings.flash_attention]
@@ -100,6 +107,23 @@ def for_context(
         params.rope_scaling_type = llama.LLAMA_ROPE_SCALING_TYPE_LINEAR
         params.rope_freq_scale = llama.llama_model_rope_freq_scale_train(model) / settings.scale
     return params
+
+
+def for_head(
+    settings: ModelSettings, model: Any, capacity: Capacity, target: Any
+) -> llama.llama_context_params:
+    """For the MTP head in `model`, which drafts for the context `target`."""
+    params = for_context(settings, model, capacity)
+    params.ctx_type, params.ctx_other = llama.LLAMA_CONTEXT_TYPE_MTP, target
+    params.n_batch = params.n_ubatch = max(DRAFT_BATCH, settings.slots)
+    params.n_outputs_max = settings.slots
+    params.swa_full = has_own_cache(model)
+    return params
+
+
+def has_own_cache(head: Any) -> bool:
+    """A head that is a whole architecture, with no trunk, reads its target's KV cache."""
+    return bool(llama.llama_model_n_layer(head))
 
 
 def _head_size(model: Any) -> float:

@@ -24,6 +24,7 @@ from sessions.backends.torch_support import (
     is_out_of_memory,
     too_little_memory,
     video_memory_in_use,
+    with_suffix,
 )
 from sessions.backends.transformers import loading
 from sessions.backends.transformers.packed import PackedSlots
@@ -39,6 +40,7 @@ class TransformersBackend:
     """A `Backend` for any causal model. It batches slots if the architecture allows."""
 
     kind = "transformers"
+    rollback = 0
 
     def __init__(self, folder: Path, adapters: Mapping[str, Path], settings: ModelSettings) -> None:
         choose_cache(settings, {"f16": None}, "Transformers")
@@ -94,9 +96,9 @@ class TransformersBackend:
         with torch.inference_mode():
             self._runner.restore(slot, length, checkpoint)
 
-    def save(self, slot: int) -> memoryview:
+    def save(self, slot: int, suffix: bytes = b"") -> memoryview:
         with torch.inference_mode():
-            return self._runner.save(slot)
+            return with_suffix(self._runner.save(slot), suffix)
 
     def load(self, slot: int, state: memoryview) -> None:
         with torch.inference_mode():

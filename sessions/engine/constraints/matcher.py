@@ -45,6 +45,10 @@ class Constraint:
             bias = self._matcher.compute_logit_bias()
         return np.frombuffer(bias, np.uint8, self._size).astype(np.bool_)
 
+    def allowed_prefix(self, tokens: list[int]) -> list[int]:
+        with self._guard:
+            return tokens[: self._matcher.validate_tokens(tokens)]
+
     def add(self, token: int) -> None:
         with self._guard:
             self._matcher.consume_token(token)

@@ -78,7 +78,11 @@ class Rewinder:
 
     def checkpoint_if_due(self, slot: Slot) -> None:
         """Call this whenever the slot has grown, and before a prefill starts."""
-        if not (self.takes_checkpoints and slot.checkpoints.is_due(len(slot.tokens))):
+        if self.takes_checkpoints and slot.checkpoints.is_due(len(slot.tokens)):
+            self.checkpoint(slot)
+
+    def checkpoint(self, slot: Slot) -> None:
+        if len(slot.tokens) in slot.checkpoints.states:
             return
         try:
             state = self._backend.checkpoint(slot.index)

@@ -36,6 +36,7 @@ class Slots:
         self._rewinder = Rewinder(backend, self._all, checkpoint_bytes)
         self._copier = Copier(backend, self._all, tiers, self._rewinder, self._make_room)
         self.count = backend.slots
+        self.takes_checkpoints = self._rewinder.takes_checkpoints
         self.capacity = backend.capacity
         self.free = list(self._all)
         """The slots with no running sequence: empty ones first, then least recently used first."""
@@ -159,8 +160,7 @@ class Slots:
         """One forward pass, which adds each chunk to its slot. A failure empties those slots."""
         growing = [self._all[chunk.slot] for chunk in chunks]
         added = sum(len(chunk.tokens) for chunk in chunks)
-        in_use = sum(len(slot.tokens) for slot in self._all)
-        if (excess := in_use + added - self.capacity.total) > 0:
+        if (excess := added - self.free_tokens) > 0:
             self._evict(excess, keep=growing)
         # Without logits to wait for, a card may still be computing when the call returns.
         timed_tokens = added if any(chunk.outputs for chunk in chunks) else 0
@@ -186,9 +186,19 @@ class Slots:
         self.free.remove(slot)
         self.release(slot)
 
-    def can_rewind(self, slot: Slot) -> bool:
-        """Whether the slot can go back without a checkpoint, as it must after a rejected draft."""
-        return self._backend.rewind_limit(slot.index) < len(slot.tokens)
+    @property
+    def free_tokens(self) -> int:
+        """How many more tokens the KV cache holds before an eviction."""
+        return self.capacity.total - sum(len(slot.tokens) for slot in self._all)
+
+    def rollback(self, slot: Slot) -> float:
+        """How many tokens of its next chunk the slot can take back without a checkpoint."""
+        backend = self._backend
+        can_rewind = backend.rewind_limit(slot.index) < len(slot.tokens) - backend.rollback
+        return math.inf if can_rewind else backend.rollback
+
+    def checkpoint(self, slot: Slot) -> None:
+        self._rewinder.checkpoint(slot)
 
     def checkpoint_if_due(self, slot: Slot) -> None:
         self._rewinder.checkpoint_if_due(slot)

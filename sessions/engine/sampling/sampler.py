@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +23,15 @@ Step = Callable[[Candidates], None]
 _Penalty = Penalties | Dry | SelfRepeat
 
 _PENALTIES: dict[str, type[Penalties | Dry]] = {"penalties": Penalties, "dry": Dry}
+_GUESSES = 8
+_GUESS_TEMPERATURE = 0.5
 _ZIPF_SAMPLE = 100  # The likeliest tokens, from which Mirostat 1 estimates the distribution.
+
+
+class Guess(NamedTuple):
+    token: int
+    probability: float
+    """Among the likeliest few, at a fixed temperature. It only says how sure the guess is."""
 
 
 class Sampler:
@@ -75,6 +84,24 @@ class Sampler:
         for step in self._steps:
             step(candidates)
         return candidates
+
+    def guesses(self, logits: Logits, size: int, *, is_next: bool) -> Iterator[Guess]:
+        """The likeliest tokens by a draft's logits, of any size. The sampler is left as it is.
+
+        The penalties that depend on the very last tokens apply only to the next token.
+        """
+        if logits.size < size:
+            logits = np.pad(logits, (0, size - logits.size), constant_values=-math.inf)
+        if self._biased.size:
+            logits[self._biased] += self._bias
+        for name, penalty in self._penalties.items():
+            if is_next or name == "penalties":
+                penalty.apply(logits)
+        candidates = Candidates(logits)
+        if math.isfinite(logits.max()):
+            candidates.keep_best(min(_GUESSES, size))
+            candidates.apply_temperature(_GUESS_TEMPERATURE)
+            yield from map(Guess, candidates.ids.tolist(), candidates.probabilities().tolist())
 
     def draw(self, candidates: Candidates) -> int:
         """Sample a token by inverting the cumulative distribution, and record it."""

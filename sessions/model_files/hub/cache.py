@@ -11,7 +11,7 @@ from pathlib import Path
 from huggingface_hub import constants, errors, get_cached_repo_tree, scan_cache_dir
 
 from sessions.errors import StartError
-from sessions.model_files.gguf_names import is_gguf, split_parts
+from sessions.model_files.gguf_names import is_gguf, models, split_parts
 from sessions.model_files.hub import files
 from sessions.model_files.hub.name import HubName
 
@@ -77,11 +77,14 @@ def listing(name: HubName, snapshot: Path) -> dict[str, int]:
 
 def delete(model: Path, *, in_all_snapshots: bool) -> int:
     """Delete a model's files, and return the bytes freed. Other files may share their data."""
+    snapshot = enclosing_snapshot(model)
     if model.is_dir():
         paths = {file for file in model.rglob("*") if not is_gguf(file.name)}
     else:
         paths = {model.with_name(part) for part in split_parts(model.name)}
-    snapshot = enclosing_snapshot(model)
+        present, own = _present(snapshot), model.relative_to(snapshot).as_posix()
+        staying = {f for m in models(present) if m != own for f in files.companions(m, present)}
+        paths |= {snapshot / file for file in set(files.companions(own, present)) - staying}
     if not snapshot.exists():
         return 0
     scan = scan_cache_dir(snapshot.parents[2])
@@ -114,6 +117,7 @@ def _model_among(
     except StartError:
         return None
     model = files.model_path(snapshot, needed)
+    needed += files.companions(needed[0], known)
     if model == snapshot and not weights:
         needed = files.without_weights(needed)
     return model if set(needed) <= set(_present(snapshot)) else None

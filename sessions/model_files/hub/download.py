@@ -56,6 +56,7 @@ def _download(name: HubName, info: ModelInfo, weights: bool, on_progress: OnProg
 
     listing = [file.rfilename for file in info.siblings or []]
     model_files = files.model_files(name, listing, fetch)
+    model_files += files.companions(model_files[0], listing)
     needed = model_files if weights else files.without_weights(model_files)
     if not needed:  # A GGUF model has no files besides its weights.
         return files.model_path(cache.snapshot_of(name, str(info.sha)), model_files)

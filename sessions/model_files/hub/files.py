@@ -52,6 +52,13 @@ def model_files(name: HubName, files: Collection[str], fetch: Callable[[str], Pa
     return parts
 
 
+def companions(model: str, files: Collection[str]) -> list[str]:
+    """The further files that a GGUF model uses if they are there."""
+    kinds = gguf_names.USED_COMPANIONS if gguf_names.is_gguf(model) else ()
+    found = filter(None, (gguf_names.companion(model, files, kind) for kind in kinds))
+    return [part for file in found for part in gguf_names.split_parts(file) if part in files]
+
+
 def model_path(snapshot: Path, files: Sequence[str]) -> Path:
     """The path to load, given the result of `model_files`."""
     return snapshot / files[0] if gguf_names.is_gguf(files[0]) else snapshot

@@ -1,0 +1,1 @@
+"""Speculative decoding: guessing tokens, which one forward pass then verifies together."""
