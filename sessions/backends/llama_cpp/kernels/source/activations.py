@@ -10,7 +10,6 @@ from sessions.backends.llama_cpp.kernels.language import (
     I32,
     Number,
     Pointer,
-    Type,
     Value,
     maximum,
     target,
@@ -21,14 +20,9 @@ from sessions.backends.llama_cpp.kernels.source.weight_types import WeightType
 LARGEST = 127
 
 
-def quant_type(kind: WeightType) -> Type:
-    """Without VNNI, products of two whole bytes overflow, so both factors are widened."""
-    return I16 if kind.largest > 127 and not target().has_vnni else I8
-
-
 def words(kind: WeightType) -> int:
     """How many words of 32 bits the quants of a group fill."""
-    return kind.group * quant_type(kind).size // I32.size
+    return kind.group // I32.size
 
 
 def block_bytes(kind: WeightType) -> int:
@@ -74,7 +68,7 @@ class InputBlock:
             quants: list[Value] = []
             for i in range(group * kind.group, (group + 1) * kind.group, lanes):
                 quants.append(rounded(inputs.vector(i) * inverse))
-                self.start.to(quant_type(kind))[i] = quants[-1].astype(quant_type(kind))
+                self.start.to(I8)[i] = quants[-1].astype(I8)
             total = add_up(quants).sum().astype(I16)
             if kind.has_minima:
                 self.sums[group] = total

@@ -60,7 +60,7 @@ class Product:
         self._panel_rows = _PANEL_VECTORS * target().lanes
         self._panels_per_expert = ceil_div(self._rows, self._panel_rows)
         # As many inputs as leave registers for their sums.
-        self._most_streamed = target().registers // 4
+        self._most_streamed = max(target().registers // 4, 6)
         self._most_tiled = target().registers * 3 // 16
         self._routing = Routing(op, scratch)
         rounded = scratch.shared(self._inputs.rows * self._blocks * block_bytes(kind))
@@ -101,7 +101,7 @@ class Product:
     def _multiply(self, expert: Value, row: Value, next_panel: Pointer) -> None:
         first, end = self._routing.entries(expert)
         lanes, most = target().lanes, self._most_streamed
-        while_copying = most // 2  # As many as are multiplied in the wait for memory.
+        while_copying = target().registers // 8  # As many as are multiplied in the wait for memory.
         for offset in loop(self._panel_rows, step=lanes):
             rows, following = (self._weights.bytes(row + offset + i, expert) for i in (0, lanes))
             ahead = choose(offset + lanes < self._panel_rows, following, next_panel)

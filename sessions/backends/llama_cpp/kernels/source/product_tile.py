@@ -9,6 +9,7 @@ from itertools import islice
 
 from sessions.backends.llama_cpp.kernels.language import (
     F32,
+    I8,
     I16,
     I32,
     Number,
@@ -21,14 +22,13 @@ from sessions.backends.llama_cpp.kernels.language import (
 from sessions.backends.llama_cpp.kernels.source.activations import (
     LARGEST,
     InputBlock,
-    quant_type,
     words,
 )
 from sessions.backends.llama_cpp.kernels.source.simd import (
     add_byte_products,
     multiply_byte_pairs,
     multiply_pairs,
-    widen_byte_pair,
+    times_sign,
     zeros,
 )
 from sessions.backends.llama_cpp.kernels.source.weight_types import Bytes, WeightType
@@ -47,8 +47,8 @@ def unpack(kind: WeightType, rows: Sequence[Pointer]) -> Stream:
         yield from (first | next(minima) << 16 for first in minima)
         yield -block.minimum_scale
     quants, group_scales = iter(block.quants), iter(block.group_scales)
-    if quant_type(kind) == I16:
-        quants = (widen_byte_pair(four, pair) for four in block.quants for pair in (0, 1))
+    if _is_signed(kind):
+        quants = ((four.view(I8) ^ kind.zero).view(I32) for four in block.quants)
     for _ in range(kind.groups):
         yield from islice(quants, words(kind))
         yield block.scale * next(group_scales).astype(F32) if kind.groups > 1 else block.scale
@@ -76,12 +76,18 @@ def add_block(
             dots[at] += multiply_pairs(minima, x)
         _add_scaled(sums, dots, weights)
     for group in repeat(kind.groups) if kind.groups > 1 else [0]:
-        starts = [vector(x.corrections[group] if kind.zero else 0, I32) for x in inputs]
+        has_zero = kind.zero and not _is_signed(kind)
+        starts = [vector(x.corrections[group] if has_zero else 0, I32) for x in inputs]
         dots = {at: starts[at[0]] for at in totals}
         _add_dots(kind, dots, weights, [block.quants(group) for block in inputs])
         _add_scaled(sums, dots, weights)
     for at, total in totals.items():
         total.value += sums[at].value * inputs[at[0]].scale[0]
+
+
+def _is_signed(kind: WeightType) -> bool:
+    """Without VNNI, whole bytes would overflow. They lose their zero, and inputs take the sign."""
+    return kind.zero == 128 and not target().has_vnni
 
 
 def _add_scaled(sums: Totals, dots: Grid, weights: Sequence[Stream]) -> None:
@@ -110,9 +116,10 @@ def _add_dots(
     if target().has_vnni:
         for at, quants, x in _operands(weights, inputs, steps):
             dots[at] = add_byte_products(dots[at], quants, x)
-    elif quant_type(kind) == I16:
+    elif _is_signed(kind):
         for at, quants, x in _operands(weights, inputs, steps):
-            dots[at] += multiply_pairs(quants, x)
+            products = multiply_byte_pairs(abs(quants.view(I8)), times_sign(x, quants))
+            dots[at] += multiply_pairs(products, vector(1, I16))
     else:
         # Sums stay in the halves of their lanes for as many steps as cannot overflow.
         run = 32767 // (2 * kind.largest * LARGEST)

@@ -78,12 +78,9 @@ def look_up(table: Sequence[int], indices: Value) -> Value:
     return call(name, I8, len(entries), entries, indices.view(I8)).view(I32)
 
 
-def widen_byte_pair(four: Value, pair: int) -> Value:
-    """In each lane, the first or the second two unsigned bytes, as 16-bit integers."""
-    size = 4 * len(four)
-    taken = [lane + 2 * pair + i for lane in range(0, size, 4) for i in (0, 1)]
-    with_zeros = [index for i in taken for index in (i, size)]
-    return four.view(I8).shuffle(vector(0, I8), with_zeros).view(I32)
+def times_sign(x: Value, signs: Value) -> Value:
+    """Each byte of `x`, times the sign of that of `signs`. It is AVX2 only."""
+    return call("llvm.x86.avx2.psign.b", I8, 32, x.view(I8), signs.view(I8))
 
 
 def multiply_pairs(a: Value, b: Value) -> Value:
