@@ -14,7 +14,7 @@ from benchmarks.harness import Harness
 from benchmarks.llama_cpp_source import llama_cpp_source
 from benchmarks.quantised import FOLDER, quantised
 from benchmarks.results import Result
-from benchmarks.servers import OurServer, PeerServer, Turn
+from benchmarks.servers import SAMPLING, OurServer, PeerServer, Turn
 from sessions.plumbing.files import replacing
 from tests.support.constructed import agreeing
 from tests.support.tiny_gguf import Shape, write_gguf
@@ -58,8 +58,8 @@ _WIDE_HYBRID = Shape(
     has_head=True,
 )
 """About the shape of Qwen3.5-4B."""
-_NOISE = 0.2
-"""It makes the head agree with about 0.65 of the sampled tokens."""
+_NOISE = 0.19
+"""With this much, llama-server accepts about 0.65 of its drafted tokens."""
 
 AnyServer = OurServer | PeerServer
 
@@ -80,7 +80,15 @@ def mtp(harness: Harness) -> Iterator[Result]:
     with _running(harness, [[], [_WITHOUT]], [["--spec-type", "draft-mtp"], []]) as sides:
         name = "A 4B hybrid with an MTP head"
         result = _compare(harness, name, sides, length=_REPLY // 2, ignore_eos=True)
-    yield result.named(["Ours without", "llama-server with MTP", "llama-server"])
+        body = {"n_predict": _REPLY // 2, "ignore_eos": True, **SAMPLING, **_DEFAULT_SAMPLING}
+        replies = (
+            sides[2].call("POST", "/completion", body | {"prompt": q}) for q in _QUESTIONS[:3]
+        )
+        counts = [reply["timings"] for reply in replies]
+    yield (result := result.named(["Ours without", "llama-server with MTP", "llama-server"]))
+    accepted, drafted = (sum(each[n] for each in counts) for n in ("draft_n_accepted", "draft_n"))
+    name = "… the share of its drafts that llama-server accepts"
+    yield Result(name, "%", [100 * accepted / drafted], peers=result.peers)
 
 
 def hybrid_drafts(harness: Harness) -> Iterator[Result]:

@@ -83,6 +83,14 @@ def quick_idle(monkeypatch):
 
 
 @pytest.fixture
+def cheap_drafts(monkeypatch):
+    """Make an engine in this process draft whenever it can, whatever its passes really cost."""
+    costs = "sessions.engine.speculative.costs.Costs"
+    monkeypatch.setattr(f"{costs}.of", lambda self, work: 0.0001)
+    monkeypatch.setattr(f"{costs}.of_drafts", lambda self, tokens: 0.001 * tokens)
+
+
+@pytest.fixture
 def make_bot(tmp_path):
     """Each call is a restart on the same data folder."""
     from tests.support.bot import Bot

@@ -102,8 +102,8 @@ class DraftedBackend:
         chunks = []
         for slot, token in tokens.items():
             record = self._slots[slot]
-            if self._needs_checkpoints and len(record.ahead) == 1:
-                record.checkpoint = _Checkpoint(record.computed + 1, self._draft.checkpoint(slot))
+            if self._needs_checkpoints:
+                self._draft_checkpoint(slot)
             chunks.append(Chunk(slot, [*record.tokens[record.computed :], token]))
             record.computed = len(record.tokens)
             record.ahead.append(token)
@@ -135,10 +135,8 @@ class DraftedBackend:
         state = self._target.checkpoint(slot)
         if not self._needs_checkpoints:
             return state
-        self.catch_up(slot)
-        own = self._draft.checkpoint(slot)
-        footer = _FOOTER.pack(own.nbytes, self._slots[slot].computed, 0)
-        return memoryview(b"".join([state, own, footer]))
+        length, own = self._draft_checkpoint(slot)
+        return memoryview(b"".join([state, own, _FOOTER.pack(own.nbytes, length, 0)]))
 
     def restore(self, slot: int, length: int, checkpoint: memoryview) -> None:
         record = self._slots[slot]
@@ -171,6 +169,14 @@ class DraftedBackend:
     def close(self) -> None:
         self._draft.close()
         self._target.close()
+
+    def _draft_checkpoint(self, slot: int) -> _Checkpoint:
+        """The draft's checkpoint at the target's end."""
+        record = self._slots[slot]
+        if not (record.checkpoint and record.checkpoint.length == len(record.tokens)):
+            self.catch_up(slot)
+            record.checkpoint = _Checkpoint(record.computed, self._draft.checkpoint(slot))
+        return record.checkpoint
 
     def _run_draft(self, chunks: list[Chunk]) -> list[Logits]:
         """A failure empties the draft's slots, and leaves the target's as they are."""

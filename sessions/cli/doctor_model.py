@@ -7,7 +7,7 @@ from pathlib import Path
 from sessions.backends import hardware
 from sessions.backends.footprint import Footprint, ram_warning, size_text
 from sessions.backends.loader import checkpoint_tokenizer, find_adapters, load_tokenizer
-from sessions.backends.runtimes import RUNTIMES, Candidate
+from sessions.backends.runtimes import RUNTIMES, Candidate, find_draft_model
 from sessions.backends.selection import choices
 from sessions.config.settings import UpstreamSettings
 from sessions.engine.kv_cache.tiers import ram_bytes
@@ -35,6 +35,9 @@ def model_report(settings: UpstreamSettings) -> Iterator[str]:
     path = find_model(settings.model, weights=False)
     for source in (path, *adapters.values()):
         check_not_truncated(source)
+    if settings.uses_draft_model:
+        is_counted = not path.is_dir() and _gguf_draft(settings)
+        yield f"Draft model: {settings.draft_model}{'' if is_counted else ', not counted below'}"
     with tempfile.TemporaryDirectory() as scratch:
         if path.is_dir():
             yield from _checkpoint_report(
@@ -78,9 +81,15 @@ def _gguf_report(path: Path, settings: UpstreamSettings, scratch: Path) -> Itera
         path = preview.gguf_outline(hub_name, path, scratch)
     else:
         yield f"File: {path}"
-    dry_run = DryRun(path, settings)
+    dry_run = DryRun(path, settings, _gguf_draft(settings))
     yield from _memory_report(dry_run.footprint(), settings)
     yield from template_report(dry_run.tokenizer)
+
+
+def _gguf_draft(settings: UpstreamSettings) -> Path | None:
+    """Only a draft model that needs no download and no conversion is counted."""
+    path = find_draft_model(settings, weights=False) if settings.uses_draft_model else None
+    return path if path and path.is_file() else None
 
 
 def _checkpoint_report(candidate: Candidate, settings: UpstreamSettings) -> Iterator[str]:

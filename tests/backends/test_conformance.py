@@ -1,5 +1,7 @@
 """The contract of `Backend`, on every runtime, with plain transformers as the oracle."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from transformers import AutoConfig, AutoTokenizer
@@ -9,6 +11,7 @@ from sessions.config.settings import EngineSettings
 from sessions.engine.base import Request
 from sessions.engine.engine import LocalEngine
 from sessions.engine.sampling.sampler import Sampler
+from sessions.errors import StartError
 from sessions.params.sampling import SamplingParams
 from tests.support.logits import ROUNDING, TOKENS, gap, run
 
@@ -83,8 +86,28 @@ def test_a_saved_kv_cache_loads_into_any_slot(backend):
     assert backend.rewind(2, 99) == 0
 
 
+def test_a_draft_model_changes_no_token(runtime, tiny, cache_dir, tmp_path, cheap_drafts):
+    """The model drafts for itself, so all guesses are right, also after a restart."""
+    folder, ends = tiny("llama"), []
+    for draft in ("", folder, folder):
+        load = partial(runtime.load, folder, cache_dir, draft_model=str(draft))
+        engine = LocalEngine(load, EngineSettings(prefill_chunk=64), tmp_path)
+        params = SamplingParams(max_length=20, temperature=0, ignore_eos=True)
+        ends += list(engine.submit(Request(TOKENS[:100], params)))[-1:]
+        engine.close()
+    assert ends[0].ids == ends[1].ids == ends[2].ids
+    assert min(ends[1].accepted, ends[2].accepted) >= 10 and ends[2].cached_tokens == 99
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(runtime, tiny, cache_dir):
+    with pytest.raises(
+        StartError, match=r"has another vocabulary than the model: .* tokens differ"
+    ):
+        runtime.load(tiny("llama"), cache_dir, draft_model=str(tiny("sentencepiece")))
+
+
 def test_a_kv_cache_from_a_file_and_drafts_leave_the_engines_logits_alone(
-    served, tiny, oracle, cache_dir, tmp_path, monkeypatch
+    served, tiny, oracle, cache_dir, tmp_path, monkeypatch, cheap_drafts
 ):
     runtime, folder = served[0], tiny(served[1])
     rows = []

@@ -58,7 +58,7 @@ def test_noise_in_one_batch_obeys_each_constraint(start, draft):
             assert end.reason == "eos" and is_valid(end.text), end.text
 
 
-def test_forced_text_is_drafted_and_changes_nothing(start):
+def test_forced_text_is_drafted_and_changes_nothing(start, cheap_drafts):
     plain, drafted = (
         result(
             submit(

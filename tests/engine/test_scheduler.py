@@ -95,15 +95,6 @@ def test_adapters_take_turns():
     assert harness.order() == (["a"] * BATCHES_PER_ADAPTER + ["b"] * BATCHES_PER_ADAPTER) * 2
 
 
-@pytest.mark.parametrize("slots, has_drafts", [(3, True), (2, False)])
-def test_drafts_are_added_unless_every_slot_is_busy(slots, has_drafts):
-    harness = Harness(slots=slots, speculative_decoding=True)
-    for name in "ab":
-        harness.add(name)
-    batches = [harness.step() for _ in range(8)]
-    assert (batches[-1]["a"] > 1) == has_drafts
-
-
 def test_lowered_limits_rotate_the_sequences_and_are_lifted_later(monkeypatch):
     harness = Harness(slots=3)
     for name in "abc":

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from sessions.errors import StartError
+from sessions.model_files import gguf_names
 from sessions.model_files.hub.files import model_files
 from sessions.model_files.hub.name import HubName
 from sessions.model_files.source import find_model, model_alias
@@ -194,7 +195,8 @@ def test_a_quantisation_is_fetched_once_and_does_not_become_the_default(hub):
     hub.files = QUANTISED
     for name, file in [("hf.co/owner/repo:q8_0", "m.q8_0.gguf"), ("owner/repo", "m-Q4_K_M.gguf")]:
         path = hub.find(name)
-        assert hub.downloads() == [Path(path).name] == [file]
+        head = ["MTP/m-Q8_0.gguf"] * ("q8_0" in name)  # The second model uses the same.
+        assert hub.downloads() == [*head, file] and Path(path).name == file
         assert hub.find(name) == path
         assert hub.requests == []
 
@@ -279,3 +281,17 @@ def test_a_hub_fault_is_one_line(name, state, env, reason, hub):
     vars(hub).update(state)
     hub.env |= env
     assert reason in hub.find(name, status=3)
+
+
+@pytest.mark.parametrize(
+    "model, others, head",
+    [
+        ("m-Q4_K_M.gguf", ["m-F16.gguf", "mtp-x-F16.gguf", "mtp-x-Q8_0.gguf"], "mtp-x-Q8_0.gguf"),
+        ("Q4/m-Q4_0.gguf", ["MTP/m-BF16.gguf", "MTP/m-Q4_0.gguf"], "MTP/m-Q4_0.gguf"),
+        ("a-UD-Q4_K_XL.gguf", ["b.gguf", "mtp-a.gguf", "mtp-b.gguf"], "mtp-a.gguf"),
+        ("a.gguf", ["b.gguf", "mtp-b.gguf"], None),
+        ("a.gguf", ["mmproj-a.gguf"], None),
+    ],
+)
+def test_a_model_finds_its_own_head(model, others, head):
+    assert gguf_names.companion(model, [model, *others], gguf_names.MTP_HEAD) == head

@@ -15,7 +15,7 @@ import numpy as np
 from sessions.backends.llama_cpp.kernels.ops import quantised
 
 _ADDS_TO_RESIDUAL = ("attn_output", "ssm_out", "ffn_down")
-_LOGIT_SPREAD = 12  # Makes the model about as sure of its next token as a trained one is.
+_LOGIT_SPREAD = 10  # Makes the model about as sure of its next token as a trained one is.
 _BLOCK, _POOL = 256, 2**14
 
 

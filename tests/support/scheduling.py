@@ -25,7 +25,6 @@ class Harness:
         slots=2,
         batch_size=512,
         prefill_chunk=64,
-        speculative_decoding=False,
         time_slice=0,
         paused_bytes=10**9,
         capacity=None,
@@ -36,7 +35,6 @@ class Harness:
             pool,
             batch_size,
             prefill_chunk,
-            speculative_decoding=speculative_decoding,
             time_slice=time_slice,
             paused_bytes=paused_bytes,
         )

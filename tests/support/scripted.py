@@ -7,6 +7,7 @@ import numpy as np
 
 from sessions.backends.base import BASE_MODEL
 from sessions.backends.capacity import Capacity
+from sessions.backends.drafted import DraftedBackend
 from sessions.backends.footprint import Usage
 from sessions.hashing import digest
 from sessions.tokenizer import AddedToken, Tokenizer
@@ -79,6 +80,7 @@ class ScriptedBackend:
         adapters=(),
         can_rewind=True,
         sliding_window=0,
+        rollback=0,
         capacity=None,
     ):
         self.model, self.tokenizer = model, tokenizer or ByteTokenizer()
@@ -92,6 +94,8 @@ class ScriptedBackend:
         self.threads = set()
         self.can_rewind = can_rewind
         self.sliding_window = sliding_window
+        self.rollback = rollback
+        self._rollbacks = {}
         self.weights = "the same in every run"
         self.before_step = lambda chunks: None
         self._cells = [[] for _ in range(slots)]
@@ -108,19 +112,23 @@ class ScriptedBackend:
         self.threads.add(threading.current_thread())
         self.before_step(chunks)
         self.steps.append((list(chunks), adapter))
+        [length, *others] = {len(chunk.tokens) for chunk in chunks}
+        has_snapshots = not others and length <= self.rollback + 1
+        self._rollbacks = {chunk.slot: length - 1 for chunk in chunks if has_snapshots}
         return [self._extend(chunk, adapter) for chunk in chunks]
 
     def rewind(self, slot, keep):
         cells = self._cells[slot]
         if keep < len(cells):
             del cells[keep if keep >= self.rewind_limit(slot) else 0 :]
+            self._rollbacks.pop(slot, None)
         if not cells:
             self._oldest[slot] = 0
         return len(cells)
 
     def rewind_limit(self, slot):
         if not self.can_rewind:
-            return len(self._cells[slot])
+            return len(self._cells[slot]) - self._rollbacks.get(slot, 0)
         return self._oldest[slot] + self.sliding_window - 1 if self._oldest[slot] else 0
 
     def checkpoint(self, slot):
@@ -133,14 +141,17 @@ class ScriptedBackend:
             self.wrong_checkpoints += 1
             raise ValueError("a checkpoint of other tokens")
         del cells[length:]
+        self._rollbacks = {}
         self._slide(slot)
 
-    def save(self, slot):
+    def save(self, slot, suffix=b""):
         """A kilobyte for each token."""
-        return memoryview(np.array([-1, *self._cells[slot]], np.int32).repeat(250).tobytes())
+        cells = np.array([-1, *self._cells[slot]], np.int32)
+        return memoryview(cells.repeat(250).tobytes() + suffix)
 
     def load(self, slot, state):
         self.loads += 1
+        self._rollbacks = {}
         self._cells[slot] = []
         marker, *cells = np.frombuffer(state, np.int32)[::250].tolist()
         if marker != -1:
@@ -177,3 +188,11 @@ class ScriptedBackend:
             for token, logit in (scores if isinstance(scores, dict) else {scores: 100}).items():
                 row[token] = logit
         return logits
+
+
+def with_draft(target, draft):
+    """The two as one back end, which has the target's record of steps."""
+    pair = DraftedBackend(target, draft, len(draft.tokenizer))
+    pair.steps = target.steps
+    draft.steps.clear()
+    return pair

@@ -4,7 +4,7 @@
 and so has `gemma4`, whose MTP head is `gemma4-assistant`. `llama` has neither.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gguf
 import numpy as np
@@ -100,6 +100,17 @@ def write_gguf(
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def write_with_head(folder, architecture, shape=TINY):
+    """Qwen's head is in the model's file, and Gemma's beside it. Returns the model's path."""
+    folder.mkdir(exist_ok=True)
+    if architecture == "qwen35":
+        shape = replace(shape, mtp_layers=1, has_head=True)
+    else:
+        own = replace(shape, layers=2, width=shape.width // 2, target_width=shape.width)
+        write_gguf(folder / "mtp-model.gguf", "gemma4-assistant", shape=own)
+    return write_gguf(folder / "model.gguf", architecture, shape=shape)
 
 
 def tensor_shapes(architecture, shape, vocabulary):

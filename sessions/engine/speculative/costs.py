@@ -1,7 +1,6 @@
 """What the parts of a step cost on this hardware, as measured while it serves requests."""
 
 import time
-from bisect import bisect
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,7 +34,7 @@ class Costs:
         self._passes = 0
         self._units: deque[float] = deque(maxlen=_TRUSTED_SAMPLES)
         self._samples: dict[int | Work, deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
-        self._measured: dict[int, float] = {0: 1}
+        self._passes_by_size: dict[int, float] = {0: 1}
         """The cost of a pass, by its number of draft tokens."""
         self._curve: dict[int, float] = {}
         self._tokens, self._spent = float(streams), 1.0
@@ -54,16 +53,22 @@ class Costs:
         """The tokens that a unit of time has yielded of late, which is what it is worth."""
         return max(self._tokens / self._spent, self._streams)
 
+    @property
+    def most_tokens(self) -> int:
+        """The most draft tokens for a pass. Sizes are tried step by step, as they may be costly."""
+        return 2 * max(*self._passes_by_size, self._streams) + 2
+
     def of(self, work: Work) -> float:
-        return _estimate(self._samples[work], _PRIORS[work])
+        samples = self._samples[work]
+        return median_low(samples) if _is_trusted(samples) else min([_PRIORS[work], *samples])
 
     def of_drafts(self, tokens: int) -> float:
         """What so many draft tokens add to a pass."""
         if tokens not in self._curve:
-            estimate = _estimate(self._samples[tokens], self._interpolated(tokens))
-            larger = (cost for size, cost in self._measured.items() if size > tokens)
-            cost = min(estimate, min(larger, default=estimate))
-            self._curve[tokens] = max(cost - 1, _LEAST_PER_TOKEN * tokens)
+            bounds = [cost for size, cost in self._passes_by_size.items() if size >= tokens]
+            if tokens and not _is_trusted(self._samples[tokens]):
+                bounds.append(self._from_other_sizes(tokens))
+            self._curve[tokens] = max(min(bounds) - 1, _LEAST_PER_TOKEN * tokens) if tokens else 0
         return self._curve[tokens]
 
     @contextmanager
@@ -79,14 +84,13 @@ class Costs:
         yield
         seconds = clock() - began
         self._passes += 1
+        samples = self._samples[draft_tokens]
         if draft_tokens:
-            samples = self._samples[draft_tokens]
             samples.append(seconds / self._unit)
-            if len(samples) >= _TRUSTED_SAMPLES:
-                self._measured[draft_tokens] = median_low(samples)
+            self._passes_by_size[draft_tokens] = median_low(samples)
             self._curve.clear()
-        if draft_tokens in self._measured:
-            self._units.append(seconds / self._measured[draft_tokens])
+        if not draft_tokens or _is_trusted(samples):
+            self._units.append(seconds / self._passes_by_size[draft_tokens])
 
     def record_step(self, tokens: float, cost: float) -> None:
         self._tokens = self._tokens * _RATE_DECAY + tokens
@@ -96,17 +100,14 @@ class Costs:
     def _unit(self) -> float:
         return median_low(self._units)
 
-    def _interpolated(self, tokens: int) -> float:
-        sizes = sorted(self._measured)
-        at = bisect(sizes, tokens)
-        below, cost = sizes[at - 1], self._measured[sizes[at - 1]]
-        if at < len(sizes):
-            slope = (self._measured[sizes[at]] - cost) / (sizes[at] - below)
-        else:
-            slope = (cost - 1) / below if below else _PRIOR_PER_TOKEN
-        return cost + slope * (tokens - below)
+    def _from_other_sizes(self, tokens: int) -> float:
+        costs = self._passes_by_size
+        below = max(size for size in costs if size < tokens)
+        slopes = [(costs[below] - 1) / below if below else _PRIOR_PER_TOKEN]
+        slopes += [(costs[size] - costs[below]) / (size - below) for size in costs if size > tokens]
+        return costs[below] + min(slopes) * (tokens - below)
 
 
-def _estimate(samples: deque[float], prior: float) -> float:
+def _is_trusted(samples: deque[float]) -> bool:
     """The first samples are often slow, as buffers grow and caches are cold."""
-    return median_low(samples) if len(samples) >= _TRUSTED_SAMPLES else min([prior, *samples])
+    return len(samples) >= _TRUSTED_SAMPLES

@@ -74,6 +74,7 @@ class Speculator:
     def _empty_drafts(self, batch: Batch, costs: Costs) -> Drafts:
         # A draft never evicts a KV cache, and the draft model has no more room than the target.
         room = min(self._scheduler.limits.tokens, self._slots.free_tokens) // len(batch) - 1
+        room = min(room, costs.most_tokens // len(batch))
         drafts = []
         for sequence in batch:
             slot = self._scheduler.running[sequence]

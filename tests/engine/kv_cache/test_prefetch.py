@@ -44,7 +44,9 @@ def test_a_hint_that_raises_is_logged_and_the_others_are_prefetched(start, caplo
     assert result(submit(engine, PERSONA + b"Hi")).cached_tokens == len(PERSONA)
 
 
-def test_concurrent_chats_with_prefetch_and_speculative_decoding_get_their_own_text(start):
+def test_concurrent_chats_with_prefetch_and_speculative_decoding_get_their_own_text(
+    start, cheap_drafts
+):
     def model(tokens, adapter):
         """Mostly repeats itself, so that drafts are both accepted and rejected."""
         letter = hashing(tokens, adapter)
