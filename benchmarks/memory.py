@@ -25,7 +25,7 @@ def main() -> None:
 
 
 @contextmanager
-def _serving(model: str, context: int, *flags: object) -> Iterator[OurServer]:
+def serving(model: str, context: int, *flags: object) -> Iterator[OurServer]:
     cache = Settings().cache_folder  # So that the model is converted only once.
     with (
         tempfile.TemporaryDirectory() as data,
@@ -45,7 +45,7 @@ def _append(server: OurServer, bot: OurBot, messages: list[Json]) -> None:
 @click.option("--quiz", is_flag=True, help="Leave each question and answer in the conversation.")
 def facts(model: str, seed: int, budgets: list[int], quiz: bool) -> None:
     """Ask for 50 facts, each 200 lines after it was told. Sampling is on its defaults."""
-    with _serving(model, 2048) as server:
+    with serving(model, 2048) as server:
         for budget in budgets:
             talk = SmallTalk(seed)
             told = [line for fact in talk.facts for line in talk.telling(fact) + talk.filler()]
@@ -68,7 +68,7 @@ def prefill(model: str, seed: int) -> None:
     """Count the tokens that turns compute beyond their query and recalled text, after a pause."""
     talk = SmallTalk(seed)
     told = [line for fact in talk.facts for line in talk.telling(fact)]
-    with _serving(model, 1024) as server:
+    with serving(model, 1024) as server:
         bot = OurBot(server, [SYSTEM, *told], memory={"recall": 128, "summary": 64})
         extra, window_starts = [], set()
         for fact in talk.facts[:40]:
@@ -93,7 +93,7 @@ def prefill(model: str, seed: int) -> None:
 def summary(model: str, seed: int, instruction: str) -> None:
     """Tell 3 facts in each of 4 windows, and count those that the rolling summary has kept."""
     talk = SmallTalk(seed)
-    with _serving(model, 1024, "--no-prefetch") as server:
+    with serving(model, 1024, "--no-prefetch") as server:
         bot = OurBot(server, [SYSTEM], memory={"summary": 180, "instruction": instruction})
         path = f"/sessions/{bot.uuid}/summary"
         for count, fact in enumerate(talk.facts[:12], 1):

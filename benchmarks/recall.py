@@ -24,6 +24,7 @@ from sessions.backends.llama_cpp.tokenizer import LlamaTokenizer
 from sessions.conversation.memory.recall import recall
 from sessions.records import Conversation, ConversationId, Format, Message
 from sessions.store.search import recall_blocks
+from sessions.store.search.ranking import Search
 from sessions.store.store import Store
 
 _CONTEXT = 2048
@@ -133,7 +134,7 @@ def timing() -> None:
         def ask(store: Store, query: str) -> None:
             store.index_for_recall(_LONG)
             with store.history(_LONG) as history:
-                ranked = history.ranked(query, "Ann", history.next_position() - 20)
+                ranked = history.ranked(Search(query, "Ann"), history.next_position() - 20)
                 found = recall(ranked, query, _BUDGET, lambda t: len(tokenizer.encode_plain(t)))
             assert found.ids
 

@@ -122,6 +122,13 @@ class UnknownConversation(NotFound):
         super().__init__("not found", uuid=uuid)  # Existing bots compare this message.
 
 
+class UnknownBot(NotFound):
+    """The API key has no bot of this name."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"There is no bot {name[:80]!r}. PUT /bots/NAME makes one.", field="bot")
+
+
 class ConversationDeleted(NotFound):
     """The conversation was deleted while its reply was being generated."""
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sessions.config.settings import Settings
 from sessions.hashing import digest
 from sessions.params.sampling import DEFAULT_PARAMS, NO_CONSTRAINT, ChatFields, SamplingParams
-from sessions.records import Json
+from sessions.records import Json, Reply
 
 _SEEDS = 2**31 - 2**16  # Upstreams take 31 bits, and the stages of a reply count up from the seed.
 _ALWAYS_LISTED = ("max_length", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -39,9 +39,7 @@ def new_seed(*entropy: object) -> int:
     return int(digest(*entropy), 16) % _SEEDS if entropy else secrets.randbelow(_SEEDS)
 
 
-def provenance_of(
-    origin: Origin, model: str, params: SamplingParams, recalled: Sequence[int]
-) -> Json:
+def provenance_of(origin: Origin, params: SamplingParams, reply: Reply) -> Json:
     """Parameters that have their built-in default are left out, apart from the main ones."""
     requested = origin.requested.given()
     # Text in a conversation's settings must go when a PUT replaces it, so only the request's stays.
@@ -53,14 +51,16 @@ def provenance_of(
         if name in _ALWAYS_LISTED or ((is_set or name in requested) and name not in _LISTED_APART):
             listed[name] = value if is_kept(value) else _TOO_LONG
     memory = {"pins": list(origin.pins), "has_summary": origin.has_summary}
+    memory["recalled_elsewhere"] = list(reply.recalled_elsewhere)
+    memory["sources"] = [passage.id for passage in reply.sources]
     return {
-        "model": model,
+        "model": reply.model,
         "adapter": params.lora,
         "seed": origin.random_seed if params.seed == -1 else params.seed,
         "params": listed,
         "from_request": [name for name in requested if name != "stream"],
         "window_start": origin.window_start,
-        "recalled": list(recalled),
+        "recalled": list(reply.recalled),
         **{name: value for name, value in memory.items() if value},
     }
 
@@ -69,7 +69,11 @@ def continued(old: Json | None, added: Json | None) -> Json | None:
     """That of the continuation. The reply still draws on what was recalled for its start."""
     if not (old and added):
         return added
-    return {**added, "recalled": list(dict.fromkeys([*old["recalled"], *added["recalled"]]))}
+    joined = {
+        name: [*old[name], *(each for each in added.get(name, ()) if each not in old[name])]
+        for name in old.keys() & {"recalled", "recalled_elsewhere", "sources"}
+    }
+    return {**added, **joined}
 
 
 def is_kept(value: object) -> bool:

@@ -1,15 +1,18 @@
 """The records that the layers pass around: conversations, messages and replies."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
+from functools import cached_property
 from itertools import takewhile
 from secrets import token_hex
 from typing import Any, Literal, NamedTuple
 
 from sessions.config.api_keys import DEFAULT_OWNER
 from sessions.engine.base import CacheOwner, Finished
+from sessions.errors import UnknownBot
 from sessions.hashing import digest
+from sessions.params.sampling import NO_CONSTRAINT
 from sessions.plumbing import clock
 from sessions.stored_response import StoredResponse
 from sessions.summary import Summary
@@ -17,6 +20,8 @@ from sessions.summary import Summary
 Json = Mapping[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
 Overflow = Literal["truncate", "error"]
+
+BOT_REVISION_MARK = "+"
 
 
 def time_text(utc: datetime) -> str:
@@ -75,6 +80,10 @@ class Message(NamedTuple):
     """The message stays in the prompt when the context window moves past it."""
     provenance: Json | None = None
     """On a reply: what it was generated from. `provenance.py` lists the keys."""
+    speaker: str | None = None
+    """A stable id of the person who wrote it. Unlike `name`, it is never in a prompt."""
+    room: str | None = None
+    """On a message that is recalled from another conversation: that one's uuid."""
 
     @property
     def version(self) -> str:
@@ -87,6 +96,7 @@ class Message(NamedTuple):
             "role": self.role,
             "content": self.content,
             "name": self.name,
+            "speaker": self.speaker,
             "tool_calls": self.tool_calls,
             "tool_call_id": self.tool_call_id,
             "id": self.id,
@@ -133,6 +143,53 @@ class Format:
     """None means the chat template of whichever model is being served."""
 
 
+INHERITED = Format("")
+"""The format of a room that has none of its own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bot:
+    """What all rooms of a bot have in common. With only its `name`, it has not been read."""
+
+    name: str
+    owner: str = DEFAULT_OWNER
+    system: str = ""
+    messages: Sequence[Message] = ()
+    """Example dialogue, which follows the system prompt."""
+    format: Format = INHERITED
+    settings: Json = field(default_factory=dict)
+    tools: Sequence[Json] = ()
+    memory: Json = field(default_factory=dict)
+    timezone: str = ""
+    created: str = ""
+    updated: str = ""
+    """A change of its documents counts too."""
+    revision: str = ""
+    """A random id, which is replaced whenever the text that it gives a prompt changes."""
+    library: int = 0
+    """The row id of the hidden conversation that holds its documents' passages."""
+    has_documents: bool = False
+
+    @property
+    def key(self) -> str:
+        """Names differ by more than their case."""
+        return self.name.casefold()
+
+
+class Passage(NamedTuple):
+    """A piece of a bot's document. Its id is a digest of the rest."""
+
+    id: str
+    document: str = ""
+    heading: str = ""
+    text: str = ""
+
+    @property
+    def labelled(self) -> str:
+        """As it is searched, and as the model sees it."""
+        return f"[{' > '.join(filter(None, (self.document, self.heading)))}]\n{self.text}"
+
+
 @dataclass(frozen=True)
 class Window:
     """A conversation's context window, stored so that the next prompt has the same prefix."""
@@ -169,11 +226,47 @@ class Conversation:
     """The client's own labels, from /v1/conversations."""
     revision: str = field(default_factory=new_revision, compare=False)
     """A random id, which the database replaces whenever the conversation loses text."""
+    bot: Bot | None = None
+    """The bot whose room this is."""
+    inherits_tools: bool = True
+    """False once `tools` were given, even if as an empty list."""
+    shared: bool = False
+    """Whether its lines may be recalled in the bot's other rooms."""
+    timezone: str = ""
+    turn_tools: Sequence[Json] = ()
+    """The tools that the last turn brought and asked to have remembered, for prefetch."""
+
+    @cached_property
+    def in_force(self) -> "Conversation":
+        """With the bot's values wherever the room has none of its own. It is never stored."""
+        if not (bot := self.bot):
+            return self
+        replaced = NO_CONSTRAINT if any(map(self.settings.get, NO_CONSTRAINT)) else ()
+        inherited = {name: value for name, value in bot.settings.items() if name not in replaced}
+        return replace(
+            self,
+            format=bot.format if self.format == INHERITED else self.format,
+            settings=inherited | self.settings,
+            tools=bot.tools if self.inherits_tools and not self.tools else self.tools,
+            memory={**bot.memory, **self.memory},
+            timezone=self.timezone or bot.timezone,
+        )
+
+    def require_bot(self) -> None:
+        if self.bot and not self.bot.revision:
+            raise UnknownBot(self.bot.name)
+
+    def cache_revision(self, own: str = "") -> str:
+        """What its KV caches record. `own` stands in for `revision`."""
+        return BOT_REVISION_MARK.join(
+            [own or self.revision, *([self.bot.revision] if self.bot else [])]
+        )
 
     @property
     def version(self) -> str:
         """Changes with all that the API shows. Only the summaries change without `updated`."""
-        return digest(self.id, self.updated, self.summary, self.next_summary)
+        of_bot = [self.bot.updated] if self.bot else []
+        return digest(self.id, self.updated, self.summary, self.next_summary, *of_bot)
 
     @property
     def summary_version(self) -> str:
@@ -183,10 +276,11 @@ class Conversation:
         """The conversation as the native API lists it."""
         return {
             "uuid": self.uuid,
-            "template": self.format.template,
+            "template": self.in_force.format.template or None,
             "created": self.created,
             "updated": self.updated,
             "message_count": self.message_count,
+            **({"bot": self.bot.name, "shared": self.shared} if self.bot else {}),
         }
 
 
@@ -216,6 +310,9 @@ class Reply:
     """The further completions of `n`."""
     recalled: Sequence[int] = ()
     """The ids of the messages that were recalled into the prompt."""
+    recalled_elsewhere: Sequence[Json] = ()
+    """The `uuid` and `id` of each that was recalled from another room."""
+    sources: Sequence[Passage] = ()
     provenance: Json | None = None
 
     @property

@@ -8,6 +8,9 @@ from functools import partial
 from sessions.backends.base import Backend
 from sessions.backends.loader import load_backend
 from sessions.config.settings import Settings
+from sessions.conversation.bots.answering import Answering
+from sessions.conversation.bots.bots import Bots
+from sessions.conversation.bots.meanings import Meanings
 from sessions.conversation.conversations import Conversations
 from sessions.conversation.open_contexts import OpenContexts
 from sessions.conversation.queue.places import Queue
@@ -56,6 +59,8 @@ class Service:
     responses: Responses
     conversations: Conversations
     speaker_erasure: SpeakerErasure
+    bots: Bots
+    answering: Answering
     _parts: ExitStack
 
     def close(self) -> None:
@@ -92,13 +97,17 @@ def _build(settings: Settings, load: Callable[[Settings], Backend], undo: ExitSt
     undo.callback(thread.close)
     pool = Pool(Loader(load, thread, templates), settings.max_loaded)
     kv_caches = KvCaches(pool, settings.kv_cache_folder)
-    stateless = Stateless(queue, pool, settings.stateless_time)
+    models = Models(Model(default, settings.kv_cache_folder, is_default=True))
+    meanings = Meanings(store, models, pool)
+    undo.callback(meanings.close)
+    answering = Answering(store, models, meanings, memory)
+    stateless = Stateless(queue, pool, answering, settings.stateless_time)
     sweeper = CacheSweeper(store, queue, kv_caches, stateless)
     undo.callback(sweeper.try_to_work)  # For what the engines save as they close.
     undo.callback(pool.close)
     undo.callback(sweeper.try_to_work)  # Else an outdated file would pass for a slot's saved copy.
     undo.callback(sweeper.close)
-    models = Models(Model(default, settings.kv_cache_folder, is_default=True))
+    undo.callback(meanings.closed.set)  # Or it would load its model while the pool closes.
     pool.add(models.default)
     offer_further(models, pool, further)
     kv_caches.leave_former_folder(settings.data_folder / "kv-cache-folder")
@@ -127,11 +136,13 @@ def _build(settings: Settings, load: Callable[[Settings], Backend], undo: ExitSt
         sweeper,
         idle_work,
         stopper,
-        Turns(store, queue, stopper, models, pool, memory, contexts, idle_work),
+        Turns(store, queue, stopper, models, pool, memory, contexts, idle_work, meanings),
         stateless,
-        Responses(store, queue, pool, kv_caches, stateless),
+        Responses(store, queue, pool, kv_caches, stateless, answering),
         conversations,
         SpeakerErasure(store, queue, idle_work),
+        Bots(store, conversations, meanings, settings.slots),
+        answering,
         undo.pop_all(),
     )
 

@@ -9,6 +9,7 @@ import click
 
 from sessions.cli import model_tools
 from sessions.cli.options import CONTEXT, given_flags, settings_loader, with_settings
+from sessions.cli.terminal import bots as terminal_bots
 from sessions.cli.terminal import commands as terminal
 from sessions.config.settings import Settings
 from sessions.errors import SessionsError, StartError
@@ -63,7 +64,7 @@ def check(settings: Settings, file: Path | None) -> None:
 
 
 def export_(settings: Settings, file: Path | None, owner: str | None, force: bool) -> None:
-    """Write the conversations as JSON Lines, to FILE or to standard output."""
+    """Write the bots and conversations as JSON Lines, to FILE or to standard output."""
     from sessions.transfer.backup import atomic_output
     from sessions.transfer.export import export
 
@@ -100,7 +101,7 @@ def import_(
     omissions = Omissions(if_invalid)
     try:
         records = read_conversations(sources(files, omissions), settings, owner, omissions)
-        stored, skipped = import_all(settings.data_folder, records, if_taken, omissions)
+        stored, skipped, bots = import_all(settings.data_folder, records, if_taken, omissions)
     except (StartError, SessionsError, OSError, UnicodeError) as error:
         raise StartError(f"{_printable(str(error)).rstrip('.')}. Nothing was imported.") from None
     except MemoryError:
@@ -110,12 +111,15 @@ def import_(
     left_out = omissions.counts
     if as_json:
         report: dict[str, object] = {"imported": stored, "skipped": skipped}
+        if bots:
+            report["bots"] = bots
         if left_out:
             report["left_out"] = {what.name.lower(): count for what, count in left_out.items()}
         click.echo(json.dumps(report))
     else:
         and_skipped = f", and skipped {skipped}" if skipped else ""
-        click.echo(f"Imported {_count_phrase(stored)}{and_skipped}.")
+        and_bots = f" and {bots} {'bot' if bots == 1 else 'bots'}" if bots else ""
+        click.echo(f"Imported {_count_phrase(stored)}{and_bots}{and_skipped}.")
         if left_out:
             phrases = (what.phrase(count) for what, count in left_out.most_common())
             click.echo(f"Left out: {', '.join(phrases)}.")
@@ -201,6 +205,7 @@ _COMMANDS = [
     serve,
     doctor,
     *terminal.COMMANDS,
+    *terminal_bots.COMMANDS,
     _BACKUP,
     _CHECK,
     _EXPORT,

@@ -4,22 +4,25 @@ from collections.abc import Callable
 from typing import Any, Generic, Self
 from urllib.parse import urlencode
 
+from sessions.client._bot import AsyncBot, B, Bot
 from sessions.client._conversation import AsyncConversation, C, Conversation, S
 from sessions.client._errors import InvalidRequest
 from sessions.client._modes import Asynchronous, Blocking, operation
-from sessions.client._paths import fetch_pages, replace_surrogates
+from sessions.client._paths import fetch_pages, replace_surrogates, segment
 from sessions.client._records import Json, Reply, Summary
 from sessions.client._streams import AsyncStream, Stream
+from sessions.client._tool_loop import ToolLoop
 from sessions.client._transport import AsyncioTransport, BlockingTransport, Endpoint, Transport
 from sessions.client._turn import Turn
 
 
-class BaseClient(Generic[C, S]):
+class BaseClient(Generic[C, S, B]):
     """The methods that `Client` and `AsyncClient` share."""
 
     _transport_class: type[BlockingTransport] | type[AsyncioTransport]
     _conversation: Callable[[Any, str | int], C]
-    _stream: Callable[[Turn], S]
+    _stream: Callable[[Turn | ToolLoop], S]
+    _bot: Callable[[Any, str], B]
 
     def __init__(
         self,
@@ -46,11 +49,19 @@ class BaseClient(Generic[C, S]):
         self, /, uuid: str | int | None = None, system: str | None = None, **fields: Any
     ) -> C:
         """Create or resume the conversation `uuid`. `system` is its system prompt."""
-        body = {"uuid": uuid, "resume": True} | fields
-        if system is not None:
-            system_message = {"role": "system", "content": system}
-            body["messages"] = [system_message, *(fields.get("messages") or ())]
-        return self.conversation((await self._transport.call("PUT", "/prompt", body))["uuid"])
+        return await self._open(uuid, system, fields)
+
+    @operation
+    async def bot(self, /, name: str, system: str | None = None, **fields: Any) -> B:
+        """Create a bot, or replace all but its documents. With only a name, get an existing one."""
+        body = None if system is None and not fields else fields | {"system": system}
+        await self._transport.call("GET" if body is None else "PUT", f"/bots/{segment(name)}", body)
+        return self._bot(self, name)
+
+    @operation
+    async def bots(self) -> list[Json]:
+        """The API key's bots, each with its `name`."""
+        return list((await self._transport.call("GET", "/bots"))["bots"])
 
     def conversation(self, uuid: str | int) -> C:
         """A handle on an existing conversation. This sends no request."""
@@ -77,9 +88,10 @@ class BaseClient(Generic[C, S]):
         return [Summary._from_json(each) for each in found]
 
     @operation
-    async def erase_speaker(self, name: str) -> int:
-        """Remove `name`'s messages and the replies to them everywhere. Returns how many in all."""
-        query = urlencode({"name": replace_surrogates(name)})
+    async def erase_speaker(self, name: str = "", *, speaker: str | int = "") -> int:
+        """Remove a person's messages and the replies to them everywhere. Returns how many."""
+        given = {"name": name, "speaker": speaker}
+        query = urlencode({key: replace_surrogates(str(value)) for key, value in given.items()})
         return int((await self._transport.call("DELETE", f"/messages?{query}"))["messages_removed"])
 
     @operation
@@ -126,16 +138,24 @@ class BaseClient(Generic[C, S]):
         """Close the connections."""
         await self._transport.close()
 
+    async def _open(self, uuid: str | int | None, system: str | None, fields: Json) -> C:
+        body = {"uuid": uuid, "resume": True} | fields
+        if system is not None:
+            system_message = {"role": "system", "content": system}
+            body["messages"] = [system_message, *(fields.get("messages") or ())]
+        return self.conversation((await self._transport.call("PUT", "/prompt", body))["uuid"])
+
     def _completion(self, query: str, fields: Json) -> Turn:
         return Turn(self._transport, "/complete", fields | {"query": query}, None)
 
 
-class Client(BaseClient[Conversation, Stream], Blocking):
+class Client(BaseClient[Conversation, Stream, Bot], Blocking):
     """A blocking client. Threads may share one."""
 
     _transport_class = BlockingTransport
     _conversation = Conversation
     _stream = Stream
+    _bot = Bot
 
     def __enter__(self) -> Self:
         return self
@@ -144,12 +164,13 @@ class Client(BaseClient[Conversation, Stream], Blocking):
         self.close()
 
 
-class AsyncClient(BaseClient[AsyncConversation, AsyncStream], Asynchronous):
+class AsyncClient(BaseClient[AsyncConversation, AsyncStream, AsyncBot], Asynchronous):
     """`Client` for asyncio. The tasks of one event loop may share one."""
 
     _transport_class = AsyncioTransport
     _conversation = AsyncConversation
     _stream = AsyncStream
+    _bot = AsyncBot
 
     async def __aenter__(self) -> Self:
         return self

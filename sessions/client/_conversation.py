@@ -4,15 +4,17 @@ Each method is written once for both blocking and asyncio use (see `_modes`). Ex
 arguments are sent to the server as request fields.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
-from urllib.parse import quote
 
 from sessions.client._errors import InvalidRequest
+from sessions.client._functions import Function, Functions
 from sessions.client._modes import Asynchronous, Blocking, operation
-from sessions.client._paths import fetch_pages, message_path, replace_surrogates
+from sessions.client._paths import fetch_pages, message_path, replace_surrogates, segment
 from sessions.client._records import Json, Message, Reply
 from sessions.client._streams import AsyncStream, Stream
+from sessions.client._tool_loop import ToolLoop
 from sessions.client._transport import Key
 from sessions.client._turn import Turn
 
@@ -22,37 +24,55 @@ if TYPE_CHECKING:
 C = TypeVar("C")  # The conversation class, blocking or asyncio.
 S = TypeVar("S")  # The stream class.
 
+_MAX_ROUNDS = 5
+
 
 class BaseConversation(Generic[C, S]):
     """The methods that `Conversation` and `AsyncConversation` share."""
 
-    def __init__(self, client: "BaseClient[C, S]", uuid: str | int) -> None:
+    def __init__(self, client: "BaseClient[C, S, Any]", uuid: str | int) -> None:
         if uuid is None or uuid == "":
             raise InvalidRequest("uuid should be a non-empty string or an integer.")
         self.uuid = replace_surrogates(str(uuid))
         self._client = client
         self._transport = client._transport
-        # Escape dots too: a uuid of . or .. would be resolved as a relative path.
-        self._path = "/sessions/" + quote(self.uuid, safe="").replace(".", "%2E")
+        self._path = f"/sessions/{segment(self.uuid)}"
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.uuid!r}>"
 
     @operation
     async def say(
-        self, /, query: str | None = None, *, idempotency_key: Key = None, **fields: Any
+        self,
+        /,
+        query: str | None = None,
+        *,
+        functions: Iterable[Function] = (),
+        max_rounds: int = _MAX_ROUNDS,
+        idempotency_key: Key = None,
+        **fields: Any,
     ) -> Reply:
         """Send a user message and return the reply. Without `query`, answer appended messages.
 
+        The model may call `functions`, for up to `max_rounds` rounds, before it has to answer.
         A call that repeats an `idempotency_key` stores nothing, and gets the first call's result.
         """
-        return await self._chat(query, fields, idempotency_key).collect()
+        return await self._chat(query, fields, idempotency_key, functions, max_rounds).collect()
 
     def stream(
-        self, /, query: str | None = None, *, idempotency_key: Key = None, **fields: Any
+        self,
+        /,
+        query: str | None = None,
+        *,
+        functions: Iterable[Function] = (),
+        max_rounds: int = _MAX_ROUNDS,
+        idempotency_key: Key = None,
+        **fields: Any,
     ) -> S:
         """Like `say`, but stream the reply."""
-        return self._client._stream(self._chat(query, fields, idempotency_key))
+        return self._client._stream(
+            self._chat(query, fields, idempotency_key, functions, max_rounds)
+        )
 
     @operation
     async def regenerate(self, /, *, idempotency_key: Key = None, **fields: Any) -> Reply:
@@ -173,8 +193,15 @@ class BaseConversation(Generic[C, S]):
     ) -> Json:
         return await self._transport.call(method, self._path + route, body, key)
 
-    def _chat(self, query: str | None, fields: Json, key: Key) -> Turn:
-        return self._turn("/chat", fields | {"uuid": self.uuid, "query": query}, key)
+    def _chat(
+        self, query: str | None, fields: Json, key: Key, functions: Iterable[Function], rounds: int
+    ) -> Turn | ToolLoop:
+        fields = fields | {"uuid": self.uuid, "query": query}
+        start = partial(self._turn, "/chat")
+        callable_ones = Functions(functions, is_blocking=isinstance(self, Blocking))
+        if not callable_ones.tools:
+            return start(fields, key)
+        return ToolLoop(self._transport, self._path, start, fields, key, callable_ones, rounds)
 
     def _turn(self, target: str, body: Json, key: Key) -> Turn:
         return Turn(self._transport, target, body, f"{self._path}/cancel", key)

@@ -1,6 +1,6 @@
 """Putting values into a request's path and query string, and reading a listing's pages."""
 
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from sessions.client._errors import InvalidRequest
 from sessions.client._records import Json
@@ -22,6 +22,13 @@ async def fetch_pages(
             break
         query["cursor"] = page["next"]
     return found
+
+
+def segment(text: str) -> str:
+    """Dots are escaped too, as . or .. would be resolved as a relative path."""
+    if not text:
+        raise InvalidRequest("A name or a title should not be empty.")
+    return quote(replace_surrogates(str(text)), safe="").replace(".", "%2E")
 
 
 def message_path(message_id: int) -> str:

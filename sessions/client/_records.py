@@ -34,6 +34,10 @@ class Reply(_Record):
     """After a continuation, the whole stored reply, of which `text` is the new part."""
     recalled: list[int] = field(default_factory=list)
     """The ids of the messages that were recalled into the prompt."""
+    recalled_elsewhere: list[Json] = field(default_factory=list)
+    """The `uuid` and `id` of each that was recalled from another room."""
+    sources: list[Json] = field(default_factory=list)
+    """The passages in the prompt, each with its `document`, `heading` and `text`."""
 
     def __str__(self) -> str:
         return self.text
@@ -56,6 +60,7 @@ class Message(_Record):
     created: str
     content: str = ""
     name: str | None = None
+    speaker: str | None = None
     metadata: Any = None
     pinned: bool = False
     provenance: Json | None = None

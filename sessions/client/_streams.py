@@ -5,13 +5,14 @@ from typing import Self
 
 from sessions.client._modes import Asynchronous, Blocking, operation, run_blocking
 from sessions.client._records import Delta, Reply
+from sessions.client._tool_loop import ToolLoop
 from sessions.client._turn import Turn
 
 
 class BaseStream:
     """The members that `Stream` and `AsyncStream` share."""
 
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: Turn | ToolLoop) -> None:
         self._turn = turn
 
     @property

@@ -24,7 +24,7 @@ from sessions.params.memory import Memory
 from sessions.params.sampling import DEFAULT_PARAMS, SamplingParams
 from sessions.prompt.affix_template import MODEL, Templates
 from sessions.prompt.tools.syntax import ToolOptions
-from sessions.records import Conversation, ConversationId, Format, Json, PutResult
+from sessions.records import INHERITED, Bot, Conversation, ConversationId, Format, Json, PutResult
 from sessions.reply.params import compile_constraints
 from sessions.reply.plan import Profile
 from sessions.store.editor import Editor
@@ -56,14 +56,12 @@ class Conversations:
     ) -> PutResult:
         """Create, replace or resume a conversation. This loads no model."""
         setup = self._without_ignored_model(setup)
-        model = self._check(conversation_id, setup, setup.settings or DEFAULT_PARAMS)
+        if setup.bot:
+            setup = replace(setup, bot=self.store.bots.require(caller.owner, setup.bot.name))
+        model = self._check(conversation_id, setup, setup.settings or DEFAULT_PARAMS, setup.bot)
 
         def describe(old: Conversation | None) -> Conversation:
-            if old is None:
-                format = Format(MODEL) if setup.affixes else self._format_for_new(model)
-                uuid = str(conversation_id.uuid)
-                old = Conversation(uuid=uuid, format=format, settings={}, metadata=setup.metadata)
-            return setup.applied_to(old, self.templates)
+            return setup.applied_to(old or self._new(conversation_id, setup, model), self.templates)
 
         def write() -> PutResult:
             return self.store.put(
@@ -78,6 +76,14 @@ class Conversations:
 
         return PutResult(*self._in_line(conversation_id, write, caller))
 
+    def described(
+        self, conversation_id: ConversationId, setup: Setup
+    ) -> tuple[Conversation, Model]:
+        """The conversation that `put` would create, and its model."""
+        setup = self._without_ignored_model(setup)
+        model = self._check(conversation_id, setup, setup.settings or DEFAULT_PARAMS, None)
+        return setup.applied_to(self._new(conversation_id, setup, model), self.templates), model
+
     def patch(
         self,
         conversation_id: ConversationId,
@@ -87,10 +93,11 @@ class Conversations:
     ) -> Json:
         """Change the settings that `patch` names, and keep the others as they then are."""
         patch = replace(patch, setup=self._without_ignored_model(patch.setup))
-        settings = {}
+        settings, bot = {}, None
         if patch.changes_settings:
-            settings = patch.settings_over(self.store.conversation(conversation_id).settings)
-        self._check(conversation_id, patch.setup, SamplingParams.from_stored(settings))
+            stored = self.store.conversation(conversation_id)
+            settings, bot = patch.settings_over(stored.settings), stored.bot
+        self._check(conversation_id, patch.setup, SamplingParams.from_stored(settings), bot)
 
         def apply(editor: Editor) -> Json:
             conversation = patch.applied_to(editor.conversation, self.templates)
@@ -202,15 +209,30 @@ class Conversations:
         return replace(setup, settings=DEFAULT_PARAMS.replace(**given))
 
     def _check(
-        self, conversation_id: ConversationId, setup: Setup, settings: SamplingParams
+        self,
+        conversation_id: ConversationId,
+        setup: Setup,
+        settings: SamplingParams,
+        bot: Bot | None,
     ) -> Model:
         """Returns the settings' model. If that was never loaded, the first turn checks the rest."""
-        model = self.models.for_turn(settings.model)
+        model = self.models.for_turn(
+            settings.model or (bot.settings.get("model", "") if bot else "")
+        )
         profile = model.profile
         with compiling_for(conversation_id.cache_owner.lane):
             compile_constraints(profile.params.resolve(settings) if profile else settings)
             ToolOptions(tools=setup.tools).compile()
         return model
+
+    def _new(self, conversation_id: ConversationId, setup: Setup, model: Model) -> Conversation:
+        format = Format(MODEL) if setup.affixes else self._format_for_new(model)
+        return Conversation(
+            uuid=str(conversation_id.uuid),
+            format=INHERITED if setup.bot else format,
+            settings={},
+            metadata=setup.metadata,
+        )
 
     def _format_for_new(self, model: Model) -> Format:
         """The format that a new conversation stores, if it names none."""

@@ -1,9 +1,10 @@
 """How a stored conversation fills the context.
 
-    system prompt | summary | pins before the window | window | recalled text | query | reply
+    system prompt | summary | pins before the window | window | retrieved text | query | reply
 
-The summary and the recalled text have a fixed allowance, and the window is fitted to the rest
-without them. So neither can move the window, and the next window is known before its summary is.
+The retrieved text is a bot's passages and recalled lines. It and the summary have a fixed
+allowance, and the window is fitted to the rest without them. So neither can move the window, and
+the next window is known before its summary is.
 """
 
 import math
@@ -12,12 +13,14 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from sessions.conversation.bots.persona import Excerpts, excerpts
 from sessions.conversation.memory.recall import Recalled, recall
 from sessions.conversation.memory.topic import topic_of
 from sessions.errors import Conflict, ContextExceeded, InvalidRequest
 from sessions.hashing import digest
 from sessions.params.memory import Memory
 from sessions.plumbing import clock
+from sessions.prompt.builder import NOTHING_RETRIEVED, Retrieved
 from sessions.prompt.context_window import Build, ContextBudget, Prompt
 from sessions.prompt.divergence import common_prefix
 from sessions.prompt.renderer import (
@@ -34,7 +37,9 @@ from sessions.prompt.renderer import (
 from sessions.prompt.reply_start import ReplyPrefix
 from sessions.prompt.thought import with_reasoning_apart
 from sessions.records import Message, Window
+from sessions.store.bots.vectors import Meaning
 from sessions.store.history import History
+from sessions.store.search.ranking import Search
 from sessions.summary import Summary
 
 _SUMMARY_MARKUP = 8  # Tokens around the summary and its heading.
@@ -57,10 +62,10 @@ class FittedPrompt(NamedTuple):
     prompt: Prompt
     window: Window
     has_moved: bool
-    recalled: Sequence[int]
-    recalled_tokens: range
+    retrieved: Retrieved
+    retrieved_tokens: range
     own_text_start: float
-    """The number of tokens before the recalled text and the context. Infinite without them."""
+    """The number of tokens before the retrieved text and the context. Infinite without them."""
     free_tokens: FreeTokens
     memory: Memory
     """The budgets in force."""
@@ -86,7 +91,8 @@ class Layout:
     def __init__(
         self, renderer: Renderer, history: History, fixed: FixedParts, memory: Memory
     ) -> None:
-        conversation = history.conversation
+        conversation = history.conversation.in_force
+        self._timezone = conversation.timezone
         self._renderer = renderer
         self._history = history
         model, wanted = renderer.model, fixed.params.context_length
@@ -96,18 +102,18 @@ class Layout:
         """The tokens that this conversation may use."""
         model_key = digest(model.tokenizer.chat_template, len(model.tokenizer), self.context)
         key = digest(model_key, conversation.format.affixes, conversation.overflow)
-        self._fresh = Window(None, clock.local_time(), key)
+        self._fresh = Window(None, clock.local_time(self._timezone), key)
         stored = conversation.window
         self._window = stored if stored and stored.key == key else self._fresh
         self.fixed = replace(fixed, date=self._window.date, pins=history.pins())
         self._moved_fixed = replace(self.fixed, date=self._fresh.date)
         self.memory = self._affordable(memory)
-        set_aside = self.memory.recall
+        set_aside = self.memory.recall + self.memory.documents
         if self.memory.summary:
             set_aside += self.memory.summary + renderer.count(SUMMARY_HEADING) + _SUMMARY_MARKUP
         self._budget = ContextBudget(self.context, fixed.params.max_length, set_aside)
 
-    def fit(self, pending: list[Message]) -> FittedPrompt:
+    def fit(self, pending: list[Message], meaning: Meaning | None = None) -> FittedPrompt:
         """The prompt that answers the history and then `pending`. The window moves if it has to."""
         budget = self._budget
         if pins := [message for message in pending if message.pinned]:
@@ -129,14 +135,14 @@ class Layout:
             parts = parts._replace(fixed=replace(parts.fixed, summary=""))
             prompt = self._renderer.render(*parts)
 
-        recalled = self._recall(parts, prompt.size) if window.start is not None else Recalled()
-        recalled_tokens, start = range(0), math.inf
-        if recalled.text:
-            context = before(recalled.text, parts.fixed.context)
+        text, retrieved = self._retrieve(parts, prompt.size, window, meaning)
+        retrieved_tokens, start = range(0), math.inf
+        if text:
+            context = before(text, parts.fixed.context)
             parts = parts._replace(fixed=replace(parts.fixed, context=context))
             without, prompt = prompt, self._renderer.render(*parts)
             start = shared = common_prefix(without.tokens, prompt.tokens)
-            recalled_tokens = range(shared, shared + prompt.size - without.size)
+            retrieved_tokens = range(shared, shared + prompt.size - without.size)
         elif parts.fixed.context:
             without = self._renderer.render(replace(parts.fixed, context=""), parts.messages)
             start = common_prefix(without.tokens, prompt.tokens)
@@ -147,8 +153,8 @@ class Layout:
             prompt,
             window,
             has_moved,
-            recalled.ids,
-            recalled_tokens,
+            retrieved,
+            retrieved_tokens,
             start,
             room,
             self.memory,
@@ -167,9 +173,11 @@ class Layout:
                 following = PromptParts(self._next_fixed, messages)
         return NextWindows(current, prompt, following, budget.is_full_after_short_query(size))
 
-    def is_in_tool_loop_with_recall(self) -> bool:
-        """The next round extends the last prompt, whose recalled text a prefetch would drop."""
-        if not self.memory.recall or self._window.start is None:
+    def is_in_tool_loop_with_own_text(self) -> bool:
+        """The next round extends the last prompt, whose retrieved text a prefetch would drop."""
+        memory = self.memory
+        recalls = memory.recall and (memory.across_rooms or self._window.start is not None)
+        if not (recalls or memory.documents or self._timezone):
             return False
         return any(last.tool_calls or last.role == "tool" for last in self._history.last(1))
 
@@ -215,19 +223,25 @@ class Layout:
         return room
 
     def _affordable(self, memory: Memory) -> Memory:
-        """Recall gets at most half of the free context, and the summary a quarter."""
-        if self._history.conversation.overflow == "error":  # Nothing ever leaves the window.
-            return replace(memory, recall=0, summary=0)
-        if not (memory.recall or memory.summary):
+        """Recall gets at most half of the free context, the summary a quarter, and passages
+        half of what is then left.
+        """
+        conversation = self._history.conversation
+        if not (conversation.bot and conversation.bot.has_documents):
+            memory = replace(memory, documents=0)
+        if not conversation.bot:
+            memory = replace(memory, across_rooms=False)
+        if conversation.overflow == "error":  # Nothing ever leaves the window.
+            memory = replace(memory, recall=memory.recall * memory.across_rooms, summary=0)
+        if not (memory.recall or memory.summary or memory.documents):
             return memory
-        fixed = self.fixed
-        bare = FixedParts(fixed.format, fixed.system, fixed.tools, fixed.params, date=fixed.date)
-        size = self._renderer.render(replace(bare, pins=fixed.pins), [NO_QUERY]).size
+        bare = replace(self.fixed, prefix=NO_PREFIX, context="")
+        size = self._renderer.render(bare, [NO_QUERY]).size
         # The largest reserve for a reply, so that the outcome does not depend on `max_length`.
         free = max(ContextBudget(self.context, 0).limit - size, 0)
-        return replace(
-            memory, recall=min(memory.recall, free // 2), summary=min(memory.summary, free // 4)
-        )
+        recall, summary = min(memory.recall, free // 2), min(memory.summary, free // 4)
+        documents = min(memory.documents, (free - recall - summary) // 2)
+        return replace(memory, recall=recall, summary=summary, documents=documents)
 
     def _build(self, fixed: FixedParts, *query: Message) -> Build:
         return lambda window: self._renderer.render(fixed, [*window, *query])
@@ -266,19 +280,34 @@ class Layout:
             self.require_room_beside_pins()  # The likelier cause, after a change of --length.
             raise
 
-    def _recall(self, parts: PromptParts, prompt_size: int) -> Recalled:
+    def _retrieve(
+        self, parts: PromptParts, prompt_size: int, window: Window, meaning: Meaning | None
+    ) -> tuple[str, Retrieved]:
+        memory, at = self.memory, last_query_index(parts.messages)
+        if at is None or not (memory.recall or memory.documents):
+            return "", NOTHING_RETRIEVED
         room = self._budget.context - self._budget.reserve - prompt_size - _RECALL_MARKUP
-        tokens = min(self.memory.recall, room)
-        at = last_query_index(parts.messages)
-        if tokens <= 0 or at is None:
-            return Recalled()
-        query = parts.messages[at]
+        query, topic = parts.messages[at], topic_of(parts.fixed, parts.messages[: at + 1])
+        found, recalled = Excerpts(), Recalled()
+        if memory.documents:
+            ranked = self._history.passages(topic, meaning)
+            found = excerpts(ranked, min(memory.documents, room), self._renderer)
+            room -= self._renderer.count(found.text)
+        speaker = query.speaker if memory.across_rooms else None
+        if (tokens := min(memory.recall, room)) > 0 and (speaker or window.start is not None):
+            search = Search(topic, query.name, self._timezone, for_recall=True, speaker=speaker)
+            recalled = self._recall(parts, search, tokens)
+        retrieved = Retrieved(recalled.ids, recalled.elsewhere, found.passages)
+        return before(found.text, recalled.text), retrieved
+
+    def _recall(self, parts: PromptParts, search: Search, tokens: int) -> Recalled:
+        def as_shown(message: Message) -> Message:
+            if message.role == "assistant" and not message.name:
+                message = message._replace(name=parts.fixed.bot_name or None)
+            # An inline thought would fill the budget, and hide the answer that follows it.
+            return with_reasoning_apart(message)
+
         pins = {pin.id for pin in parts.fixed.pins}
-        topic = topic_of(parts.fixed.system, parts.messages[: at + 1])
-        ranked = self._history.ranked(
-            topic, query.name, parts.messages[0].position, for_recall=True
-        )
-        unpinned = (message for message in ranked if message.id not in pins)
-        # An inline thought would fill the budget, and hide the answer that follows it.
-        shown = map(with_reasoning_apart, unpinned)
-        return recall(shown, topic, tokens, self._renderer.count)
+        ranked = self._history.ranked(search, parts.messages[0].position)
+        shown = (as_shown(message) for message in ranked if message.id not in pins)
+        return recall(shown, search.text, tokens, self._renderer.count, self._timezone)

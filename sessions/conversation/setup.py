@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
+from sessions.errors import Conflict, InvalidRequest
 from sessions.params.sampling import NO_CONSTRAINT, SamplingParams
 from sessions.prompt.affix_template import Templates
-from sessions.records import Conversation, Json, Message, Overflow
+from sessions.records import INHERITED, Bot, Conversation, Json, Message, Overflow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +25,26 @@ class Setup:
     resume: bool = False
     metadata: Mapping[str, str] = field(default_factory=dict)
     """For a new conversation."""
+    bot: Bot | None = None
+    shared: bool | None = None
+    timezone: str | None = None
 
     def applied_to(self, old: Conversation, templates: Templates) -> Conversation:
+        if self.bot and old.bot and self.bot.key != old.bot.key:
+            problem = f"This conversation is a room of the bot {old.bot.name!r}."
+            raise Conflict(f"{problem} Give this bot's room another uuid.", field="bot")
+        old = replace(old, bot=self.bot or old.bot)
+        if self.shared and not old.bot:
+            raise InvalidRequest.about("shared", "applies only to a bot's room. Give `bot` too.")
+        format = old.format
+        if self.template or self.affixes:
+            format = templates.choose(self.template, self.affixes, old.in_force.format)
         return replace(
             old,
-            format=templates.choose(self.template, self.affixes, old.format),
+            format=format,
+            inherits_tools=old.inherits_tools and self.tools is None,
+            shared=old.shared if self.shared is None else self.shared,
+            timezone=old.timezone if self.timezone is None else self.timezone,
             settings=old.settings if self.settings is None else self.settings.given(),
             overflow=self.overflow or old.overflow,
             tools=old.tools if self.tools is None else self.tools,
@@ -44,7 +60,7 @@ class Patch:
     system: Sequence[str | None] = ()
     """The text of each leading system message. None keeps one."""
     unset: Collection[str] = ()
-    """`settings.NAME`, `memory.NAME` or an affix. These are cleared before `setup` is applied."""
+    """`settings.NAME`, `memory.NAME`, an affix, `tools` or `template`. These are cleared first."""
 
     @property
     def changes_settings(self) -> bool:
@@ -57,6 +73,10 @@ class Patch:
             format=templates.choose(None, restored, old.format),
             memory=self._without_unset("memory", old.memory),
         )
+        if "tools" in self.unset:
+            cleared = replace(cleared, tools=(), inherits_tools=True)
+        if "template" in self.unset and old.bot:
+            cleared = replace(cleared, format=INHERITED)
         new = self.setup.applied_to(cleared, templates)
         return replace(new, settings=self.settings_over(old.settings))
 

@@ -6,14 +6,15 @@ from datetime import timedelta
 from typing import Protocol
 
 from sessions.caller import Caller
+from sessions.conversation.bots.answering import Answering
 from sessions.conversation.queue.places import Place, Queue
 from sessions.engine.base import CacheOwner
-from sessions.engine.held import ALL
+from sessions.engine.held import ALL, NOTHING
 from sessions.models.names import Choice
 from sessions.models.pool import Pool
 from sessions.params.sampling import SamplingParams
 from sessions.plumbing import clock
-from sessions.prompt.builder import ChatPrompt
+from sessions.prompt.builder import Chat, ChatPrompt
 from sessions.prompt.context_window import Prompt
 from sessions.reply.events import ReplyEvents
 from sessions.reply.generate import generate
@@ -28,17 +29,18 @@ class StatelessRequest(Protocol):
 
     def sampling_params(self) -> SamplingParams: ...
 
-    def to_prompt(
-        self, profile: Profile, params: SamplingParams
-    ) -> ChatPrompt | Sequence[Prompt]: ...
+    def to_prompt(self, profile: Profile, params: SamplingParams) -> Chat | Sequence[Prompt]: ...
 
 
 class Stateless:
-    def __init__(self, queue: Queue, pool: Pool, kept_on_disk: timedelta | None) -> None:
+    def __init__(
+        self, queue: Queue, pool: Pool, answering: Answering, kept_on_disk: timedelta | None
+    ) -> None:
         """Without `kept_on_disk`, the KV caches of these replies stay in memory."""
         self._kept_on_disk = kept_on_disk
         self._queue = queue
         self._pool = pool
+        self._answering = answering
 
     def reply(
         self,
@@ -56,8 +58,14 @@ class Stateless:
                 yield from lease.wait(place.cancellation)
                 profile = lease.profile
                 params = profile.params.resolve(requested, defaults=defaults)
-                prompt = request.to_prompt(profile, params)
+                prompt: Chat | ChatPrompt | Sequence[Prompt] = request.to_prompt(profile, params)
+                if isinstance(prompt, Chat):
+                    prompt = self._answering.prompt(
+                        profile, prompt, params, choice.bot, place.cancellation
+                    )
                 plan = self.plan(profile, prompt, params, caller.owner)
+                if choice.bot:  # No change of the bot or its documents would reach the file.
+                    plan = replace(plan, held=NOTHING)
                 reply = yield from generate(lease.submit, plan, place.cancellation)
         yield reply
 

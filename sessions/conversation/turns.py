@@ -1,12 +1,12 @@
 """The turns of a stored conversation: taking one, and previewing its prompt."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from sessions.caller import Caller
+from sessions.conversation.bots.meanings import Meanings
 from sessions.conversation.layout import FittedPrompt
 from sessions.conversation.open_contexts import OpenContexts
 from sessions.conversation.queue.places import Place, Queue
@@ -16,7 +16,7 @@ from sessions.conversation.responses.chains import ResponseWriter
 from sessions.conversation.turn_prompts import Query, TurnPrompts
 from sessions.conversation.upkeep.idle_work import IdleWork
 from sessions.engine.base import ModelInfo
-from sessions.engine.cancellation import CancelReason
+from sessions.engine.cancellation import Cancellation, CancelReason
 from sessions.engine.held import NOTHING, Held
 from sessions.errors import Conflict, ConversationDeleted, UnknownConversation
 from sessions.models.names import Models
@@ -69,6 +69,8 @@ class _Planned(NamedTuple):
     """As it was read for the prompt."""
     old: Message | None
     """The reply that the turn replaces or extends."""
+    revision: str
+    """The conversation's own, once the turn is stored."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Turns:
     memory: Memory
     contexts: OpenContexts
     idle_work: IdleWork
+    meanings: Meanings
 
     def chat(self, turn: Turn, caller: Caller) -> ReplyEvents:
         """Take a turn. A retry of a stored turn replays the stored reply."""
@@ -91,14 +94,16 @@ class Turns:
         except ConversationDeleted:
             raise UnknownConversation(turn.conversation_id.uuid) from None
         except AlreadyDone as done:
-            yield from replay(reply_from_json(done.answer))
+            yield from replay(self._with_sources(turn, reply_from_json(done.answer)))
 
     def preview(self, turn: Turn, caller: Caller) -> Preview:
         """The prompt that `chat` would send."""
         conversation_id = turn.conversation_id
-        model = self.models.for_turn(turn.params.model, self.store.conversation(conversation_id))
+        conversation = self.store.conversation(conversation_id)
+        model = self.models.for_turn(turn.params.model, conversation)
         profile = self.pool.profile(model, caller.cancellation())
-        with self._indexed_history(conversation_id) as history:
+        turn = self._ready_to_search(turn, conversation, caller.cancellation())
+        with self.store.history(conversation_id) as history:
             params = profile.params.for_conversation(history.conversation, turn.params)
             query = self._with_open_context(conversation_id, history, turn.query)
             prompts = TurnPrompts(profile.prompts, history, self.memory)
@@ -122,6 +127,7 @@ class Turns:
             place.progress = progress
             with self.pool.lease(self.models.for_turn(turn.params.model, conversation)) as lease:
                 yield from unless_withdrawn(lease.wait(place.cancellation))
+                turn = self._ready_to_search(turn, conversation, place.cancellation)
                 planned = self._plan(lease.profile, turn, place)
                 # Also after a failure, as prefetch then saves what the slot has of stored text.
                 afterwards.callback(self.idle_work.prepare, conversation_id)
@@ -133,7 +139,7 @@ class Turns:
 
     def _plan(self, profile: Profile, turn: Turn, place: Place) -> _Planned:
         conversation_id, query, requested = turn.conversation_id, turn.query, turn.params
-        with self._indexed_history(conversation_id) as history:
+        with self.store.history(conversation_id) as history:
             conversation = history.conversation
             turn.precondition.check(history)
             if query.action == "regenerate":
@@ -156,7 +162,8 @@ class Turns:
             place.progress.message_id = old.id if old else None
             place.progress.since = conversation.updated
         # A regenerate removes text, but none that is in its own KV cache.
-        place.revision = new_revision() if query.action == "regenerate" else conversation.revision
+        revision = new_revision() if query.action == "regenerate" else conversation.revision
+        place.revision = conversation.cache_revision(revision)
         if turn.defaults is not NATIVE:  # The length shapes the window, so prefetch has to know it.
             requested = requested.replace(max_length=params.max_length)
         key = place.idempotency_key  # A retry after a crash samples as the first try did.
@@ -167,7 +174,7 @@ class Turns:
         held = _held(turn, conversation, fitted)
         cache_owner = conversation_id.cache_owner
         plan = Plan(profile, chat, params, cache_owner, origin, place.revision, held)
-        return _Planned(plan, query, fitted, conversation, old)
+        return _Planned(plan, query, fitted, conversation, old, revision)
 
     def _commit(self, turn: Turn, planned: _Planned, reply: Reply, place: Place) -> Reply:
         conversation_id, finished = turn.conversation_id, reply.finished
@@ -190,22 +197,41 @@ class Turns:
             return query
         return replace(query, context=self.contexts.of(conversation_id, history))
 
-    @contextmanager
-    def _indexed_history(self, conversation_id: ConversationId) -> Iterator[History]:
-        """If the conversation recalls, first index what idle time has not got to."""
+    def _ready_to_search(
+        self, turn: Turn, conversation: Conversation, cancellation: Cancellation
+    ) -> Turn:
+        """Index what idle time has not got to, and embed the query. This holds no transaction."""
+        conversation_id, bot = turn.conversation_id, conversation.bot
+        memory = self.memory.overridden_by(conversation.in_force.memory)
+        if memory.recall:
+            self.store.index_for_recall(conversation_id)
+        if not (bot and bot.has_documents and memory.documents):
+            return turn
+        self.store.bots.index(bot)
         with self.store.history(conversation_id) as history:
-            if not self.memory.overridden_by(history.conversation.memory).recall:
-                yield history
-                return
-        self.store.index_for_recall(conversation_id)
-        with self.store.history(conversation_id) as history:
-            yield history
+            is_new = turn.query.action == "add"
+            stored = (
+                history if is_new else history.before(history.last_reply().position)
+            ).last_query()
+        queries = [each for each in (stored, *turn.query.messages) if each and each.role == "user"]
+        if not queries:
+            return turn
+        meaning = self.meanings.of_query(bot, queries[-1].content, cancellation)
+        return turn._replace(query=replace(turn.query, meaning=meaning))
+
+    def _with_sources(self, turn: Turn, replayed: Reply) -> Reply:
+        """A stored reply has only the ids of its passages."""
+        bot = self.store.conversation(turn.conversation_id).bot if replayed.sources else None
+        ids = (passage.id for passage in replayed.sources)
+        return replace(replayed, sources=self.store.bots.passages(bot, ids) if bot else ())
 
 
 def _held(turn: Turn, conversation: Conversation, fitted: FittedPrompt) -> Held:
     """Tools and template variables may stand anywhere, so unstored ones leave nothing to save."""
     tools = fitted.parts.fixed.tools
-    are_tools_stored = not tools or turn.response or list(tools) == list(conversation.tools)
+    are_declared = not tools or list(tools) == list(conversation.in_force.tools)
+    is_remembered = turn.query.remembers_tools and turn.query.action == "add"
+    are_tools_stored = are_declared or turn.response or is_remembered
     if turn.store and are_tools_stored and is_kept(turn.params.template_vars):
         return Held(fitted.own_text_start)
     return NOTHING
@@ -213,7 +239,7 @@ def _held(turn: Turn, conversation: Conversation, fitted: FittedPrompt) -> Held:
 
 def _write(turn: Turn, planned: _Planned, reply: Reply, place: Place, editor: Editor) -> Reply:
     """The transaction of a turn."""
-    plan, query, fitted, as_read, old = planned
+    _, query, fitted, as_read, old, revision = planned
     was_replaced = editor.conversation.id != as_read.id  # An import does not join the queue.
     if was_replaced or place.cancellation.reason is CancelReason.DELETED:
         raise ConversationDeleted
@@ -222,6 +248,7 @@ def _write(turn: Turn, planned: _Planned, reply: Reply, place: Place, editor: Ed
     if fitted.has_moved:
         editor.adopt_next_summary()
     if old is None:
+        editor.set_turn_tools(fitted.parts.fixed.tools if query.remembers_tools else ())
         if query.earlier:
             editor.append(query.earlier)
         response = turn.response.stored(reply) if turn.response else None
@@ -230,7 +257,7 @@ def _write(turn: Turn, planned: _Planned, reply: Reply, place: Place, editor: Ed
         return editor.extend_reply(old, reply, fitted.window)
     reply = editor.replace_reply(old, reply, fitted.window)
     if editor.conversation.revision == as_read.revision:  # No other edit came between.
-        editor.set_revision(plan.revision)
+        editor.set_revision(revision)
     return reply
 
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from sessions.errors import InvalidRequest, NotFound
 from sessions.models.model import Model
 from sessions.params.sampling import SamplingFields, SamplingParams
-from sessions.records import Conversation
+from sessions.records import Bot, Conversation
 
+_SHAPE_THE_REPLY = ("stream", "reasoning", "logprobs")  # Each API has its own way.
 _NO_CHAT = "an embedding model"
 _HOW_TO_ADD_EMBEDDINGS = (
     "Start the server with --embedding-model sentence-transformers/all-MiniLM-L6-v2, "
@@ -19,14 +20,20 @@ class Choice(NamedTuple):
     model: Model
     adapter: str = ""
     """If the name chose one."""
+    bot: Bot | None = None
 
     def under(self, requested: SamplingParams) -> SamplingParams:
-        """A request's parameters with this adapter, unless they have their own `lora`."""
+        """A request's parameters over this adapter, or over this bot's settings."""
+        if self.bot:
+            given = {k: v for k, v in self.bot.settings.items() if k not in _SHAPE_THE_REPLY}
+            return SamplingParams.from_stored(given).overridden_by(requested)
         is_chosen = self.adapter and "lora" not in requested.model_fields_set
         return requested.replace(lora=self.adapter) if is_chosen else requested
 
     def name_for(self, requested: SamplingFields) -> str:
         """The name of the model or adapter, for the reply to report."""
+        if self.bot:
+            return self.bot.name
         has_own = "lora" in requested.model_fields_set
         return self.model.name_with(requested.lora if has_own else self.adapter)
 
@@ -77,7 +84,7 @@ class Models:
 
     def for_turn(self, requested: str = "", conversation: Conversation | None = None) -> Model:
         """For the native API: the request's model, or else the conversation's, or the default."""
-        stored = conversation.settings.get("model", "") if conversation else ""
+        stored = conversation.in_force.settings.get("model", "") if conversation else ""
         name = stored if self.is_ignored(requested) else requested or stored
         model = self._named(name) if name else self.default
         if model and not model.config.is_embedding:

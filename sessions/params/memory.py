@@ -15,14 +15,19 @@ SUMMARY_INSTRUCTION = (
     "questions, opinions and small talk."
 )
 
+_RECALL_ACROSS_ROOMS = 256
 _Tokens = Annotated[Integer, Field(ge=0, le=2**24)]
 
 
 class MemoryFields(Fields):
-    """How much of the context goes to messages that have left the context window."""
+    """How much of the context goes to older messages and to documents."""
 
     recall: _Tokens = Field(0, description="Tokens for recalled messages in each turn. 0: off.")
     summary: _Tokens = Field(0, description="Tokens for the rolling summary. 0: off.")
+    documents: _Tokens = Field(0, description="Tokens for passages of the bot's documents.")
+    across_rooms: bool = Field(
+        False, description="Also recall what the speaker said in the bot's shared rooms."
+    )
     instruction: str = Field(
         "", max_length=4000, description='Asks the model for the summary. "": the default.'
     )
@@ -38,8 +43,13 @@ class Memory:
 
     recall: int = 0
     summary: int = 0
+    documents: int = 384
+    across_rooms: bool = False
     instruction: str = SUMMARY_INSTRUCTION
 
     def overridden_by(self, layer: Mapping[str, Any]) -> "Memory":
         instruction = layer.get("instruction", "").strip() or self.instruction
-        return replace(self, **{**layer, "instruction": instruction})
+        implied = (
+            {"recall": self.recall or _RECALL_ACROSS_ROOMS} if layer.get("across_rooms") else {}
+        )
+        return replace(self, **{**implied, **layer, "instruction": instruction})

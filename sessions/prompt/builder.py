@@ -1,8 +1,9 @@
 """Building the prompt's tokens from messages or raw text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from sessions.engine.base import ModelInfo, Prefix, Transcript
 from sessions.errors import InvalidRequest
@@ -21,7 +22,33 @@ from sessions.prompt.renderer import (
 from sessions.prompt.reply_start import ReplyPrefix, ReplyStart
 from sessions.prompt.thought import with_reasoning_apart
 from sessions.prompt.tools.syntax import CallSyntax, ToolOptions, has_tools
-from sessions.records import Affixes, Format, Message, Window, leading_system
+from sessions.records import Affixes, Format, Json, Message, Passage, Window, leading_system
+
+
+class Chat(NamedTuple):
+    """The messages that a request has brought."""
+
+    messages: Sequence[Message]
+    tool_options: ToolOptions = ToolOptions()
+    truncate: bool = False
+    """Drop the oldest messages, to leave room for the reply."""
+    continues: bool = False
+    """The last message is the start of the reply."""
+
+
+class Retrieved(NamedTuple):
+    """What was found for a query, and put into its prompt. `Reply` has the same fields."""
+
+    recalled: Sequence[int] = ()
+    recalled_elsewhere: Sequence[Json] = ()
+    sources: Sequence[Passage] = ()
+
+    @property
+    def has_lines(self) -> bool:
+        return bool(self.recalled or self.recalled_elsewhere)
+
+
+NOTHING_RETRIEVED = Retrieved()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +76,7 @@ class ChatPrompt:
     """Whose label is written before the answer."""
     checkpoints: Sequence[int] = ()
     """See `Request.checkpoints`."""
-    recalled: Sequence[int] = ()
-    """The ids of the messages that were recalled into it."""
+    retrieved: Retrieved = NOTHING_RETRIEVED
     quotable: range = range(0)
     """See `Request.quotable`."""
 
@@ -73,31 +99,24 @@ class PromptBuilder:
     def for_messages(
         self,
         format: Format,
-        messages: Sequence[Message],
-        tool_options: ToolOptions,
+        chat: Chat,
         params: SamplingParams,
-        *,
-        truncate: bool = False,
-        continues: bool = False,
+        adapt: Callable[[FixedParts], FixedParts] = lambda fixed: fixed,
     ) -> ChatPrompt:
-        """The prompt of messages that a request brought.
-
-        With `truncate`, the oldest are dropped to leave room for the reply. With `continues`, the
-        last message is the start of the reply.
-        """
-        tool_options = tool_options.with_declared(())
+        """`adapt` adds what a bot gives the prompt."""
+        messages, tool_options = chat.messages, chat.tool_options.with_declared(())
         prefix = NO_PREFIX
-        if continues:
+        if chat.continues:
             *messages, last = messages
             prefix = ReplyPrefix.continuing(last)
         system = leading_system(messages)
         rest = list(messages[len(system) :])
-        fixed = FixedParts(format, system, tool_options.tools or (), params, prefix)
+        fixed = adapt(FixedParts(format, system, tool_options.tools or (), params, prefix))
         window = Window(None, fixed.date, "")
         budget = ContextBudget(self._context, params.max_length)
         build = partial(self.renderer.render, fixed)
         prompt = build(rest)
-        if truncate and prompt.size > budget.limit:
+        if chat.truncate and prompt.size > budget.limit:
             rest, prompt = budget.move_window(rest, [], build, lambda m: build([*m, NO_QUERY]))
             window = replace(window, start=rest[0].position if rest else None)
         dropped = len(messages) - len(system) - len(rest)
@@ -184,8 +203,8 @@ class PromptBuilder:
             checkpoints = self._divergence(fixed).in_prompt(prompt.tokens, parts.messages, build)
         # Even without tools, the model may copy the calls of the history.
         may_call = fixed.tools or (tool_options.forbids_calls and has_tools(parts.messages))
-        said = [*fixed.pins_outside(parts.messages), *parts.messages]
-        cast = Cast.of(fixed.system, said)
+        said = [*fixed.before_window(parts.messages), *parts.messages]
+        cast = fixed.cast(said)
         return ChatPrompt(
             prompt=prompt,
             context=self._context,

@@ -31,21 +31,25 @@ class Cast(NamedTuple):
     """The speakers of one prompt."""
 
     persona: Sequence[str]
-    """What the system prompt calls the bot, as in "You are Mira Vale", and the first word of it."""
+    """The bot's own name, what the system prompt calls it ("You are Mira Vale"), and "Mira"."""
     characters: Sequence[str]
     """The names of the assistant's messages, the most recent first."""
     users: Sequence[str]
     """The names of the users' messages, likewise."""
 
     @classmethod
-    def of(cls, system: Iterable[Message], said: Sequence[Message]) -> "Cast":
+    def of(cls, system: Iterable[Message], said: Sequence[Message], bot_name: str = "") -> "Cast":
         named = [message for message in reversed(said) if message.name]
 
         def names(role: str) -> list[str]:
             found = dict.fromkeys(str(each.name) for each in named if each.role == role)
             return list(found)[:_MAX_NAMES]
 
-        return cls(_persona(system), names("assistant"), names("user"))
+        return cls(
+            list(dict.fromkeys(filter(None, [bot_name, *persona_names(system)]))),
+            names("assistant"),
+            names("user"),
+        )
 
     @property
     def is_in_room(self) -> bool:
@@ -73,7 +77,7 @@ class Cast(NamedTuple):
         return next(iter([*used, *self.persona, *self.characters]), NO_NAME)
 
 
-def _persona(system: Iterable[Message]) -> list[str]:
+def persona_names(system: Iterable[Message]) -> list[str]:
     for message in islice(system, _PERSONA_MESSAGES):
         for found in _INTRODUCTION.finditer(message.content, 0, _PERSONA_LENGTH):
             # "You are helpful." has no name, but "You are cookbot." has.

@@ -43,6 +43,15 @@ class FixedParts:
     summary: str = ""
     context: str = ""
     """Text for this prompt alone, which goes at the start of the last user message."""
+    bot_name: str = ""
+    examples: Sequence[Message] = ()
+    """A bot's example dialogue, which goes before the pins."""
+
+    def cast(self, said: Sequence[Message]) -> Cast:
+        return Cast.of(self.system, said, self.bot_name)
+
+    def before_window(self, messages: Sequence[Message]) -> list[Message]:
+        return [*self.examples, *self.pins_outside(messages)]
 
     def pins_outside(self, messages: Sequence[Message]) -> list[Message]:
         inside = {message.id for message in messages} if self.pins else set()
@@ -72,11 +81,11 @@ class Renderer:
 
     def render(self, fixed: FixedParts, window: Sequence[Message]) -> Prompt:
         system = self._system_with_summary(fixed)
-        pins = [*map(self._as_pin, fixed.pins_outside(window))]
+        pins = [*map(self._as_pin, fixed.before_window(window))]
         said, prefix = [*pins, *window], fixed.prefix
         if too_long := self.far_too_long(_characters([*system, *said]) + len(fixed.context)):
             return too_long
-        if (cast := Cast.of(fixed.system, said)).is_in_room:
+        if (cast := fixed.cast(said)).is_in_room:
             speaker = self.speaker(fixed, cast)
             said = in_room(said, speaker, cast.names)
             prefix = replace(prefix, name=prefix.name or speaker)

@@ -13,7 +13,7 @@ _VALUE_TOKENS = 2  # A space and a digit.
 def own_labels(chat: ChatPrompt) -> dict[str, str | None]:
     """The labels that the model may put before its answer, each with the name of that reply."""
     cast = chat.cast
-    if not (cast.names or cast.is_in_room or chat.speaker or chat.recalled):
+    if not (cast.names or cast.is_in_room or chat.speaker or chat.retrieved.has_lines):
         return {}
     named = [*cast.characters, *filter(None, [chat.prefix.name])]
     unnamed = dict.fromkeys(map(label_of, [NO_NAME, *cast.persona]))

@@ -151,20 +151,15 @@ def _raw_completions(
 
 
 def _reply(plan: Plan, completions: list[Finished]) -> Reply:
-    chat = plan.prompt if isinstance(plan.prompt, ChatPrompt) else None
-    recalled = chat.recalled if chat else ()
-    provenance = plan.origin and provenance_of(
-        plan.origin, plan.profile.name, plan.params, recalled
-    )
     first, *others = sorted(completions, key=lambda completion: completion.index)
-    return Reply(
+    reply = Reply(
         finished=first,
         others=others,
         prompt_tokens=sum(prompt.size for prompt in plan.prompts),
-        dropped_messages=chat.dropped_messages if chat else 0,
         model=plan.profile.name,
         kind=plan.profile.info.kind,
         stream=plan.params.stream,
-        recalled=recalled,
-        provenance=provenance,
     )
+    if isinstance(chat := plan.prompt, ChatPrompt):
+        reply = replace(reply, dropped_messages=chat.dropped_messages, **chat.retrieved._asdict())
+    return replace(reply, provenance=plan.origin and provenance_of(plan.origin, plan.params, reply))

@@ -92,7 +92,7 @@ class ParamResolver:
         requested: SamplingParams = DEFAULT_PARAMS,
         defaults: ApiDefaults = NATIVE,
     ) -> SamplingParams:
-        stored = SamplingParams.from_stored(conversation.settings)
+        stored = SamplingParams.from_stored(conversation.in_force.settings)
         if "lora" in stored.model_fields_set - requested.model_fields_set:
             self._check_adapter(stored.lora, "in the conversation's stored settings ")
         return self.resolve(stored, requested, defaults=defaults)

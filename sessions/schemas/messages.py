@@ -61,6 +61,9 @@ def _normalize_role(value: object) -> object:
 
 
 Uuid = Annotated[str | int, PlainValidator(_check_uuid, json_schema_input_type=str | int)]
+Speaker = Annotated[
+    str, Field(max_length=256, description="A stable id of the person, apart from the shown name.")
+]
 Metadata = Annotated[Any, AfterValidator(_check_metadata)]
 Labels = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
@@ -79,6 +82,7 @@ class MessageBody(Fields):
     role: Annotated[Role, BeforeValidator(_normalize_role)]
     content: Text = ""
     name: str | None = None
+    speaker: Speaker | None = None
     metadata: Metadata = None
     pinned: bool = Field(False, description="Keep the message in every prompt.")
     tool_calls: list[CallBody] = Field([], fail_fast=True)
@@ -97,6 +101,7 @@ class MessageBody(Fields):
             metadata=self.metadata,
             reasoning=self.reasoning,
             pinned=self.pinned,
+            speaker=self.speaker or None,
         )
 
 

@@ -31,7 +31,7 @@ class Editor(History):
     def reread(self) -> History:
         """The conversation as the change has left it."""
         found = self._db.query("SELECT * FROM conversations WHERE id = ?", (self.conversation.id,))
-        return History(self._db, rows.to_conversation(next(found)))
+        return History(self._db, rows.to_conversation(self._db, next(found)))
 
     def append(self, messages: Iterable[Message], start: int | None = None) -> list[Message]:
         """Store `messages` at the end, or from position `start` on. Returns them with their ids."""
@@ -137,6 +137,10 @@ class Editor(History):
             self._replace_opening(self.system + old_pins, (system or self.system) + pins)
         elif system and _comparable(system) != _comparable(self.system):
             self._replace_opening(self.system, system)
+
+    def set_turn_tools(self, tools: Sequence[Json]) -> None:
+        if list(tools) != list(self.conversation.turn_tools):
+            self._update(turn_tools=rows.to_json(tools or None))
 
     def set_metadata(self, metadata: Json) -> None:
         self._update(metadata=rows.to_json(metadata or None))
@@ -301,6 +305,7 @@ def _comparable(messages: Sequence[Message]) -> list[object]:
             message.role,
             message.content,
             message.name,
+            message.speaker,
             message.reasoning,
             rows.to_json(message.metadata),
             [call["function"] for call in message.tool_calls or ()],

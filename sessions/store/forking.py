@@ -22,6 +22,7 @@ def forking(
     The copy keeps the context window, so its prompts reuse the original's KV cache.
     """
     copy = replace(original, uuid=str(to.uuid), created="", updated="", revision=revision)
+    copy = replace(copy, shared=False)  # Its lines would be recalled twice.
     messages = bulk.read_in_batches(file, original.id, end)
     with bulk.staging(file) as staging:
         staging.add(to.owner, copy, (m._replace(response=None) for m in messages))

@@ -10,10 +10,13 @@ from sqlite_utils import Database
 
 from sessions.errors import Conflict, NotFound
 from sessions.hashing import digest
-from sessions.records import Conversation, Message, Window, leading_system
+from sessions.records import Conversation, Message, Passage, Window, leading_system
 from sessions.store import rows
+from sessions.store.bots import library
+from sessions.store.bots.vectors import Meaning
 from sessions.store.rows import MAX_POSITION, MIN_POSITION
 from sessions.store.search import recall_index
+from sessions.store.search.ranking import Search
 
 _MESSAGE_OVERHEAD = 8  # Characters counted for each message's markup, even if it is empty.
 _PROVENANCE_LOOKBACK = 2000  # Messages. The lookup runs after every appended line.
@@ -98,23 +101,15 @@ class History:
                 pins += self._tool_use_around(message) if is_tool_use else [message]
         return pins
 
-    def ranked(
-        self,
-        text: str,
-        speaker: str | None = None,
-        end: int = MAX_POSITION,
-        *,
-        for_recall: bool = False,
-    ) -> Iterator[Message]:
-        """The messages before position `end` that match `text`, most relevant first.
-
-        With `for_recall`, there are none unless more than small talk matches.
-        """
+    def ranked(self, search: Search, end: int = MAX_POSITION) -> Iterator[Message]:
+        """The messages before position `end` that match, most relevant first."""
         end = min(end, self.end)
-        row_id = self.conversation.id
-        return recall_index.ranked(
-            self._db, row_id, self._after_system, end, text, speaker, for_recall
-        )
+        return recall_index.ranked(self._db, self.conversation.id, self._after_system, end, search)
+
+    def passages(self, text: str, meaning: Meaning | None) -> Iterator[Passage]:
+        """Those of the bot's documents that match, most relevant first."""
+        bot = self.conversation.bot
+        return library.ranked(self._db, bot, text, meaning) if bot else iter(())
 
     def first_in(self, window: Window | None) -> Message | None:
         """The oldest message in `window`, not counting the leading system messages."""
@@ -134,6 +129,9 @@ class History:
             sql + rows.key_condition(key), (self.conversation.id, key)
         ).fetchone()
         return rows.to_message(row) if row else None
+
+    def last_query(self) -> Message | None:
+        return self._find("role = 'user' AND position < ? ORDER BY position DESC", self.end)
 
     def last_reply(self) -> Message:
         if not (found := self._find("role = ? ORDER BY position DESC", "assistant")):

@@ -15,6 +15,7 @@ from sqlite_utils import Database
 from sessions.errors import UnknownConversation
 from sessions.records import (
     Affixes,
+    Bot,
     Conversation,
     ConversationId,
     Format,
@@ -27,7 +28,7 @@ from sessions.store.sqlite.faults import UnreadableRow
 from sessions.stored_response import StoredResponse
 from sessions.summary import Part, Summary
 
-PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id, reasoning, id"
+PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id, reasoning, speaker, id"
 """The columns that rendering a prompt needs, in the order that `to_prompt_message` reads."""
 
 MESSAGE_COLUMNS = (
@@ -53,16 +54,24 @@ def _from_json(text: str | None) -> Any:
 
 
 def to_prompt_message(row: Sequence[Any]) -> Message:
-    role, content, name, position, tool_calls, tool_call_id, reasoning, message_id = row
+    role, content, name, position, tool_calls, tool_call_id, reasoning, speaker, message_id = row
     # By position, which is faster: a prompt reads hundreds of rows on every turn.
     calls = _from_json(tool_calls)
     return Message(
-        role, content, name, position, calls, tool_call_id, message_id, reasoning=reasoning
+        role,
+        content,
+        name,
+        position,
+        calls,
+        tool_call_id,
+        message_id,
+        reasoning=reasoning,
+        speaker=speaker,
     )
 
 
 def to_message(row: Sequence[Any]) -> Message:
-    role, content, name, position, tool_calls, tool_call_id, reasoning, *rest = row
+    role, content, name, position, tool_calls, tool_call_id, reasoning, speaker, *rest = row
     message_id, created, metadata, query_id, stats, response, pinned, provenance = rest
     return Message(
         role=role,
@@ -80,6 +89,7 @@ def to_message(row: Sequence[Any]) -> Message:
         response=_to_response(_from_json(response)),
         pinned=bool(pinned),
         provenance=_from_json(provenance),
+        speaker=speaker,
     )
 
 
@@ -151,6 +161,7 @@ def _message_row(conversation_row_id: int, message: Message) -> dict[str, Any]:
         "created": message.created,
         "pinned": message.pinned,
         "provenance": to_json(message.provenance),
+        "speaker": message.speaker,
     }
 
 
@@ -212,7 +223,53 @@ def _to_summary(stored: Mapping[str, Any] | None) -> Summary | None:
     return Summary(tuple(parts), stored["end"])
 
 
-def to_conversation(row: Mapping[str, Any]) -> Conversation:
+def bot_definition(bot: Bot) -> dict[str, Any]:
+    """The stored form of what PUT /bots/NAME sets, in the database and in an export."""
+    kept = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning")
+    return {
+        "name": bot.name,
+        "system": bot.system,
+        "messages": [
+            {k: v for k in kept if (v := getattr(m, k)) is not None} for m in bot.messages
+        ],
+        "format": {"template": bot.format.template, "affixes": affixes_json(bot.format.affixes)},
+        "settings": bot.settings,
+        "tools": bot.tools,
+        "memory": bot.memory,
+        "timezone": bot.timezone,
+    }
+
+
+def find_bot(db: Database, owner: str, name: str) -> Bot | None:
+    row = db.execute(
+        "SELECT definition, created, updated, revision, library,"
+        " EXISTS (SELECT 1 FROM documents WHERE library = bots.library)"
+        " FROM bots WHERE owner = ? AND key = ?",
+        (owner, name.casefold()),
+    ).fetchone()
+    if not row:
+        return None
+    stored = _from_json(row[0])
+    return Bot(
+        name=stored["name"],
+        owner=owner,
+        system=stored["system"],
+        messages=[Message(**each) for each in stored["messages"]],
+        format=Format(stored["format"]["template"], _to_affixes(stored["format"]["affixes"])),
+        settings=stored["settings"],
+        tools=stored["tools"],
+        memory=stored["memory"],
+        timezone=stored["timezone"],
+        created=row[1],
+        updated=row[2],
+        revision=row[3],
+        library=row[4],
+        has_documents=bool(row[5]),
+    )
+
+
+def to_conversation(db: Database, row: Mapping[str, Any]) -> Conversation:
+    bot = row["bot"] and (find_bot(db, row["owner"], row["bot"]) or Bot(name=row["bot"]))
     window = None
     if row["window_key"]:
         window = Window(start=row["window_start"], date=row["window_date"], key=row["window_key"])
@@ -232,19 +289,28 @@ def to_conversation(row: Mapping[str, Any]) -> Conversation:
         next_summary=_to_summary(_from_json(row["next_summary"])),
         metadata=_from_json(row["metadata"]) or {},
         revision=row["revision"],
+        bot=bot,
+        inherits_tools=row["tools"] is None,
+        shared=bool(row["shared"]),
+        timezone=row["timezone"] or "",
+        turn_tools=_from_json(row["turn_tools"]) or (),
     )
 
 
 def settings_columns(conversation: Conversation) -> dict[str, object]:
     """The columns that PUT /prompt and PATCH /sessions/UUID set."""
+    has_tools = conversation.tools or (conversation.bot and not conversation.inherits_tools)
     return {
         "uuid": conversation.uuid,
         "template": conversation.format.template,
         "affixes": to_json(affixes_json(conversation.format.affixes)),
         "settings": to_json(conversation.settings),
         "overflow": conversation.overflow,
-        "tools": to_json(conversation.tools or None),
+        "tools": to_json(conversation.tools if has_tools else None),
         "memory": to_json(conversation.memory or None),
+        "bot": conversation.bot and conversation.bot.key,
+        "shared": conversation.shared,
+        "timezone": conversation.timezone or None,
     }
 
 
@@ -264,7 +330,7 @@ def summary_columns(summary: Summary | None, next_summary: Summary | None) -> di
 def find_conversation(db: Database, conversation_id: ConversationId) -> Conversation | None:
     sql = "SELECT * FROM conversations WHERE owner = ? AND uuid = ?"
     rows = list(db.query(sql, conversation_id.key))
-    return to_conversation(rows[0]) if rows else None
+    return to_conversation(db, rows[0]) if rows else None
 
 
 def require_conversation(db: Database, conversation_id: ConversationId) -> Conversation:
@@ -282,6 +348,7 @@ def insert_conversation(db: Database, owner: str, conversation: Conversation) ->
         "updated": conversation.updated or now,
         "revision": conversation.revision,
         "metadata": to_json(conversation.metadata or None),
+        "turn_tools": to_json(conversation.turn_tools or None),
         **settings_columns(conversation),
         **window_columns(conversation.window),
         **summary_columns(conversation.summary, conversation.next_summary),

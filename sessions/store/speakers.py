@@ -1,9 +1,11 @@
 """Finding and removing the messages of one speaker, with the replies that drew on them."""
 
 import json
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from operator import methodcaller
+from typing import Literal, NamedTuple
 
 from sqlite_utils import Database
 
@@ -12,27 +14,65 @@ from sessions.store import rows
 from sessions.store.editor import Editor
 from sessions.store.sqlite import bulk
 
-_BY_NAME = "FROM messages INDEXED BY messages_by_speaker WHERE name = :name"
+_INDEXES = {"name": "messages_by_speaker", "speaker": "messages_by_speaker_id"}
+_QUOTES_A_ROOM = """instr(provenance, '"recalled_elsewhere"')"""
 
 
-def conversations_with(db: Database, owner: str, name: str) -> dict[int, ConversationId]:
+class Who(NamedTuple):
+    """A speaker, by the `name` or by the `speaker` of their messages."""
+
+    column: Literal["name", "speaker"]
+    value: str
+
+    @property
+    def messages(self) -> str:
+        """SQL that takes the parameter `who`."""
+        return f"FROM messages INDEXED BY {_INDEXES[self.column]} WHERE {self.column} = :who"
+
+
+Target = Who | Mapping[ConversationId, set[int]]
+"""A speaker's own lines, or the result of `quoting_replies`."""
+
+
+def conversations_with(db: Database, owner: str, who: Who) -> dict[int, ConversationId]:
     """By their row ids."""
     found = db.execute(
         "SELECT id, uuid FROM conversations c WHERE owner = :owner"
-        f" AND EXISTS (SELECT 1 {_BY_NAME} AND conversation_id = c.id)",
-        {"owner": owner, "name": name},
+        f" AND EXISTS (SELECT 1 {who.messages} AND conversation_id = c.id)",
+        {"owner": owner, "who": who.value},
     )
     return {row_id: ConversationId(uuid, owner) for row_id, uuid in found}
+
+
+def quoting_replies(db: Database, owner: str, who: Who) -> dict[ConversationId, set[int]]:
+    found = db.execute(
+        f"""
+        SELECT c.uuid, reply.id FROM conversations c
+        CROSS JOIN messages reply INDEXED BY replies_that_quote_rooms
+        CROSS JOIN json_each(reply.provenance, '$.recalled_elsewhere') quote
+        WHERE owner = :owner AND reply.conversation_id = c.id AND {_QUOTES_A_ROOM} AND EXISTS (
+            SELECT 1 FROM messages line
+            WHERE line.id = json_extract(quote.value, '$.id') AND line.{who.column} = :who
+        )
+        """,
+        {"owner": owner, "who": who.value},
+    )
+    replies = defaultdict(set)
+    for uuid, reply_id in found:
+        replies[ConversationId(uuid, owner)].add(reply_id)
+    return replies
 
 
 class Removal:
     """What is to go from some conversations, which no turn changes until it has gone."""
 
-    def __init__(self, db: Database, conversation_ids: Sequence[ConversationId], name: str) -> None:
-        self._name = name
-        found = ((each, list(_to_remove(db, each, name))) for each in conversation_ids)
+    def __init__(
+        self, db: Database, conversation_ids: Sequence[ConversationId], target: Target
+    ) -> None:
+        self._who = target if isinstance(target, Who) else None
+        found = ((each, list(_to_remove(db, each, target))) for each in conversation_ids)
         self.remaining = deque((each, message_ids) for each, message_ids in found if message_ids)
-        self.counts = [len(message_ids) for _, message_ids in self.remaining]
+        self.counts = {each: len(message_ids) for each, message_ids in self.remaining}
 
     def remove_batch(self, db: Database) -> None:
         """Newest first: after a crash, the speaker's lines still lead to the remaining replies."""
@@ -46,13 +86,19 @@ class Removal:
                     if message := editor.by_key(message_ids.pop()):
                         batch.append(message)
                         size += bulk.size_of(message)
-                editor.change_summaries(lambda summary: summary.without_mentions(self._name))
+                for name in self._names_in(batch):
+                    editor.change_summaries(methodcaller("without_mentions", name))
                 editor.remove(batch)
             if not (conversation and message_ids):
                 self.remaining.popleft()
 
+    def _names_in(self, messages: Sequence[Message]) -> set[str]:
+        """The names under which the speaker wrote these."""
+        who = self._who
+        return {m.name for m in messages if who and m.name and getattr(m, who.column) == who.value}
 
-def _to_remove(db: Database, conversation_id: ConversationId, name: str) -> Iterator[int]:
+
+def _to_remove(db: Database, conversation_id: ConversationId, target: Target) -> Iterator[int]:
     """The ids of the speaker's messages and of the replies that drew on them, oldest first.
 
     A reply drew on the lines since the answer before it, and on those that were recalled for it.
@@ -60,18 +106,24 @@ def _to_remove(db: Database, conversation_id: ConversationId, name: str) -> Iter
     """
     if not (conversation := rows.find_conversation(db, conversation_id)):
         return
+    if isinstance(target, Who):
+        is_theirs, first, value = f"{target.column} = :who", target.messages, target.value
+    else:
+        is_theirs = "id IN (SELECT value FROM json_each(:who))"
+        first = f"FROM messages WHERE {is_theirs}"
+        value = json.dumps(list(target[conversation_id]))
     later = db.execute(
-        "SELECT id, role, name, tool_calls NOT NULL, json_extract(provenance, '$.recalled')"
+        f"SELECT id, role, {is_theirs}, tool_calls NOT NULL, json_extract(provenance, '$.recalled')"
         " FROM messages WHERE conversation_id = :id"
-        f" AND position >= (SELECT min(position) {_BY_NAME} AND conversation_id = :id)"
+        f" AND position >= (SELECT min(position) {first} AND conversation_id = :id)"
         " ORDER BY position",
-        {"id": conversation.id, "name": name},
+        {"id": conversation.id, "who": value},
     )
     removed: set[int] = set()
     is_drawn_on = is_answered = are_calls_removed = False
     with closing(later):
-        for id, role, speaker, has_calls, recalled in later:
-            goes = speaker == name
+        for id, role, is_target, has_calls, recalled in later:
+            goes = bool(is_target)
             if role == "user":
                 is_drawn_on = goes or (is_drawn_on and not is_answered)
                 is_answered = False

@@ -1,11 +1,10 @@
 """The store, which is the rest of the service's entry point to the database."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import wraps
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import TypeVar
 
 from sqlite_utils import Database
 
@@ -22,6 +21,7 @@ from sessions.records import (
     new_revision,
 )
 from sessions.store import idempotency, rows, speakers
+from sessions.store.bots.store import BotStore
 from sessions.store.copy import Copy, numbered
 from sessions.store.editor import Editor
 from sessions.store.forking import forking, require_free
@@ -29,26 +29,13 @@ from sessions.store.history import History
 from sessions.store.precondition import NO_PRECONDITION, Precondition
 from sessions.store.search import listing, recall_index
 from sessions.store.sqlite import bulk
-from sessions.store.sqlite.database import DatabaseFile, RoomWasMade
+from sessions.store.sqlite.database import DatabaseFile, repeated_with_room
 from sessions.store.sqlite.erasure import Eraser
 from sessions.summary import Summary
 
 T = TypeVar("T")
-P = ParamSpec("P")
 
 _END_OF_TIME = "~"  # Sorts after every timestamp.
-
-
-def _repeated_with_room(write: Callable[P, T]) -> Callable[P, T]:
-    """Repeat a write that finds the disk full, for as long as room is made."""
-
-    @wraps(write)
-    def repeating(*args: P.args, **kwargs: P.kwargs) -> T:
-        while True:
-            with suppress(RoomWasMade):
-                return write(*args, **kwargs)
-
-    return repeating
 
 
 class Store:
@@ -57,6 +44,7 @@ class Store:
     def __init__(self, folder: Path, make_room: Callable[[], bool] = lambda: False) -> None:
         self._file = DatabaseFile(folder, make_room=make_room)
         self._eraser = Eraser(self._file)
+        self.bots = BotStore(self._file)
         self.path = self._file.path
 
     @property
@@ -121,10 +109,15 @@ class Store:
         with self._file.reading() as db:
             return bulk.current_revisions(db, revisions)
 
-    def with_speaker(self, owner: str, name: str) -> dict[int, ConversationId]:
+    def with_speaker(self, owner: str, who: speakers.Who) -> dict[int, ConversationId]:
         """The conversations that have a message from this speaker, by their row ids."""
         with self._file.reading() as db:
-            return speakers.conversations_with(db, owner, name)
+            return speakers.conversations_with(db, owner, who)
+
+    def quoting(self, owner: str, who: speakers.Who) -> dict[ConversationId, set[int]]:
+        """The ids of the replies for which the speaker's lines were recalled from another room."""
+        with self._file.scanning(owner) as db:
+            return speakers.quoting_replies(db, owner, who)
 
     def erase_now(self) -> None:
         """Erase removed rows from the files, if no other transaction prevents that just now."""
@@ -142,7 +135,7 @@ class Store:
             with self._file.reading() as db:
                 idempotency.check(db, caller.owner, caller.idempotency_key)
 
-    @_repeated_with_room
+    @repeated_with_room
     def set_summaries(
         self,
         conversation_id: ConversationId,
@@ -158,23 +151,25 @@ class Store:
                 Editor(db, now).set_summaries(summary, next_summary)
             return is_unchanged
 
-    @_repeated_with_room
+    @repeated_with_room
     def keep_result(self, owner: str, idempotency_key: IdempotencyKey, result: Json) -> None:
         """Record the result of a request that spans several conversations."""
         with self._file.writing(owner) as db:
             idempotency.keep(db, ConversationId("", owner), idempotency_key, result)
 
-    @_repeated_with_room
-    def remove_speaker(self, conversation_ids: Sequence[ConversationId], name: str) -> list[int]:
+    @repeated_with_room
+    def remove_speaker(
+        self, conversation_ids: Sequence[ConversationId], target: speakers.Target
+    ) -> dict[ConversationId, int]:
         """Remove a speaker in batches. Returns how many messages each has lost, if any."""
         with self._file.reading() as db:
-            removal = speakers.Removal(db, conversation_ids, name)
+            removal = speakers.Removal(db, conversation_ids, target)
         while removal.remaining:
             with self._file.writing_batch() as db:
                 removal.remove_batch(db)
         return removal.counts
 
-    @_repeated_with_room
+    @repeated_with_room
     def put(
         self,
         conversation_id: ConversationId,
@@ -202,10 +197,12 @@ class Store:
                     if old:
                         _delete(db, conversation_id, old)
                     Copy(conversation_id.owner, describe(None)).write(db, numbered(messages))
-            check(History(db, rows.require_conversation(db, conversation_id)))
+            stored = rows.require_conversation(db, conversation_id)
+            stored.require_bot()  # It may have been deleted just now.
+            check(History(db, stored))
             return result
 
-    @_repeated_with_room
+    @repeated_with_room
     def change(
         self,
         conversation_id: ConversationId,
@@ -222,7 +219,7 @@ class Store:
             idempotency.keep(db, conversation_id, idempotency_key, result)
             return result
 
-    @_repeated_with_room
+    @repeated_with_room
     def fork(
         self,
         conversation_id: ConversationId,
@@ -248,7 +245,7 @@ class Store:
             idempotency.keep(db, conversation_id, idempotency_key, result)
         return result
 
-    @_repeated_with_room
+    @repeated_with_room
     def delete(
         self,
         conversation_id: ConversationId,
@@ -280,7 +277,7 @@ class Store:
             editor, last = _find_response(db, owner, id)
             yield editor.before(last.position + 1), last
 
-    @_repeated_with_room
+    @repeated_with_room
     def add_response(
         self,
         own: ConversationId,
@@ -318,7 +315,7 @@ class Store:
             Editor(db, rows.require_conversation(db, own)).append(messages)
             return keep_reply(db, own)
 
-    @_repeated_with_room
+    @repeated_with_room
     def delete_response(self, owner: str, id: str) -> ConversationId | None:
         """Delete a stored response. Returns its conversation's id if that was deleted too."""
         with self._file.writing(owner) as db:

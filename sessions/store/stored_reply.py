@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sessions.engine.base import Finished, TokenLogprob, pack_top
-from sessions.records import Json, Reply
+from sessions.records import Json, Passage, Reply
 
 
 def reply_to_json(reply: Reply) -> Json:
@@ -36,6 +36,8 @@ def reply_to_json(reply: Reply) -> Json:
         "reply_id": reply.reply_id,
         "content": reply.content,
         "recalled": reply.recalled,
+        "recalled_elsewhere": reply.recalled_elsewhere,
+        "sources": [passage.id for passage in reply.sources],  # Their text goes with its document.
     }
 
 
@@ -64,6 +66,8 @@ def reply_from_json(stored: dict[str, Any]) -> Reply:
         reply_id=stored["reply_id"],
         content=stored.get("content"),
         recalled=stored.get("recalled", ()),
+        recalled_elsewhere=stored.get("recalled_elsewhere", ()),
+        sources=[*map(Passage, stored.get("sources", ()))],
         replayed=True,
     )
 

@@ -36,13 +36,15 @@ def back_up(folder: Path, target: Path, *, force: bool) -> int:
         db = Database(copy, execute_plugins=False)
         if not is_from_newer_release(db):
             db.execute("PRAGMA foreign_keys = ON")
-            db.execute(f"DELETE FROM conversations WHERE NOT {bulk.VISIBLE}")
+            unwanted = f"NOT {bulk.VISIBLE} AND owner != '{bulk.LIBRARY}'"
+            db.execute(f"DELETE FROM conversations WHERE {unwanted}")
         if _has_todays_format(db):
             _erase_in(folder)
             # After a restore, no KV cache file may pass for current: it can have later turns.
             db.execute("UPDATE conversations SET revision = hex(randomblob(8))")
         db.vacuum()
-        return int(copy.execute("SELECT count(*) FROM conversations").fetchone()[0])
+        sql = f"SELECT count(*) FROM conversations WHERE {bulk.VISIBLE}"
+        return int(copy.execute(sql).fetchone()[0])
 
 
 def erase_outdated_files(kv_cache_folder: Path, data_folder: Path) -> None:

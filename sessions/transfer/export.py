@@ -11,22 +11,22 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import IO, NamedTuple
 
 from sqlite_utils import Database
 
 from sessions.errors import SessionsError, StartError
 from sessions.records import Conversation, ConversationId, Message, Window
 from sessions.store import idempotency, rows
+from sessions.store.bots.store import all_bots
 from sessions.store.history import History
 from sessions.store.sqlite import bulk, erasure, faults
 from sessions.store.sqlite.database import FILE_NAME, DatabaseFile
+from sessions.transfer import bots
+from sessions.transfer.bots import IfTaken, ImportedBot
 from sessions.transfer.omissions import Omissions
 from sessions.transfer.reading import Imported
-from sessions.transfer.record import VERSION
-
-IfTaken = Literal["fail", "skip", "replace"]
-"""What an import does with a conversation whose uuid already exists."""
+from sessions.transfer.record import VERSION, VERSION_WITHOUT_BOTS
 
 
 class ImportCounts(NamedTuple):
@@ -34,6 +34,7 @@ class ImportCounts(NamedTuple):
 
     stored: int
     skipped: int
+    bots: int = 0
 
 
 def export(folder: Path, out: IO[bytes], owner: str | None = None) -> int:
@@ -46,8 +47,10 @@ def export(folder: Path, out: IO[bytes], owner: str | None = None) -> int:
     count = 0
     with closing(DatabaseFile(folder, serving=False)) as file, file.reading() as db:
         try:
+            for bot in all_bots(db, owner):
+                out.writelines(bots.export_line(db, bot))
             for row in db.query(sql, (owner,)):
-                out.writelines(_line(row["owner"], History(db, rows.to_conversation(row))))
+                out.writelines(_line(row["owner"], History(db, rows.to_conversation(db, row))))
                 count += 1
             out.flush()
         except BrokenPipeError:  # A reader such as `head` has closed the pipe: click exits quietly.
@@ -74,9 +77,13 @@ def _conversation_json(owner: str, conversation: Conversation) -> dict[str, obje
         "summary": rows.summary_json(conversation.summary),
         "next_summary": rows.summary_json(conversation.next_summary),
         "metadata": conversation.metadata,
+        "bot": conversation.bot and conversation.bot.name,
+        "shared": conversation.shared,
+        "timezone": conversation.timezone,
+        "has_own_tools": conversation.bot and not conversation.inherits_tools,
     }
     return {
-        "version": VERSION,
+        "version": VERSION if conversation.bot else VERSION_WITHOUT_BOTS,
         "owner": owner,
         "uuid": conversation.uuid,
         "format": {
@@ -104,6 +111,7 @@ def _message_json(message: Message) -> dict[str, object]:
         "role": message.role,
         "content": message.content,
         "name": message.name,
+        "speaker": message.speaker,
         "position": message.position,
         "tool_calls": message.tool_calls,
         "tool_call_id": message.tool_call_id,
@@ -126,23 +134,25 @@ def _encode(value: object) -> bytes:
 
 
 def import_all(
-    folder: Path, records: Iterable[Imported], if_taken: IfTaken, omissions: Omissions
+    folder: Path, records: Iterable[Imported | ImportedBot], if_taken: IfTaken, omissions: Omissions
 ) -> ImportCounts:
     """Store all of the records at once, or none."""
     file = DatabaseFile(folder, serving=False)
     with closing(file), tempfile.TemporaryFile(dir=folder) as validated:
-        count, last_ids = _validate(file, records, if_taken, omissions, validated)
+        new_bots = bots.NewBots(file, if_taken)
+        conversations = new_bots.taken_out_of(records, omissions)
+        count, last_ids = _validate(file, conversations, if_taken, omissions, validated)
         validated.seek(0)
         reserved = _reserve_ids(file, max(last_ids, default=0))
         try:
-            stored = _store(file, validated, last_ids, reserved, if_taken)
+            stored = _store(file, validated, last_ids, reserved, if_taken, new_bots)
         except BaseException:
             erasure.erase_now(file)  # What the import has staged in vain.
             with suppress(SessionsError), file.writing() as db:
                 rows.release_message_ids(db, reserved)  # So that a second try keeps the ids too.
             raise
         erasure.erase_now(file)  # What the import has replaced.
-    return ImportCounts(stored, count - stored)
+    return ImportCounts(stored, count - stored, new_bots.stored)
 
 
 def _validate(
@@ -218,6 +228,7 @@ def _store(
     last_ids: list[int],
     reserved: range,
     if_taken: IfTaken,
+    new_bots: bots.NewBots,
 ) -> int:
     """Stage the pickled records and publish them. Returns how many were not skipped."""
     with bulk.staging(file) as staging:
@@ -225,10 +236,11 @@ def _store(
             conversation_id, conversation, messages = pickle.load(validated)
             own_ids = [message.id for message in messages] if last_id in reserved else []
             staging.add(conversation_id.owner, conversation, messages, own_ids)
+        new_bots.stage(staging)
         with file.writing() as db:
             staging.finish(db)
             _resolve_taken(db, staging.taken(db), if_taken)
-            return staging.publish(db)
+            return staging.publish(db) - new_bots.publish(db)
 
 
 def _resolve_taken(db: Database, taken: list[bulk.Taken], if_taken: IfTaken) -> None:

@@ -14,6 +14,7 @@ from sessions.hashing import digest
 from sessions.params.validation import first_problem
 from sessions.prompt.affix_template import Templates
 from sessions.records import Conversation, ConversationId, Message
+from sessions.transfer.bots import ImportedBot, validate_bot
 from sessions.transfer.json_records import Records, in_lower_case, read_records
 from sessions.transfer.kinds import EXPORT, KNOWN_KINDS, Kind, with_kinds
 from sessions.transfer.left_out import LeftOut
@@ -64,8 +65,8 @@ class _Names:
 
 def read_conversations(
     sources: Iterable[Source], settings: Settings, owner: str | None, omissions: Omissions
-) -> Iterator[Imported]:
-    """Validate and yield each valid conversation. `owner` overrides each record's owner."""
+) -> Iterator[Imported | ImportedBot]:
+    """Validate and yield each conversation or bot. `owner` overrides each record's owner."""
     templates = Templates(settings.template_dir)
     names = _Names()
     # An export must import whole, even if its server ran with higher limits than this one.
@@ -81,7 +82,12 @@ def read_conversations(
                 if origin:
                     record |= names.fields(origin, source.title, value)
                 limits = unlimited if "version" in record else settings
-                validated = validate_record(record, templates, limits, owner)
+                imported: Imported | ImportedBot
+                if kind is EXPORT and "documents" in in_lower_case(record):
+                    imported = validate_bot(location, record, templates, limits, owner)
+                else:
+                    validated = validate_record(record, templates, limits, owner)
+                    imported = Imported(location, *validated, left_out, origin is not None)
             except SessionsError as error:
                 omissions.invalid(f"{location}: {_describe(error)}")
             except RecursionError:
@@ -90,7 +96,7 @@ def read_conversations(
                 any_valid = True
                 for problem in invalid_messages:
                     omissions.invalid(f"{location}: {problem}", LeftOut.INVALID_MESSAGES)
-                yield Imported(location, *validated, left_out, origin is not None)
+                yield imported
     if omissions.problems and not any_valid:
         raise StartError(omissions.problems[0] + ("" if any_known else f" {KNOWN_KINDS}"))
 

@@ -24,7 +24,9 @@ from sessions.params.sampling import ChatFields
 from sessions.params.validation import Fields, Integer, fold_case
 from sessions.prompt.affix_template import MODEL, Templates
 from sessions.records import (
+    INHERITED,
     Affixes,
+    Bot,
     Conversation,
     ConversationId,
     Format,
@@ -34,13 +36,16 @@ from sessions.records import (
     Window,
     time_text,
 )
+from sessions.schemas.bots import BotName, Timezone
 from sessions.schemas.messages import Labels, MessageBody, Text, Uuid
 from sessions.schemas.tools import Tools
 from sessions.stored_response import StoredResponse
 from sessions.summary import Part, Summary
 
-VERSION = 1
+VERSION = 2
 """The version of the export format."""
+VERSION_WITHOUT_BOTS = 1
+"""A conversation that is no bot's room still has this, so that earlier releases can read it."""
 
 _ROLE_ALIASES = {
     "developer": "system",
@@ -66,7 +71,7 @@ def role_of(name: object) -> object:
     return _ROLE_ALIASES.get(str(role), role)
 
 
-_Time = Annotated[datetime, AfterValidator(_utc)]
+Time = Annotated[datetime, AfterValidator(_utc)]
 _SafeInteger = Annotated[Integer, Field(ge=-(2**53), le=2**53)]
 
 
@@ -79,6 +84,11 @@ class _Response(Fields):
         return StoredResponse(self.id, self.window_start, self.body)
 
 
+class _Line(Fields):
+    uuid: str
+    id: _SafeInteger
+
+
 class _Provenance(Fields):
     model: str = ""
     adapter: str = ""
@@ -89,6 +99,8 @@ class _Provenance(Fields):
     recalled: list[_SafeInteger] = []  # noqa: RUF012
     pins: list[_SafeInteger] = Field([], exclude_if=not_)
     has_summary: bool = Field(False, exclude_if=not_)
+    recalled_elsewhere: list[_Line] = Field([], exclude_if=not_)
+    sources: list[str] = Field([], exclude_if=not_)
 
 
 class _Message(MessageBody):
@@ -98,7 +110,7 @@ class _Message(MessageBody):
     content: Text = Field("", validation_alias=AliasChoices("content", "value", "text"))
     id: Annotated[int, BeforeValidator(_usable_id)] = 0
     position: _SafeInteger | None = None
-    created: _Time | None = None
+    created: Time | None = None
     query_id: _SafeInteger | None = None
     stats: dict[str, str | bool | int | float] | None = None
     response: _Response | None = None
@@ -109,6 +121,15 @@ class _Message(MessageBody):
     def _unless_foreign(cls, value: object) -> object:
         """Data sets use this name for a message's source."""
         return value if isinstance(value, dict) and "from_request" in value else None
+
+    @field_validator("speaker", mode="wrap")
+    @classmethod
+    def _if_an_id(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        """Other programs' speakers can have any shape."""
+        try:
+            return validate(value)
+        except ValidationError:
+            return None
 
     @field_validator("pinned", mode="wrap")
     @classmethod
@@ -215,8 +236,8 @@ class _Record(Fields):
     settings: ChatFields | None = None
     overflow: Annotated[Overflow, BeforeValidator(fold_case)] = "truncate"
     tools: Tools = []  # noqa: RUF012
-    created: _Time | None = None
-    updated: _Time | None = None
+    created: Time | None = None
+    updated: Time | None = None
     window: _Window | None = None
     memory: MemoryFields | None = None
     summary: _Summary | None = None
@@ -226,6 +247,19 @@ class _Record(Fields):
     messages: list[_Message] = Field(
         validation_alias=AliasChoices("messages", "conversations", "conversation"), fail_fast=True
     )
+
+    bot: BotName | None = None
+    shared: bool = False
+    timezone: Timezone = ""
+    has_own_tools: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_foreign_room_fields(cls, body: object) -> object:
+        """In other programs' files, these names mean something else."""
+        if not isinstance(body, dict) or {"version", "format"} <= set(map(str.lower, body)):
+            return body
+        return {k: v for k, v in body.items() if k.lower() not in ("bot", "shared", "timezone")}
 
     @field_validator("memory", mode="before")
     @classmethod
@@ -287,6 +321,10 @@ def validate_record(
         summary=record.summary.stored(next_position) if record.summary else None,
         next_summary=record.next_summary.stored(next_position) if record.next_summary else None,
         metadata=record.metadata,
+        bot=Bot(name=record.bot) if record.bot else None,
+        shared=record.shared,
+        timezone=record.timezone,
+        inherits_tools=not record.has_own_tools,
     )
     conversation_id = ConversationId(uuid, owner or record.owner or DEFAULT_OWNER)
     # The store hides conversations under owners that start with an equals sign.
@@ -298,6 +336,8 @@ def validate_record(
 def _format_of(record: _Record, templates: Templates, settings: Settings) -> Format:
     if record.format is None:
         return templates.get(record.template or settings.template)
+    if record.bot and not record.format.template:
+        return INHERITED
     if record.format.affixes:
         return Format(record.format.template, record.format.affixes.stored())
     if record.format.template == MODEL:

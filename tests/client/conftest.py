@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable
 
 import pytest
 
-from sessions.client import AsyncClient, AsyncConversation, Client
+from sessions.client import AsyncBot, AsyncClient, AsyncConversation, Client
 from tests.support.openai_client import RECITING
 from tests.support.server import Server
 
@@ -42,6 +42,8 @@ class Driven:
 
     def __getattr__(self, name):
         found = getattr(self._target, name)
+        if name == "documents":
+            return Driven(self._runner, found)
         return (lambda *a, **k: self._result(found(*a, **k))) if callable(found) else found
 
     def __iter__(self):
@@ -54,7 +56,7 @@ class Driven:
             return await value if inspect.isawaitable(value) else value
 
         result = self._runner.run(awaited())
-        is_async = isinstance(result, AsyncConversation | AsyncIterable)
+        is_async = isinstance(result, AsyncBot | AsyncConversation | AsyncIterable)
         return Driven(self._runner, result) if is_async else result
 
 

@@ -33,31 +33,6 @@ def test_the_shell_bot(run, scripted):
 
 
 @pytest.mark.slow
-def test_the_bot_in_many_rooms(run, scripted):
-    scripted.put(uuid="#mast", messages=[{"role": "user", "name": "cy", "content": "A sail!"}])
-    lines = [
-        "#deck ann Land!",
-        "#hold bob Cook, rats!",
-        "",
-        "#deck cy Where, cook?",
-        "#deck ann Tell us, cook",
-        "#deck cy Forget me!",
-    ]
-    said = run(sys.executable, "examples/rooms.py", lines="\n".join(lines))
-    assert sorted(said.splitlines()) == [
-        "#deck Cook: cy? Never heard of them.",
-        "#deck Cook: ok",
-        "#deck Cook: ok",
-        "#hold Cook: ok",
-    ]
-    deck = scripted.get("/sessions/%23deck")
-    pins = [message["content"] for message in deck["messages"] if message.get("pinned")]
-    assert len(pins) == 2 and deck["memory"]["recall"]
-    assert scripted.said("%23deck") == [*pins, "Land!", "Tell us, cook", "ok"]
-    assert scripted.said("%23mast") == []
-
-
-@pytest.mark.slow
 def test_the_two_personas(run, scripted):
     assert run(sys.executable, "examples/personas.py") == "Cook: ok\nCaptain: ok\n" * 2
     _, cook = scripted.get("/sessions", limit=2)["sessions"]

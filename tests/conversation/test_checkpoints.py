@@ -10,6 +10,7 @@ from sessions.backends.loader import load_backend
 from sessions.caller import Caller
 from sessions.config.settings import ModelSettings
 from sessions.params.sampling import DEFAULT_PARAMS
+from sessions.prompt.builder import Chat
 from sessions.prompt.tools.syntax import ToolOptions, new_call
 from sessions.records import ConversationId, Message
 from tests.support.cache_meter import Meter
@@ -53,7 +54,9 @@ def complete_chat(bot, messages, tools=None, **fields):
     messages = [each if isinstance(each, Message) else Message(*each) for each in messages]
 
     def build(prompts, params):
-        return prompts.for_messages(bot.profile.format, messages, ToolOptions(tools=tools), params)
+        return prompts.for_messages(
+            bot.profile.format, Chat(messages, ToolOptions(tools=tools)), params
+        )
 
     *_, reply = bot.stateless(build, reasoning="separate", **fields)
     return reply.message(0)
@@ -311,7 +314,7 @@ def test_a_tool_loop_and_the_turn_after_it(make_bot, meter, chat_templates, name
         messages = [each if isinstance(each, Message) else Message(*each) for each in messages]
         options = ToolOptions(tools=TOOLS)
         prompts = bot.profile.prompts
-        return prompts.for_messages(bot.profile.format, messages, options, DEFAULT_PARAMS)
+        return prompts.for_messages(bot.profile.format, Chat(messages, options), DEFAULT_PARAMS)
 
     for _ in range(8):
         said = rendered([*messages, example, result]).prompt.text.split("¶")[-2]

@@ -8,6 +8,7 @@ import pytest
 from sessions.caller import Caller
 from sessions.prompt.tools.syntax import new_call
 from sessions.records import ConversationId, Message
+from sessions.store.speakers import Who
 from sessions.store.sqlite import bulk
 from tests.support.database import folder_bytes
 from tests.support.memory import backend, lines
@@ -22,7 +23,7 @@ GONE, KEPT = ("assistant", "gone"), ("assistant", "To Bob")
 
 
 def erase(bot):
-    return bot.service.speaker_erasure.erase("eve", Caller())
+    return bot.service.speaker_erasure.erase(Who("name", "eve"), Caller())
 
 
 def contents(bot):

@@ -7,6 +7,7 @@ import pytest
 from sessions.records import ConversationId, Message
 from sessions.store.rows import MAX_POSITION, MIN_POSITION
 from sessions.store.search import ranking, recall_blocks, recall_index
+from sessions.store.search.ranking import Search
 from sessions.store.search.recall_blocks import hashes_of
 from sessions.store.search.terms import terms_of
 from sessions.store.sqlite import database
@@ -24,7 +25,7 @@ def small_blocks(monkeypatch):
 def ranked(store, name, text, speaker=None, start=MIN_POSITION, end=MAX_POSITION):
     with store.history(name) as history:
         row_id = history.conversation.id
-        return list(recall_index.ranked(history._db, row_id, start, end, text, speaker))
+        return list(recall_index.ranked(history._db, row_id, start, end, Search(text, speaker)))
 
 
 def best(store, lines, text, speaker=None):

@@ -36,6 +36,10 @@ class Frame:
     def __len__(self) -> int:
         return len(self.start) + len(self.end)
 
+    def cut(self, tokens: list[int], limit: int) -> list[int]:
+        """At most `limit` of a framed text's tokens, still framed."""
+        return tokens if len(tokens) <= limit else tokens[: limit - len(self.end)] + self.end
+
     def encloses(self, tokens: list[int]) -> bool:
         """Whether the frame has any tokens, and `tokens` starts and ends with them."""
         if not 0 < len(self) <= len(tokens):

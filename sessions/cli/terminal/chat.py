@@ -166,7 +166,12 @@ class Chat:
         self._known_ids |= {reply.query_id, reply.reply_id}
         if self._as_json:
             write_json(reply.raw)
-        elif reply.finish_reason == "length":
+            return reply
+        if labels := [
+            " > ".join(filter(None, (s["document"], s["heading"]))) for s in reply.sources
+        ]:
+            note(f"[Sources: {one_line('; '.join(dict.fromkeys(labels)))}]")
+        if reply.finish_reason == "length":
             hint = "Type /continue, or start" if sys.stdin.isatty() else "Start"
             note(f"[The reply reached its limit. {hint} with --set max_length=N.]")
         return reply

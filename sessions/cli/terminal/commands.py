@@ -1,21 +1,17 @@
 """The commands that call a server, such as `chat` and `list`. They import the client lazily."""
 
-import json
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from sessions.cli.options import environ_without_keys
 from sessions.cli.terminal import output
+from sessions.cli.terminal.calling import JSON, ClientCommand, connected, parse_fields
 from sessions.errors import StartError
 
 if TYPE_CHECKING:
-    from sessions.client import Client, Summary
+    from sessions.client import Summary
 
-_JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _LIMIT = click.option(
     "-n",
     "--limit",
@@ -26,78 +22,26 @@ _LIMIT = click.option(
 )
 
 
-class _ClientCommand(click.Command):
-    """A command that calls a server, and so has the options --url and --key."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        url = "The server's URL. [default: SESSIONS_URL, or http://127.0.0.1:8013]"
-        self.params += [
-            click.Option(["--url"], metavar="URL", help=url),
-            click.Option(["--key"], metavar="KEY", help="The API key. [default: SESSIONS_KEY]"),
-        ]
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Treat a negative uuid, such as the chat id -100123, as an argument and not as flags."""
-        options = [each for each in self.params if isinstance(each, click.Option)]
-        flags_with_value = {
-            flag for option in options if not option.is_flag for flag in option.opts
-        }
-        end = args.index("--") if "--" in args else len(args)
-        ids: list[str] = []
-        others: list[str] = []
-        for before, arg in zip(["", *args], args[:end], strict=False):
-            if re.match(r"-\d", arg) and before not in flags_with_value:
-                ids.append(arg)
-            else:
-                others.append(arg)
-        if ids:
-            args = [*others, "--", *ids, *args[end + 1 :]]
-        return super().parse_args(ctx, args)
-
-
-@contextmanager
-def _client(url: str | None, key: str | None, retry_for: float = 0) -> Iterator["Client"]:
-    from sessions.client import Client, SessionsError
-
-    try:
-        with Client(url, key, retry_for=retry_for) as client:
-            yield client
-    except SessionsError as error:
-        output.write_error(error)
-        raise SystemExit(1) from None
-
-
-def _parse_fields(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
-    fields = {}
-    for pair in pairs:
-        name, equals, value = pair.partition("=")
-        if not name or not equals:
-            raise click.BadParameter(f"{pair!r} should be NAME=VALUE, such as temperature=0.8.")
-        if name in ("query", "uuid"):
-            raise click.BadParameter(f"{name} is not a sampling parameter.")
-        # Scalars stay text: the server converts numbers, and `stop=1` must mean the string "1".
-        try:
-            fields[name] = json.loads(value) if value.startswith(("[", "{", '"')) else value
-        except ValueError:
-            fields[name] = value
-    return fields
-
-
-@click.command(cls=_ClientCommand)
+@click.command(cls=ClientCommand)
 @click.argument("uuid", required=False)
 @click.option("--system", metavar="TEXT", help="A system prompt, which replaces the stored one.")
+@click.option("--bot", metavar="NAME", help="Make the conversation a room of this bot.")
 @click.option(
     "--set",
     "fields",
     multiple=True,
     metavar="NAME=VALUE",
-    callback=_parse_fields,
+    callback=parse_fields,
     help="A sampling parameter for this chat, such as temperature=0.8. Repeatable.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print each reply as one line of JSON.")
 def chat(
-    uuid: str | None, system: str | None, fields: dict[str, Any], as_json: bool, **server: Any
+    uuid: str | None,
+    system: str | None,
+    bot: str | None,
+    fields: dict[str, Any],
+    as_json: bool,
+    **server: Any,
 ) -> None:
     """Chat in the conversation UUID, or in a new conversation.
 
@@ -106,38 +50,38 @@ def chat(
     from sessions.cli.terminal.chat import Chat
 
     # Open without retries, so that a wrong URL fails at once. The chat retries through restarts.
-    with _client(**server) as client:
-        uuid = client.open(uuid, system).uuid
-    with _client(**server, retry_for=60) as client:
+    with connected(**server) as client:
+        uuid = client.open(uuid, system, bot=bot).uuid
+    with connected(**server, retry_for=60) as client:
         Chat(client.conversation(uuid), fields, as_json=as_json).run()
 
 
-@click.command("list", cls=_ClientCommand)
+@click.command("list", cls=ClientCommand)
 @_LIMIT
-@_JSON
+@JSON
 def list_conversations(limit: int, as_json: bool, **server: Any) -> None:
     """List the conversations, last used first."""
-    with _client(**server) as client:
+    with connected(**server) as client:
         _write_summaries(client.recent(limit=limit or None), as_json, "There are no conversations.")
 
 
-@click.command(cls=_ClientCommand)
+@click.command(cls=ClientCommand)
 @click.argument("words", nargs=-1, required=True)
 @_LIMIT
-@_JSON
+@JSON
 def search(words: tuple[str, ...], limit: int, as_json: bool, **server: Any) -> None:
     """Find conversations that have all WORDS in one message."""
-    with _client(**server) as client:
+    with connected(**server) as client:
         found = client.search(" ".join(words), limit=limit or None)
         _write_summaries(found, as_json, "No message has those words.")
 
 
-@click.command(cls=_ClientCommand)
+@click.command(cls=ClientCommand)
 @click.argument("uuid")
-@_JSON
+@JSON
 def show(uuid: str, as_json: bool, **server: Any) -> None:
     """Print the conversation UUID, with each reply's provenance and the summary."""
-    with _client(**server) as client:
+    with connected(**server) as client:
         conversation = client.conversation(uuid)
         messages = conversation.messages()
         summary = conversation.summary()
@@ -152,14 +96,14 @@ def show(uuid: str, as_json: bool, **server: Any) -> None:
                 output.write_summary(summary)
 
 
-@click.command(cls=_ClientCommand)
+@click.command(cls=ClientCommand)
 @click.argument("uuids", metavar="UUID...", nargs=-1, required=True)
 def rm(uuids: tuple[str, ...], **server: Any) -> None:
     """Delete conversations permanently."""
     from sessions.client import NotFound
 
     missed = False
-    with _client(**server) as client:
+    with connected(**server) as client:
         for uuid in dict.fromkeys(uuids):
             try:
                 client.conversation(uuid).delete()
@@ -171,14 +115,14 @@ def rm(uuids: tuple[str, ...], **server: Any) -> None:
         raise SystemExit(1)
 
 
-@click.command(cls=_ClientCommand)
+@click.command(cls=ClientCommand)
 @click.argument(
     "action",
     type=click.Choice(["load", "unload", "pull", "rm"], case_sensitive=False),
     required=False,
 )
 @click.argument("name", required=False)
-@_JSON
+@JSON
 @click.option("--data-dir", metavar="DIR", help="For pull and rm: the service's data folder.")
 @click.option("--cache-dir", metavar="DIR", help="For pull and rm: the service's cache folder.")
 @click.option("--config", metavar="FILE", help="For pull and rm: the service's TOML file.")
@@ -196,7 +140,7 @@ def models(action: str | None, name: str | None, as_json: bool, **options: Any) 
             raise click.UsageError(f"Run {action} on the service's own machine, without --url.")
         _change_pulled(action, name, **options)
         return
-    with _client(**server) as client:
+    with connected(**server) as client:
         if name:
             (client.load_model if action == "load" else client.unload_model)(name)
         offered = client.models()

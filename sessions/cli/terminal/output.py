@@ -48,8 +48,8 @@ def write_error(error: Exception) -> None:
     note(f"Error: {one_line(str(error))}")
 
 
-def write_json(value: object) -> None:
-    write(json.dumps(value))  # ASCII: JSON escapes each control character itself.
+def write_json(value: object, indent: int | None = None) -> None:
+    write(json.dumps(value, indent=indent))  # ASCII: JSON escapes each control character itself.
 
 
 def write_messages(messages: Iterable["Message"], *, with_details: bool = False) -> None:
@@ -89,7 +89,11 @@ def write_table(found: list["Summary"]) -> None:
 
 def write_models(offered: list[dict[str, Any]]) -> None:
     header = ["NAME", "KIND", "SIZE", "QUANT", "CONTEXT", "MEMORY", "RUNS ON", "STATUS"]
-    rows = [header, *([one_line(cell) for cell in _model_row(each)] for each in offered)]
+    write_columns(header, map(_model_row, offered))
+
+
+def write_columns(header: list[str], entries: Iterable[list[str]]) -> None:
+    rows = [header, *([*map(one_line, entry)] for entry in entries)]
     widths = [max(map(_display_width, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (c + " " * (w - _display_width(c)) for c, w in zip(row, widths, strict=True))
@@ -103,7 +107,8 @@ def _model_row(model: dict[str, Any]) -> list[str]:
     if error := model["status"].get("error"):
         status = f"failed: {error}"
     if "parent" in model:
-        return [model["id"], f"adapter of {model['parent']}", *[""] * 5, status]
+        kind = "bot on" if model["type"] == "bot" else "adapter of"
+        return [model["id"], f"{kind} {model['parent']}", *[""] * 5, status]
     context, memory = model.get("context_length"), model.get("memory", {})
     return [
         model["id"],
@@ -134,7 +139,8 @@ def _provenance_line(provenance: dict[str, Any]) -> str:
     if provenance["adapter"]:
         values["adapter"] = provenance["adapter"]
     values |= {**provenance["params"], "seed": provenance["seed"]}
-    values |= {name: provenance[name] for name in ("window_start", "recalled") if provenance[name]}
+    ids = ("window_start", "recalled", "recalled_elsewhere", "sources")
+    values |= {name: provenance[name] for name in ids if provenance.get(name)}
     return " ".join(
         f"{name}={json.dumps(value, ensure_ascii=False, separators=(',', ':'))}"
         for name, value in values.items()

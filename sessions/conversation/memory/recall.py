@@ -2,17 +2,21 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import date
+from contextlib import suppress
+from datetime import datetime
 from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple
 
+from sessions.plumbing import clock
 from sessions.prompt.speakers import one_line, transcript_label
-from sessions.records import Message
+from sessions.records import Json, Message
 from sessions.store.search.named_days import MONTHS
 from sessions.store.search.recall_blocks import MAX_MESSAGE_BYTES
 from sessions.store.search.terms import clipped_query, terms_of
 
 _HEADING = "Earlier in this conversation:"
+_HEADING_ACROSS_ROOMS = "From earlier chats:"
 
 _MAX_MESSAGES = 500
 _MAX_MISSES = 12  # Messages that do not fit, before the search for one that does ends.
@@ -28,17 +32,22 @@ class Recalled(NamedTuple):
 
     text: str = ""
     ids: Sequence[int] = ()
+    elsewhere: Sequence[Json] = ()
+    """The `uuid` and `id` of those from other rooms, which are not among `ids`."""
 
 
 class _Line(NamedTuple):
-    position: int
-    id: int
+    message: Message
     day: str
     text: str
 
 
 def recall(
-    ranked: Iterable[Message], query: str, budget: int, count_tokens: Callable[[str], int]
+    ranked: Iterable[Message],
+    query: str,
+    budget: int,
+    count_tokens: Callable[[str], int],
+    timezone: str = "",
 ) -> Recalled:
     """As many of the best messages as fit in `budget` tokens."""
     room = budget - count_tokens(_HEADING)
@@ -55,7 +64,7 @@ def recall(
         content = one_line(message.content[:MAX_MESSAGE_BYTES])
         if not content:
             continue
-        day = _date_line(message.created)
+        day = _date_line(message.created, timezone)
         day_tokens = 0 if day in days else tokens(day)
         label = f"{transcript_label(message)} "
         text = label + content
@@ -70,23 +79,29 @@ def recall(
         if not fits:
             misses += 1
         else:
-            lines.append(_Line(message.position, message.id, day, text))
+            lines.append(_Line(message, day, text))
             days.add(day)
             room -= cost
         if misses == _MAX_MISSES or room < _MIN_LINE_TOKENS:
             break
     # Tokens can merge across lines, so the sum was an estimate.
     while lines:
-        in_order = sorted(lines)  # By time, so that a correction follows what it corrects.
-        text = "\n".join(_with_dates(in_order))
+        # By time, so that a correction follows what it corrects.
+        if any(line.message.room for line in lines):
+            heading, order = _HEADING_ACROSS_ROOMS, attrgetter("message.created", "message.id")
+        else:
+            heading, order = _HEADING, attrgetter("message.position", "message.id")
+        in_order = sorted(lines, key=order)
+        text = "\n".join([heading, *_with_dates(in_order)])
         if count_tokens(text) <= budget:
-            return Recalled(text, [line.id for line in in_order])
+            messages = [line.message for line in in_order]
+            elsewhere = [{"uuid": each.room, "id": each.id} for each in messages if each.room]
+            return Recalled(text, [each.id for each in messages if not each.room], elsewhere)
         lines.pop()
     return Recalled()
 
 
 def _with_dates(lines: Iterable[_Line]) -> Iterator[str]:
-    yield _HEADING
     day = None
     for line in lines:
         if line.day != day:
@@ -95,8 +110,10 @@ def _with_dates(lines: Iterable[_Line]) -> Iterator[str]:
         yield line.text
 
 
-def _date_line(created: str) -> str:
-    day = date.fromisoformat(created[:10])
+def _date_line(created: str, timezone: str) -> str:
+    day = datetime.fromisoformat(created)
+    with suppress(OverflowError):  # An imported time may be at the edge of the calendar.
+        day = day.astimezone(clock.zone(timezone)) if timezone else day
     return f"{day.day} {MONTHS[day.month - 1][:3]} {day.year}"
 
 

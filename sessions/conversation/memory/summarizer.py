@@ -76,7 +76,12 @@ class Summarizer:
                 chat = profile.prompts.for_summary(step.parts, params, draft.text)
                 cache_owner = conversation_id.cache_owner
                 plan = Plan(
-                    profile, chat, params, cache_owner, revision=conversation.revision, held=ALL
+                    profile,
+                    chat,
+                    params,
+                    cache_owner,
+                    revision=conversation.cache_revision(),
+                    held=ALL,
                 )
                 draft.continue_with(generate_in_background(model.engine.submit, plan, must_yield))
             if not draft.is_complete:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
-from sessions.prompt.cast import Cast
+from sessions.prompt.renderer import FixedParts
 from sessions.records import Message
 from sessions.store.search.terms import clipped_query
 
@@ -15,10 +15,10 @@ _FEWEST_QUERIES = 3
 _NOT_AFTER = "".join(rf"(?<!\b{word} )" for word in ("a", "the", "to", "can", "did", "about"))
 
 
-def topic_of(system: Sequence[Message], window: Sequence[Message]) -> str:
+def topic_of(fixed: FixedParts, window: Sequence[Message]) -> str:
     """The query is the last of `window`. In "Cook, who can cook?" only the first Cook goes."""
     text = clipped_query(window[-1].content)
-    cast = Cast.of(system, window)
+    cast = fixed.cast(window)
     names = [*cast.names, *(_trigger_words(window) if cast.is_in_room else ())]
     if not names:
         return text

@@ -5,10 +5,11 @@ named conversation is a turn of `turns.py`, whose reply gets the same record.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from sessions.caller import Caller
+from sessions.conversation.bots.answering import Answering
 from sessions.conversation.queue.places import Place, Queue
 from sessions.conversation.queue.progress import Progress
 from sessions.conversation.stateless import Stateless
@@ -19,9 +20,10 @@ from sessions.models.kv_caches import KvCaches
 from sessions.models.model import Model
 from sessions.models.pool import Pool
 from sessions.params.sampling import DEFAULT_PARAMS, SamplingParams
+from sessions.prompt.builder import Chat
 from sessions.prompt.tools.syntax import ToolOptions
 from sessions.provenance import Origin, new_seed
-from sessions.records import ConversationId, Json, Message, Reply, new_revision
+from sessions.records import Bot, ConversationId, Json, Message, Reply, new_revision
 from sessions.reply.events import ReplyEvents, replay
 from sessions.reply.generate import generate
 from sessions.reply.params import NATIVE, ApiDefaults
@@ -44,6 +46,7 @@ class ResponseWriter(Protocol):
 class ResponseRequest:
     writer: ResponseWriter
     model: Model
+    bot: Bot | None = None
     previous: str | None = None
     instructions: str = ""
     """A system message for this response alone. It is not stored."""
@@ -84,6 +87,7 @@ class Responses:
     pool: Pool
     kv_caches: KvCaches
     stateless: Stateless
+    answering: Answering
 
     def respond(self, request: ResponseRequest, caller: Caller) -> ReplyEvents:
         """A retry of a stored response replays its reply."""
@@ -148,9 +152,8 @@ class Responses:
         new = [message._replace(position=n) for n, message in enumerate(request.input, position)]
         instructions = [Message("system", request.instructions)] if request.instructions else []
         messages = [*instructions, *earlier, *new]
-        chat = profile.prompts.for_messages(
-            profile.format, messages, request.tool_options, params, truncate=request.truncate
-        )
+        given = Chat(messages, request.tool_options, request.truncate)
+        chat = self.answering.prompt(profile, given, params, request.bot, place.cancellation)
         start = start if chat.window.start is None else chat.window.start
         if request.store or request.previous:
             place.revision = revision
@@ -160,6 +163,8 @@ class Responses:
             plan = Plan(profile, chat, params, conversation_id.cache_owner, origin, revision, held)
         else:
             plan = self.stateless.plan(profile, chat, params, own.owner)
+        if request.bot:  # No change of the bot or its documents would reach the file.
+            plan = replace(plan, held=NOTHING)
         return _Planned(plan, new, position + len(new), start)
 
     def _commit(
@@ -185,5 +190,5 @@ class Responses:
             start = last.response.window_start if request.truncate and last.response else None
             messages = history.page(None, -1) if start is None else history.since(start)
             is_at_end = history.is_end_of_chain(last)
-        revision, updated = history.conversation.revision, history.conversation.updated
+        revision, updated = history.conversation.cache_revision(), history.conversation.updated
         return _Chain(messages, last.position + 1, start, revision, is_at_end, updated)

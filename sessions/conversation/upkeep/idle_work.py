@@ -179,7 +179,7 @@ class IdleWork:
 
     def _work(self, conversation_id: ConversationId) -> bool:
         with self._store.history(conversation_id) as history:
-            memory = self._memory.overridden_by(history.conversation.memory)
+            memory = self._memory.overridden_by(history.conversation.in_force.memory)
             if not (memory.recall or memory.summary):
                 return False
             if any(each.response and not each.response.is_turn for each in history.last(1)):

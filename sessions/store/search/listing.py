@@ -50,7 +50,9 @@ def recent(db: Database, owner: str, count: int, before: Cursor) -> list[Listed]
     """A page of conversations, last used first, each with the start of its last message."""
     sql = f"SELECT * FROM conversations c WHERE {_IN_PAGE} {_ORDER}"
     found = db.query(sql, (owner, *before, count))
-    return [Listed(to_conversation(row), excerpts.of_last_message(db, row["id"])) for row in found]
+    return [
+        Listed(to_conversation(db, row), excerpts.of_last_message(db, row["id"])) for row in found
+    ]
 
 
 def list_version(db: Database, owner: str, count: int) -> str:
@@ -136,7 +138,7 @@ def _scan(
                 excerpt = excerpts.around(db, message_id, words[0], everywhere=everywhere)
             else:
                 excerpt = excerpts.of_last_message(db, row["id"])
-            yield (row["updated"], row["id"]), Listed(to_conversation(row), excerpt, message_id)
+            yield (row["updated"], row["id"]), Listed(to_conversation(db, row), excerpt, message_id)
         yield end, None
         before = end
         step = min(2 * step, _MAX_STEP)

@@ -1,13 +1,15 @@
-"""Ranking the messages of the recall index for a query: BM25, with speakers and dates."""
+"""Ranking for a query by BM25: messages with their speakers and dates, passages with meaning."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sessions import stop_words
-from sessions.store.search.named_days import days_named
+from sessions.plumbing import clock
+from sessions.store.search.named_days import times_named
 from sessions.store.search.recall_blocks import (
     HASH,
     MESSAGE,
@@ -26,6 +28,8 @@ _B = 0.75
 # What a term counts for in the messages around its own, from two before to two after. The next
 # message gets most, since an answer seldom repeats the words of its question.
 _CONTEXT = (0.15, 0.3, 1.0, 0.5, 0.3)
+_PASSAGE_CONTEXT = (0.1, 1.0, 0.1)
+_WORDS_WEIGHT = 1.5  # Beside the meaning, whose best passage scores 1.
 _PREFIX_WEIGHT = 0.35
 _NAME_WEIGHT = 0.25  # Within a message, a speaker's name is mostly a greeting.
 _DATE_WEIGHT = 1.5
@@ -38,6 +42,18 @@ _MAX_QUERY_TERMS = 64
 _MAX_SCORED_TERMS = 24
 _MAX_SCORED_OCCURRENCES = 200_000
 _FIRST_SORTED = 256
+
+
+class Search(NamedTuple):
+    text: str
+    name: str | None = None
+    """Of whoever asks."""
+    timezone: str = ""
+    """For the days that the text names."""
+    for_recall: bool = False
+    """Find nothing unless more than small talk matches."""
+    speaker: str | None = None
+    """Also search this speaker's lines in the bot's other shared rooms."""
 
 
 class Postings:
@@ -77,15 +93,12 @@ class Postings:
         return numbers
 
 
-def best_positions(
-    blocks: Iterable[Block], text: str, speaker: str | None, for_recall: bool = False
-) -> Iterator[int]:
-    """The positions of the messages that match `text`, the best first. Of equals, the newest."""
-    text = clipped_query(text)
-    if not (terms := _query_terms(text)):
-        return
+def best_positions(blocks: Iterable[Block], search: Search) -> Iterator[int]:
+    """The positions of the messages that match, the best first. Of equals, the newest."""
+    text = clipped_query(search.text)
+    terms = _query_terms(text)
     names = [name_term(term) for term in terms if not term.endswith(PREFIX_MARK)]
-    asker = speaker_term(speaker or "")
+    asker = speaker_term(search.name or "")
     postings = Postings(blocks, [*terms, *names, asker])
     if not len(postings.messages):
         return
@@ -96,20 +109,46 @@ def best_positions(
             return _NAME_WEIGHT
         return _PREFIX_WEIGHT if term.endswith(PREFIX_MARK) else 1
 
-    days = days_named(text, int(postings.messages["day"].max()))
+    bounds = times_named(text, clock.now().astimezone(clock.zone(search.timezone)))
+    on_day = np.flatnonzero(np.searchsorted(bounds, postings.messages["time"], "right") % 2)
     informative = (term for term in terms if term not in _SMALL_TALK)
-    if for_recall and not (days or any(map(postings.count, informative))):
+    if search.for_recall and not (on_day.size or any(map(postings.count, informative))):
         return
     scores = bm25(postings, {term: weight(term) for term in terms}, _CONTEXT)
-    if days:
-        is_on_day = np.isin(postings.messages["day"], days)
-        scores[is_on_day] += _DATE_WEIGHT * _idf(len(scores), int(is_on_day.sum()))
+    scores[on_day] += _DATE_WEIGHT * _idf(len(scores), on_day.size)
     if named:
         scores[np.concatenate([postings.of(name) for name in named])] *= _NAMED_SPEAKER_BOOST
     else:
         scores[postings.of(asker)] *= _ASKER_BOOST
     for number in _best_first(scores):
         yield int(postings.messages["position"][number])
+
+
+def best_passages(
+    blocks: Iterable[Block], text: str, similar: tuple[Numbers, Scores] | None
+) -> Iterator[int]:
+    """The positions of the passages that match, the best first.
+
+    `similar` has some passages' positions, and the cosine of each with the query.
+    """
+    if not (
+        terms := [term for term in _query_terms(clipped_query(text)) if term not in _SMALL_TALK]
+    ):
+        return
+    postings = Postings(blocks, terms)
+    if not (positions := postings.messages["position"]).size:
+        return
+    weights = {term: _PREFIX_WEIGHT if term.endswith(PREFIX_MARK) else 1 for term in terms}
+    scores = bm25(postings, weights, _PASSAGE_CONTEXT)
+    if similar:
+        # A passage that matches few of the words must not count as much as one that has them all.
+        matched = sum(weight for term, weight in weights.items() if postings.count(term))
+        scores *= _WORDS_WEIGHT * matched / sum(weights.values()) / (scores.max() or 1)
+        known, cosines = similar
+        lead = np.maximum(cosines - cosines.mean(), 0) + 1e-6
+        scores[positions.searchsorted(known)] += lead / lead.max()
+    for number in _best_first(scores):
+        yield int(positions[number])
 
 
 def bm25(postings: Postings, weights: Mapping[str, float], context: Sequence[float]) -> Scores:

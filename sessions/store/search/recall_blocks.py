@@ -9,7 +9,7 @@ import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from datetime import date
+from datetime import datetime
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 from sqlite_utils import Database
 
+from sessions.store.search.named_days import quarter_hours
 from sessions.store.search.terms import VERSION, terms_of
 
 MAX_MESSAGE_BYTES = 2**16
@@ -27,8 +28,8 @@ _BLOCK_BYTES = 2**15
 _MAX_NAME_CHARACTERS = 100
 
 HASH = np.dtype("<u4")
-MESSAGE = np.dtype([("position", "<i8"), ("length", "<u4"), ("day", "<u4")])
-"""`length` counts the terms of the content, and `day` is an ordinal of `datetime.date`."""
+MESSAGE = np.dtype([("position", "<i8"), ("length", "<u4"), ("time", "<u4")])
+"""`length` counts the terms of the content, and `time` is from `quarter_hours`."""
 
 Row = tuple[int, bytes | None, str | None, str]
 """A message's position, the start of its content, its name and its time."""
@@ -58,6 +59,7 @@ class Span(NamedTuple):
 
 _cache = LRUCache[int, Block](32 * 2**20, lambda block: sum(map(len, block)))
 """About 200,000 short messages. Reading the blocks would take most of a query's time."""
+_cache_lock = threading.Lock()
 
 
 def name_term(term: str) -> str:
@@ -101,8 +103,23 @@ def read(db: Database, conversation_row_id: int, start: int, end: int) -> Iterat
             yield block if start <= span.start and span.end <= end else _cut(block, start, end)
             continue
         while rows := next_rows(db, conversation_row_id, span)[0]:
-            yield build(rows)
+            yield built(rows)
             span = Span(rows[-1][0] + 1, span.end)
+
+
+def of_rows(rows: Iterable[Row]) -> Iterator[Block]:
+    """Blocks for messages from anywhere. Most stay the same while messages come and go."""
+    batch: list[Row] = []
+    for row in rows:
+        batch.append(row)
+        if (
+            len(batch) == _BLOCK_MESSAGES
+            or zlib.crc32(b"%d" % row[0]) % (_BLOCK_MESSAGES // 2) == 0
+        ):
+            yield built(batch)
+            batch = []
+    if batch:
+        yield built(batch)
 
 
 def next_rows(db: Database, conversation_row_id: int, span: Span) -> tuple[list[Row], bool]:
@@ -132,7 +149,7 @@ def build(rows: Sequence[Row]) -> Block:
     counts = []
     for position, content, name, created in rows:
         own = terms_of((content or b"").decode(errors="ignore"))
-        messages.append((position, len(own), date.fromisoformat(created[:10]).toordinal()))
+        messages.append((position, len(own), quarter_hours(datetime.fromisoformat(created))))
         terms += own + names[name]
         counts.append(len(own) + len(names[name]))
     hashes = hashes_of(terms)
@@ -145,6 +162,12 @@ def build(rows: Sequence[Row]) -> Block:
         np.append(offsets, len(terms)).astype(_offset_type(len(terms))).tobytes(),
         postings[order].tobytes(),
     )
+
+
+@cached(_cache, key=lambda rows: hash(tuple(rows)), lock=_cache_lock)
+def built(rows: Sequence[Row]) -> Block:
+    """For messages that have no stored block, and that the next search will probably have too."""
+    return build(rows)
 
 
 def store(db: Database, conversation_row_id: int, span: Span, block: Block) -> None:
@@ -163,7 +186,7 @@ def store(db: Database, conversation_row_id: int, span: Span, block: Block) -> N
     )
 
 
-@cached(_cache, key=lambda db, block_id: block_id, lock=threading.Lock())
+@cached(_cache, key=lambda db, block_id: block_id, lock=_cache_lock)
 def _stored_block(db: Database, block_id: int) -> Block:
     sql = "SELECT messages, hashes, offsets, postings FROM recall_blocks WHERE id = ?"
     return Block(*db.conn.execute(sql, (block_id,)).fetchone())

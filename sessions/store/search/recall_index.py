@@ -6,14 +6,15 @@ would span the conversations of all API keys.
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 
 from sqlite_utils import Database
 
 from sessions.errors import Busy, DatabaseDamaged, DiskFull
 from sessions.records import ConversationId, Message
 from sessions.store import rows
-from sessions.store.search import ranking, recall_blocks
+from sessions.store.search import other_rooms, ranking, recall_blocks
+from sessions.store.search.ranking import Search
 from sessions.store.search.recall_blocks import Block, Row, Span
 from sessions.store.sqlite.database import DatabaseFile
 
@@ -23,21 +24,20 @@ _Built = tuple[Span, list[Row], Block]
 
 
 def ranked(
-    db: Database,
-    conversation_row_id: int,
-    start: int,
-    end: int,
-    text: str,
-    speaker: str | None = None,
-    for_recall: bool = False,
+    db: Database, conversation_row_id: int, start: int, end: int, search: Search
 ) -> Iterator[Message]:
-    """The messages from position `start` to before `end` that match `text`, the best first.
+    """The messages from position `start` to before `end` that match, the best first.
 
-    `speaker` is the name of whoever asks. The order depends only on the messages in the range.
+    The order depends only on the messages that are searched.
     """
     blocks = recall_blocks.read(db, conversation_row_id, start, end)
-    for position in ranking.best_positions(blocks, text, speaker, for_recall):
-        yield from list(rows.read_messages(db, conversation_row_id, position, position + 1))
+    if search.speaker:
+        blocks = chain(other_rooms.blocks(db, conversation_row_id, search.speaker), blocks)
+    for position in ranking.best_positions(blocks, search):
+        if position >= other_rooms.FIRST_POSITION:
+            yield other_rooms.message(db, position)
+        else:
+            yield from list(rows.read_messages(db, conversation_row_id, position, position + 1))
 
 
 def update(
@@ -46,17 +46,24 @@ def update(
     should_stop: Callable[[], bool] = lambda: False,
 ) -> None:
     """Store the blocks that a conversation lacks, if possible. Call it outside any transaction."""
-    with suppress(Busy, DiskFull, DatabaseDamaged):
+    with suppress(Busy, DatabaseDamaged):
         with file.reading() as db:
             sql = "SELECT id FROM conversations WHERE owner = ? AND uuid = ?"
-            if not (found := db.execute(sql, conversation_id.key).fetchone()):
-                return
-            row_id = found[0]
+            found = db.execute(sql, conversation_id.key).fetchone()
+        if found:
+            update_row(file, found[0], conversation_id.owner, should_stop)
+
+
+def update_row(
+    file: DatabaseFile, row_id: int, owner: str, should_stop: Callable[[], bool] = lambda: False
+) -> None:
+    with suppress(Busy, DiskFull, DatabaseDamaged):
+        with file.reading() as db:
             spans = recall_blocks.spans(db, row_id, rows.MIN_POSITION, rows.MAX_POSITION)
         gaps = [span for span in spans if span.block_id is None]
         missing = (built for gap in gaps for built in _fill(file, row_id, gap, should_stop))
         while batch := list(islice(missing, _BLOCKS_PER_WRITE)):
-            with file.writing_if_free(conversation_id.owner) as db:
+            with file.writing_if_free(owner) as db:
                 for span, source, block in batch:
                     if recall_blocks.next_rows(db, row_id, span)[0] == source:
                         recall_blocks.store(db, row_id, span, block)

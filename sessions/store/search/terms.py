@@ -15,7 +15,7 @@ from Stemmer import Stemmer, version
 from sessions import stop_words
 from sessions.store.search.folding import fold
 
-VERSION = zlib.crc32(f"4 {version()} {unicodedata.unidata_version}".encode())
+VERSION = zlib.crc32(f"5 {version()} {unicodedata.unidata_version}".encode())
 """Identifies the analyser. Raise the number whenever a text's terms or a block's layout change."""
 
 PREFIX_MARK = "*"

@@ -14,14 +14,16 @@ from uuid import uuid4
 
 from sqlite_utils import Database
 
-from sessions.records import Conversation, ConversationId, Message
+from sessions.records import BOT_REVISION_MARK, Conversation, ConversationId, Message
 from sessions.store import rows
 from sessions.store.copy import Copy
 from sessions.store.sqlite.database import DatabaseFile
 
 _DELETED = "=deleted"
 _STAGED = "=staged "  # Followed by the id of the staging, and the real owner.
-VISIBLE = f"(owner != '{_DELETED}' AND owner NOT GLOB '{_STAGED}*')"
+LIBRARY = "=library"
+"""The owner of each conversation that holds a bot's passages. These stay hidden for good."""
+VISIBLE = "(owner NOT GLOB '=*')"
 """The SQL condition that leaves out hidden conversations, for a query that names no owner."""
 
 # A batch is measured in bytes of text. A row counts as some bytes too, for the time that it takes.
@@ -115,13 +117,16 @@ def read_in_batches(file: DatabaseFile, row_id: int, end: int) -> Iterator[Messa
 
 
 def current_revisions(db: Database, revisions: Collection[str]) -> set[str]:
-    """Those of `revisions` that a visible conversation has."""
+    """Those of `revisions` that are the `cache_revision` of a visible conversation."""
+    own = [revision.partition(BOT_REVISION_MARK)[0] for revision in revisions]
     found = db.execute(
-        "SELECT revision FROM conversations"
-        f" WHERE revision IN (SELECT value FROM json_each(?)) AND {VISIBLE}",
-        (rows.to_json(list(revisions)),),
+        "SELECT revision || ifnull(:mark || ("
+        "  SELECT revision FROM bots WHERE owner = c.owner AND key = c.bot"
+        "), '') FROM conversations c"
+        f" WHERE revision IN (SELECT value FROM json_each(:own)) AND {VISIBLE}",
+        {"mark": BOT_REVISION_MARK, "own": rows.to_json(own)},
     )
-    return {revision for (revision,) in found}
+    return {revision for (revision,) in found}.intersection(revisions)
 
 
 def hide(db: Database, row_ids: Iterable[int]) -> None:

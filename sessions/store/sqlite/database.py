@@ -7,7 +7,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from functools import wraps
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 from filelock import BaseFileLock, FileLock, Timeout
 from sqlite_utils import Database
@@ -29,6 +31,9 @@ from sessions.store.sqlite.wal import WriteAheadLog
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+P = ParamSpec("P")
+
 FILE_NAME = "sessions.db"
 _WAIT_SECONDS: float = 10  # For a lock, all its queues included.
 _SHORT_WAIT_SECONDS = 0.2
@@ -45,6 +50,18 @@ _NO_OWNER = ""  # Shares the locks as if it were an API key.
 
 class RoomWasMade(DiskFull):
     """The disk was full, and files have been deleted since. The transaction may succeed now."""
+
+
+def repeated_with_room(write: Callable[P, T]) -> Callable[P, T]:
+    """Repeat a write that finds the disk full, for as long as room is made."""
+
+    @wraps(write)
+    def repeating(*args: P.args, **kwargs: P.kwargs) -> T:
+        while True:
+            with suppress(RoomWasMade):
+                return write(*args, **kwargs)
+
+    return repeating
 
 
 class DatabaseFile:

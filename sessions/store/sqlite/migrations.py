@@ -260,6 +260,59 @@ def m007_folding(db: Database) -> None:
     )
 
 
+@migrations()
+def m008_bots(db: Database) -> None:
+    db.executescript(
+        """
+        CREATE TABLE bots (
+            owner TEXT NOT NULL,
+            key TEXT NOT NULL,
+            definition TEXT NOT NULL,
+            created TEXT NOT NULL,
+            updated TEXT NOT NULL,
+            revision TEXT NOT NULL,
+            library INTEGER NOT NULL,
+            PRIMARY KEY (owner, key)
+        );
+        CREATE TABLE documents (
+            library INTEGER NOT NULL REFERENCES conversations (id) ON DELETE CASCADE,
+            title TEXT NOT NULL,
+            start_position INTEGER NOT NULL,
+            end_position INTEGER NOT NULL,
+            characters INTEGER NOT NULL,
+            updated TEXT NOT NULL,
+            text TEXT NOT NULL,
+            PRIMARY KEY (library, title)
+        );
+        CREATE TABLE vectors (
+            library INTEGER NOT NULL REFERENCES conversations (id) ON DELETE CASCADE,
+            model TEXT NOT NULL,
+            passage TEXT NOT NULL,
+            vector BLOB NOT NULL,
+            PRIMARY KEY (library, model, passage)
+        );
+
+        ALTER TABLE conversations ADD COLUMN bot TEXT;
+        ALTER TABLE conversations ADD COLUMN shared INTEGER NOT NULL DEFAULT 0;
+        ALTER TABLE conversations ADD COLUMN timezone TEXT;
+        ALTER TABLE conversations ADD COLUMN turn_tools TEXT;
+        CREATE INDEX rooms_by_bot ON conversations (owner, bot, updated) WHERE bot IS NOT NULL;
+        CREATE TRIGGER revise_for_new_turn_tools AFTER UPDATE OF turn_tools ON conversations
+        WHEN old.turn_tools NOT NULL AND new.turn_tools IS NOT old.turn_tools
+        BEGIN
+            UPDATE conversations SET revision = hex(randomblob(8)) WHERE id = old.id;
+        END;
+
+        ALTER TABLE messages ADD COLUMN speaker TEXT;
+        CREATE INDEX messages_by_speaker_id ON messages (conversation_id, speaker, position)
+        WHERE speaker IS NOT NULL;
+        CREATE INDEX lines_of_speaker ON messages (speaker) WHERE speaker IS NOT NULL;
+        CREATE INDEX replies_that_quote_rooms ON messages (conversation_id, position)
+        WHERE instr(provenance, '"recalled_elsewhere"');
+        """
+    )
+
+
 def _other_words(name: str | None, tool_calls: str | None) -> str:
     return other_words_of(name, json.loads(tool_calls or "[]"))
 

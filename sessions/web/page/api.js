@@ -15,13 +15,16 @@ export const newIdempotencyKey = () => crypto.getRandomValues(new Uint32Array(4)
 /** An error in the shape of the API's: `error` is its code, and `field` the field at fault. */
 export const failure = (message, details) => Object.assign(new Error(message), details);
 
-export function sessionPath(uuid, rest = "") {
-  if (uuid === "." || uuid === "..") {
-    const message = `A browser cannot put the name “${uuid}” in an address. Use another name.`;
+export function segment(name) {
+  if (["", ".", ".."].includes(name)) {
+    const message = `A browser cannot put the name “${name}” in an address. Use another name.`;
     throw failure(message, { error: "unaddressable" });
   }
-  return `sessions/${encodeURIComponent(uuid)}${rest}`;
+  return encodeURIComponent(name);
 }
+
+export const sessionPath = (uuid, rest = "") => `sessions/${segment(uuid)}${rest}`;
+export const botPath = (name, rest = "") => `bots/${segment(name)}${rest}`;
 
 // A JSON.parse reviver. A seed or uuid can exceed a Number's precision and must round-trip exactly.
 const keepBigIntegers = (_, value, context) =>

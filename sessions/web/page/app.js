@@ -1,6 +1,7 @@
 // The entry point: opens the conversation in the URL, and redraws the views when it changes.
 
 import * as actions from "./actions.js";
+import { openBots } from "./bots.js";
 import * as catalog from "./catalog.js";
 import * as composer from "./composer.js";
 import { onChange, open, opened } from "./conversation.js";
@@ -167,6 +168,8 @@ for (const each of [$("#new"), $("#start")]) {
   each.onclick = openCreation;
   setEnabled(each, true);
 }
+$("#open-bots").onclick = openBots;
+setEnabled($("#open-bots"), true);
 $("#open-settings").onclick = () => openSettings(shown);
 $("#delete").onclick = () => askToDelete(shown);
 // A link to the present URL fires no hashchange, but the user may have moved away from its target.

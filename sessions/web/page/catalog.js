@@ -1,9 +1,10 @@
-// What the service offers: models, their adapters and defaults, and named formats.
+// What the service offers: models, their adapters and defaults, named formats, and bots.
 
 import * as api from "./api.js";
 import { serialized } from "./timing.js";
 
 export let templates = [];
+export let bots = [];
 let entries = [];
 const infos = new Map();
 const listeners = [];
@@ -18,6 +19,7 @@ function announce() {
 export const refresh = serialized(async () => {
   const [named, models] = await Promise.all([api.get("templates"), api.get("v1/models")]);
   templates = named.templates;
+  bots = models.data.filter((entry) => entry.type === "bot").map(({ id }) => id);
   entries = models.data.filter((entry) => entry.type === "chat");
   await fetchInfo(entryOf("").id);
   announce();

@@ -161,16 +161,6 @@ class Conversation {
     return this.system.find(hasId) ?? this.messages.find(hasId);
   }
 
-  /** Resolves to null if the message was deleted. */
-  async fetchMessage(id) {
-    try {
-      return await this.#get(`/messages/${id}`);
-    } catch (error) {
-      if (error.error === "not_found") return null;
-      throw error;
-    }
-  }
-
   /** Resolves once the model holds what the server held at some time after the call. */
   load = serialized(async () => {
     try {

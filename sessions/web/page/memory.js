@@ -1,4 +1,4 @@
-// The inspector's memory section: the budgets, the pins, the summary and the recalled messages.
+// The inspector's memory section: budgets, pins, the summary, recalled messages and passages.
 
 import * as actions from "./actions.js";
 import { opened } from "./conversation.js";
@@ -6,7 +6,7 @@ import { confirmDeletion } from "./dialog.js";
 import { $, element, setItems, setText } from "./dom.js";
 import { openForm } from "./form.js";
 import { messageLine, number, pluralize } from "./format.js";
-import { messageLink } from "./provenance.js";
+import { messageLink, passageParts, recalledBy } from "./provenance.js";
 
 const recalled = $("#recalled");
 
@@ -23,12 +23,19 @@ export function draw(conversation) {
 
   drawSummary(conversation, prompt?.summary ?? "");
 
-  const ids = prompt?.recalled ?? [];
-  recalled.hidden = !ids.length;
-  setText($("summary", recalled), `${pluralize(ids.length, "message")} recalled`);
+  const lines = recalledBy(prompt ?? {});
+  recalled.hidden = !lines.length;
+  setText($("summary", recalled), `${pluralize(lines.length, "message")} recalled`);
   // The texts are fetched only while the list is open, as every pause in typing changes them.
-  const listed = recalled.open ? ids.map((id) => [id, details.revision]) : [];
-  setItems($("ul", recalled), listed, ([id]) => element("li", {}, messageLink(conversation, id)));
+  const listed = recalled.open ? lines.map((line) => [line, details.revision]) : [];
+  setItems($("ul", recalled), listed, ([line]) =>
+    element("li", {}, messageLink(conversation.uuid, line)),
+  );
+
+  const sources = prompt?.sources ?? [];
+  $("#sources").hidden = !sources.length;
+  setText($("#sources summary"), `${pluralize(sources.length, "passage")} of ${details.bot}`);
+  setItems($("#sources ul"), sources, (each) => element("li", {}, ...passageParts(each)));
 }
 
 /** A small context grants less than the conversation asks for. */
@@ -37,7 +44,8 @@ function budgets(inForce, asked) {
     const text = inForce[name] ? pluralize(inForce[name], "token") : "off";
     return inForce[name] === asked[name] ? text : `${text} (${number(asked[name])} asked for)`;
   }
-  return `Recall: ${budget("recall")} · Summary: ${budget("summary")}`;
+  const documents = inForce.documents ? ` · Documents: ${budget("documents")}` : "";
+  return `Recall: ${budget("recall")} · Summary: ${budget("summary")}${documents}`;
 }
 
 function drawSummary({ details, summary, newestSummary }, inPrompt) {

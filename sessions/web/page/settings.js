@@ -42,7 +42,8 @@ export function openCreation() {
     const { system: [persona] = [], unset, ...body } = changes(edited);
     // Without a format's name, PUT /prompt would take the other affixes from `default`.
     if (Object.keys(affixes.changes(edited)).length) body.template ??= detailsOf(edited).template;
-    body.messages = [{ role: "system", content: persona ?? "" }];
+    body.messages = edited.bot && !persona ? [] : [{ role: "system", content: persona ?? "" }];
+    body.bot = edited.bot;
     body.uuid = edited.uuid?.trim() || null;
     location.hash = linkTo(await actions.create(body, signal));
   }
@@ -56,11 +57,14 @@ function open(holder, { title, isNew, detailsOf, personaOf, save }) {
   openForm(dialog, holder, {
     stored: (edited) => ({
       uuid: "",
+      bot: "",
       ...storedValues(detailsOf(edited), personaOf()),
       ...affixes.stored(detailsOf(edited), edited),
     }),
     draw(values, edited) {
-      drawPersonaFields(values);
+      $("#bot-field").hidden = !(isNew && catalog.bots.length);
+      setOptions(fields.bot, [["", "none"], ...catalog.bots.map((name) => [name, name])]);
+      drawPersonaFields(values, values.bot || detailsOf(edited).bot);
       drawChoices(values, storedValues(detailsOf(edited), []));
       drawDefaults(JSON.parse(values.model), detailsOf(edited));
       affixes.draw(detailsOf(edited), values);
@@ -108,8 +112,7 @@ function readNumber(name, text) {
 }
 
 /** There is a field for each leading system message. */
-function drawPersonaFields(values) {
-  const placeholder = "You are a ship’s cook. Be brief.";
+function drawPersonaFields(values, bot) {
   const labels = Object.keys(values)
     .filter((name) => PERSONA.test(name))
     .map(
@@ -119,9 +122,11 @@ function drawPersonaFields(values) {
           "label",
           {},
           n ? `Persona, part ${n + 1}` : "Persona",
-          element("textarea", { name, rows: 4, dir: "auto", placeholder }),
+          element("textarea", { name, rows: 4, dir: "auto" }),
         ),
     );
+  const placeholder = bot ? `That of ${bot}` : "You are a ship’s cook. Be brief.";
+  $("textarea", labels[0]).placeholder = placeholder;
   setChildren($("#personas"), labels);
 }
 

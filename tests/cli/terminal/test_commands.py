@@ -111,3 +111,19 @@ def test_help_does_not_import_the_client():
     command = [sys.executable, "-X", "importtime", "-m", "sessions", "chat", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)
     assert "sessions.cli.terminal.commands" in done.stderr and "httpx" not in done.stderr
+
+
+def test_bots_and_their_documents(run, server, tmp_path):
+    (tmp_path / "faq.md").write_text(f"\ufeffA ghost.\r\n{CODES}")
+    (tmp_path / "photo.md").write_bytes(b"\xff\xd8")
+    run("bots", "put", "Mira", "--system", "You keep the inn.")
+    run("bots", "put", "mira", "--set", "timezone=Europe/Oslo")
+    shown = json.loads(run("bots", "show", "Mira"))
+    assert (shown["system"], shown["timezone"]) == ("You keep the inn.", "Europe/Oslo")
+    assert "not text" in run("documents", "Mira", "add", *map(str, tmp_path.iterdir()), status=1)
+    assert "faq" in run("documents", "Mira", "add", str(tmp_path / "faq.md"))
+    assert run("documents", "Mira", "show", "faq").startswith("A ghost.\n")
+    assert run("bots").split() == ["NAME", "ROOMS", "DOCUMENTS", "Mira", "0", "1"]
+    assert "faq" not in run("documents", "Mira", "rm", "faq")
+    run("bots", "rm", "Mira")
+    assert server.get("/bots")["bots"] == []

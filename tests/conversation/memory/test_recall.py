@@ -28,7 +28,7 @@ def test_lines_are_in_the_order_of_time_with_their_speakers_and_dates():
         message(3, "", role="assistant"),
         message(6, "A fine name.", role="assistant"),
     ]
-    text, ids = recall(ranked, "cat", 100, tokens)
+    text, ids, _ = recall(ranked, "cat", 100, tokens)
     assert ids == [101, 105, 106, 107, 109]
     assert text.splitlines() == [
         "Earlier in this conversation:",
@@ -72,7 +72,7 @@ def test_text_cannot_forge_a_speaker_or_a_date(line_break):
 @pytest.mark.parametrize(("before", "after"), [(0, 500), (333, 500), (500, 0)])
 def test_a_long_message_gives_an_excerpt_around_the_query(filler, fact, query, before, after):
     ranked = [message(1, filler * before + fact + filler * after), message(2, "Also this.")]
-    text, ids = recall(ranked, query, 200, tokens)
+    text, ids, _ = recall(ranked, query, 200, tokens)
     assert fact.strip() in text and ids == [101, 102]
     assert text.count("…") == bool(before) + bool(after)
 
@@ -105,6 +105,6 @@ def test_the_budget_is_never_exceeded(seed):
             ranked.append(message(position, "".join(parts), name, day=rng.randint(1, 3)))
         budget = rng.randrange(400)
         counter = rng.choice([tokens, unkind, len])
-        text, ids = recall(ranked, "cat", budget, counter)
+        text, ids, _ = recall(ranked, "cat", budget, counter)
         assert counter(text) <= budget and len(set(ids)) == len(ids)
         assert sum(": " in line for line in text.splitlines()) == len(ids)

@@ -3,7 +3,10 @@
 import pytest
 
 from sessions.conversation.memory.topic import topic_of
-from sessions.records import Message
+from sessions.params.sampling import DEFAULT_PARAMS
+from sessions.prompt.renderer import FixedParts
+from sessions.records import INHERITED, Message
+from sessions.store.search.ranking import Search
 from tests.support.memory import append, backend, lines
 
 CHATTER = [
@@ -28,20 +31,23 @@ def room(start, persona):
     "query", ["Cook, thanks", "thanks, cook!", "@Cook good morning", "cook: see you later"]
 )
 def test_the_bots_name_and_small_talk_recall_nothing(start, query):
-    assert not room(start, "You are Cook, a ship's cook.").plan(query, name="bob").recalled
+    assert (
+        not room(start, "You are Cook, a ship's cook.").plan(query, name="bob").retrieved.recalled
+    )
 
 
 def test_a_name_that_the_persona_lacks_is_learned_from_the_queries(start):
     bot = room(start, "Answer briefly.")
     for text in ("Cook, is it hot?", "cook: any soup?"):
         append(bot, Message("user", text, "bob"), Message("assistant", "Yes."))
-    assert not bot.plan("Cook, thanks", name="bob").recalled
-    assert bot.plan("Cook, where is my cabin?", name="bob").recalled
+    assert not bot.plan("Cook, thanks", name="bob").retrieved.recalled
+    assert bot.plan("Cook, where is my cabin?", name="bob").retrieved.recalled
 
 
 def test_the_name_is_still_a_word_in_the_rest_of_the_query():
     query = Message("user", "Cook, who can cook?", "bob")
-    assert topic_of([Message("system", "You are Cook.")], [query]) == " , who can cook?"
+    fixed = FixedParts(INHERITED, [Message("system", "You are Cook.")], (), DEFAULT_PARAMS)
+    assert topic_of(fixed, [query]) == " , who can cook?"
 
 
 def test_a_correction_follows_what_it_corrects(start):
@@ -52,4 +58,4 @@ def test_a_correction_follows_what_it_corrects(start):
 def test_a_search_still_finds_small_talk(start):
     bot = room(start, "You are Cook.")
     with bot.service.store.history(bot.conversation_id) as history:
-        assert next(history.ranked("morning")).content == "Cook, good morning"
+        assert next(history.ranked(Search("morning"))).content == "Cook, good morning"

@@ -57,7 +57,7 @@ def test_a_turn_computes_only_its_query_and_what_it_recalls(start, kind, slots):
         chat = bot.plan(query)
         message = chat.prompt.text.rpartition("<|im_start|>user\n")[2].partition("<|im_end|>")[0]
         assert prefilled(bot, query) == len(message) + 13
-        recalls += bool(chat.recalled)
+        recalls += bool(chat.retrieved.recalled)
         starts.add(chat.window.start)
         if chat.window.start:  # Each turn stored two messages, after the first two.
             assert summary_in_prompt(bot).startswith("From line 0 to ")

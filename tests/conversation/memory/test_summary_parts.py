@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from sessions.caller import Caller
 from sessions.conversation.memory.attribution import Attribution
 from sessions.records import Message
+from sessions.store.speakers import Who
 from sessions.summary import Part, Summary, edited_summary
 from tests.support.database import run
 from tests.support.erasure import edit
@@ -69,7 +70,7 @@ def test_erasing_a_speaker_keeps_the_others_facts_however_old(room, instruction)
         append(room, *lines(range(400), "Cy"))
         rest(room)
     room.say("Hi")
-    room.service.speaker_erasure.erase("Eve", Caller())
+    room.service.speaker_erasure.erase(Who("name", "Eve"), Caller())
     assert "fleas" not in str(stored(room))
     assert summary(room) == "- Bob has hives.\n- Ann has cats."
     assert "- Bob has hives." in room.plan("Hi").prompt.text
@@ -85,7 +86,7 @@ def test_an_edit_leaves_the_users_lines_and_mends_the_models(room):
 
 def test_erasing_a_speaker_takes_only_her_sentences_out_of_the_users_text(room):
     set_summary(room, "Bob likes rum. So does eve. Steve does not.")
-    room.service.speaker_erasure.erase("Eve", Caller())
+    room.service.speaker_erasure.erase(Who("name", "Eve"), Caller())
     assert summary(room).startswith("Bob likes rum. Steve does not.")
 
 

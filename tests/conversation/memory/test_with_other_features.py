@@ -6,6 +6,7 @@ import pytest
 
 from sessions.caller import Caller
 from sessions.records import Message
+from sessions.store.speakers import Who
 from tests.support.database import run
 from tests.support.erasure import TOOLS, prefilled
 from tests.support.memory import CAT, INSTRUCTION, append, backend, lines, rest, stored
@@ -72,7 +73,7 @@ def test_a_cleared_summary_does_not_cover_what_follows_an_erasure(start):
     bot.put(SYSTEM, *lines(range(60), "eve"), memory=MEMORY)
     bot.say(None)
     bot.conversations.set_summary(bot.conversation_id, "", Caller())
-    bot.service.speaker_erasure.erase("eve", Caller())
+    bot.service.speaker_erasure.erase(Who("name", "eve"), Caller())
     append(bot, *lines(range(100, 130)))
     rest(bot)
     assert stored(bot).next_summary.text.startswith("From line 100 to")

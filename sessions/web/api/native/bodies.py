@@ -15,11 +15,13 @@ from sessions.params.validation import MAX_FIELDS, Fields, Integer, as_list, at_
 from sessions.prompt.affix_template import EDITABLE_AFFIXES
 from sessions.prompt.context_window import Prompt
 from sessions.prompt.reply_start import ReplyPrefix
-from sessions.records import Message, Overflow
+from sessions.records import Bot, Message, Overflow
 from sessions.reply.plan import Profile
-from sessions.schemas.messages import Messages, Metadata, Text, Uuid
+from sessions.schemas.bots import BotName, Timezone
+from sessions.schemas.messages import Messages, Metadata, Speaker, Text, Uuid
 from sessions.schemas.tools import ToolFields, Tools
 from sessions.store.precondition import Precondition, VersionOf
+from sessions.store.speakers import Who
 
 MAX_PAGE_SIZE = 1000
 
@@ -50,8 +52,8 @@ class PreconditionFields(Fields):
         )
 
 
-class SetupFields(PreconditionFields):
-    """A conversation's format and settings."""
+class FormatFields(Fields):
+    """The format and settings of a conversation or of a bot."""
 
     prefix: str | None = Field(None, description="The text before each user message.")
     infix: str | None = Field(
@@ -67,23 +69,37 @@ class SetupFields(PreconditionFields):
     settings: ChatFields | None = Field(
         None, description="The conversation's default sampling parameters."
     )
-    overflow: Annotated[Overflow | None, BeforeValidator(fold_case)] = Field(
-        None, description="Whether a full context drops the oldest messages or is an error."
-    )
     tools: Tools | None = None
     memory: MemoryFields | None = None
-
-    sent_back = ("updated", "version")
+    timezone: Timezone | None = Field(
+        None, description="With a zone such as Europe/Oslo, each turn is told the time there."
+    )
 
     def setup(self) -> Setup:
         return Setup(
             template=self.template,
             affixes=self.model_dump(include=set(EDITABLE_AFFIXES), exclude_none=True),
             settings=self.settings.sampling_params() if self.settings else None,
-            overflow=self.overflow,
+            timezone=self.timezone,
             tools=None if self.tools is None else [tool.declared() for tool in self.tools],
             memory=self.memory.given() if self.memory else {},
         )
+
+
+class SetupFields(FormatFields, PreconditionFields):
+    """A conversation's format and settings."""
+
+    overflow: Annotated[Overflow | None, BeforeValidator(fold_case)] = Field(
+        None, description="Whether a full context drops the oldest messages or is an error."
+    )
+    shared: bool | None = Field(
+        None, description="Let this room's lines be recalled in its bot's other rooms."
+    )
+
+    sent_back = ("updated", "version")
+
+    def setup(self) -> Setup:
+        return replace(super().setup(), overflow=self.overflow, shared=self.shared)
 
 
 class _ContentFields(Fields):
@@ -97,10 +113,12 @@ class PromptBody(SetupFields, _ContentFields):
     """The body of PUT /prompt: a conversation's messages, format and settings."""
 
     resume: bool = Field(False, description="Keep the history if the conversation exists.")
+    bot: BotName | None = Field(None, description="Make the conversation a room of this bot.")
 
     def setup(self) -> Setup:
         messages = [message.message() for message in self.messages]
-        return replace(super().setup(), messages=messages, resume=self.resume)
+        bot = Bot(name=self.bot) if self.bot else None
+        return replace(super().setup(), messages=messages, resume=self.resume, bot=bot)
 
     def near_misses(self) -> Iterator[tuple[str, str]]:
         yield from super().near_misses()
@@ -117,7 +135,7 @@ def _spellings(prefix: str, fields: type[Fields], names: Iterable[str]) -> dict[
 
 
 _CLEARABLE = (
-    _spellings("", SetupFields, EDITABLE_AFFIXES)
+    _spellings("", SetupFields, [*EDITABLE_AFFIXES, "tools", "template"])
     | _spellings("settings.", ChatFields, ChatFields.model_fields)
     | _spellings("memory.", MemoryFields, MemoryFields.model_fields)
 )
@@ -144,7 +162,7 @@ class PatchBody(SetupFields):
     ] = Field(
         default_factory=list,
         fail_fast=True,
-        description="`settings.NAME`, `memory.NAME` or an affix.",
+        description="`settings.NAME`, `memory.NAME`, an affix, `tools` or a room's `template`.",
     )
 
     def patch(self) -> Patch:
@@ -155,11 +173,16 @@ class ContinueBody(ChatFields, ToolFields, PreconditionFields):
     """The options of a turn. On its own, the body of a request to continue the last reply."""
 
     context: str = Field("", description="Text to put before the query, for this turn only.")
+    remember_tools: bool = Field(
+        False,
+        description="Expect this turn's `tools` in the next turn too, and prefetch with them.",
+    )
 
     may_differ_in_retry = ("context",)
 
     def as_query(self) -> Query:
-        return Query(None, self.context, "continue", tool_options=self.tool_options())
+        query = Query(None, self.context, "continue", tool_options=self.tool_options())
+        return replace(query, remembers_tools=self.remember_tools and self.tools is not None)
 
 
 class RegenerateBody(ContinueBody):
@@ -181,15 +204,15 @@ class QueryBody(RegenerateBody):
         None, description="The user's message. Without it, the stored history is answered."
     )
     name: str | None = None
+    speaker: Speaker | None = None
     metadata: Metadata = None
     pinned: bool = Field(False, description="Keep the user's message in every prompt.")
 
     def as_query(self) -> Query:
         message = None
         if self.query is not None:
-            message = Message(
-                "user", self.query, self.name, metadata=self.metadata, pinned=self.pinned
-            )
+            message = Message("user", self.query, self.name, speaker=self.speaker or None)
+            message = message._replace(metadata=self.metadata, pinned=self.pinned)
         return replace(super().as_query(), message=message, action="add")
 
 
@@ -252,12 +275,19 @@ class SummaryBody(PreconditionFields):
 class SpeakerQuery(Fields):
     """The speaker whose messages are erased."""
 
-    name: str = Field(min_length=1, description="The `name` of the messages, exactly.")
+    name: str = Field("", description="The `name` of the messages, exactly.")
+    speaker: str = Field("", description="Or else their `speaker`.")
+
+    @property
+    def who(self) -> Who:
+        return Who("speaker", self.speaker) if self.speaker else Who("name", self.name)
 
     @model_validator(mode="after")
     def _is_unrestricted(self) -> Self:
+        if bool(self.name) == bool(self.speaker):
+            raise InvalidRequest.about("name", "or else speaker is required, but not both.")
         for field in self.ignored():
-            if field.lower().startswith(("uuid", "if_")):
+            if field.lower().startswith(("uuid", "if_", "bot")):
                 problem = "does not apply: a speaker is erased from all conversations."
                 raise InvalidRequest.about(field, problem)
         return self
@@ -310,3 +340,4 @@ class MessageQuery(PageQuery):
 
     q: str = Field("", max_length=1000, description="Rank the messages by relevance to this text.")
     pinned: bool = Field(False, description="List the pinned messages instead, all in one page.")
+    after: MessageId | None = Field(None, description="Start after the message with this id.")

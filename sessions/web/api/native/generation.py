@@ -1,6 +1,6 @@
 """The native routes that start a conversation or generate a reply."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from uuid import uuid4
 
@@ -12,7 +12,7 @@ from sessions.engine.base import Delta, Finished, TokenLogprob
 from sessions.errors import SessionsError, UnknownConversation
 from sessions.models.names import Choice
 from sessions.params.sampling import SamplingFields
-from sessions.records import Reply
+from sessions.records import Json, Passage, Reply
 from sessions.reply.params import NATIVE
 from sessions.service import Service
 from sessions.web.api.native.bodies import (
@@ -123,7 +123,7 @@ class _NativeFormatter(Formatter):
                 "uuid": self.uuid,
                 **result,
                 "dropped_messages": reply.dropped_messages,
-                "recalled": list(reply.recalled),
+                **retrieved_fields(reply.recalled, reply.recalled_elsewhere, reply.sources),
                 "query_id": reply.query_id,
                 "reply_id": reply.reply_id,
             }
@@ -142,6 +142,13 @@ class _NativeFormatter(Formatter):
 
     def failure(self, error: SessionsError) -> Iterable[Event]:
         return [{**error.as_json(), "done": True}]
+
+
+def retrieved_fields(
+    recalled: Sequence[int], elsewhere: Sequence[Json], sources: Sequence[Passage]
+) -> dict[str, object]:
+    passages = [passage._asdict() for passage in sources]
+    return {"recalled": list(recalled), **present(recalled_elsewhere=elsewhere, sources=passages)}
 
 
 def _completion(finished: Finished) -> dict[str, object]:

@@ -16,6 +16,7 @@ from sessions.store.editor import Editor
 from sessions.store.history import History
 from sessions.store.precondition import VersionOf
 from sessions.store.search.listing import Listed
+from sessions.store.search.ranking import Search
 from sessions.summary import Summary
 from sessions.web.api.native.bodies import (
     MAX_PAGE_SIZE,
@@ -33,8 +34,9 @@ from sessions.web.api.native.bodies import (
     SpeakerQuery,
     SummaryBody,
 )
+from sessions.web.api.native.generation import retrieved_fields
 from sessions.web.http.routing import KeyedCaller, Route
-from sessions.web.http.streaming import json_reply, reply_to
+from sessions.web.http.streaming import json_reply, present, reply_to
 
 Json = dict[str, Any]
 
@@ -96,11 +98,13 @@ class HistoryRoutes:
         result = conversation.as_json() | {"version": conversation.version}
         result["revision"] = conversation.revision
         result["settings_version"] = history.settings_version()
-        if conversation.format.affixes:
-            result |= asdict(conversation.format.affixes)
-        result["custom_affixes"] = list(self._templates.overridden(conversation.format))
+        in_force = conversation.in_force
+        if in_force.format.affixes:
+            result |= asdict(in_force.format.affixes)
+        result["custom_affixes"] = list(self._templates.overridden(in_force.format))
+        result |= present(timezone=in_force.timezone)
         result |= {"settings": conversation.settings, "overflow": conversation.overflow}
-        result["memory"] = asdict(self._memory.overridden_by(conversation.memory))
+        result["memory"] = asdict(self._memory.overridden_by(in_force.memory))
         result["stored_memory"] = conversation.memory
         if conversation.tools:
             result["tools"] = conversation.tools
@@ -130,7 +134,7 @@ class HistoryRoutes:
             "text": chat.prompt.text,
             "tokens": chat.prompt.tokens,
             "dropped_messages": chat.dropped_messages,
-            "recalled": list(chat.recalled),
+            **retrieved_fields(*chat.retrieved),
             "window_start": first.id if first else None,
             "context_length": fitted.context,
             "reserved": fitted.free_tokens.reserved,
@@ -138,6 +142,7 @@ class HistoryRoutes:
             "summary": fitted.parts.fixed.summary,
             "memory": {"recall": fitted.memory.recall, "summary": fitted.memory.summary},
         }
+        result["memory"] |= present(documents=fitted.memory.documents)
         if body.parts:
             parts = model.tokenizer.parts(chat.prompt.escaped_text)
             result["parts"] = [{"text": text, "control": control} for text, control in parts]
@@ -153,7 +158,10 @@ class HistoryRoutes:
             return reply_to(body, self._search_messages(caller.conversation(uuid), body))
         cursor = _parse_cursor(body, r"-?\d{1,18}")
         with self._store.history(caller.conversation(uuid)) as history:
-            found = history.page(int(cursor[0]) if cursor else None, body.limit + 1)
+            start = int(cursor[0]) if cursor else None
+            if body.after and not cursor:
+                start = history.message(body.after).position + 1
+            found = history.page(start, body.limit + 1)
         next_cursor = None
         if len(found) > body.limit:
             next_cursor = str(found.pop().position)
@@ -246,7 +254,7 @@ class HistoryRoutes:
 
     def erase_speaker(self, body: SpeakerQuery, caller: KeyedCaller) -> bytes:
         """Erase a speaker's messages, and the replies that drew on them, everywhere."""
-        return reply_to(body, self._speaker_erasure.erase(body.name, caller))
+        return reply_to(body, self._speaker_erasure.erase(body.who, caller))
 
     def _search_messages(self, conversation_id: ConversationId, body: MessageQuery) -> Json:
         cursor = _parse_cursor(body, r"\d{1,9}")
@@ -254,7 +262,8 @@ class HistoryRoutes:
         end = start + body.limit
         self._store.index_for_recall(conversation_id)
         with self._store.history(conversation_id) as history:
-            found = list(islice(history.ranked(body.q), start, end + 1))
+            timezone = history.conversation.in_force.timezone
+            found = list(islice(history.ranked(Search(body.q, timezone=timezone)), start, end + 1))
         return {
             "messages": [message.as_json() for message in found[: body.limit]],
             "next": str(end) if len(found) > body.limit else None,

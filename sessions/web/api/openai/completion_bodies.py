@@ -22,7 +22,7 @@ from sessions.params.sampling import (
 )
 from sessions.params.types import Schema
 from sessions.params.validation import Fields, Integer, aliases, fold_case, limits
-from sessions.prompt.builder import ChatPrompt
+from sessions.prompt.builder import Chat
 from sessions.prompt.context_window import Prompt
 from sessions.prompt.tools.syntax import leniently
 from sessions.reply.plan import Profile
@@ -211,12 +211,6 @@ class ChatCompletionBody(ChoicesBody, ToolFields, OpenAIThinking):
     def sampling_params(self) -> SamplingParams:
         return super().sampling_params().replace(logprobs=self.top_logprobs or self.logprobs)
 
-    def to_prompt(self, profile: Profile, params: SamplingParams) -> ChatPrompt:
+    def to_prompt(self, profile: Profile, params: SamplingParams) -> Chat:
         messages = [each.message() for each in self.messages]
-        return profile.prompts.for_messages(
-            profile.format,
-            messages,
-            self.tool_options(),
-            params,
-            continues=self.continue_final_message,
-        )
+        return Chat(messages, self.tool_options(), continues=self.continue_final_message)

@@ -50,6 +50,7 @@ class _ChoicesFormatter(Formatter):
             "object": self.whole_object,
             "choices": choices,
             "usage": usage,
+            **_sources(reply),
         }
 
     def delta(self, delta: Delta) -> Iterator[Event]:
@@ -59,7 +60,8 @@ class _ChoicesFormatter(Formatter):
 
     def last(self, reply: Reply) -> Iterator[Event]:
         for each in reply.completions:
-            yield self._chunk([{**self._last_chunk_choice(each), **_finish_fields(each)}])
+            choice = {**self._last_chunk_choice(each), **_finish_fields(each)}
+            yield {**self._chunk([choice]), **_sources(reply)}
         if self._body.stream_options.include_usage:
             yield self._chunk([], self._usage(reply))
         yield b"data: [DONE]\n\n"
@@ -80,6 +82,10 @@ class _ChoicesFormatter(Formatter):
             "total_tokens": reply.prompt_tokens + sampled,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+
+
+def _sources(reply: Reply) -> dict[str, object]:
+    return present(sources=[passage._asdict() for passage in reply.sources])
 
 
 def _finish_fields(finished: Finished) -> dict[str, object]:

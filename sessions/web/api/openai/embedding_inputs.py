@@ -74,7 +74,7 @@ class InputReader:
             yield self.embedder.tokenize(text[:limit])
 
     def _within_limits(self, inputs: Iterable[list[int]]) -> list[Sequence[int]]:
-        limit, end = self.embedder.max_tokens, self.embedder.frame.end
+        limit = self.embedder.max_tokens
         checked: list[Sequence[int]] = []
         total = 0
         for index, tokens in enumerate(inputs):
@@ -83,7 +83,7 @@ class InputReader:
                 raise InvalidRequest.about(f"input[{index}]", problem)
             if len(tokens) > limit:
                 self._refuse_unless_truncating(index, f"{len(tokens)} tokens")
-                tokens = tokens[: limit - len(end)] + end
+                tokens = self.embedder.frame.cut(tokens, limit)
             total += len(tokens)
             if total > MAX_TOTAL_TOKENS:
                 raise _too_much(f"{MAX_TOTAL_TOKENS} tokens")

@@ -10,6 +10,7 @@ from sessions.models.description import describe
 from sessions.models.model import Model, for_clients
 from sessions.params.validation import Fields
 from sessions.plumbing import clock
+from sessions.records import Bot
 from sessions.service import Service
 from sessions.web.http.routing import Route
 from sessions.web.http.streaming import json_reply, reply_to
@@ -29,6 +30,7 @@ class ModelRoutes:
     def __init__(self, service: Service) -> None:
         self._models = service.models
         self._pool = service.pool
+        self._bots = service.store.bots
         self._pulled = PulledModels(service.settings.data_folder)
         self._started = clock.unix_time()
         self.routes = [
@@ -38,13 +40,15 @@ class ModelRoutes:
             Route("POST", "/models/unload", self.unload),
         ]
 
-    def list_models(self) -> bytes:
-        """List the models, the default first, each followed by its LoRA adapters."""
+    def list_models(self, caller: Caller) -> bytes:
+        """List the models, the default first and each with its LoRA adapters, and then the bots."""
         entries: dict[str, Json] = {}
         for model in self._models.offered:
             entries[model.name] = self._entry(model)
             for adapter in sorted(model.adapters):
                 entries.setdefault(model.name_with(adapter), self._entry(model, adapter))
+        for bot in self._bots.all(caller.owner):
+            entries.setdefault(bot.name, self._bot_entry(bot))
         for pulled in self._pulled:
             if not pulled.path:
                 entries.setdefault(
@@ -52,9 +56,12 @@ class ModelRoutes:
                 )
         return json_reply({"object": "list", "data": list(entries.values())})
 
-    def get_model(self, id: str) -> bytes:
-        """Get a model or a LoRA adapter by name."""
-        return json_reply(self._entry(*self._models.require(id)))
+    def get_model(self, id: str, caller: Caller) -> bytes:
+        """Get a model, a LoRA adapter or a bot by name."""
+        if not self._models.find(id) and (bot := self._bots.find(caller.owner, id)):
+            return json_reply(self._bot_entry(bot))
+        choice = self._models.require(id)
+        return json_reply(self._entry(choice.model, choice.adapter))
 
     def load(self, body: ModelBody, caller: Caller) -> bytes:
         """Load a model, and return once it is ready."""
@@ -93,6 +100,11 @@ class ModelRoutes:
             entry["runs_on"] = "upstream" if chat.config.settings.upstream else "+".join(devices)
             entry["memory"] = {"ram": usage.ram, "video": usage.video}
         return entry
+
+    def _bot_entry(self, bot: Bot) -> Json:
+        choice = self._models.find(bot.settings.get("model", ""))
+        model = choice.model if choice else self._models.default
+        return self._basics(bot.name, _status(model)) | {"type": "bot", "parent": model.name}
 
     def _pull_status(self, model: Pulled) -> Json:
         if self._pulled.is_changing(model.name):

@@ -48,11 +48,12 @@ class ResponseRoutes:
             return self._turn(caller.conversation(body.conversation), body, messages, caller)
         if not (messages or body.previous_response_id):
             raise InvalidRequest("input is required.", field="input")
-        choice = self._models.choose(body.model)
+        choice = self._service.answering.choose(body.model, caller.owner)
         formatter = ResponseFormatter(body, choice.name_for(body))
         request = ResponseRequest(
             writer=formatter,
             model=choice.model,
+            bot=choice.bot,
             previous=body.previous_response_id or None,
             instructions=body.instructions or "",
             input=messages,
@@ -79,15 +80,18 @@ class ResponseRoutes:
     ) -> Iterator[bytes]:
         """Translate the request into a native turn."""
         conversation = self._store.conversation(id)
-        choice = self._models.choose(body.model)
+        choice = self._service.answering.choose(body.model, caller.owner)
+        if (bot := choice.bot) and bot.key != (conversation.bot and conversation.bot.key):
+            problem = f"is no room of the bot {bot.name!r}. PUT /prompt with `bot` makes one."
+            raise InvalidRequest.about("conversation", problem)
         if not self._models.find(body.model):
             choice = Choice(self._models.for_turn("", conversation))
         # The last two decide the format of the reply, so no stored setting may change them.
         requested = choice.under(body.sampling_params()).replace(
             model=choice.model.name, stream=body.stream, reasoning="separate"
         )
-        adapter = requested.given().get("lora", conversation.settings.get("lora", ""))
-        formatter = ResponseFormatter(body, choice.model.name_with(adapter))
+        adapter = requested.given().get("lora", conversation.in_force.settings.get("lora", ""))
+        formatter = ResponseFormatter(body, bot.name if bot else choice.model.name_with(adapter))
         has_query = bool(messages) and messages[-1].role == "user"
         query = Query(
             messages[-1] if has_query else None,

@@ -14,6 +14,7 @@ from sessions.web.http.streaming import send_reply
 class CompletionRoutes:
     def __init__(self, service: Service) -> None:
         self._models = service.models
+        self._answering = service.answering
         self._stateless = service.stateless
         self._defaults = api_defaults(service.settings)
         self.routes = [
@@ -29,6 +30,6 @@ class CompletionRoutes:
 
     def chat(self, body: ChatCompletionBody, caller: Caller) -> Iterator[bytes]:
         """OpenAI: reply to messages without storing them."""
-        choice = self._models.choose(body.model)
+        choice = self._answering.choose(body.model, caller.owner)
         events = self._stateless.reply(choice, body, self._defaults, caller)
         return send_reply(events, ChatFormatter(body, choice.name_for(body)))

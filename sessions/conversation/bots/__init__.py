@@ -1,0 +1,1 @@
+"""Bots: what their rooms share, and answering as one outside any room."""
