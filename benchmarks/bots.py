@@ -2,8 +2,10 @@
 
 import json
 import random
+import sqlite3
 import statistics
 import time
+from contextlib import closing
 from itertools import accumulate
 from pathlib import Path
 from urllib.parse import quote
@@ -13,6 +15,7 @@ import click
 from benchmarks.memory import SYSTEM, model_option, seed_option, serving
 from benchmarks.servers import Json, OurServer
 from benchmarks.small_talk import SmallTalk
+from sessions.config.settings import Settings
 
 _EMBEDDER = ("--embedding-model", "sentence-transformers/all-MiniLM-L6-v2")
 _CREDIT = (
@@ -102,8 +105,7 @@ def rooms(model: str, seed: int) -> None:
 
 @main.command()
 @model_option("135M")
-@click.option("--meaning", is_flag=True, help="With an embedding model, which takes minutes.")
-def timing(model: str, meaning: bool) -> None:
+def timing(model: str) -> None:
     """The time of a prompt preview, with 10 MB of documents and 1,000 rooms of 40 lines."""
     rng = random.Random(0)
     words = ["".join(rng.choices("abcdeiklmnoprstu", k=rng.randint(3, 9))) for _ in range(30_000)]
@@ -112,27 +114,47 @@ def timing(model: str, meaning: bool) -> None:
     def text(length: int) -> str:
         return " ".join(rng.choices(words, cum_weights=weights, k=length))
 
+    def measure(server: OurServer, name: str) -> None:
+        for speaker, lines in (("0-0", 50), ("everywhere", 5000)):
+            times, complete = [], 0
+            for _ in range(31):
+                body, began = {"query": text(10), "speaker": speaker}, time.perf_counter()
+                prompt = server.call("POST", f"/sessions/{rng.randrange(1000)}/prompt", body)
+                times.append(1000 * (time.perf_counter() - began))
+                complete += "sources" in prompt and "recalled_elsewhere" in prompt
+            assert complete > len(times) / 2
+            first, *rest = times
+            print(
+                f"{name}, a speaker with {lines} lines: median {statistics.median(rest):.0f} ms, "
+                f"worst {max(rest):.0f} ms, the first time {first:.0f} ms"
+            )
+
     documents = {str(n): "\n\n".join(text(72) for _ in range(200)) for n in range(100)}
     print(f"{sum(map(len, documents.values())) / 1e6:.1f} MB of documents")
-    with serving(model, 4096, "--no-prefetch", *(_EMBEDDER if meaning else ())) as server:
+    with serving(model, 4096, "--no-prefetch") as server:
         _put_bot(server, documents, memory=_MEMORY)
         for room in range(1000):
             speakers = ["everywhere"] * 5 + [f"{room % 100}-{n % 7}" for n in range(35)]
             lines = [{"role": "user", "speaker": each, "content": text(14)} for each in speakers]
             _put_room(server, str(room), lines, {})
-        for speaker, lines in (("0-0", 50), ("everywhere", 5000)):
-            times, recalls = [], 0
-            for _ in range(31):
-                body, began = {"query": text(10), "speaker": speaker}, time.perf_counter()
-                prompt = server.call("POST", f"/sessions/{rng.randrange(1000)}/prompt", body)
-                times.append(1000 * (time.perf_counter() - began))
-                recalls += "sources" in prompt and "recalled_elsewhere" in prompt
-            assert recalls > len(times) / 2
-            first, *rest = times
-            print(
-                f"A speaker with {lines} lines: median {statistics.median(rest):.0f} ms, "
-                f"worst {max(rest):.0f} ms, the first time {first:.0f} ms"
-            )
+        measure(server, "Words alone")
+        server.stop()
+        flags = ("--no-prefetch", *_EMBEDDER)
+        with OurServer(model, server.data, Settings().cache_folder, 4096, 2, *flags) as server:
+            while not server.call("GET", "/bots/Sam/documents")["embedded"]:
+                time.sleep(0.1)
+            _copy_vectors(server.data)
+            server.wait_until_idle()
+            measure(server, "Words and meaning")
+
+
+def _copy_vectors(data: Path) -> None:
+    """Embedding all passages would take many minutes, and a search is as fast with any vectors."""
+    with closing(sqlite3.connect(data / "sessions.db", timeout=60)) as db, db:
+        db.execute(
+            "INSERT OR IGNORE INTO vectors SELECT library, model, name, vector"
+            " FROM (SELECT * FROM vectors LIMIT 1) JOIN messages ON conversation_id = library"
+        )
 
 
 @main.command()

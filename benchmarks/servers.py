@@ -76,7 +76,8 @@ class Server:
         return ["--host", "127.0.0.1", "--port", str(port)]
 
     def stop(self) -> None:
-        self._process.terminate()
+        if self._process.poll() is None:
+            self._process.terminate()
         self._process.wait()
 
     def megabytes(self) -> float:

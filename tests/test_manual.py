@@ -66,23 +66,21 @@ def test_the_readmes_bot_has_five_lines_and_resumes(server):
 @pytest.mark.slow
 def test_the_guide_to_writing_a_bot(server):
     *steps, erasure = examples("docs/bots.md", "python")
-    peek = "print('Roles:', *(message.role for message in galley.messages()))"
+    peek = "print('Roles:', *(message.role for message in cellar.messages()))"
     printed = run_example(server, "\n".join([*steps, peek, erasure]))
 
     def shown(label):
         return re.findall(f"^{label}: (.*)", printed, re.M)
 
-    assert "named it Pickle" in shown("Recalled")[0]
-    assert re.match("system user assistant (tool )+assistant", shown("Roles")[0])
+    assert "#tavern" in shown("Recalled")[0] and shown("Source") == ["The attic"]
+    assert re.match("user assistant (tool )+assistant", shown("Roles")[0])
     assert shown("Order") in (["flour"], ["rum"])
-    assert "That is too long for me." in shown("Cook")
+    assert "That is too long for me." in shown("Mira")
     first, again = shown("Reply id")
-    assert first == again and shown("Erased") == ["3"]
-    deck = server.get("/sessions/%23deck")["messages"]
-    assert [message["name"] for message in deck if message.get("name")] == ["tom", "bob", "bob"]
-    assert sum(bool(message.get("pinned")) for message in deck) == 2
-    assert not any("should we buy" in message["content"] for message in deck)
-    assert server.http.get("/sessions/%23galley").status_code == 404
+    assert first == again and shown("Erased") == ["4"]
+    tavern = server.get("/sessions/%23tavern")["messages"]
+    assert [each["name"] for each in tavern if each["role"] == "user"] == ["bob"] * 3
+    assert server.http.get("/sessions/%23cellar").status_code == 404
 
 
 @pytest.mark.slow

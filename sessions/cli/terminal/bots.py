@@ -45,7 +45,9 @@ def bots(action: str | None, name: str | None, as_json: bool, **options: Any) ->
             except NotFound:
                 old = {"name": name, "system": "", "updated": ""}
             given = {} if options["system"] is None else {"system": options["system"]}
-            client.bot(old.pop("name"), if_updated=old.pop("updated"), **old | given | options["fields"])
+            client.bot(
+                old.pop("name"), if_updated=old.pop("updated"), **old | given | options["fields"]
+            )
             output.write(f"Stored {output.one_line(name)}.")
 
 

@@ -25,6 +25,7 @@ _EXCERPT_TOKENS = 96  # With less room left, whole short messages are of more us
 _MIN_LINE_TOKENS = 6
 _MAX_TOKEN_CHARACTERS = 12  # On average. A longer text is taken not to fit, without counting.
 _PIECE = re.compile(r"\S{1,24} ?")  # A word, or a part of a text that has no spaces.
+_time = attrgetter("created", "id")
 
 
 class Recalled(NamedTuple):
@@ -49,9 +50,9 @@ def recall(
     count_tokens: Callable[[str], int],
     timezone: str = "",
 ) -> Recalled:
-    """As many of the best messages as fit in `budget` tokens."""
+    """As many of the best messages as fit in `budget` tokens. Of equal lines, the newest."""
     room = budget - count_tokens(_HEADING)
-    lines: list[_Line] = []
+    lines: dict[str, _Line] = {}
     days: set[str] = set()
     misses = excerpts = 0
 
@@ -68,6 +69,12 @@ def recall(
         day_tokens = 0 if day in days else tokens(day)
         label = f"{transcript_label(message)} "
         text = label + content
+        if same := lines.get(text):
+            if _time(message) > _time(same.message):
+                lines[text] = _Line(message, day, text)
+                days.add(day)
+                room -= day_tokens
+            continue
         cost = day_tokens + tokens(text)
         fits = cost <= room and len(message.content) <= MAX_MESSAGE_BYTES
         if not fits and excerpts < _MAX_EXCERPTS and (room >= _EXCERPT_TOKENS or not lines):
@@ -79,7 +86,7 @@ def recall(
         if not fits:
             misses += 1
         else:
-            lines.append(_Line(message, day, text))
+            lines[text] = _Line(message, day, text)
             days.add(day)
             room -= cost
         if misses == _MAX_MISSES or room < _MIN_LINE_TOKENS:
@@ -87,17 +94,17 @@ def recall(
     # Tokens can merge across lines, so the sum was an estimate.
     while lines:
         # By time, so that a correction follows what it corrects.
-        if any(line.message.room for line in lines):
-            heading, order = _HEADING_ACROSS_ROOMS, attrgetter("message.created", "message.id")
+        if any(line.message.room for line in lines.values()):
+            heading, order = _HEADING_ACROSS_ROOMS, _time
         else:
-            heading, order = _HEADING, attrgetter("message.position", "message.id")
-        in_order = sorted(lines, key=order)
+            heading, order = _HEADING, attrgetter("position", "id")
+        in_order = sorted(lines.values(), key=lambda line: order(line.message))
         text = "\n".join([heading, *_with_dates(in_order)])
         if count_tokens(text) <= budget:
             messages = [line.message for line in in_order]
             elsewhere = [{"uuid": each.room, "id": each.id} for each in messages if each.room]
             return Recalled(text, [each.id for each in messages if not each.room], elsewhere)
-        lines.pop()
+        lines.popitem()
     return Recalled()
 
 

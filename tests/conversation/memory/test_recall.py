@@ -108,3 +108,9 @@ def test_the_budget_is_never_exceeded(seed):
         text, ids, _ = recall(ranked, "cat", budget, counter)
         assert counter(text) <= budget and len(set(ids)) == len(ids)
         assert sum(": " in line for line in text.splitlines()) == len(ids)
+
+
+def test_a_repeated_line_is_recalled_once_where_it_was_last_said():
+    said = {1: "I live in Oslo.", 2: "I live in Rome.", 3: "I live in Oslo."}
+    for order in ([1, 2, 3], [3, 2, 1]):
+        assert recall([message(n, said[n]) for n in order], "live", 200, tokens).ids == [102, 103]
