@@ -73,7 +73,7 @@ def test_the_guide_to_writing_a_bot(server):
         return re.findall(f"^{label}: (.*)", printed, re.M)
 
     assert "#tavern" in shown("Recalled")[0] and shown("Source") == ["The attic"]
-    assert re.match("user assistant (tool )+assistant", shown("Roles")[0])
+    assert re.match("system user assistant (tool )+assistant", shown("Roles")[0])
     assert shown("Order") in (["flour"], ["rum"])
     assert "That is too long for me." in shown("Mira")
     first, again = shown("Reply id")

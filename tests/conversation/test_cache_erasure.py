@@ -1,6 +1,7 @@
 """Removed text leaves the cache folder, and the next turn still finds its prefix."""
 
 import random
+from functools import partial
 
 import pytest
 
@@ -159,6 +160,7 @@ def test_deleting_one_of_two_forks_leaves_the_other_its_prefix(
     make_bot, on_disk, monkeypatch, kind, restart, deleted, survivor
 ):
     monkeypatch.setattr(slots, "IDLE_SECONDS", 60)  # The fork takes over an unsaved slot.
+    make_bot = partial(make_bot, speculative_decoding=False)  # A rejected draft costs a few tokens.
     bot = make_bot(backend(kind, slots=1))
     bot.put(PERSONA, *HISTORY)
     bot.say("Hello.")

@@ -345,7 +345,7 @@ def test_among_several_models_of_a_kind_a_name_must_be_known(start, name, is_emb
     tables = {"b": {"model": "b", "lora": "pirate=/x"}, **embedding}
     models = start(models=tables).service.models
     if found:
-        model, adapter = models.choose(name, is_embedding=is_embedding)
+        model, adapter, _ = models.choose(name, is_embedding=is_embedding)
         assert model.name_with(adapter) == found
         return
     listed = "'english', 'german'" if is_embedding else "'a', 'b', 'b:pirate'"

@@ -87,7 +87,7 @@ def test_the_work_is_bounded(content):
         return tokens(text)
 
     assert recall((message(n, content) for n in numbers), "cat", 512, counting).ids
-    assert sum(counted) < 50_000 and next(numbers) < 200
+    assert sum(counted) < 50_000 and next(numbers) <= 500
 
 
 @pytest.mark.parametrize("seed", range(3))

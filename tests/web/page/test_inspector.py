@@ -150,7 +150,11 @@ def test_the_summary_is_edited_and_settings_keep_the_memory(page, server, uuid):
     expect(page.locator("#prompt")).to_contain_text("New.")
     expect(page.locator("#prompt")).to_contain_text(MARKUP)
     stored = server.get(f"/sessions/{uuid}")
-    assert stored["memory"] == {"recall": 50, "summary": 100, "instruction": "List the facts."}
+    assert stored["stored_memory"] == {
+        "recall": 50,
+        "summary": 100,
+        "instruction": "List the facts.",
+    }
     assert stored["messages"][1:] == [pin]
 
     press(page, "Clear summary")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from sessions.engine.scheduler import MAX_SPECULATIVE_BATCH
+from sessions.engine.speculative.drafts import MAX_DRAFT
 from tests.support.server import SCRIPTED, Server, events, forever, queued, response_on
 
 
@@ -55,7 +55,7 @@ def test_a_client_that_leaves_ends_generation_and_stores_nothing(scripted, uuid,
     steps = scripted.steps
     scripted.put(uuid=uuid, resume=True)  # Waits for the turn to end.
     time.sleep(0.1)
-    assert scripted.steps - steps <= 2 * MAX_SPECULATIVE_BATCH
+    assert scripted.steps - steps <= 2 * (1 + MAX_DRAFT)
     assert scripted.said(uuid) == []
 
 
