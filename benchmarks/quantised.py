@@ -25,13 +25,28 @@ def quantised(hub_id: str, file_type: str = "Q4_K_M") -> Path:
     FOLDER.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
         converted, partial = Path(scratch, "f16.gguf"), Path(scratch, "quantised.gguf")
-        converter = [sys.executable, llama_cpp_source() / "convert_hf_to_gguf.py"]
-        arguments = [find_model(hub_id), "--outtype", "f16", "--outfile", converted]
-        run = subprocess.run([*converter, *arguments], capture_output=True, text=True)
-        if run.returncode:
-            sys.exit(f"{run.stderr[-2000:]}\nCould not convert {hub_id}.")
+        _convert(hub_id, converted, "f16")
         quantise(converted, partial, file_type)
         return partial.replace(result)
+
+
+def projector(hub_id: str, file_type: str = "Q8_0") -> Path:
+    """Not beside its model, where the service would find it unasked."""
+    result = FOLDER / "projectors" / f"mmproj-{hub_id.split('/')[1]}-{file_type}.gguf"
+    if not result.exists():
+        result.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+            _convert(hub_id, Path(scratch, result.name), file_type.lower(), "--mmproj")
+            Path(scratch, result.name).replace(result)
+    return result
+
+
+def _convert(hub_id: str, target: Path, number_format: str, *flags: str) -> None:
+    converter = [sys.executable, llama_cpp_source() / "convert_hf_to_gguf.py"]
+    arguments = [find_model(hub_id), "--outtype", number_format, "--outfile", target, *flags]
+    run = subprocess.run([*converter, *arguments], capture_output=True, text=True)
+    if run.returncode:
+        sys.exit(f"{run.stderr[-2000:]}\nCould not convert {hub_id}.")
 
 
 def quantise(source: Path, target: Path, file_type: str) -> None:

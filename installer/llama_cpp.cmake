@@ -3,6 +3,12 @@
 # The service loads only libllama and ggml's libraries.
 set(LLAMA_BUILD_COMMON OFF CACHE BOOL "" FORCE)
 
+# The service compiles libmtmd once a model needs it. Until then, the package has only its source.
+foreach(part tools/mtmd vendor/hash vendor/miniaudio vendor/sheredom vendor/stb src)
+    install(DIRECTORY ${PROJECT_SOURCE_DIR}/${part}/ DESTINATION llama_cpp/mtmd-source/${part}
+        FILES_MATCHING REGEX "\\.h$|/(tools|vendor)/(mtmd|hash)/.*\\.c(pp)?$")
+endforeach()
+
 function(sessions_shorten_build)
     set_target_properties(vendor-hash PROPERTIES EXCLUDE_FROM_ALL ON)
     # Beside a GPU's short steps, the time spent in libllama would count.

@@ -3,6 +3,7 @@
 import os
 import shlex
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from subprocess import CalledProcessError
 
@@ -14,7 +15,8 @@ _SHORTCUTS = Path(__file__).with_name("llama_cpp.cmake").absolute()
 
 
 def is_installed(venv: Environment) -> bool:
-    return venv.version_of(_PACKAGE) == pinned_version(_PACKAGE)
+    has_mtmd = any(venv.folder.glob("lib/python*/site-packages/llama_cpp/mtmd-source"))
+    return has_mtmd and venv.version_of(_PACKAGE) == pinned_version(_PACKAGE)
 
 
 def build(venv: Environment, *, has_card: bool, use_cache: bool) -> None:
@@ -57,4 +59,5 @@ def _compile(
 
 def _own_pip_cache() -> Path:
     """In pip's usual cache, other projects would find this wheel, which lacks parts."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sessions/pip"
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "sessions/pip" / sha256(_SHORTCUTS.read_bytes()).hexdigest()[:8]

@@ -122,6 +122,16 @@ class UnknownConversation(NotFound):
         super().__init__("not found", uuid=uuid)  # Existing bots compare this message.
 
 
+class CannotSee(Unsupported):
+    """A new picture was sent to a model without vision."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "This model cannot see pictures. Leave them out, or serve a GGUF vision model with "
+            "its projector (--mmproj)."
+        )
+
+
 class UnknownBot(NotFound):
     """The API key has no bot of this name."""
 

@@ -13,6 +13,7 @@ from sessions.engine.base import CacheOwner, Finished
 from sessions.errors import UnknownBot
 from sessions.hashing import digest
 from sessions.params.sampling import NO_CONSTRAINT
+from sessions.pictures.picture import Picture
 from sessions.plumbing import clock
 from sessions.stored_response import StoredResponse
 from sessions.summary import Summary
@@ -84,6 +85,7 @@ class Message(NamedTuple):
     """A stable id of the person who wrote it. Unlike `name`, it is never in a prompt."""
     room: str | None = None
     """On a message that is recalled from another conversation: that one's uuid."""
+    images: Sequence[Picture] = ()
 
     @property
     def version(self) -> str:
@@ -97,6 +99,7 @@ class Message(NamedTuple):
             "content": self.content,
             "name": self.name,
             "speaker": self.speaker,
+            "images": [picture.as_json() for picture in self.images] or None,
             "tool_calls": self.tool_calls,
             "tool_call_id": self.tool_call_id,
             "id": self.id,

@@ -95,7 +95,7 @@ def _build(settings: Settings, load: Callable[[Settings], Backend], undo: ExitSt
 
     thread = EngineThread()
     undo.callback(thread.close)
-    pool = Pool(Loader(load, thread, templates), settings.max_loaded)
+    pool = Pool(Loader(load, thread, templates, store.picture), settings.max_loaded)
     kv_caches = KvCaches(pool, settings.kv_cache_folder)
     models = Models(Model(default, settings.kv_cache_folder, is_default=True))
     meanings = Meanings(store, models, pool)

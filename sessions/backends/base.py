@@ -4,10 +4,10 @@ A back end has numbered slots, each with its own KV cache, and makes no scheduli
 decisions. One thread at a time uses it: the engine thread, except to load and to close it.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from sessions.hashing import digest
 from sessions.model_files import gguf_names
+from sessions.pictures.tiles import Tile
 from sessions.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -27,6 +28,29 @@ BASE_MODEL = ""
 """The adapter name that means no adapter."""
 
 
+class Encoding(NamedTuple):
+    """What the vision encoder makes of a tile."""
+
+    rows: NDArray[np.float32]
+    """An embedding for each cell."""
+    placement: object = None
+    """Whatever else its back end needs to compute them."""
+
+
+PictureLayout = Sequence[Sequence[int] | int]
+"""The parts of a picture in a prompt: runs of tokens, and the length of each tile."""
+
+
+class Vision(Protocol):
+    """The part of a back end that sees pictures."""
+
+    def layout(self, width: int, height: int) -> PictureLayout:
+        """This runs no encoder. Any thread may call it, also after the back end is closed."""
+
+    def encode(self, tile: Tile, read: Callable[[], bytes]) -> Encoding:
+        """`read` returns the picture's file."""
+
+
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """Tokens to append to a slot. Logits are returned for the last `outputs` of them."""
@@ -34,6 +58,10 @@ class Chunk:
     slot: int
     tokens: Sequence[int]
     outputs: int = 1
+    tile: Tile | None = None
+    """The tokens are this tile's cells. Such a chunk has no outputs, and a batch of its own."""
+    encoding: Encoding | None = None
+    """Of the tile. A back end needs only this."""
 
 
 class Backend(Protocol):
@@ -42,13 +70,14 @@ class Backend(Protocol):
     kind: str
     """The value of the `type` field in replies."""
     tokenizer: Tokenizer
+    vision: Vision | None
     adapters: frozenset[str]
     slots: int
     capacity: Capacity
     """The caller keeps each slot within `context`, and all of them within `total`."""
     usage: Usage
     batch_size: int
-    """The most tokens in one forward pass, over all chunks. At least `slots`."""
+    """The most tokens in one forward pass, over all chunks, but for a tile. At least `slots`."""
     sliding_window: int
     """If some layers drop the keys of older tokens, how many they keep. Otherwise 0."""
     rollback: int
@@ -100,6 +129,7 @@ class KeepsAllKeys:
     """`Backend`'s rewinding, for a KV cache that drops no keys, even outside a sliding window."""
 
     sliding_window = rollback = 0
+    vision: Vision | None = None
     _lengths: list[int]
     """The number of tokens in each slot, which the subclass keeps up to date."""
 

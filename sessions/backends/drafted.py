@@ -73,7 +73,7 @@ class DraftedBackend:
         self.slots, self.capacity = target.slots, target.capacity
         self.batch_size, self.rollback = target.batch_size, target.rollback
         self.sliding_window = target.sliding_window
-        self.usage = target.usage
+        self.usage, self.vision = target.usage, target.vision
         self._slots = [_Slot() for _ in range(target.slots)]
         draft.forward([Chunk(0, [0, 0], outputs=0)])
         self._needs_checkpoints = bool(draft.sliding_window or draft.rewind_limit(0))
@@ -179,7 +179,10 @@ class DraftedBackend:
         return record.checkpoint
 
     def _run_draft(self, chunks: list[Chunk]) -> list[Logits]:
-        """A failure empties the draft's slots, and leaves the target's as they are."""
+        """A failure empties the draft's slots, and leaves the target's as they are.
+
+        Token 0 stands in for what the draft does not know, such as a picture's cells.
+        """
         size = self._vocabulary
         known = [replace(c, tokens=[t if t < size else 0 for t in c.tokens]) for c in chunks]
         try:
@@ -229,6 +232,7 @@ def draft_settings(settings: ModelSettings, context: int) -> ModelSettings:
         batch_size=DRAFT_BATCH,
         gpu_layers=0 if settings.gpu_layers == 0 else -1,
         speculative_decoding=False,
+        mmproj="none",
         **{name: getattr(settings, name) for name in shared},
     )
 

@@ -166,7 +166,7 @@ def _flag_values(settings: Settings, given: set[str], config: Path | None) -> di
     }
     values |= {name: path for name, path in paths.items() if path}
     # A flag would hide later changes to the file from SIGHUP, so absolute paths stay in the file.
-    for name in ("model", "draft_model"):
+    for name in ("model", "draft_model", "mmproj"):
         source = getattr(settings, name)
         if _local(source) and not _is_absolute(source):
             values[name] = _local(source)

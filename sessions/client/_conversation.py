@@ -12,6 +12,7 @@ from sessions.client._errors import InvalidRequest
 from sessions.client._functions import Function, Functions
 from sessions.client._modes import Asynchronous, Blocking, operation
 from sessions.client._paths import fetch_pages, message_path, replace_surrogates, segment
+from sessions.client._pictures import with_pictures
 from sessions.client._records import Json, Message, Reply
 from sessions.client._streams import AsyncStream, Stream
 from sessions.client._tool_loop import ToolLoop
@@ -54,6 +55,7 @@ class BaseConversation(Generic[C, S]):
     ) -> Reply:
         """Send a user message and return the reply. Without `query`, answer appended messages.
 
+        `images` takes pictures, as paths or bytes.
         The model may call `functions`, for up to `max_rounds` rounds, before it has to answer.
         A call that repeats an `idempotency_key` stores nothing, and gets the first call's result.
         """
@@ -97,7 +99,10 @@ class BaseConversation(Generic[C, S]):
         self, *messages: str | Mapping[str, Any], idempotency_key: Key = None
     ) -> list[Message]:
         """Store messages atomically, without generating. A string is a user message."""
-        given = [{"role": "user", "content": m} if isinstance(m, str) else {**m} for m in messages]
+        given = [
+            {"role": "user", "content": m} if isinstance(m, str) else with_pictures(m)
+            for m in messages
+        ]
         stored = await self._call("POST", "/messages", {"messages": given}, idempotency_key)
         return [Message._from_json(each) for each in stored["messages"]]
 
@@ -181,7 +186,7 @@ class BaseConversation(Generic[C, S]):
     @operation
     async def prompt(self, /, query: str | None = "", **fields: Any) -> Json:
         """The prompt that `say` would send to the model. Nothing is stored."""
-        return await self._call("POST", "/prompt", fields | {"query": query})
+        return await self._call("POST", "/prompt", with_pictures(fields) | {"query": query})
 
     @operation
     async def delete(self) -> None:
@@ -196,7 +201,7 @@ class BaseConversation(Generic[C, S]):
     def _chat(
         self, query: str | None, fields: Json, key: Key, functions: Iterable[Function], rounds: int
     ) -> Turn | ToolLoop:
-        fields = fields | {"uuid": self.uuid, "query": query}
+        fields = with_pictures(fields) | {"uuid": self.uuid, "query": query}
         start = partial(self._turn, "/chat")
         callable_ones = Functions(functions, is_blocking=isinstance(self, Blocking))
         if not callable_ones.tools:

@@ -61,6 +61,8 @@ class Message(_Record):
     content: str = ""
     name: str | None = None
     speaker: str | None = None
+    images: list[Json] = field(default_factory=list)
+    """The `id`, `type`, `width` and `height` of each picture."""
     metadata: Any = None
     pinned: bool = False
     provenance: Json | None = None

@@ -12,7 +12,7 @@ from sessions.client._transport import Key, Transport
 from sessions.client._turn import Turn
 
 _FIRST_ROUND_ONLY = (
-    *("query", "name", "speaker", "metadata", "pinned", "reply_prefix", "tool_choice"),
+    *("query", "images", "name", "speaker", "metadata", "pinned", "reply_prefix", "tool_choice"),
     *("if_last", "if_updated", "if_version"),
 )
 

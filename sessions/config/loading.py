@@ -209,7 +209,9 @@ def _with_upstream(settings: Settings, environ: Mapping[str, str]) -> Settings:
         if field.name not in USED_WITH_UPSTREAM and getattr(settings, field.name) != field.default:
             log.warning("%s has no effect with --upstream.", flag_of(field.name))
     url = _base_url(settings)
-    return replace(settings, upstream=url, upstream_key=key, upstream_header=header, draft_model="")
+    return replace(
+        settings, upstream=url, upstream_key=key, upstream_header=header, draft_model="", mmproj=""
+    )
 
 
 def _check_command(command: str) -> None:

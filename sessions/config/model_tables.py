@@ -13,7 +13,7 @@ from sessions.params.sampling import NO_CONSTRAINT, ChatFields
 
 _TABLE_KEYS = set(PER_MODEL) - {"cache_dir"}
 _NOT_INHERITED = (
-    *("model", "model_name", "lora", "draft_model", "template", "backend", "remote"),
+    *("model", "model_name", "lora", "draft_model", "mmproj", "template", "backend", "remote"),
     *("scale", "ntk_scale", "rope_base", "models", "models_dir", "embedding_model"),
     *("upstream", "upstream_command", "upstream_key", "upstream_key_file"),
 )

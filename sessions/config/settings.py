@@ -108,6 +108,18 @@ class ModelSettings:
     convert_to: Literal["q8_0", "f16"] = setting(
         "q8_0", "Weight type when a checkpoint is converted to GGUF.", backend="llama.cpp"
     )
+    mmproj: str = setting(
+        "",
+        "The vision projector, a GGUF file with which the model sees pictures. Default: any that "
+        "is beside the model or in its repository. none: off.",
+        backend="llama.cpp",
+    )
+    image_max_tokens: int = setting(
+        1024,
+        "Scale a picture down to this many tokens, if the model takes pictures of any size.",
+        backend="llama.cpp",
+        ge=1,
+    )
     gpu_layers: int = setting(
         -1, "Layers on the GPUs. -1: as many as fit.", backend="llama.cpp", ge=-1, le=65536
     )
@@ -152,9 +164,14 @@ class ModelSettings:
         return bool(self.speculative_decoding and self.draft_model)
 
     @property
+    def may_see(self) -> bool:
+        return self.mmproj.lower() != "none"
+
+    @property
     def sources(self) -> list[str]:
-        """The paths or hub ids of the model and of its draft model."""
-        return [self.model, self.draft_model] if self.uses_draft_model else [self.model]
+        """The paths or hub ids of the model, and of a draft model or projector that is named."""
+        draft = [self.draft_model] if self.uses_draft_model else []
+        return [self.model, *draft, *([self.mmproj] if self.mmproj and self.may_see else [])]
 
     @property
     def cache_folder(self) -> Path:
@@ -305,6 +322,9 @@ class Settings(UpstreamSettings):
         (), "An extra name to accept in the Host header. Repeatable."
     )
     max_body_bytes: int = setting(10 * 2**20, "Maximum size of a request body.", ge=1)
+    max_picture_bytes: int = setting(
+        48 * 2**20, "How much larger a body may be, before base64, if a model sees pictures.", ge=0
+    )
     max_nesting: int = setting(64, "Maximum depth of JSON nesting.", ge=5, le=200)
     max_messages: int = setting(10_000, "Maximum messages in one request.", ge=1)
     max_stops: int = setting(64, "Maximum entries in a list of stop sequences.", ge=0)

@@ -14,7 +14,7 @@ from sessions.conversation.upkeep.idle_work import IdleWork
 from sessions.engine.base import block
 from sessions.engine.cancellation import CancelReason
 from sessions.engine.constraints.compile_queues import compiling_for
-from sessions.errors import InvalidRequest, UnknownConversation
+from sessions.errors import CannotSee, InvalidRequest, UnknownConversation
 from sessions.models.kv_caches import KvCaches
 from sessions.models.loader import default_format
 from sessions.models.model import Model
@@ -59,6 +59,8 @@ class Conversations:
         if setup.bot:
             setup = replace(setup, bot=self.store.bots.require(caller.owner, setup.bot.name))
         model = self._check(conversation_id, setup, setup.settings or DEFAULT_PARAMS, setup.bot)
+        if not model.may_see and any(message.images for message in setup.messages):
+            raise CannotSee
 
         def describe(old: Conversation | None) -> Conversation:
             return setup.applied_to(old or self._new(conversation_id, setup, model), self.templates)
@@ -120,6 +122,11 @@ class Conversations:
             result = apply(editor)
             if editor.has_pinned_text:
                 self._check_pins(editor.reread())
+            if (
+                editor.has_new_pictures
+                and not self.models.for_turn("", editor.conversation).may_see
+            ):
+                raise CannotSee
             return result
 
         def write() -> Json:

@@ -8,12 +8,14 @@ from itertools import starmap
 from queue import Empty, SimpleQueue
 from typing import Any, Literal, NamedTuple, Protocol
 
+from sessions.backends.base import Vision
 from sessions.backends.footprint import Usage
 from sessions.engine.cancellation import Cancellation
 from sessions.engine.held import ALL, Held
 from sessions.errors import Busy, SessionsError
 from sessions.hashing import digest
 from sessions.params.sampling import SamplingParams
+from sessions.pictures.tiles import NO_TILES, Tiles
 from sessions.tokenizer import Tokenizer
 
 HEARTBEAT_SECONDS = 1.0
@@ -66,6 +68,7 @@ class Prefix(NamedTuple):
     revision: str = ""
     """See `Request.revision`."""
     held: Held = ALL
+    tiles: Tiles = NO_TILES
 
 
 PrefixHint = Callable[[], Sequence[Prefix]]
@@ -89,6 +92,8 @@ class Request:
 
     prompt: Sequence[int]
     params: SamplingParams
+    tiles: Tiles = field(default_factory=dict, kw_only=True)
+    """The pictures within the prompt."""
     cache_owner: CacheOwner = field(default_factory=CacheOwner)
     cancellation: Cancellation = field(default_factory=Cancellation)
     """Polled before every batch. Once set, each completion finishes as `cancelled`."""
@@ -254,6 +259,7 @@ class ModelInfo:
     default_window: int = 0
     """The tokens that a stored conversation uses by default. 0 means the whole context."""
     adapters: frozenset[str]
+    vision: Vision | None = None
     samples_locally: bool = True
     """An upstream lacks `token_healing`, `self_repeat_penalty` and `spares_facts`."""
     needs_checkpoints: bool = False

@@ -27,7 +27,9 @@ from sessions.engine.sequence import Sequence
 from sessions.engine.speculative.speculator import Speculator
 from sessions.engine.step import run_step
 from sessions.engine.thread import EngineThread, on_new_thread
+from sessions.engine.tile_encoder import TileEncoder
 from sessions.engine.warm_up import warm_up
+from sessions.pictures.picture import ReadPicture
 from sessions.plumbing.shutdown import Shutdown
 
 _QUIET_SECONDS = 0.03  # The delay before prefetch, as a bot's next request often follows at once.
@@ -47,15 +49,18 @@ class LocalEngine:
         settings: EngineSettings,
         kv_cache_folder: Path | None = None,
         thread: EngineThread | None = None,
+        read_picture: ReadPicture | None = None,
     ) -> None:
         """Returns once the model can generate, or raises what `load` raised.
 
-        Engines that are loaded at the same time must share one `thread`.
+        Engines that are loaded at the same time must share one `thread`. An engine sees pictures
+        only with `read_picture`.
         """
         self.failure: Exception | None = None
         self.outage: str | None = None
         self._settings = settings
         self._kv_cache_folder = kv_cache_folder
+        self._read_picture = read_picture
         self._inbox = messages.Inbox()
         self._sequences_read = 0
         self._shutdown = Shutdown()
@@ -205,7 +210,9 @@ class LocalEngine:
             backend, settings.cache_folder, threads
         )
         self._tiers = CacheTiers(settings, self._kv_cache_folder, shape)
-        self._slots = Slots(backend, self._tiers, checkpoint_bytes)
+        vision, read = backend.vision, self._read_picture
+        encoder = TileEncoder(vision, read) if vision and read else None
+        self._slots = Slots(backend, self._tiers, checkpoint_bytes, encoder)
         self._eraser = Eraser(self._slots, self._tiers)
         self._prefetcher = Prefetcher(self._slots, self._thread.wake)
         self._scheduler = Scheduler(
@@ -224,6 +231,7 @@ class LocalEngine:
             context=backend.capacity.context,
             default_window=backend.capacity.window,
             adapters=backend.adapters,
+            vision=vision if encoder else None,
             needs_checkpoints=checkpoint_bytes > 0,
         )
 

@@ -13,6 +13,7 @@ from sessions.engine.reservations import Reservations
 from sessions.engine.sequence import Sequence
 from sessions.engine.shared_memory import SharedMemory
 from sessions.engine.speculative.drafts import MAX_DRAFT
+from sessions.pictures.tiles import end_of_text
 
 Batch = dict[Sequence, Chunk]
 """The input of one forward pass. All its sequences use the same LoRA adapter."""
@@ -53,6 +54,8 @@ class Scheduler:
         self._memory = SharedMemory(slots.capacity, time_slice, 1 + MAX_DRAFT)
         self._paused_bytes = paused_bytes
         self._adapter_batches_left = 0
+        self._tile_began: float | None = None
+        self._next_tile_at = 0.0
 
     @property
     def has_work(self) -> bool:
@@ -244,17 +247,33 @@ class Scheduler:
         sequence.has_reservation, sequence.reading = False, None
 
     def _next_batch(self) -> Batch:
-        """One token for each decoding sequence, plus prefill chunks."""
+        """One token for each decoding sequence, plus prefill chunks. Or else one tile."""
         batch: Batch = {}
-        prefilling = []
+        prefilling, at_tile = [], []
         for sequence in self._next_sequences():
-            if self._uncomputed(sequence) == 1:
+            if len(self.running[sequence].tokens) in sequence.request.tiles:
+                at_tile.append(sequence)
+            elif self._uncomputed(sequence) == 1:
                 batch[sequence] = self._chunk(sequence, 1)
             else:
                 prefilling.append(sequence)
+        if self._is_tile_due(others_wait=bool(batch or prefilling)) and at_tile:
+            return self._tile_batch(min(at_tile, key=self._uncomputed))
         if prefilling:
             self._add_prefill(batch, prefilling)
         return batch
+
+    def _is_tile_due(self, *, others_wait: bool) -> bool:
+        """After each tile, the other sequences get as much time as that has taken."""
+        now = time.monotonic()
+        if self._tile_began is not None:
+            self._next_tile_at, self._tile_began = 2 * now - self._tile_began, None
+        return not others_wait or now >= self._next_tile_at
+
+    def _tile_batch(self, sequence: Sequence) -> Batch:
+        slot, self._tile_began = self.running[sequence], time.monotonic()
+        tile = sequence.request.tiles[len(slot.tokens)]
+        return {sequence: Chunk(slot.index, tile.cells, 0, tile)}
 
     def _next_sequences(self) -> list[Sequence]:
         adapter = self._next_adapter()
@@ -293,7 +312,8 @@ class Scheduler:
         slot = self.running[sequence]
         length = len(sequence.tokens)
         start = len(slot.tokens)
-        end = slot.checkpoints.chunk_end(start, min(start + max_tokens, length))
+        end = end_of_text(sequence.request.tiles, start, min(start + max_tokens, length))
+        end = slot.checkpoints.chunk_end(start, end)
         if sequence.is_scoring:
             end = min(end, start + _MAX_SCORED_CHUNK, length - 1)
             return Chunk(slot.index, sequence.tokens[start:end], outputs=end - start)

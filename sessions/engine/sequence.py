@@ -14,6 +14,7 @@ from sessions.engine.sampling import logprobs
 from sessions.engine.sampling.filters import Candidates
 from sessions.engine.sampling.sampler import Guess, Mask, Sampler
 from sessions.errors import SessionsError
+from sessions.pictures.tiles import text_tokens
 
 
 class Sequence:
@@ -59,7 +60,12 @@ class Sequence:
         self._max_sampled = request.max_tokens(model)
         penalised = self.tokens[: request.quotable.start] + self.tokens[request.quotable.stop :]
         self._sampler = Sampler(
-            params, tokenizer, penalised, request.seed, index, request.transcript
+            params,
+            tokenizer,
+            text_tokens(penalised) if request.tiles else penalised,
+            request.seed,
+            index,
+            request.transcript,
         )
         self._constraint: matcher.Constraint | None = None
         self._first_token_mask: Mask | None = None

@@ -52,6 +52,7 @@ def _post_process(
 def _recover(slots: Slots, scheduler: Scheduler, batch: Batch, error: Exception) -> None:
     """After a failed forward pass, retry in smaller batches or fail the request at fault."""
     emptied = scheduler.running[next(iter(batch))]
+    slots.truncate(emptied, 0)
     try:
         slots.append([Chunk(emptied.index, [0])])
     except Exception:  # Not even one token works, as after a CUDA fault. The engine must end.
@@ -60,7 +61,8 @@ def _recover(slots: Slots, scheduler: Scheduler, batch: Batch, error: Exception)
     slots.truncate(emptied, 0)
     limits = scheduler.limits
     tokens = sum(len(chunk.tokens) for chunk in batch.values())
-    if limits.lower(len(batch), tokens):
+    is_tile = any(chunk.tile for chunk in batch.values())  # It cannot be made smaller.
+    if not is_tile and limits.lower(len(batch), tokens):
         log.warning(
             "A batch failed (sequences: %d, tokens: %d): %s. "
             "Retrying with smaller batches (sequences: %d, tokens: %d).",

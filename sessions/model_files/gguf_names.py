@@ -10,11 +10,12 @@ from pathlib import PurePosixPath
 DEFAULT_QUANTISATIONS = ("Q4_K_M", "Q8_0")
 
 MTP_HEAD = "mtp-"
-USED_COMPANIONS = (MTP_HEAD,)
+PROJECTOR = "mmproj"
+USED_COMPANIONS = (MTP_HEAD, PROJECTOR)
 
 _SPLIT_PART = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)")
 # Vision projectors and draft models accompany a model. They have these in a name, or as a folder.
-_COMPANIONS = ("mmproj", MTP_HEAD, "dflash-", "eagle3-", "dspark-")
+_COMPANIONS = (PROJECTOR, MTP_HEAD, "dflash-", "eagle3-", "dspark-")
 _QUANTISATION = re.compile(
     r"(?<![a-z])(?:[it]?q\d(?:_[a-z\d]{1,2}(?![a-z\d]))*|b?f(?:16|32)|mxfp4)", re.I
 )

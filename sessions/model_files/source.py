@@ -74,6 +74,15 @@ def find_companion(model: Path, kind: str) -> Path | None:
     return None
 
 
+def find_projector(model: Path, named: str) -> Path | None:
+    if not named:
+        return find_companion(model, gguf_names.PROJECTOR)
+    try:
+        return find_model(named)
+    except StartError as error:
+        raise type(error)(str(error).replace("--model", "--mmproj")) from None
+
+
 def companions(model: Path) -> list[Path]:
     """The first file of each companion that a model uses. A folder has all within."""
     found = (find_companion(model, kind) for kind in gguf_names.USED_COMPANIONS)

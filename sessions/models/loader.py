@@ -20,6 +20,7 @@ from sessions.models.file_guard import FileGuard
 from sessions.models.lease import Loaded, LoadedChat, LoadedEmbedding
 from sessions.models.model import Model, for_clients
 from sessions.params.sampling import ChatFields
+from sessions.pictures.picture import ReadPicture
 from sessions.prompt.affix_template import DEFAULT, MODEL, Templates
 from sessions.prompt.builder import PromptBuilder
 from sessions.records import Format
@@ -36,7 +37,9 @@ class Loader:
         load_backend: Callable[[Settings], Backend],
         thread: EngineThread,
         templates: Templates,
+        read_picture: ReadPicture,
     ) -> None:
+        self._read_picture = read_picture
         self._load_backend = load_backend
         self._thread = thread
         self._templates = templates
@@ -98,7 +101,9 @@ class Loader:
     def _start_engine(self, model: Model, settings: Settings) -> Engine:
         if not settings.upstream:
             load = partial(self._load_backend, settings)
-            return LocalEngine(load, settings, model.kv_cache_folder, self._thread)
+            return LocalEngine(
+                load, settings, model.kv_cache_folder, self._thread, self._read_picture
+            )
         # No deletion would reach the files of an earlier run with a local model.
         shutil.rmtree(model.kv_cache_folder, ignore_errors=True)
         return UpstreamEngine(load_tokenizer(settings), settings)

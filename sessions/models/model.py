@@ -76,6 +76,14 @@ class Model:
         return profile.info.adapters if profile else adapter_names(self.config.settings.lora)
 
     @property
+    def may_see(self) -> bool:
+        """Only a load tells for sure."""
+        settings, profile = self.config.settings, self.profile
+        if settings.upstream or self.config.is_embedding:
+            return False
+        return bool(profile.info.vision) if profile else settings.may_see
+
+    @property
     def is_idle(self) -> bool:
         return not (self.holders or self.waiting)
 

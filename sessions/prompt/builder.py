@@ -6,11 +6,12 @@ from functools import partial
 from typing import NamedTuple
 
 from sessions.engine.base import ModelInfo, Prefix, Transcript
-from sessions.errors import InvalidRequest
+from sessions.errors import CannotSee, InvalidRequest
 from sessions.params.sampling import SamplingParams
 from sessions.prompt.cast import Cast
 from sessions.prompt.context_window import ContextBudget, Prompt
 from sessions.prompt.divergence import Divergence, common_prefix, last_exchange
+from sessions.prompt.pictures import pictures_in
 from sessions.prompt.renderer import (
     NO_PREFIX,
     NO_QUERY,
@@ -146,7 +147,8 @@ class PromptBuilder:
 
     def continued(self, prompt: Prompt, escaped_text: str) -> Prompt:
         """A chat prompt followed by the start of its reply."""
-        return self.renderer.encode(prompt.escaped_text + escaped_text, self._tokenizer.wants_bos)
+        text = prompt.escaped_text + escaped_text
+        return self.renderer.encode(text, self._tokenizer.wants_bos, prompt.pictures)
 
     def for_summary(
         self, parts: PromptParts, params: SamplingParams, start: str = ""
@@ -161,17 +163,17 @@ class PromptBuilder:
         `prompt`, if the caller has it, is their rendering with `SHORT_QUERY`.
         """
         fixed, messages = parts
-        tokens = (prompt or self.renderer.render(fixed, [*messages, SHORT_QUERY])).tokens
+        prompt = prompt or self.renderer.render(fixed, [*messages, SHORT_QUERY])
         # Some templates take quadratic time, so only the last exchange is rendered twice.
         one, other = (
             self.renderer.render(fixed, [*last_exchange(messages), query]).tokens
             for query in (SHORT_QUERY, Message("user", "Z"))
         )
-        tokens = tokens[: common_prefix(one, other) - len(one)] if one != other else ()
+        tokens = prompt.tokens[: common_prefix(one, other) - len(one)] if one != other else ()
+        prefix = Prefix(tokens, fixed.params.lora, tiles=prompt.tiles)
         if not self.model.needs_checkpoints:
-            return Prefix(tokens, fixed.params.lora)
-        checkpoints = self._divergence(fixed).in_prefix(tokens, messages)
-        return Prefix(tokens, fixed.params.lora, checkpoints=checkpoints)
+            return prefix
+        return prefix._replace(checkpoints=self._divergence(fixed).in_prefix(tokens, messages))
 
     def _divergence(self, fixed: FixedParts) -> Divergence:
         build = partial(self.renderer.render, replace(fixed, prefix=NO_PREFIX, context=""))
@@ -197,6 +199,8 @@ class PromptBuilder:
             problem = "cannot apply to a reply that starts with given text. Leave one of them out."
             raise InvalidRequest.about(constraint, problem)
         _not_empty(prompt)
+        if not self.model.vision and pictures_in(last_exchange(parts.messages)):
+            raise CannotSee
         checkpoints: Sequence[int] = ()
         if self.model.needs_checkpoints:
             build = partial(self.renderer.render, fixed)

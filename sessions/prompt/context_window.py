@@ -7,11 +7,14 @@ window can be prefetched.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 
 from sessions.errors import ContextExceeded
+from sessions.pictures.picture import PLACEHOLDER, Picture
+from sessions.pictures.tiles import Tiles
+from sessions.prompt.pictures import MARKS
 from sessions.prompt.reply_start import ReplyStart
 from sessions.records import Message
 from sessions.tokenizer import ESCAPE_MARK
@@ -32,10 +35,17 @@ class Prompt:
     """A lower bound on the size of a prompt too long to tokenize. `tokens` is then empty."""
     reply_start: ReplyStart | None = None
     """Of a chat prompt: the part of the reply that it ends with."""
+    pictures: Sequence[Picture] = ()
+    """What the marks in `escaped_text` stand for."""
+    tiles: Tiles = field(default_factory=dict)
 
     @property
     def text(self) -> str:
-        return self.escaped_text.replace(ESCAPE_MARK, "")
+        return self.with_placeholders.replace(ESCAPE_MARK, "")
+
+    @property
+    def with_placeholders(self) -> str:
+        return MARKS.sub(PLACEHOLDER, self.escaped_text) if self.pictures else self.escaped_text
 
     @property
     def size(self) -> int:

@@ -53,9 +53,12 @@ class JinjaTemplate:
             self._template = compile_template(source)
             # transformers passes None for no tools, but some templates loop over it.
             self._no_tools: list[Json] | None = None
-            self._needs_reasoning_field = False
-            if not self._renders_every_message([user]):
-                self._no_tools = []
+            self._needs_reasoning_field = self._needs_parts = False
+            probe = [new_entry("user", _PROBE_TEXT)]
+            if not self._renders_every_message(probe):
+                self._needs_parts = True  # SmolVLM's template shows no content that is a string.
+                if not self._renders_every_message(probe):
+                    self._no_tools, self._needs_parts = [], False
             # K2 Horizon's template refuses a reply that lacks the field.
             self._needs_reasoning_field = not self._renders_every_message([user, reply, user])
             self._render_with_fallback([user, reply, user], _PROBE_VARIABLES)
@@ -245,6 +248,8 @@ class JinjaTemplate:
             bos_token=self._tokenizer.text_of(self._tokenizer.bos),
             eos_token=self._tokenizer.text_of(self._tokenizer.eos),
         )
+        if self._needs_parts:
+            entries = [e | {"content": [{"type": "text", "text": e["content"]}]} for e in entries]
         if self._needs_reasoning_field:
             entries = [{"reasoning_content": ""} | entry for entry in entries]
         if any(entry.get("reasoning_content") for entry in entries):

@@ -8,11 +8,21 @@ from typing import NamedTuple
 
 from sessions.engine.base import ModelInfo
 from sessions.params.sampling import SamplingParams
+from sessions.pictures.picture import Picture
 from sessions.plumbing import clock
 from sessions.prompt.affix_template import AffixTemplate
 from sessions.prompt.cast import Cast
 from sessions.prompt.context_window import Prompt
 from sessions.prompt.jinja_template import JinjaTemplate
+from sessions.prompt.pictures import (
+    MARKS,
+    MAX_MARKS,
+    TokensWithTiles,
+    pictures_in,
+    size_of,
+    with_marks,
+    with_placeholders,
+)
 from sessions.prompt.reply_start import ReplyPrefix, start_reply
 from sessions.prompt.speakers import in_room, prompt_text
 from sessions.prompt.think_syntax import THINK, find_think_syntax
@@ -85,15 +95,20 @@ class Renderer:
         said, prefix = [*pins, *window], fixed.prefix
         if too_long := self.far_too_long(_characters([*system, *said]) + len(fixed.context)):
             return too_long
+        if (pictures := pictures_in(said)) and not self.model.vision:
+            said, pictures = [*map(with_placeholders, said)], []
+        if too_long := self._too_many(pictures):
+            return too_long
         if (cast := fixed.cast(said)).is_in_room:
             speaker = self.speaker(fixed, cast)
             said = in_room(said, speaker, cast.names)
             prefix = replace(prefix, name=prefix.name or speaker)
         messages = [*system, *said[: len(pins)], *_with_context(said[len(pins) :], fixed.context)]
+        messages = with_marks(messages) if pictures else messages
         text = self.template(fixed).render(messages, fixed.date, fixed.tools, fixed.params)
         syntax = self.think_syntax or THINK
         start = start_reply(text, prefix, syntax, self.tokenizer.escape)
-        prompt = self.encode(text + start.markup, self.tokenizer.wants_bos)
+        prompt = self.encode(text + start.markup, self.tokenizer.wants_bos, pictures)
         return replace(prompt, reply_start=start)
 
     def template(self, fixed: FixedParts) -> AffixTemplate | JinjaTemplate:
@@ -110,10 +125,18 @@ class Renderer:
         fewest = self.tokenizer.fewest_tokens(characters)
         return Prompt("", (), at_least=fewest) if fewest > self.model.context else None
 
-    def encode(self, text: str, add_bos: bool) -> Prompt:
+    def encode(self, text: str, add_bos: bool, pictures: Sequence[Picture] = ()) -> Prompt:
         if too_long := self.far_too_long(len(text)):
             return too_long
-        return Prompt(text, self.tokenizer.encode(text, add_bos=add_bos))
+        if not (pictures and self.model.vision):
+            return Prompt(text, self.tokenizer.encode(text, add_bos=add_bos))
+        first, *rest = MARKS.split(text)
+        tokens = self.tokenizer.encode(first, add_bos=add_bos)
+        mixed = TokensWithTiles(self.model.vision, pictures, tokens)
+        for mark, following in zip(rest[::2], rest[1::2], strict=True):
+            mixed.add_picture(mark)
+            mixed.tokens += self.tokenizer.encode(following)
+        return Prompt(text, mixed.tokens, pictures=pictures, tiles=mixed.tiles)
 
     def count(self, text: str) -> int:
         """The number of tokens of a piece of a message."""
@@ -125,6 +148,13 @@ class Renderer:
         if len(tokens) <= max_tokens:
             return start
         return self.tokenizer.decode(tokens[:max_tokens]).rstrip("\ufffd")
+
+    def _too_many(self, pictures: Sequence[Picture]) -> Prompt | None:
+        if not (pictures and self.model.vision):
+            return None
+        size, context = size_of(pictures[:MAX_MARKS], self.model.vision), self.model.context
+        fits = size <= context and len(pictures) <= MAX_MARKS
+        return None if fits else Prompt("", (), at_least=max(size, context + 1))
 
     def _as_pin(self, message: Message) -> Message:
         """A later system message must not be trusted once it stands beside the system prompt."""

@@ -107,6 +107,7 @@ def _chat_completions(
     request = replace(
         request,
         prompt=chat.prompt.tokens,
+        tiles=chat.prompt.tiles,
         params=chat.with_stops(request.params),
         checkpoints=chat.checkpoints,
         quotable=chat.quotable,

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from sessions.engine.base import Delta, Finished, FinishReason, Request, Waiting
 from sessions.params.sampling import NO_CONSTRAINT
+from sessions.pictures.tiles import text_tokens
 from sessions.prompt.builder import PromptBuilder
 from sessions.prompt.context_window import Prompt
 from sessions.records import Json
@@ -186,7 +187,9 @@ class StageWriter:
     def _plain_text(self, tokens: Sequence[int]) -> str:
         """Without control tokens and broken characters, which a stage's text leaves out."""
         pieces, control = self.tokenizer.pieces, self.tokenizer.control
-        return b"".join(pieces[t] for t in tokens if t not in control).decode(errors="ignore")
+        return b"".join(pieces[t] for t in text_tokens(tokens) if t not in control).decode(
+            errors="ignore"
+        )
 
     def _first_text_seconds(self) -> float | None:
         before = 0.0

@@ -1,7 +1,7 @@
 """Validation of messages and conversation uuids, for requests and import files."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -10,11 +10,13 @@ from pydantic import (
     Field,
     PlainValidator,
     ValidationInfo,
+    model_validator,
 )
 
 from sessions.errors import Unsupported
 from sessions.params.validation import Fields, at_most, check_count, fold_case, limits
 from sessions.records import Message, Role
+from sessions.schemas.pictures import Pictures, with_pictures_apart
 from sessions.schemas.tools import CallBody
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
@@ -47,8 +49,8 @@ def _join_text_parts(value: object, info: ValidationInfo) -> object:
     texts = []
     for part in value:
         if isinstance(part, dict) and fold_case(part.get("type") or "text") not in _TEXT_PART_TYPES:
-            problem = f"Only text is supported. Remove the other parts from {info.field_name}."
-            raise Unsupported(problem, field=info.field_name)
+            problem = "takes only text, and in a message pictures. Remove the other parts."
+            raise Unsupported(f"{info.field_name} {problem}", field=info.field_name)
         texts.append(part.get("text") if isinstance(part, dict) else part)
     if not all(isinstance(text, str) for text in texts):
         raise ValueError('should be text, or a list of {"type": "text", "text": ...} parts')
@@ -81,6 +83,7 @@ class MessageBody(Fields):
 
     role: Annotated[Role, BeforeValidator(_normalize_role)]
     content: Text = ""
+    images: Pictures = []  # noqa: RUF012
     name: str | None = None
     speaker: Speaker | None = None
     metadata: Metadata = None
@@ -90,6 +93,17 @@ class MessageBody(Fields):
     reasoning: str | None = Field(
         None, validation_alias=AliasChoices("reasoning", "reasoning_content")
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_pictures(cls, body: Any) -> Any:
+        return with_pictures_apart(body, "content")
+
+    @model_validator(mode="after")
+    def _is_no_system_picture(self) -> Self:
+        if self.images and self.role == "system":
+            raise ValueError("is a system message, which takes no pictures")
+        return self
 
     def message(self) -> Message:
         return Message(
@@ -102,6 +116,7 @@ class MessageBody(Fields):
             reasoning=self.reasoning,
             pinned=self.pinned,
             speaker=self.speaker or None,
+            images=self.images or (),
         )
 
 

@@ -27,6 +27,7 @@ class Editor(History):
 
     has_pinned_text = False
     """Whether the change has pinned a message, or has rewritten a pinned one."""
+    has_new_pictures = False
 
     def reread(self) -> History:
         """The conversation as the change has left it."""
@@ -256,6 +257,7 @@ class Editor(History):
         numbered = enumerate(messages, rows.highest_id(self._db, "messages") + 1)
         stored = [message._replace(id=new_id, created=now) for new_id, message in numbered]
         self.has_pinned_text |= any(message.pinned for message in stored)
+        self.has_new_pictures |= any(message.images for message in stored)
         rows.insert_messages(self._db, self.conversation.id, stored)
         return stored
 
@@ -306,6 +308,7 @@ def _comparable(messages: Sequence[Message]) -> list[object]:
             message.content,
             message.name,
             message.speaker,
+            [picture.id for picture in message.images],
             message.reasoning,
             rows.to_json(message.metadata),
             [call["function"] for call in message.tool_calls or ()],

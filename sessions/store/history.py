@@ -130,6 +130,9 @@ class History:
         ).fetchone()
         return rows.to_message(row) if row else None
 
+    def has_pictures(self) -> bool:
+        return self._find("images NOT NULL") is not None
+
     def last_query(self) -> Message | None:
         return self._find("role = 'user' AND position < ? ORDER BY position DESC", self.end)
 

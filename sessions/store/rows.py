@@ -13,6 +13,7 @@ from typing import Any
 from sqlite_utils import Database
 
 from sessions.errors import UnknownConversation
+from sessions.pictures.picture import Picture
 from sessions.records import (
     Affixes,
     Bot,
@@ -23,12 +24,15 @@ from sessions.records import (
     Window,
     timestamp,
 )
+from sessions.store import pictures
 from sessions.store.search.words import other_words_of, words_of
 from sessions.store.sqlite.faults import UnreadableRow
 from sessions.stored_response import StoredResponse
 from sessions.summary import Part, Summary
 
-PROMPT_COLUMNS = "role, content, name, position, tool_calls, tool_call_id, reasoning, speaker, id"
+PROMPT_COLUMNS = (
+    "role, content, name, position, tool_calls, tool_call_id, reasoning, speaker, id, images"
+)
 """The columns that rendering a prompt needs, in the order that `to_prompt_message` reads."""
 
 MESSAGE_COLUMNS = (
@@ -54,7 +58,7 @@ def _from_json(text: str | None) -> Any:
 
 
 def to_prompt_message(row: Sequence[Any]) -> Message:
-    role, content, name, position, tool_calls, tool_call_id, reasoning, speaker, message_id = row
+    role, content, name, position, tool_calls, tool_call_id, reasoning, speaker, id, images = row
     # By position, which is faster: a prompt reads hundreds of rows on every turn.
     calls = _from_json(tool_calls)
     return Message(
@@ -64,15 +68,16 @@ def to_prompt_message(row: Sequence[Any]) -> Message:
         position,
         calls,
         tool_call_id,
-        message_id,
+        id,
         reasoning=reasoning,
         speaker=speaker,
+        images=_to_pictures(images) if images else (),
     )
 
 
 def to_message(row: Sequence[Any]) -> Message:
     role, content, name, position, tool_calls, tool_call_id, reasoning, speaker, *rest = row
-    message_id, created, metadata, query_id, stats, response, pinned, provenance = rest
+    message_id, images, created, metadata, query_id, stats, response, pinned, provenance = rest
     return Message(
         role=role,
         content=content,
@@ -90,7 +95,12 @@ def to_message(row: Sequence[Any]) -> Message:
         pinned=bool(pinned),
         provenance=_from_json(provenance),
         speaker=speaker,
+        images=_to_pictures(images) if images else (),
     )
+
+
+def _to_pictures(stored: str) -> list[Picture]:
+    return [Picture(p["id"], p["type"], p["width"], p["height"]) for p in _from_json(stored)]
 
 
 def read_messages(
@@ -162,6 +172,7 @@ def _message_row(conversation_row_id: int, message: Message) -> dict[str, Any]:
         "pinned": message.pinned,
         "provenance": to_json(message.provenance),
         "speaker": message.speaker,
+        "images": to_json([picture.as_json() for picture in message.images] or None),
     }
 
 
@@ -392,6 +403,9 @@ def insert_messages(db: Database, conversation_row_id: int, messages: Iterable[M
     while batch := list(islice(remaining, _ROWS_PER_INSERT)):
         _insert(db, "messages", [_message_row(conversation_row_id, each) for each in batch])
         _insert(db, "words", [_words_row(each) for each in batch])
+        for message in batch:
+            if message.images:
+                pictures.keep(db, conversation_row_id, message)
 
 
 def update_message(db: Database, message_id: int, **columns: Any) -> None:

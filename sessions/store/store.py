@@ -10,6 +10,7 @@ from sqlite_utils import Database
 
 from sessions.caller import Caller, IdempotencyKey
 from sessions.errors import NotFound, UnknownConversation
+from sessions.pictures.picture import Picture
 from sessions.records import (
     Conversation,
     ConversationId,
@@ -20,7 +21,7 @@ from sessions.records import (
     Reply,
     new_revision,
 )
-from sessions.store import idempotency, rows, speakers
+from sessions.store import idempotency, pictures, rows, speakers
 from sessions.store.bots.store import BotStore
 from sessions.store.copy import Copy, numbered
 from sessions.store.editor import Editor
@@ -65,6 +66,10 @@ class Store:
     def conversation(self, conversation_id: ConversationId) -> Conversation:
         with self._file.reading() as db:
             return rows.require_conversation(db, conversation_id)
+
+    def picture(self, owner: str, id: str) -> Picture:
+        with self._file.reading() as db:
+            return pictures.read(db, owner, id)
 
     def recent(
         self, owner: str, count: int, before: listing.Cursor | None = None

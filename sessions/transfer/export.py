@@ -16,8 +16,9 @@ from typing import IO, NamedTuple
 from sqlite_utils import Database
 
 from sessions.errors import SessionsError, StartError
+from sessions.pictures.picture import data_url
 from sessions.records import Conversation, ConversationId, Message, Window
-from sessions.store import idempotency, rows
+from sessions.store import idempotency, pictures, rows
 from sessions.store.bots.store import all_bots
 from sessions.store.history import History
 from sessions.store.sqlite import bulk, erasure, faults
@@ -26,7 +27,7 @@ from sessions.transfer import bots
 from sessions.transfer.bots import IfTaken, ImportedBot
 from sessions.transfer.omissions import Omissions
 from sessions.transfer.reading import Imported
-from sessions.transfer.record import VERSION, VERSION_WITHOUT_BOTS
+from sessions.transfer.record import PLAIN_VERSION, VERSION
 
 
 class ImportCounts(NamedTuple):
@@ -50,7 +51,7 @@ def export(folder: Path, out: IO[bytes], owner: str | None = None) -> int:
             for bot in all_bots(db, owner):
                 out.writelines(bots.export_line(db, bot))
             for row in db.query(sql, (owner,)):
-                out.writelines(_line(row["owner"], History(db, rows.to_conversation(db, row))))
+                out.writelines(_line(db, row["owner"], rows.to_conversation(db, row)))
                 count += 1
             out.flush()
         except BrokenPipeError:  # A reader such as `head` has closed the pipe: click exits quietly.
@@ -60,13 +61,16 @@ def export(folder: Path, out: IO[bytes], owner: str | None = None) -> int:
     return count
 
 
-def _line(owner: str, history: History) -> Iterator[bytes]:
+def _line(db: Database, owner: str, conversation: Conversation) -> Iterator[bytes]:
     """One conversation's line, in pieces, so that only one message is in memory at a time."""
-    head = _encode(_conversation_json(owner, history.conversation))
+    history = History(db, conversation)
+    version = VERSION if conversation.bot or history.has_pictures() else PLAIN_VERSION
+    head = _encode({"version": version, **_conversation_json(owner, conversation)})
     yield head.removesuffix(b"}") + b', "messages": ['
     separator = b""
     for message in history.read():
-        yield separator + _encode(_message_json(message))
+        images = [data_url(pictures.read(db, owner, each.id)) for each in message.images]
+        yield separator + _encode(_message_json(message, images))
         separator = b", "
     yield b"]}\n"
 
@@ -83,7 +87,6 @@ def _conversation_json(owner: str, conversation: Conversation) -> dict[str, obje
         "has_own_tools": conversation.bot and not conversation.inherits_tools,
     }
     return {
-        "version": VERSION if conversation.bot else VERSION_WITHOUT_BOTS,
         "owner": owner,
         "uuid": conversation.uuid,
         "format": {
@@ -106,10 +109,11 @@ def _window_json(window: Window | None) -> dict[str, object] | None:
     return {"start": window.start, "date": window.date, "key": window.key}
 
 
-def _message_json(message: Message) -> dict[str, object]:
+def _message_json(message: Message, images: list[str]) -> dict[str, object]:
     exported = {
         "role": message.role,
         "content": message.content,
+        "images": images or None,
         "name": message.name,
         "speaker": message.speaker,
         "position": message.position,

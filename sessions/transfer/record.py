@@ -44,8 +44,8 @@ from sessions.summary import Part, Summary
 
 VERSION = 2
 """The version of the export format."""
-VERSION_WITHOUT_BOTS = 1
-"""A conversation that is no bot's room still has this, so that earlier releases can read it."""
+PLAIN_VERSION = 1
+"""A conversation without a bot or pictures still has this, so that earlier releases can read it."""
 
 _ROLE_ALIASES = {
     "developer": "system",
@@ -121,6 +121,13 @@ class _Message(MessageBody):
     def _unless_foreign(cls, value: object) -> object:
         """Data sets use this name for a message's source."""
         return value if isinstance(value, dict) and "from_request" in value else None
+
+    @field_validator("images", mode="before")
+    @classmethod
+    def _if_data_urls(cls, value: object) -> object:
+        """Data sets give the names of files."""
+        is_ours = isinstance(value, list) and all(str(each)[:5] == "data:" for each in value)
+        return value if is_ours else []
 
     @field_validator("speaker", mode="wrap")
     @classmethod

@@ -58,7 +58,7 @@ class Application(Bottle):  # type: ignore[misc]
         for route in routes + StatusRoutes(service, self._metrics, routes).routes:
             path_filter = "rest" if route.slashes else "text"
             rule = route.path.replace("{", "<").replace("}", f":{path_filter}>")
-            self.route(rule, route.method, self._callback(route), name=route.path)
+            self.route(rule, route.method, self._callback(route, service), name=route.path)
         self._services.append(service)
 
     def finish(self, environ: dict[str, Any], status: int) -> None:
@@ -118,10 +118,14 @@ class Application(Bottle):  # type: ignore[misc]
             return error_reply(MethodNotAllowed(f"This route takes {allowed} only."))
         return error_reply(NotFound(unknown_routes.NO_SUCH_ROUTE))
 
-    def _callback(self, route: Route) -> Callable[..., Any]:
+    def _callback(self, route: Route, service: Service) -> Callable[..., Any]:
         def call(**path_parameters: str) -> Any:
             try:
-                return route.dispatch(self.settings, current_request().owner, path_parameters)
+                owner, sees = (
+                    current_request().owner,
+                    any(m.may_see for m in service.models.offered),
+                )
+                return route.dispatch(self.settings, owner, path_parameters, takes_pictures=sees)
             except Exception as error:
                 return error_reply(error)
 

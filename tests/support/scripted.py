@@ -68,6 +68,7 @@ class ScriptedBackend:
     kind = "scripted"
     usage = Usage()
     is_closed = False
+    vision = None
 
     def __init__(
         self,

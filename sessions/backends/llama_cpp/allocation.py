@@ -15,6 +15,8 @@ from sessions.backends.fit import CARD_MARGIN, Plan
 from sessions.backends.footprint import ram_warning
 from sessions.backends.llama_cpp import library, parameters
 from sessions.backends.llama_cpp.dry_run import DryRun
+from sessions.backends.llama_cpp.kernels.loading import Kernels
+from sessions.backends.llama_cpp.projector import Projector
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 
@@ -31,11 +33,16 @@ class Allocation(NamedTuple):
     context: Any
     head: Any
     """The context of the MTP head, or None."""
+    projector: Projector | None
     resources: ExitStack
 
 
 def allocate(
-    dry_run: DryRun, path: Path, adapters: Mapping[str, Path], settings: ModelSettings
+    dry_run: DryRun,
+    path: Path,
+    adapters: Mapping[str, Path],
+    settings: ModelSettings,
+    kernels: Kernels,
 ) -> Allocation:
     """If a card's memory runs out all the same, plan again with twice the margin."""
     margin = CARD_MARGIN + sum(file.stat().st_size for file in adapters.values())
@@ -43,7 +50,7 @@ def allocate(
     while True:
         _log(plan)
         try:
-            return _allocate(plan, dry_run, path, adapters, settings)
+            return _allocate(plan, dry_run, path, adapters, settings, kernels)
         except library.OutOfMemory as error:
             failed, reason = plan, str(error)
         while plan.usage == failed.usage:
@@ -65,7 +72,12 @@ def _log(plan: Plan) -> None:
 
 
 def _allocate(
-    plan: Plan, dry_run: DryRun, path: Path, adapters: Mapping[str, Path], settings: ModelSettings
+    plan: Plan,
+    dry_run: DryRun,
+    path: Path,
+    adapters: Mapping[str, Path],
+    settings: ModelSettings,
+    kernels: Kernels,
 ) -> Allocation:
     layers = {dry_run.cards[card]: share.layers for card, share in plan.cards.items()}
     head = dry_run.head if plan.has_head else None
@@ -89,14 +101,33 @@ def _allocate(
         opened = {name: _open_adapter(model, file) for name, file in adapters.items()}
         params = parameters.for_context(settings, model, plan.capacity, plan.rollback)
         context, head_context = open_context(model, params), None
-        if head and not is_inside:  # It goes where the model's output is.
-            cards = [card for card in layers if layers[card]]
-            last = dict.fromkeys(cards[-1:], parameters.ALL_LAYERS)
+        # A head and a projector go where the model's output is.
+        last = dict.fromkeys([card for card in layers if layers[card]][-1:], parameters.ALL_LAYERS)
+        if head and not is_inside:
             head_model = open_model(head.path, parameters.for_model(settings, last, with_head=True))
         if head:
             params = parameters.for_head(settings, head_model, plan.capacity, context)
             head_context = open_context(head_model, params)
-        return Allocation(plan, model, opened, context, head_context, undo.pop_all())
+        if projector := _open_projector(dry_run, settings, kernels, next(iter(last), None)):
+            undo.callback(projector.close)
+        return Allocation(plan, model, opened, context, head_context, projector, undo.pop_all())
+
+
+def _open_projector(
+    dry_run: DryRun, settings: ModelSettings, kernels: Kernels, card: int | None
+) -> Projector | None:
+    """A model runs without a projector that nobody has asked for, if that does not work."""
+    if not dry_run.projector:
+        return None
+    try:
+        projector = Projector(dry_run.projector, dry_run.tokenizer, settings, kernels, card)
+    except StartError as error:
+        if settings.mmproj or isinstance(error, library.OutOfMemory):
+            raise
+        log.warning("The model will not see pictures. %s", error)
+        return None
+    log.info("The model sees pictures, with %s.", dry_run.projector.name)
+    return projector
 
 
 def _open_adapter(model: Any, path: Path) -> Any:

@@ -1,21 +1,33 @@
 """A llama.cpp context: forward passes over its slots, and their KV caches."""
 
 import ctypes
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
-from sessions.backends.base import Chunk, Logits
+from sessions.backends.base import Chunk, Encoding, Logits
 from sessions.backends.llama_cpp import library
 from sessions.backends.llama_cpp.kernels.loading import Kernels
+from sessions.backends.llama_cpp.positions import Positions
 
 Rows = NDArray[np.float32]
 """A hidden state for each token."""
 
 _WHOLE_STATE = 0  # No llama_state_seq_flags.
+
+
+class Placement(NamedTuple):
+    """How a tile is computed."""
+
+    positions: NDArray[np.int32]
+    """A row for each of RoPE's axes and a column for each cell, for a tile at position 0."""
+    slopes: NDArray[np.int32]
+    """What each later start adds to them."""
+    advance: int
+    is_causal: bool
 
 
 class Context:
@@ -30,6 +42,7 @@ class Context:
         self.sliding_window: int = llama.llama_model_n_swa(model)
         self.rollback: int = llama.llama_n_rs_seq(handle)
         self.lengths = [0] * self.slots
+        self.positions = [Positions() for _ in range(self.slots)]
         self._vocabulary: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self._memory: Any = llama.llama_get_memory(handle)
         self._rollbacks: dict[int, int] = {}
@@ -48,7 +61,7 @@ class Context:
         wants_logits = b""
         first_row = {}
         for chunk in in_batch_order(chunks):
-            count, start = len(chunk.tokens), self.lengths[chunk.slot]
+            count, start = len(chunk.tokens), self._next_position(chunk.slot)
             first_row[chunk.slot] = wants_logits.count(1)
             tokens += chunk.tokens
             positions += range(start, start + count)
@@ -73,14 +86,44 @@ class Context:
         logits = self._logits_view(wants_logits.count(1))
         return [logits[first_row[c.slot] : first_row[c.slot] + c.outputs] for c in chunks]
 
+    def decode_tile(self, slot: int, encoding: Encoding) -> Iterator[int]:
+        """Yields the number of cells after each forward pass. The caller must exhaust this."""
+        rows, placement = encoding
+        assert isinstance(placement, Placement)
+        start = self._next_position(slot)
+        positions = placement.positions + start * placement.slopes
+        self._rollbacks = {}
+        if not placement.is_causal:
+            llama.llama_set_causal_attn(self.handle, False)
+        try:
+            for first in range(0, len(rows), self.batch_size):
+                part = slice(first, first + self.batch_size)
+                count = len(rows[part])
+                self.lengths[slot] += count
+                arrays = {
+                    "embd": rows[part],
+                    "pos": np.ascontiguousarray(positions[:, part], np.int32),
+                    "n_seq_id": self._ones,
+                    "seq_id": np.full(count, self._slot_addresses[slot], np.uintp),
+                    "logits": np.zeros(count, np.int8),
+                }
+                self._run(count, arrays)
+                yield count
+        finally:
+            if not placement.is_causal:
+                llama.llama_set_causal_attn(self.handle, True)
+        self.positions[slot].add_tile(self.lengths[slot], start + placement.advance)
+
     def rewind(self, slot: int, keep: int) -> int:
         if 0 < self.lengths[slot] <= keep:
             return self.lengths[slot]
         can_truncate = 0 < keep < self.lengths[slot] and keep >= self.rewind_limit(slot)
-        if not (can_truncate and llama.llama_memory_seq_rm(self._memory, slot, keep, -1)):
+        position = self.positions[slot].at(keep)
+        if not (can_truncate and llama.llama_memory_seq_rm(self._memory, slot, position, -1)):
             llama.llama_memory_seq_rm(self._memory, slot, -1, -1)
             keep = 0
         self.lengths[slot] = keep
+        self.positions[slot].truncate(keep)
         self._rollbacks.pop(slot, None)
         return keep
 
@@ -91,7 +134,8 @@ class Context:
             return 0
         if self.rollback or not self.sliding_window:
             return self.lengths[slot] - self._rollbacks.get(slot, 0)
-        return min(oldest + self.sliding_window - 1, self.lengths[slot])
+        lag = self.lengths[slot] - self._next_position(slot)
+        return min(oldest + lag + self.sliding_window - 1, self.lengths[slot])
 
     def checkpoint(self, slot: int) -> memoryview:
         return self._get_state(slot, llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
@@ -99,10 +143,13 @@ class Context:
     def restore(self, slot: int, length: int, checkpoint: memoryview) -> None:
         self._set_state(slot, checkpoint, llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
         # Only the full-attention layers still have later tokens to remove.
-        is_truncated = llama.llama_memory_seq_rm(self._memory, slot, length, -1)
-        if not is_truncated or llama.llama_memory_seq_pos_max(self._memory, slot) != length - 1:
+        positions = self.positions[slot]
+        is_truncated = llama.llama_memory_seq_rm(self._memory, slot, positions.at(length), -1)
+        is_at_end = llama.llama_memory_seq_pos_max(self._memory, slot) + 1 == positions.at(length)
+        if not (is_truncated and (is_at_end or positions.ends_in_tile(length))):
             raise ValueError("the checkpoint is for another position")
         self.lengths[slot] = length
+        positions.truncate(length)
 
     def save(self, slot: int, suffix: bytes = b"") -> memoryview:
         return self._get_state(slot, _WHOLE_STATE, suffix)
@@ -112,7 +159,10 @@ class Context:
         self._set_state(slot, state, _WHOLE_STATE)
         self.lengths[slot] = llama.llama_memory_seq_pos_max(self._memory, slot) + 1
 
-    def _run(self, count: int, arrays: dict[str, np.ndarray | None]) -> None:
+    def _next_position(self, slot: int) -> int:
+        return self.positions[slot].at(self.lengths[slot])
+
+    def _run(self, count: int, arrays: Mapping[str, np.ndarray | None]) -> None:
         """`arrays` are the fields of a `llama_batch`."""
         batch = llama.llama_batch(count)
         for name, array in arrays.items():

@@ -1,4 +1,4 @@
-"""Plans where a GGUF model goes, with its MTP head or draft model, from their headers alone."""
+"""Plans where a GGUF model goes, with its companions, from their headers alone."""
 
 import logging
 from dataclasses import replace
@@ -14,16 +14,17 @@ from sessions.backends.drafted import check_vocabulary, draft_settings
 from sessions.backends.fit import CARD_MARGIN, Buffers, Layer, Plan, Planner, Sizes
 from sessions.backends.footprint import Footprint
 from sessions.backends.llama_cpp import devices, parameters
-from sessions.backends.llama_cpp.outline import Outline, Weights
+from sessions.backends.llama_cpp.outline import Outline, Weights, tensor_sizes
 from sessions.config.settings import ModelSettings
 from sessions.errors import StartError
 from sessions.model_files import gguf_names
-from sessions.model_files.source import find_companion
+from sessions.model_files.source import find_companion, find_projector
 
 log = logging.getLogger(__name__)
 
 _ROLLBACKS = (3, 1)
 """The best first. Each token that recurrent state can take back costs a copy of that state."""
+_ENCODER_BUFFER = 384 * 2**20  # An allowance, as libmtmd's C interface cannot tell its size.
 _DRAFTING_TOLERANCE = 1.2  # Drafts make up for a fifth more weights on the CPU.
 
 
@@ -62,6 +63,7 @@ class DryRun:
             self.head, self._draft = (given, None) if given.is_only_a_head else (None, given)
         elif settings.speculative_decoding:
             self.head = self._own_head()
+        self.projector = find_projector(path, settings.mmproj) if settings.may_see else None
 
     def plan(self, margin: int = CARD_MARGIN) -> Plan:
         """With the best drafting that costs little in placement, and nothing in context."""
@@ -152,10 +154,11 @@ class DryRun:
         """Those of a further file count with the output, as they go to the same device."""
         weights = self._target.weights(with_head=has_head and self.head is self._target)
         further = self.head if has_head and self.head is not self._target else self._draft
-        if not further:
-            return weights
+        added = _total(further) if further else 0
+        if self.projector:
+            added += sum(size for _, size in tensor_sizes(self.projector)) + _ENCODER_BUFFER
         *layers, output = weights.layers
-        return weights._replace(layers=[*layers, Layer(output.dense + _total(further))])
+        return weights._replace(layers=[*layers, Layer(output.dense + added)])
 
     def _buffers_at(self, drafting: _Drafting, capacity: Capacity) -> Buffers:
         if (drafting, capacity) not in self._buffers:

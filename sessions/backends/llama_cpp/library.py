@@ -21,8 +21,11 @@ log = logging.getLogger(__name__)
 
 SPACE_PREFIX_KEY = "tokenizer.ggml.add_space_prefix"
 _WARNING_LEVEL, _ERROR_LEVEL = 3, 4  # Values of ggml_log_level.
-# It takes all slots for one context, notes what it has mended itself, and draws frames of stars.
-_NO_CAUSE_FOR_ALARM = re.compile(r"n_ctx_seq|control-looking|special_eo|EOG list|override|: *\**$")
+# It takes all slots for one context, is surprised by a picture's positions, notes what it has
+# mended itself, and draws frames of stars.
+_NO_CAUSE_FOR_ALARM = re.compile(
+    r"n_ctx_seq|non-consecutive|control-looking|special_eo|EOG list|override|: *\**$"
+)
 _OUT_OF_MEMORY = re.compile(
     r"out of (device )?memory|(failed|unable) to allocate|alloc.* failed", re.I
 )
@@ -60,12 +63,12 @@ def warn_once(text: str) -> None:
     log.warning("llama.cpp: %s", text)
 
 
-_log_callback = llama.llama_log_callback(_on_log)
+log_callback = llama.llama_log_callback(_on_log)
 
 
 @cache
 def initialise() -> None:
-    llama.llama_log_set(_log_callback, ctypes.c_void_p(0))
+    llama.llama_log_set(log_callback, ctypes.c_void_p(0))
     llama.llama_backend_init()
 
 

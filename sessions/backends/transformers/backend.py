@@ -13,6 +13,7 @@ from sessions.backends.base import (
     BASE_MODEL,
     Chunk,
     Logits,
+    Vision,
     choose_cache,
     fingerprints,
     folder_stamps,
@@ -41,6 +42,7 @@ class TransformersBackend:
 
     kind = "transformers"
     rollback = 0
+    vision: Vision | None = None
 
     def __init__(self, folder: Path, adapters: Mapping[str, Path], settings: ModelSettings) -> None:
         choose_cache(settings, {"f16": None}, "Transformers")

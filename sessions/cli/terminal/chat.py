@@ -31,6 +31,7 @@ _HELP = """\
 /undo           Remove the last turn.
 /retry          Regenerate the last reply.
 /continue       Extend the last reply.
+/image FILE     Add a picture, which your next line can ask about.
 /prompt [TEXT]  Show the prompt that sending TEXT would produce.
 /quit           Exit, as Ctrl-D does.
 Ctrl-C stops a reply. To send a line that starts with /, type //."""
@@ -63,6 +64,11 @@ class Chat:
             line = raw.decode("utf-8-sig", "replace").rstrip("\r\n")
             if line.strip():
                 self._say(line)
+
+    def add_pictures(self, paths: list[str]) -> None:
+        [added] = self._conversation.append({"role": "user", "content": "", "images": paths})
+        self._known_ids.add(added.id)
+        self._last_id = added.id
 
     def _run_interactively(self) -> None:
         with suppress(ImportError):
@@ -128,6 +134,9 @@ class Chat:
                 self._note_last_message()
             case "/continue" if not rest:
                 self._write_reply(self._conversation.stream_continue(**guarded))
+            case "/image" if rest:
+                self.add_pictures([rest.strip().strip("'\"")])  # A dropped file comes in quotes.
+                note("[The picture was added.]")
             case "/prompt":
                 prompt = self._conversation.prompt(rest, **self._fields)
                 write(prompt["text"])

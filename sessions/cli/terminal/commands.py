@@ -26,6 +26,7 @@ _LIMIT = click.option(
 @click.argument("uuid", required=False)
 @click.option("--system", metavar="TEXT", help="A system prompt, which replaces the stored one.")
 @click.option("--bot", metavar="NAME", help="Make the conversation a room of this bot.")
+@click.option("--image", "images", metavar="FILE", multiple=True, help="First add this picture.")
 @click.option(
     "--set",
     "fields",
@@ -39,6 +40,7 @@ def chat(
     uuid: str | None,
     system: str | None,
     bot: str | None,
+    images: tuple[str, ...],
     fields: dict[str, Any],
     as_json: bool,
     **server: Any,
@@ -53,7 +55,10 @@ def chat(
     with connected(**server) as client:
         uuid = client.open(uuid, system, bot=bot).uuid
     with connected(**server, retry_for=60) as client:
-        Chat(client.conversation(uuid), fields, as_json=as_json).run()
+        loop = Chat(client.conversation(uuid), fields, as_json=as_json)
+        if images:
+            loop.add_pictures(list(images))
+        loop.run()
 
 
 @click.command("list", cls=ClientCommand)

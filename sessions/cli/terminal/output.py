@@ -60,7 +60,8 @@ def write_messages(messages: Iterable["Message"], *, with_details: bool = False)
             pin = ", pinned" if message.pinned else ""
             speaker = f"[{message.id}{pin}] {speaker}"
         functions = (call["function"] for call in message.raw.get("tool_calls", ()))
-        lines = [message.content, *(f"[calls {f['name']} {f['arguments']}]" for f in functions)]
+        lines = [f"[picture, {each['width']} x {each['height']}]" for each in message.images]
+        lines += [message.content, *(f"[calls {f['name']} {f['arguments']}]" for f in functions)]
         text = _indented("\n".join(lines))
         if text or message.role != "system":
             write(f"{one_line(speaker)}: {text}")

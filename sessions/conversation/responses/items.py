@@ -58,6 +58,7 @@ def items_of(message: Message) -> list[Item]:
     response_id = _RESPONSE_ID.fullmatch(message.response.id) if message.response else None
     stem = response_id[1] if response_id else str(message.id)
     text = Message(message.role, message.content, message.name, tool_call_id=message.tool_call_id)
+    text = text._replace(images=message.images)
     if message.role == "tool":
         return [Item(item_id("function_call_output", stem), "function_call_output", text)]
     text_item = Item(item_id("message", stem), "message", text)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
+from functools import cache
 from itertools import islice
 
 from sessions.conversation.responses.items import Item, items_of, joined, message_key
@@ -68,13 +70,18 @@ def remove(editor: Editor, id: str) -> None:
 def resolve(
     store: Store, owner: str, entries: Sequence[Message | str], max_characters: int
 ) -> list[Message]:
-    """Replace each item id among `entries` by that item, from any of the owner's conversations."""
+    """Replace each item id among `entries` by that item, from any of the owner's conversations.
+
+    The id of a stored picture is replaced too.
+    """
+    stored_picture = cache(lambda id: replace(store.picture(owner, id), data=None))
     found: dict[str, Message] = {}
     resolved = []
     characters = 0
     for entry in entries:
         if isinstance(entry, Message):
-            resolved.append(entry)
+            images = [each if each.type else stored_picture(each.id) for each in entry.images]
+            resolved.append(entry._replace(images=images or ()))
             continue
         if entry not in found and (key := message_key(entry)) is not None:
             message = store.find_message(owner, key)

@@ -6,9 +6,10 @@ full attention are not copied, so a checkpoint is valid only together with a KV 
 with the same tokens.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from sessions.engine.base import PROMPT_TAIL, Prefix
+from sessions.pictures.tiles import tile_boundary
 
 States = Mapping[int, memoryview]
 """Checkpoints by position. The data is never changed, so slots and tiers share it."""
@@ -47,6 +48,7 @@ class Checkpoints:
         self._planned: list[int] = []
         """Most important first. Includes those that are already taken."""
         self._slack = _SLACK
+        self._prompt: Sequence[int] = ()
         self._prompt_length = 0
         self._last_taken = 0
         self._last_size = 0
@@ -62,7 +64,7 @@ class Checkpoints:
         """
         self._planned = []
         self._slack = _SLACK_FOR_REQUESTS if is_request else _SLACK
-        self._prompt_length = len(prompt.tokens)
+        self._prompt, self._prompt_length = prompt.tokens, len(prompt.tokens)
         self._last_taken = latest(self.states, start)
         for position in prompt.checkpoints:
             self._want(position, start)
@@ -137,6 +139,7 @@ class Checkpoints:
         An existing one is used instead if it is just before `position`, or between it and `up_to`.
         Position 0, the empty slot, counts as one.
         """
+        position = tile_boundary(self._prompt, position)
         near = latest([*self.states, *self._planned], max(position, up_to))
         # At the slot's present end, a checkpoint splits no forward pass.
         if near >= position - (self._slack if position > start else _SLACK):

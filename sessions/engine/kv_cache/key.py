@@ -5,6 +5,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sessions.pictures.tiles import LATER_CELL
+
 
 def pack_tokens(tokens: Sequence[int]) -> str:
     """One character for each token id, so that searching and comparing run as string operations."""
@@ -31,9 +33,14 @@ class CacheKey(NamedTuple):
         return [ord(character) for character in self.packed]
 
     def common_prefix(self, other: "CacheKey") -> int:
-        """The number of leading tokens that both keys share, which is 0 across namespaces."""
+        """How many leading tokens both keys share, in whole tiles. 0 across namespaces."""
         if self.namespace != other.namespace:
             return 0
         ours, theirs = self.packed, other.packed
         lengths = range(1, min(len(ours), len(theirs)) + 1)
-        return bisect_left(lengths, True, key=lambda length: not ours.startswith(theirs[:length]))
+        shared = bisect_left(lengths, True, key=lambda length: not ours.startswith(theirs[:length]))
+        while shared and chr(LATER_CELL) <= max(
+            each[shared : shared + 1] for each in (ours, theirs)
+        ):
+            shared -= 1
+        return shared

@@ -14,6 +14,7 @@ from sessions.engine.kv_cache.disk import Reading
 from sessions.engine.kv_cache.key import CacheKey
 from sessions.engine.kv_cache.slot import Slot
 from sessions.engine.kv_cache.slots import Slots
+from sessions.pictures.tiles import end_of_text
 
 log = logging.getLogger(__name__)
 
@@ -143,8 +144,12 @@ class Prefetcher(HintQueue[PrefixHint | list[Prefix]]):
         if slot is None or len(slot.tokens) == len(prefix.tokens):
             return True
         start = len(slot.tokens)
-        end = slot.checkpoints.chunk_end(start, start + max_tokens)
-        self._slots.append([Chunk(slot.index, prefix.tokens[start:end], outputs=0)], prefix.adapter)
+        end = slot.checkpoints.chunk_end(
+            start, end_of_text(prefix.tiles, start, start + max_tokens)
+        )
+        tile = prefix.tiles.get(start)
+        tokens = tile.cells if tile else prefix.tokens[start:end]
+        self._slots.append([Chunk(slot.index, tokens, 0, tile)], prefix.adapter)
         # Others held only its start.
         slot.conversations, slot.held = {cache_owner.conversation: prefix.revision}, prefix.held
         self._slots.checkpoint_if_due(slot)

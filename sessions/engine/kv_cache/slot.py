@@ -14,6 +14,7 @@ from sessions.engine.held import ALL, Held
 from sessions.engine.kv_cache.checkpoints import Checkpoints, latest
 from sessions.engine.kv_cache.key import CacheKey
 from sessions.engine.kv_cache.prefix_index import Revisions
+from sessions.pictures.tiles import tile_boundary
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,8 @@ class Slot:
     tokens: list[int] = field(default_factory=list)
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     namespace: str = ""
+    owner: str = ""
+    """The name of the API key that it is being filled for."""
     conversations: Revisions = field(default_factory=dict)
     held: Held = ALL
     last_used: float = 0.0
@@ -62,6 +65,7 @@ class Rewinder:
 
     def reachable(self, slot: Slot, length: int) -> int:
         """How many tokens would remain after truncating the slot to at most `length`."""
+        length = tile_boundary(slot.tokens, length)
         if length >= len(slot.tokens) or length >= self._backend.rewind_limit(slot.index):
             return min(length, len(slot.tokens))
         return latest(slot.checkpoints.states, length)

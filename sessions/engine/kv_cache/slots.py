@@ -16,6 +16,7 @@ from sessions.engine.kv_cache.key import CacheKey
 from sessions.engine.kv_cache.prefix_index import CacheEntry, with_revision
 from sessions.engine.kv_cache.slot import Rewinder, Slot
 from sessions.engine.kv_cache.tiers import MIN_TOKENS_TO_WRITE, CacheTiers
+from sessions.engine.tile_encoder import TileEncoder
 from sessions.hashing import digest
 
 IDLE_SECONDS = 1.0
@@ -28,10 +29,17 @@ _PREFETCHED_AGE_SECONDS = 600  # Backdates a prefetched KV cache, so that it is 
 class Slots:
     """Allocates the back end's slots, and fills each with the longest cached prefix."""
 
-    def __init__(self, backend: Backend, tiers: CacheTiers, checkpoint_bytes: int = 0) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        tiers: CacheTiers,
+        checkpoint_bytes: int = 0,
+        encoder: TileEncoder | None = None,
+    ) -> None:
         """`checkpoint_bytes` is 0 for a model that needs no checkpoints."""
         self._backend = backend
         self._tiers = tiers
+        self._encoder = encoder
         self._all = [Slot(index) for index in range(backend.slots)]
         self._rewinder = Rewinder(backend, self._all, checkpoint_bytes)
         self._copier = Copier(backend, self._all, tiers, self._rewinder, self._make_room)
@@ -88,7 +96,7 @@ class Slots:
             reusable = self._reusable(key)
         self._fill_and_plan(slot, key, reusable, prompt, is_request=True)
         slot.conversations, slot.held = {conversation: prompt.revision}, prompt.held
-        slot.prefetched = False
+        slot.owner, slot.prefetched = cache_owner.owner, False
         self.free.remove(slot)
         return slot
 
@@ -153,12 +161,15 @@ class Slots:
             self.free.remove(slot)
             self.free.append(slot)
         slot.conversations, slot.held = {conversation: prefix.revision}, prefix.held
+        slot.owner = cache_owner.owner
         self.schedule_save(slot)
         return slot
 
     def append(self, chunks: Sequence[Chunk], adapter: str = BASE_MODEL) -> list[Logits]:
         """One forward pass, which adds each chunk to its slot. A failure empties those slots."""
         growing = [self._all[chunk.slot] for chunk in chunks]
+        if self._encoder and chunks[0].tile:
+            chunks = [self._encoder.encoded(chunks[0], growing[0].owner)]
         added = sum(len(chunk.tokens) for chunk in chunks)
         if (excess := added - self.free_tokens) > 0:
             self._evict(excess, keep=growing)

@@ -1,12 +1,14 @@
 """The drafters that cost nothing: a constraint's forced text, and prompt lookup."""
 
 from bisect import bisect
+from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 from sessions.engine.kv_cache.key import pack_tokens
 from sessions.engine.sequence import Sequence
 from sessions.engine.speculative.acceptance import Acceptance
 from sessions.engine.speculative.drafts import Drafts
+from sessions.pictures.tiles import is_text
 
 _MATCH_LENGTHS = (2, 3, 4, 5, 7, 10, 16)
 """Each starts a kind of guess, as a longer match is likelier to go on."""
@@ -40,7 +42,8 @@ class PromptLookup:
             self._packed[sequence] = packed = packed + pack_tokens(sequence.tokens[len(packed) :])
             end, length = longest_match(packed)
             following = sequence.tokens[end : end + draft.max_tokens] if length else []
-            for matched, token in enumerate(sequence.allowed_prefix(following), length):
+            text = list(takewhile(is_text, following))
+            for matched, token in enumerate(sequence.allowed_prefix(text), length):
                 kind = _MATCH_LENGTHS[bisect(_MATCH_LENGTHS, matched) - 1]
                 self._acceptance.record(sequence, token, kind)
                 draft.append(token, self._acceptance.chance(sequence, kind))

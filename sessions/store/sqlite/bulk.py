@@ -17,10 +17,10 @@ from sqlite_utils import Database
 from sessions.records import BOT_REVISION_MARK, Conversation, ConversationId, Message
 from sessions.store import rows
 from sessions.store.copy import Copy
+from sessions.store.pictures import STAGED
 from sessions.store.sqlite.database import DatabaseFile
 
 _DELETED = "=deleted"
-_STAGED = "=staged "  # Followed by the id of the staging, and the real owner.
 LIBRARY = "=library"
 """The owner of each conversation that holds a bot's passages. These stay hidden for good."""
 VISIBLE = "(owner NOT GLOB '=*')"
@@ -30,6 +30,7 @@ VISIBLE = "(owner NOT GLOB '=*')"
 BATCH_BYTES = 2**20
 _MESSAGE_BYTES = 1000
 _CONVERSATION_BYTES = 4000
+_PICTURE_BYTES = 2**18
 
 
 class Taken(NamedTuple):
@@ -45,7 +46,7 @@ class Staging:
 
     def __init__(self, file: DatabaseFile) -> None:
         self._file = file
-        self._prefix = f"{_STAGED}{uuid4().hex} "
+        self._prefix = f"{STAGED}{uuid4().hex} "
         self._pending: list[tuple[Copy, list[Message]]] = []
         self._pending_bytes = 0
 
@@ -160,7 +161,7 @@ def _next_to_purge(file: DatabaseFile, db: Database) -> int | None:
     sql = "SELECT id FROM conversations WHERE owner GLOB ? LIMIT 1"
     if deleted := db.execute(sql, (_DELETED,)).fetchone():
         return int(deleted[0])
-    staged = db.execute(sql, (f"{_STAGED}*",)).fetchone()
+    staged = db.execute(sql, (f"{STAGED}*",)).fetchone()
     return int(staged[0]) if staged and not _is_staging(file) else None
 
 
@@ -203,7 +204,7 @@ def _next_batch(db: Database, row_id: int, start: int) -> tuple[int, int]:
             SELECT position + 1, size + {_MESSAGE_BYTES} + length(CAST(
                 content || ifnull(reasoning, '') || ifnull(tool_calls, '') || ifnull(metadata, '')
                 || ifnull(response, '') || ifnull(provenance, '') AS BLOB
-            ))
+            )) + iif(images IS NULL, 0, {_PICTURE_BYTES})
             FROM batch CROSS JOIN messages WHERE size < {BATCH_BYTES} AND id = (
                 SELECT id FROM messages WHERE conversation_id = :id AND position >= next
                 ORDER BY position LIMIT 1
@@ -224,4 +225,6 @@ def size_of(message: Message) -> int:
         message.response,
         message.provenance,
     )
-    return _MESSAGE_BYTES + len(message.content) + sum(len(str(each)) for each in others if each)
+    files = sum(len(picture.data or b"") for picture in message.images)
+    text = len(message.content) + sum(len(str(each)) for each in others if each)
+    return _MESSAGE_BYTES + text + files

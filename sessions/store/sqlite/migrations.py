@@ -313,6 +313,41 @@ def m008_bots(db: Database) -> None:
     )
 
 
+@migrations()
+def m009_pictures(db: Database) -> None:
+    db.executescript(
+        """
+        CREATE TABLE pictures (
+            id INTEGER PRIMARY KEY,
+            owner TEXT NOT NULL,
+            hash TEXT NOT NULL,
+            type TEXT NOT NULL,
+            width INTEGER NOT NULL,
+            height INTEGER NOT NULL,
+            data BLOB NOT NULL,
+            UNIQUE (owner, hash)
+        );
+        CREATE TABLE picture_uses (
+            picture_id INTEGER NOT NULL,
+            message_id INTEGER NOT NULL,
+            PRIMARY KEY (picture_id, message_id)
+        ) WITHOUT ROWID;
+        CREATE INDEX picture_uses_by_message ON picture_uses (message_id);
+
+        ALTER TABLE messages ADD COLUMN images TEXT;
+        CREATE TRIGGER release_pictures AFTER DELETE ON messages WHEN old.images NOT NULL
+        BEGIN
+            DELETE FROM picture_uses WHERE message_id = old.id;
+        END;
+        CREATE TRIGGER erase_unused_picture AFTER DELETE ON picture_uses
+        WHEN NOT EXISTS (SELECT 1 FROM picture_uses WHERE picture_id = old.picture_id)
+        BEGIN
+            DELETE FROM pictures WHERE id = old.picture_id;
+        END;
+        """
+    )
+
+
 def _other_words(name: str | None, tool_calls: str | None) -> str:
     return other_words_of(name, json.loads(tool_calls or "[]"))
 

@@ -21,9 +21,9 @@ def has_body(environ: dict[str, Any]) -> bool:
     return environ.get("CONTENT_LENGTH", "0") != "0" or "HTTP_TRANSFER_ENCODING" in environ
 
 
-def read_json(limits: Settings) -> dict[str, Any]:
+def read_json(limits: Settings, *, takes_pictures: bool = False) -> dict[str, Any]:
     """Read the current request's body as a JSON object, within the limits."""
-    limit = limits.max_body_bytes
+    limit = limits.max_body_bytes + takes_pictures * limits.max_picture_bytes * 4 // 3
     content_length = request.content_length
     too_large = TooLarge(f"The body is over the limit of {limit} bytes. Send less at once.")
     incomplete = InvalidRequest("The body did not arrive whole. Send the request again.")

@@ -17,6 +17,7 @@ from sessions.engine.cancellation import DisconnectCheck
 from sessions.errors import InvalidRequest
 from sessions.hashing import digest
 from sessions.params.validation import Fields
+from sessions.schemas.pictures import within_request_limits
 from sessions.web.http.json_body import read_json
 
 _LONGEST_KEY = 256
@@ -58,7 +59,14 @@ class Route:
     def takes_idempotency_key(self) -> bool:
         return self._caller_type is KeyedCaller
 
-    def dispatch(self, settings: Settings, owner: str, path_parameters: dict[str, str]) -> Any:
+    def dispatch(
+        self,
+        settings: Settings,
+        owner: str,
+        path_parameters: dict[str, str],
+        *,
+        takes_pictures: bool,
+    ) -> Any:
         """Parse the current request and call the handler."""
         arguments: dict[str, object] = dict(path_parameters)
         body: dict[str, Any] = {}
@@ -67,8 +75,9 @@ class Route:
             if not self.reads_query_string:  # `?resume=true` must count, but no cache buster.
                 body = {name: value for name, value in body.items() if self.body_type.has(name)}
             if self.method != "GET":
-                body |= read_json(settings)
-            arguments["body"] = self.body_type.parse(body, settings)
+                body |= read_json(settings, takes_pictures=takes_pictures)
+            with within_request_limits():
+                arguments["body"] = self.body_type.parse(body, settings)
         if self._caller_type:
             is_keyed = self.takes_idempotency_key
             key = self._idempotency_key(path_parameters, body) if is_keyed else None

@@ -88,6 +88,15 @@ export const undo = (conversation) =>
     idempotencyKey: api.newIdempotencyKey(),
   });
 
+export const addPictures = (conversation, images) =>
+  change(conversation, {
+    label: "The picture",
+    method: "POST",
+    rest: "/messages",
+    body: { messages: [{ role: "user", images }] },
+    idempotencyKey: api.newIdempotencyKey(),
+  });
+
 const changeMessage = (conversation, message, request) =>
   change(conversation, {
     method: "PATCH",

@@ -8,6 +8,7 @@ import { confirmDeletion, openDialog } from "./dialog.js";
 import { $, asTyped, button, element, setChildren, setEnabled, setItems, setText } from "./dom.js";
 import { Editor } from "./editor.js";
 import { excerpt, number, pluralize, speaker, speed, time } from "./format.js";
+import { pictureNode } from "./pictures.js";
 import { explain } from "./provenance.js";
 import * as turns from "./turns.js";
 
@@ -27,6 +28,8 @@ export class Bubble {
       message.created && time(message.created),
     );
     this.reasoning = collapsible("Reasoning", element("div", { dir: "auto" }));
+    const images = message.images ?? [];
+    this.pictures = element("div", { className: "pictures" }, ...images.map(pictureNode));
     this.content = element("div", { className: "content" });
     this.calls = element("div");
     this.footer = element("footer");
@@ -46,6 +49,7 @@ export class Bubble {
     setChildren(this.node, [
       this.header,
       thought && this.reasoning,
+      this.pictures.firstChild && this.pictures,
       ...body,
       calls.length && this.calls,
       footer && this.footer,

@@ -67,7 +67,7 @@ class LlamaRoutes:
                 "total_slots": self._settings.slots,
                 "model_alias": name,
                 "model_path": name,  # Do not reveal the server's file paths.
-                "modalities": {"vision": False, "audio": False},
+                "modalities": {"vision": bool(profile.info.vision), "audio": False},
                 "chat_template": tokenizer.chat_template or "",
                 "bos_token": tokenizer.text_of(tokenizer.bos),
                 "eos_token": tokenizer.text_of(tokenizer.eos),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
 
@@ -19,6 +19,7 @@ from sessions.records import Bot, Message, Overflow
 from sessions.reply.plan import Profile
 from sessions.schemas.bots import BotName, Timezone
 from sessions.schemas.messages import Messages, Metadata, Speaker, Text, Uuid
+from sessions.schemas.pictures import Pictures, with_pictures_apart
 from sessions.schemas.tools import ToolFields, Tools
 from sessions.store.precondition import Precondition, VersionOf
 from sessions.store.speakers import Who
@@ -203,16 +204,23 @@ class QueryBody(RegenerateBody):
     query: Text | None = Field(
         None, description="The user's message. Without it, the stored history is answered."
     )
+    images: Pictures = []  # noqa: RUF012
     name: str | None = None
     speaker: Speaker | None = None
     metadata: Metadata = None
     pinned: bool = Field(False, description="Keep the user's message in every prompt.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_pictures(cls, body: Any) -> Any:
+        return with_pictures_apart(body, "query")
+
     def as_query(self) -> Query:
         message = None
-        if self.query is not None:
-            message = Message("user", self.query, self.name, speaker=self.speaker or None)
-            message = message._replace(metadata=self.metadata, pinned=self.pinned)
+        if self.query is not None or self.images:
+            message = Message("user", self.query or "", self.name, images=self.images or ())
+            speaker = self.speaker or None
+            message = message._replace(speaker=speaker, metadata=self.metadata, pinned=self.pinned)
         return replace(super().as_query(), message=message, action="add")
 
 

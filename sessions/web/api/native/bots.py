@@ -32,6 +32,9 @@ class BotBody(FormatFields):
             if message.role == "system":
                 problem = "should not be system. Give that text in `system`."
                 raise InvalidRequest.about(f"messages[{number}].role", problem)
+            if message.images:
+                problem = "should be left out. Pin a message with pictures in a room instead."
+                raise InvalidRequest.about(f"messages[{number}].images", problem)
         for unknown, meant in self.near_misses():
             if unknown not in _SENT_BACK:  # The PUT would drop what the meant field has now.
                 raise InvalidRequest.about(unknown, f"is not a field. Did you mean {meant}?")

@@ -7,6 +7,8 @@ from itertools import islice
 from typing import Any
 from uuid import uuid4
 
+from bottle import response
+
 from sessions.caller import Caller
 from sessions.conversation.turns import Turn
 from sessions.errors import InvalidRequest, NotFound
@@ -73,7 +75,17 @@ class HistoryRoutes:
             Route("PUT", f"{session_path}/summary", self.set_summary),
             Route("DELETE", f"{session_path}/summary", self.clear_summary),
             Route("DELETE", "/messages", self.erase_speaker),
+            Route("GET", "/pictures/{id}", self.picture),
         ]
+
+    def picture(self, id: str, caller: Caller) -> bytes:
+        """Get a picture of a message, as it was sent."""
+        picture = self._store.picture(caller.owner, id)
+        response.content_type = picture.type
+        response.set_header("X-Content-Type-Options", "nosniff")
+        response.set_header("Content-Security-Policy", "default-src 'none'; sandbox")
+        response.set_header("Cache-Control", "no-store")  # No erasure would reach a copy.
+        return picture.data or b""
 
     def sessions(self, body: SearchQuery, caller: Caller) -> bytes:
         """List or search conversations, most recently used first."""
@@ -144,7 +156,7 @@ class HistoryRoutes:
         }
         result["memory"] |= present(documents=fitted.memory.documents)
         if body.parts:
-            parts = model.tokenizer.parts(chat.prompt.escaped_text)
+            parts = model.tokenizer.parts(chat.prompt.with_placeholders)
             result["parts"] = [{"text": text, "control": control} for text, control in parts]
         return reply_to(body, result)
 

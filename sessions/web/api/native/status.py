@@ -66,6 +66,7 @@ class StatusRoutes:
         names = [name for name in ChatFields.model_fields if name != "model"]
         details = {
             "window_length": profile.info.window(),
+            "sees_pictures": bool(profile.info.vision),
             "adapters": sorted(profile.info.adapters),
             "template": profile.format.template,
             "defaults": {name: getattr(defaults, name) for name in names},

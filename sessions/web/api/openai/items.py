@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
 from sessions.conversation.responses.items import Item
 from sessions.errors import Unsupported
@@ -10,7 +10,12 @@ from sessions.params.validation import Fields, fold_case
 from sessions.prompt.tools.syntax import new_call
 from sessions.records import Json, Message
 from sessions.schemas.messages import MESSAGE_COUNT_LIMIT, MessageBody, Text
+from sessions.schemas.pictures import PicturesOrIds, with_pictures_apart
 from sessions.schemas.tools import Arguments, ToolName
+
+
+class _Message(MessageBody):
+    images: PicturesOrIds = []  # noqa: RUF012
 
 
 class _FunctionCall(Fields):
@@ -26,9 +31,15 @@ class _FunctionCall(Fields):
 class _FunctionCallOutput(Fields):
     call_id: str
     output: Text
+    images: PicturesOrIds = []  # noqa: RUF012
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_pictures(cls, body: Any) -> Any:
+        return with_pictures_apart(body, "output")
 
     def message(self) -> Message:
-        return Message("tool", self.output, tool_call_id=self.call_id)
+        return Message("tool", self.output, tool_call_id=self.call_id, images=self.images or ())
 
 
 class _Reasoning(Fields):
@@ -54,7 +65,7 @@ class _Reference(Fields):
 
 
 _ITEM_TYPES: dict[str, type[MessageBody | _FunctionCall | _FunctionCallOutput | _Reasoning]] = {
-    "message": MessageBody,
+    "message": _Message,
     "function_call": _FunctionCall,
     "function_call_output": _FunctionCallOutput,
     "reasoning": _Reasoning,
@@ -94,11 +105,13 @@ def item_json(item: Item) -> Json:
     if part.tool_calls:
         [call] = part.tool_calls
         return head | {"call_id": call["id"], **call["function"]}
-    if item.type == "function_call_output":
-        # The native API takes a result without an id, and matches it by its place.
-        return head | {"call_id": part.tool_call_id or "", "output": part.content}
     text: dict[str, object] = {"type": "input_text", "text": part.content}
+    images = [{"type": "input_image", "file_id": p.id, "detail": "auto"} for p in part.images]
+    if item.type == "function_call_output":
+        output = [*images, text] if images else part.content
+        # The native API takes a result without an id, and matches it by its place.
+        return head | {"call_id": part.tool_call_id or "", "output": output}
     if part.role == "assistant":
         text |= {"type": "output_text", "annotations": [], "logprobs": []}
     name = {"name": part.name} if part.name else {}
-    return head | {"role": part.role, "content": [text], **name}
+    return head | {"role": part.role, "content": [*images, text], **name}
