@@ -179,6 +179,14 @@ def cpu_kernels():
 
 
 @pytest.fixture(scope="session")
+def mtmd():
+    """libmtmd, from a build that later runs share. Child processes inherit its place."""
+    from sessions.backends.llama_cpp import mtmd_library
+
+    return mtmd_library.load(SHARED_BUILD)
+
+
+@pytest.fixture(scope="session")
 def reference_tokenizer(checkpoint):
     """Uses tokenizer.json unchanged; AutoTokenizer drops its digit rule (see docs/models.md)."""
     from transformers import PreTrainedTokenizerFast

@@ -16,7 +16,7 @@ import numpy as np
 from sessions.pictures.picture import Picture
 
 _HASH_BITS = 18
-_FIRST_CELL = 2 << _HASH_BITS  # A tile's first cell has an id from here on,
+FIRST_CELL = 2 << _HASH_BITS  # A tile's first cell has an id from here on,
 LATER_CELL = 3 << _HASH_BITS  # and its other cells from here on. All fit a character.
 
 
@@ -36,11 +36,11 @@ NO_TILES: Tiles = MappingProxyType({})
 
 
 def is_text(token: int) -> bool:
-    return token < _FIRST_CELL
+    return token < FIRST_CELL
 
 
 def text_tokens(tokens: Iterable[int]) -> list[int]:
-    return [token for token in tokens if token < _FIRST_CELL]
+    return [token for token in tokens if token < FIRST_CELL]
 
 
 def tile_boundary(tokens: Sequence[int], position: int) -> int:
@@ -59,4 +59,4 @@ def end_of_text(tiles: Tiles, start: int, end: int) -> int:
 def _cells(picture_id: str, number: int, length: int) -> Sequence[int]:
     words = shake_128(f"{picture_id} {number} {length}".encode()).digest(4 * length)
     first, *later = (np.frombuffer(words, "<u4") >> 32 - _HASH_BITS).tolist()
-    return (_FIRST_CELL + first, *(LATER_CELL + each for each in later))
+    return (FIRST_CELL + first, *(LATER_CELL + each for each in later))

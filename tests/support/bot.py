@@ -60,17 +60,18 @@ class Bot:
         action="add",
         prefix="",
         reply_name=None,
+        images=(),
         **fields,
     ):
         query = replace(
-            _query(text, context, None, prefix),
+            _query(text, context, None, prefix, images),
             tool_options=tool_options,
             action=action,
             prefix=ReplyPrefix(prefix, name=reply_name),
         )
         params = DEFAULT_PARAMS.replace(**fields)
         *self.events, reply = self.service.turns.chat(
-            Turn(self.conversation_id, query, params), Caller()
+            Turn(self.conversation_id, query, params), Caller(self.conversation_id.owner)
         )
         assert isinstance(reply, Reply)
         return reply
@@ -110,6 +111,6 @@ def response_writer(id, body):
     return SimpleNamespace(id=id, stored=lambda reply: StoredResponse(id, None, body))
 
 
-def _query(text, context, name, prefix):
-    message = None if text is None else Message("user", text, name)
+def _query(text, context, name, prefix, images=()):
+    message = None if text is None else Message("user", text, name, images=images)
     return Query(message, context, prefix=ReplyPrefix(prefix))

@@ -18,10 +18,10 @@ KEY = "secret-of-ann"
 expect.set_options(timeout=30_000)
 
 
-def page_server(folder, *flags, **options):
+def page_server(folder, *flags, further_models="", **options):
     """Two keys and two models, which recite, think and have the adapter `loud`."""
     config = folder / "config.toml"
-    config.write_text('[models.second]\nmodel = "second"\nlength = 512\n')
+    config.write_text('[models.second]\nmodel = "second"\nlength = 512\n' + further_models)
     return TwoKeyServer(folder, "--config", config, *flags, command=RECITING, **options)
 
 
@@ -38,6 +38,7 @@ def launch():
 def tab(browser, port, key=None, **options):
     """Fails on a script error, on whatever the policy blocks, and on a request to elsewhere."""
     home, faults = f"http://127.0.0.1:{port}/", []
+    own = (home, f"blob:{home}")
     options = {"viewport": {"width": 1280, "height": 800}, "reduced_motion": "reduce"} | options
 
     def logged(message):
@@ -50,7 +51,7 @@ def tab(browser, port, key=None, **options):
         page = context.new_page()
         page.on("console", logged)
         page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda sent: sent.url.startswith(home) or faults.append(sent.url))
+        page.on("request", lambda sent: sent.url.startswith(own) or faults.append(sent.url))
         yield page
     assert faults == []
 

@@ -10,6 +10,7 @@ from sessions.backends.capacity import Capacity
 from sessions.backends.drafted import DraftedBackend
 from sessions.backends.footprint import Usage
 from sessions.hashing import digest
+from sessions.pictures.tiles import is_text
 from sessions.tokenizer import AddedToken, Tokenizer
 
 CONTROL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
@@ -177,6 +178,8 @@ class ScriptedBackend:
             self._oldest[slot] = max(len(self._cells[slot]) - self.sliding_window, 0)
 
     def _extend(self, chunk, adapter):
+        seen = chunk.encoding.rows.ravel().tolist() if chunk.encoding else []
+        assert seen == [token for token in chunk.tokens if not is_text(token)], "a cut tile"
         self._slide(chunk.slot)
         cells = self._cells[chunk.slot]
         mark = (1 + sorted(self.adapters).index(adapter)) << 20 if adapter else 0

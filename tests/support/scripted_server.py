@@ -3,7 +3,7 @@
 FOREVER goes on without end, FAIL fails after three letters, and anything else gets "ok".
 While the file `hang` is in the data folder no forward pass ends, and while `broken` is, each fails.
 Each row of logits adds a byte to the file `steps` there, so prefill and prefetch add none.
-A model with `broken` in its path fails to load.
+A model with `broken` in its path fails to load, and the model `seeing` sees pictures.
 Prefetch and speculative decoding are on, as they are by default.
 """
 
@@ -54,6 +54,10 @@ def load(settings, model=obey):
         if (settings.data_folder / "broken").exists():
             raise RuntimeError("the device is lost")
 
+    if settings.model == "seeing":
+        from tests.support.pictures import ScriptedVision
+
+        backend.vision = ScriptedVision()
     backend.before_step = before_step
     return backend
 

@@ -127,9 +127,12 @@ class Copier:
         """
         if not (self._tiers.has_ram or self._tiers.has_disk):
             return False
-        length = slot.lasting_key.length
-        cost = max(self._costs.of(length, "save", "load"), _MIN_TOKENS_TO_KEEP)
-        return length - kept > cost and self._tiers.uncached_tokens(slot) > cost
+        key = slot.lasting_key
+        cost = max(self._costs.of(key.length, "save", "load"), _MIN_TOKENS_TO_KEEP)
+        return (
+            key.work(key.length) - key.work(kept) > cost
+            and self._tiers.uncached_tokens(slot) > cost
+        )
 
     def back_up(self, slot: Slot) -> bool:
         """Copy the slot to the tiers if they lack it. Returns whether it may be overwritten."""
@@ -143,16 +146,16 @@ class Copier:
         self, slot: Slot, key: CacheKey, reusable: dict[Slot, int]
     ) -> dict[Slot | CacheEntry, float]:
         """For each source: the tokens of prefill that it supplies, minus the cost of its copy."""
-        gain: dict[Slot | CacheEntry, float] = {slot: reusable[slot]}
+        gain: dict[Slot | CacheEntry, float] = {slot: key.work(reusable[slot])}
         for entry in self._tiers.nearest(key):
             cost = self._costs.of(entry.key.length, "load")
             if not self._tiers.is_at_hand(entry):
                 cost += self._costs.of(entry.key.length, "read")
-            gain[entry] = self._tiers.reusable(entry, key) - cost
+            gain[entry] = key.work(self._tiers.reusable(entry, key)) - cost
         for other in self._slots:
             if other is not slot:
                 copied = self._reusable_from_copy(other, key) if reusable[other] else 0
-                gain[other] = copied - self._costs.of(len(other.tokens), "save", "load")
+                gain[other] = key.work(copied) - self._costs.of(len(other.tokens), "save", "load")
         return gain
 
     def _reusable_from_copy(self, slot: Slot, key: CacheKey) -> int:

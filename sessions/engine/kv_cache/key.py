@@ -1,11 +1,15 @@
 """The key under which a KV cache is stored and looked up."""
 
+import re
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sessions.pictures.tiles import LATER_CELL
+from sessions.pictures.tiles import FIRST_CELL, LATER_CELL
+
+_CELLS = re.compile(f"[{chr(FIRST_CELL)}-\U0010ffff]+")
+_TOKENS_PER_CELL = 100  # With its share of the vision encoder, a cell costs about this many.
 
 
 def pack_tokens(tokens: Sequence[int]) -> str:
@@ -28,6 +32,10 @@ class CacheKey(NamedTuple):
     @property
     def length(self) -> int:
         return len(self.packed)
+
+    def work(self, length: int) -> int:
+        """What computing its first `length` tokens costs, in tokens of text."""
+        return length + _TOKENS_PER_CELL * sum(map(len, _CELLS.findall(self.packed, 0, length)))
 
     def tokens(self) -> list[int]:
         return [ord(character) for character in self.packed]

@@ -242,7 +242,7 @@ class Slots:
         elif due := next((slot for slot in self.free if slot.save_at <= now), None):
             due.save_at = math.inf
             costs, length = self._tiers.costs, len(due.tokens)
-            restore_pays_off = costs.of(length, "read", "load") < length
+            restore_pays_off = costs.of(length, "read", "load") < due.key.work(length)
             if not is_idle and costs.shape.size(length) > _STALLING_BYTES:
                 due.save_at = now + IDLE_SECONDS
             elif restore_pays_off and self._tiers.unsaved_tokens(due) >= MIN_TOKENS_TO_WRITE:

@@ -193,8 +193,9 @@ class CacheTiers:
                 self._disk.write(entry)
 
     def _tokens_beyond(self, key: CacheKey, entries: list[CacheEntry]) -> int:
-        """How many of the key's tokens remain after the best of `entries` is reused."""
-        return key.length - max((self.reusable(entry, key) for entry in entries), default=0)
+        """The `work` that remains of the key after the best of `entries` is reused."""
+        reused = max((self.reusable(entry, key) for entry in entries), default=0)
+        return key.work(key.length) - key.work(reused)
 
 
 def _is_for_disk(cache: Slot | CacheEntry) -> bool:
