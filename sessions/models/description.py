@@ -22,6 +22,7 @@ class Description(NamedTuple):
     """A load may give a GGUF model less, to fit the memory."""
     size: int | None = None
     quantisation: str | None = None
+    architecture: str | None = None
 
 
 def describe(config: ModelConfig) -> Description:
@@ -44,6 +45,7 @@ def _of_gguf(path: Path, config: ModelConfig) -> Description:
         token_limit(settings, trained) if config.is_embedding else context,
         sum(path.with_name(part).stat().st_size for part in gguf_names.split_parts(path.name)),
         gguf_names.quantisation(path.name),
+        str(parameters.get("general.architecture")),
     )
 
 
@@ -55,7 +57,9 @@ def _of_checkpoint(folder: Path, config: ModelConfig) -> Description:
         context = token_limit(config.settings, trained, read_pipeline(folder).max_tokens)
     method = quantisation(folder, stated) or stated.get("dtype") or stated.get("torch_dtype")
     size = sum(file.stat().st_size for file in weight_files(folder))
-    return Description(context, size, str(method).upper() if method else None)
+    return Description(
+        context, size, str(method).upper() if method else None, stated.get("model_type")
+    )
 
 
 def _number(value: object) -> int:

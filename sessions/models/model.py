@@ -53,6 +53,8 @@ class Model:
         self.load_seconds = 0.0
         """How long its last load took."""
         self.unloads = 0
+        self.keep_alive: float | None = None
+        """The seconds that a client has asked for in place of --unload-after, for this load."""
 
     @property
     def name(self) -> str:
@@ -114,6 +116,8 @@ class Model:
 
     @property
     def unload_after(self) -> float:
+        if self.keep_alive is not None and self._has_weights:
+            return self.keep_alive
         idle = self.config.settings.idle_time
         return idle.total_seconds() if idle and self._has_weights else math.inf
 

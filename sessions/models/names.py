@@ -53,8 +53,9 @@ class Models:
         """`name` is a model's, `MODEL:ADAPTER`, or that of an adapter of the default model."""
         if model := self._named(name):
             return Choice(model)
-        if name in self.default.adapters:
-            return Choice(self.default, name)
+        for adapter in (name, name.removesuffix(":latest")):
+            if adapter in self.default.adapters:
+                return Choice(self.default, adapter)
         model_name, _, adapter = name.rpartition(":")
         if not (model := self._named(model_name)):
             return None

@@ -112,6 +112,12 @@ class Pool:
                     model.start_download()
             self._decide()
 
+    def keep_alive(self, model: Model, seconds: float | None) -> None:
+        """Unload the model once it has been idle so long. None leaves that to its settings."""
+        with self._changed:
+            model.keep_alive = seconds if model.loaded else None
+            self._decide()
+
     def reconsider(self) -> None:
         """Call when a writer wants a model's file."""
         with self._changed:
@@ -220,7 +226,7 @@ class Pool:
         self._changed.notify_all()
 
     def _set_unloaded(self, model: Model) -> None:
-        model.state = "unloaded"
+        model.state, model.keep_alive = "unloaded", None
         self._decide()
         self._changed.notify_all()
 

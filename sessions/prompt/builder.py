@@ -35,6 +35,8 @@ class Chat(NamedTuple):
     """Drop the oldest messages, to leave room for the reply."""
     continues: bool = False
     """The last message is the start of the reply."""
+    window: int = 0
+    """The tokens to `truncate` to, if fewer than the model's context."""
 
 
 class Retrieved(NamedTuple):
@@ -114,11 +116,15 @@ class PromptBuilder:
         rest = list(messages[len(system) :])
         fixed = adapt(FixedParts(format, system, tool_options.tools or (), params, prefix))
         window = Window(None, fixed.date, "")
-        budget = ContextBudget(self._context, params.max_length)
         build = partial(self.renderer.render, fixed)
         prompt = build(rest)
+        budget = ContextBudget(min(chat.window or self._context, self._context), params.max_length)
         if chat.truncate and prompt.size > budget.limit:
-            rest, prompt = budget.move_window(rest, [], build, lambda m: build([*m, NO_QUERY]))
+            if build(last_exchange(rest)).size >= budget.context:
+                budget = ContextBudget(self._context, params.max_length)
+            rest, prompt = budget.cut_in_steps(
+                rest, prompt.size, build, lambda m: build([*m, NO_QUERY])
+            )
             window = replace(window, start=rest[0].position if rest else None)
         dropped = len(messages) - len(system) - len(rest)
         parts = PromptParts(fixed, rest)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from sessions.errors import ContextExceeded
 from sessions.pictures.picture import PLACEHOLDER, Picture
@@ -22,6 +22,7 @@ from sessions.tokenizer import ESCAPE_MARK
 _CHARACTERS_PER_TOKEN = 8  # An overestimate, so one database read is nearly always enough.
 _SHORT_QUERY_TOKENS = 64
 _GUESSES = 6
+_MARKUP_CHARACTERS = 16
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,27 @@ class ContextBudget:
         start = _first(starts[:-1], self.limit, lambda at: target - build(messages[at:]).size)
         start = starts[-1] if start is None else start
         return messages[start:], build(messages[start:])
+
+    def cut_in_steps(
+        self, messages: list[Message], size: int, build: Build, build_with_empty_query: Build
+    ) -> tuple[list[Message], Prompt]:
+        """`move_window`, for a history that each request brings whole. Its prompt has `size`.
+
+        No start is stored, so the places to cut follow from the oldest messages alone: the first is
+        that of a window's first move, and the others are as many characters apart.
+        """
+        starts, fixed_size = _user_indices(messages), build_with_empty_query([]).size
+        goal = fixed_size + self.limit - self._target_size(fixed_size)
+        if first := _first(
+            starts, size, lambda n: build_with_empty_query(messages[:n]).size - goal
+        ):
+            lengths = (len(message.content) + _MARKUP_CHARACTERS for message in messages)
+            offsets = list(accumulate(lengths, initial=0))
+            steps = [offset // offsets[first] for offset in offsets]
+            cuts = [start for before, start in pairwise(starts) if steps[start] > steps[before]]
+            if start := _first(cuts, size, lambda n: self.limit - build(messages[n:]).size):
+                return messages[start:], build(messages[start:])
+        return self.move_window(messages, [], build, build_with_empty_query)
 
     def _target_size(self, fixed_size: int) -> int:
         """The prompt size to aim for after a move. `fixed_size` is that of an empty window."""

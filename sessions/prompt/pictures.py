@@ -10,9 +10,9 @@ from sessions.pictures.tiles import Tile
 from sessions.prompt.speakers import prompt_text
 from sessions.records import Message
 
-# As with ESCAPE_MARK, no valid text has these surrogates. The nth stands for the nth picture.
-_FIRST_MARK = 0xD801
-MARKS = re.compile("([\ud801-\udbff])")
+# No valid text has surrogates. The first few are ESCAPE_MARK and the placeholders of tool calls.
+_FIRST_MARK = 0xD810
+MARKS = re.compile("([\ud810-\udbff])")
 MAX_MARKS = 0xDC00 - _FIRST_MARK
 
 

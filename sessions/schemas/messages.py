@@ -19,7 +19,7 @@ from sessions.records import Message, Role
 from sessions.schemas.pictures import Pictures, with_pictures_apart
 from sessions.schemas.tools import CallBody
 
-_TEXT_PART_TYPES = ("text", "input_text", "output_text")
+_TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal")
 
 
 def _check_uuid(value: object, info: ValidationInfo) -> str | int:
@@ -51,7 +51,7 @@ def _join_text_parts(value: object, info: ValidationInfo) -> object:
         if isinstance(part, dict) and fold_case(part.get("type") or "text") not in _TEXT_PART_TYPES:
             problem = "takes only text, and in a message pictures. Remove the other parts."
             raise Unsupported(f"{info.field_name} {problem}", field=info.field_name)
-        texts.append(part.get("text") if isinstance(part, dict) else part)
+        texts.append(part.get("text", part.get("refusal")) if isinstance(part, dict) else part)
     if not all(isinstance(text, str) for text in texts):
         raise ValueError('should be text, or a list of {"type": "text", "text": ...} parts')
     return "".join(map(str, texts))

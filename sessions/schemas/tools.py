@@ -2,13 +2,23 @@
 
 import json
 import re
+from collections import Counter
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
-from sessions.errors import Unsupported
+from sessions.errors import InvalidBody, Unsupported
 from sessions.params.types import Schema, check_size
-from sessions.params.validation import Fields, fold_case, limits
+from sessions.params.validation import Fields, first_problem, fold_case, limits
 from sessions.prompt.tools.syntax import ToolOptions, new_call
 from sessions.records import Json
 
@@ -39,8 +49,9 @@ class _Function(Fields):
         if not isinstance(body, dict):
             return body
         body = {key.lower(): value for key, value in body.items()}
-        if fold_case(body.pop("type", None) or "function") != "function":
-            raise Unsupported('Only tools of the type "function" are supported.', field="tools")
+        if (kind := fold_case(body.pop("type", None) or "function")) != "function":
+            problem = f"The tool {_name_of(body) or kind!r:.80} has the type {kind!r:.80}."
+            raise Unsupported(f'{problem} Only "function" is supported here.', field="tools")
         inner = body.pop("function", None)
         return body | inner if isinstance(inner, dict) else body
 
@@ -76,15 +87,37 @@ class CallBody(_Function):
 
 
 def _check_tools(tools: list[_Tool], info: ValidationInfo) -> list[_Tool]:
-    if len({tool.name for tool in tools}) < len(tools):
-        raise ValueError("should each have a name of their own")
+    for name, count in Counter(tool.name for tool in tools).most_common(1):
+        if count > 1:
+            raise ValueError(f"should each have a name of their own, but {count} are named {name}")
     limit = _CONSTRAINTS_PER_LIST * limits(info).max_constraint_bytes
     check_size([tool.declared() for tool in tools], limit)
     return tools
 
 
+def _naming_the_tool(tools: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(tools)
+    except ValidationError as error:
+        [index, *_] = error.errors()[0]["loc"] or [None]
+        if not (isinstance(index, int) and (name := _name_of(tools[index]))):
+            raise
+        field, problem = first_problem(error)
+        raise InvalidBody.about(f"tools{field}", f"{problem}, in the tool {name!r:.80}.") from None
+
+
+def _name_of(tool: object) -> object:
+    match tool:
+        case {"name": name} | {"function": {"name": name}} | {"custom": {"name": name}}:
+            return name
+    return None
+
+
 Tools = Annotated[
-    list[_Tool], Field(max_length=_MAX_TOOLS, fail_fast=True), AfterValidator(_check_tools)
+    list[_Tool],
+    Field(max_length=_MAX_TOOLS, fail_fast=True),
+    AfterValidator(_check_tools),
+    WrapValidator(_naming_the_tool),
 ]
 
 

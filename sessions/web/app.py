@@ -15,7 +15,7 @@ from sessions.web import page
 from sessions.web.api.native.status import StatusRoutes
 from sessions.web.api.table import APIS, api_of
 from sessions.web.http import unknown_routes
-from sessions.web.http.auth import AccessControl, is_loopback
+from sessions.web.http.auth import AccessControl, authorization, is_loopback
 from sessions.web.http.context import ENVIRON_KEY, RequestContext, current_request
 from sessions.web.http.json_body import has_body
 from sessions.web.http.routing import Route
@@ -156,7 +156,7 @@ class Application(Bottle):  # type: ignore[misc]
                 return
             if request.path != "/health":
                 context = current_request()
-                context.owner = self.access.owner(context.api.authorization(environ))
+                context.owner = self.access.owner(authorization(environ))
                 context.counted = self._requests.admit(connection, context.owner)
                 if not context.counted:
                     raise Busy("Too many requests are open. Try again shortly.")

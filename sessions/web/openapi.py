@@ -24,8 +24,8 @@ _NESTED_ERROR = {
     "required": ["error"],
     "properties": {
         "error": {
-            "type": "object",
-            "required": ["message", "type", "code"],
+            "type": ["object", "string"],
+            "required": ["message", "type"],
             "properties": {"message": _TEXT, "type": _TEXT},
         }
     },

@@ -47,7 +47,8 @@ def litellm_folder(tmp_path_factory):
 
 
 def run(*command, cwd, env=None):
-    done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
+    options = {"cwd": cwd, "env": env, "stdin": subprocess.DEVNULL, "text": True}
+    done = subprocess.run(list(map(str, command)), capture_output=True, **options)
     assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
     return done.stdout
 

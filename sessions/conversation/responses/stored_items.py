@@ -1,10 +1,14 @@
 """Reading and changing stored messages item by item."""
 
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
-from itertools import islice
+from itertools import islice, takewhile
+from typing import NamedTuple
+
+from cachetools import FIFOCache
 
 from sessions.conversation.responses.items import Item, items_of, joined, message_key
 from sessions.errors import NotFound, TooLarge
@@ -12,6 +16,8 @@ from sessions.records import Message
 from sessions.store.editor import Editor
 from sessions.store.history import History
 from sessions.store.store import Store
+
+_KEPT_CURSORS = 10_000
 
 
 def find(history: History, id: str) -> tuple[Message, Item]:
@@ -24,19 +30,43 @@ def find(history: History, id: str) -> tuple[Message, Item]:
     raise NotFound("This conversation has no item with that id.")
 
 
-def page(history: History, after: str | None, count: int, *, newest_first: bool) -> list[Item]:
-    """Up to `count` items, from the first or from the one that follows the item `after`."""
-    at = find(history, after)[0].position if after else None
-    messages = history.backwards(at) if newest_first else history.read(at)
-    with closing(messages):
-        items: Iterator[Item] = (
-            item
-            for message in messages
-            for item in (reversed(items_of(message)) if newest_first else items_of(message))
-        )
+class _Cursor(NamedTuple):
+    position: int
+    siblings: list[str]
+    """The ids of the items of that message, in order."""
+
+
+class Cursors:
+    """Pages of items. A client may delete an item, and then ask for the page that follows it."""
+
+    def __init__(self) -> None:
+        self._deleted = FIFOCache[tuple[int, str], _Cursor](_KEPT_CURSORS)
+        self._lock = threading.Lock()
+
+    def keep(self, history: History, id: str) -> None:
+        """Call this before an item is deleted."""
+        cursor = _cursor_at(history, id)
+        with self._lock:
+            self._deleted[history.conversation.id, id] = cursor
+
+    def page(
+        self, history: History, after: str | None, count: int, *, newest_first: bool
+    ) -> list[Item]:
+        """Up to `count` items, from the first or from the one that follows the item `after`."""
+        at, passed, step = None, [], -1 if newest_first else 1
         if after:
-            next(item for item in items if item.id == after)
-        return list(islice(items, count))
+            with self._lock:
+                kept = self._deleted.get((history.conversation.id, after))
+            at, siblings = kept or _cursor_at(history, after)
+            passed = [*takewhile(after.__ne__, siblings[::step]), after]
+        with closing(history.backwards(at) if newest_first else history.read(at)) as messages:
+            items = (item for message in messages for item in items_of(message)[::step])
+            return list(islice((item for item in items if item.id not in passed), count))
+
+
+def _cursor_at(history: History, id: str) -> _Cursor:
+    message, _ = find(history, id)
+    return _Cursor(message.position, [item.id for item in items_of(message)])
 
 
 def append(editor: Editor, parts: Sequence[Message]) -> list[tuple[Message, Item]]:

@@ -54,9 +54,10 @@ class ToolOptions:
     def with_declared(self, declared: Sequence[Json]) -> Self:
         """Use the conversation's tools, `declared`, unless the request brought its own."""
         options = replace(self, tools=declared) if self.tools is None else self
-        is_unknown = not (options.allowed or frozenset()).issubset(options.names())
-        if is_unknown or (options.must_call and not options.schemas()):
-            problem = "asks for a tool that is not declared. Add it to tools."
+        unknown = {*(options.allowed or ()), options.only} - {*options.names(), None}
+        if unknown or (options.must_call and not options.schemas()):
+            named = f" ({min(map(str, unknown))})" if unknown else ""
+            problem = f"asks for a tool that is not declared{named}. Add it to tools."
             raise InvalidRequest.about("tool_choice", problem)
         return options
 

@@ -1,12 +1,14 @@
 """The APIs that the HTTP port serves."""
 
+from sessions.web.api.anthropic.api import ANTHROPIC
 from sessions.web.api.guidance import GUIDANCE
 from sessions.web.api.llama_server.api import LLAMA_SERVER
 from sessions.web.api.native.api import NATIVE
+from sessions.web.api.ollama.api import OLLAMA
 from sessions.web.api.openai.api import OPENAI
 from sessions.web.http.api import Api
 
-APIS = (NATIVE, OPENAI, LLAMA_SERVER, GUIDANCE)
+APIS = (NATIVE, ANTHROPIC, OPENAI, OLLAMA, LLAMA_SERVER, GUIDANCE)
 
 
 def api_of(path: str) -> Api:

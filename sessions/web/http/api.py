@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from sessions.errors import InvalidBody, SessionsError
 from sessions.service import Service
@@ -14,10 +14,6 @@ class RouteGroup(Protocol):
     routes: list[Route]
 
 
-def _authorization_header(environ: Mapping[str, Any]) -> str:
-    return str(environ.get("HTTP_AUTHORIZATION", ""))
-
-
 @dataclass(frozen=True, kw_only=True)
 class Api:
     route_groups: Sequence[Callable[[Service], RouteGroup]] = ()
@@ -25,10 +21,9 @@ class Api:
     """Where the conventions below apply. A path that ends in a slash stands for all below it."""
     field_names: Mapping[str, str] = field(default_factory=dict)
     """Its name for each of our fields that it names differently."""
-    nested_error: Callable[[SessionsError], dict[str, object]] | None = None
-    """Writes the object under `error`. None stands for our own flat shape."""
-    authorization: Callable[[Mapping[str, Any]], str] = _authorization_header
-    """Reads `Bearer KEY` from a request's WSGI environment."""
+    nested_error: Callable[[SessionsError], object] | None = None
+    """Writes the value under `error`. None stands for our own flat shape."""
+    beside_error: Mapping[str, object] = field(default_factory=dict)
     framing: Framing = SERVER_SENT_EVENTS
 
     def covers(self, path: str) -> bool:
@@ -38,4 +33,6 @@ class Api:
         own_name = self.field_names.get(error.field or "")
         if own_name and not isinstance(error, InvalidBody):
             error = error.renamed(own_name)
-        return {"error": self.nested_error(error)} if self.nested_error else error.as_json()
+        if not self.nested_error:
+            return error.as_json()
+        return {**self.beside_error, "error": self.nested_error(error)}

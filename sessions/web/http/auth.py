@@ -2,6 +2,8 @@
 
 import ipaddress
 import socket
+from collections.abc import Mapping
+from typing import Any
 from urllib.parse import urlsplit
 
 from sessions.config.api_keys import DEFAULT_OWNER, ApiKeys
@@ -81,3 +83,10 @@ def _normalize_origin(origin: str) -> str:
     origin = origin.strip().lower().rstrip("/")
     scheme = origin.partition(":")[0]
     return origin.removesuffix(_DEFAULT_PORTS.get(scheme, ""))
+
+
+def authorization(environ: Mapping[str, Any]) -> str:
+    """Anthropic's clients send the key in `x-api-key`, also to list the models."""
+    if "HTTP_AUTHORIZATION" not in environ and (key := environ.get("HTTP_X_API_KEY")):
+        return f"Bearer {key}"
+    return str(environ.get("HTTP_AUTHORIZATION", ""))

@@ -33,3 +33,12 @@ def _server_sent(event: Event) -> Iterable[bytes]:
 
 
 SERVER_SENT_EVENTS = Framing("text/event-stream; charset=utf-8", b": ping\n\n", _server_sent)
+
+
+def _line(event: Event) -> Iterable[bytes]:
+    assert isinstance(event, Mapping)
+    return json_pieces(event, after="\n", ensure_ascii=True)
+
+
+JSON_LINES = Framing("application/x-ndjson", b" ", _line)
+"""A ping is a space before the next object, as some clients fail on an empty line."""

@@ -32,7 +32,7 @@ from sessions.web.http.auth import is_loopback
 from sessions.web.server.capacity import raise_file_limit
 from sessions.web.server.reload import Reread, block_sighup, forward_sighup, reload_on_sighup
 from sessions.web.server.systemd import JournalFormatter, Notifier, logs_to_journal
-from sessions.web.server.worker import DRAIN_SECONDS, Worker, post_request
+from sessions.web.server.worker import DRAIN_SECONDS, MAX_HEADER_BYTES, Worker, post_request
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +75,7 @@ def gunicorn_settings(
         "timeout": 0,  # A long model load or forward pass must not get the worker killed.
         "graceful_timeout": DRAIN_SECONDS + 10,
         "limit_request_line": 8190,
+        "limit_request_field_size": MAX_HEADER_BYTES,
         "control_socket_disable": True,
         "loglevel": "warning",
         "on_starting": lambda server: _on_starting(server, settings, notifier),

@@ -29,7 +29,7 @@ DRAIN_SECONDS = 10
 BODY_SECONDS = 60
 
 _DISCARD_SECONDS = 2
-_MAX_HEADER_BYTES = 64 * 1024
+MAX_HEADER_BYTES = 64 * 1024
 
 
 class Worker(ThreadWorker):  # type: ignore[misc]
@@ -64,7 +64,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             connection.parser = get_parser(self.cfg, client, client.address)
             connection.data_ready = True  # Or `handle` would wait without our deadline.
             while True:
-                client.expect(HEADER_SECONDS, header_bytes=_MAX_HEADER_BYTES)
+                client.expect(HEADER_SECONDS, header_bytes=MAX_HEADER_BYTES)
                 if not (self.handle(connection) and self._wait_for_next_request(connection)):
                     break
             client.expect(_DISCARD_SECONDS)

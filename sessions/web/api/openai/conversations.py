@@ -34,7 +34,7 @@ class NewConversationBody(Fields):
 class ConversationUpdateBody(Fields):
     """The metadata that replaces a conversation's."""
 
-    metadata: Labels
+    metadata: Labels | None = None
 
 
 class NewItemsBody(Fields):
@@ -58,6 +58,7 @@ class ConversationRoutes:
         self._store = service.store
         self._conversations = service.conversations
         self._settings = service.settings
+        self._cursors = stored_items.Cursors()
         path = "/v1/conversations/{uuid}"
         self.routes = [
             Route("POST", "/v1/conversations", self.create),
@@ -97,7 +98,8 @@ class ConversationRoutes:
         """OpenAI: replace a conversation's metadata."""
 
         def apply(editor: Editor) -> Json:
-            editor.set_metadata(body.metadata)
+            if body.metadata is not None:
+                editor.set_metadata(body.metadata)
             return {}
 
         self._conversations.change(caller.conversation(uuid), apply, caller)
@@ -124,7 +126,7 @@ class ConversationRoutes:
     def list_items(self, uuid: str, body: ItemsQuery, caller: Caller) -> bytes:
         """OpenAI: list a conversation's items, newest first unless `order` is asc."""
         with self._store.history(caller.conversation(uuid)) as history:
-            found = stored_items.page(
+            found = self._cursors.page(
                 history, body.after, body.limit + 1, newest_first=body.order == "desc"
             )
         page = [item_json(item) for item in found[: body.limit]]
@@ -142,6 +144,7 @@ class ConversationRoutes:
         """OpenAI: delete one item."""
 
         def apply(editor: Editor) -> Json:
+            self._cursors.keep(editor, id)
             stored_items.remove(editor, id)
             return {}
 

@@ -48,19 +48,13 @@ class EmbeddingRoutes:
     """The route for embedding models."""
 
     def __init__(self, service: Service) -> None:
-        self._models = service.models
-        self._pool = service.pool
+        self._service = service
         self.routes = [Route("POST", "/v1/embeddings", self.embed)]
 
     def embed(self, body: EmbeddingBody, caller: Caller) -> Iterator[bytes]:
         """OpenAI: embed texts or token ids."""
-        model = self._models.choose(body.model, is_embedding=True).model
-        for index, each in enumerate(body.input):
-            if not each:
-                raise InvalidRequest.about(f"input[{index}]", "is empty.")
-        vectors, tokens = self._compute(model, body, caller)
-        if body.dimensions and body.dimensions < vectors.shape[1]:
-            vectors = normalized(vectors[:, : body.dimensions])
+        model = self._service.models.choose(body.model, is_embedding=True).model
+        vectors, tokens = embed(self._service, model, body, caller)
         write = _as_base64 if body.encoding_format == "base64" else _as_floats
 
         def entry(index: int) -> dict[str, object]:
@@ -75,32 +69,40 @@ class EmbeddingRoutes:
             }
         )
 
-    def _compute(self, model: Model, body: EmbeddingBody, caller: Caller) -> tuple[Vectors, int]:
-        """The vectors and the number of tokens. The model stays loaded only during this call."""
-        cancellation, shutdown = caller.cancellation(), self._pool.shutdown
 
-        def raise_if_dropped() -> None:
-            cancellation.raise_if_dropped()
-            if shutdown.is_overdue:
-                raise stopping()
+def embed(
+    service: Service, model: Model, body: EmbeddingBody, caller: Caller
+) -> tuple[Vectors, int]:
+    """The vectors and the number of tokens. The model stays loaded only during this call."""
+    for index, each in enumerate(body.input):
+        if not each:
+            raise InvalidRequest.about(f"input[{index}]", "is empty.")
+    cancellation, shutdown = caller.cancellation(), service.pool.shutdown
 
-        if shutdown.has_begun:
+    def raise_if_dropped() -> None:
+        cancellation.raise_if_dropped()
+        if shutdown.is_overdue:
             raise stopping()
-        with self._pool.lease(model) as lease:
-            block(lease.wait(cancellation))
-            engine = lease.embedding_engine
-            embedder = engine.embedder
-            if (body.dimensions or 0) > embedder.dimensions:
-                problem = f"should be at most {embedder.dimensions}, the size of the model's own."
-                raise InvalidRequest.about("dimensions", problem)
-            reader = InputReader(embedder, raise_if_dropped, body.truncate)
-            if isinstance(body.input[0], str):
-                tokens = reader.from_texts(body.input)
-            else:
-                is_offered = bool(self._models.find(body.model))
-                tokens = reader.from_token_ids(body.input, body.model, is_offered=is_offered)
-            vectors = engine.embed(tokens, caller.owner, raise_if_dropped)
-        return vectors, sum(map(len, tokens))
+
+    if shutdown.has_begun:
+        raise stopping()
+    with service.pool.lease(model) as lease:
+        block(lease.wait(cancellation))
+        engine = lease.embedding_engine
+        embedder = engine.embedder
+        if (body.dimensions or 0) > embedder.dimensions:
+            problem = f"should be at most {embedder.dimensions}, the size of the model's own."
+            raise InvalidRequest.about("dimensions", problem)
+        reader = InputReader(embedder, raise_if_dropped, body.truncate)
+        if isinstance(body.input[0], str):
+            tokens = reader.from_texts(body.input)
+        else:
+            is_offered = bool(service.models.find(body.model))
+            tokens = reader.from_token_ids(body.input, body.model, is_offered=is_offered)
+        vectors = engine.embed(tokens, caller.owner, raise_if_dropped)
+    if body.dimensions and body.dimensions < vectors.shape[1]:
+        vectors = normalized(vectors[:, : body.dimensions])
+    return vectors, sum(map(len, tokens))
 
 
 def _as_floats(vector: Vectors) -> object:

@@ -1,5 +1,6 @@
 """The JSON of the Responses API's items, as clients send it and as they get it back."""
 
+import json
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
@@ -12,6 +13,7 @@ from sessions.records import Json, Message
 from sessions.schemas.messages import MESSAGE_COUNT_LIMIT, MessageBody, Text
 from sessions.schemas.pictures import PicturesOrIds, with_pictures_apart
 from sessions.schemas.tools import Arguments, ToolName
+from sessions.web.api.openai.response_tools import flat_name
 
 
 class _Message(MessageBody):
@@ -21,15 +23,20 @@ class _Message(MessageBody):
 class _FunctionCall(Fields):
     call_id: str
     name: ToolName
+    namespace: ToolName | None = None
     arguments: Arguments = "{}"
+    input: str | None = None
+    """In place of `arguments`, in the call of a custom tool."""
 
     def message(self) -> Message:
-        call = new_call(self.name, self.arguments, self.call_id)
+        free_text = json.dumps({"input": self.input}, ensure_ascii=False)
+        arguments = self.arguments if self.input is None else free_text
+        call = new_call(str(flat_name(self.name, self.namespace)), arguments, self.call_id)
         return Message("assistant", "", tool_calls=[call])
 
 
 class _FunctionCallOutput(Fields):
-    call_id: str
+    call_id: str | None = None
     output: Text
     images: PicturesOrIds = []  # noqa: RUF012
 
@@ -68,6 +75,8 @@ _ITEM_TYPES: dict[str, type[MessageBody | _FunctionCall | _FunctionCallOutput | 
     "message": _Message,
     "function_call": _FunctionCall,
     "function_call_output": _FunctionCallOutput,
+    "custom_tool_call": _FunctionCall,
+    "custom_tool_call_output": _FunctionCallOutput,
     "reasoning": _Reasoning,
 }
 
@@ -84,7 +93,7 @@ def _parse_item(value: object, info: ValidationInfo) -> Message | str:
         return _Reference.model_validate(value).id
     if kind not in _ITEM_TYPES:
         types = ", ".join([*_ITEM_TYPES, "item_reference"])
-        problem = f"{info.field_name} takes only items of these types: {types}."
+        problem = f"{info.field_name} has an item of the type {kind!r:.80}. It takes: {types}."
         raise Unsupported(problem, field=info.field_name)
     return _ITEM_TYPES[kind].model_validate(value, context=info.context).message()
 

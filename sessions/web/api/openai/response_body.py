@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from sessions.errors import InvalidRequest
 from sessions.params.sampling import SamplingParams, TopCount
 from sessions.params.types import Texts
-from sessions.params.validation import Fields, fold_case
+from sessions.params.validation import MAX_FIELDS, Fields, check_count, fold_case
 from sessions.records import Json
 from sessions.schemas.messages import Labels, Text, Uuid
 from sessions.schemas.tools import AllowedTools, ToolFields
@@ -18,6 +18,7 @@ from sessions.web.api.openai.completion_bodies import (
     unsupported,
 )
 from sessions.web.api.openai.items import InputItems
+from sessions.web.api.openai.response_tools import Origin, as_functions, choice_of_functions
 from sessions.web.api.openai.thinking import OpenAIThinking
 
 
@@ -31,6 +32,10 @@ def _id_of(conversation: object) -> object:
 
 class _TextOptions(Fields):
     format: TextFormat | None = None
+
+
+class _CacheOptions(Fields):
+    prewarm: bool = Field(False, description="Only prefill. Nothing is returned or stored.")
 
 
 class ResponseBody(OpenAIBody, ToolFields, OpenAIThinking):
@@ -54,8 +59,34 @@ class ResponseBody(OpenAIBody, ToolFields, OpenAIThinking):
     ] = Field(None, description="The uuid of a conversation, in which this is a turn.")
     prompt: Annotated[Any, unsupported("Send instructions and input.")] = None
     image: UnsupportedField = None
+    prompt_cache_options: _CacheOptions = _CacheOptions(prewarm=False)
 
     may_differ_in_retry = ("instructions",)
+    _origins: dict[str, Origin] = PrivateAttr({})
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_only_functions(cls, body: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(body, dict):
+            return validate(body)
+        changes, functions = {"tool_choice": choice_of_functions(body.get("tool_choice"))}, []
+        if isinstance(body.get("tools"), list):
+            functions = list(as_functions(check_count(body["tools"], MAX_FIELDS)))
+            changes["tools"] = [function for function, _ in functions]
+        parsed = validate(body | {name: changes[name] for name in changes.keys() & body})
+        parsed._origins = {function["name"]: origin for function, origin in functions if origin}
+        return parsed
+
+    def origin_of(self, function: str) -> Origin:
+        return self._origins.get(function) or Origin(function)
+
+    @property
+    def prewarms(self) -> bool:
+        return self.prompt_cache_options.prewarm
+
+    @property
+    def is_stored(self) -> bool:
+        return self.store and not self.prewarms
 
     @model_validator(mode="after")
     def _has_one_history(self) -> Self:
@@ -70,6 +101,8 @@ class ResponseBody(OpenAIBody, ToolFields, OpenAIThinking):
 
     def sampling_params(self) -> SamplingParams:
         params = super().sampling_params()
+        if self.prewarms:  # The engine always samples a token.
+            return params.replace(max_length=1, call_budget=0)
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             return params.replace(logprobs=self.top_logprobs)
         return params
@@ -81,7 +114,7 @@ class ResponseBody(OpenAIBody, ToolFields, OpenAIThinking):
             "conversation": conversation,
             "instructions": self.instructions,
             "previous_response_id": self.previous_response_id,
-            "store": self.store,
+            "store": self.is_stored,
             "truncation": self.truncation,
             "metadata": self.metadata,
             "background": self.background,

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -31,6 +32,7 @@ class ResponseFormatter(Formatter):
     """Writes a response. Its output items are the reasoning, the message, then the tool calls."""
 
     def __init__(self, body: ResponseBody, model: str) -> None:
+        self._body = body
         self._id_suffix = secrets.token_hex(16)
         self.id = f"resp_{self._id_suffix}"
         self._in_progress = {
@@ -82,6 +84,8 @@ class ResponseFormatter(Formatter):
         return StoredResponse(self.id, None, body)
 
     def delta(self, delta: Delta) -> Iterator[Event]:
+        if self._body.prewarms:
+            return
         self._logprobs += delta.logprobs
         if delta.reasoning:
             yield from self._stream_text("reasoning", delta.reasoning)
@@ -89,20 +93,21 @@ class ResponseFormatter(Formatter):
             yield from self._stream_text("message", delta.text)
         if delta.tool_call:
             item = self._call_item(delta.tool_call)
-            arguments = item["arguments"]
-            yield from self._add_item({**item, "arguments": "", "status": "in_progress"})
-            name = "response.function_call_arguments"
-            yield self._item_event(f"{name}.delta", item_id=item["id"], delta=arguments)
-            yield self._item_event(
-                f"{name}.done", item_id=item["id"], name=item["name"], arguments=arguments
-            )
+            field = "input" if "input" in item else "arguments"
+            yield from self._add_item({**item, field: "", "status": "in_progress"})
+            name, whole = f"response.{item['type']}_{field}", {field: item[field]}
+            yield self._item_event(f"{name}.delta", item_id=item["id"], delta=item[field])
+            yield self._item_event(f"{name}.done", item_id=item["id"], name=item["name"], **whole)
             yield self._item_event("response.output_item.done", item=item)
 
     def last(self, reply: Reply) -> Iterator[Event]:
         response = self.whole(reply)
-        if not (reply.finished.text or reply.finished.tool_calls):
-            yield from self._stream_text("message", "")
-        yield from self._close_item(response["output"][-1])
+        if self._body.prewarms:
+            yield from self._start_events()
+        else:
+            if not (reply.finished.text or reply.finished.tool_calls):
+                yield from self._stream_text("message", "")
+            yield from self._close_item(response["output"][-1])
         yield self._event(f"response.{response['status']}", response=response)
 
     def failure(self, error: SessionsError) -> Iterator[Event]:
@@ -115,11 +120,13 @@ class ResponseFormatter(Formatter):
 
     def _final_response(self, reply: Reply) -> Json:
         finished = reply.finished
+        if self._body.prewarms:
+            finished = replace(finished, reason="eos", tokens=0, reasoning="", tool_calls=())
         is_cut = finished.reason in ("length", "cancelled")
         cut_details = {"reason": "max_output_tokens"} if finished.reason == "length" else None
         status = "incomplete" if is_cut else "completed"
         output = [self._item("reasoning", finished.reasoning)] if finished.reasoning else []
-        if finished.text or not finished.tool_calls:
+        if (finished.text or not finished.tool_calls) and not self._body.prewarms:
             logprobs = content_logprobs(finished, self._tokenizer)
             message_status = "completed" if finished.tool_calls else status
             output.append(self._item("message", finished.text, logprobs, message_status))
@@ -165,7 +172,8 @@ class ResponseFormatter(Formatter):
 
     def _call_item(self, call: Json) -> Json:
         ids = {"id": call_item_id(self._id_suffix, call["id"]), "call_id": call["id"]}
-        return {**ids, "type": "function_call", "status": "completed", **call["function"]}
+        origin = self._body.origin_of(call["function"]["name"])
+        return {**ids, "status": "completed", **origin.call_fields(call["function"]["arguments"])}
 
     def _stream_text(self, type: str, text: str) -> Iterator[Event]:
         """Stream text into an item of this type, opening one first if necessary."""

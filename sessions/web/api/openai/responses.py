@@ -42,7 +42,7 @@ class ResponseRoutes:
         """OpenAI: create a response, which may continue a stored one or a conversation."""
         limit = self._service.settings.max_body_bytes
         messages = joined(stored_items.resolve(self._store, caller.owner, body.input, limit))
-        if not body.store:
+        if not body.is_stored:
             caller = replace(caller, idempotency_key=None)
         if body.conversation is not None:
             return self._turn(caller.conversation(body.conversation), body, messages, caller)
@@ -61,7 +61,7 @@ class ResponseRoutes:
             defaults=self._defaults,
             tool_options=body.tool_options(),
             truncate=body.truncation == "auto",
-            store=body.store,
+            store=body.is_stored,
         )
         events = self._responses.respond(request, caller)
         return self._send(events, body, choice.model, caller, formatter)
@@ -100,7 +100,7 @@ class ResponseRoutes:
             tool_options=body.tool_options(),
         )
         turn = Turn(
-            id, query, requested, defaults=self._defaults, store=body.store, response=formatter
+            id, query, requested, defaults=self._defaults, store=body.is_stored, response=formatter
         )
         events = self._service.turns.chat(turn, caller)
         return self._send(events, body, choice.model, caller, formatter)
