@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from benchmarks import (
+    apis,
     archive,
     constrained,
     embeddings,
@@ -64,6 +65,7 @@ WORKLOADS = {
         constrained.json_schema,
         overhead.turn_overhead,
         overhead.quadratic_template,
+        apis.apis,
         archive.archive,
         transformers_backend.transformers,
         upstream.upstream,

@@ -130,15 +130,15 @@ def test_half_a_surrogate_pair_becomes_a_replacement_character(scripted, half):
     assert scripted.said("halves") == ["x \ufffd 🙂", "ok", "next", "ok"]
 
 
-def test_content_may_be_text_parts_or_null_but_no_image(scripted, uuid):
+def test_content_may_be_text_parts_or_null_but_no_sound(scripted, uuid):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f"}}]}
     scripted.put(uuid=uuid, messages=[{"role": "user", "content": parts}, call])
     text = scripted.get(f"/sessions/{uuid}/prompt", query="c")["text"]
     assert text.startswith('USER: ab\nASSISTANT:<tool_call>\n{"name": "f"') and "None" not in text
-    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
-    reply = refusal(scripted.http.put("/prompt", json={"messages": [image]}), 400, "unsupported")
-    assert "Only text" in reply["message"]
+    sound = {"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": "x"}}]}
+    reply = refusal(scripted.http.put("/prompt", json={"messages": [sound]}), 400, "unsupported")
+    assert "input_audio" in reply["message"]
 
 
 def test_a_bad_message_is_named_by_its_place(scripted):
@@ -319,9 +319,9 @@ def test_no_value_gets_a_500(scripted, method, path, model, data):
 def test_an_unknown_path_is_in_the_log_and_not_in_the_metrics(scripted):
     error = scripted.http.post("/v1/images/edits%0A?key=secret", json={}).json()["error"]
     assert error["code"] == "not_found" and "/openapi.json" in error["message"]
-    assert "ends in /v1" in scripted.http.get("/api/tags").json()["message"]
+    assert "ends in /v1" in scripted.http.get("/api/models").json()["message"]
     assert scripted.http.get("/v1/chat/completions").status_code == 405
-    lines = ["POST /v1/images/edits%0A 404", "GET /api/tags 404", "GET /v1/chat/completions 405"]
+    lines = ["POST /v1/images/edits%0A 404", "GET /api/models 404", "GET /v1/chat/completions 405"]
     eventually(lambda: all(line in scripted.log for line in lines))
     metrics = scripted.http.get("/metrics").text
     assert 'method="-",route="-",status="404"' in metrics
