@@ -22,6 +22,10 @@ _CHATML = (
 _STATELESS: dict[str, tuple[str, Callable[[list[Json]], Json]]] = {
     "chat completions": ("/v1/chat/completions", lambda m: {"messages": m, "max_tokens": 1}),
     "responses": ("/v1/responses", lambda m: {"input": m, "max_output_tokens": 1}),
+    "responses that are not stored": (
+        "/v1/responses",
+        lambda m: {"input": m, "max_output_tokens": 1, "store": False},
+    ),
     "Anthropic's messages": (
         "/v1/messages",
         lambda m: {"system": m[0]["content"], "messages": m[1:], "max_tokens": 1},

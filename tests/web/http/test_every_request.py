@@ -138,7 +138,7 @@ def test_content_may_be_text_parts_or_null_but_no_sound(scripted, uuid):
     assert text.startswith('USER: ab\nASSISTANT:<tool_call>\n{"name": "f"') and "None" not in text
     sound = {"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": "x"}}]}
     reply = refusal(scripted.http.put("/prompt", json={"messages": [sound]}), 400, "unsupported")
-    assert "input_audio" in reply["message"]
+    assert "takes only text" in reply["message"]
 
 
 def test_a_bad_message_is_named_by_its_place(scripted):
