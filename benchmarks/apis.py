@@ -59,7 +59,8 @@ def apis(harness: Harness) -> Iterator[Result]:
                     for turn in turns:
                         turn()  # Prefills the history.
                     sides = (partial(_milliseconds, turn) for turn in turns)
-                    yield paired(f"{tokens:,} tokens: {name}", "ms", harness.rounds, *sides)
+                    result = paired(f"{tokens:,} tokens: {name}", "ms", harness.rounds, *sides)
+                    yield result.named(["llama-server"])
 
 
 def _milliseconds(turn: Callable[[], object], _round: int) -> float:

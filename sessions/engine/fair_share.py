@@ -3,6 +3,10 @@
 Each sequence belongs to four nested groups: its API key, its lane within that key, the short or the
 long replies of that lane, and its own reply. At each level, the group that holds fewer slots goes
 first. So no key, batch job, long reply or request with a large `n` can shut the others out.
+
+When a lane has a backlog of over a time slice, every other slot goes to its newest request, so a
+chat does not wait for a whole batch job on the same route. Once the paused replies' KV caches
+exceed the RAM tier, a lane must resume those before it starts new ones.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Real frameworks work with only the base URL changed.
 
 Each is installed in an environment of its own, where it runs a script from `frameworks/` that
-makes the assertions, also on the recipe in docs/frameworks.md. The reciting model supplies exact
+makes the assertions, also on the recipe in docs/connecting.md. The reciting model supplies exact
 thoughts and tool calls.
 """
 
@@ -68,7 +68,7 @@ def run_client(server, *command, cwd, **variables):
 
 
 def write_recipe(file, heading):
-    [code] = examples("docs/frameworks.md", "python" if file.suffix == ".py" else "js", heading)
+    [code] = examples("docs/connecting.md", "python" if file.suffix == ".py" else "js", heading)
     file.write_text(code)
 
 

@@ -1,6 +1,11 @@
 """Mixed operations against the real server: nothing lost, doubled, leaked or left behind.
 
 tests/support/soak/ has the parts. A seed fixes the random choices, but not the threads' timing.
+
+Sixteen bots use two models and hang up on a tenth of their changes. Two API keys use the same uuids
+and idempotency keys, and a bystander with a third takes short turns. The server is killed on
+average 0.5 s after it is ready, and sometimes while it starts. Only the scripted back end's KV
+cache files are readable to the search for words.
 """
 
 import random

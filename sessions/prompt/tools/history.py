@@ -2,6 +2,10 @@
 
 Clients send results late, twice or never, and arguments that are not JSON. Templates expect each
 call's arguments as an object, and its result straight after it.
+
+- A result without a known id belongs to the first open call of the message before it.
+- Mistral needs a reply between a result and a user message.
+- Text beside a call becomes a thought where the template would put it after the result (Gemma 4).
 """
 
 import json

@@ -1,4 +1,8 @@
 // The entry point: opens the conversation in the URL, and redraws the views when it changes.
+//
+// conversation.js is the one model: what the server holds, what is in progress, and unsaved work.
+// follow.js and preview.js keep it in step with the server. turns.js and actions.js make changes,
+// each with a condition that names what the user saw. The views update their nodes in place.
 
 import * as actions from "./actions.js";
 import { openBots } from "./bots.js";
