@@ -43,7 +43,7 @@ class RecordingEnvironment:
         if "-DCMAKE_CUDA_ARCHITECTURES=86-real;89-real" in shlex.split(variables["CMAKE_ARGS"]):
             kind = "cuda"
         self.builds.append((kind, "--no-cache-dir" not in arguments))
-        assert any(each == "--no-cache-dir" or each.endswith("/sessions/pip") for each in arguments)
+        assert any(each == "--no-cache-dir" or "/sessions/pip/" in each for each in arguments)
         if self.fails == "compile" and kind == "cuda":
             raise subprocess.CalledProcessError(1, "pip")
 

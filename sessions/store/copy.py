@@ -6,7 +6,7 @@ from sqlite_utils import Database
 
 from sessions.provenance import with_new_ids
 from sessions.records import Conversation, Message, timestamp
-from sessions.store import rows
+from sessions.store import message_rows, rows
 from sessions.store.history import opening_of
 
 
@@ -31,7 +31,7 @@ class Copy:
             sql = "SELECT 1 FROM messages WHERE id IN (SELECT value FROM json_each(?))"
             if self._own_ids and db.execute(sql, (rows.to_json(self._own_ids),)).fetchone():
                 self._own_ids = ()
-        rows.insert_messages(db, self._row_id, self._renumbered(db, messages))
+        message_rows.insert_messages(db, self._row_id, self._renumbered(db, messages))
 
     def _renumbered(self, db: Database, messages: Iterable[Message]) -> Iterable[Message]:
         now = timestamp()

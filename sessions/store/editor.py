@@ -14,7 +14,7 @@ from sessions.records import (
     new_revision,
     timestamp,
 )
-from sessions.store import idempotency, rows
+from sessions.store import idempotency, message_rows, rows
 from sessions.store.history import History, opening_of, window_start
 from sessions.stored_response import StoredResponse
 from sessions.summary import Summary, edited_summary
@@ -67,7 +67,7 @@ class Editor(History):
         """Append a continuation to a stored reply, which keeps its id and its metadata."""
         added = self._reply_message(reply, old.position, window)
         content = old.content + added.content
-        rows.update_message(
+        message_rows.update_message(
             self._db,
             old.id,
             content=content,
@@ -89,7 +89,7 @@ class Editor(History):
             new = _without_traces(new)
         columns: dict[str, object] = {
             "metadata": rows.to_json(new.metadata),
-            "response": rows.response_column(new.response),
+            "response": message_rows.response_column(new.response),
             "pinned": new.pinned,
         }
         self.has_pinned_text = new.pinned and (is_rewritten or not old.pinned)
@@ -99,7 +99,7 @@ class Editor(History):
             columns["tool_calls"] = rows.to_json(new.tool_calls)
             columns["stats"] = rows.to_json(new.stats)
             columns["provenance"] = rows.to_json(new.provenance)
-        rows.update_message(self._db, new.id, **columns)
+        message_rows.update_message(self._db, new.id, **columns)
         if is_rewritten or old.metadata not in (None, new.metadata):
             idempotency.erase_quotes(self._db, self.conversation.id, [old.id])
         self._note_change([old] if is_rewritten else [])
@@ -188,11 +188,11 @@ class Editor(History):
         """
         idempotency.erase_quotes(self._db, self.conversation.id, [last.id])
         if last.response and last.response.is_turn:
-            response = rows.response_column(last.response.as_deleted())
-            rows.update_message(self._db, last.id, response=response)
+            response = message_rows.response_column(last.response.as_deleted())
+            message_rows.update_message(self._db, last.id, response=response)
             return True
         if last.position + 1 < self.next_position():
-            rows.update_message(self._db, last.id, response=None)
+            message_rows.update_message(self._db, last.id, response=None)
             return True
         previous = self._find("response IS NOT NULL AND id != ? ORDER BY position DESC", last.id)
         if previous:
@@ -258,7 +258,7 @@ class Editor(History):
         stored = [message._replace(id=new_id, created=now) for new_id, message in numbered]
         self.has_pinned_text |= any(message.pinned for message in stored)
         self.has_new_pictures |= any(message.images for message in stored)
-        rows.insert_messages(self._db, self.conversation.id, stored)
+        message_rows.insert_messages(self._db, self.conversation.id, stored)
         return stored
 
     def _delete(self, messages: Sequence[Message]) -> None:

@@ -11,10 +11,10 @@ from sqlite_utils import Database
 from sessions.errors import Conflict, NotFound
 from sessions.hashing import digest
 from sessions.records import Conversation, Message, Passage, Window, leading_system
-from sessions.store import rows
+from sessions.store import message_rows, rows
 from sessions.store.bots import library
 from sessions.store.bots.vectors import Meaning
-from sessions.store.rows import MAX_POSITION, MIN_POSITION
+from sessions.store.message_rows import MAX_POSITION, MIN_POSITION
 from sessions.store.search import recall_index
 from sessions.store.search.ranking import Search
 
@@ -42,15 +42,17 @@ class History:
     def read(
         self, start: int | None = None, order: str = "ASC", count: int = -1, *, whole: bool = True
     ) -> Generator[Message, None, None]:
-        """`rows.read_messages`, from position `start` or from the first message."""
+        """`message_rows.read_messages`, from position `start` or from the first message."""
         start = MIN_POSITION if start is None else start
         row_id = self.conversation.id
-        return rows.read_messages(self._db, row_id, start, self.end, order, count, whole=whole)
+        return message_rows.read_messages(
+            self._db, row_id, start, self.end, order, count, whole=whole
+        )
 
     def backwards(self, start: int | None) -> Generator[Message, None, None]:
         """The messages from position `start`, or from the last one, back to the first."""
         end = self.end if start is None else min(start + 1, self.end)
-        return rows.read_messages(self._db, self.conversation.id, MIN_POSITION, end, "DESC")
+        return message_rows.read_messages(self._db, self.conversation.id, MIN_POSITION, end, "DESC")
 
     def newest(
         self, start: int | None, characters: int, longest: int = sys.maxsize
@@ -85,12 +87,12 @@ class History:
     def pinned(self) -> list[Message]:
         """The pinned messages after the leading system ones, oldest first."""
         found = self._db.execute(
-            f"SELECT {rows.MESSAGE_COLUMNS} FROM messages INDEXED BY pinned_messages"
+            f"SELECT {message_rows.MESSAGE_COLUMNS} FROM messages INDEXED BY pinned_messages"
             " WHERE conversation_id = ? AND pinned AND position >= ? AND position < ?"
             " ORDER BY position",
             (self.conversation.id, self._after_system, self.end),
         )
-        return [rows.to_message(row) for row in found]
+        return [message_rows.to_message(row) for row in found]
 
     def pins(self) -> list[Message]:
         """The messages that never leave the prompt. A tool call and its results stay together."""
@@ -124,11 +126,11 @@ class History:
     def by_key(self, key: str | int) -> Message | None:
         """The message with this id, or with the stored response of this id."""
         # The plus keeps SQLite from scanning the conversation.
-        sql = f"SELECT {rows.MESSAGE_COLUMNS} FROM messages WHERE +conversation_id = ? AND "
+        sql = f"SELECT {message_rows.MESSAGE_COLUMNS} FROM messages WHERE +conversation_id = ? AND "
         row = self._db.execute(
-            sql + rows.key_condition(key), (self.conversation.id, key)
+            sql + message_rows.key_condition(key), (self.conversation.id, key)
         ).fetchone()
-        return rows.to_message(row) if row else None
+        return message_rows.to_message(row) if row else None
 
     def has_pictures(self) -> bool:
         return self._find("images NOT NULL") is not None
@@ -206,10 +208,10 @@ class History:
             return [call, *takewhile(lambda each: each.role == "tool", later)]
 
     def _find(self, condition: str, *values: object) -> Message | None:
-        sql = f"SELECT {rows.MESSAGE_COLUMNS} FROM messages WHERE conversation_id = ?"
+        sql = f"SELECT {message_rows.MESSAGE_COLUMNS} FROM messages WHERE conversation_id = ?"
         found = self._db.execute(f"{sql} AND {condition} LIMIT 1", (self.conversation.id, *values))
         row = found.fetchone()
-        return rows.to_message(row) if row else None
+        return message_rows.to_message(row) if row else None
 
 
 def opening_of(messages: Sequence[Message]) -> tuple[list[Message], list[Message]]:

@@ -21,7 +21,7 @@ from sessions.records import (
     Reply,
     new_revision,
 )
-from sessions.store import idempotency, pictures, rows, speakers
+from sessions.store import idempotency, message_rows, pictures, rows, speakers
 from sessions.store.bots.store import BotStore
 from sessions.store.copy import Copy, numbered
 from sessions.store.editor import Editor
@@ -272,7 +272,7 @@ class Store:
     def find_message(self, owner: str, key: str | int) -> Message | None:
         """`History.by_key`, in all of the owner's conversations."""
         with self._file.reading() as db:
-            found = rows.find_message(db, owner, key)
+            found = message_rows.find_message(db, owner, key)
         return found[1] if found else None
 
     @contextmanager
@@ -339,7 +339,7 @@ def _delete(db: Database, conversation_id: ConversationId, conversation: Convers
 
 def _find_response(db: Database, owner: str, id: str) -> tuple[Editor, Message]:
     """The conversation that holds a stored response, and the response's last message."""
-    uuid, last = rows.find_message(db, owner, id) or ("", None)
+    uuid, last = message_rows.find_message(db, owner, id) or ("", None)
     if not (last and last.response) or last.response.is_deleted:
         raise NotFound("There is no stored response with that id.")
     return Editor(db, rows.require_conversation(db, ConversationId(uuid, owner))), last

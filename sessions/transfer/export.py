@@ -18,7 +18,7 @@ from sqlite_utils import Database
 from sessions.errors import SessionsError, StartError
 from sessions.pictures.picture import data_url
 from sessions.records import Conversation, ConversationId, Message, Window
-from sessions.store import idempotency, pictures, rows
+from sessions.store import idempotency, message_rows, pictures, rows
 from sessions.store.bots.store import all_bots
 from sessions.store.history import History
 from sessions.store.sqlite import bulk, erasure, faults
@@ -153,7 +153,9 @@ def import_all(
         except BaseException:
             erasure.erase_now(file)  # What the import has staged in vain.
             with suppress(SessionsError), file.writing() as db:
-                rows.release_message_ids(db, reserved)  # So that a second try keeps the ids too.
+                message_rows.release_message_ids(
+                    db, reserved
+                )  # So that a second try keeps the ids too.
             raise
         erasure.erase_now(file)  # What the import has replaced.
     return ImportCounts(stored, count - stored, new_bots.stored)
@@ -222,7 +224,7 @@ def _reserve_ids(file: DatabaseFile, last_id: int) -> range:
     with file.writing() as db:
         if rows.highest_id(db, "messages"):
             return range(0)
-        rows.reserve_message_ids(db, last_id)
+        message_rows.reserve_message_ids(db, last_id)
     return range(1, last_id + 1)
 
 

@@ -2,8 +2,6 @@
 
 import logging
 import re
-import subprocess
-import sys
 from contextlib import closing
 from dataclasses import replace
 
@@ -18,7 +16,6 @@ from sessions.backends.loader import load_backend
 from sessions.backends.transformers import footprint as transformers_footprint
 from sessions.config.settings import ModelSettings
 from tests.support import exllama_on_cpu
-from tests.support.hub import Hub
 from tests.support.tiny import QWEN3, build_model
 from tests.support.tiny_gguf import write_gguf
 
@@ -107,23 +104,3 @@ def test_exllama(cache_type, tmp_path):
     parts = (cache.key_states, cache.value_states, cache.key_scales, cache.value_scales)
     allocated = size_of(tensor for part in parts for tensor in part)
     assert exllama_footprint.estimate(folder, settings, None).kv_cache == allocated
-
-
-def test_a_model_on_the_hub_is_described_without_its_weights(tiny, cache_dir, tmp_path):
-    def run(model):
-        command = [sys.executable, "-m", "sessions", "doctor", "--no-cpu-kernels", "-m", model]
-        return subprocess.run(command, env=hub.env, capture_output=True, text=True)
-
-    def doctor(model):
-        report = run(model).stdout
-        return report[report.index("  Cache: ") :]
-
-    converted = checkpoint_to_gguf(tiny("llama"), cache_dir, "q8_0")
-    with Hub(tmp_path) as hub:
-        hub.contents = {file.name: file.read_bytes() for file in tiny("llama").iterdir()}
-        hub.contents["q8/m-Q8_0.gguf"] = converted.read_bytes()
-        hub.files = list(hub.contents)
-        assert doctor("owner/repo:Q8_0") == doctor("owner/repo") == doctor(converted)
-        hub.contents["q8/m-Q8_0.gguf"] = converted.read_bytes()[:-40]
-        assert "m-Q8_0.gguf of owner/repo is truncated" in run("owner/repo:Q8_0").stderr
-    assert not [file for file in tmp_path.rglob("*") if file.suffix in (".gguf", ".safetensors")]

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from sessions.records import ConversationId, Message
-from sessions.store.rows import MAX_POSITION, MIN_POSITION
+from sessions.store.message_rows import MAX_POSITION, MIN_POSITION
 from sessions.store.search import ranking, recall_blocks, recall_index
 from sessions.store.search.ranking import Search
 from sessions.store.search.recall_blocks import hashes_of

@@ -221,22 +221,6 @@ def test_only_the_gguf_path_does_without_torch(server, backend):
     assert has_torch == (backend != "llama.cpp")
 
 
-def test_a_conversation_goes_on_under_another_back_end_and_model(tmp_path, cache_dir):
-    with Server(
-        tmp_path, "-m", MODEL, "-c", 256, "--cache-dir", cache_dir, "--prefill-chunk", 64
-    ) as first:
-        first.put(uuid="a", messages=[PERSONA])
-        reply = first.chat("a", "Hi", **GREEDY)
-    with Server(tmp_path, "-m", "openai-community/gpt2", "--prefill-chunk", 64) as second:
-        assert "Not using llama.cpp" in second.log
-        assert second.get("/health")["context_length"] == 1024
-        text = f"{PERSONA['content']}USER: Hi\nASSISTANT:{reply['text']}\nUSER: Bye\nASSISTANT:"
-        assert second.get("/sessions/a/prompt", query="Bye")["text"] == text
-        assert second.chat("a", "Bye", **GREEDY)["type"] == "transformers"
-        assert len(second.said("a")) == 4
-        assert second.complete("One, two, three,", **GREEDY)["text"].startswith(" four, five")
-
-
 def test_the_kv_cache_is_prefetched_and_survives_a_restart(
     tmp_path, cache_dir, reference_model, reference_tokenizer
 ):

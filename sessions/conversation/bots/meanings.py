@@ -19,7 +19,7 @@ from sessions.models.pool import Pool
 from sessions.plumbing.periodic import Periodic
 from sessions.records import Bot
 from sessions.store.bots.vectors import Meaning
-from sessions.store.rows import MAX_POSITION
+from sessions.store.message_rows import MAX_POSITION
 from sessions.store.search.terms import clipped_query
 from sessions.store.store import Store
 
@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 
 _BATCH = 32
 _PUT_SECONDS = 5  # A PUT waits this long for its passages. The rest follow in the background.
+_LOAD_SECONDS = (
+    60  # Before that, it waits for the model, so that a first document is found at once.
+)
 _POLL_SECONDS = 1
 _RETRY_SECONDS = 60  # Also how soon an import by another process, or a new model, is noticed.
 
@@ -60,8 +63,10 @@ class Meanings(Periodic):
         return self._store.embedded(bot, _key(model)) if (model := self._model) else 0
 
     def embed_new(self, bot: Bot) -> None:
-        deadline = time.monotonic() + _PUT_SECONDS
-        self._embed_missing(bot, Cancellation(lambda: time.monotonic() > deadline))
+        if model := self._model:
+            with self._going_on_without(), suppress(ClientDisconnected):
+                self._pool.load(model, _after(_LOAD_SECONDS))
+                self._embed_missing(bot, _after(_PUT_SECONDS))
         self._is_due.set()
 
     def pause(self) -> float:
@@ -119,6 +124,11 @@ class Meanings(Periodic):
             pass
         except SessionsError as error:
             log.warning("Documents are ranked by their words alone: %s", error)
+
+
+def _after(seconds: float) -> Cancellation:
+    deadline = time.monotonic() + seconds
+    return Cancellation(lambda: time.monotonic() > deadline)
 
 
 def _key(model: Model) -> str:

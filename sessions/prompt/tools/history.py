@@ -1,11 +1,8 @@
 """Repairing the tool calls and results in a history, so that every chat template can render it.
 
 Clients send results late, twice or never, and arguments that are not JSON. Templates expect each
-call's arguments as an object, and its result straight after it.
-
-- A result without a known id belongs to the first open call of the message before it.
-- Mistral needs a reply between a result and a user message.
-- Text beside a call becomes a thought where the template would put it after the result (Gemma 4).
+call's arguments as an object, and its result straight after it. A result without a known id
+belongs to the first open call of the message before it.
 """
 
 import json

@@ -12,7 +12,7 @@ from sqlite_utils import Database
 
 from sessions.errors import NotFound, TooLarge
 from sessions.records import Bot, Message, Passage, timestamp
-from sessions.store import rows
+from sessions.store import message_rows, rows
 from sessions.store.bots import vectors
 from sessions.store.search import ranking, recall_blocks
 
@@ -64,7 +64,9 @@ def add(db: Database, bot: Bot, title: str, text: str, passages: Sequence[Passag
         raise TooLarge(f"A bot holds at most {limits}. Delete a document first.")
     now = timestamp()
     numbered = enumerate(as_messages(passages, start), rows.highest_id(db, "messages") + 1)
-    rows.insert_messages(db, bot.library, (m._replace(id=id, created=now) for id, m in numbered))
+    message_rows.insert_messages(
+        db, bot.library, (m._replace(id=id, created=now) for id, m in numbered)
+    )
     insert_row(db, bot.library, title, text, range(start, start + len(passages)), now)
     vectors.delete(db, bot, old_ids - {passage.id for passage in passages})
 
@@ -88,20 +90,22 @@ def remove(db: Database, bot: Bot, title: str) -> None:
 def passages_by_id(db: Database, bot: Bot, ids: Iterable[str]) -> list[Passage]:
     """Those that still exist."""
     sql = (
-        f"SELECT {rows.MESSAGE_COLUMNS} FROM messages INDEXED BY messages_by_speaker"
+        f"SELECT {message_rows.MESSAGE_COLUMNS} FROM messages INDEXED BY messages_by_speaker"
         " WHERE conversation_id = ? AND name = ?"
     )
     found = (db.execute(sql, (bot.library, id)).fetchone() for id in ids)
-    return [_to_passage(rows.to_message(row)) for row in found if row]
+    return [_to_passage(message_rows.to_message(row)) for row in found if row]
 
 
 def ranked(db: Database, bot: Bot, text: str, meaning: vectors.Meaning | None) -> Iterator[Passage]:
     """The passages that match, the best first."""
-    blocks = recall_blocks.read(db, bot.library, rows.MIN_POSITION, rows.MAX_POSITION)
+    blocks = recall_blocks.read(
+        db, bot.library, message_rows.MIN_POSITION, message_rows.MAX_POSITION
+    )
     similar = vectors.similarities(db, bot, meaning) if meaning else None
     for position in ranking.best_passages(blocks, text, similar):
         yield from map(
-            _to_passage, list(rows.read_messages(db, bot.library, position, position + 1))
+            _to_passage, list(message_rows.read_messages(db, bot.library, position, position + 1))
         )
 
 

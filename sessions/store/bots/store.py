@@ -19,7 +19,7 @@ from sessions.records import (
     new_revision,
     timestamp,
 )
-from sessions.store import idempotency, rows
+from sessions.store import idempotency, message_rows, rows
 from sessions.store.bots import library, passages, vectors
 from sessions.store.search import recall_index
 from sessions.store.sqlite import bulk
@@ -136,7 +136,7 @@ class BotStore:
             return vectors.count(db, bot, model)
 
     def not_embedded(
-        self, bot: Bot, model: str, limit: int, before: int = rows.MAX_POSITION
+        self, bot: Bot, model: str, limit: int, before: int = message_rows.MAX_POSITION
     ) -> list[tuple[int, str, str]]:
         with self._file.reading() as db:
             return vectors.missing(db, bot, model, limit, before)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from sqlite_utils import Database
 
 from sessions.records import Message
-from sessions.store import rows
+from sessions.store import message_rows
 from sessions.store.search import recall_blocks
 from sessions.store.search.recall_blocks import Block
 
@@ -41,7 +41,7 @@ def blocks(db: Database, conversation_row_id: int, speaker: str) -> Iterator[Blo
 def message(db: Database, position: int) -> Message:
     uuid, *row = db.execute(
         "SELECT (SELECT uuid FROM conversations WHERE id = conversation_id),"
-        f" {rows.MESSAGE_COLUMNS} FROM messages WHERE id = ?",
+        f" {message_rows.MESSAGE_COLUMNS} FROM messages WHERE id = ?",
         (position - FIRST_POSITION,),
     ).fetchone()
-    return rows.to_message(row)._replace(room=uuid)
+    return message_rows.to_message(row)._replace(room=uuid)

@@ -12,7 +12,7 @@ from sqlite_utils import Database
 
 from sessions.errors import Busy, DatabaseDamaged, DiskFull
 from sessions.records import ConversationId, Message
-from sessions.store import rows
+from sessions.store import message_rows
 from sessions.store.search import other_rooms, ranking, recall_blocks
 from sessions.store.search.ranking import Search
 from sessions.store.search.recall_blocks import Block, Row, Span
@@ -37,7 +37,9 @@ def ranked(
         if position >= other_rooms.FIRST_POSITION:
             yield other_rooms.message(db, position)
         else:
-            yield from list(rows.read_messages(db, conversation_row_id, position, position + 1))
+            yield from list(
+                message_rows.read_messages(db, conversation_row_id, position, position + 1)
+            )
 
 
 def update(
@@ -59,7 +61,9 @@ def update_row(
 ) -> None:
     with suppress(Busy, DiskFull, DatabaseDamaged):
         with file.reading() as db:
-            spans = recall_blocks.spans(db, row_id, rows.MIN_POSITION, rows.MAX_POSITION)
+            spans = recall_blocks.spans(
+                db, row_id, message_rows.MIN_POSITION, message_rows.MAX_POSITION
+            )
         gaps = [span for span in spans if span.block_id is None]
         missing = (built for gap in gaps for built in _fill(file, row_id, gap, should_stop))
         while batch := list(islice(missing, _BLOCKS_PER_WRITE)):
@@ -76,7 +80,7 @@ def _fill(
     while not should_stop():
         with file.reading() as db:
             source, is_full = recall_blocks.next_rows(db, row_id, gap)
-        if not source or (gap.end == rows.MAX_POSITION and not is_full):
+        if not source or (gap.end == message_rows.MAX_POSITION and not is_full):
             return
         end = source[-1][0] + 1 if is_full else gap.end
         yield Span(gap.start, end), source, recall_blocks.build(source)

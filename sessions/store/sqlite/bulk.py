@@ -15,7 +15,7 @@ from uuid import uuid4
 from sqlite_utils import Database
 
 from sessions.records import BOT_REVISION_MARK, Conversation, ConversationId, Message
-from sessions.store import rows
+from sessions.store import message_rows, rows
 from sessions.store.copy import Copy
 from sessions.store.pictures import STAGED
 from sessions.store.sqlite.database import DatabaseFile
@@ -106,11 +106,11 @@ def staging(file: DatabaseFile) -> Iterator[Staging]:
 
 def read_in_batches(file: DatabaseFile, row_id: int, end: int) -> Iterator[Message]:
     """The messages before position `end`. No snapshot is held, as it would block checkpoints."""
-    start = rows.MIN_POSITION
+    start = message_rows.MIN_POSITION
     while start < end:
         with file.reading() as db:
             batch_end = min(_next_batch(db, row_id, start)[0], end)
-            messages = list(rows.read_messages(db, row_id, start, batch_end))
+            messages = list(message_rows.read_messages(db, row_id, start, batch_end))
         if not messages:
             return
         yield from messages
@@ -186,7 +186,7 @@ def _folder_flock(file: DatabaseFile, operation: int) -> Iterator[None]:
 
 def _delete_batch(db: Database, row_id: int) -> int:
     """Delete a batch of messages, and the conversation if none is left. Returns their size."""
-    end, size = _next_batch(db, row_id, rows.MIN_POSITION)
+    end, size = _next_batch(db, row_id, message_rows.MIN_POSITION)
     if size < BATCH_BYTES:
         db.execute("DELETE FROM conversations WHERE id = ?", (row_id,))
     else:

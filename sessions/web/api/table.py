@@ -8,7 +8,8 @@ from sessions.web.api.ollama.api import OLLAMA
 from sessions.web.api.openai.api import OPENAI
 from sessions.web.http.api import Api
 
-APIS = (NATIVE, ANTHROPIC, OPENAI, OLLAMA, LLAMA_SERVER, GUIDANCE)
+APIS = (NATIVE, ANTHROPIC, OPENAI, GUIDANCE, OLLAMA, LLAMA_SERVER)
+"""An API whose paths lie within another's comes first."""
 
 
 def api_of(path: str) -> Api:

@@ -319,9 +319,9 @@ def test_no_value_gets_a_500(scripted, method, path, model, data):
 def test_an_unknown_path_is_in_the_log_and_not_in_the_metrics(scripted):
     error = scripted.http.post("/v1/images/edits%0A?key=secret", json={}).json()["error"]
     assert error["code"] == "not_found" and "/openapi.json" in error["message"]
-    assert "ends in /v1" in scripted.http.get("/api/models").json()["message"]
+    assert "ends in /v1" in scripted.http.get("/v2/models").json()["message"]
     assert scripted.http.get("/v1/chat/completions").status_code == 405
-    lines = ["POST /v1/images/edits%0A 404", "GET /api/models 404", "GET /v1/chat/completions 405"]
+    lines = ["POST /v1/images/edits%0A 404", "GET /v2/models 404", "GET /v1/chat/completions 405"]
     eventually(lambda: all(line in scripted.log for line in lines))
     metrics = scripted.http.get("/metrics").text
     assert 'method="-",route="-",status="404"' in metrics

@@ -36,6 +36,7 @@ def test_a_conversation_is_made_and_held_by_keyboard_alone(page, server):
     keys = page.keyboard
     page.goto("/")
     expect(page.locator("#model")).to_contain_text("16,384 tokens")
+    keys.press("Tab")  # Bots.
     keys.press("Tab")
     keys.press("Enter")
     expect(page.get_by_label("Name", exact=True)).to_be_focused()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -27,7 +28,7 @@ from sessions.web.http.streaming import json_chunks, json_reply, send_reply
 class EmbedBody(ModelBody):
     """The body of /api/embed."""
 
-    input: str | list[str] = ""
+    input: str | Annotated[list[str], Field(fail_fast=True)] = ""
     truncate: bool = True
     dimensions: int | None = None
 

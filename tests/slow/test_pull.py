@@ -4,14 +4,19 @@ import hashlib
 import random
 import signal
 import subprocess
+import sys
 
 import pytest
 from click.testing import CliRunner
 
+from sessions.backends.convert import checkpoint_to_gguf
 from sessions.cli import main
+from tests.backends import conftest
 from tests.support.hub import Hub
 from tests.support.server import BIN, SCRIPTED, Server, eventually
 from tests.support.tiny_gguf import write_gguf
+
+tiny = conftest.tiny
 
 pytestmark = pytest.mark.slow
 
@@ -106,3 +111,23 @@ def test_a_pull_updates_the_model_that_the_service_was_started_with(hub, tmp_pat
         eventually(lambda: f"Unloaded {NAME}" in server.log)
         assert server.complete("Hi")["model"] == NAME and disk_used(tmp_path) == 2
         assert len(server.get("/v1/models")["data"]) == 1 and "not offered" not in server.log
+
+
+def test_a_model_on_the_hub_is_described_without_its_weights(tiny, cache_dir, tmp_path):
+    def run(model):
+        command = [sys.executable, "-m", "sessions", "doctor", "--no-cpu-kernels", "-m", model]
+        return subprocess.run(command, env=hub.env, capture_output=True, text=True)
+
+    def doctor(model):
+        report = run(model).stdout
+        return report[report.index("  Cache: ") :]
+
+    converted = checkpoint_to_gguf(tiny("llama"), cache_dir, "q8_0")
+    with Hub(tmp_path) as hub:
+        hub.contents = {file.name: file.read_bytes() for file in tiny("llama").iterdir()}
+        hub.contents["q8/m-Q8_0.gguf"] = converted.read_bytes()
+        hub.files = list(hub.contents)
+        assert doctor("owner/repo:Q8_0") == doctor("owner/repo") == doctor(converted)
+        hub.contents["q8/m-Q8_0.gguf"] = converted.read_bytes()[:-40]
+        assert "m-Q8_0.gguf of owner/repo is truncated" in run("owner/repo:Q8_0").stderr
+    assert not [file for file in tmp_path.rglob("*") if file.suffix in (".gguf", ".safetensors")]
