@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from http.client import HTTPConnection
@@ -58,13 +58,14 @@ def apis(harness: Harness) -> Iterator[Result]:
                     )
                     for turn in turns:
                         turn()  # Prefills the history.
-                    sides = (partial(_milliseconds, turn) for turn in turns)
+                    sides = (partial(_milliseconds, (ours, peer), turn) for turn in turns)
                     result = paired(f"{tokens:,} tokens: {name}", "ms", harness.rounds, *sides)
                     yield result.named(["llama-server"])
 
 
-def _milliseconds(turn: Callable[[], object], _round: int) -> float:
-    time.sleep(0.1)  # The other server finishes what it does after a reply.
+def _milliseconds(servers: Iterable[Server], turn: Callable[[], object], _round: int) -> float:
+    for server in servers:
+        server.wait_until_idle()
     began = time.perf_counter()
     turn()
     return 1000 * (time.perf_counter() - began)
