@@ -152,7 +152,7 @@ INHERITED = Format("")
 
 @dataclass(frozen=True, kw_only=True)
 class Bot:
-    """What all rooms of a bot have in common. With only its `name`, it has not been read."""
+    """What all rooms of a bot have in common. A bot that is not read yet has only a `name`."""
 
     name: str
     owner: str = DEFAULT_OWNER
@@ -175,8 +175,19 @@ class Bot:
 
     @property
     def key(self) -> str:
-        """Names differ by more than their case."""
+        """Bots' names are case-insensitive."""
         return self.name.casefold()
+
+    def with_setup_of(self, conversation: "Conversation") -> "Bot":
+        """A bot's setup is validated as a conversation's."""
+        return replace(
+            self,
+            format=conversation.format,
+            settings=conversation.settings,
+            tools=conversation.tools,
+            memory=conversation.memory,
+            timezone=conversation.timezone,
+        )
 
 
 class Passage(NamedTuple):

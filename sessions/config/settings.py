@@ -45,7 +45,7 @@ class ModelSettings:
     draft_model: str = setting(
         "",
         "A small model with the same vocabulary, or an MTP head, that guesses tokens for "
-        "speculative decoding. It is named like --model.",
+        "speculative decoding. A path or an id, as for --model.",
         "--model-draft",
     )
     length: int = setting(
@@ -323,7 +323,7 @@ class Settings(UpstreamSettings):
     )
     max_body_bytes: int = setting(10 * 2**20, "Maximum size of a request body.", ge=1)
     max_picture_bytes: int = setting(
-        48 * 2**20, "How much larger a body may be, before base64, if a model sees pictures.", ge=0
+        48 * 2**20, "Bytes of pictures that a request may have beyond --max-body-bytes.", ge=0
     )
     max_nesting: int = setting(64, "Maximum depth of JSON nesting.", ge=5, le=200)
     max_messages: int = setting(10_000, "Maximum messages in one request.", ge=1)

@@ -64,7 +64,7 @@ class Stateless:
                         profile, prompt, params, choice.bot, place.cancellation
                     )
                 plan = self.plan(profile, prompt, params, caller.owner)
-                if choice.bot:  # No change of the bot or its documents would reach the file.
+                if choice.bot:  # Erasing the bot's text would not reach a saved KV cache.
                     plan = replace(plan, held=NOTHING)
                 reply = yield from generate(lease.submit, plan, place.cancellation)
         yield reply

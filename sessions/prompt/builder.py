@@ -39,6 +39,11 @@ class Chat(NamedTuple):
     """The tokens to `truncate` to, if fewer than the model's context."""
 
 
+def ends_in_open_reply(messages: Sequence[Message]) -> bool:
+    """On Ollama's and Anthropic's APIs, the model continues such a last message."""
+    return messages[-1].role == "assistant" and not messages[-1].tool_calls
+
+
 class Retrieved(NamedTuple):
     """What was found for a query, and put into its prompt. `Reply` has the same fields."""
 

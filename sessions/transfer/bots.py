@@ -74,14 +74,9 @@ def validate_bot(
         owner=conversation_id.owner,
         system=own.system,
         messages=messages,
-        format=described.format,
-        settings=described.settings,
-        tools=described.tools,
-        memory=described.memory,
-        timezone=described.timezone,
         created=described.created,
         updated=described.updated,
-    )
+    ).with_setup_of(described)
     documents = {document.title: document for document in own.documents}
     return ImportedBot(location, bot, list(documents.values()))
 

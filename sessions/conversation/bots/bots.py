@@ -35,15 +35,7 @@ class Bots:
                 f"A model is named {bot.name!r}. Give the bot another name.", field="name"
             )
         described, model = self.conversations.described(caller.conversation(""), setup)
-        bot = replace(
-            bot,
-            owner=caller.owner,
-            format=described.format,
-            settings=described.settings,
-            tools=described.tools,
-            memory=described.memory,
-            timezone=described.timezone,
-        )
+        bot = replace(bot, owner=caller.owner).with_setup_of(described)
         if profile := model.profile:  # Raises if the template refuses it, or no query would fit.
             chat = Chat([*system_of(bot), NO_QUERY], ToolOptions(tools=bot.tools))
             params = profile.params.resolve(setup.settings or DEFAULT_PARAMS)

@@ -10,7 +10,7 @@ from sessions.errors import Unsupported
 from sessions.params.sampling import Count, SamplingParams, ThinkingFields
 from sessions.params.template import EFFORTS
 from sessions.params.validation import Fields, Integer, aliases, fold_case
-from sessions.prompt.builder import Chat
+from sessions.prompt.builder import Chat, ends_in_open_reply
 from sessions.prompt.tools.syntax import new_call
 from sessions.records import Message
 from sessions.reply.plan import Profile
@@ -164,8 +164,7 @@ class MessagesBody(ThinkingFields, ToolFields):
         system = "\n\n".join(filter(None, texts))
         messages = [Message("system", system)] if system else []
         messages += (message for turn in self.messages for message in turn.messages())
-        continues = messages[-1].role == "assistant" and not messages[-1].tool_calls
-        return Chat(messages, self.tool_options(), continues=continues)
+        return Chat(messages, self.tool_options(), continues=ends_in_open_reply(messages))
 
 
 def _is_hosted(tool: object) -> bool:

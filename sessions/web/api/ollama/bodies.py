@@ -13,7 +13,7 @@ from sessions.params.sampling import RepetitionPenalty, SamplingFields, Sampling
 from sessions.params.template import Think
 from sessions.params.types import Schema
 from sessions.params.validation import Fields, Integer, aliases, fold_case, whole_characters
-from sessions.prompt.builder import Chat
+from sessions.prompt.builder import Chat, ends_in_open_reply
 from sessions.prompt.context_window import Prompt
 from sessions.prompt.tools.syntax import leniently
 from sessions.records import Json, Message
@@ -92,9 +92,8 @@ class ReplyBody(ModelBody):
         return params if self.think is None else params.replace(think=self.think)
 
     def _chat(self, messages: Sequence[Message]) -> Chat:
-        continues = messages[-1].role == "assistant" and not messages[-1].tool_calls
         window = max(self.options.num_ctx, 0)
-        return Chat(messages, truncate=True, continues=continues, window=window)
+        return Chat(messages, truncate=True, continues=ends_in_open_reply(messages), window=window)
 
 
 class _Message(MessageBody):

@@ -10,6 +10,7 @@ from sessions.prompt.tools.syntax import parse_json
 from sessions.records import Json, Reply, timestamp
 from sessions.reply.plan import Plan
 from sessions.web.api.ollama.bodies import GenerateBody
+from sessions.web.api.openai.completion_formatters import sources_field
 from sessions.web.api.openai.logprobs import content_logprobs, message_logprobs
 from sessions.web.http.framing import Event
 from sessions.web.http.streaming import Formatter, present
@@ -79,7 +80,7 @@ class OllamaFormatter(Formatter):
             "eval_duration": nanoseconds(done.seconds - prefill_seconds),
             "cached_tokens": done.cached_tokens,
             "dropped_messages": reply.dropped_messages or 0,
-            **present(sources=[passage._asdict() for passage in reply.sources]),
+            **sources_field(reply),
         }
 
 

@@ -50,7 +50,7 @@ class _ChoicesFormatter(Formatter):
             "object": self.whole_object,
             "choices": choices,
             "usage": usage,
-            **_sources(reply),
+            **sources_field(reply),
         }
 
     def delta(self, delta: Delta) -> Iterator[Event]:
@@ -61,7 +61,7 @@ class _ChoicesFormatter(Formatter):
     def last(self, reply: Reply) -> Iterator[Event]:
         for each in reply.completions:
             choice = {**self._last_chunk_choice(each), **_finish_fields(each)}
-            yield {**self._chunk([choice]), **_sources(reply)}
+            yield {**self._chunk([choice]), **sources_field(reply)}
         if self._body.stream_options.include_usage:
             yield self._chunk([], self._usage(reply))
         yield b"data: [DONE]\n\n"
@@ -84,7 +84,7 @@ class _ChoicesFormatter(Formatter):
         }
 
 
-def _sources(reply: Reply) -> dict[str, object]:
+def sources_field(reply: Reply) -> dict[str, object]:
     return present(sources=[passage._asdict() for passage in reply.sources])
 
 
